@@ -1,0 +1,1 @@
+//! The control process: saved state, connection set-up and the admin API.

@@ -1,0 +1,1 @@
+//! What the supervisor, control and the dataplane say to each other.

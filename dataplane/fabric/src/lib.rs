@@ -1,0 +1,1 @@
+//! One verbs-shaped RDMA interface, and its two providers.

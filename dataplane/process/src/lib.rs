@@ -1,0 +1,1 @@
+//! The dataplane process: cores, housekeeper and connection registry.

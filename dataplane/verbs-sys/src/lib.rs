@@ -1,0 +1,1 @@
+//! Generated bindings to libibverbs and librdmacm, loaded at run time.

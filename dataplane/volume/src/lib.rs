@@ -1,0 +1,1 @@
+//! One asynchronous extent interface over RAM, null and file volumes.

@@ -1,1 +1,3 @@
 //! Byte formats only: no state, no I/O and no unsafe code.
+pub mod cm;
+pub mod roce;

@@ -1,1 +1,18 @@
 //! The config file's schema and its validation.
+//!
+//! A value that is wrong by itself is refused as it is deserialised (`values`). Values that are wrong
+//! together are found afterwards (`rules`) and named by their [`Key`], which `source` turns into a line.
+
+mod key;
+mod rules;
+mod schema;
+mod source;
+mod values;
+
+pub use key::{Key, Problem};
+pub use rules::NSID_MAX;
+pub use schema::{Admin, Config, Dataplane, Export, Hosts, Listener, Namespace, Volume};
+pub use source::{ConfigError, Source};
+pub use values::{
+    Address, Backend, Cores, Hugepages, Idle, Name, Nguid, Nqn, Protocol, Provider, Serial, Size,
+};

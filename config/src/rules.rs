@@ -1,0 +1,212 @@
+//! The rules that relate one value to another.
+
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::hash::Hash;
+use std::net::SocketAddr;
+
+use crate::{Backend, Config, Export, Key, Listener, Name, Problem, Protocol, Size, Volume};
+
+/// The highest NSID, and so the most volumes in one export.
+pub const NSID_MAX: u32 = 1024;
+const LISTENERS_MAX: usize = 64;
+const VOLUMES_MAX: usize = 1024;
+const EXPORTS_MAX: usize = 1024;
+const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
+
+pub(crate) fn problems(config: &Config) -> Vec<Problem> {
+    let mut rules = Rules { config, problems: Vec::new() };
+    rules.require(!config.state_dir.as_os_str().is_empty(), Key::new("state_dir"), "state_dir is empty");
+    rules.listeners();
+    rules.volumes();
+    rules.exports();
+    rules.problems
+}
+
+struct Rules<'a> {
+    config: &'a Config,
+    problems: Vec<Problem>,
+}
+
+impl Rules<'_> {
+    fn require(&mut self, holds: bool, key: Key, cause: impl Display) {
+        if !holds {
+            self.problems.push(key.problem(cause));
+        }
+    }
+
+    fn at_most(&mut self, table: &'static str, count: usize, limit: usize) {
+        let cause = format_args!("there may be at most {limit} [[{table}]] tables");
+        self.require(count <= limit, Key::new(table).index(limit), cause);
+    }
+
+    /// Refuses each item of the array at `array` whose `field` repeats an earlier item's.
+    fn unique<T, V>(&mut self, array: &Key, items: &[T], field: &'static str, value: impl Fn(&T) -> Option<V>)
+    where
+        V: Clone + Display + Eq + Hash,
+    {
+        let mut seen = HashSet::new();
+        for (index, item) in items.iter().enumerate() {
+            if let Some(value) = value(item) {
+                let cause = format_args!("the {field} \"{value}\" is used twice");
+                self.require(seen.insert(value.clone()), array.index(index).field(field), cause);
+            }
+        }
+    }
+
+    fn listeners(&mut self) {
+        let (array, listeners) = (Key::new("listener"), &self.config.listeners);
+        self.at_most("listener", listeners.len(), LISTENERS_MAX);
+        for (index, listener) in listeners.iter().enumerate().take(LISTENERS_MAX) {
+            let key = array.index(index);
+            self.listener_address(&key, listener, &listeners[..index]);
+            self.listener_options(&key, listener);
+        }
+        self.unique(&array, listeners, "name", |listener| Some(listener.name()));
+    }
+
+    fn listener_address(&mut self, key: &Key, listener: &Listener, earlier: &[Listener]) {
+        let address = listener.address.0;
+        let clashes =
+            |other: &&Listener| other.protocol == listener.protocol && overlap(other.address.0, address);
+        if let Some(other) = earlier.iter().find(clashes) {
+            let cause = format!("{address} overlaps the address of listener \"{}\"", other.name());
+            self.problems.push(key.field("address").problem(cause));
+        }
+        let takes_admin =
+            listener.protocol == Protocol::NvmeTcp && overlap(self.config.admin.listen.0, address);
+        self.require(
+            !takes_admin,
+            key.field("address"),
+            format_args!("{address} overlaps the admin address"),
+        );
+    }
+
+    fn listener_options(&mut self, key: &Key, listener: &Listener) {
+        let in_capsule_max = match listener.protocol {
+            // Listeners share a core's receive pool, whose buffers have one size.
+            Protocol::NvmeRdma => Size(4 << 10),
+            Protocol::NvmeTcp => {
+                let invalidate = listener.send_with_invalidate.is_some();
+                for (field, set) in
+                    [("provider", listener.provider.is_some()), ("send_with_invalidate", invalidate)]
+                {
+                    self.require(
+                        !set,
+                        key.field(field),
+                        format_args!("{field} is for nvme-rdma listeners only"),
+                    );
+                }
+                Size(16 << 10)
+            }
+        };
+        self.require(
+            listener.in_capsule_size <= in_capsule_max && listener.in_capsule_size.0.is_multiple_of(16),
+            key.field("in_capsule_size"),
+            format_args!(
+                "in_capsule_size must be a multiple of 16, and at most {in_capsule_max} for {}",
+                listener.protocol
+            ),
+        );
+        self.require(
+            listener.dscp.is_none_or(|dscp| dscp < 64),
+            key.field("dscp"),
+            "dscp must be from 0 to 63",
+        );
+        let available = self.config.dataplane.cores.as_ref().map_or(&[][..], |cores| cores.as_slice());
+        let wanted = listener.cores.as_ref().map_or(&[][..], |cores| cores.as_slice());
+        if let Some(core) = wanted.iter().find(|core| !available.contains(core)) {
+            let cause = format!("core {core} is not among the cores listed in [dataplane]");
+            self.problems.push(key.field("cores").problem(cause));
+        }
+    }
+
+    fn volumes(&mut self) {
+        let (array, volumes) = (Key::new("volume"), &self.config.volumes);
+        self.at_most("volume", volumes.len(), VOLUMES_MAX);
+        for (index, volume) in volumes.iter().enumerate() {
+            self.volume(&array.index(index), volume);
+        }
+        self.unique(&array, volumes, "name", |volume| Some(volume.name.clone()));
+        self.unique(&array, volumes, "path", |volume| Some(volume.path.as_ref()?.display().to_string()));
+        self.unique(&array, volumes, "uuid", |volume| volume.uuid);
+        self.unique(&array, volumes, "nguid", |volume| volume.nguid);
+    }
+
+    fn volume(&mut self, key: &Key, volume: &Volume) {
+        let Volume { backend, block_size: Size(block_size), .. } = *volume;
+        if backend == Backend::File {
+            let has_path = volume.path.as_ref().is_some_and(|path| !path.as_os_str().is_empty());
+            self.require(has_path, key.field("path"), "a file volume needs a path");
+        } else {
+            self.require(
+                volume.path.is_none(),
+                key.field("path"),
+                format_args!("a {backend} volume has no path"),
+            );
+            self.require(
+                volume.size.is_some(),
+                key.field("size"),
+                format_args!("a {backend} volume needs a size"),
+            );
+        }
+        if matches!(block_size, 512 | 4096) {
+            self.require(
+                volume.size.is_none_or(|Size(size)| size > 0 && size.is_multiple_of(block_size)),
+                key.field("size"),
+                format_args!("size must be one or more whole blocks of {block_size} bytes"),
+            );
+        } else {
+            self.problems.push(key.field("block_size").problem("block_size must be 512 or 4096"));
+        }
+        self.require(
+            volume.uuid.is_none_or(|uuid| !uuid.is_nil()),
+            key.field("uuid"),
+            "uuid may not be all zeros",
+        );
+    }
+
+    fn exports(&mut self) {
+        let (array, exports) = (Key::new("export"), &self.config.exports);
+        self.at_most("export", exports.len(), EXPORTS_MAX);
+        let volumes: HashSet<_> = self.config.volumes.iter().map(|volume| &volume.name).collect();
+        let listeners: HashSet<_> = self.config.listeners.iter().map(Listener::name).collect();
+        for (index, export) in exports.iter().enumerate() {
+            let key = array.index(index);
+            self.namespaces(&key.field("volumes"), export, &volumes);
+            for (index, name) in export.listeners.iter().flatten().enumerate() {
+                let cause = format_args!("there is no listener named \"{name}\"");
+                self.require(listeners.contains(name), key.field("listeners").index(index), cause);
+            }
+            self.require(
+                export.nqn().as_str() != DISCOVERY_NQN,
+                key.field("nqn"),
+                "that NQN is for discovery",
+            );
+        }
+        self.unique(&array, exports, "name", |export| Some(export.name.clone()));
+        self.unique(&array, exports, "nqn", |export| Some(export.nqn()));
+        self.unique(&array, exports, "serial", |export| export.serial.clone());
+    }
+
+    fn namespaces(&mut self, array: &Key, export: &Export, volumes: &HashSet<&Name>) {
+        for (index, namespace) in export.volumes.iter().enumerate() {
+            let (key, name) = (array.index(index), &namespace.name);
+            self.require(
+                volumes.contains(name),
+                key.clone(),
+                format_args!("there is no volume named \"{name}\""),
+            );
+            let in_range = namespace.nsid.is_none_or(|nsid| (1..=NSID_MAX).contains(&nsid));
+            self.require(in_range, key.field("nsid"), format_args!("nsid must be from 1 to {NSID_MAX}"));
+        }
+        self.unique(array, &export.volumes, "name", |namespace| Some(namespace.name.clone()));
+        self.unique(array, &export.volumes, "nsid", |namespace| namespace.nsid);
+    }
+}
+
+/// Whether both cannot be bound at once. A wildcard covers its own address family only.
+fn overlap(a: SocketAddr, b: SocketAddr) -> bool {
+    let wildcard = a.ip().is_unspecified() || b.ip().is_unspecified();
+    a == b || (wildcard && a.port() == b.port() && a.is_ipv4() == b.is_ipv4())
+}

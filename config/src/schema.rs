@@ -1,0 +1,216 @@
+//! The tables of the config file, and their defaults.
+
+use std::fmt;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
+use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Serialize, Serializer};
+use uuid::Uuid;
+
+use crate::{Address, Backend, Cores, Hugepages, Idle, Name, Nguid, Nqn, Protocol, Provider, Serial, Size};
+
+/// A whole config. One that comes from [`Source::parse`](crate::Source::parse) is valid.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    #[serde(default = "default_state_dir")]
+    pub state_dir: PathBuf,
+    #[serde(default)]
+    pub admin: Admin,
+    #[serde(default)]
+    pub dataplane: Dataplane,
+    #[serde(default, rename = "listener")]
+    pub listeners: Vec<Listener>,
+    #[serde(default, rename = "volume")]
+    pub volumes: Vec<Volume>,
+    #[serde(default, rename = "export")]
+    pub exports: Vec<Export>,
+}
+
+/// The system's state directory for root, and the XDG one for other users.
+fn default_state_dir() -> PathBuf {
+    let xdg = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    match xdg.or_else(|| Some(std::env::home_dir()?.join(".local/state"))) {
+        Some(base) if !rustix::process::geteuid().is_root() => base.join("rocewell"),
+        _ => PathBuf::from("/var/lib/rocewell"),
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default, expecting = "an [admin] table")]
+pub struct Admin {
+    pub listen: Address<9420>,
+}
+
+impl Default for Admin {
+    fn default() -> Self {
+        Self { listen: Address(SocketAddr::from((Ipv4Addr::LOCALHOST, 9420))) }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default, expecting = "a [dataplane] table")]
+pub struct Dataplane {
+    /// `None` leaves it to the appliance to pick one core.
+    pub cores: Option<Cores>,
+    pub hugepages: Hugepages,
+    pub idle: Idle,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[listener]] table")]
+pub struct Listener {
+    pub(crate) name: Option<Name>,
+    pub protocol: Protocol,
+    pub address: Address<4420>,
+    pub(crate) provider: Option<Provider>,
+    /// `None` means the dataplane's cores on the NIC's NUMA node, or else all of them.
+    pub cores: Option<Cores>,
+    #[serde(default = "four_kib")]
+    pub in_capsule_size: Size,
+    pub(crate) send_with_invalidate: Option<bool>,
+    pub dscp: Option<u8>,
+}
+
+fn four_kib() -> Size {
+    Size(4096)
+}
+
+impl Listener {
+    pub fn name(&self) -> Name {
+        self.name.clone().unwrap_or_else(|| {
+            let address = self.address.to_string().replace(['[', ']'], "").replace([':', '%'], "-");
+            Name(format!("{}-{address}", self.protocol))
+        })
+    }
+
+    pub fn provider(&self) -> Provider {
+        self.provider.unwrap_or_default()
+    }
+
+    pub fn send_with_invalidate(&self) -> bool {
+        self.send_with_invalidate.unwrap_or(true)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[volume]] table")]
+pub struct Volume {
+    pub name: Name,
+    pub backend: Backend,
+    /// Always present for `ram` and `null`. For `file` it is the size of a file that is yet to be made.
+    pub size: Option<Size>,
+    /// Present for `file` only.
+    pub path: Option<PathBuf>,
+    #[serde(default = "four_kib")]
+    pub block_size: Size,
+    #[serde(default)]
+    pub read_only: bool,
+    pub uuid: Option<Uuid>,
+    pub nguid: Option<Nguid>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an [[export]] table")]
+pub struct Export {
+    pub name: Name,
+    pub(crate) nqn: Option<Nqn>,
+    pub serial: Option<Serial>,
+    #[serde(default)]
+    pub volumes: Vec<Namespace>,
+    /// `None` means all.
+    pub listeners: Option<Vec<Name>>,
+    pub hosts: Hosts,
+}
+
+impl Export {
+    pub fn nqn(&self) -> Nqn {
+        self.nqn.clone().unwrap_or_else(|| Nqn(format!("nqn.2026-12.io.rocewell:{}", self.name)))
+    }
+
+    pub fn is_on(&self, listener: &Listener) -> bool {
+        self.listeners.as_ref().is_none_or(|names| names.contains(&listener.name()))
+    }
+}
+
+/// A volume in an export, written as `"db"` or `{ name = "db", nsid = 7 }`.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Namespace {
+    pub name: Name,
+    pub nsid: Option<u32>,
+}
+
+impl<'de> Deserialize<'de> for Namespace {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Table {
+            name: Name,
+            nsid: Option<u32>,
+        }
+
+        struct NameOrTable;
+
+        impl<'de> Visitor<'de> for NameOrTable {
+            type Value = Namespace;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str("a volume's name, or { name = \"db\", nsid = 7 }")
+            }
+
+            fn visit_str<E: de::Error>(self, name: &str) -> Result<Namespace, E> {
+                Ok(Namespace { name: name.parse().map_err(E::custom)?, nsid: None })
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Namespace, A::Error> {
+                let Table { name, nsid } = Table::deserialize(MapAccessDeserializer::new(table))?;
+                Ok(Namespace { name, nsid })
+            }
+        }
+
+        deserializer.deserialize_any(NameOrTable)
+    }
+}
+
+/// Who may connect to an export.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Hosts {
+    Any,
+    Only(Vec<Nqn>),
+}
+
+impl Serialize for Hosts {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Any => serializer.serialize_str("any"),
+            Self::Only(hosts) => hosts.serialize(serializer),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Hosts {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct AnyOrList;
+
+        impl<'de> Visitor<'de> for AnyOrList {
+            type Value = Hosts;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str("\"any\", or a list of host NQNs in square brackets")
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Hosts, E> {
+                let any = text.trim().eq_ignore_ascii_case("any");
+                any.then_some(Hosts::Any).ok_or_else(|| E::invalid_value(de::Unexpected::Str(text), &self))
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Hosts, A::Error> {
+                Vec::deserialize(SeqAccessDeserializer::new(list)).map(Hosts::Only)
+            }
+        }
+
+        deserializer.deserialize_any(AnyOrList)
+    }
+}

@@ -1,0 +1,128 @@
+//! Reading a config's text, and saying where in it a problem is.
+
+use std::fmt::{self, Write};
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue, Deserializer};
+
+use crate::key::Step;
+use crate::{Config, Key, Problem, rules};
+
+const FILE_BYTES_MAX: u64 = 4 << 20;
+/// Keys that have a meaning but do not work: of the file itself, and of a volume.
+const UNSUPPORTED_KEYS: [&str; 4] = ["data_dirs", "host", "bucket", "access_key"];
+const UNSUPPORTED_VOLUME_KEYS: [&str; 3] = ["pool", "image", "ceph_config"];
+
+/// One or more problems, each on a line of its own as `FILE:LINE: CAUSE`.
+#[derive(Debug, thiserror::Error)]
+#[error("{}", .0.join("\n"))]
+pub struct ConfigError(Vec<String>);
+
+/// A config's text, and where it came from.
+pub struct Source {
+    path: PathBuf,
+    text: String,
+}
+
+impl Source {
+    pub fn new(path: impl Into<PathBuf>, text: &str) -> Self {
+        Self { path: path.into(), text: text.trim_start_matches('\u{feff}').to_owned() }
+    }
+
+    /// Reads the file at `path`, or gives the built-in config if there is no path.
+    pub fn read(path: Option<&Path>) -> Result<Self, ConfigError> {
+        let Some(path) = path else {
+            return Ok(Self::new("built-in config", include_str!("../default.toml")));
+        };
+        let bytes = read_bounded(path)
+            .map_err(|error| ConfigError(vec![format!("{}: cannot read it: {error}", path.display())]))?;
+        let text = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+        let source = Self::new(path, text);
+        if text.len() < bytes.len() || text.contains('\0') {
+            let offset = source.text.find('\0').unwrap_or(source.text.len());
+            return Err(source.error([(Some(offset), "this is not UTF-8 text; save the file as UTF-8")]));
+        }
+        Ok(source)
+    }
+
+    /// The valid config that the text describes, with relative paths starting at the file's directory.
+    pub fn parse(&self) -> Result<Config, ConfigError> {
+        let toml_error =
+            |error: toml::de::Error| self.error([(error.span().map(|span| span.start), error.message())]);
+        let document = DeTable::parse(&self.text).map_err(toml_error)?;
+        let unsupported = unsupported_keys(document.get_ref());
+        if !unsupported.is_empty() {
+            return Err(self.error(unsupported));
+        }
+        let mut config = Config::deserialize(Deserializer::from(document)).map_err(toml_error)?;
+        let files = config.volumes.iter_mut().filter_map(|volume| volume.path.as_mut());
+        for path in files.chain([&mut config.state_dir]).filter(|path| !path.as_os_str().is_empty()) {
+            let joined = self.path.parent().unwrap_or(Path::new("")).join(&*path);
+            *path = std::path::absolute(&joined).unwrap_or(joined);
+        }
+        self.refuse(rules::problems(&config))?;
+        Ok(config)
+    }
+
+    /// An error with the line of each problem, if there are any.
+    pub fn refuse(&self, problems: Vec<Problem>) -> Result<(), ConfigError> {
+        if problems.is_empty() {
+            return Ok(());
+        }
+        let (document, _) = DeTable::parse_recoverable(&self.text);
+        let root = DeValue::Table(document.into_inner());
+        Err(self.error(problems.into_iter().map(|problem| (locate(&root, &problem.key), problem.cause))))
+    }
+
+    fn error(&self, causes: impl IntoIterator<Item = (Option<usize>, impl fmt::Display)>) -> ConfigError {
+        let describe = |(offset, cause): (Option<usize>, _)| {
+            let mut line = self.path.display().to_string();
+            if let Some(offset) = offset {
+                let number = 1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+                let _ = write!(line, ":{number}");
+            }
+            format!("{line}: {cause}").replace(char::is_control, " ")
+        };
+        ConfigError(causes.into_iter().map(describe).collect())
+    }
+}
+
+fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if File::open(path)?.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes)? as u64 > FILE_BYTES_MAX {
+        return Err(io::Error::other(format!("it is over {} MiB", FILE_BYTES_MAX >> 20)));
+    }
+    Ok(bytes)
+}
+
+fn unsupported_keys(root: &DeTable) -> Vec<(Option<usize>, String)> {
+    let volumes = root.get("volume").and_then(|volumes| volumes.get_ref().as_array());
+    let volumes = volumes.into_iter().flatten().filter_map(|volume| volume.get_ref().as_table());
+    let tables =
+        volumes.map(|volume| (volume, &UNSUPPORTED_VOLUME_KEYS[..])).chain([(root, &UNSUPPORTED_KEYS[..])]);
+    let mut found: Vec<_> = tables
+        .flat_map(|(table, names)| table.keys().filter(|key| names.contains(&key.get_ref().as_ref())))
+        .map(|key| (Some(key.span().start), format!("`{}` is not supported by this version", key.get_ref())))
+        .collect();
+    found.sort();
+    found
+}
+
+/// Where `key` is written, or else the nearest table around it that is.
+fn locate(root: &DeValue, key: &Key) -> Option<usize> {
+    let mut found: Option<&Spanned<DeValue>> = None;
+    for step in &key.0 {
+        let parent = found.map_or(root, Spanned::get_ref);
+        let child = match *step {
+            Step::Field(field) => parent.get(field),
+            Step::Index(index) => parent.get(index),
+        };
+        let Some(child) = child else { break };
+        found = Some(child);
+    }
+    found.map(|value| value.span().start)
+}

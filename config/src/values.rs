@@ -1,0 +1,342 @@
+//! Values that check themselves as they are read.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::marker::PhantomData;
+use std::net::{IpAddr, SocketAddr};
+use std::str::FromStr;
+
+use serde::de::{self, Deserializer, SeqAccess, Visitor};
+use serde::{Deserialize, Serialize, Serializer};
+use uuid::Uuid;
+
+/// Reads a value from its text. A bare number counts as text, so `4096` and `"4096"` are the same.
+struct Parsed<T>(&'static str, PhantomData<T>);
+
+impl<T: FromStr<Err = String>> Visitor<'_> for Parsed<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.0)
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+        text.parse().map_err(E::custom)
+    }
+
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<T, E> {
+        self.visit_str(&number.to_string())
+    }
+
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<T, E> {
+        self.visit_str(&number.to_string())
+    }
+}
+
+/// Serialises a type through `Display` and deserialises it through `FromStr`.
+macro_rules! textual {
+    ($type:ty, $expecting:expr) => {
+        impl Serialize for $type {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $type {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                deserializer.deserialize_any(Parsed($expecting, PhantomData))
+            }
+        }
+    };
+}
+
+/// An enum of words, read in any letter case. `unsupported` lists words that have a meaning but do not work.
+macro_rules! keywords {
+    ($(#[$meta:meta])* $type:ident { $($(#[$attribute:meta])* $variant:ident = $word:literal),+ } unsupported $later:expr) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum $type { $($(#[$attribute])* $variant),+ }
+
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.pad(match self { $(Self::$variant => $word),+ })
+            }
+        }
+
+        impl FromStr for $type {
+            type Err = String;
+
+            fn from_str(text: &str) -> Result<Self, String> {
+                match text.trim().to_ascii_lowercase().as_str() {
+                    $($word => Ok(Self::$variant),)+
+                    other => Err(unknown_word(other, &[$($word),+], &$later)),
+                }
+            }
+        }
+
+        textual!($type, concat!("one of", $(" \"", $word, "\""),+));
+    };
+}
+
+fn unknown_word(word: &str, known: &[&str], unsupported: &[&str]) -> String {
+    let fault = if unsupported.contains(&word) { "is not supported by this version" } else { "is unknown" };
+    format!("{word:?} {fault}; use one of: {}", known.join(", "))
+}
+
+keywords!(Protocol { NvmeRdma = "nvme-rdma", NvmeTcp = "nvme-tcp" } unsupported ["direct", "s3"]);
+keywords!(Backend { Ram = "ram", Null = "null", File = "file" } unsupported ["rbd"]);
+keywords!(#[derive(Default)] Provider { #[default] Auto = "auto", Verbs = "verbs", Soft = "soft" } unsupported []);
+keywords!(#[derive(Default)] Hugepages { #[default] Auto = "auto", Require = "require", Off = "off" } unsupported []);
+keywords!(#[derive(Default)] Idle { #[default] Sleep = "sleep", Spin = "spin" } unsupported []);
+
+/// A string that has passed `$check`.
+macro_rules! checked_string {
+    ($(#[$meta:meta])* $type:ident, $expecting:literal, $check:ident) => {
+        $(#[$meta])*
+        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $type(pub(crate) String);
+
+        impl $type {
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.pad(&self.0)
+            }
+        }
+
+        impl FromStr for $type {
+            type Err = String;
+
+            fn from_str(text: &str) -> Result<Self, String> {
+                $check(text).map_err(|rule| format!("{text:?} is not {}: {rule}", $expecting))?;
+                Ok(Self(text.to_owned()))
+            }
+        }
+
+        textual!($type, $expecting);
+    };
+}
+
+checked_string!(
+    /// The name of a listener, volume or export. It is safe in a URL, an NQN and a log line.
+    Name, "a name", check_name
+);
+checked_string!(
+    /// An NVMe Qualified Name.
+    Nqn, "an NQN", check_nqn
+);
+checked_string!(
+    /// The serial number of an NVMe subsystem.
+    Serial, "a serial number", check_serial
+);
+
+fn check_name(text: &str) -> Result<(), &'static str> {
+    let valid = text.len() <= 64
+        && text.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    valid.then_some(()).ok_or("use 1 to 64 letters, digits, '.', '_' or '-', starting with a letter or digit")
+}
+
+/// NVMe Base 2.0, section 4.5.
+fn check_nqn(text: &str) -> Result<(), &'static str> {
+    let after_date = match text.as_bytes() {
+        [b'n', b'q', b'n', b'.', y0, y1, y2, y3, b'-', m0, m1, b'.', rest @ ..] => {
+            [y0, y1, y2, y3, m0, m1].iter().all(|byte| byte.is_ascii_digit()).then_some(rest)
+        }
+        _ => None,
+    };
+    if after_date.is_none_or(<[u8]>::is_empty) {
+        Err("it must look like nqn.2026-12.com.example:name")
+    } else if text.len() > 223 {
+        Err("it may have at most 223 bytes")
+    } else if text.chars().any(|character| character.is_whitespace() || character.is_control()) {
+        Err("it may not have spaces or control characters")
+    } else {
+        Ok(())
+    }
+}
+
+fn check_serial(text: &str) -> Result<(), &'static str> {
+    let valid = (1..=20).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic());
+    valid.then_some(()).ok_or("use 1 to 20 printable ASCII characters, without spaces")
+}
+
+/// A number of bytes, written as `1073741824`, `1G`, `1GiB` or `1 GiB`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Size(pub u64);
+
+const UNITS: [&str; 6] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
+
+impl FromStr for Size {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let trimmed = text.trim();
+        let digits = trimmed.bytes().take_while(u8::is_ascii_digit).count();
+        let unit = trimmed[digits..].trim_start().to_ascii_uppercase();
+        let power = UNITS.iter().position(|known| unit.starts_with(&known[..1]));
+        let power = match (power, unit.get(1..)) {
+            _ if digits > 0 && unit.is_empty() => 0,
+            (Some(power), Some("")) | (Some(power @ 1..), Some("I" | "IB")) if digits > 0 => power,
+            (Some(power @ 1..), Some("B")) if digits > 0 => {
+                let binary = format!("{}{}", &trimmed[..digits], UNITS[power]);
+                return Err(format!("{text:?} could count in 1000s or 1024s; write \"{binary}\", or bytes"));
+            }
+            _ => {
+                return Err(format!(
+                    "{text:?} is not a size; write a whole number and a unit, as in \"512MiB\""
+                ));
+            }
+        };
+        let bytes =
+            trimmed[..digits].parse::<i64>().ok().and_then(|count| count.checked_mul(1 << (10 * power)));
+        bytes.map(|bytes| Self(bytes as u64)).ok_or_else(|| format!("{text:?} is too large"))
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let power =
+            if self.0 == 0 { 0 } else { (self.0.trailing_zeros() as usize / 10).min(UNITS.len() - 1) };
+        write!(f, "{}{}", self.0 >> (10 * power), UNITS[power])
+    }
+}
+
+textual!(Size, "a size such as \"1GiB\"");
+
+/// A namespace's globally unique identifier, written as 32 hexadecimal digits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Nguid(pub [u8; 16]);
+
+impl FromStr for Nguid {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match Uuid::try_parse(text) {
+            Ok(bytes) if !bytes.is_nil() => Ok(Self(bytes.into_bytes())),
+            _ => Err(format!("{text:?} is not an NGUID: use 32 hexadecimal digits, not all zero")),
+        }
+    }
+}
+
+impl fmt::Display for Nguid {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        Uuid::from_bytes(self.0).simple().fmt(f)
+    }
+}
+
+textual!(Nguid, "32 hexadecimal digits in quotes");
+
+/// An IP address and port to listen on. Without a port it has `PORT`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Address<const PORT: u16>(pub SocketAddr);
+
+impl<const PORT: u16> FromStr for Address<PORT> {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let parsed = [text.to_owned(), format!("{text}:{PORT}"), format!("[{text}]:{PORT}")]
+            .iter()
+            .find_map(|candidate| candidate.parse::<SocketAddr>().ok());
+        let mut address = parsed.ok_or_else(|| {
+            format!("{text:?} is not an IP address and port, such as \"192.0.2.1:{PORT}\" or \"[2001:db8::1]:{PORT}\"")
+        })?;
+        address.set_ip(address.ip().to_canonical());
+        match address {
+            _ if address.port() == 0 => Err("the port must be from 1 to 65535".to_owned()),
+            _ if address.ip().is_multicast() || address.ip() == IpAddr::from([255; 4]) => {
+                Err(format!("{} is not the address of one machine", address.ip()))
+            }
+            SocketAddr::V6(v6) if v6.ip().is_unicast_link_local() && v6.scope_id() == 0 => Err(format!(
+                "a link-local address needs its interface's index, as in \"[{}%2]:{}\"",
+                v6.ip(),
+                v6.port()
+            )),
+            _ => Ok(Self(address)),
+        }
+    }
+}
+
+impl<const PORT: u16> fmt::Display for Address<PORT> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+textual!(Address<4420>, "an IP address and port in quotes");
+textual!(Address<9420>, "an IP address and port in quotes");
+
+/// CPU numbers in ascending order, written as `[2, 3]` or in the kernel's list format, `"2-3,8"`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Cores(Vec<usize>);
+
+/// An affinity mask has this many bits.
+const CPUS_MAX: usize = 1024;
+
+impl Cores {
+    pub fn as_slice(&self) -> &[usize] {
+        &self.0
+    }
+
+    fn from_ranges(ranges: impl Iterator<Item = Result<(usize, usize), String>>) -> Result<Self, String> {
+        let mut cores = BTreeSet::new();
+        for range in ranges {
+            let (first, last) = range?;
+            if last >= CPUS_MAX {
+                return Err(format!("core {last} is over the highest usable number, {}", CPUS_MAX - 1));
+            }
+            if let Some(repeated) = (first..=last).find(|&core| !cores.insert(core)) {
+                return Err(format!("core {repeated} is listed twice"));
+            }
+        }
+        if cores.is_empty() {
+            return Err("list at least one core".to_owned());
+        }
+        Ok(Self(cores.into_iter().collect()))
+    }
+}
+
+impl FromStr for Cores {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Self::from_ranges(text.split(',').map(|part| {
+            let (first, last) = part.split_once('-').unwrap_or((part, part));
+            match (first.trim().parse(), last.trim().parse()) {
+                (Ok(first), Ok(last)) if first <= last => Ok((first, last)),
+                _ => Err(format!("{text:?} is not a list of cores such as \"2-3,8\"")),
+            }
+        }))
+    }
+}
+
+impl<'de> Deserialize<'de> for Cores {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct ListOrText;
+
+        impl<'de> Visitor<'de> for ListOrText {
+            type Value = Cores;
+
+            // A bare number is refused: it could be a count or a CPU's number.
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str("CPU numbers such as [2, 3] or \"2-3\"")
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Cores, E> {
+                text.parse().map_err(E::custom)
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Cores, A::Error> {
+                let cores = Vec::<usize>::deserialize(de::value::SeqAccessDeserializer::new(list))?;
+                Cores::from_ranges(cores.into_iter().map(|core| Ok((core, core)))).map_err(de::Error::custom)
+            }
+        }
+
+        deserializer.deserialize_any(ListOrText)
+    }
+}

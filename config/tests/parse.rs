@@ -1,0 +1,152 @@
+use std::path::Path;
+
+use rocewell_config::{Address, Config, Cores, Hosts, Protocol, Size, Source};
+
+const EXAMPLE: &str = include_str!("../example.toml");
+const TCP: &str = "[[listener]]\nprotocol = 'nvme-tcp'\naddress = '192.0.2.1:4420'\n";
+const RDMA: &str = "[[listener]]\nprotocol = 'nvme-rdma'\naddress = '192.0.2.1:4420'\n";
+const RAM: &str = "[[volume]]\nname = 'a'\nbackend = 'ram'\nsize = '1MiB'\n";
+const EXPORT: &str = "[[export]]\nname = 'e'\nhosts = 'any'\n";
+
+fn parse(text: &str) -> Config {
+    Source::new("/etc/r.toml", text).parse().unwrap()
+}
+
+#[track_caller]
+fn refused(parts: &[&str], line: usize, cause: &str) {
+    let error = Source::new("r.toml", &parts.concat()).parse().unwrap_err().to_string();
+    let place = format!("r.toml:{line}: ");
+    assert!(error.lines().any(|said| said.starts_with(&place) && said.contains(cause)), "{error}");
+}
+
+#[test]
+fn the_built_in_config_offers_scratch_to_any_host() {
+    let config = Source::read(None).unwrap().parse().unwrap();
+    let names: Vec<_> = config.listeners.iter().map(|listener| listener.name().to_string()).collect();
+    assert_eq!(names, ["nvme-rdma-127.0.0.1-4420", "nvme-tcp-127.0.0.1-4420"]);
+    assert_eq!(config.admin.listen.to_string(), "127.0.0.1:9420");
+    assert_eq!((config.volumes[0].size, config.volumes[0].block_size), (Some(Size(256 << 20)), Size(4096)));
+    assert_eq!(config.exports[0].nqn().as_str(), "nqn.2026-12.io.rocewell:scratch");
+    assert_eq!(config.exports[0].hosts, Hosts::Any);
+}
+
+#[test]
+fn the_example_reads_the_same_however_it_is_saved() {
+    let config = parse(EXAMPLE);
+    assert_eq!(config.listeners[0].protocol, Protocol::NvmeRdma);
+    assert!(config.exports[1].is_on(&config.listeners[0]) && !config.exports[1].is_on(&config.listeners[1]));
+    let retyped =
+        EXAMPLE.replace("nvme-rdma", "NVMe-RDMA").replace("\"any\"", "\"Any\"").replace("1GiB", "1 g");
+    assert_eq!(parse(&format!("\u{feff}{}", retyped.replace('\n', "\r\n"))), config);
+    assert_eq!(parse(&toml::to_string(&config).unwrap()), config);
+}
+
+#[test]
+fn relative_paths_start_at_the_file() {
+    let config = parse("state_dir = 'state'\n[[volume]]\nname = 'a'\nbackend = 'file'\npath = './a.img'");
+    assert_eq!(config.state_dir, Path::new("/etc/state"));
+    assert_eq!(config.volumes[0].path.as_deref(), Some(Path::new("/etc/a.img")));
+}
+
+#[test]
+fn sizes() {
+    for text in ["1073741824", "1G", "1 GiB", "1gi", "1024M", " 1073741824B "] {
+        assert_eq!(text.parse(), Ok(Size(1 << 30)), "{text}");
+    }
+    for text in ["", "G", "1GB", "1.5G", "-1", "1,024", "1 BiB", "8192PiB", "1é", "99999999999999999999"] {
+        assert!(text.parse::<Size>().is_err(), "{text}");
+    }
+    assert_eq!([0, 512, 3 << 20].map(|bytes| Size(bytes).to_string()), ["0B", "512B", "3MiB"]);
+}
+
+#[test]
+fn addresses() {
+    let long = "[2001:db8:1111:2222:3333:4444:5555:6666]:4421";
+    for (text, meaning) in [
+        ("192.0.2.1", "192.0.2.1:4420"),
+        ("::", "[::]:4420"),
+        ("[::1]", "[::1]:4420"),
+        ("[::ffff:192.0.2.1]:1", "192.0.2.1:1"),
+        ("[fe80::1%2]:4420", "[fe80::1%2]:4420"),
+        (long, long),
+    ] {
+        assert_eq!(text.parse::<Address<4420>>().unwrap().to_string(), meaning);
+    }
+    for text in ["localhost:4420", "192.0.2.1:0", "192.0.2.1:65536", "224.0.0.1", "fe80::1", ""] {
+        assert!(text.parse::<Address<4420>>().is_err(), "{text}");
+    }
+    let both = [TCP.replace("192.0.2.1", "0.0.0.0"), TCP.replace("192.0.2.1", "[::]"), RDMA.to_owned()];
+    assert_eq!(parse(&both.concat()).listeners.len(), 3);
+}
+
+#[test]
+fn cores() {
+    assert_eq!("8, 2-3".parse::<Cores>().unwrap().as_slice(), [2, 3, 8]);
+    refused(&["[dataplane]\ncores = 2"], 2, "[2, 3]");
+    refused(&["[dataplane]\ncores = []"], 2, "at least one");
+    refused(&["[dataplane]\ncores = [1, 1]"], 2, "twice");
+    refused(&["[dataplane]\ncores = '3-2'"], 2, "not a list of cores");
+    refused(&["[dataplane]\ncores = '0-99999999999'"], 2, "1023");
+    refused(&["[dataplane]\ncores = [1]\n", TCP, "cores = [2]"], 6, "core 2 is not among");
+}
+
+#[test]
+fn unknown_and_unsupported_things_are_refused() {
+    refused(&["\nstate_dri = 'x'"], 2, "unknown field `state_dri`");
+    refused(&[RAM, "blocksize = 512"], 5, "`block_size`");
+    refused(&["\n\n[admin"], 3, "]");
+    refused(&["data_dirs = []"], 1, "not supported");
+    for table in ["host", "bucket", "access_key"] {
+        refused(&[RAM, &format!("[[{table}]]\nname = 'x'")], 5, "not supported");
+    }
+    for protocol in ["direct", "s3"] {
+        refused(&[&TCP.replace("nvme-tcp", protocol)], 2, "not supported");
+    }
+    refused(&[&RAM.replace("ram", "rbd")], 3, "not supported");
+    refused(&[RAM, "pool = 'p'"], 5, "not supported");
+}
+
+#[test]
+fn bad_listeners() {
+    refused(&[TCP, TCP], 6, "overlaps");
+    refused(&[RDMA, &RDMA.replace("192.0.2.1", "0.0.0.0")], 6, "overlaps");
+    refused(&[&TCP.replace("192.0.2.1:4420", "0.0.0.0:9420")], 3, "admin address");
+    refused(&[TCP, "name = 'n'\n", RDMA, "name = 'n'"], 8, "used twice");
+    refused(&[TCP, "provider = 'soft'"], 4, "nvme-rdma listeners only");
+    refused(&[TCP, "in_capsule_size = 100"], 4, "multiple of 16");
+    refused(&[TCP, "in_capsule_size = '32KiB'"], 4, "at most 16KiB");
+    refused(&[RDMA, "in_capsule_size = '8KiB'"], 4, "at most 4KiB");
+    refused(&[RDMA, "dscp = 64"], 4, "0 to 63");
+    assert_eq!(parse(&[RDMA, "in_capsule_size = 0"].concat()).listeners[0].in_capsule_size, Size(0));
+}
+
+#[test]
+fn bad_volumes() {
+    let other = &RAM.replace("'a'", "'b'");
+    refused(&[RAM, RAM], 6, "the name \"a\" is used twice");
+    refused(&[RAM, "[[volume]]\nname = 'b'\nbackend = 'ram'"], 5, "needs a size");
+    refused(&[&RAM.replace("ram", "file")], 1, "needs a path");
+    refused(&[RAM, "path = '/x'"], 5, "has no path");
+    refused(&[RAM, "block_size = 0"], 5, "512 or 4096");
+    refused(&[&RAM.replace("1MiB", "5000")], 4, "whole blocks");
+    refused(&[&RAM.replace("'a'", "'../a'")], 2, "not a name");
+    refused(&[RAM, "uuid = '00000000-0000-0000-0000-000000000000'"], 5, "zeros");
+    for field in ["uuid", "nguid"] {
+        let line = &format!("{field} = '6f1c0d5e-8a52-4d0b-9c57-3b1f6a7e2d90'\n");
+        refused(&[RAM, line, other, &line.replace("6f1c", "6F1C")], 10, "used twice");
+    }
+}
+
+#[test]
+fn bad_exports() {
+    refused(&["\n[[export]]\nname = 'e'"], 2, "missing field `hosts`");
+    refused(&[&EXPORT.replace("'any'", "['any']")], 3, "not an NQN");
+    refused(&[&EXPORT.replace("any", "all")], 3, "list of host NQNs");
+    refused(&[RAM, EXPORT, "volumes = [\n'a',\n'b']"], 10, "no volume named \"b\"");
+    refused(&[RAM, EXPORT, "volumes = ['a', 'a']"], 8, "used twice");
+    refused(&[RAM, EXPORT, "volumes = [{ name = 'a', nsid = 0 }]"], 8, "from 1 to");
+    refused(&[EXPORT, "listeners = ['x']"], 4, "no listener");
+    refused(&[EXPORT, "nqn = 'nqn.2014-08.org.nvmexpress.discovery'"], 4, "discovery");
+    refused(&[EXPORT, "serial = '123456789012345678901'"], 4, "1 to 20");
+    refused(&[EXPORT, &EXPORT.replace("'e'", "'f'"), "nqn = 'nqn.2026-12.io.rocewell:e'"], 7, "used twice");
+}

@@ -1,0 +1,204 @@
+//! Counters in shared memory: one thread writes each, and another process reads them for free.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::marker::PhantomData;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+use serde::{Deserialize, Serialize};
+
+use crate::Mapping;
+
+/// Whole cache lines, so that no two writers share one.
+pub const GROUP_WORDS: usize = 64;
+const GROUPS_MAX: usize = 65_536;
+const BOARD_BYTES: usize = GROUPS_MAX * GROUP_WORDS * 8;
+
+/// An enum whose variants name counters. Declare it with [`counter_set!`](crate::counter_set).
+pub trait CounterSet: Copy {
+    const NAMES: &'static [&'static str];
+
+    fn index(self) -> usize;
+}
+
+/// Declares a [`CounterSet`]: `pub enum Name { Variant = "public_name", .. }`.
+#[macro_export]
+macro_rules! counter_set {
+    ($(#[$meta:meta])* $visibility:vis enum $set:ident {
+        $($(#[$variant_meta:meta])* $variant:ident = $name:literal),+ $(,)?
+    }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        $visibility enum $set { $($(#[$variant_meta])* $variant),+ }
+
+        impl $crate::CounterSet for $set {
+            const NAMES: &'static [&'static str] = &[$($name),+];
+
+            #[inline]
+            fn index(self) -> usize {
+                self as usize
+            }
+        }
+    };
+}
+
+/// What a group counts. A reader adds up the groups of one scope, name by name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Scope {
+    /// By CPU number.
+    Core(usize),
+    Volume(String),
+    Transport(String),
+}
+
+/// Where a group's counters are, and what they are called.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Group {
+    pub scope: Scope,
+    pub slot: usize,
+    pub names: Vec<String>,
+}
+
+#[derive(Default)]
+struct Directory {
+    groups: BTreeMap<usize, Group>,
+    free: Vec<usize>,
+    version: u64,
+}
+
+struct Memory {
+    memfd: OwnedFd,
+    mapping: Mapping,
+    directory: Mutex<Directory>,
+}
+
+/// The shared memory that holds all of a process's counters. Clones are handles to the same board.
+#[derive(Clone)]
+pub struct Board(Arc<Memory>);
+
+impl Board {
+    pub fn new() -> io::Result<Self> {
+        let memfd = memfd_create("rocewell-counters", MemfdFlags::CLOEXEC)?;
+        ftruncate(&memfd, BOARD_BYTES as u64)?;
+        Self::open(memfd)
+    }
+
+    /// Maps another process's board, to [`read`](Self::read) it.
+    pub fn open(memfd: OwnedFd) -> io::Result<Self> {
+        let mapping = Mapping::shared(memfd.as_fd(), BOARD_BYTES).map_err(io::Error::other)?;
+        Ok(Self(Arc::new(Memory { memfd, mapping, directory: Mutex::default() })))
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.0.memfd.as_fd()
+    }
+
+    /// A new group, at zero, listed until it is dropped. On a full board it counts unlisted.
+    pub fn counters<S: CounterSet>(&self, scope: Scope) -> Counters<S> {
+        const { assert!(S::NAMES.len() <= GROUP_WORDS) };
+        let mut directory = self.directory();
+        let slot = directory.free.pop().unwrap_or(directory.groups.len());
+        let Some(words) = self.words(slot) else { return Counters::unlisted() };
+        words.iter().for_each(|word| word.store(0, Ordering::Relaxed));
+        let names = S::NAMES.iter().map(|name| (*name).to_owned()).collect();
+        directory.groups.insert(slot, Group { scope, slot, names });
+        directory.version += 1;
+        Counters { words, home: Home::Listed(self.clone(), slot), set: PhantomData }
+    }
+
+    pub fn groups(&self) -> Vec<Group> {
+        self.directory().groups.values().cloned().collect()
+    }
+
+    /// Changes whenever [`Self::groups`] does.
+    pub fn version(&self) -> u64 {
+        self.directory().version
+    }
+
+    pub fn read<'a>(&self, group: &'a Group) -> impl Iterator<Item = (&'a str, u64)> + use<'a> {
+        let values = self.words(group.slot).into_iter().flatten().map(|word| word.load(Ordering::Relaxed));
+        group.names.iter().map(String::as_str).zip(values)
+    }
+
+    fn words(&self, slot: usize) -> Option<&'static [AtomicU64; GROUP_WORDS]> {
+        self.0.mapping.span().atomics().as_chunks().0.get(slot)
+    }
+
+    fn directory(&self) -> MutexGuard<'_, Directory> {
+        self.0.directory.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+enum Home {
+    Listed(Board, usize),
+    Unlisted { _memory: Mapping },
+}
+
+/// One group of counters. Only one thread may count in it at a time.
+pub struct Counters<S> {
+    words: &'static [AtomicU64; GROUP_WORDS],
+    home: Home,
+    set: PhantomData<S>,
+}
+
+impl<S: CounterSet> Counters<S> {
+    /// Counters on no board.
+    pub fn unlisted() -> Self {
+        let memory = Mapping::anonymous(GROUP_WORDS * 8).expect("one page can be mapped");
+        let words = &memory.span().atomics().as_chunks().0[0];
+        Self { words, home: Home::Unlisted { _memory: memory }, set: PhantomData }
+    }
+
+    /// A load and a store, not a locked instruction: there is one writer.
+    #[inline]
+    pub fn add(&self, counter: S, amount: u64) {
+        self.set(counter, self.get(counter).wrapping_add(amount));
+    }
+
+    #[inline]
+    pub fn set(&self, counter: S, value: u64) {
+        self.words[counter.index()].store(value, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub fn get(&self, counter: S) -> u64 {
+        self.words[counter.index()].load(Ordering::Relaxed)
+    }
+}
+
+impl<S> Drop for Counters<S> {
+    fn drop(&mut self) {
+        if let Home::Listed(board, slot) = &self.home {
+            let mut directory = board.directory();
+            directory.groups.remove(slot);
+            directory.free.push(*slot);
+            directory.version += 1;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    counter_set! {
+        enum Fruit { Apples = "apples", Pears = "pears" }
+    }
+
+    #[test]
+    fn a_second_mapping_reads_what_is_counted_and_a_reused_slot_starts_at_zero() {
+        let board = Board::new().unwrap();
+        let reader = Board::open(board.descriptor().try_clone_to_owned().unwrap()).unwrap();
+        let counters = board.counters(Scope::Core(3));
+        counters.add(Fruit::Pears, 2);
+        counters.add(Fruit::Pears, 3);
+        assert_eq!(reader.read(&board.groups()[0]).collect::<Vec<_>>(), [("apples", 0), ("pears", 5)]);
+        drop(counters);
+        assert!(board.groups().is_empty());
+        let next = board.counters(Scope::Core(4));
+        assert_eq!((next.get(Fruit::Apples), next.get(Fruit::Pears)), (0, 0));
+    }
+}

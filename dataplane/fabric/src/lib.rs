@@ -1,1 +1,5 @@
 //! One verbs-shaped RDMA interface, and its two providers.
+
+mod interface;
+
+pub use interface::*;

@@ -3,3 +3,6 @@
 mod channel;
 
 pub use channel::{Channel, ChannelError, DESCRIPTORS_MAX};
+mod messages;
+
+pub use messages::*;

@@ -1,0 +1,237 @@
+//! The messages between the three processes. They always run the same binary, so none is versioned.
+//!
+//! The boundary is declarative. Control sends all that should exist as a [`Desired`], the dataplane
+//! works towards it, and reports what does exist. Either side may restart at any moment: each new
+//! link begins with [`Command::Apply`] one way and [`Event::Hello`] the other.
+
+use std::net::SocketAddr;
+
+pub use rocewell_engine::counters::Group;
+pub use rocewell_engine::{Hugepages, Idle};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+/// The most volumes, and the most connections, that one appliance serves.
+pub const VOLUMES_MAX: usize = 1024;
+pub const CONNECTIONS_MAX: usize = 4096;
+
+/// From the supervisor to a child.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToChild {
+    /// With one descriptor: something that an earlier dataplane asked to have kept.
+    Kept { name: String },
+    /// To a new dataplane, after every `Kept`.
+    Start(Settings),
+    /// With one descriptor: a stream to the other child, which replaces any earlier one.
+    Link,
+    /// Drain and exit. A closed stream means the same.
+    Stop,
+}
+
+/// From a child to the supervisor.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToSupervisor {
+    /// With one descriptor: hold it for the next dataplane, in place of any other of that name.
+    Keep {
+        name: String,
+    },
+    Forget {
+        name: String,
+    },
+}
+
+/// What is fixed for the life of a dataplane.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Settings {
+    /// CPU numbers, which is how every message names a core.
+    pub cores: Vec<usize>,
+    pub hugepages: Hugepages,
+    pub idle: Idle,
+}
+
+/// From control to the dataplane.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Command {
+    Apply(Desired),
+    /// Answers [`Event::Asked`].
+    Admit {
+        connection: ConnectionId,
+        core: usize,
+    },
+    /// Answers [`Event::Asked`].
+    Refuse {
+        connection: ConnectionId,
+    },
+    /// With one descriptor: an accepted NVMe/TCP socket. The dataplane answers every one, in order,
+    /// with [`Event::Adopted`].
+    Adopt {
+        listener: String,
+        core: usize,
+    },
+}
+
+/// From the dataplane to control.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Event {
+    /// With one descriptor: the counters' `Board`. A `View` and a `Connection` for each live
+    /// connection follow, and unanswered requests are asked again.
+    Hello { pid: u32 },
+    /// Sent after every `Apply`, and whenever it changes.
+    View(View),
+    /// An RDMA host wants to connect.
+    Asked { connection: ConnectionId, listener: String, peer: SocketAddr, queue: u16 },
+    /// `None` if the socket was already dead, or could not be taken.
+    Adopted(Option<ConnectionView>),
+    /// A connection is admitted, or has named its host and export.
+    Connection(ConnectionView),
+    /// Also for one that was only asked about.
+    Closed { connection: ConnectionId, reason: String },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Desired {
+    pub volumes: Vec<VolumeSpec>,
+    pub exports: Vec<ExportSpec>,
+    pub listeners: Vec<ListenerSpec>,
+}
+
+/// A volume is opened as soon as it is desired, and tried again for as long as that fails. It is
+/// served only once control has seen its fingerprint, saved an identity, and applied that.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VolumeSpec {
+    pub name: String,
+    pub backend: Backend,
+    pub block_size: u32,
+    pub read_only: bool,
+    pub service: Service,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Backend {
+    Ram {
+        size: u64,
+    },
+    Null {
+        size: u64,
+    },
+    /// `create` is the size of a file to make if none is there. It must be `None` once the volume
+    /// has an identity. Changing it alone does not reopen the volume.
+    File {
+        path: std::path::PathBuf,
+        create: Option<u64>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Service {
+    /// Control has yet to see the fingerprint. Connects to its exports are held for a short while.
+    Undecided,
+    /// Its namespaces are absent.
+    Offline,
+    /// Served if, and only if, the open volume has this fingerprint. With another, it is `Undecided`.
+    Online { fingerprint: String, uuid: Uuid, nguid: [u8; 16] },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ExportSpec {
+    pub name: String,
+    pub nqn: String,
+    /// Up to 20 ASCII characters.
+    pub serial: String,
+    pub namespaces: Vec<NamespaceSpec>,
+    pub listeners: Vec<String>,
+    /// `None` admits any host.
+    pub hosts: Option<Vec<String>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NamespaceSpec {
+    /// From 1 to [`VOLUMES_MAX`].
+    pub nsid: u32,
+    pub volume: String,
+}
+
+/// The dataplane opens RDMA listeners itself. It knows of TCP ones for discovery and their settings.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ListenerSpec {
+    pub name: String,
+    pub transport: Transport,
+    pub address: SocketAddr,
+    pub in_capsule_size: u32,
+    pub dscp: u8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Transport {
+    Rdma { provider: Provider, send_with_invalidate: bool },
+    Tcp,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Provider {
+    #[default]
+    Auto,
+    Verbs,
+    Soft,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct View {
+    pub volumes: Vec<VolumeView>,
+    /// RDMA listeners only.
+    pub listeners: Vec<ListenerView>,
+    pub counters: Vec<Group>,
+    /// What an operator should hear once, such as running without huge pages. Already logged.
+    pub notices: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VolumeView {
+    pub name: String,
+    pub state: VolumeState,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum VolumeState {
+    Opening,
+    Failed { reason: String },
+    Open { fingerprint: String, size: u64, serving: bool },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ListenerView {
+    pub name: String,
+    pub state: ListenerState,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ListenerState {
+    /// The first attempt has not ended yet.
+    Opening,
+    Pending {
+        reason: String,
+    },
+    /// `reason` says why this provider, and on which device.
+    Listening {
+        provider: String,
+        reason: String,
+    },
+}
+
+/// Never reused by one dataplane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ConnectionId(pub u64);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ConnectionView {
+    pub id: ConnectionId,
+    pub listener: String,
+    pub peer: SocketAddr,
+    pub core: usize,
+    /// Zero for an admin queue. On TCP it is unknown until Connect.
+    pub queue: Option<u16>,
+    /// The host's and the subsystem's NQN, once Connect has succeeded. The host chose this text.
+    pub host: Option<String>,
+    pub subsystem: Option<String>,
+}

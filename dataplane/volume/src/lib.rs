@@ -1,1 +1,24 @@
 //! One asynchronous extent interface over RAM, null and file volumes.
+//!
+//! A [`Volume`] is opened on a thread that may block, and shared. Each core has one [`Volumes`], adds the
+//! volumes that it serves, and never blocks on them. `docs/volumes.md` states what each backend promises.
+
+mod completions;
+mod counters;
+mod error;
+mod file;
+mod guard;
+mod lane;
+mod ram;
+mod request;
+mod task;
+mod volume;
+mod volumes;
+
+pub use counters::VolumeCounter;
+pub use error::{AddError, OpenError, VolumeError};
+pub use file::RingRefusal;
+pub use lane::TASKS_PER_VOLUME;
+pub use request::{Completion, Loan, Operation, Owner, Request, Submitted, VolumeId};
+pub use volume::Volume;
+pub use volumes::Volumes;

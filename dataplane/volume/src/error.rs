@@ -1,0 +1,77 @@
+//! Why a volume cannot be opened or used.
+
+use std::io;
+use std::path::PathBuf;
+
+use rocewell_engine::MemoryError;
+use thiserror::Error;
+
+/// Why a request failed.
+#[derive(Clone, Copy, PartialEq, Eq, Debug, Error)]
+pub enum VolumeError {
+    #[error("the range is not whole blocks inside the volume, or a buffer is too short for it")]
+    OutOfRange,
+    #[error("the volume is read-only")]
+    ReadOnly,
+    #[error("the stored data differs")]
+    Miscompare,
+    #[error("the backing store is full")]
+    NoSpace,
+    #[error("the backing store failed: {}", io::Error::from_raw_os_error(*.0))]
+    Io(i32),
+    #[error("the request was cancelled")]
+    Cancelled,
+    #[error("the volume has been removed")]
+    Gone,
+}
+
+impl VolumeError {
+    pub(crate) fn from_errno(errno: i32) -> VolumeError {
+        match errno {
+            libc::ENOSPC | libc::EDQUOT => VolumeError::NoSpace,
+            _ => VolumeError::Io(errno),
+        }
+    }
+}
+
+#[derive(Debug, Error)]
+pub enum OpenError {
+    #[error("block size {0} is not a multiple of 64 from 64 to 1048576")]
+    BlockSize(u32),
+    #[error("size {size} is not a positive multiple of the block size {block_size}")]
+    Size { size: u64, block_size: u32 },
+    #[error("{size} bytes is more than the {memory} bytes of memory that this machine has")]
+    ExceedsMemory { size: u64, memory: u64 },
+    #[error(transparent)]
+    Memory(#[from] MemoryError),
+    #[error("cannot set up the volume's memory: {0}")]
+    Memfd(io::Error),
+    #[error("the kept memory is not a RAM volume of this release: {0}")]
+    Format(&'static str),
+    #[error(
+        "the kept memory holds a volume of {size} bytes in blocks of {block_size}, not what is asked for"
+    )]
+    Geometry { size: u64, block_size: u32 },
+    #[error("{0:?} does not exist")]
+    Missing(PathBuf),
+    /// Worth retrying: a process that has just died holds its files until its last I/O ends.
+    #[error("{0:?} is in use by another volume, process or mount")]
+    Busy(PathBuf),
+    #[error("{0:?} is neither a regular file nor a block device")]
+    NotStorage(PathBuf),
+    #[error("{path:?} has {size} bytes, less than one block")]
+    TooSmall { path: PathBuf, size: u64 },
+    #[error("cannot {action} {path:?}: {source}")]
+    File { action: &'static str, path: PathBuf, source: io::Error },
+}
+
+/// Why a core cannot take a volume on.
+#[derive(Debug, Error)]
+pub enum AddError {
+    #[error("volume id {0} is in use, or still draining")]
+    InUse(u16),
+    #[error("a RAM volume can be served by {0} cores at most")]
+    TooManyCores(usize),
+    #[error("cannot get memory or threads for the volume: {0}")]
+    Resources(#[from] io::Error),
+}

@@ -1,0 +1,85 @@
+//! One system call's worth of a request, in the two forms that it can be made in.
+#![allow(unsafe_code)]
+
+use std::os::fd::RawFd;
+
+use io_uring::opcode;
+use io_uring::squeue::{Entry, Flags};
+use io_uring::types::{Fd, FsyncFlags};
+use rocewell_engine::Span;
+
+/// Bytes moved, or an errno.
+pub(crate) type Answer = Result<u32, i32>;
+
+const BLKDISCARD: libc::Ioctl = 0x1277;
+/// From Linux 6.12. Earlier kernels answer `EOPNOTSUPP`.
+const BLOCK_URING_CMD_DISCARD: u32 = 0x1200;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Action {
+    Read(Span),
+    Write(Span),
+    Sync,
+    Allocate { mode: i32, length: u64 },
+    Discard { length: u64 },
+}
+
+/// Its lane keeps `descriptor` open, and the span untouched, until the answer comes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Call {
+    pub(crate) descriptor: RawFd,
+    pub(crate) offset: u64,
+    pub(crate) action: Action,
+    /// Even starting it may sleep, so a kernel worker has to.
+    pub(crate) may_sleep: bool,
+}
+
+impl Call {
+    /// `registered` gives the index of the fixed buffer that holds a span.
+    pub(super) fn entry(&self, registered: impl Fn(Span) -> Option<u16>) -> Entry {
+        let (fd, offset) = (Fd(self.descriptor), self.offset);
+        let entry = match self.action {
+            Action::Read(span) => match registered(span) {
+                Some(index) => {
+                    opcode::ReadFixed::new(fd, span.as_ptr(), span.len() as u32, index).offset(offset).build()
+                }
+                None => opcode::Read::new(fd, span.as_ptr(), span.len() as u32).offset(offset).build(),
+            },
+            Action::Write(span) => match registered(span) {
+                Some(index) => opcode::WriteFixed::new(fd, span.as_ptr(), span.len() as u32, index)
+                    .offset(offset)
+                    .build(),
+                None => opcode::Write::new(fd, span.as_ptr(), span.len() as u32).offset(offset).build(),
+            },
+            Action::Sync => opcode::Fsync::new(fd).flags(FsyncFlags::DATASYNC).build(),
+            Action::Allocate { mode, length } => {
+                opcode::Fallocate::new(fd, length).offset(offset).mode(mode).build()
+            }
+            Action::Discard { length } => {
+                let mut command = [0; 16];
+                command[..8].copy_from_slice(&length.to_ne_bytes());
+                opcode::UringCmd16::new(fd, BLOCK_URING_CMD_DISCARD).addr(Some(offset)).cmd(command).build()
+            }
+        };
+        if self.may_sleep { entry.flags(Flags::ASYNC) } else { entry }
+    }
+
+    /// Makes the call on this thread, and blocks.
+    pub(super) fn perform(&self) -> Answer {
+        let (fd, offset) = (self.descriptor, self.offset as libc::off_t);
+        // SAFETY: a span is mapped memory, the kernel stays inside it, and BLKDISCARD only reads its two numbers.
+        let returned = unsafe {
+            match self.action {
+                Action::Read(span) => libc::pread(fd, span.as_ptr().cast(), span.len(), offset),
+                Action::Write(span) => libc::pwrite(fd, span.as_ptr().cast(), span.len(), offset),
+                Action::Sync => libc::fdatasync(fd) as isize,
+                Action::Allocate { mode, length } => {
+                    libc::fallocate(fd, mode, offset, length as libc::off_t) as isize
+                }
+                Action::Discard { length } => libc::ioctl(fd, BLKDISCARD, &[self.offset, length]) as isize,
+            }
+        };
+        u32::try_from(returned)
+            .map_err(|_| std::io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO))
+    }
+}

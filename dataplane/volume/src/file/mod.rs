@@ -1,0 +1,18 @@
+//! Volumes on a file or a block device.
+
+mod call;
+mod disk;
+mod durability;
+mod fingerprint;
+mod issuer;
+mod lane;
+mod ring;
+mod system;
+mod workers;
+
+pub(crate) use call::Answer;
+pub(crate) use disk::Disk;
+pub(crate) use durability::Goal;
+pub(crate) use issuer::Issuer;
+pub(crate) use lane::{ERASE_STEP, Erase, FileLane};
+pub use ring::RingRefusal;

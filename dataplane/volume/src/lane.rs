@@ -1,0 +1,295 @@
+//! One volume on one core: its tasks, and those of them that are parked.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rocewell_engine::{Counters, Slab, Span, Time};
+
+use crate::counters::{self, VolumeCounter};
+use crate::file::{self, Answer, FileLane, Issuer};
+use crate::guard::Ticket;
+use crate::ram::{self, RamLane};
+use crate::task::{Outcome, Stage, Task, TaskKey};
+use crate::volume::{Store, whole_blocks};
+use crate::{AddError, Operation, Owner, Request, Submitted, Volume, VolumeError, VolumeId};
+
+/// The requests that one volume can have pending on one core. No other volume can use them up.
+pub const TASKS_PER_VOLUME: usize = 256;
+
+/// Another core does not say when it lets go. Parked tasks look again after an eighth of the time that they
+/// have waited, so a short wait is hardly longer for it and a stall costs next to nothing.
+const RETRY_DIVISOR: u32 = 8;
+const RETRY_DELAY_MAX: Duration = Duration::from_millis(10);
+
+pub(crate) enum Backend {
+    Ram(RamLane),
+    File(FileLane),
+    Null,
+}
+
+pub(crate) struct Lane {
+    pub(crate) backend: Backend,
+    pub(crate) volume: Arc<Volume>,
+    pub(crate) counters: Counters<VolumeCounter>,
+    pub(crate) loans: u32,
+    pub(crate) is_retired: bool,
+    /// Something here has changed since the parked tasks last looked.
+    pub(crate) is_stirred: bool,
+    id: VolumeId,
+    erase_step: u64,
+    tasks: Slab<Task>,
+    parked: VecDeque<u16>,
+    /// Left by cancelled tasks. Each counts as a task until its turn has been passed on.
+    abandoned: Vec<Ticket>,
+    calls_out: u32,
+    stuck_since: Time,
+    retry_at: Time,
+}
+
+impl Lane {
+    pub(crate) fn new(
+        id: VolumeId,
+        volume: Arc<Volume>,
+        counters: Counters<VolumeCounter>,
+        core_index: usize,
+        issuer: &mut Issuer,
+    ) -> Result<Lane, AddError> {
+        let (backend, erase_step) = match &volume.store {
+            Store::Ram(ram) => (Backend::Ram(RamLane::new(ram.clone(), core_index)?), ram::ERASE_STEP),
+            Store::File(disk) => (Backend::File(FileLane::new(disk.clone(), issuer)?), file::ERASE_STEP),
+            Store::Null => (Backend::Null, u64::MAX),
+        };
+        Ok(Lane {
+            backend,
+            erase_step: whole_blocks(erase_step, volume.block_size()),
+            volume,
+            counters,
+            loans: 0,
+            is_retired: false,
+            is_stirred: false,
+            id,
+            tasks: Slab::new(TASKS_PER_VOLUME),
+            parked: VecDeque::with_capacity(TASKS_PER_VOLUME),
+            abandoned: Vec::with_capacity(TASKS_PER_VOLUME),
+            calls_out: 0,
+            stuck_since: Time::default(),
+            retry_at: Time::default(),
+        })
+    }
+
+    pub(crate) fn submit(&mut self, mut request: Request, issuer: &mut Issuer) -> Submitted {
+        if matches!(request.operation, Operation::Flush) {
+            (request.offset, request.length) = (0, 0);
+        }
+        if let Some(result) =
+            self.check(&request).map_or_else(|error| Some(Err(error)), |()| self.at_once(&request))
+        {
+            return self.done(&request, result);
+        }
+        let Some(slot) =
+            self.tasks.next_key().filter(|_| self.tasks.len() + self.abandoned.len() < TASKS_PER_VOLUME)
+        else {
+            self.counters.add(VolumeCounter::Full, 1);
+            return Submitted::Full;
+        };
+        let mut task = Task::new(request, self.erase_step);
+        match (&self.backend, request.operation) {
+            (Backend::File(file), Operation::Flush) => task.stage = Stage::Settle(file.sync_goal()),
+            _ => task.begin_step(&self.volume.guards),
+        }
+        _ = self.tasks.insert(task);
+        match self.advance(slot as u16, issuer) {
+            Outcome::Over(result) => {
+                self.tasks.remove(slot);
+                return Submitted::Done(result);
+            }
+            Outcome::Blocked => self.counters.add(VolumeCounter::Waits, 1),
+            Outcome::Yielded | Outcome::Issued => {}
+        }
+        self.is_stirred = true;
+        Submitted::Pending
+    }
+
+    fn check(&self, request: &Request) -> Result<(), VolumeError> {
+        if self.is_retired {
+            Err(VolumeError::Gone)
+        } else if !self.volume.holds(request.offset, request.length)
+            || request.length > request.operation.length_max()
+        {
+            Err(VolumeError::OutOfRange)
+        } else if self.volume.read_only() && request.operation.changes_data() {
+            Err(VolumeError::ReadOnly)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The result, if the request needs no task.
+    fn at_once(&self, request: &Request) -> Option<Result<(), VolumeError>> {
+        let Request { offset, length, operation, .. } = *request;
+        match &self.backend {
+            Backend::File(_) if matches!(operation, Operation::Flush) && !self.volume.read_only() => None,
+            _ if length == 0 => Some(Ok(())),
+            Backend::File(_) => None,
+            Backend::Null => Some(perform_on_nothing(operation, length as usize)),
+            Backend::Ram(_) if operation.erases() && length > self.erase_step => None,
+            Backend::Ram(ram) => self
+                .volume
+                .guards
+                .try_with(offset, length, operation.mode(), || ram.perform(operation, offset, length)),
+        }
+    }
+
+    fn done(&self, request: &Request, result: Result<(), VolumeError>) -> Submitted {
+        counters::count(&self.counters, request, result);
+        Submitted::Done(result)
+    }
+
+    /// Runs a task that is neither parked nor in a call as far as it goes, and parks it if it must wait.
+    fn advance(&mut self, slot: u16, issuer: &mut Issuer) -> Outcome {
+        let (task, guards) = (&mut self.tasks[slot.into()], &self.volume.guards);
+        let outcome = match &mut self.backend {
+            _ if task.must_stop() => Outcome::Over(Err(VolumeError::Cancelled)),
+            Backend::Ram(ram) => ram.advance(task, guards),
+            Backend::File(file) => file.advance(TaskKey { volume: self.id, slot }, task, guards, issuer),
+            Backend::Null => unreachable!("a null volume has no tasks"),
+        };
+        match outcome {
+            Outcome::Over(result) => {
+                self.abandoned.extend(guards.release(&mut task.claim));
+                task.stage = Stage::Over(result);
+                counters::count(&self.counters, &task.request, result);
+            }
+            Outcome::Blocked | Outcome::Yielded => self.parked.push_back(slot),
+            Outcome::Issued => self.calls_out += 1,
+        }
+        outcome
+    }
+
+    /// Takes the answer to a task's call. True if the task is over.
+    pub(crate) fn absorb(&mut self, slot: u16, answer: Answer, issuer: &mut Issuer) -> bool {
+        if let Backend::File(file) = &mut self.backend {
+            file.absorb(&mut self.tasks[slot.into()], answer, &self.volume.guards);
+        }
+        self.calls_out -= 1;
+        self.is_stirred = true;
+        matches!(self.advance(slot, issuer), Outcome::Over(_))
+    }
+
+    /// Lets parked tasks try again if it is time, lists those that end in `over`, and says how many moved.
+    pub(crate) fn retry(&mut self, now: Time, issuer: &mut Issuer, over: &mut Vec<TaskKey>) -> usize {
+        if now < self.next_retry() {
+            return 0;
+        }
+        let tickets = self.abandoned.len();
+        self.abandoned.retain(|&ticket| !self.volume.guards.abandon(ticket));
+        let mut moved = tickets - self.abandoned.len();
+        for _ in 0..self.parked.len() {
+            let Some(slot) = self.parked.pop_front() else { break };
+            match self.advance(slot, issuer) {
+                Outcome::Blocked => continue,
+                Outcome::Over(_) => over.push(TaskKey { volume: self.id, slot }),
+                // One long step a pass is enough, however many erases are waiting.
+                Outcome::Yielded => {
+                    moved += 1;
+                    break;
+                }
+                Outcome::Issued => {}
+            }
+            moved += 1;
+        }
+        if self.is_stirred {
+            self.stuck_since = now;
+        }
+        self.is_stirred = moved > 0;
+        self.retry_at = now + ((now - self.stuck_since) / RETRY_DIVISOR).min(RETRY_DELAY_MAX);
+        moved
+    }
+
+    pub(crate) fn next_retry(&self) -> Time {
+        if self.is_stirred { Time::default() } else { self.retry_at }
+    }
+
+    /// Marks the chosen tasks, and ends those that can stop now, listing them in `over`.
+    pub(crate) fn cancel(
+        &mut self,
+        owner: Owner,
+        chosen: &mut impl FnMut(u64) -> bool,
+        issuer: &mut Issuer,
+        over: &mut Vec<TaskKey>,
+    ) {
+        for (_, task) in self.tasks.iter_mut() {
+            let is_open = task.request.owner == owner && !matches!(task.stage, Stage::Over(_));
+            task.is_cancelled |= is_open && chosen(task.request.tag);
+        }
+        for _ in 0..self.parked.len() {
+            let Some(slot) = self.parked.pop_front() else { break };
+            if self.tasks[slot.into()].must_stop() {
+                self.advance(slot, issuer);
+                over.push(TaskKey { volume: self.id, slot });
+                self.is_stirred = true;
+            } else {
+                self.parked.push_back(slot);
+            }
+        }
+    }
+
+    /// Frees a task that is over.
+    pub(crate) fn remove(&mut self, slot: u16) -> Option<Task> {
+        self.tasks.remove(slot.into())
+    }
+
+    pub(crate) fn has_waiters(&self) -> bool {
+        !self.parked.is_empty() || !self.abandoned.is_empty()
+    }
+
+    pub(crate) fn has_calls_out(&self) -> bool {
+        self.calls_out != 0
+    }
+
+    pub(crate) fn is_drained(&self) -> bool {
+        self.tasks.is_empty() && self.abandoned.is_empty() && self.loans == 0
+    }
+}
+
+fn perform_on_nothing(operation: Operation, length: usize) -> Result<(), VolumeError> {
+    let is_zeroes =
+        |span: Span| (0..length).step_by(64).all(|offset| span.read::<[u64; 8]>(offset) == [0; 8]);
+    match operation {
+        Operation::Read { into } => into.first(length).fill(0),
+        Operation::Compare { with: expect } | Operation::CompareAndWrite { expect, .. }
+            if !is_zeroes(expect) =>
+        {
+            return Err(VolumeError::Miscompare);
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+/// A core's lanes, by volume id.
+#[derive(Default)]
+pub(crate) struct Lanes(pub(crate) Vec<Option<Box<Lane>>>);
+
+impl Lanes {
+    #[inline]
+    pub(crate) fn get(&self, id: VolumeId) -> Option<&Lane> {
+        self.0.get(usize::from(id.0))?.as_deref()
+    }
+
+    #[inline]
+    pub(crate) fn get_mut(&mut self, id: VolumeId) -> Option<&mut Lane> {
+        self.0.get_mut(usize::from(id.0))?.as_deref_mut()
+    }
+
+    /// The lane of a task or loan, which cannot go before they do.
+    #[inline]
+    pub(crate) fn held(&mut self, id: VolumeId) -> &mut Lane {
+        self.get_mut(id).expect("a lane outlives its tasks and loans")
+    }
+
+    pub(crate) fn task(&mut self, key: TaskKey) -> &mut Task {
+        &mut self.held(key.volume).tasks[key.slot.into()]
+    }
+}

@@ -1,0 +1,77 @@
+//! Carries out a RAM volume's requests on one core.
+
+use std::sync::Arc;
+
+use rocewell_engine::Span;
+
+use super::Ram;
+use super::redo::Redo;
+use super::store::SLOTS;
+use crate::guard::Guards;
+use crate::task::{Outcome, Task};
+use crate::{AddError, Operation, VolumeError};
+
+/// Bytes zeroed before the core turns to other work.
+pub(crate) const ERASE_STEP: u64 = 256 << 10;
+
+pub(crate) struct RamLane {
+    pub(crate) data: Span,
+    redo: Redo,
+    slot: usize,
+    ram: Arc<Ram>,
+}
+
+impl RamLane {
+    pub(crate) fn new(ram: Arc<Ram>, core_index: usize) -> Result<RamLane, AddError> {
+        let slot = ram.claim_slot(core_index).ok_or(AddError::TooManyCores(SLOTS))?;
+        Ok(RamLane { data: ram.data(), redo: ram.redo(slot), slot, ram })
+    }
+
+    /// The caller holds the range's guards, here and in `perform`.
+    #[inline]
+    pub(crate) fn write(&self, offset: u64, from: Span) {
+        self.redo.write(self.data, offset as usize, from);
+    }
+
+    pub(crate) fn perform(&self, operation: Operation, offset: u64, length: u64) -> Result<(), VolumeError> {
+        let length = length as usize;
+        let stored = self.data.slice(offset as usize, length);
+        match operation {
+            Operation::Read { into } => into.first(length).copy_from(stored),
+            Operation::Compare { with: expect } | Operation::CompareAndWrite { expect, .. }
+                if !stored.same_bytes(expect.first(length)) =>
+            {
+                return Err(VolumeError::Miscompare);
+            }
+            Operation::Write { from, .. } | Operation::CompareAndWrite { replace: from, .. } => {
+                self.write(offset, from.first(length));
+            }
+            // No hole is punched: a NIC that has the pages pinned would go on reading the old ones.
+            Operation::Discard | Operation::Zero { .. } => self.redo.zero(self.data, offset as usize, length),
+            Operation::Compare { .. } | Operation::Flush => {}
+        }
+        Ok(())
+    }
+
+    /// Does the task's next step, if it can have the guards.
+    pub(crate) fn advance(&self, task: &mut Task, guards: &Guards) -> Outcome {
+        if !guards.pursue(&mut task.claim) {
+            return Outcome::Blocked;
+        }
+        let result =
+            self.perform(task.request.operation, task.request.offset + task.done, task.step_end - task.done);
+        task.done = task.step_end;
+        task.end_step(guards);
+        if task.done == task.request.length {
+            return Outcome::Over(result);
+        }
+        task.begin_step(guards);
+        Outcome::Yielded
+    }
+}
+
+impl Drop for RamLane {
+    fn drop(&mut self) {
+        self.ram.release_slot(self.slot);
+    }
+}

@@ -1,0 +1,134 @@
+//! What a core asks of a volume, and what it gets back.
+
+use rocewell_engine::Span;
+
+use crate::VolumeError;
+use crate::guard::{Mode, Stripes};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Debug)]
+pub struct VolumeId(pub u16);
+
+/// Whose completion queue a request ends on. Below [`Owner::COUNT`].
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Debug)]
+pub struct Owner(pub u16);
+
+impl Owner {
+    pub const COUNT: usize = 256;
+}
+
+/// `offset` and `length` are bytes, and whole blocks. `Flush` ignores both.
+///
+/// The first `length` bytes of each span belong to the volume until the request completes. For a file volume,
+/// spans that are read into or written from start at a multiple of 4096.
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    pub volume: VolumeId,
+    pub offset: u64,
+    pub length: u64,
+    pub operation: Operation,
+    pub owner: Owner,
+    pub tag: u64,
+}
+
+/// With `durable`, the request completes only when its change would survive a power cut.
+#[derive(Clone, Copy, Debug)]
+pub enum Operation {
+    Read {
+        into: Span,
+    },
+    Write {
+        from: Span,
+        durable: bool,
+    },
+    /// Makes durable every write that has completed, on any core.
+    Flush,
+    /// Advice that the range is no longer needed; see [`crate::Volume::discard_reads_zeroes`].
+    Discard,
+    Zero {
+        deallocate: bool,
+        durable: bool,
+    },
+    Compare {
+        with: Span,
+    },
+    CompareAndWrite {
+        expect: Span,
+        replace: Span,
+        durable: bool,
+    },
+}
+
+impl Operation {
+    #[inline]
+    pub(crate) fn mode(&self) -> Mode {
+        if self.changes_data() { Mode::Exclusive } else { Mode::Shared }
+    }
+
+    #[inline]
+    pub(crate) fn changes_data(&self) -> bool {
+        !matches!(self, Operation::Read { .. } | Operation::Compare { .. } | Operation::Flush)
+    }
+
+    /// These take no buffer, so they can be of any length, and are done in steps.
+    #[inline]
+    pub(crate) fn erases(&self) -> bool {
+        matches!(self, Operation::Discard | Operation::Zero { .. })
+    }
+
+    pub(crate) fn is_durable(&self) -> bool {
+        use Operation::{CompareAndWrite, Write, Zero};
+        matches!(
+            self,
+            Write { durable: true, .. } | Zero { durable: true, .. } | CompareAndWrite { durable: true, .. }
+        )
+    }
+
+    #[inline]
+    pub(crate) fn length_max(&self) -> u64 {
+        match *self {
+            Operation::Read { into: span }
+            | Operation::Write { from: span, .. }
+            | Operation::Compare { with: span } => span.len() as u64,
+            Operation::CompareAndWrite { expect, replace, .. } => expect.len().min(replace.len()) as u64,
+            Operation::Flush | Operation::Discard | Operation::Zero { .. } => u64::MAX,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+#[must_use]
+pub enum Submitted {
+    /// Over already; no completion follows.
+    Done(Result<(), VolumeError>),
+    /// Exactly one completion follows.
+    Pending,
+    /// The volume's tasks on this core are all in use. Submit it again later.
+    Full,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub struct Completion {
+    pub tag: u64,
+    pub result: Result<(), VolumeError>,
+}
+
+/// Part of a RAM volume, which nobody changes until it is given back.
+#[derive(Debug)]
+#[must_use = "writers wait until the loan is given back"]
+pub struct Loan {
+    pub(crate) span: Span,
+    pub(crate) stripes: Stripes,
+    pub(crate) volume: VolumeId,
+}
+
+impl Loan {
+    #[inline]
+    pub fn span(&self) -> Span {
+        self.span
+    }
+
+    #[inline]
+    pub fn volume(&self) -> VolumeId {
+        self.volume
+    }
+}

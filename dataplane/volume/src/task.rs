@@ -1,0 +1,104 @@
+//! A request that could not finish at once.
+
+use rocewell_engine::Span;
+
+use crate::file::{Erase, Goal};
+use crate::guard::{Claim, Guards};
+use crate::{Operation, Request, VolumeError, VolumeId};
+
+/// Names a task among all of a core's.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub(crate) struct TaskKey {
+    pub(crate) volume: VolumeId,
+    pub(crate) slot: u16,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Stage {
+    /// Getting the guards for the next step. A RAM task knows no other stage before the last.
+    Guard,
+    /// Guarded, and needs a buffer to read the stored data into.
+    Scratch,
+    Compare {
+        scratch: Span,
+    },
+    /// Reading or writing the caller's buffer.
+    Transfer,
+    Erase(Erase),
+    /// Waiting for a sync, anybody's, that started late enough.
+    Settle(Goal),
+    /// Running the volume's one sync.
+    Sync,
+    /// On its owner's completion queue.
+    Over(Result<(), VolumeError>),
+}
+
+/// Where a task stopped.
+#[derive(Clone, Copy)]
+pub(crate) enum Outcome {
+    Over(Result<(), VolumeError>),
+    /// It waits for another request, perhaps on another core.
+    Blocked,
+    /// It did one step, and lets others run before the next.
+    Yielded,
+    /// The kernel or a thread has its call.
+    Issued,
+}
+
+pub(crate) struct Task {
+    pub(crate) request: Request,
+    pub(crate) stage: Stage,
+    pub(crate) claim: Claim,
+    /// Bytes of the request that this stage has dealt with.
+    pub(crate) done: u64,
+    /// Bytes of the request up to the end of what `claim` covers.
+    pub(crate) step_end: u64,
+    erase_step: u64,
+    /// Calls that were interrupted, and made again.
+    pub(crate) retries: u8,
+    pub(crate) is_cancelled: bool,
+    /// The next on the owner's completion queue.
+    pub(crate) next: Option<TaskKey>,
+}
+
+impl Task {
+    pub(crate) fn new(request: Request, erase_step: u64) -> Task {
+        Task {
+            request,
+            erase_step,
+            stage: Stage::Guard,
+            claim: Claim::NONE,
+            done: 0,
+            step_end: 0,
+            retries: 0,
+            is_cancelled: false,
+            next: None,
+        }
+    }
+
+    /// Aims the claim at what comes next: everything, or `erase_step` bytes of an erase.
+    pub(crate) fn begin_step(&mut self, guards: &Guards) {
+        let Request { offset, length, operation, .. } = self.request;
+        let left = length - self.done;
+        let step = if operation.erases() { left.min(self.erase_step) } else { left };
+        self.step_end = self.done + step;
+        self.claim = Claim::new(guards.cover(offset + self.done, step), operation.mode());
+        self.stage = Stage::Guard;
+    }
+
+    /// Lets go of guards that the task holds in full.
+    pub(crate) fn end_step(&mut self, guards: &Guards) {
+        let ticket = guards.release(&mut self.claim);
+        debug_assert!(ticket.is_none());
+    }
+
+    /// Whether it is cancelled, and at a point where it can stop.
+    pub(crate) fn must_stop(&self) -> bool {
+        self.is_cancelled
+            && match self.stage {
+                Stage::Guard | Stage::Scratch => true,
+                Stage::Settle(_) => matches!(self.request.operation, Operation::Flush),
+                _ => false,
+            }
+    }
+}

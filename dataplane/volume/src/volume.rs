@@ -1,0 +1,200 @@
+//! An open volume, shared by all cores. Opening one blocks, so no core does it.
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::sync::Arc;
+
+use rocewell_engine::{Hugepages, Span};
+
+use crate::OpenError;
+use crate::file::Disk;
+use crate::guard::Guards;
+use crate::ram::Ram;
+
+const BLOCK_SIZE_MAX: u32 = 1 << 20;
+/// RAM is held briefly, so few guards do, and they stay in the cache.
+const RAM_GRANULE: u64 = 64 << 10;
+const RAM_STRIPES: u64 = 4096;
+/// A file's guards are held while the device works, so neighbours must not share one.
+const FILE_GRANULE: u64 = 4096;
+const FILE_STRIPES: u64 = 65536;
+
+pub(crate) enum Store {
+    Ram(Arc<Ram>),
+    File(Arc<Disk>),
+    Null,
+}
+
+pub struct Volume {
+    size: u64,
+    block_size: u32,
+    read_only: bool,
+    pub(crate) guards: Guards,
+    pub(crate) store: Store,
+}
+
+impl Volume {
+    /// A RAM volume of zeroes, with a new fingerprint.
+    pub fn create_ram(
+        size: u64,
+        block_size: u32,
+        read_only: bool,
+        pages: Hugepages,
+    ) -> Result<Volume, OpenError> {
+        check_size(size, block_size)?;
+        Ok(Volume::new(size, block_size, read_only, Store::Ram(Ram::create(size, block_size, pages)?)))
+    }
+
+    /// Takes over the [`Volume::descriptor`] of a RAM volume that nobody serves any more, and finishes the
+    /// writes that were under way.
+    pub fn reopen_ram(
+        memfd: OwnedFd,
+        size: u64,
+        block_size: u32,
+        read_only: bool,
+    ) -> Result<Volume, OpenError> {
+        check_size(size, block_size)?;
+        Ok(Volume::new(size, block_size, read_only, Store::Ram(Ram::reopen(memfd, size, block_size)?)))
+    }
+
+    /// A volume that forgets what is written and reads as zeroes.
+    pub fn null(size: u64, block_size: u32, read_only: bool) -> Result<Volume, OpenError> {
+        check_size(size, block_size)?;
+        Ok(Volume::new(size, block_size, read_only, Store::Null))
+    }
+
+    /// Opens a file or block device exclusively, at the size that it has. Only a missing file is created,
+    /// and only if `create_size` is given.
+    pub fn open_file(
+        path: &Path,
+        create_size: Option<u64>,
+        block_size: u32,
+        read_only: bool,
+    ) -> Result<Volume, OpenError> {
+        check_size(block_size.into(), block_size)?;
+        let disk = Disk::open(path, create_size, block_size, read_only)?;
+        Ok(Volume::new(disk.size, block_size, read_only, Store::File(Arc::new(disk))))
+    }
+
+    fn new(size: u64, block_size: u32, read_only: bool, store: Store) -> Volume {
+        let guards = match store {
+            Store::Ram(_) => Guards::new(size, RAM_GRANULE, RAM_STRIPES),
+            Store::File(_) => Guards::new(size, FILE_GRANULE, FILE_STRIPES),
+            Store::Null => Guards::new(size, RAM_GRANULE, 1),
+        };
+        Volume { size, block_size, read_only, guards, store }
+    }
+
+    #[inline]
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    #[inline]
+    pub fn block_size(&self) -> u32 {
+        self.block_size
+    }
+
+    #[inline]
+    pub fn read_only(&self) -> bool {
+        self.read_only
+    }
+
+    /// Whether Flush and `durable` make a difference.
+    pub fn has_volatile_cache(&self) -> bool {
+        self.disk().is_some()
+    }
+
+    /// Whether a discarded range is sure to read as zeroes. If not, its content is unspecified.
+    pub fn discard_reads_zeroes(&self) -> bool {
+        self.disk().is_none_or(|disk| disk.punches_holes)
+    }
+
+    /// Whether a file volume bypasses the page cache.
+    pub fn is_direct(&self) -> bool {
+        self.disk().is_some_and(|disk| disk.is_direct)
+    }
+
+    /// A RAM volume's data, for a NIC to register. Read it only under a [`crate::Loan`].
+    pub fn memory(&self) -> Option<Span> {
+        self.ram().map(Ram::data)
+    }
+
+    /// A RAM volume's memfd. The content lives as long as any process holds it.
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.ram().map(Ram::descriptor)
+    }
+
+    /// Whether a RAM volume is on reserved hugepages, as opposed to ordinary or transparent ones.
+    pub fn on_hugepages(&self) -> bool {
+        self.ram().is_some_and(Ram::on_hugepages)
+    }
+
+    /// Identifies the backing store, across restarts and reboots.
+    pub fn fingerprint(&self) -> String {
+        match &self.store {
+            Store::Ram(ram) => format!("ram:{:032x}", ram.content_id()),
+            Store::File(disk) => disk.fingerprint.clone(),
+            Store::Null => "null".into(),
+        }
+    }
+
+    /// The errno of the sync that failed, after which no Flush or durable request succeeds.
+    pub fn sync_failure(&self) -> Option<i32> {
+        self.disk()?.durability.failure()
+    }
+
+    /// Carries a [`Volume::sync_failure`] over from an earlier process: the kernel reports it only once.
+    pub fn inherit_sync_failure(&self, errno: i32) {
+        if let Some(disk) = self.disk() {
+            disk.durability.fail(errno);
+        }
+    }
+
+    /// Whether the range is whole blocks inside the volume.
+    #[inline]
+    pub(crate) fn holds(&self, offset: u64, length: u64) -> bool {
+        let block = u64::from(self.block_size);
+        let whole = match block.is_power_of_two() {
+            true => (offset | length) & (block - 1) == 0,
+            false => offset.is_multiple_of(block) && length.is_multiple_of(block),
+        };
+        whole && offset <= self.size && length <= self.size - offset
+    }
+
+    fn ram(&self) -> Option<&Ram> {
+        if let Store::Ram(ram) = &self.store { Some(ram) } else { None }
+    }
+
+    fn disk(&self) -> Option<&Disk> {
+        if let Store::File(disk) = &self.store { Some(disk) } else { None }
+    }
+}
+
+impl std::fmt::Debug for Volume {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "Volume({}, {} bytes)", self.fingerprint(), self.size)
+    }
+}
+
+pub(crate) fn check_size(size: u64, block_size: u32) -> Result<(), OpenError> {
+    if !(64..=BLOCK_SIZE_MAX).contains(&block_size) || !block_size.is_multiple_of(64) {
+        return Err(OpenError::BlockSize(block_size));
+    }
+    if size == 0 || !size.is_multiple_of(block_size.into()) {
+        return Err(OpenError::Size { size, block_size });
+    }
+    Ok(())
+}
+
+/// The most whole blocks that fit in `bytes`, as bytes; one block at least.
+pub(crate) fn whole_blocks(bytes: u64, block_size: u32) -> u64 {
+    (bytes / u64::from(block_size)).max(1) * u64::from(block_size)
+}
+
+pub(crate) fn random_id() -> io::Result<u128> {
+    let mut bytes = [0; 16];
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))?;
+    Ok(u128::from_le_bytes(bytes))
+}

@@ -1,0 +1,262 @@
+//! A core's access to volumes.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use rocewell_engine::{Counters, Rest, Span, Time};
+
+use crate::completions::Completions;
+use crate::counters::{count_read, count_write};
+use crate::file::Issuer;
+use crate::guard::Mode;
+use crate::lane::{Backend, Lane, Lanes};
+use crate::task::{Stage, TaskKey};
+use crate::{
+    AddError, Completion, Loan, Owner, Request, RingRefusal, Submitted, TASKS_PER_VOLUME, Volume,
+    VolumeCounter, VolumeError, VolumeId,
+};
+
+/// Answers taken in one call of `progress`.
+const ANSWERS_MAX: usize = 256;
+/// Enough to start the page walk and the processor's own prefetcher, without filling its miss queue.
+const PREFETCH_BYTES: usize = 256;
+
+/// Made and used on the core's own thread. Only `new`, `add` and `next_retired` touch the heap.
+///
+/// Drain it before dropping it: what is pending keeps its guards, which other cores may be waiting for.
+pub struct Volumes {
+    lanes: Lanes,
+    completions: Completions,
+    issuer: Issuer,
+    core_index: usize,
+    /// Lanes that have parked tasks.
+    waiting: Vec<VolumeId>,
+    retiring: Vec<VolumeId>,
+    /// Tasks on their way from a lane to their owners' queues.
+    over: Vec<TaskKey>,
+}
+
+impl Volumes {
+    /// `registered` are the core's buffer arenas, which become io_uring's fixed buffers if memlock allows.
+    /// Kernel workers and fallback threads keep off `polling_cpus` while the process has other CPUs.
+    pub fn new(core_index: usize, registered: &[Span], polling_cpus: &[usize]) -> io::Result<Volumes> {
+        Ok(Volumes {
+            lanes: Lanes::default(),
+            completions: Completions::new(),
+            issuer: Issuer::new(registered, polling_cpus)?,
+            core_index,
+            waiting: Vec::new(),
+            retiring: Vec::new(),
+            over: Vec::with_capacity(TASKS_PER_VOLUME),
+        })
+    }
+
+    /// Why file volumes run on threads, if they do.
+    pub fn fallback(&self) -> Option<&RingRefusal> {
+        self.issuer.refusal()
+    }
+
+    /// Whether the arenas are registered with io_uring, which is tried when the first file volume is added.
+    pub fn has_fixed_buffers(&self) -> bool {
+        self.issuer.has_fixed_buffers()
+    }
+
+    pub fn add(
+        &mut self,
+        id: VolumeId,
+        volume: Arc<Volume>,
+        counters: Counters<VolumeCounter>,
+    ) -> Result<(), AddError> {
+        if self.lanes.get(id).is_some() {
+            return Err(AddError::InUse(id.0));
+        }
+        let lane = Lane::new(id, volume, counters, self.core_index, &mut self.issuer)?;
+        let count = self.lanes.0.len().max(usize::from(id.0) + 1);
+        self.lanes.0.resize_with(count, || None);
+        self.lanes.0[usize::from(id.0)] = Some(Box::new(lane));
+        self.waiting.reserve(count);
+        self.retiring.reserve(count);
+        Ok(())
+    }
+
+    /// From now on new requests fail as `Gone`. What is pending runs to its end.
+    pub fn retire(&mut self, id: VolumeId) {
+        if self.lanes.get_mut(id).is_some_and(|lane| !std::mem::replace(&mut lane.is_retired, true)) {
+            self.retiring.push(id);
+        }
+    }
+
+    /// A retired volume whose completions have been taken and whose loans are back; its id is free again.
+    /// Dropping the last `Arc` of a volume can block, so pass it to another thread.
+    #[inline]
+    pub fn next_retired(&mut self) -> Option<(VolumeId, Arc<Volume>)> {
+        let drained =
+            self.retiring.iter().position(|&id| self.lanes.get(id).is_some_and(Lane::is_drained))?;
+        let id = self.retiring.swap_remove(drained);
+        self.waiting.retain(|&waiting| waiting != id);
+        Some((id, self.lanes.0[usize::from(id.0)].take()?.volume))
+    }
+
+    /// A volume that has been added and not retired.
+    #[inline]
+    pub fn get(&self, id: VolumeId) -> Option<&Arc<Volume>> {
+        self.lanes.get(id).filter(|lane| !lane.is_retired).map(|lane| &lane.volume)
+    }
+
+    /// Reads a RAM volume in place. On `None`, for whatever reason, submit a `Read`.
+    #[inline]
+    pub fn lend(&mut self, id: VolumeId, offset: u64, length: usize) -> Option<Loan> {
+        let lane = self.lanes.get_mut(id)?;
+        let Backend::Ram(ram) = &lane.backend else { return None };
+        let span = ram.data.get(offset as usize, length).filter(|_| length != 0 && !lane.is_retired)?;
+        let guards = &lane.volume.guards;
+        let stripes = guards.cover(offset, length as u64);
+        if !guards.try_enter(stripes, Mode::Shared) {
+            return None;
+        }
+        lane.loans += 1;
+        count_read(&lane.counters, length as u64);
+        Some(Loan { span, stripes, volume: id })
+    }
+
+    #[inline]
+    pub fn give_back(&mut self, loan: Loan) {
+        let lane = self.lanes.held(loan.volume);
+        lane.volume.guards.leave(loan.stripes, Mode::Shared);
+        lane.loans -= 1;
+        lane.is_stirred = true;
+    }
+
+    /// Whether a request is waiting for the loan. Then copy what is still needed, and give it back.
+    pub fn is_wanted(&self, loan: &Loan) -> bool {
+        self.lanes.get(loan.volume).is_some_and(|lane| lane.volume.guards.is_wanted(loan.stripes))
+    }
+
+    /// A hint that this range is about to be written.
+    #[inline]
+    pub fn prefetch(&self, id: VolumeId, offset: u64, length: usize) {
+        if let Some(Lane { backend: Backend::Ram(ram), .. }) = self.lanes.get(id)
+            && let Some(start) = ram.data.get(offset as usize, length.min(PREFETCH_BYTES))
+        {
+            start.prefetch();
+        }
+    }
+
+    /// Writes all of `from` to a RAM or null volume now. On false, for whatever reason, submit a `Write`.
+    #[inline]
+    pub fn try_write(&mut self, id: VolumeId, offset: u64, from: Span) -> bool {
+        let length = from.len() as u64;
+        let Some(lane) = self.lanes.get(id) else { return false };
+        if lane.is_retired || lane.volume.read_only() || length == 0 || !lane.volume.holds(offset, length) {
+            return false;
+        }
+        let is_written = match &lane.backend {
+            Backend::Ram(ram) => lane
+                .volume
+                .guards
+                .try_with(offset, length, Mode::Exclusive, || ram.write(offset, from))
+                .is_some(),
+            Backend::Null => true,
+            Backend::File(_) => false,
+        };
+        if is_written {
+            count_write(&lane.counters, length);
+        }
+        is_written
+    }
+
+    /// Calls to the kernel are batched: they start in the next `progress`.
+    pub fn submit(&mut self, request: Request) -> Submitted {
+        assert!(usize::from(request.owner.0) < Owner::COUNT);
+        let Some(lane) = self.lanes.get_mut(request.volume) else {
+            return Submitted::Done(Err(VolumeError::Gone));
+        };
+        let submitted = lane.submit(request, &mut self.issuer);
+        watch(&mut self.waiting, request.volume, lane);
+        submitted
+    }
+
+    #[inline]
+    pub fn has_completions(&self, owner: Owner) -> bool {
+        self.completions.has(owner)
+    }
+
+    /// A request keeps its task until its completion has been taken.
+    #[inline]
+    pub fn next_completion(&mut self, owner: Owner) -> Option<Completion> {
+        let key = self.completions.pop(&mut self.lanes, owner)?;
+        match self.lanes.held(key.volume).remove(key.slot).map(|task| (task.request.tag, task.stage)) {
+            Some((tag, Stage::Over(result))) => Some(Completion { tag, result }),
+            _ => unreachable!("only a task that is over is queued"),
+        }
+    }
+
+    /// Completes as `Cancelled`, at once, the owner's chosen requests that have not started. A long Discard or
+    /// Zero stops likewise after its current step. The rest complete as usual.
+    pub fn cancel(&mut self, owner: Owner, mut chosen: impl FnMut(u64) -> bool) {
+        for id in (0..self.lanes.0.len()).map(|index| VolumeId(index as u16)) {
+            if let Some(lane) = self.lanes.get_mut(id) {
+                lane.cancel(owner, &mut chosen, &mut self.issuer, &mut self.over);
+                self.over.drain(..).for_each(|key| self.completions.push(&mut self.lanes, key));
+            }
+        }
+    }
+
+    /// Starts batched calls, takes answers and retries parked requests. Returns how many of these there were.
+    pub fn progress(&mut self, now: Time) -> usize {
+        let mut operations = self.issuer.exchange();
+        for _ in 0..ANSWERS_MAX {
+            let Some((key, answer)) = self.issuer.next_answer() else { break };
+            let lane = self.lanes.held(key.volume);
+            let is_over = lane.absorb(key.slot, answer, &mut self.issuer);
+            watch(&mut self.waiting, key.volume, lane);
+            if is_over {
+                self.completions.push(&mut self.lanes, key);
+            }
+            operations += 1;
+        }
+        self.waiting.retain(|&id| {
+            let lane = self.lanes.held(id);
+            operations += lane.retry(now, &mut self.issuer, &mut self.over);
+            let has_waiters = lane.has_waiters();
+            self.over.drain(..).for_each(|key| self.completions.push(&mut self.lanes, key));
+            has_waiters
+        });
+        operations
+    }
+
+    /// Whether `progress` has something to do that neither the descriptor nor the last `rest` would announce.
+    /// Requests that wait for a disk or for another core do not count, so this suits `Context::is_wanted`.
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        self.issuer.has_work()
+            || self.waiting.iter().any(|&id| self.lanes.get(id).is_some_and(|lane| lane.is_stirred))
+    }
+
+    /// Readable when a backing store has answered, after `rest`. It is the same for life.
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.issuer.descriptor()
+    }
+
+    /// How long the core may go without calling `progress`. Completions not yet taken are the caller's affair.
+    pub fn rest(&mut self, now: Time) -> Rest {
+        let retries = self.waiting.iter().filter_map(|&id| self.lanes.get(id)).map(Lane::next_retry);
+        let until = retries.min().unwrap_or(Time::NEVER);
+        if until > now && self.issuer.rest() { Rest::Until(until) } else { Rest::Busy }
+    }
+}
+
+#[inline]
+fn watch(waiting: &mut Vec<VolumeId>, id: VolumeId, lane: &Lane) {
+    if lane.has_waiters() && !waiting.contains(&id) {
+        waiting.push(id);
+    }
+}
+
+impl Drop for Volumes {
+    /// A call that is still out uses its lane's descriptor and buffers, and a stalled one cannot be waited for.
+    fn drop(&mut self) {
+        self.lanes.0.drain(..).flatten().filter(|lane| lane.has_calls_out()).for_each(std::mem::forget);
+    }
+}

@@ -68,7 +68,7 @@ struct Frame {
 ///
 /// In a poll loop, wait for input always and for output while [`wants_write`](Self::wants_write); then call
 /// [`flush`](Self::flush), and [`receive`](Self::receive) until it gives `None`. Both stop only when the
-/// socket would block, so edge-triggered polling, such as tokio's `AsyncFd`, works too.
+/// socket would block, so edge-triggered polling, such as tokio's, works too.
 pub struct Channel<Out, In> {
     socket: UnixStream,
     backlog: VecDeque<Frame>,

@@ -18,9 +18,9 @@ pub const CONNECTIONS_MAX: usize = 4096;
 /// From the supervisor to a child.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToChild {
-    /// With one descriptor: something that an earlier dataplane asked to have kept.
+    /// With one descriptor: something that this child's predecessor asked to have kept.
     Kept { name: String },
-    /// To a new dataplane, after every `Kept`.
+    /// To a new child, after every `Kept`.
     Start(Settings),
     /// With one descriptor: a stream to the other child, which replaces any earlier one.
     Link,
@@ -31,13 +31,15 @@ pub enum ToChild {
 /// From a child to the supervisor.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToSupervisor {
-    /// With one descriptor: hold it for the next dataplane, in place of any other of that name.
+    /// With one descriptor: hold it for this child's successor, in place of any other of that name.
     Keep {
         name: String,
     },
     Forget {
         name: String,
     },
+    /// From control: start-up is over. Until then a child that ends is not restarted, and `serve` fails.
+    Ready,
 }
 
 /// What is fixed for the life of a dataplane.

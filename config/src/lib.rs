@@ -11,7 +11,7 @@ mod values;
 
 pub use key::{Key, Problem};
 pub use rules::NSID_MAX;
-pub use schema::{Admin, Config, Dataplane, Export, Hosts, Listener, Namespace, Volume};
+pub use schema::{Admin, Config, Dataplane, Export, Hosts, Listener, Namespace, Volume, default_state_dir};
 pub use source::{ConfigError, Source};
 pub use values::{
     Address, Backend, Cores, Hugepages, Idle, Name, Nguid, Nqn, Protocol, Provider, Serial, Size,

@@ -130,7 +130,7 @@ impl Rules<'_> {
         self.unique(&array, volumes, "name", |volume| Some(volume.name.clone()));
         self.unique(&array, volumes, "path", |volume| Some(volume.path.as_ref()?.display().to_string()));
         self.unique(&array, volumes, "uuid", |volume| volume.uuid);
-        self.unique(&array, volumes, "nguid", |volume| volume.nguid);
+        self.unique(&array, volumes, "nguid", Volume::fixed_nguid);
     }
 
     fn volume(&mut self, key: &Key, volume: &Volume) {

@@ -30,7 +30,7 @@ pub struct Config {
 }
 
 /// The system's state directory for root, and the XDG one for other users.
-fn default_state_dir() -> PathBuf {
+pub fn default_state_dir() -> PathBuf {
     let xdg = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     match xdg.or_else(|| Some(std::env::home_dir()?.join(".local/state"))) {
         Some(base) if !rustix::process::geteuid().is_root() => base.join("rocewell"),
@@ -110,6 +110,13 @@ pub struct Volume {
     pub read_only: bool,
     pub uuid: Option<Uuid>,
     pub nguid: Option<Nguid>,
+}
+
+impl Volume {
+    /// The NGUID that the config sets, itself or through the UUID.
+    pub fn fixed_nguid(&self) -> Option<Nguid> {
+        self.nguid.or(self.uuid.map(|uuid| Nguid(uuid.into_bytes())))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

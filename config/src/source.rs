@@ -68,14 +68,16 @@ impl Source {
         Ok(config)
     }
 
-    /// An error with the line of each problem, if there are any.
+    /// Fails if there are any problems.
     pub fn refuse(&self, problems: Vec<Problem>) -> Result<(), ConfigError> {
-        if problems.is_empty() {
-            return Ok(());
-        }
+        if problems.is_empty() { Ok(()) } else { Err(self.locate(problems)) }
+    }
+
+    /// An error with the line of each problem.
+    pub fn locate(&self, problems: impl IntoIterator<Item = Problem>) -> ConfigError {
         let (document, _) = DeTable::parse_recoverable(&self.text);
         let root = DeValue::Table(document.into_inner());
-        Err(self.error(problems.into_iter().map(|problem| (locate(&root, &problem.key), problem.cause))))
+        self.error(problems.into_iter().map(|problem| (offset_of(&root, &problem.key), problem.cause)))
     }
 
     fn error(&self, causes: impl IntoIterator<Item = (Option<usize>, impl fmt::Display)>) -> ConfigError {
@@ -113,7 +115,7 @@ fn unsupported_keys(root: &DeTable) -> Vec<(Option<usize>, String)> {
 }
 
 /// Where `key` is written, or else the nearest table around it that is.
-fn locate(root: &DeValue, key: &Key) -> Option<usize> {
+fn offset_of(root: &DeValue, key: &Key) -> Option<usize> {
     let mut found: Option<&Spanned<DeValue>> = None;
     for step in &key.0 {
         let parent = found.map_or(root, Spanned::get_ref);

@@ -1,1 +1,52 @@
 //! The control process: saved state, connection set-up and the admin API.
+//!
+//! One task, in `process`, owns the `Appliance`. Listeners and HTTP requests reach it through queues.
+
+mod api;
+mod appliance;
+mod connections;
+mod desired;
+mod exports;
+mod identity;
+mod link;
+mod process;
+mod state;
+mod tcp;
+mod topology;
+
+use std::io;
+
+use rocewell_boundary::ChannelError;
+use rocewell_config::{Config, Problem};
+
+pub use api::TOKEN_FILE;
+pub use process::{inheritance, run};
+pub use state::StateError;
+pub use tcp::bind_admin;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ControlError {
+    #[error(transparent)]
+    State(#[from] StateError),
+    #[error("the config conflicts with the saved state: {0}")]
+    Conflict(String),
+    #[error("the descriptor of {0} did not arrive; is the limit on open files too low?")]
+    NoDescriptor(&'static str),
+    #[error("the link to the dataplane closed, and no other came")]
+    Unlinked,
+    #[error(transparent)]
+    Channel(#[from] ChannelError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// Where `config` conflicts with the saved state. Nothing is written.
+pub fn state_problems(config: &Config) -> Result<Vec<Problem>, StateError> {
+    Ok(exports::assign(config, &mut state::State::load(&config.state_dir)?))
+}
+
+/// The volumes whose files hosts have been shown, and which are therefore never made afresh.
+pub fn established_volumes(config: &Config) -> Result<Vec<&rocewell_config::Volume>, StateError> {
+    let state = state::State::load(&config.state_dir)?;
+    Ok(config.volumes.iter().filter(|volume| identity::had_file(volume, &state)).collect())
+}

@@ -1,0 +1,315 @@
+//! All that control knows, and what it decides from that. Its messages leave through two outboxes.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use rocewell_boundary::{
+    Command, ConnectionId, ConnectionView, Desired, Event, Group, ListenerState, Service, ToSupervisor, View,
+    VolumeState,
+};
+use rocewell_config::{Config, Listener, Name, Protocol, Volume};
+use rocewell_engine::Board;
+
+use crate::connections::Connections;
+use crate::identity::{self, Objection};
+use crate::state::{State, StateError};
+use crate::tcp::Accepted;
+use crate::{ControlError, desired, exports, topology};
+
+/// A volume that takes longer to open no longer holds back the appliance's health.
+const OPENING_GRACE: Duration = Duration::from_secs(10);
+
+pub struct ListenerEntry {
+    pub config: Listener,
+    pub name: Name,
+    pub state: ListenerState,
+    pub cores: Vec<usize>,
+}
+
+/// What the dataplane at the other end of the present link has said.
+pub struct Dataplane {
+    pub pid: u32,
+    pub board: Board,
+    pub counters: Vec<Group>,
+    pub notices: Vec<String>,
+    volumes: HashMap<String, VolumeState>,
+    has_reported: bool,
+    since: Instant,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum AcceptError {
+    #[error("there is no volume named {0:?}")]
+    Unknown(String),
+    #[error("the volume is not offline, so there is nothing to accept")]
+    NotOffline,
+    #[error("the volume has no backing store to accept: {0}")]
+    NotOpen(String),
+    #[error(transparent)]
+    Objection(#[from] Objection),
+    #[error(transparent)]
+    State(#[from] StateError),
+}
+
+pub struct Appliance {
+    pub config: Config,
+    pub cores: Vec<usize>,
+    pub state: State,
+    pub listeners: Vec<ListenerEntry>,
+    pub connections: Connections,
+    pub dataplane: Option<Dataplane>,
+    /// Why each offline volume is so.
+    pub offline: HashMap<Name, String>,
+    pub to_dataplane: Vec<(Command, Vec<OwnedFd>)>,
+    pub to_supervisor: Vec<(ToSupervisor, Vec<OwnedFd>)>,
+    applied: Option<Desired>,
+    /// Whether the volumes' identities need another look.
+    unreviewed: bool,
+    save_failed: bool,
+    announced: bool,
+}
+
+impl Appliance {
+    pub fn restore(config: Config, cores: Vec<usize>) -> Result<Self, ControlError> {
+        let mut state = State::load(&config.state_dir)?;
+        let mut next = state.clone();
+        if let Some(problem) = exports::assign(&config, &mut next).pop() {
+            return Err(ControlError::Conflict(problem.cause));
+        }
+        state.commit(next, &config.state_dir)?;
+        let entry = |listener: &Listener| ListenerEntry {
+            config: listener.clone(),
+            name: listener.name(),
+            state: ListenerState::Opening,
+            cores: topology::listener_cores(listener, &cores),
+        };
+        Ok(Self {
+            listeners: config.listeners.iter().map(entry).collect(),
+            config,
+            cores,
+            state,
+            connections: Connections::default(),
+            dataplane: None,
+            offline: HashMap::new(),
+            to_dataplane: Vec::new(),
+            to_supervisor: Vec::new(),
+            applied: None,
+            unreviewed: true,
+            save_failed: false,
+            announced: false,
+        })
+    }
+
+    /// Forgets all that came over the last link. The next one begins with an `Apply`.
+    pub fn unlink(&mut self) {
+        (self.dataplane, self.applied, self.unreviewed) = (None, None, true);
+        self.to_dataplane.clear();
+        self.connections.close_all();
+        for listener in self.listeners.iter_mut().filter(|each| each.config.protocol == Protocol::NvmeRdma) {
+            listener.state = ListenerState::Opening;
+        }
+    }
+
+    pub fn handle(&mut self, event: Event, mut descriptors: Vec<OwnedFd>) -> Result<(), ControlError> {
+        match event {
+            Event::Hello { pid } => {
+                self.dataplane = Some(Dataplane {
+                    pid,
+                    board: Board::open(descriptors.pop().ok_or(ControlError::NoDescriptor("the counters"))?)?,
+                    counters: Vec::new(),
+                    notices: Vec::new(),
+                    volumes: HashMap::new(),
+                    has_reported: false,
+                    since: Instant::now(),
+                });
+            }
+            Event::View(view) => self.see(view),
+            Event::Asked { connection, listener, peer, queue } => {
+                self.admit(connection, listener, peer, queue)
+            }
+            Event::Adopted(connection) => self.connections.end_adoption(connection),
+            Event::Connection(connection) => self.connections.update(connection),
+            Event::Closed { connection, reason } => self.connections.close(connection, reason),
+        }
+        Ok(())
+    }
+
+    fn see(&mut self, view: View) {
+        for listener in view.listeners {
+            self.set_listener_state(&listener.name, listener.state);
+        }
+        let Some(dataplane) = &mut self.dataplane else { return };
+        let volumes = view.volumes.into_iter().map(|volume| (volume.name, volume.state)).collect();
+        self.unreviewed |= dataplane.volumes != volumes;
+        (dataplane.volumes, dataplane.counters, dataplane.notices) = (volumes, view.counters, view.notices);
+        dataplane.has_reported = true;
+    }
+
+    pub fn set_listener_state(&mut self, name: &str, state: ListenerState) {
+        let changed =
+            |listener: &&mut ListenerEntry| listener.name.as_str() == name && listener.state != state;
+        let Some(listener) = self.listeners.iter_mut().find(changed) else { return };
+        match &state {
+            ListenerState::Opening => {}
+            ListenerState::Pending { reason } => log::warn!("listener {name} is pending: {reason}"),
+            ListenerState::Listening { reason, .. } => {
+                log::info!("listener {name} is on {}: {reason}", listener.config.address);
+                listener.cores = topology::listener_cores(&listener.config, &self.cores);
+            }
+        }
+        listener.state = state;
+    }
+
+    /// Has the supervisor hold a descriptor for the next control.
+    pub fn keep(&mut self, name: String, descriptor: OwnedFd) {
+        self.to_supervisor.push((ToSupervisor::Keep { name }, vec![descriptor]));
+    }
+
+    fn place(&mut self, listener: &str, peer: SocketAddr) -> Option<usize> {
+        let entry = self.listeners.iter().find(|entry| entry.name.as_str() == listener)?;
+        self.connections.place(listener, peer, &entry.cores)
+    }
+
+    fn admit(&mut self, id: ConnectionId, listener: String, peer: SocketAddr, queue: u16) {
+        let command = match self.place(&listener, peer) {
+            Some(core) => {
+                let (queue, host, subsystem) = (Some(queue), None, None);
+                self.connections.update(ConnectionView { id, listener, peer, core, queue, host, subsystem });
+                Command::Admit { connection: id, core }
+            }
+            None => Command::Refuse { connection: id },
+        };
+        self.to_dataplane.push((command, Vec::new()));
+    }
+
+    pub fn can_adopt(&self) -> bool {
+        self.has_report() && self.connections.can_adopt()
+    }
+
+    pub fn adopt(&mut self, Accepted { listener, peer, socket }: Accepted) {
+        if let Some(core) = self.place(&listener, peer) {
+            self.connections.begin_adoption(core);
+            self.to_dataplane.push((Command::Adopt { listener, core }, vec![socket]));
+        }
+    }
+
+    /// Called about once a second.
+    pub fn tick(&mut self) {
+        self.unreviewed |= self.save_failed;
+    }
+
+    /// Acts on all that has changed. Called after each batch of input, so that one save covers many volumes.
+    pub fn reconcile(&mut self) {
+        if std::mem::take(&mut self.unreviewed) {
+            self.review_identities();
+            let desired = desired::desired(&self.config, &self.state, |volume| self.service(volume));
+            if self.applied.as_ref() != Some(&desired) {
+                self.to_dataplane.push((Command::Apply(desired.clone()), Vec::new()));
+                self.applied = Some(desired);
+            }
+        }
+        if !self.announced && self.starting().is_none() {
+            self.announced = true;
+            self.to_supervisor.push((ToSupervisor::Ready, Vec::new()));
+        }
+    }
+
+    fn review_identities(&mut self) {
+        let (mut next, mut offline) = (self.state.clone(), HashMap::new());
+        for volume in &self.config.volumes {
+            let reason = match self.volume_state(volume) {
+                VolumeState::Opening => None,
+                VolumeState::Failed { reason } => Some(reason.clone()),
+                VolumeState::Open { fingerprint, .. } => {
+                    let objection = identity::settle(&self.config, volume, fingerprint, &mut next).err();
+                    objection.map(|objection| objection.explain(volume))
+                }
+            };
+            offline.extend(reason.map(|reason| (volume.name.clone(), reason)));
+        }
+        let is_new = |name: &&Name| next.volumes.get(*name) != self.state.volumes.get(*name);
+        let new: Vec<_> = next.volumes.keys().filter(is_new).cloned().collect();
+        let saved = self.state.commit(next, &self.config.state_dir);
+        self.save_failed = saved.is_err();
+        for name in new {
+            match &saved {
+                Ok(()) => log::info!("volume {name} has the new identity {}", self.state.volumes[&name].uuid),
+                Err(error) => drop(offline.insert(name, format!("its identity is not saved: {error}"))),
+            }
+        }
+        for (name, reason) in offline.iter().filter(|&(name, reason)| self.offline.get(name) != Some(reason))
+        {
+            log::warn!("volume {name} is offline: {reason}");
+        }
+        self.offline = offline;
+    }
+
+    /// A saved identity is offered even before its store opens: that is safe, since it holds for one
+    /// fingerprint, and it means that a restart of control interrupts nothing.
+    fn service(&self, volume: &Volume) -> Service {
+        let offline = self.offline.contains_key(&volume.name);
+        match identity::current(volume, &self.state) {
+            _ if offline && matches!(self.volume_state(volume), VolumeState::Open { .. }) => Service::Offline,
+            Some(saved) => Service::Online {
+                fingerprint: saved.fingerprint.clone(),
+                uuid: saved.uuid,
+                nguid: saved.nguid.0,
+            },
+            None if offline => Service::Offline,
+            None => Service::Undecided,
+        }
+    }
+
+    pub fn volume_state(&self, volume: &Volume) -> &VolumeState {
+        let reported =
+            self.dataplane.as_ref().and_then(|dataplane| dataplane.volumes.get(volume.name.as_str()));
+        reported.unwrap_or(&VolumeState::Opening)
+    }
+
+    pub fn is_serving(&self, volume: &Volume) -> bool {
+        matches!(self.volume_state(volume), VolumeState::Open { serving: true, .. })
+    }
+
+    /// The operator's word that an offline volume's store is the right one. Durable when it returns.
+    pub fn accept(&mut self, name: &str) -> Result<Volume, AcceptError> {
+        let volume = self.config.volumes.iter().find(|volume| volume.name.as_str() == name);
+        let volume = volume.ok_or_else(|| AcceptError::Unknown(name.to_owned()))?;
+        let reason = self.offline.get(&volume.name).ok_or(AcceptError::NotOffline)?;
+        let VolumeState::Open { fingerprint, .. } = self.volume_state(volume) else {
+            return Err(AcceptError::NotOpen(reason.clone()));
+        };
+        let mut next = self.state.clone();
+        identity::accept(&self.config, volume, fingerprint, &mut next)?;
+        self.state.commit(next, &self.config.state_dir)?;
+        log::info!("volume {name} was accepted, with the identity {}", self.state.volumes[&volume.name].uuid);
+        self.offline.remove(&volume.name);
+        self.unreviewed = true;
+        Ok(volume.clone())
+    }
+
+    fn has_report(&self) -> bool {
+        self.dataplane.as_ref().is_some_and(|dataplane| dataplane.has_reported)
+    }
+
+    /// What start-up still waits for.
+    fn starting(&self) -> Option<String> {
+        let Some(dataplane) = self.dataplane.as_ref().filter(|dataplane| dataplane.has_reported) else {
+            return Some("the dataplane is starting".to_owned());
+        };
+        let listener = self.listeners.iter().find(|listener| listener.state == ListenerState::Opening);
+        let is_opening =
+            |volume: &&Volume| !self.is_serving(volume) && !self.offline.contains_key(&volume.name);
+        let volume = self.config.volumes.iter().find(is_opening);
+        let opening = listener.map(|listener| &listener.name).or(volume.map(|volume| &volume.name));
+        opening.filter(|_| dataplane.since.elapsed() < OPENING_GRACE).map(|name| format!("{name} is opening"))
+    }
+
+    /// Why no I/O can be served, if that is so.
+    pub fn ailment(&self) -> Option<String> {
+        let listening = |listener: &ListenerEntry| matches!(listener.state, ListenerState::Listening { .. });
+        let unreachable = !self.listeners.is_empty() && !self.listeners.iter().any(listening);
+        self.starting().or_else(|| unreachable.then(|| "no listener is listening".to_owned()))
+    }
+}

@@ -1,0 +1,75 @@
+//! The config and the saved state, as the dataplane is told them.
+
+use rocewell_boundary::{
+    Backend, Desired, ExportSpec, ListenerSpec, NamespaceSpec, Provider, Service, Transport, VolumeSpec,
+};
+use rocewell_config::{self as config, Config, Export, Hosts, Listener, Protocol, Volume};
+
+use crate::identity;
+use crate::state::State;
+
+const _: () = assert!(config::NSID_MAX as usize == rocewell_boundary::VOLUMES_MAX);
+
+pub fn desired(config: &Config, state: &State, service: impl Fn(&Volume) -> Service) -> Desired {
+    Desired {
+        volumes: config.volumes.iter().map(|each| volume(each, state, service(each))).collect(),
+        exports: config.exports.iter().map(|each| export(each, &config.listeners, state)).collect(),
+        listeners: config.listeners.iter().map(listener).collect(),
+    }
+}
+
+fn volume(volume: &Volume, state: &State, service: Service) -> VolumeSpec {
+    let size = volume.size.map(|size| size.0);
+    let backend = match volume.backend {
+        config::Backend::Ram => Backend::Ram { size: size.unwrap_or_default() },
+        config::Backend::Null => Backend::Null { size: size.unwrap_or_default() },
+        config::Backend::File => Backend::File {
+            path: volume.path.clone().unwrap_or_default(),
+            create: size.filter(|_| !identity::had_file(volume, state)),
+        },
+    };
+    let (name, block_size) = (volume.name.to_string(), volume.block_size.0 as u32);
+    VolumeSpec { name, backend, block_size, read_only: volume.read_only, service }
+}
+
+fn export(export: &Export, listeners: &[Listener], state: &State) -> ExportSpec {
+    let saved = &state.exports[&export.name];
+    let names = export.volumes.iter().map(|namespace| &namespace.name);
+    ExportSpec {
+        name: export.name.to_string(),
+        nqn: export.nqn().to_string(),
+        serial: saved.serial.to_string(),
+        namespaces: names
+            .map(|name| NamespaceSpec { nsid: saved.nsids[name], volume: name.to_string() })
+            .collect(),
+        listeners: listeners
+            .iter()
+            .filter(|each| export.is_on(each))
+            .map(|each| each.name().to_string())
+            .collect(),
+        hosts: match &export.hosts {
+            Hosts::Any => None,
+            Hosts::Only(hosts) => Some(hosts.iter().map(ToString::to_string).collect()),
+        },
+    }
+}
+
+fn listener(listener: &Listener) -> ListenerSpec {
+    let provider = match listener.provider() {
+        config::Provider::Auto => Provider::Auto,
+        config::Provider::Verbs => Provider::Verbs,
+        config::Provider::Soft => Provider::Soft,
+    };
+    ListenerSpec {
+        name: listener.name().to_string(),
+        transport: match listener.protocol {
+            Protocol::NvmeRdma => {
+                Transport::Rdma { provider, send_with_invalidate: listener.send_with_invalidate() }
+            }
+            Protocol::NvmeTcp => Transport::Tcp,
+        },
+        address: listener.address.0,
+        in_capsule_size: listener.in_capsule_size.0 as u32,
+        dscp: listener.dscp.unwrap_or(0),
+    }
+}

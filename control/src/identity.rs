@@ -1,0 +1,137 @@
+//! The rules that keep a volume's UUID and NGUID with its data.
+
+use rocewell_config::{Backend, Config, Name, Nguid, Volume};
+use uuid::Uuid;
+
+use crate::state::{SavedVolume, State};
+
+/// Why an open volume may not be served.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Objection {
+    #[error("its backing store has changed from {was} to {is}")]
+    OtherStore { was: String, is: String },
+    #[error("its block size has changed from {was} to {is}")]
+    BlockSize { was: u64, is: u64 },
+    #[error("its content was lost when the appliance stopped")]
+    ContentLost,
+    #[error("its uuid or nguid belonged to the other data of volume \"{0}\"")]
+    Inherited(Name),
+    /// The only one that accepting does not overrule.
+    #[error("its uuid or nguid belongs to volume \"{0}\"; change it, or take that volume out of the config")]
+    Taken(Name),
+}
+
+impl Objection {
+    /// The objection, and what accepting the volume would do.
+    pub fn explain(&self, volume: &Volume) -> String {
+        let identity = if is_fixed(volume) { "the identity in the config" } else { "a new identity" };
+        match self {
+            Self::Taken(_) => self.to_string(),
+            _ => format!(
+                "{self}; `rocewell volume accept {}` serves it as it is now, under {identity}",
+                volume.name
+            ),
+        }
+    }
+}
+
+pub fn is_fixed(volume: &Volume) -> bool {
+    volume.fixed_nguid().is_some()
+}
+
+/// Whether this volume's name, or the identity that the config gives it, has ever stood for a file.
+pub fn had_file(volume: &Volume, state: &State) -> bool {
+    let own = state.volumes.get(&volume.name);
+    own.into_iter()
+        .chain(rivals(volume, state).map(|(_, saved)| saved))
+        .any(|saved| saved.backend == Backend::File)
+}
+
+/// The saved identity, if the config still agrees with it. It holds for the saved fingerprint only.
+pub fn current<'a>(volume: &Volume, state: &'a State) -> Option<&'a SavedVolume> {
+    state
+        .volumes
+        .get(&volume.name)
+        .filter(|saved| **saved == identify(volume, &saved.fingerprint, Some(saved)))
+}
+
+/// Gives a volume that has opened with `fingerprint` its identity in `state`, if that needs no operator.
+pub fn settle(
+    config: &Config,
+    volume: &Volume,
+    fingerprint: &str,
+    state: &mut State,
+) -> Result<(), Objection> {
+    if current(volume, state).is_some_and(|saved| saved.fingerprint == fingerprint) {
+        return Ok(());
+    }
+    refuse_taken(config, volume, state)?;
+    if let Some((name, _)) =
+        rivals(volume, state).find(|(_, saved)| change(volume, fingerprint, saved).is_some())
+    {
+        return Err(Objection::Inherited(name.clone()));
+    }
+    if let Some(saved) = state.volumes.get(&volume.name)
+        && let Some(objection) = change(volume, fingerprint, saved)
+        && (saved.backend == Backend::File || claims(volume, saved))
+    {
+        return Err(objection);
+    }
+    accept(config, volume, fingerprint, state)
+}
+
+/// Takes the store as it is. Other data than before gets a new identity, except as the config fixes it.
+pub fn accept(
+    config: &Config,
+    volume: &Volume,
+    fingerprint: &str,
+    state: &mut State,
+) -> Result<(), Objection> {
+    refuse_taken(config, volume, state)?;
+    let kept = state.volumes.get(&volume.name).filter(|saved| change(volume, fingerprint, saved).is_none());
+    let identity = identify(volume, fingerprint, kept);
+    state.volumes.retain(|_, saved| !claims(volume, saved));
+    state.volumes.insert(volume.name.clone(), identity);
+    Ok(())
+}
+
+fn identify(volume: &Volume, fingerprint: &str, kept: Option<&SavedVolume>) -> SavedVolume {
+    let uuid = volume.uuid.or(kept.map(|saved| saved.uuid)).unwrap_or_else(Uuid::new_v4);
+    let kept_nguid = kept.filter(|saved| saved.uuid == uuid).map(|saved| saved.nguid);
+    SavedVolume {
+        uuid,
+        nguid: volume.nguid.or(kept_nguid).unwrap_or(Nguid(uuid.into_bytes())),
+        backend: volume.backend,
+        fingerprint: fingerprint.to_owned(),
+        block_size: volume.block_size.0,
+    }
+}
+
+/// How the open volume's data differs from what `saved` was made for.
+fn change(volume: &Volume, fingerprint: &str, saved: &SavedVolume) -> Option<Objection> {
+    if (saved.backend, saved.fingerprint.as_str()) != (volume.backend, fingerprint) {
+        return Some(match saved.backend {
+            Backend::Ram => Objection::ContentLost,
+            _ => Objection::OtherStore { was: saved.fingerprint.clone(), is: fingerprint.to_owned() },
+        });
+    }
+    let (was, is) = (saved.block_size, volume.block_size.0);
+    (was != is).then_some(Objection::BlockSize { was, is })
+}
+
+/// Whether the config gives `volume` any part of this identity.
+fn claims(volume: &Volume, saved: &SavedVolume) -> bool {
+    volume.uuid == Some(saved.uuid) || volume.fixed_nguid() == Some(saved.nguid)
+}
+
+/// The identities saved under other names that `volume` claims.
+fn rivals<'a>(volume: &'a Volume, state: &'a State) -> impl Iterator<Item = (&'a Name, &'a SavedVolume)> {
+    let candidates = is_fixed(volume).then_some(&state.volumes).into_iter().flatten();
+    candidates.filter(|(name, saved)| **name != volume.name && claims(volume, saved))
+}
+
+fn refuse_taken(config: &Config, volume: &Volume, state: &State) -> Result<(), Objection> {
+    let holder =
+        rivals(volume, state).find(|(name, _)| config.volumes.iter().any(|other| other.name == **name));
+    holder.map_or(Ok(()), |(name, _)| Err(Objection::Taken(name.clone())))
+}

@@ -1,0 +1,197 @@
+//! The process's start, and its one loop.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Seek, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use rocewell_boundary::{Channel, ChannelError, Command, Event, ToChild, ToSupervisor};
+use rocewell_config::{Config, Protocol};
+use rustix::fs::{MemfdFlags, memfd_create};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{MissedTickBehavior, interval};
+
+use crate::appliance::Appliance;
+use crate::link::Link;
+use crate::tcp::{self, Accepted, Acceptor};
+use crate::{ControlError, api};
+
+const CONFIG: &str = "the config";
+const ADMIN: &str = "the admin socket";
+/// How long to wait for the supervisor. Then control exits, which makes the supervisor begin again.
+const PATIENCE: Duration = Duration::from_secs(60);
+const EVENTS_A_BATCH: usize = 256;
+const QUEUE_DEPTH: usize = 64;
+
+type Call = Box<dyn FnOnce(&mut Appliance) + Send>;
+type Received<T> = Result<(T, Vec<OwnedFd>), ChannelError>;
+
+/// How other tasks reach the appliance.
+#[derive(Clone)]
+pub struct Handle(mpsc::Sender<Call>);
+
+impl Handle {
+    /// If the process is stopping, this waits until its task is dropped.
+    pub async fn call<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&mut Appliance) -> T + Send + 'static,
+    ) -> T {
+        let (reply, answer) = oneshot::channel();
+        let _ = self.0.send(Box::new(|appliance| drop(reply.send(call(appliance))))).await;
+        match answer.await {
+            Ok(answer) => answer,
+            Err(_) => std::future::pending().await,
+        }
+    }
+}
+
+/// What the supervisor keeps for control from the start. With this, a restarted control has the config that
+/// the appliance began with, whatever has become of the file.
+pub fn inheritance(config: &Config, admin: OwnedFd) -> io::Result<BTreeMap<String, OwnedFd>> {
+    let mut copy = File::from(memfd_create("rocewell-config", MemfdFlags::CLOEXEC)?);
+    copy.write_all(&serde_json::to_vec(config)?)?;
+    Ok([(CONFIG.to_owned(), copy.into()), (ADMIN.to_owned(), admin)].into())
+}
+
+/// Runs control until the supervisor says stop, or is gone.
+pub fn run(supervisor: UnixStream) -> Result<(), ControlError> {
+    let mut supervisor = Channel::new(supervisor);
+    let mut kept = BTreeMap::new();
+    let settings = loop {
+        match supervisor.receive_within(PATIENCE) {
+            Ok((ToChild::Kept { name }, mut descriptors)) => {
+                kept.extend(descriptors.pop().map(|fd| (name, fd)))
+            }
+            Ok((ToChild::Start(settings), _)) => break settings,
+            Ok((ToChild::Link, _)) => {}
+            Ok((ToChild::Stop, _)) | Err(ChannelError::Closed) => return Ok(()),
+            Err(error) => return Err(error.into()),
+        }
+    };
+    let config = read_config(kept.remove(CONFIG).ok_or(ControlError::NoDescriptor(CONFIG))?)?;
+    let appliance = Appliance::restore(config, settings.cores)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    match runtime.block_on(async { Process::start(appliance, supervisor, kept)?.run().await }) {
+        Err(ControlError::Channel(ChannelError::Closed)) => Ok(()),
+        outcome => outcome,
+    }
+}
+
+fn read_config(copy: OwnedFd) -> io::Result<Config> {
+    let mut copy = File::from(copy);
+    copy.rewind()?;
+    Ok(serde_json::from_str(&io::read_to_string(copy)?)?)
+}
+
+struct Process {
+    appliance: Appliance,
+    supervisor: Link<ToSupervisor, ToChild>,
+    dataplane: Option<Link<Command, Event>>,
+    unlinked_since: Instant,
+    calls: mpsc::Receiver<Call>,
+    accepted: mpsc::Receiver<Accepted>,
+}
+
+impl Process {
+    fn start(
+        appliance: Appliance,
+        supervisor: Channel<ToSupervisor, ToChild>,
+        mut kept: BTreeMap<String, OwnedFd>,
+    ) -> Result<Self, ControlError> {
+        let (caller, calls) = mpsc::channel(QUEUE_DEPTH);
+        // Each acceptor reserves a place before it waits for a host.
+        let (acceptor, accepted) = mpsc::channel(appliance.listeners.len() + 1);
+        let handle = Handle(caller);
+        api::spawn(kept.remove(ADMIN).ok_or(ControlError::NoDescriptor(ADMIN))?, &appliance.config, &handle)?;
+        for listener in appliance.config.listeners.iter().filter(|each| each.protocol == Protocol::NvmeTcp) {
+            let task = Acceptor {
+                listener: listener.clone(),
+                appliance: handle.clone(),
+                accepted: acceptor.clone(),
+            };
+            tokio::spawn(task.run(kept.remove(&tcp::socket_name(listener))));
+        }
+        let supervisor = Link::new(supervisor)?;
+        Ok(Self { appliance, supervisor, dataplane: None, unlinked_since: Instant::now(), calls, accepted })
+    }
+
+    async fn run(mut self) -> Result<(), ControlError> {
+        let mut ticks = interval(Duration::from_secs(1));
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            let outcome = tokio::select! {
+                received = self.supervisor.receive() => match received? {
+                    (ToChild::Link, descriptors) => self.link(descriptors),
+                    (ToChild::Stop, _) => return Ok(()),
+                    (ToChild::Kept { .. } | ToChild::Start(_), _) => Ok(()),
+                },
+                received = receive_if_linked(&mut self.dataplane) => self.handle_events(received),
+                Some(accepted) = self.accepted.recv(), if self.appliance.can_adopt() => {
+                    self.appliance.adopt(accepted);
+                    Ok(())
+                }
+                Some(call) = self.calls.recv() => {
+                    call(&mut self.appliance);
+                    Ok(())
+                }
+                _ = ticks.tick() => self.tick(),
+            };
+            match outcome.and_then(|()| self.command_dataplane()) {
+                Err(ControlError::Channel(ChannelError::Closed)) => self.unlink(),
+                other => other?,
+            }
+            for (message, descriptors) in self.appliance.to_supervisor.drain(..) {
+                self.supervisor.channel().send(&message, descriptors)?;
+            }
+            // A dataplane that never pauses must not starve the other tasks.
+            tokio::task::yield_now().await;
+        }
+    }
+
+    fn link(&mut self, mut descriptors: Vec<OwnedFd>) -> Result<(), ControlError> {
+        self.unlink();
+        let stream = descriptors.pop().ok_or(ControlError::NoDescriptor("the link to the dataplane"))?;
+        self.dataplane = Some(Link::new(Channel::new(stream))?);
+        Ok(())
+    }
+
+    fn unlink(&mut self) {
+        (self.dataplane, self.unlinked_since) = (None, Instant::now());
+        self.appliance.unlink();
+    }
+
+    fn tick(&mut self) -> Result<(), ControlError> {
+        self.appliance.tick();
+        if self.dataplane.is_none() && self.unlinked_since.elapsed() > PATIENCE {
+            return Err(ControlError::Unlinked);
+        }
+        Ok(())
+    }
+
+    fn handle_events(&mut self, first: Received<Event>) -> Result<(), ControlError> {
+        let more = std::iter::from_fn(|| self.dataplane.as_mut()?.channel().receive().transpose());
+        for received in [first].into_iter().chain(more).take(EVENTS_A_BATCH) {
+            let (event, descriptors) = received?;
+            self.appliance.handle(event, descriptors)?;
+        }
+        Ok(())
+    }
+
+    fn command_dataplane(&mut self) -> Result<(), ControlError> {
+        let Some(link) = &mut self.dataplane else { return Ok(()) };
+        self.appliance.reconcile();
+        for (command, descriptors) in self.appliance.to_dataplane.drain(..) {
+            link.channel().send(&command, descriptors)?;
+        }
+        Ok(())
+    }
+}
+
+async fn receive_if_linked(link: &mut Option<Link<Command, Event>>) -> Received<Event> {
+    match link {
+        Some(link) => link.receive().await,
+        None => std::future::pending().await,
+    }
+}

@@ -1,0 +1,111 @@
+//! What the appliance remembers between runs: `state.json` in the state directory.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use rocewell_config::{Backend, Name, Nguid, Serial};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+const FILE: &str = "state.json";
+const FORMAT: u32 = 1;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StateError {
+    #[error("{path}: cannot read it: {source}")]
+    Read { path: PathBuf, source: io::Error },
+    #[error("{path}: cannot save it: {source}")]
+    Save { path: PathBuf, source: io::Error },
+    #[error("{path}: it is damaged ({cause}); restore it from a backup, or move it away to start afresh")]
+    Damaged { path: PathBuf, cause: String },
+    #[error(
+        "{path}: it has format {found}, and this version reads format {FORMAT}; run the version that wrote it"
+    )]
+    Format { path: PathBuf, found: u32 },
+}
+
+/// Entries outlive their place in the config, so that what comes back is recognised.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct State {
+    format: u32,
+    pub volumes: BTreeMap<Name, SavedVolume>,
+    pub exports: BTreeMap<Name, SavedExport>,
+}
+
+/// An identity, and the data that it belongs to.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SavedVolume {
+    pub uuid: Uuid,
+    pub nguid: Nguid,
+    pub backend: Backend,
+    pub fingerprint: String,
+    pub block_size: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SavedExport {
+    pub serial: Serial,
+    pub nsids: BTreeMap<Name, u32>,
+}
+
+impl Default for State {
+    fn default() -> Self {
+        Self { format: FORMAT, volumes: BTreeMap::new(), exports: BTreeMap::new() }
+    }
+}
+
+impl State {
+    pub fn load(directory: &Path) -> Result<Self, StateError> {
+        #[derive(Deserialize)]
+        struct AnyFormat {
+            format: u32,
+        }
+
+        let path = directory.join(FILE);
+        let Some(bytes) = read_if_present(&path)? else { return Ok(Self::default()) };
+        let damaged =
+            |error: serde_json::Error| StateError::Damaged { path: path.clone(), cause: error.to_string() };
+        match serde_json::from_slice::<AnyFormat>(&bytes).map_err(damaged)?.format {
+            FORMAT => serde_json::from_slice(&bytes).map_err(damaged),
+            found => Err(StateError::Format { path, found }),
+        }
+    }
+
+    /// Becomes `next`, but only once that is durable.
+    pub fn commit(&mut self, next: Self, directory: &Path) -> Result<(), StateError> {
+        if *self != next {
+            let json = serde_json::to_string_pretty(&next).expect("every key is a string");
+            replace_file(&directory.join(FILE), &(json + "\n"))?;
+            *self = next;
+        }
+        Ok(())
+    }
+}
+
+/// A link that leads nowhere, as into an unmounted directory, is not an absent file.
+pub fn read_if_present(path: &Path) -> Result<Option<Vec<u8>>, StateError> {
+    match fs::read(path) {
+        Ok(bytes) => Ok(Some(bytes)),
+        Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_symlink() => Ok(None),
+        Err(source) => Err(StateError::Read { path: path.into(), source }),
+    }
+}
+
+/// Puts a private file in place durably. A crash leaves the old content or the new.
+pub fn replace_file(path: &Path, content: &str) -> Result<(), StateError> {
+    let replace = || {
+        let draft = path.with_added_extension("new");
+        let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        file.write_all(content.as_bytes())?;
+        file.sync_all()?;
+        fs::rename(&draft, path)?;
+        File::open(path.with_file_name("."))?.sync_all()
+    };
+    replace().map_err(|source| StateError::Save { path: path.into(), source })
+}

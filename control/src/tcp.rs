@@ -1,0 +1,154 @@
+//! Listening TCP sockets: the admin API's, and those of NVMe/TCP listeners.
+
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use rocewell_boundary::ListenerState;
+use rocewell_config::Listener;
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::mpsc;
+use tokio::time::{MissedTickBehavior, interval, sleep};
+
+use crate::process::Handle;
+
+const BIND_RETRY: Duration = Duration::from_millis(250);
+const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+const ADDRESS_CHECK: Duration = Duration::from_secs(1);
+/// The kernel lowers it to `net.core.somaxconn`.
+const BACKLOG: i32 = 4096;
+
+pub struct Accepted {
+    pub listener: String,
+    pub peer: SocketAddr,
+    pub socket: OwnedFd,
+}
+
+/// The admin API's socket. An address that comes late must not keep the storage down, so it is bound anyway.
+pub fn bind_admin(address: SocketAddr) -> io::Result<OwnedFd> {
+    let absent = is_absent(address);
+    let socket = listen(address, |socket| sockopt::set_ip_freebind(socket, absent))?;
+    if absent {
+        log::warn!("the admin API is out of reach until this machine has the address {}", address.ip());
+    }
+    Ok(socket)
+}
+
+fn bind_nvme(listener: &Listener) -> io::Result<OwnedFd> {
+    // Accepted sockets inherit it.
+    let traffic_class = listener.dscp.unwrap_or(0) << 2;
+    listen(listener.address.0, |socket| match listener.address.0 {
+        SocketAddr::V4(_) => sockopt::set_ip_tos(socket, traffic_class),
+        SocketAddr::V6(_) => sockopt::set_ipv6_tclass(socket, traffic_class.into()),
+    })
+}
+
+fn listen(address: SocketAddr, prepare: impl FnOnce(&OwnedFd) -> Result<(), Errno>) -> io::Result<OwnedFd> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket = rustix::net::socket_with(
+        family,
+        SocketType::STREAM,
+        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+        None,
+    )?;
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    if address.is_ipv6() {
+        sockopt::set_ipv6_v6only(&socket, true)?;
+    }
+    prepare(&socket)?;
+    rustix::net::bind(&socket, &address)?;
+    rustix::net::listen(&socket, BACKLOG)?;
+    Ok(socket)
+}
+
+fn is_absent(mut address: SocketAddr) -> bool {
+    address.set_port(0);
+    UdpSocket::bind(address).is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable)
+}
+
+/// Outlasts every error. While descriptors or memory are short, peers wait in the kernel's queue.
+pub async fn accept(socket: &TcpListener) -> (TcpStream, SocketAddr) {
+    loop {
+        match socket.accept().await {
+            Ok(accepted) => return accepted,
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+            Err(error) => {
+                log::debug!("cannot accept a connection: {error}");
+                sleep(ACCEPT_RETRY).await;
+            }
+        }
+    }
+}
+
+/// One NVMe/TCP listener's task.
+pub struct Acceptor {
+    pub listener: Listener,
+    pub appliance: Handle,
+    pub accepted: mpsc::Sender<Accepted>,
+}
+
+impl Acceptor {
+    /// `inherited` is the socket of an earlier control, with the hosts that have waited on it since.
+    pub async fn run(self, mut inherited: Option<OwnedFd>) {
+        let socket = loop {
+            match self.open(inherited.take()).await {
+                Ok(socket) => break socket,
+                Err(error) => self.report(self.pending(&error)).await,
+            }
+            sleep(BIND_RETRY).await;
+        };
+        // A bound socket works again by itself when its address returns, so only the status has to follow.
+        let mut address_check = interval(ADDRESS_CHECK);
+        address_check.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        while let Ok(place) = self.accepted.reserve().await {
+            tokio::select! {
+                biased;
+                _ = address_check.tick() => self.report(self.bound_state()).await,
+                (stream, peer) = accept(&socket) => if let Ok(stream) = stream.into_std() {
+                    place.send(Accepted { listener: self.listener.name().to_string(), peer, socket: stream.into() });
+                },
+            }
+        }
+    }
+
+    async fn open(&self, inherited: Option<OwnedFd>) -> io::Result<TcpListener> {
+        let socket = TcpListener::from_std(inherited.map_or_else(|| bind_nvme(&self.listener), Ok)?.into())?;
+        let (name, copy) = (socket_name(&self.listener), socket.as_fd().try_clone_to_owned()?);
+        self.appliance.call(|appliance| appliance.keep(name, copy)).await;
+        Ok(socket)
+    }
+
+    fn bound_state(&self) -> ListenerState {
+        if is_absent(self.listener.address.0) {
+            return self.pending(&io::ErrorKind::AddrNotAvailable.into());
+        }
+        ListenerState::Listening {
+            provider: "kernel".to_owned(),
+            reason: "the kernel's TCP stack".to_owned(),
+        }
+    }
+
+    fn pending(&self, error: &io::Error) -> ListenerState {
+        let address = self.listener.address.0;
+        let reason = match error.kind() {
+            io::ErrorKind::AddrNotAvailable => {
+                format!("this machine does not have the address {}", address.ip())
+            }
+            _ => format!("cannot listen on {address}: {error}"),
+        };
+        ListenerState::Pending { reason }
+    }
+
+    async fn report(&self, state: ListenerState) {
+        let name = self.listener.name();
+        self.appliance.call(move |appliance| appliance.set_listener_state(name.as_str(), state)).await;
+    }
+}
+
+/// The name under which the supervisor keeps a listener's socket.
+pub fn socket_name(listener: &Listener) -> String {
+    format!("listener/{}", listener.name())
+}

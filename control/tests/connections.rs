@@ -1,0 +1,135 @@
+//! Admission, placement, and what the API shows.
+
+pub mod stage;
+
+use std::io::Write;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+
+use rocewell_boundary::{CONNECTIONS_MAX, Command, ConnectionId, ConnectionView, Event, ToSupervisor, View};
+use rocewell_engine::{Scope, counter_set};
+use serde_json::json;
+use stage::{Control, PATIENCE, Stage};
+
+const RDMA: &str = "[[listener]]\nname = 'rdma'\nprotocol = 'nvme-rdma'\naddress = '{ip}'\n";
+const TCP: &str = "[[listener]]\nname = 'tcp'\nprotocol = 'nvme-tcp'\naddress = '{ip}'\ndscp = 26\n";
+
+fn peer() -> SocketAddr {
+    "192.0.2.9:1".parse().unwrap()
+}
+
+fn ask(control: &mut Control, id: usize, queue: u16) -> Option<usize> {
+    let id = ConnectionId(id as u64);
+    control.tell(Event::Asked { connection: id, listener: "rdma".into(), peer: peer(), queue });
+    match control.command().0 {
+        Command::Admit { connection, core } if connection == id => Some(core),
+        Command::Refuse { connection } if connection == id => None,
+        other => panic!("{other:?}"),
+    }
+}
+
+fn view(id: u64, core: usize, queue: Option<u16>) -> ConnectionView {
+    let (id, listener) = (ConnectionId(id), "tcp".into());
+    ConnectionView { id, listener, peer: peer(), core, queue, host: Some("nqn.host".into()), subsystem: None }
+}
+
+#[test]
+fn io_queues_are_spread_over_the_listeners_cores_and_admin_queues_do_not_count() {
+    let stage = Stage::default();
+    let (mut control, _) = stage.start(&format!("[dataplane]\ncores = '2-4'\n{RDMA}cores = [3, 4]"));
+    let cores: Vec<_> =
+        [0, 1, 0, 1, 2, 2].into_iter().zip(0..).map(|(queue, id)| ask(&mut control, id, queue)).collect();
+    assert_eq!(cores, [3, 3, 4, 4, 3, 4].map(Some));
+    control.tell(Event::Closed { connection: ConnectionId(5), reason: "keep-alive expired".into() });
+    assert_eq!(ask(&mut control, 6, 1), Some(4));
+    let status = control.get_when("status", |status| status["connections"] == 6);
+    assert_eq!(status["recent_disconnects"][0]["reason"], "keep-alive expired");
+}
+
+#[test]
+fn a_connection_over_the_limit_is_refused_until_another_leaves() {
+    let stage = Stage::default();
+    let (mut control, _) = stage.start(RDMA);
+    assert!((0..CONNECTIONS_MAX).all(|id| ask(&mut control, id, 1).is_some()));
+    assert_eq!(ask(&mut control, 5000, 1), None);
+    control
+        .get_when("status", |status| status["recent_disconnects"][0]["reason"].to_string().contains("4096"));
+    control.tell(Event::Closed { connection: ConnectionId(0), reason: String::new() });
+    assert_eq!(ask(&mut control, 5001, 1), Some(2));
+    control.relink();
+    let status = control.get_when("status", |status| status["connections"] == 0);
+    assert_eq!(status["recent_disconnects"].as_array().unwrap().len(), 64);
+}
+
+#[test]
+fn sockets_are_passed_on_and_count_until_they_prove_to_be_admin_queues() {
+    let stage = Stage::default();
+    let (mut control, _) = stage.start(TCP);
+    control.tell(Event::View(View::default()));
+    control.tell(Event::Connection(view(100, 2, Some(1))));
+    control.get_when("status", |status| status["healthy"] == true && status["connections"] == 1);
+    let connect = |control: &mut Control| {
+        TcpStream::connect((stage.ip, 4420)).unwrap().write_all(b"hello").unwrap();
+        let (Command::Adopt { core, .. }, mut sockets) = control.command() else { panic!("not Adopt") };
+        let socket = TcpStream::from(sockets.pop().unwrap());
+        assert_eq!(rustix::net::sockopt::ip_tos(&socket).unwrap() >> 2, 26);
+        socket.set_nonblocking(false).unwrap();
+        assert_eq!(std::io::read_to_string(socket).unwrap(), "hello");
+        core
+    };
+    assert_eq!([(); 3].map(|()| connect(&mut control)), [3, 4, 2]);
+    control.tell(Event::Adopted(Some(view(1, 3, None))));
+    control.tell(Event::Adopted(Some(view(2, 4, None))));
+    control.tell(Event::Adopted(None));
+    control.tell(Event::Connection(view(2, 4, Some(0))));
+    let cores = json!([{"cpu": 2, "io_queues": 1}, {"cpu": 3, "io_queues": 1}, {"cpu": 4, "io_queues": 0}]);
+    control.get_when("status", |status| status["cores"] == cores && status["connections"] == 3);
+    assert_eq!(connect(&mut control), 4);
+}
+
+#[test]
+fn a_listener_is_pending_until_it_can_bind() {
+    let stage = Stage::default();
+    let squatter = TcpListener::bind((stage.ip, 4420)).unwrap();
+    let (mut control, _) = stage.start(TCP);
+    control.tell(Event::View(View::default()));
+    assert!(matches!(control.supervisor.receive_within(PATIENCE).unwrap().0, ToSupervisor::Ready));
+    let status = control.get_when("status", |status| status["listeners"][0]["state"] == "pending");
+    assert!(status["listeners"][0]["reason"].to_string().contains("in use"));
+    assert_eq!(control.request("GET /healthz", ""), (503, json!({"error": "no listener is listening"})));
+    drop(squatter);
+    control.get_when("status", |status| status["listeners"][0]["state"] == "listening");
+    assert_eq!(control.request("GET /healthz", "").0, 200);
+}
+
+#[test]
+fn stats_add_up_the_groups_of_a_scope() {
+    counter_set! { enum Work { Reads = "reads" } }
+    let stage = Stage::default();
+    let (mut control, _) = stage.start("");
+    let scopes = [
+        Scope::Volume("a".into()),
+        Scope::Volume("a".into()),
+        Scope::Core(2),
+        Scope::Transport("tcp".into()),
+    ];
+    let counters = scopes.map(|scope| control.board.counters::<Work>(scope));
+    control.tell(Event::View(View { counters: control.board.groups(), ..View::default() }));
+    counters.iter().zip(1..).for_each(|(group, amount)| group.add(Work::Reads, amount));
+    let stats = control.get_when("stats", |stats| stats["cores"] != json!({}));
+    let totals = json!({"cores": {"2": {"reads": 3}}, "volumes": {"a": {"reads": 3}}, "transports": {"tcp": {"reads": 4}}});
+    assert_eq!(stats, totals);
+}
+
+#[test]
+fn reads_need_the_token_unless_the_api_is_on_loopback() {
+    let stage = Stage::default();
+    for (listen, read_code) in [("127.0.0.1", 200), ("[::1]", 200), ("0.0.0.0", 401), ("192.0.2.1", 401)] {
+        let (control, _) = stage.start(&format!("[admin]\nlisten = '{listen}'"));
+        for wrong in ["", &control.token[1..], &format!("{}0", control.token)] {
+            assert_eq!(control.request("GET /api/v1/status", wrong).0, read_code);
+            assert_eq!(control.request("POST /api/v1/volumes/a/accept", wrong).0, 401);
+        }
+        assert_eq!(control.request("GET /api/v1/status", &control.token).0, 200);
+        assert_eq!(control.request("POST /api/v1/volumes/a/accept", &control.token).0, 404);
+    }
+}

@@ -1,0 +1,126 @@
+//! Which identity the dataplane is told to serve, and when.
+
+pub mod stage;
+
+use std::fs;
+
+use rocewell_boundary::{Backend, Desired, Service};
+use stage::{Control, Stage};
+
+const UUID: &str = "6f1c0d5e-8a52-4d0b-9c57-3b1f6a7e2d90";
+
+fn file(name: &str) -> String {
+    format!("[[volume]]\nname = '{name}'\nbackend = 'file'\npath = '{name}'\nsize = 4096\n")
+}
+
+fn fixed(name: &str) -> String {
+    format!("{}uuid = '{UUID}'\n", file(name))
+}
+
+fn uuid_of(service: &Service) -> String {
+    let Service::Online { uuid, .. } = service else { panic!("{service:?}") };
+    uuid.to_string()
+}
+
+/// One run in which the config's last volume, `name`, opens with `fingerprint` and is thereupon decided anew.
+fn decide(stage: &Stage, config: &str, name: &str, fingerprint: &str) -> (Control, Service) {
+    let (mut control, _) = stage.start(config);
+    control.open(&[(name, fingerprint)]);
+    let service = control.desired().volumes.pop().unwrap().service;
+    (control, service)
+}
+
+fn accept(control: &Control, name: &str) -> u16 {
+    control.request(&format!("POST /api/v1/volumes/{name}/accept"), &control.token).0
+}
+
+fn creates(desired: &Desired) -> bool {
+    matches!(desired.volumes[0].backend, Backend::File { create: Some(_), .. })
+}
+
+#[test]
+fn an_identity_is_saved_before_it_is_served_and_offered_at_once_by_the_next_control() {
+    let stage = Stage::default();
+    let (mut control, first) = stage.start(&file("a"));
+    assert!(creates(&first) && first.volumes[0].service == Service::Undecided);
+    control.open(&[("a", "one")]);
+    let served = control.desired();
+    let saved = fs::read_to_string(stage.directory.path().join("state.json")).unwrap();
+    assert!(saved.contains(&uuid_of(&served.volumes[0].service)) && !creates(&served));
+    assert_eq!(control.relink(), served);
+    drop(control);
+    assert_eq!(stage.start(&file("a")).1, served);
+}
+
+#[test]
+fn an_identity_that_cannot_be_saved_is_not_served_until_it_can() {
+    let stage = Stage::default();
+    let (mut control, _) = stage.start(&file("a"));
+    let obstacle = stage.directory.path().join("state.json.new");
+    fs::create_dir(&obstacle).unwrap();
+    control.open(&[("a", "one")]);
+    assert_eq!(control.desired().volumes[0].service, Service::Offline);
+    control.get_when("status", |status| status["volumes"][0]["reason"].to_string().contains("not saved"));
+    fs::remove_dir(obstacle).unwrap();
+    assert!(matches!(control.desired().volumes[0].service, Service::Online { .. }));
+}
+
+#[test]
+fn an_identity_is_remembered_while_its_volume_is_out_of_the_config() {
+    let stage = Stage::default();
+    let (_, first) = decide(&stage, &file("a"), "a", "one");
+    decide(&stage, &file("b"), "b", "two");
+    assert_eq!(stage.start(&file("a")).1.volumes[0].service, first);
+}
+
+#[test]
+fn a_fixed_identity_follows_its_data_to_a_new_name_but_not_to_other_data() {
+    let stage = Stage::default();
+    assert_eq!(uuid_of(&decide(&stage, &fixed("a"), "a", "one").1), UUID);
+    assert!(!creates(&stage.start(&fixed("b")).1));
+    assert_eq!(uuid_of(&decide(&stage, &fixed("b"), "b", "one").1), UUID);
+    let (mut control, service) = decide(&stage, &fixed("c"), "c", "two");
+    assert_eq!((service, accept(&control, "c")), (Service::Offline, 200));
+    assert_eq!(uuid_of(&control.desired().volumes[0].service), UUID);
+    drop(control);
+    assert_ne!(uuid_of(&decide(&stage, &file("b"), "b", "one").1), UUID);
+}
+
+#[test]
+fn the_identity_of_a_volume_in_the_config_cannot_be_taken() {
+    let stage = Stage::default();
+    decide(&stage, &fixed("a"), "a", "one");
+    let (mut control, _) = stage.start(&(file("a") + &fixed("b")));
+    control.open(&[("a", "one"), ("b", "two")]);
+    let desired = control.desired();
+    assert_eq!(
+        (uuid_of(&desired.volumes[0].service).as_str(), &desired.volumes[1].service),
+        (UUID, &Service::Offline)
+    );
+    assert_eq!([accept(&control, "a"), accept(&control, "b")], [409, 409]);
+}
+
+#[test]
+fn a_ram_volume_may_become_a_new_file_but_a_file_does_not_become_ram_unasked() {
+    let stage = Stage::default();
+    let ram = "[[volume]]\nname = 'a'\nbackend = 'ram'\nsize = 4096";
+    let (_, first) = decide(&stage, ram, "a", "ram one");
+    assert!(creates(&stage.start(&file("a")).1));
+    assert_ne!(uuid_of(&decide(&stage, &file("a"), "a", "one").1), uuid_of(&first));
+    assert_eq!(decide(&stage, ram, "a", "ram two").1, Service::Offline);
+}
+
+#[test]
+fn a_departed_volumes_nsid_is_the_last_to_be_reused() {
+    let stage = Stage::default();
+    let nsids = |numbers: std::ops::Range<u32>| {
+        let names: Vec<_> = numbers.map(|number| format!("v{number}")).collect();
+        let volumes: String = names.iter().map(|name| file(name)).collect();
+        let (_, desired) =
+            stage.start(&format!("{volumes}[[export]]\nname = 'e'\nhosts = 'any'\nvolumes = {names:?}"));
+        desired.exports[0].namespaces.iter().map(|namespace| namespace.nsid).collect::<Vec<_>>()
+    };
+    assert!(nsids(1..1024).into_iter().eq(1..1024));
+    assert_eq!(nsids(1023..1025), [1023, 1024]);
+    assert_eq!(nsids(1023..1026), [1023, 1024, 1]);
+}

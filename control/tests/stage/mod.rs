@@ -1,0 +1,141 @@
+//! Runs control on a thread, with the test in the parts of the supervisor and the dataplane.
+
+use std::fs;
+use std::io::{self, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use rocewell_boundary::{
+    Channel, Command, Desired, Event, Settings, ToChild, ToSupervisor, View, VolumeState, VolumeView,
+};
+use rocewell_config::{Config, Source};
+use rocewell_control::ControlError;
+use rocewell_engine::Board;
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// What lasts from one run of control to the next.
+pub struct Stage {
+    pub directory: TempDir,
+    pub ip: Ipv4Addr,
+}
+
+impl Default for Stage {
+    fn default() -> Self {
+        let ip = Ipv4Addr::new(127, fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255));
+        Self { directory: tempfile::tempdir().unwrap(), ip }
+    }
+}
+
+impl Stage {
+    pub fn config(&self, text: &str) -> Config {
+        let text = format!("state_dir = '.'\n{}", text.replace("{ip}", &self.ip.to_string()));
+        Source::new(self.directory.path().join("config"), &text).parse().unwrap()
+    }
+
+    /// Control on cores 2, 3 and 4, and the first thing that it desires.
+    pub fn start(&self, text: &str) -> (Control, Desired) {
+        // Whatever the config says, the socket is on loopback.
+        let admin = std::net::TcpListener::from(rocewell_control::bind_admin((self.ip, 0).into()).unwrap());
+        let address = admin.local_addr().unwrap();
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let mut supervisor = Channel::new(ours);
+        for (name, kept) in rocewell_control::inheritance(&self.config(text), admin.into()).unwrap() {
+            supervisor.send(&ToChild::Kept { name }, vec![kept]).unwrap();
+        }
+        let settings =
+            Settings { cores: vec![2, 3, 4], hugepages: Default::default(), idle: Default::default() };
+        supervisor.send(&ToChild::Start(settings), vec![]).unwrap();
+        let thread = Some(std::thread::spawn(|| rocewell_control::run(theirs)));
+        let board = Board::new().unwrap();
+        let dataplane = link(&mut supervisor, &board);
+        let mut control = Control { supervisor, dataplane, board, address, token: String::new(), thread };
+        let desired = control.desired();
+        control.token = fs::read_to_string(self.directory.path().join(rocewell_control::TOKEN_FILE)).unwrap();
+        (control, desired)
+    }
+}
+
+fn link(supervisor: &mut Channel<ToChild, ToSupervisor>, board: &Board) -> Channel<Event, Command> {
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    supervisor.send(&ToChild::Link, vec![theirs.into()]).unwrap();
+    let mut dataplane = Channel::new(ours);
+    dataplane.send(&Event::Hello { pid: 7 }, vec![board.descriptor().try_clone_to_owned().unwrap()]).unwrap();
+    dataplane
+}
+
+pub struct Control {
+    pub supervisor: Channel<ToChild, ToSupervisor>,
+    dataplane: Channel<Event, Command>,
+    pub board: Board,
+    pub address: SocketAddr,
+    pub token: String,
+    thread: Option<JoinHandle<Result<(), ControlError>>>,
+}
+
+impl Control {
+    /// As after a restart of the dataplane.
+    pub fn relink(&mut self) -> Desired {
+        self.dataplane = link(&mut self.supervisor, &self.board);
+        self.desired()
+    }
+
+    pub fn tell(&mut self, event: Event) {
+        self.dataplane.send(&event, vec![]).unwrap();
+    }
+
+    pub fn command(&mut self) -> (Command, Vec<OwnedFd>) {
+        self.dataplane.receive_within(PATIENCE).unwrap()
+    }
+
+    pub fn desired(&mut self) -> Desired {
+        match self.command().0 {
+            Command::Apply(desired) => desired,
+            other => panic!("expected Apply, not {other:?}"),
+        }
+    }
+
+    /// Reports volumes as open, each with its fingerprint.
+    pub fn open(&mut self, volumes: &[(&str, &str)]) {
+        let view = |&(name, fingerprint): &(&str, &str)| VolumeView {
+            name: name.into(),
+            state: VolumeState::Open { fingerprint: fingerprint.into(), size: 4096, serving: false },
+        };
+        self.tell(Event::View(View { volumes: volumes.iter().map(view).collect(), ..View::default() }));
+    }
+
+    pub fn request(&self, request: &str, token: &str) -> (u16, Value) {
+        let mut stream = TcpStream::connect(self.address).unwrap();
+        write!(stream, "{request} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {token}\r\n\r\n").unwrap();
+        let response = io::read_to_string(stream).unwrap();
+        let (head, body) = response.split_once("\r\n\r\n").unwrap();
+        (head.split(' ').nth(1).unwrap().parse().unwrap(), serde_json::from_str(body).unwrap_or(Value::Null))
+    }
+
+    #[track_caller]
+    pub fn get_when(&self, route: &str, holds: impl Fn(&Value) -> bool) -> Value {
+        let start = std::time::Instant::now();
+        loop {
+            let (_, answer) = self.request(&format!("GET /api/v1/{route}"), &self.token);
+            if holds(&answer) {
+                return answer;
+            }
+            assert!(start.elapsed() < PATIENCE, "{answer}");
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+}
+
+impl Drop for Control {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.supervisor.send(&ToChild::Stop, vec![]).unwrap();
+            self.thread.take().unwrap().join().unwrap().unwrap();
+        }
+    }
+}

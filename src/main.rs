@@ -1,11 +1,18 @@
 //! The `rocewell` binary: one subcommand for each thing that it does.
 
+mod admin;
+mod check;
+mod logger;
+mod serve;
+mod supervisor;
+
 use std::error::Error;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
-use rocewell_config::Source;
+
+use crate::supervisor::Role;
 
 /// Whatever ends a command. It is printed, and the exit status is 1.
 type Failure = Box<dyn Error>;
@@ -19,8 +26,16 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the appliance
+    Serve(ConfigFile),
     /// Validate the config and the machine
     Check(ConfigFile),
+    /// Manage the volumes of a running appliance
+    Volume(admin::VolumeCommand),
+    #[command(hide = true)]
+    Control,
+    #[command(hide = true)]
+    Dataplane,
 }
 
 #[derive(Args)]
@@ -32,9 +47,14 @@ struct ConfigFile {
 
 fn run(command: Command) -> Result<(), Failure> {
     match command {
-        Command::Check(file) => Source::read(file.config.as_deref())?.parse().map(drop)?,
+        Command::Serve(file) => serve::run(file.config.as_deref()),
+        Command::Check(file) => check::run(file.config.as_deref()),
+        Command::Volume(command) => command.run(),
+        Command::Control => Ok(rocewell_control::run(supervisor::enter(Role::Control)?)?),
+        Command::Dataplane => {
+            supervisor::enter(Role::Dataplane).and(Err("this build has no dataplane".into()))
+        }
     }
-    Ok(())
 }
 
 fn main() -> ExitCode {

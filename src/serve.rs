@@ -1,0 +1,131 @@
+//! `rocewell serve`: all that can be refused is refused here, before a child starts.
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use rocewell_boundary::{Hugepages, Idle, Settings};
+use rocewell_config::{self as config, Config, Key, Protocol, Source};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::supervisor::Supervisor;
+use crate::{Failure, check, logger};
+
+/// How long the processes of an instance that was just killed may take to let go.
+const PREDECESSOR_PATIENCE: Duration = Duration::from_secs(3);
+const PREDECESSOR_POLL: Duration = Duration::from_millis(5);
+
+pub fn run(path: Option<&Path>) -> Result<(), Failure> {
+    let source = Source::read(path)?;
+    let config = source.parse()?;
+    source.refuse(check::obstacles(&config)?)?;
+    logger::install("supervisor")?;
+    raise_limits();
+    let _lock = lock(&config.state_dir).map_err(|error| {
+        let cause = format!("cannot use {}: {error}", config.state_dir.display());
+        source.locate([Key::new("state_dir").problem(cause)])
+    })?;
+    let address = config.admin.listen.0;
+    let admin =
+        outwait(io::ErrorKind::AddrInUse, || rocewell_control::bind_admin(address)).map_err(|error| {
+            source.locate([Key::new("admin")
+                .field("listen")
+                .problem(format!("cannot listen on {address}: {error}"))])
+        })?;
+    let supervisor = Supervisor::new(settings(&config), rocewell_control::inheritance(&config, admin)?)?;
+    Ok(supervisor.run(|| {
+        log::info!("ready; the status is at http://{address}/api/v1/status");
+        if path.is_none() {
+            let _ = io::stdout().write_all(suggestions(&config).as_bytes());
+        }
+    })?)
+}
+
+fn settings(config: &Config) -> Settings {
+    Settings {
+        cores: check::cores(config),
+        hugepages: match config.dataplane.hugepages {
+            config::Hugepages::Auto => Hugepages::Auto,
+            config::Hugepages::Require => Hugepages::Require,
+            config::Hugepages::Off => Hugepages::Off,
+        },
+        idle: match config.dataplane.idle {
+            config::Idle::Sleep => Idle::Sleep,
+            config::Idle::Spin => Idle::Spin,
+        },
+    }
+}
+
+/// Each TCP connection and RAM volume takes a descriptor, and a NIC's memory counts as locked.
+fn raise_limits() {
+    for resource in [Resource::Nofile, Resource::Memlock] {
+        let Rlimit { maximum, .. } = getrlimit(resource);
+        if let Err(error) = setrlimit(resource, Rlimit { current: maximum, maximum }) {
+            log::warn!("cannot raise the limit {resource:?}: {error}");
+        }
+    }
+}
+
+/// The children inherit the lock, so it lasts until the last of the three processes is gone.
+fn lock(state_dir: &Path) -> io::Result<File> {
+    make_durably(state_dir)?;
+    let directory = File::open(state_dir)?;
+    outwait(io::ErrorKind::WouldBlock, || match directory.try_lock() {
+        Ok(()) => Ok(()),
+        Err(TryLockError::WouldBlock) => {
+            Err(io::Error::new(io::ErrorKind::WouldBlock, "another instance is using it"))
+        }
+        Err(TryLockError::Error(error)) => Err(error),
+    })?;
+    rustix::io::fcntl_setfd(&directory, rustix::io::FdFlags::empty())?;
+    Ok(directory)
+}
+
+fn make_durably(directory: &Path) -> io::Result<()> {
+    let missing = directory.ancestors().take_while(|ancestor| !ancestor.exists()).count();
+    DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+    directory.ancestors().skip(1).take(missing).try_for_each(|parent| File::open(parent)?.sync_all())
+}
+
+/// Tries again for as long as `busy` could come from a dying instance.
+fn outwait<T>(busy: io::ErrorKind, mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    let start = Instant::now();
+    loop {
+        match attempt() {
+            Err(error) if error.kind() == busy && start.elapsed() < PREDECESSOR_PATIENCE => {
+                std::thread::sleep(PREDECESSOR_POLL);
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+/// Commands to try. On loopback the kernel has no RDMA device, so it gets the TCP listener.
+fn suggestions(config: &Config) -> String {
+    let program = shell_word(&std::env::args_os().next().unwrap_or_default().to_string_lossy());
+    let mut text = String::new();
+    for (export, listener) in
+        config.exports.iter().flat_map(|export| config.listeners.iter().map(move |each| (export, each)))
+    {
+        let (nqn, address) = (export.nqn(), listener.address.0);
+        text += &match listener.protocol {
+            Protocol::NvmeRdma => format!(
+                "Measure it over RoCE:\n  {program} bench nvme+rdma://{address}/{nqn} \
+                 --pattern randread --size 4KiB --depth 128 --seconds 5\n"
+            ),
+            Protocol::NvmeTcp => format!(
+                "Attach it as a disk (as root, after modprobe nvme-tcp):\n  nvme connect -t tcp -a {} -s {} -n {nqn}\n",
+                address.ip(),
+                address.port()
+            ),
+        };
+    }
+    text
+}
+
+fn shell_word(text: &str) -> String {
+    let plain = text.chars().all(|character| character.is_alphanumeric() || "/._-".contains(character));
+    if plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}

@@ -1,0 +1,224 @@
+//! Runs the built binary as its users do. Each [`Site`] has its own directory and loopback address.
+//!
+//! Declare it as `pub mod support;`, so that a test need not use all of it.
+
+use std::fs::{self, File};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus, Output, Stdio};
+use std::time::{Duration, Instant};
+
+pub use rustix::process::Signal;
+use rustix::process::{Pid, kill_process};
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// Far longer than anything takes, even on a busy machine.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Listeners named `rdma` and `tcp` on port 4420 of the site's address.
+pub const RDMA_LISTENER: &str =
+    "[[listener]]\nname = 'rdma'\nprotocol = 'nvme-rdma'\naddress = '{ip}:4420'\n";
+pub const TCP_LISTENER: &str = "[[listener]]\nname = 'tcp'\nprotocol = 'nvme-tcp'\naddress = '{ip}:4420'\n";
+/// A 16 MiB RAM volume in an export for any host, both named `scratch`.
+pub const SCRATCH: &str = "[[volume]]\nname = 'scratch'\nbackend = 'ram'\nsize = '16MiB'\n\
+                           [[export]]\nname = 'scratch'\nvolumes = ['scratch']\nhosts = 'any'\n";
+
+pub fn rocewell() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_rocewell"));
+    command.stdin(Stdio::null());
+    command
+}
+
+/// An address that no other test is likely to have, even in another copy of the tests.
+pub fn loopback_address() -> Ipv4Addr {
+    Ipv4Addr::new(127, fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255))
+}
+
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(found) = probe() {
+            return found;
+        }
+        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+pub fn signal(pid: u32, signal: Signal) {
+    kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}
+
+/// Also true of a process that nobody has reaped yet.
+pub fn has_ended(pid: u32) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/stat")).map_or(true, |stat| stat.contains(") Z "))
+}
+
+/// The standard error of a command that must have ended with status 1.
+#[track_caller]
+pub fn refusal(output: Output) -> String {
+    let said = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(1), "{said}");
+    said
+}
+
+/// The entry of a status list, such as `volumes`, that has this name.
+#[track_caller]
+pub fn named<'a>(list: &'a Value, name: &str) -> &'a Value {
+    list.as_array().unwrap().iter().find(|entry| entry["name"] == name).unwrap()
+}
+
+/// A config, its state and its files, which last through restarts of the appliance.
+pub struct Site {
+    pub ip: Ipv4Addr,
+    directory: TempDir,
+}
+
+impl Site {
+    pub fn new(parts: &[&str]) -> Self {
+        let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let site = Self { ip: loopback_address(), directory };
+        site.configure(parts);
+        site
+    }
+
+    /// Writes the config: three lines that set `state_dir` and `[admin]`, then `parts` with `{ip}` filled in.
+    /// Relative paths in it are in the site's directory.
+    pub fn configure(&self, parts: &[&str]) {
+        let text = format!("state_dir = 'state'\n[admin]\nlisten = '{{ip}}:9420'\n{}", parts.concat());
+        fs::write(self.path("rocewell.toml"), text.replace("{ip}", &self.ip.to_string())).unwrap();
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    pub fn address(&self, port: u16) -> SocketAddr {
+        (self.ip, port).into()
+    }
+
+    /// What `rocewell bench` takes, for `transport` "rdma" or "tcp".
+    pub fn url(&self, transport: &str, export: &str) -> String {
+        format!("nvme+{transport}://{}/nqn.2026-12.io.rocewell:{export}", self.address(4420))
+    }
+
+    /// `rocewell serve` or `rocewell check` with this config.
+    pub fn command(&self, subcommand: &str) -> Command {
+        let mut command = rocewell();
+        command.arg(subcommand).arg("--config").arg(self.path("rocewell.toml"));
+        command
+    }
+
+    /// A command that talks to this site's admin API.
+    pub fn admin(&self, arguments: &[&str]) -> Output {
+        let mut command = rocewell();
+        command.args(arguments).arg("--admin").arg(format!("http://{}", self.address(9420)));
+        command.arg("--token-file").arg(self.path("state/admin.token")).output().unwrap()
+    }
+
+    /// Starts the appliance, and waits until it is healthy.
+    pub fn serve(&self) -> Appliance<'_> {
+        let mut appliance = self.spawn();
+        appliance.wait_until_healthy();
+        appliance
+    }
+
+    /// Starts the appliance in a process group of its own.
+    pub fn spawn(&self) -> Appliance<'_> {
+        let log = File::options().create(true).append(true).open(self.path("log")).unwrap();
+        Appliance {
+            site: self,
+            supervisor: self.command("serve").stderr(log).process_group(0).spawn().unwrap(),
+        }
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.path("log")).unwrap_or_default()
+    }
+
+    /// The status code and the body, which is a JSON string if it is not JSON. `None` if nothing answers.
+    pub fn request(&self, method: &str, route: &str, token: Option<&str>) -> Option<(u16, Value)> {
+        let mut request = ureq::http::Request::builder()
+            .method(method)
+            .uri(format!("http://{}{route}", self.address(9420)));
+        if let Some(token) = token {
+            request = request.header("Authorization", format!("Bearer {token}"));
+        }
+        let settings = ureq::Agent::config_builder().proxy(None).http_status_as_error(false);
+        let agent = settings.timeout_global(Some(PATIENCE)).build().new_agent();
+        let mut response = agent.run(request.body(()).unwrap()).ok()?;
+        let body = response.body_mut().read_to_string().ok()?;
+        Some((response.status().as_u16(), serde_json::from_str(&body).unwrap_or(Value::String(body))))
+    }
+}
+
+/// A running appliance. Dropping it is `kill -9`, and prints its log if the test has failed.
+pub struct Appliance<'a> {
+    pub site: &'a Site,
+    supervisor: Child,
+}
+
+impl Appliance<'_> {
+    pub fn wait_until_healthy(&mut self) {
+        wait_for("health", || {
+            assert_eq!(self.supervisor.try_wait().unwrap(), None, "the appliance ended");
+            self.site.request("GET", "/healthz", None).filter(|(code, _)| *code == 200)
+        });
+    }
+
+    pub fn get(&self, route: &str) -> Value {
+        let (code, body) = wait_for(route, || self.site.request("GET", route, None));
+        assert_eq!(code, 200, "{body}");
+        body
+    }
+
+    pub fn status(&self) -> Value {
+        self.get("/api/v1/status")
+    }
+
+    pub fn stats(&self) -> Value {
+        self.get("/api/v1/stats")
+    }
+
+    #[track_caller]
+    pub fn status_when(&self, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
+        wait_for(what, || Some(self.status()).filter(&holds))
+    }
+
+    /// Of "supervisor", "control" or "dataplane".
+    pub fn pid(&self, process: &str) -> u32 {
+        wait_for(process, || self.status()["processes"][process].as_u64()) as u32
+    }
+
+    /// `kill -9` of "control" or "dataplane". Returns once its successor is healthy.
+    pub fn crash(&self, process: &str) {
+        let pid = self.pid(process);
+        signal(pid, Signal::KILL);
+        self.status_when("a successor", |status| {
+            status["processes"][process] != pid && status["healthy"] == true
+        });
+    }
+
+    pub fn wait(&mut self) -> ExitStatus {
+        wait_for("the appliance to end", || self.supervisor.try_wait().unwrap())
+    }
+
+    /// SIGTERM, which must end in exit status 0.
+    pub fn stop(mut self) {
+        signal(self.supervisor.id(), Signal::TERM);
+        assert_eq!(self.wait().code(), Some(0));
+    }
+}
+
+impl Drop for Appliance<'_> {
+    fn drop(&mut self) {
+        let _ = self.supervisor.kill();
+        let _ = self.supervisor.wait();
+        if std::thread::panicking() {
+            eprintln!("The appliance's log:\n{}", self.site.log());
+        }
+    }
+}

@@ -146,7 +146,7 @@ impl FileLane {
                 return;
             }
             (Stage::Erase(way), _) if way != Erase::WriteZeroes => match answer {
-                Err(libc::EOPNOTSUPP | libc::EINVAL | libc::ENOSYS | libc::ENOTTY) => {
+                Err(libc::EOPNOTSUPP | libc::EINVAL | libc::ENOSYS | libc::ENOTTY | libc::ENODEV) => {
                     task.stage = self.next_way(way, task.request.operation);
                     return;
                 }

@@ -1,0 +1,14 @@
+//! The volume layer through its public interface, on real memory, files and system calls.
+
+mod concurrency;
+mod crash;
+mod faults;
+mod files;
+mod harness;
+mod interpose;
+mod model;
+mod ram;
+
+#[global_allocator]
+static ALLOCATOR: rocewell_engine::allocations::CountingAllocator =
+    rocewell_engine::allocations::CountingAllocator;

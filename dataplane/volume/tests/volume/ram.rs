@@ -1,0 +1,124 @@
+//! Loans, parking, cancelling, retiring and reopening.
+
+use std::sync::Arc;
+
+use rocewell_engine::{Counters, Hugepages, Rest, Time};
+use rocewell_volume::{AddError, Completion, OpenError, Operation, Owner, Volume, VolumeError};
+
+use crate::harness::*;
+
+#[test]
+fn a_writer_waits_for_a_loan_on_another_core_and_is_not_overtaken() {
+    let volume = ram(MIB, 512);
+    let (mut reader, mut writer) = (Core::serving(&volume), Core::serving(&volume));
+    let loan = reader.volumes.lend(ID, 0, 4096).unwrap();
+    assert!(!reader.volumes.is_wanted(&loan));
+    let data = writer.buffer(512, 9);
+    assert!(!writer.volumes.try_write(ID, 0, data));
+    writer.start(7, 0, 512, write(data));
+    writer.settle();
+    assert!(reader.volumes.is_wanted(&loan) && reader.volumes.lend(ID, 0, 512).is_none());
+    assert_eq!(loan.span().read::<u8>(0), 0);
+
+    let later = Time::now() + PATIENCE;
+    assert_eq!(writer.volumes.progress(later), 0);
+    let Rest::Until(until) = writer.volumes.rest(later) else {
+        panic!("a parked write keeps the core awake")
+    };
+    assert!(until > later && until < Time::NEVER);
+
+    reader.volumes.give_back(loan);
+    assert_eq!(writer.volumes.progress(until), 1);
+    assert_eq!(writer.volumes.next_completion(OWNER), Some(Completion { tag: 7, result: Ok(()) }));
+    assert_eq!(reader.volumes.lend(ID, 0, 512).unwrap().span().to_vec(), [9; 512]);
+}
+
+#[test]
+fn cancelled_writers_change_nothing_and_leave_no_trace() {
+    let volume = ram(MIB, 512);
+    let mut core = Core::serving(&volume);
+    let loan = core.volumes.lend(ID, 0, 512).unwrap();
+    let (kept, dropped) = (core.buffer(512, 1), core.buffer(512, 2));
+    for (tag, data) in [(0, dropped), (1, kept), (2, dropped)] {
+        core.start(tag, 0, 512, write(data));
+    }
+    core.volumes.cancel(Owner(1), |_| true);
+    assert!(!core.volumes.has_completions(OWNER));
+    core.volumes.cancel(OWNER, |tag| tag != 1);
+    for tag in [0, 2] {
+        assert_eq!(
+            core.volumes.next_completion(OWNER),
+            Some(Completion { tag, result: Err(VolumeError::Cancelled) })
+        );
+    }
+    core.volumes.give_back(loan);
+    assert!(core.volumes.is_busy());
+    core.settle();
+    assert_eq!(core.volumes.next_completion(OWNER), Some(Completion { tag: 1, result: Ok(()) }));
+    assert_eq!(core.volumes.lend(ID, 0, 512).unwrap().span().to_vec(), [1; 512]);
+    assert_eq!(core.volumes.rest(Time::now()), Rest::FOREVER);
+}
+
+#[test]
+fn a_long_zero_goes_in_steps_and_can_be_stopped() {
+    let volume = ram(8 * MIB, 4096);
+    let memory = volume.memory().unwrap();
+    memory.fill(1);
+    let mut core = Core::serving(&volume);
+    core.start(0, 0, 8 * MIB, Operation::Zero { deallocate: false, durable: false });
+    assert_eq!(core.volumes.progress(Time::now()), 1);
+    assert_eq!(core.volumes.rest(Time::now()), Rest::Busy);
+    core.volumes.cancel(OWNER, |_| true);
+    assert_eq!(core.wait(OWNER).result, Err(VolumeError::Cancelled));
+    assert_eq!((memory.read::<u8>(0), memory.read::<u8>(1 << 20)), (0, 1));
+}
+
+#[test]
+fn a_retired_volume_comes_back_once_it_has_drained() {
+    let volume = ram(MIB, 512);
+    let mut core = Core::serving(&volume);
+    let data = core.buffer(512, 1);
+    let loan = core.volumes.lend(ID, 0, 512).unwrap();
+    core.start(0, 0, 512, write(data));
+    core.volumes.retire(ID);
+    assert_eq!(core.run(MIB - 512, 512, write(data)), Err(VolumeError::Gone));
+    assert!(core.volumes.lend(ID, MIB - 512, 512).is_none() && !core.volumes.try_write(ID, MIB - 512, data));
+    assert!(matches!(core.volumes.add(ID, volume.clone(), Counters::unlisted()), Err(AddError::InUse(_))));
+    core.volumes.give_back(loan);
+    core.settle();
+    assert!(core.volumes.next_retired().is_none());
+    assert_eq!(core.wait(OWNER).result, Ok(()));
+    assert_eq!(core.volumes.next_retired().unwrap().0, ID);
+    assert_eq!(Arc::strong_count(&volume), 1);
+    core.volumes.add(ID, volume, Counters::unlisted()).unwrap();
+}
+
+#[test]
+fn reopening_keeps_content_and_fingerprint_and_checks_geometry() {
+    let volume = Arc::new(Volume::create_ram(MIB, 512, false, Hugepages::Auto).unwrap());
+    let mut core = Core::serving(&volume);
+    let data = core.buffer(512, 5);
+    assert!(core.volumes.try_write(ID, MIB - 512, data));
+    let (memfd, fingerprint) =
+        (volume.descriptor().unwrap().try_clone_to_owned().unwrap(), volume.fingerprint());
+    drop((core, volume));
+
+    let reopen = |size, block_size| Volume::reopen_ram(memfd.try_clone().unwrap(), size, block_size, false);
+    assert!(matches!(reopen(2 * MIB, 512), Err(OpenError::Geometry { size: MIB, block_size: 512 })));
+    assert!(matches!(reopen(MIB, 4096), Err(OpenError::Geometry { .. })));
+    let reopened = reopen(MIB, 512).unwrap();
+    assert_eq!(reopened.memory().unwrap().after(MIB as usize - 512).to_vec(), [5; 512]);
+    assert_eq!(reopened.fingerprint(), fingerprint);
+    assert_ne!(ram(MIB, 512).fingerprint(), fingerprint);
+    let stranger = tempfile::tempfile().unwrap();
+    assert!(matches!(Volume::reopen_ram(stranger.into(), MIB, 512, false), Err(OpenError::Format(_))));
+}
+
+#[test]
+fn impossible_sizes_are_refused() {
+    let create = |size, block_size| Volume::create_ram(size, block_size, false, Hugepages::Auto);
+    assert!(matches!(create(1 << 60, 512), Err(OpenError::ExceedsMemory { .. })));
+    assert!(matches!(create(1000, 512), Err(OpenError::Size { .. })));
+    assert!(matches!(create(0, 512), Err(OpenError::Size { .. })));
+    assert!(matches!(create(MIB, 0), Err(OpenError::BlockSize(0))));
+}

@@ -91,8 +91,9 @@ impl Mapping {
         let failed = |errno: rustix::io::Errno| MemoryError::Map { length, source: errno.into() };
         let page = rustix::fs::fstatfs(memfd).map_err(failed)?.f_bsize as usize;
         let rounded = length.max(1).next_multiple_of(page);
-        // SAFETY: the kernel chooses the address.
-        let start = unsafe { mm::mmap(ptr::null_mut(), rounded, READ_WRITE, MapFlags::SHARED, memfd, 0) };
+        let hint = aligned_gap(rounded).unwrap_or(ptr::null_mut());
+        // SAFETY: the address is only a hint, which the kernel ignores if anything is there.
+        let start = unsafe { mm::mmap(hint, rounded, READ_WRITE, MapFlags::SHARED, memfd, 0) };
         Ok(Self { mapped: adopt(start, rounded)?, length, on_hugepages: page > rustix::param::page_size() })
     }
 
@@ -149,6 +150,19 @@ fn reserve_hugepages(length: usize) -> Option<Span> {
     let layout = Layout::from_size_align(rounded, page).ok()?;
     // SAFETY: the layout is not empty. The result is a private mapping that is never unmapped.
     unsafe { NonNull::new(hugepage_rs::alloc(layout)).map(|start| Span::new(start, rounded)) }
+}
+
+/// Free addresses at which a memfd's transparent huge pages can be mapped whole. The kernel does not
+/// choose such addresses by itself unless `shmem_enabled` is on.
+fn aligned_gap(length: usize) -> Option<*mut std::ffi::c_void> {
+    let padded = length.checked_add(TRANSPARENT_HUGE_PAGE)?;
+    // SAFETY: the kernel chooses the range, and nothing refers to it when it is unmapped.
+    let start = unsafe {
+        let start = mm::mmap_anonymous(ptr::null_mut(), padded, ProtFlags::empty(), LAZY).ok()?;
+        mm::munmap(start, padded).ok()?;
+        start
+    };
+    Some(start.map_addr(|address| address.next_multiple_of(TRANSPARENT_HUGE_PAGE)))
 }
 
 fn adopt(start: rustix::io::Result<*mut std::ffi::c_void>, length: usize) -> Result<Span, MemoryError> {

@@ -10,7 +10,7 @@ use rocewell_volume::{OpenError, Operation, RingRefusal, Volume, Volumes};
 use crate::harness::*;
 
 /// Another test's child holds copies of our descriptors between its fork and its exec.
-fn open(path: &Path, create_size: Option<u64>) -> Volume {
+pub fn open(path: &Path, create_size: Option<u64>) -> Volume {
     let started = Instant::now();
     loop {
         match Volume::open_file(path, create_size, 512, false) {

@@ -2,6 +2,7 @@
 
 mod concurrency;
 mod crash;
+mod devices;
 mod faults;
 mod files;
 mod harness;

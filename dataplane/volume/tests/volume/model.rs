@@ -9,7 +9,8 @@ use crate::harness::*;
 
 const TRANSFER_MAX: usize = 400 << 10;
 
-fn agrees_with_model(volume: &Arc<Volume>) -> Vec<u8> {
+/// Starts from zeroes, and returns what the volume should hold at the end.
+pub fn agrees_with_model(volume: &Arc<Volume>) -> Vec<u8> {
     let seed = fastrand::u64(..);
     println!("seed {seed}");
     let mut random = fastrand::Rng::with_seed(seed);

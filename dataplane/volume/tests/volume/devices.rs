@@ -1,0 +1,57 @@
+//! Block devices. These need root and `losetup`, and say so when they cannot run.
+
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+
+use rocewell_volume::{OpenError, Operation, Volume};
+
+use crate::files::open;
+use crate::harness::*;
+use crate::model::agrees_with_model;
+
+struct LoopDevice(PathBuf);
+
+impl LoopDevice {
+    fn attach(backing: &Path, sector: &str) -> Option<LoopDevice> {
+        let output = Command::new("losetup")
+            .args(["--find", "--show", "--sector-size", sector])
+            .arg(backing)
+            .output()
+            .ok()?;
+        output.status.success().then(|| LoopDevice(String::from_utf8_lossy(&output.stdout).trim().into()))
+    }
+}
+
+impl Drop for LoopDevice {
+    fn drop(&mut self) {
+        _ = Command::new("losetup").arg("--detach").arg(&self.0).status();
+    }
+}
+
+#[test]
+fn a_device_is_exclusive_agrees_with_the_model_and_discards() {
+    on_both_paths(|| {
+        for sector in ["512", "4096"] {
+            let directory = directory();
+            let backing = directory.path().join("backing");
+            File::create(&backing).unwrap().set_len(3 * MIB).unwrap();
+            let Some(device) = LoopDevice::attach(&backing, sector) else {
+                return skipped("the block device test: no loop device can be attached");
+            };
+            let volume = Arc::new(open(&device.0, None));
+            assert_eq!((volume.size(), volume.is_direct()), (3 * MIB, sector == "512"));
+            assert!(volume.fingerprint().contains(&open(&backing, None).fingerprint()));
+            assert!(matches!(Volume::open_file(&device.0, None, 512, false), Err(OpenError::Busy(_))));
+            assert!(agrees_with_model(&volume) == fs::read(&backing).unwrap());
+
+            let mut core = Core::serving(&volume);
+            let from = core.buffer(MIB as usize, 1);
+            core.run(MIB, MIB, Operation::Write { from, durable: true }).unwrap();
+            core.run(0, 3 * MIB, Operation::Discard).unwrap();
+            assert!(fs::metadata(&backing).unwrap().blocks() * 512 < MIB);
+        }
+    });
+}

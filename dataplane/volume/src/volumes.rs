@@ -19,8 +19,6 @@ use crate::{
 
 /// Answers taken in one call of `progress`.
 const ANSWERS_MAX: usize = 256;
-/// Enough to start the page walk and the processor's own prefetcher, without filling its miss queue.
-const PREFETCH_BYTES: usize = 256;
 
 /// Made and used on the core's own thread. Only `new`, `add` and `next_retired` touch the heap.
 ///
@@ -133,13 +131,12 @@ impl Volumes {
         self.lanes.get(loan.volume).is_some_and(|lane| lane.volume.guards.is_wanted(loan.stripes))
     }
 
-    /// A hint that this range is about to be written.
+    /// A hint that this range is about to be written. Give hints in the order of the writes, and at least one
+    /// write ahead: each write then fetches the next one's target while it copies.
     #[inline]
     pub fn prefetch(&self, id: VolumeId, offset: u64, length: usize) {
-        if let Some(Lane { backend: Backend::Ram(ram), .. }) = self.lanes.get(id)
-            && let Some(start) = ram.data.get(offset as usize, length.min(PREFETCH_BYTES))
-        {
-            start.prefetch();
+        if let Some(Lane { backend: Backend::Ram(ram), .. }) = self.lanes.get(id) {
+            ram.expect_write(offset, length);
         }
     }
 

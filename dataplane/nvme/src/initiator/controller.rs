@@ -1,0 +1,213 @@
+//! Bringing controllers up and shutting them down, one command at a time, on any transport.
+
+use std::time::Duration;
+
+use rocewell_engine::{ContextId, Span, Time};
+use rocewell_wire::nvme::fabrics::{self, Connect, ConnectData, InvalidParameter, Property};
+use rocewell_wire::nvme::identify::{self, cns};
+use rocewell_wire::nvme::property::{self, Capabilities, Configuration, csts};
+use rocewell_wire::nvme::{Command, Sgl, Status, feature};
+use zerocopy::FromBytes;
+use zerocopy::little_endian::U32;
+
+use super::{Error, Initiator, KEEP_ALIVE_TIMEOUT, Namespace, Options, QueueSetup, Transport};
+
+const STATUS_POLL_INTERVAL: Duration = Duration::from_millis(2);
+/// Queue identifiers have 16 bits, and 0xffff is reserved.
+const IO_QUEUES_MAX: usize = 0xfffe;
+
+/// A controller that is enabled.
+struct Controller {
+    admin: u32,
+    id: u16,
+    capabilities: Capabilities,
+}
+
+/// How to reach the transport, which the engine owns.
+struct Opener<'a> {
+    options: &'a Options,
+    context: ContextId,
+    open: fn(&mut Initiator, ContextId, QueueSetup) -> Result<(), Error>,
+}
+
+impl Initiator {
+    pub(super) fn connect<T: Transport>(mut self, options: &Options, transport: T) -> Result<Self, Error> {
+        let opener = Opener {
+            options,
+            context: self.engine.attach(Box::new(transport)).expect("the engine is empty"),
+            open: |initiator, context, setup| {
+                initiator.engine.context::<T>(context).expect("it was attached").0.open(setup)
+            },
+        };
+        self.engine.shared.done.reserve(options.buffers);
+        while self.io_queues.len() < options.queues {
+            self.add_controller(&opener)?;
+        }
+        Ok(self)
+    }
+
+    /// Shuts every controller down, and disconnects. No command may be outstanding.
+    pub fn shut_down(mut self) -> Result<(), Error> {
+        let command = Property::set(property::CC, Configuration::ENABLED.with_shutdown().0);
+        // Taking them ends their keep-alives.
+        for admin in std::mem::take(&mut self.admin_queues) {
+            self.require(admin, "Shutdown", command, Span::EMPTY)?;
+            self.await_status(admin, "shut down", csts::SHUTDOWN_MASK, csts::SHUTDOWN_COMPLETE)?;
+        }
+        Ok(())
+    }
+
+    /// Adds a controller, with as many of the missing I/O queues as it grants.
+    fn add_controller(&mut self, opener: &Opener<'_>) -> Result<(), Error> {
+        let options = opener.options;
+        let Controller { admin, id, capabilities } = self.enable_controller(opener)?;
+        let identity: identify::Controller =
+            self.identify(admin, "Identify Controller", cns::CONTROLLER, 0)?;
+        if identity.cntrltype == identify::Controller::TYPE_DISCOVERY {
+            return Err(Error::NoNamespaces);
+        }
+        if self.io_queues.is_empty() {
+            let limit = 1u64.checked_shl(capabilities.page_shift_min() + u32::from(identity.mdts));
+            let transfer_max = limit.filter(|_| identity.mdts != 0).unwrap_or(u64::MAX);
+            self.namespace = self.find_namespace(admin, options.nsid, transfer_max)?;
+        }
+
+        let maxcmd = Some(identity.maxcmd.get()).filter(|&count| count != 0).unwrap_or(u16::MAX);
+        let limit = capabilities.queue_entries().min(maxcmd.into());
+        if u32::from(options.depth) > limit {
+            return Err(Error::Depth { depth: options.depth, limit });
+        }
+        // With flow control a queue keeps one entry free. We ask for none, so we can do without it.
+        let entries = limit.min(u32::from(options.depth) + 1).max(2) as u16;
+        let in_capsule = if identity.icdoff.get() == 0 { identity.in_capsule_bytes() } else { 0 };
+
+        let wanted = (options.queues - self.io_queues.len()).min(IO_QUEUES_MAX) as u16;
+        let command = Command::set_features(feature::NUMBER_OF_QUEUES, feature::queues_value(wanted));
+        let granted =
+            feature::queues_count(self.require(admin, "Set Features", command, Span::EMPTY)? as u32);
+        for queue_id in 1..=granted.min(wanted.into()) as u16 {
+            let index = self.engine.shared.add(options.depth, in_capsule.min(options.in_capsule_max));
+            self.connect_queue(opener, QueueSetup { index, queue_id, controller_id: id, entries })?;
+            self.io_queues.push(index);
+        }
+        Ok(())
+    }
+
+    fn enable_controller(&mut self, opener: &Opener<'_>) -> Result<Controller, Error> {
+        let entries = fabrics::ADMIN_QUEUE_ENTRIES;
+        let admin = self.engine.shared.add(entries - 1, 0);
+        let setup =
+            QueueSetup { index: admin, queue_id: 0, controller_id: fabrics::CONTROLLER_DYNAMIC, entries };
+        let id = self.connect_queue(opener, setup)?;
+
+        let command = Property::get(property::CAP, Property::EIGHT_BYTES);
+        let capabilities = Capabilities(self.require(admin, "Property Get", command, Span::EMPTY)?);
+        let page_size = (capabilities.page_shift_min() - 12) << 7;
+        let command = Property::set(property::CC, Configuration::ENABLED.0 | page_size);
+        self.require(admin, "Property Set", command, Span::EMPTY)?;
+        self.await_status(admin, "ready", csts::READY, csts::READY)?;
+        self.admin_queues.push(admin);
+        Ok(Controller { admin, id, capabilities })
+    }
+
+    /// Connects the transport and then the queue. Returns the controller's identifier.
+    fn connect_queue(&mut self, opener: &Opener<'_>, setup: QueueSetup) -> Result<u16, Error> {
+        let options = opener.options;
+        (opener.open)(self, opener.context, setup)?;
+        let deadline = Time::now() + self.timeout;
+        while !self.engine.shared.get(setup.index).is_open {
+            if self.engine.now() >= deadline {
+                return Err(Error::ConnectTimeout { target: options.target, timeout: self.timeout });
+            }
+            self.step(deadline)?;
+        }
+
+        let mut connect =
+            Connect { queue_id: setup.queue_id, sq_size: setup.entries - 1, ..Connect::default() };
+        if setup.queue_id == 0 {
+            connect.keep_alive_ms = KEEP_ALIVE_TIMEOUT.as_millis() as u32;
+        } else {
+            // It lets an NVMe/TCP target complete a read with its data, in one PDU.
+            connect.attributes = Connect::DISABLE_FLOW_CONTROL;
+        }
+        let data = self.admin_buffer().first(ConnectData::SIZE);
+        let (subsystem, host) = (&options.subsystem_nqn, &options.host_nqn);
+        data.write(0, &ConnectData::new(options.host_id, setup.controller_id, subsystem, host));
+        let completion = self.run(setup.index, connect.command(), data)?;
+        let result = completion.result.get();
+        match completion.status().cause() {
+            Status::SUCCESS if result & fabrics::CONNECT_AUTHENTICATION_REQUIRED != 0 => {
+                Err(Error::Unsupported("authentication"))
+            }
+            Status::SUCCESS => Ok(result as u16),
+            Status::CONNECT_INVALID_HOST => Err(Error::HostNotAllowed(host.clone())),
+            Status::CONNECT_INVALID_PARAMETERS => Err(match InvalidParameter(result as u32) {
+                InvalidParameter::SUBSYSTEM_NQN => Error::NoSubsystem(subsystem.clone()),
+                parameter => Error::ConnectParameter(parameter.name()),
+            }),
+            _ => Err(Error::Command { what: "Connect", status: completion.status() }),
+        }
+    }
+
+    fn await_status(&mut self, admin: u32, state: &'static str, mask: u32, wanted: u32) -> Result<(), Error> {
+        let deadline = Time::now() + self.timeout;
+        loop {
+            let command = Property::get(property::CSTS, Property::FOUR_BYTES);
+            let status = self.require(admin, "Property Get", command, Span::EMPTY)? as u32;
+            if status & csts::FATAL != 0 {
+                return Err(Error::ControllerFatal);
+            } else if status & mask == wanted {
+                return Ok(());
+            } else if self.engine.now() >= deadline {
+                return Err(Error::ControllerTimeout { state, timeout: self.timeout });
+            }
+            let again = self.engine.now() + STATUS_POLL_INTERVAL;
+            while self.engine.now() < again {
+                self.step(again)?;
+            }
+        }
+    }
+
+    fn find_namespace(
+        &mut self,
+        admin: u32,
+        nsid: Option<u32>,
+        transfer_max: u64,
+    ) -> Result<Namespace, Error> {
+        let after = nsid.map_or(0, |nsid| nsid.saturating_sub(1));
+        let next =
+            self.identify::<U32>(admin, "Identify Namespace List", cns::ACTIVE_NAMESPACES, after)?.get();
+        let nsid = nsid.or((next != 0).then_some(next)).ok_or(Error::NoNamespaces)?;
+        if next != nsid {
+            return Err(Error::NoNamespace(nsid));
+        }
+        let identity: identify::Namespace =
+            self.identify(admin, "Identify Namespace", cns::NAMESPACE, nsid)?;
+        let (blocks, format) = (identity.nsze.get(), identity.format());
+        if blocks == 0 {
+            return Err(Error::NoNamespace(nsid));
+        } else if format.ms.get() != 0 {
+            return Err(Error::Unsupported("block metadata"));
+        } else if !(9..=20).contains(&format.lbads) || blocks.leading_zeros() <= format.lbads.into() {
+            return Err(Error::Protocol("the namespace's size or block size is impossible"));
+        }
+        let block_size = 1 << format.lbads;
+        let describable = (u64::from(Command::BLOCKS_MAX) << format.lbads).min(Sgl::KEYED_LENGTH_MAX.into());
+        let transfer_max = transfer_max.min(describable) / block_size * block_size;
+        Ok(Namespace { nsid, blocks, block_size: block_size as u32, transfer_max })
+    }
+
+    /// The start of an Identify answer.
+    fn identify<T: FromBytes>(
+        &mut self,
+        admin: u32,
+        what: &'static str,
+        cns: u8,
+        nsid: u32,
+    ) -> Result<T, Error> {
+        let answer = self.admin_buffer();
+        answer.fill(0);
+        self.require(admin, what, Command::identify(cns, nsid), answer)?;
+        Ok(answer.read(0))
+    }
+}

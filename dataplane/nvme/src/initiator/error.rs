@@ -1,0 +1,92 @@
+//! Why an initiator stopped.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rocewell_engine::MemoryError;
+use rocewell_fabric::{Ending, FabricError, Failure};
+use rocewell_wire::nvme::Status;
+use rocewell_wire::nvme::rdma::Reject;
+use rocewell_wire::nvme::tcp::Violation;
+
+/// Can be cloned, because every call after a transport error returns that error.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Memory(Arc<MemoryError>),
+    #[error(transparent)]
+    Fabric(Arc<FabricError>),
+    #[error("cannot {action}: {source}")]
+    System { action: &'static str, source: Arc<io::Error> },
+
+    #[error("cannot connect to {target}: {source}")]
+    Connect { target: SocketAddr, source: Arc<io::Error> },
+    #[error("cannot connect to {target}: {reason}")]
+    NotAccepted { target: SocketAddr, reason: Ending },
+    #[error("cannot connect to {0}: nothing listens on that port")]
+    NoListener(SocketAddr),
+    #[error("{target} rejected a queue: {reason}")]
+    Rejected { target: SocketAddr, reason: Reject },
+    #[error("cannot connect to {target}: no answer within {timeout:?}")]
+    ConnectTimeout { target: SocketAddr, timeout: Duration },
+    #[error("the target does not grant the {0} digest")]
+    DigestRefused(&'static str),
+
+    #[error("the target has no subsystem {0:?}")]
+    NoSubsystem(String),
+    #[error("the target does not allow the host {0:?}")]
+    HostNotAllowed(String),
+    #[error("the target refused the {0} in Connect")]
+    ConnectParameter(&'static str),
+    #[error("the subsystem has no namespace")]
+    NoNamespaces,
+    #[error("the subsystem has no namespace {0}")]
+    NoNamespace(u32),
+    #[error("a depth of {depth} is more than the target's limit of {limit}")]
+    Depth { depth: u16, limit: u32 },
+    #[error("the target needs {0}, which this initiator lacks")]
+    Unsupported(&'static str),
+    #[error("the controller reports a fatal error")]
+    ControllerFatal,
+    #[error("the controller was not {state} within {timeout:?}")]
+    ControllerTimeout { state: &'static str, timeout: Duration },
+
+    #[error("{what} failed: {status}")]
+    Command { what: &'static str, status: Status },
+    #[error("the target did not complete a command with opcode {opcode:#04x} within {timeout:?}")]
+    CommandTimeout { opcode: u8, timeout: Duration },
+    #[error("the target closed the connection")]
+    Closed,
+    #[error("the connection ended: {0}")]
+    Ended(Ending),
+    #[error("the connection failed: {0}")]
+    QueuePair(Failure),
+    #[error("the target ended the connection, reporting: {0}")]
+    Terminated(Violation),
+    #[error("the target broke the NVMe/TCP protocol: {0}")]
+    Violation(#[from] Violation),
+    #[error("data from the target failed its digest")]
+    DataDigest,
+    #[error("the target broke the protocol: {0}")]
+    Protocol(&'static str),
+}
+
+impl Error {
+    pub(super) fn system<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Self {
+        move |source| Self::System { action, source: Arc::new(source.into()) }
+    }
+}
+
+impl From<MemoryError> for Error {
+    fn from(error: MemoryError) -> Self {
+        Self::Memory(Arc::new(error))
+    }
+}
+
+impl From<FabricError> for Error {
+    fn from(error: FabricError) -> Self {
+        Self::Fabric(Arc::new(error))
+    }
+}

@@ -1,0 +1,148 @@
+//! The commands that are outstanding: what the initiator and its transport share.
+
+use std::collections::VecDeque;
+
+use rocewell_engine::{Slab, Span};
+use rocewell_wire::nvme::{Command, Completion};
+
+use super::{Error, TAG_KEEP_ALIVE};
+
+/// A command that has completed, well or badly.
+#[derive(Clone, Copy, Debug)]
+pub struct Done {
+    pub tag: u32,
+    pub completion: Completion,
+}
+
+/// An outstanding command. Its key in the queue is its command identifier.
+pub(super) struct Slot {
+    pub command: Command,
+    pub data: Span,
+    /// How much of the data is accounted for, on a transport that sees it move.
+    pub moved: u32,
+    tag: u32,
+    submitted_tick: u32,
+    sent: bool,
+}
+
+pub(super) struct Queue {
+    slots: Slab<Slot>,
+    unsent: VecDeque<u16>,
+    /// The longest write that goes in its command's capsule.
+    pub in_capsule_max: u32,
+    /// Whether the transport has connected it.
+    pub is_open: bool,
+    /// Whether it is in `Queues::ready`.
+    is_ready: bool,
+}
+
+impl Queue {
+    #[inline]
+    pub fn has_unsent(&self) -> bool {
+        !self.unsent.is_empty()
+    }
+
+    /// The oldest command that the transport has not taken, which from now on counts as sent.
+    #[inline]
+    pub fn take_unsent(&mut self) -> Option<&mut Slot> {
+        let slot = &mut self.slots[self.unsent.pop_front()?.into()];
+        slot.sent = true;
+        Some(slot)
+    }
+
+    /// The command that the target names, if the target can know of it.
+    #[inline]
+    pub fn sent(&mut self, cid: u16) -> Option<&mut Slot> {
+        self.slots.get_mut(cid.into()).filter(|slot| slot.sent)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Queues {
+    queues: Vec<Queue>,
+    /// Queues with commands that the transport has not heard of. No other queue costs it any time.
+    ready: VecDeque<u32>,
+    pub done: Vec<Done>,
+    pub failure: Option<Error>,
+    pub ticks: u32,
+}
+
+impl Queues {
+    pub fn add(&mut self, depth: u16, in_capsule_max: u32) -> u32 {
+        let (slots, unsent) = (Slab::new(depth.into()), VecDeque::with_capacity(depth.into()));
+        self.queues.push(Queue { slots, unsent, in_capsule_max, is_open: false, is_ready: false });
+        self.ready.reserve(self.queues.len());
+        self.queues.len() as u32 - 1
+    }
+
+    #[inline]
+    pub fn get(&mut self, index: u32) -> &mut Queue {
+        &mut self.queues[index as usize]
+    }
+
+    #[inline]
+    pub fn is_idle(&self, index: u32) -> bool {
+        self.queues[index as usize].slots.is_empty()
+    }
+
+    #[inline]
+    pub fn submit(&mut self, index: u32, mut command: Command, data: Span, tag: u32) {
+        let submitted_tick = self.ticks;
+        let queue = self.get(index);
+        let cid = queue.slots.next_key().expect("callers keep within the queue's depth") as u16;
+        command.cid = cid.into();
+        let inserted = queue.slots.insert(Slot { command, data, moved: 0, tag, submitted_tick, sent: false });
+        debug_assert!(inserted.is_ok());
+        queue.unsent.push_back(cid);
+        self.make_ready(index);
+    }
+
+    #[inline]
+    pub fn make_ready(&mut self, index: u32) {
+        if !std::mem::replace(&mut self.get(index).is_ready, true) {
+            self.ready.push_back(index);
+        }
+    }
+
+    #[inline]
+    pub fn any_ready(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
+    #[inline]
+    pub fn next_ready(&mut self) -> Option<u32> {
+        let index = self.ready.pop_front()?;
+        self.get(index).is_ready = false;
+        Some(index)
+    }
+
+    #[inline]
+    pub fn complete(&mut self, index: u32, completion: Completion) -> Result<(), Error> {
+        let (queue, cid) = (self.get(index), completion.cid.get());
+        let Some(&mut Slot { tag, .. }) = queue.sent(cid) else {
+            return Err(Error::Protocol("it completed a command that is not outstanding"));
+        };
+        queue.slots.remove(cid.into());
+        if tag != TAG_KEEP_ALIVE {
+            self.done.push(Done { tag, completion });
+        } else if !completion.status().is_success() {
+            return Err(Error::Command { what: "Keep Alive", status: completion.status() });
+        }
+        Ok(())
+    }
+
+    /// The opcode of the oldest outstanding command, and its age in ticks.
+    pub fn oldest(&self) -> Option<(u8, u32)> {
+        let busy = self.queues.iter().filter(|queue| !queue.slots.is_empty());
+        let (_, slot) =
+            busy.flat_map(|queue| queue.slots.iter()).min_by_key(|(_, slot)| slot.submitted_tick)?;
+        Some((slot.command.opcode, self.ticks - slot.submitted_tick))
+    }
+
+    /// Keeps the first failure. It counts as one operation, so that the engine does not go to sleep on it.
+    #[cold]
+    pub fn fail(&mut self, error: Error) -> usize {
+        self.failure.get_or_insert(error);
+        1
+    }
+}

@@ -223,10 +223,6 @@ pub const IBV_PORT_ARMED: ibv_port_state = 3;
 pub const IBV_PORT_ACTIVE: ibv_port_state = 4;
 pub const IBV_PORT_ACTIVE_DEFER: ibv_port_state = 5;
 pub type ibv_port_state = libc::c_uint;
-pub const IBV_LINK_LAYER_UNSPECIFIED: _bindgen_ty_19 = 0;
-pub const IBV_LINK_LAYER_INFINIBAND: _bindgen_ty_19 = 1;
-pub const IBV_LINK_LAYER_ETHERNET: _bindgen_ty_19 = 2;
-pub type _bindgen_ty_19 = libc::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct ibv_port_attr {
@@ -1480,7 +1476,6 @@ pub struct Rdma {
         private_data: *const libc::c_void,
         private_data_len: u8,
     ) -> libc::c_int,
-    pub rdma_notify: unsafe extern "C" fn(id: *mut rdma_cm_id, event: ibv_event_type) -> libc::c_int,
     pub rdma_disconnect: unsafe extern "C" fn(id: *mut rdma_cm_id) -> libc::c_int,
     pub rdma_get_cm_event:
         unsafe extern "C" fn(channel: *mut rdma_event_channel, event: *mut *mut rdma_cm_event) -> libc::c_int,
@@ -1552,7 +1547,6 @@ impl Rdma {
         let rdma_listen = unsafe { __library.get(b"rdma_listen\0") }.map(|sym| *sym)?;
         let rdma_accept = unsafe { __library.get(b"rdma_accept\0") }.map(|sym| *sym)?;
         let rdma_reject = unsafe { __library.get(b"rdma_reject\0") }.map(|sym| *sym)?;
-        let rdma_notify = unsafe { __library.get(b"rdma_notify\0") }.map(|sym| *sym)?;
         let rdma_disconnect = unsafe { __library.get(b"rdma_disconnect\0") }.map(|sym| *sym)?;
         let rdma_get_cm_event = unsafe { __library.get(b"rdma_get_cm_event\0") }.map(|sym| *sym)?;
         let rdma_ack_cm_event = unsafe { __library.get(b"rdma_ack_cm_event\0") }.map(|sym| *sym)?;
@@ -1597,7 +1591,6 @@ impl Rdma {
             rdma_listen,
             rdma_accept,
             rdma_reject,
-            rdma_notify,
             rdma_disconnect,
             rdma_get_cm_event,
             rdma_ack_cm_event,
@@ -1779,9 +1772,6 @@ impl Rdma {
         private_data_len: u8,
     ) -> libc::c_int {
         unsafe { (self.rdma_reject)(id, private_data, private_data_len) }
-    }
-    pub unsafe fn rdma_notify(&self, id: *mut rdma_cm_id, event: ibv_event_type) -> libc::c_int {
-        unsafe { (self.rdma_notify)(id, event) }
     }
     pub unsafe fn rdma_disconnect(&self, id: *mut rdma_cm_id) -> libc::c_int {
         unsafe { (self.rdma_disconnect)(id) }

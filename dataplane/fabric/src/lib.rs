@@ -1,5 +1,7 @@
 //! One verbs-shaped RDMA interface, and its two providers.
 
 mod interface;
+pub mod select;
+pub mod verbs;
 
 pub use interface::*;

@@ -1,0 +1,91 @@
+//! Which provider suits an address, and which addresses there are.
+
+mod addresses;
+mod sysfs;
+
+use std::fmt;
+use std::net::IpAddr;
+use std::path::Path;
+
+pub use addresses::{LocalAddress, local_addresses, source_for};
+use sysfs::Support;
+
+use crate::FabricError;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProviderKind {
+    Verbs,
+    Soft,
+}
+
+impl fmt::Display for ProviderKind {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Verbs => "verbs",
+            Self::Soft => "soft",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Choice {
+    pub kind: ProviderKind,
+    /// For people.
+    pub reason: String,
+}
+
+/// What `provider = "auto"` means for one local address.
+///
+/// [`FabricError::Unavailable`] says what is being waited for: ask again later. A NIC that can do RDMA
+/// never falls back to `soft`, or the order in which a machine boots would decide its speed.
+pub fn choose(address: IpAddr) -> Result<Choice, FabricError> {
+    let address = address.to_canonical();
+    let soft = |reason| Ok(Choice { kind: ProviderKind::Soft, reason });
+    let wait = |reason| Err(FabricError::Unavailable(reason));
+    if address.is_unspecified() {
+        return Err(FabricError::Invalid("a provider serves one address, not a wildcard"));
+    }
+    if address.is_loopback() {
+        return soft(format!("{address} is a loopback address"));
+    }
+    let addresses =
+        local_addresses().map_err(|source| FabricError::System { action: "list addresses", source })?;
+    let Some(LocalAddress { interface, .. }) = addresses.iter().find(|local| local.address == address) else {
+        return wait(format!("waiting for {address} to appear on an interface that is up"));
+    };
+    match sysfs::support(Path::new("/sys/class"), interface, address) {
+        Support::Owned { device } => match crate::verbs::probe(address) {
+            Ok(()) => Ok(Choice {
+                kind: ProviderKind::Verbs,
+                reason: format!("RDMA device {device} owns {address}"),
+            }),
+            Err(error) => wait(format!("waiting for RDMA device {device} to be usable: {error}")),
+        },
+        Support::GidMissing { device } => {
+            wait(format!("waiting for RDMA device {device} to have a RoCEv2 GID for {address}"))
+        }
+        Support::DriverMissing { nic } => wait(format!(
+            "waiting for the RoCE driver of {nic}, which can do RDMA; load it, or set provider = \"soft\""
+        )),
+        Support::None => soft(format!("{interface} has no RDMA device")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_loopback_address_is_soft() {
+        for address in ["127.0.0.1", "127.9.8.7", "::1", "::ffff:127.0.0.1"] {
+            assert_eq!(choose(address.parse().unwrap()).unwrap().kind, ProviderKind::Soft);
+        }
+    }
+
+    #[test]
+    fn an_absent_address_is_waited_for_and_a_wildcard_is_refused() {
+        let absent = choose("2001:db8::dead".parse().unwrap());
+        assert!(matches!(absent, Err(FabricError::Unavailable(reason)) if reason.contains("2001:db8::dead")));
+        assert!(matches!(choose("0.0.0.0".parse().unwrap()), Err(FabricError::Invalid(_))));
+    }
+}

@@ -1,0 +1,131 @@
+//! What the kernel says about RDMA on an interface. It needs no library, so it can tell what is missing.
+
+use std::fs;
+use std::net::{IpAddr, Ipv6Addr};
+use std::path::{Path, PathBuf};
+
+/// Linux stacks at most this many interfaces (VLAN on bond on NIC, and so on).
+const STACK_DEPTH_MAX: u32 = 8;
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Support {
+    /// This RDMA device has a RoCEv2 GID for the address.
+    Owned {
+        device: String,
+    },
+    /// This RDMA device serves the interface, but has no GID for the address.
+    GidMissing {
+        device: String,
+    },
+    /// This NIC offers an RDMA function that no RoCE device has taken up.
+    DriverMissing {
+        nic: String,
+    },
+    None,
+}
+
+/// `class` is /sys/class.
+pub(super) fn support(class: &Path, interface: &str, address: IpAddr) -> Support {
+    let mut serving = None;
+    for (device, path) in entries(&class.join("infiniband")) {
+        for (_, port) in entries(&path.join("ports")) {
+            let gids = roce_gids(&port, interface);
+            if gids.iter().any(|gid| gid.to_canonical() == address) {
+                return Support::Owned { device };
+            }
+            if !gids.is_empty() {
+                serving = Some(device.clone());
+            }
+        }
+    }
+    match serving {
+        Some(device) => Support::GidMissing { device },
+        None => capable_nic(&class.join("net"), interface, STACK_DEPTH_MAX)
+            .map_or(Support::None, |nic| Support::DriverMissing { nic }),
+    }
+}
+
+fn roce_gids(port: &Path, interface: &str) -> Vec<Ipv6Addr> {
+    let read =
+        |table: &str, index: &str| fs::read_to_string(port.join(table).join(index)).unwrap_or_default();
+    entries(&port.join("gids"))
+        .filter(|(index, _)| read("gid_attrs/ndevs", index).trim() == interface)
+        .filter(|(index, _)| read("gid_attrs/types", index).trim() == "RoCE v2")
+        .filter_map(|(index, _)| read("gids", &index).trim().parse().ok())
+        .collect()
+}
+
+/// An Ethernet driver announces an RDMA function as an auxiliary device, such as `mlx5_core.rdma.0` or
+/// `ice.roce.0`, whether or not the RDMA driver is loaded.
+fn capable_nic(net: &Path, interface: &str, depth: u32) -> Option<String> {
+    let path = net.join(interface);
+    let is_rdma = |name: &str| matches!(name.split('.').nth(1), Some("rdma" | "roce" | "ib"));
+    if entries(&path.join("device")).any(|(name, _)| is_rdma(&name)) {
+        return Some(interface.to_owned());
+    }
+    // No driver gives GIDs to the addresses of a bridge.
+    if path.join("bridge").exists() {
+        return None;
+    }
+    let depth = depth.checked_sub(1)?;
+    entries(&path).find_map(|(name, _)| capable_nic(net, name.strip_prefix("lower_")?, depth))
+}
+
+fn entries(directory: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    entries.map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MAPPED: &str = "0000:0000:0000:0000:0000:ffff:c000:0202\n";
+
+    fn support_with(files: &[(&str, &str)], interface: &str) -> Support {
+        let class = tempfile::tempdir().unwrap();
+        for (name, content) in files {
+            let path = class.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, content).unwrap();
+        }
+        support(class.path(), interface, "192.0.2.2".parse().unwrap())
+    }
+
+    fn support_with_gid(gid: &str, kind: &str, interface: &str) -> Support {
+        let files = [
+            ("infiniband/mlx5_0/ports/1/gids/3", gid),
+            ("infiniband/mlx5_0/ports/1/gid_attrs/types/3", kind),
+            ("infiniband/mlx5_0/ports/1/gid_attrs/ndevs/3", "eth0\n"),
+        ];
+        support_with(&files, interface)
+    }
+
+    #[test]
+    fn only_a_roce_v2_gid_on_the_same_interface_owns_an_address() {
+        assert_eq!(support_with_gid(MAPPED, "RoCE v2\n", "eth0"), Support::Owned { device: "mlx5_0".into() });
+        assert_eq!(support_with_gid(MAPPED, "IB/RoCE v1\n", "eth0"), Support::None);
+        assert_eq!(support_with_gid(MAPPED, "RoCE v2\n", "eth1"), Support::None);
+    }
+
+    #[test]
+    fn a_device_without_the_gid_is_waited_for() {
+        let support = support_with_gid("fe80::1\n", "RoCE v2\n", "eth0");
+        assert_eq!(support, Support::GidMissing { device: "mlx5_0".into() });
+    }
+
+    #[test]
+    fn a_capable_nic_is_found_under_a_vlan_and_a_bond_but_not_under_a_bridge() {
+        let files = [
+            ("net/vlan7/lower_bond0", ""),
+            ("net/bond0/lower_eth0", ""),
+            ("net/br0/lower_eth0", ""),
+            ("net/br0/bridge", ""),
+            ("net/eth0/device/mlx5_core.rdma.0", ""),
+            ("net/eth1/device/mlx5_core.eth.0", ""),
+        ];
+        assert_eq!(support_with(&files, "vlan7"), Support::DriverMissing { nic: "eth0".into() });
+        assert_eq!(support_with(&files, "br0"), Support::None);
+        assert_eq!(support_with(&files, "eth1"), Support::None);
+    }
+}

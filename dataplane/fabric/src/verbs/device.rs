@@ -1,0 +1,233 @@
+//! An open device port, its asynchronous events, and the memory registered with it.
+#![allow(unsafe_code)]
+
+use std::ffi::CStr;
+use std::io;
+use std::net::{IpAddr, Ipv6Addr};
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use rocewell_engine::Span;
+use rocewell_verbs_sys::*;
+
+use super::cm::Id;
+use super::ffi::{self, Owned, cannot, cannot_pin, check};
+use super::queue_pair::report_failure;
+use crate::{Access, FabricError, Failure, Options, ReadDepths, Region};
+
+pub struct Device {
+    pub rdma: &'static Rdma,
+    context: Owned<ibv_context>,
+    pub name: String,
+    pub port: u8,
+    pub address: IpAddr,
+    pub gid_index: u8,
+    pub limits: ibv_device_attr,
+    pub traffic_class: u8,
+    mtu_max: u32,
+}
+
+/// An asynchronous event, reduced to what it means for the whole fabric.
+pub enum DeviceEvent {
+    Broken(&'static str),
+    LinkDown,
+    LinkUp,
+    AddressesChanged,
+    Other,
+}
+
+impl Device {
+    /// Opens the device that `anchor` is bound to. The context is not librdmacm's, which the whole
+    /// process shares, so this fabric gets every asynchronous event of its own and no other's.
+    pub fn open(anchor: &Id, options: &Options) -> Result<Self, FabricError> {
+        let rdma = ffi::library()?;
+        let (device, port) = anchor.port().ok_or(FabricError::Invalid("the address has no device"))?;
+        // SAFETY: `anchor` keeps the device alive, and its name is terminated.
+        let (context, name) = unsafe {
+            let name = CStr::from_ptr(rdma.ibv_get_device_name(device)).to_string_lossy().into_owned();
+            (Owned::new(rdma.ibv_open_device(device), rdma.ibv_close_device), name)
+        };
+        let context = context.map_err(cannot("open the RDMA device"))?;
+        let mut limits = ibv_device_attr::default();
+        // SAFETY: the context is open.
+        check(unsafe { rdma.ibv_query_device(context.raw(), &mut limits) })
+            .map_err(cannot("query the RDMA device"))?;
+        let mut device = Self {
+            rdma,
+            context,
+            name,
+            port,
+            address: options.address,
+            gid_index: 0,
+            limits,
+            traffic_class: options.dscp << 2,
+            mtu_max: options.mtu_max.unwrap_or(u32::MAX),
+        };
+        device.gid_index = device.gid_indices()?.first().copied().ok_or_else(|| {
+            FabricError::Unavailable(format!("{} has no RoCEv2 GID for {}", device.name, device.address))
+        })?;
+        ffi::set_nonblocking(device.descriptor())?;
+        Ok(device)
+    }
+
+    pub fn raw(&self) -> *mut ibv_context {
+        self.context.raw()
+    }
+
+    /// Readable when [`Self::next_event`] has something.
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        // SAFETY: the context owns the descriptor.
+        unsafe { BorrowedFd::borrow_raw((*self.raw()).async_fd) }
+    }
+
+    pub fn describe(&self) -> String {
+        let mtu = self.mtu().map_or_else(|_| "unknown".to_owned(), |mtu| mtu.to_string());
+        format!("{} port {}, GID {}, MTU {mtu}", self.name, self.port, self.gid_index)
+    }
+
+    pub fn reads_max(&self) -> ReadDepths {
+        // To librdmacm, 255 means "the device's maximum".
+        let depth = |limit: i32| limit.clamp(0, 128) as u8;
+        ReadDepths {
+            initiator: depth(self.limits.max_qp_init_rd_atom),
+            responder: depth(self.limits.max_qp_rd_atom),
+        }
+    }
+
+    /// The largest path MTU that the link and the options allow now, in bytes.
+    pub fn mtu(&self) -> Result<u32, FabricError> {
+        let link = 128 << self.port_attributes()?.active_mtu.clamp(IBV_MTU_256, IBV_MTU_4096);
+        Ok(1 << self.mtu_max.clamp(256, link).ilog2())
+    }
+
+    pub fn port_attributes(&self) -> Result<ibv_port_attr, FabricError> {
+        let mut attributes = ibv_port_attr::default();
+        // SAFETY: the context is open, and the call fills in a prefix of the attributes.
+        check(unsafe { self.rdma.ibv_query_port(self.raw(), self.port, (&raw mut attributes).cast()) })
+            .map_err(cannot("query the RDMA port"))?;
+        Ok(attributes)
+    }
+
+    /// Where the port's table has the address as a RoCEv2 GID.
+    pub fn gid_indices(&self) -> Result<Vec<u8>, FabricError> {
+        let ports = usize::from(self.limits.phys_port_cnt);
+        let mut table = vec![ibv_gid_entry::default(); self.port_attributes()?.gid_tbl_len as usize * ports];
+        let entry_size = size_of::<ibv_gid_entry>();
+        // SAFETY: the table has room for as many entries as the call is told.
+        let count = unsafe {
+            self.rdma._ibv_query_gid_table(self.raw(), table.as_mut_ptr(), table.len(), 0, entry_size)
+        };
+        if count < 0 {
+            return Err(cannot("read the GID table")(io::Error::from_raw_os_error(-count as i32)));
+        }
+        let wanted = gid_of(self.address);
+        let indices = table[..count as usize]
+            .iter()
+            .filter(|entry| entry.port_num == u32::from(self.port) && entry.gid_type == IBV_GID_TYPE_ROCE_V2)
+            // SAFETY: both members of the union are plain bytes.
+            .filter(|entry| unsafe { entry.gid.raw } == wanted)
+            .filter_map(|entry| u8::try_from(entry.gid_index).ok());
+        Ok(indices.collect())
+    }
+
+    /// A queue pair's failure is passed on to its worker here, and comes back as `Other`.
+    pub fn next_event(&self) -> io::Result<DeviceEvent> {
+        let mut event = ibv_async_event::default();
+        // SAFETY: the context is open.
+        check(unsafe { self.rdma.ibv_get_async_event(self.raw(), &mut event) })?;
+        let failure = match event.event_type {
+            IBV_EVENT_QP_ACCESS_ERR => Some(Failure::AccessViolation),
+            IBV_EVENT_QP_REQ_ERR => Some(Failure::Protocol),
+            // On Soft-RoCE the last-WQE event is the only sign that an idle queue pair has stopped.
+            IBV_EVENT_QP_FATAL | IBV_EVENT_QP_LAST_WQE_REACHED => Some(Failure::Flushed),
+            _ => None,
+        };
+        if let Some(failure) = failure {
+            // SAFETY: these events name a queue pair of this context, and destroying it waits for the
+            // acknowledgement below.
+            unsafe { report_failure(event.element.qp, failure) };
+        }
+        // SAFETY: any bytes make an integer. It means something in a port's events only.
+        let our_port = unsafe { event.element.port_num } == i32::from(self.port);
+        let meaning = match event.event_type {
+            IBV_EVENT_DEVICE_FATAL => DeviceEvent::Broken("it failed or was removed"),
+            IBV_EVENT_CQ_ERR => DeviceEvent::Broken("a completion queue failed"),
+            IBV_EVENT_SRQ_ERR => DeviceEvent::Broken("a shared receive queue failed"),
+            IBV_EVENT_PORT_ERR if our_port => DeviceEvent::LinkDown,
+            IBV_EVENT_PORT_ACTIVE if our_port => DeviceEvent::LinkUp,
+            IBV_EVENT_GID_CHANGE => DeviceEvent::AddressesChanged,
+            _ => DeviceEvent::Other,
+        };
+        // SAFETY: the event came from `ibv_get_async_event`, and is acknowledged once.
+        unsafe { self.rdma.ibv_ack_async_event(&mut event) };
+        Ok(meaning)
+    }
+}
+
+/// A RoCEv2 GID is the IPv6 address, or the IPv4 address mapped into IPv6.
+pub fn gid_of(address: IpAddr) -> [u8; 16] {
+    let address: Ipv6Addr = match address {
+        IpAddr::V4(v4) => v4.to_ipv6_mapped(),
+        IpAddr::V6(v6) => v6,
+    };
+    address.octets()
+}
+
+#[derive(Clone)]
+pub struct VerbsDomain(Arc<(Owned<ibv_pd>, Arc<Device>)>);
+
+impl VerbsDomain {
+    pub(super) fn new(device: &Arc<Device>) -> Result<Self, FabricError> {
+        let rdma = device.rdma;
+        // SAFETY: the context is open, and the domain keeps it so.
+        let domain = unsafe { Owned::new(rdma.ibv_alloc_pd(device.raw()), rdma.ibv_dealloc_pd) };
+        Ok(Self(Arc::new((domain.map_err(cannot("allocate a protection domain"))?, device.clone()))))
+    }
+
+    pub(super) fn raw(&self) -> *mut ibv_pd {
+        self.0.0.raw()
+    }
+
+    pub(super) fn device(&self) -> &Arc<Device> {
+        &self.0.1
+    }
+
+    pub(super) fn register(&self, memory: Span, access: Access) -> Result<VerbsRegion, FabricError> {
+        let mut region = VerbsRegion { local_key: 0, remote_key: 0, _region: None, _domain: self.clone() };
+        // Devices refuse an empty region, and check no key in an empty transfer.
+        if memory.is_empty() {
+            return Ok(region);
+        }
+        let flags = IBV_ACCESS_LOCAL_WRITE
+            | if access.remote_read { IBV_ACCESS_REMOTE_READ } else { 0 }
+            | if access.remote_write { IBV_ACCESS_REMOTE_WRITE } else { 0 };
+        let rdma = self.device().rdma;
+        // SAFETY: a span stays mapped and holds no Rust object, so a device may write to it at any time.
+        unsafe {
+            let raw = rdma.ibv_reg_mr(self.raw(), memory.as_ptr().cast(), memory.len(), flags as i32);
+            let owned =
+                Owned::new(raw, rdma.ibv_dereg_mr).map_err(cannot_pin("register memory", memory.len()))?;
+            (region.local_key, region.remote_key, region._region) = ((*raw).lkey, (*raw).rkey, Some(owned));
+        }
+        Ok(region)
+    }
+}
+
+pub struct VerbsRegion {
+    local_key: u32,
+    remote_key: u32,
+    _region: Option<Owned<ibv_mr>>,
+    _domain: VerbsDomain,
+}
+
+impl Region for VerbsRegion {
+    #[inline]
+    fn local_key(&self) -> u32 {
+        self.local_key
+    }
+
+    #[inline]
+    fn remote_key(&self) -> u32 {
+        self.remote_key
+    }
+}

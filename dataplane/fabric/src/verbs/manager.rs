@@ -1,0 +1,375 @@
+//! Connections through the kernel's connection manager, and news of the device.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rocewell_engine::{Rest, Time};
+use rocewell_verbs_sys::*;
+use rustix::event::epoll;
+
+use super::cm::{Id, Notice, Terms};
+use super::device::{Device, DeviceEvent};
+use super::ffi::cannot;
+use super::queue_pair::{VerbsQueuePair, agree};
+use crate::{ConnectionId, Ending, Event, FabricError, Manager, Offer, ReadDepths, Receives};
+
+/// Room for private data in a REQ (after the IP header of the RDMA CM), a REP and a REJ.
+const REQUEST_DATA_MAX: usize = 56;
+const REPLY_DATA_MAX: usize = 196;
+const REJECT_DATA_MAX: usize = 148;
+
+/// Requests are rejected while this many connections are being made or ended.
+const UNSETTLED_MAX: usize = 4096;
+const BACKLOG: usize = 1024;
+/// How long making or ending a connection may take. The kernel alone would allow over a minute.
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(30);
+
+enum Stage {
+    /// Active: finding the path, and then waiting for the reply.
+    Calling {
+        terms: Terms,
+        private_data: Vec<u8>,
+    },
+    /// A request or a reply has come, and `bind` is next. `reads` is what it will set.
+    Offered {
+        passive: bool,
+        reads: ReadDepths,
+    },
+    Bound {
+        passive: bool,
+        terms: Terms,
+    },
+    Accepted,
+    Established,
+    /// Gone for the caller. The id stays so that the kernel repeats a lost disconnect request.
+    Leaving,
+}
+
+struct Connection {
+    id: Id,
+    stage: Stage,
+    deadline: Time,
+}
+
+pub struct VerbsManager {
+    connections: HashMap<ConnectionId, Connection>,
+    /// One for each connection that is not established.
+    deadlines: BTreeSet<(Time, ConnectionId)>,
+    last_id: u64,
+    listeners: HashMap<u16, Id>,
+    /// Bound to the address, so that it hears of the device's removal even when nothing listens.
+    anchor: Id,
+    device: Arc<Device>,
+    epoll: OwnedFd,
+    lost: bool,
+}
+
+impl VerbsManager {
+    pub(super) fn new(device: Arc<Device>, anchor: Id) -> Result<Self, FabricError> {
+        let watch = || -> io::Result<OwnedFd> {
+            let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+            for source in [anchor.channel.descriptor(), device.descriptor()] {
+                epoll::add(&epoll, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+            }
+            Ok(epoll)
+        };
+        Ok(Self {
+            epoll: watch().map_err(cannot("watch for RDMA events"))?,
+            connections: HashMap::new(),
+            deadlines: BTreeSet::new(),
+            last_id: 0,
+            listeners: HashMap::new(),
+            anchor,
+            device,
+            lost: false,
+        })
+    }
+
+    fn create_id(&self) -> Result<Id, FabricError> {
+        let id = self.anchor.channel.create_id()?;
+        if self.device.traffic_class != 0 {
+            id.set_traffic_class(self.device.traffic_class).map_err(cannot("set the DSCP"))?;
+        }
+        Ok(id)
+    }
+
+    fn add(&mut self, id: Id, stage: Stage) -> ConnectionId {
+        self.last_id += 1;
+        self.insert(ConnectionId(self.last_id), id, stage);
+        ConnectionId(self.last_id)
+    }
+
+    fn insert(&mut self, name: ConnectionId, mut id: Id, stage: Stage) {
+        id.name(name);
+        let mut deadline = Time::NEVER;
+        if !matches!(stage, Stage::Established) {
+            deadline = Time::now() + SETTLE_TIMEOUT;
+            self.deadlines.insert((deadline, name));
+        }
+        self.connections.insert(name, Connection { id, stage, deadline });
+    }
+
+    fn remove(&mut self, name: ConnectionId) -> Option<Connection> {
+        let connection = self.connections.remove(&name)?;
+        self.deadlines.remove(&(connection.deadline, name));
+        Some(connection)
+    }
+
+    fn live(&mut self, name: ConnectionId) -> Result<&mut Connection, FabricError> {
+        let connection = self.connections.get_mut(&name);
+        connection.filter(|connection| !matches!(connection.stage, Stage::Leaving)).ok_or(FabricError::Ended)
+    }
+
+    fn settle(&mut self, name: ConnectionId) {
+        if let Some(connection) = self.remove(name) {
+            self.insert(name, connection.id, Stage::Established);
+        }
+    }
+
+    fn end(&mut self, id: ConnectionId, reason: Ending) -> Option<Event> {
+        let connection = self.remove(id)?;
+        if reason == Ending::Disconnected {
+            // The reply. If it fails, the peer's request times out.
+            let _ = connection.id.disconnect();
+        }
+        (!matches!(connection.stage, Stage::Leaving)).then_some(Event::Ended { id, reason })
+    }
+
+    fn lose(&mut self, cause: impl std::fmt::Display) -> Event {
+        self.lost = true;
+        // A dead device's descriptors stay readable.
+        for source in [self.anchor.channel.descriptor(), self.device.descriptor()] {
+            let _ = epoll::delete(&self.epoll, source);
+        }
+        Event::Lost { reason: format!("RDMA device {}: {cause}", self.device.name) }
+    }
+
+    fn handle_device_event(&mut self, event: DeviceEvent) -> Option<Event> {
+        let device = &self.device;
+        match event {
+            DeviceEvent::Broken(cause) => return Some(self.lose(cause)),
+            // Listeners outlive a pulled cable, and connections outlive a short one or fail by themselves.
+            DeviceEvent::LinkDown => log::warn!("the link of RDMA device {} is down", device.name),
+            DeviceEvent::LinkUp => log::info!("the link of RDMA device {} is up", device.name),
+            DeviceEvent::AddressesChanged => {
+                if !device.gid_indices().is_ok_and(|indices| indices.contains(&device.gid_index)) {
+                    return Some(self.lose(format!("the GID of {} was removed", device.address)));
+                }
+            }
+            DeviceEvent::Other => {}
+        }
+        None
+    }
+
+    fn handle_notice(&mut self, notice: Notice) -> Option<Event> {
+        match (notice.kind, notice.request) {
+            (RDMA_CM_EVENT_DEVICE_REMOVAL, _) => return Some(self.lose("it was removed")),
+            (RDMA_CM_EVENT_ADDR_CHANGE, _) => return Some(self.lose("its address moved to another port")),
+            (_, Some(request)) => return self.handle_request(request, notice.offer),
+            _ => {}
+        }
+        let id = notice.connection?;
+        let connection = self.connections.get_mut(&id)?;
+        let step = match (notice.kind, &connection.stage) {
+            (RDMA_CM_EVENT_ADDR_RESOLVED, _) if connection.id.port() != self.anchor.port() => {
+                Err(io::Error::other("the route to the peer leaves by another RDMA port"))
+            }
+            (RDMA_CM_EVENT_ADDR_RESOLVED, _) => connection.id.resolve_route(),
+            (RDMA_CM_EVENT_ROUTE_RESOLVED, Stage::Calling { terms, private_data }) => {
+                connection.id.connect(*terms, private_data)
+            }
+            (RDMA_CM_EVENT_CONNECT_RESPONSE, Stage::Calling { terms, .. }) => {
+                connection.stage =
+                    Stage::Offered { passive: false, reads: agree(terms.reads, notice.offer.reads) };
+                return Some(Event::Reply { id, offer: notice.offer });
+            }
+            (RDMA_CM_EVENT_ESTABLISHED, Stage::Accepted) => {
+                self.settle(id);
+                return Some(Event::Established { id });
+            }
+            (RDMA_CM_EVENT_DISCONNECTED, _) => return self.end(id, Ending::Disconnected),
+            (RDMA_CM_EVENT_REJECTED, _) => {
+                let (reason, private_data) = (notice.status as u16, notice.offer.private_data);
+                return self.end(id, Ending::Rejected { reason, private_data });
+            }
+            (RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR | RDMA_CM_EVENT_UNREACHABLE, _) => {
+                return self.end(id, Ending::Unreachable);
+            }
+            (RDMA_CM_EVENT_CONNECT_ERROR, _) => {
+                Err(io::Error::from_raw_os_error(notice.status.saturating_abs()))
+            }
+            _ => Ok(()),
+        };
+        self.end(id, Ending::Failed(format!("cannot connect: {}", step.err()?)))
+    }
+
+    /// Returning `None` drops the request's id, which rejects it.
+    fn handle_request(&mut self, request: Id, offer: Offer) -> Option<Event> {
+        let (local, peer) = request.addresses()?;
+        if self.deadlines.len() >= UNSETTLED_MAX || request.port() != self.anchor.port() {
+            return None;
+        }
+        let reads = agree(self.device.reads_max(), offer.reads);
+        let id = self.add(request, Stage::Offered { passive: true, reads });
+        Some(Event::Request { id, port: local.port(), peer, offer })
+    }
+
+    fn expire(&mut self, id: ConnectionId) -> Option<Event> {
+        let reason = match self.connections.get(&id)?.stage {
+            Stage::Offered { .. } | Stage::Bound { .. } => {
+                Ending::Failed("it was not answered in time".into())
+            }
+            _ => Ending::Unreachable,
+        };
+        self.end(id, reason)
+    }
+
+    fn next_deadline(&self) -> Option<(Time, ConnectionId)> {
+        self.deadlines.first().copied().filter(|_| !self.lost)
+    }
+}
+
+fn terms_of(queue_pair: &VerbsQueuePair, reads: ReadDepths) -> Terms {
+    let shared_receives = queue_pair.shape.receives == Receives::Shared;
+    Terms { queue_pair_number: queue_pair.endpoint.queue_pair_number, shared_receives, reads }
+}
+
+/// The kernel answers EINVAL once the peer has given up, which we may not have read yet.
+fn ended_or(action: &'static str) -> impl FnOnce(io::Error) -> FabricError {
+    move |error| {
+        if error.raw_os_error() == Some(libc::EINVAL) { FabricError::Ended } else { cannot(action)(error) }
+    }
+}
+
+fn is_idle(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+}
+
+impl Manager for VerbsManager {
+    type QueuePair = VerbsQueuePair;
+
+    fn listen(&mut self, port: u16) -> Result<(), FabricError> {
+        let id = self.create_id()?;
+        id.bind(SocketAddr::new(self.device.address, port))
+            .and_then(|()| id.listen(BACKLOG))
+            .map_err(cannot("listen on the RDMA port"))?;
+        self.listeners.insert(port, id);
+        Ok(())
+    }
+
+    fn stop_listening(&mut self, port: u16) {
+        self.listeners.remove(&port);
+    }
+
+    fn connect(
+        &mut self,
+        peer: SocketAddr,
+        queue_pair: &VerbsQueuePair,
+        offer: &Offer,
+    ) -> Result<ConnectionId, FabricError> {
+        if offer.private_data.len() > REQUEST_DATA_MAX {
+            return Err(FabricError::Invalid("a request carries at most 56 bytes of private data"));
+        }
+        if peer.is_ipv4() != self.device.address.is_ipv4() {
+            return Err(FabricError::Invalid("the peer's address is of another IP version"));
+        }
+        let most = self.device.reads_max();
+        let reads = ReadDepths {
+            initiator: offer.reads.initiator.min(most.initiator),
+            responder: offer.reads.responder.min(most.responder),
+        };
+        let id = self.create_id()?;
+        id.resolve_address(self.device.address, peer).map_err(cannot("resolve the peer's address"))?;
+        let private_data = offer.private_data.clone();
+        Ok(self.add(id, Stage::Calling { terms: terms_of(queue_pair, reads), private_data }))
+    }
+
+    fn bind(&mut self, id: ConnectionId, queue_pair: &mut VerbsQueuePair) -> Result<(), FabricError> {
+        let link_mtu = self.device.port_attributes()?.active_mtu;
+        let connection = self.live(id)?;
+        let Stage::Offered { passive, reads } = connection.stage else {
+            return Err(FabricError::Invalid("only a new request or reply can be bound"));
+        };
+        let transition =
+            |state| connection.id.transition(state).map_err(ended_or("read the connection's path"));
+        let (receive, send) = (transition(IBV_QPS_RTR)?, transition(IBV_QPS_RTS)?);
+        if receive.0.path_mtu > link_mtu {
+            return Err(FabricError::Invalid("the peer's MTU is larger than this link's"));
+        }
+        queue_pair.make_ready(receive, send, reads)?;
+        connection.stage = Stage::Bound { passive, terms: terms_of(queue_pair, reads) };
+        Ok(())
+    }
+
+    fn accept(&mut self, id: ConnectionId, private_data: &[u8]) -> Result<(), FabricError> {
+        let connection = self.live(id)?;
+        let Stage::Bound { passive: true, terms } = connection.stage else {
+            return Err(FabricError::Invalid("only a bound request can be accepted"));
+        };
+        if private_data.len() > REPLY_DATA_MAX {
+            return Err(FabricError::Invalid("a reply carries at most 196 bytes of private data"));
+        }
+        connection.id.accept(terms, private_data).map_err(ended_or("accept the connection"))?;
+        connection.stage = Stage::Accepted;
+        Ok(())
+    }
+
+    fn establish(&mut self, id: ConnectionId) -> Result<(), FabricError> {
+        let connection = self.live(id)?;
+        let Stage::Bound { passive: false, .. } = connection.stage else {
+            return Err(FabricError::Invalid("only a bound reply can be established"));
+        };
+        connection.id.establish().map_err(ended_or("establish the connection"))?;
+        self.settle(id);
+        Ok(())
+    }
+
+    fn reject(&mut self, id: ConnectionId, private_data: &[u8]) {
+        if let Ok(connection) = self.live(id) {
+            // If this fails, dropping the id rejects without the data.
+            let _ = connection.id.reject(&private_data[..private_data.len().min(REJECT_DATA_MAX)]);
+            self.remove(id);
+        }
+    }
+
+    fn disconnect(&mut self, id: ConnectionId) {
+        if self.live(id).is_ok()
+            && let Some(connection) = self.remove(id)
+            && matches!(connection.stage, Stage::Established)
+            && connection.id.disconnect().is_ok()
+            && self.deadlines.len() < UNSETTLED_MAX / 2
+        {
+            self.insert(id, connection.id, Stage::Leaving);
+        }
+    }
+
+    fn poll(&mut self, now: Time) -> Option<Event> {
+        while !self.lost {
+            let event = match self.device.next_event() {
+                Ok(event) => self.handle_device_event(event),
+                Err(error) if !is_idle(&error) => Some(self.lose(error)),
+                Err(_) => match self.anchor.channel.next_notice() {
+                    Ok(notice) => self.handle_notice(notice),
+                    Err(error) if !is_idle(&error) => Some(self.lose(error)),
+                    Err(_) => self.expire(self.next_deadline().filter(|(due, _)| *due <= now)?.1),
+                },
+            };
+            if event.is_some() {
+                return event;
+            }
+        }
+        None
+    }
+
+    fn rest(&mut self, _: Time) -> Rest {
+        Rest::Until(self.next_deadline().map_or(Time::NEVER, |(due, _)| due))
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}

@@ -1,0 +1,131 @@
+//! The provider for RDMA NICs and the kernel's Soft-RoCE, through libibverbs and librdmacm.
+//!
+//! Unsafe code lives in `ffi`, `device`, `queues`, `queue_pair`, `batch` and `cm`.
+
+mod batch;
+mod cm;
+mod device;
+mod ffi;
+mod manager;
+mod queue_pair;
+mod queues;
+mod ticket;
+mod worker;
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use rocewell_engine::Span;
+
+use cm::{Channel, Id};
+use device::Device;
+pub use device::{VerbsDomain, VerbsRegion};
+pub use manager::VerbsManager;
+pub use queue_pair::VerbsQueuePair;
+use queues::Queues;
+pub use worker::VerbsWorker;
+
+use crate::{Access, Fabric, FabricError, Opened, Options, QueuePairShape, ReadDepths, Receives};
+
+#[derive(Clone)]
+pub struct Verbs {
+    shared_domain: VerbsDomain,
+    /// By worker.
+    queues: Arc<[Arc<Queues>]>,
+    try_inline: bool,
+}
+
+/// Whether the libraries, the kernel's modules and a device's user-space driver are ready for `address`.
+pub(crate) fn probe(address: IpAddr) -> Result<(), FabricError> {
+    find_device(address).map(drop)
+}
+
+/// An id bound to `address` names the device that the kernel's connection manager will use.
+fn find_device(address: IpAddr) -> Result<Id, FabricError> {
+    let id = Channel::new()?.create_id()?;
+    let cause = match id.bind(SocketAddr::new(address, 0)) {
+        Ok(()) if id.port().is_some() => return Ok(id),
+        Ok(()) => "it is a loopback or wildcard address".to_owned(),
+        Err(error) => error.to_string(),
+    };
+    Err(FabricError::Unavailable(format!(
+        "no RDMA device with a user-space driver (Debian: ibverbs-providers) owns {address}: {cause}"
+    )))
+}
+
+impl Verbs {
+    /// Like [`Fabric::open`], but as on a device that cannot send inline: small payloads go through
+    /// registered memory.
+    pub fn open_without_inline(options: &Options) -> Result<Opened<Self>, FabricError> {
+        let mut opened = Self::open(options)?;
+        opened.fabric.try_inline = false;
+        Ok(opened)
+    }
+}
+
+impl Fabric for Verbs {
+    const NAME: &'static str = "verbs";
+    const NEEDS_LOCAL_KEYS: bool = true;
+
+    type Domain = VerbsDomain;
+    type Region = VerbsRegion;
+    type QueuePair = VerbsQueuePair;
+    type Manager = VerbsManager;
+    type Worker = VerbsWorker;
+
+    fn open(options: &Options) -> Result<Opened<Self>, FabricError> {
+        let anchor = find_device(options.address)?;
+        let device = Arc::new(Device::open(&anchor, options)?);
+        let shared_domain = VerbsDomain::new(&device)?;
+        let queues = (0..options.workers)
+            .map(|worker| Queues::new(&shared_domain, worker, options).map(Arc::new))
+            .collect::<Result<Arc<[_]>, _>>()?;
+        Ok(Opened {
+            manager: VerbsManager::new(device, anchor)?,
+            workers: queues.iter().map(|queues| VerbsWorker::new(queues.clone(), options)).collect(),
+            fabric: Self { shared_domain, queues, try_inline: true },
+        })
+    }
+
+    fn describe(&self) -> String {
+        self.shared_domain.device().describe()
+    }
+
+    fn reads_max(&self) -> ReadDepths {
+        self.shared_domain.device().reads_max()
+    }
+
+    fn shared_domain(&self) -> &VerbsDomain {
+        &self.shared_domain
+    }
+
+    fn create_domain(&self) -> Result<VerbsDomain, FabricError> {
+        VerbsDomain::new(self.shared_domain.device())
+    }
+
+    fn register(
+        &self,
+        domain: &VerbsDomain,
+        memory: Span,
+        access: Access,
+    ) -> Result<VerbsRegion, FabricError> {
+        domain.register(memory, access)
+    }
+
+    fn create_queue_pair(
+        &self,
+        domain: &VerbsDomain,
+        shape: QueuePairShape,
+    ) -> Result<VerbsQueuePair, FabricError> {
+        let queues = self.queues.get(shape.worker).ok_or(FabricError::Invalid("there is no such worker"))?;
+        if shape.receives == Receives::Shared {
+            if queues.shared_receives == 0 {
+                return Err(FabricError::Invalid("the fabric was opened without shared receives"));
+            }
+            if domain.raw() != self.shared_domain.raw() {
+                return Err(FabricError::Invalid("shared receives need the shared domain"));
+            }
+        }
+        VerbsQueuePair::new(domain, queues, shape, self.try_inline)
+    }
+}

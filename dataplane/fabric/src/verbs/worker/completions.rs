@@ -1,0 +1,228 @@
+//! From the device's completions to the interface's.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::Duration;
+
+use rocewell_engine::Time;
+use rocewell_verbs_sys::*;
+
+use super::links::State;
+use super::{Counter, VerbsWorker};
+use crate::verbs::batch::extra_word;
+use crate::verbs::ticket::{Purpose, Ticket};
+use crate::{Completion, Extra, Failure, Kind};
+
+const POLL_BATCH: usize = 64;
+/// How often early completions are checked for a queue pair that was dropped without being attached.
+const REVIEW_INTERVAL: Duration = Duration::from_millis(10);
+
+/// Completions taken from the device and not yet passed on.
+pub struct Polled {
+    entries: Box<[ibv_wc; POLL_BATCH]>,
+    left: Range<usize>,
+}
+
+impl Polled {
+    pub fn new() -> Self {
+        Self { entries: Box::new([ibv_wc::default(); POLL_BATCH]), left: 0..0 }
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.left.is_empty()
+    }
+}
+
+/// A device fills shared receives for a queue pair as soon as it is connected. Their completions wait
+/// here, each with the queue pair's serial, until it is attached or dropped.
+pub struct Early {
+    entries: VecDeque<(ibv_wc, u64)>,
+    pub due: Time,
+}
+
+impl Early {
+    pub fn new(capacity: usize) -> Self {
+        Self { entries: VecDeque::with_capacity(capacity), due: Time::NEVER }
+    }
+
+    pub fn review_now(&mut self) {
+        if !self.entries.is_empty() {
+            self.due = Time(0);
+        }
+    }
+}
+
+pub fn has_room(out: &Vec<Completion>) -> bool {
+    out.len() < out.capacity()
+}
+
+impl VerbsWorker {
+    #[inline]
+    pub(super) fn refill(&mut self) {
+        match self.queues.poll(&mut self.polled.entries[..]) {
+            Some(0) => {}
+            Some(count) => {
+                self.polled.left = 0..count;
+                self.counters.add(Counter::Completions, count as u64);
+            }
+            None => self.counters.add(Counter::DeviceErrors, 1),
+        }
+    }
+
+    /// Passes on one batch, or as much of it as fits, and returns how many entries that used up.
+    #[inline]
+    pub(super) fn reap(&mut self, now: Time, out: &mut Vec<Completion>) -> usize {
+        if self.polled.is_empty() {
+            self.refill();
+        }
+        let first = self.polled.left.start;
+        while !self.polled.is_empty() && has_room(out) {
+            let entry = self.polled.entries[self.polled.left.start];
+            match self.succeed(&entry) {
+                Some(completion) => out.push(completion),
+                None if self.handle_unusual(&entry, now, out) => {}
+                None => continue,
+            }
+            self.polled.left.start += 1;
+        }
+        self.polled.left.start - first
+    }
+
+    /// The steady state: a success on an open queue pair.
+    #[inline]
+    fn succeed(&mut self, entry: &ibv_wc) -> Option<Completion> {
+        let ticket = Ticket(entry.wr_id);
+        let (_, link) = self.links.find(entry.qp_num)?;
+        if entry.status != IBV_WC_SUCCESS || link.state != State::Open || !ticket.may_belong_to(link.serial())
+        {
+            return None;
+        }
+        let kind = match ticket.purpose() {
+            Purpose::Work => {
+                link.completed = ticket.sequence();
+                Kind::Done
+            }
+            Purpose::OwnReceive => {
+                link.receive_room += 1;
+                arrival(entry)
+            }
+            Purpose::SharedReceive => {
+                self.shared_room += 1;
+                arrival(entry)
+            }
+            Purpose::DrainMarker | Purpose::FailureNotice => return None,
+        };
+        Some(Completion { tag: link.tag, id: ticket.id(), kind })
+    }
+
+    /// Appends at most one completion. Returns false if the entry needs another turn: a shared receive
+    /// that fails its queue pair must also be returned.
+    #[cold]
+    fn handle_unusual(&mut self, entry: &ibv_wc, now: Time, out: &mut Vec<Completion>) -> bool {
+        let ticket = Ticket(entry.wr_id);
+        match self.links.find(entry.qp_num) {
+            Some((_, link)) if !ticket.may_belong_to(link.serial()) => {}
+            Some((_, link)) if link.state == State::Open => {
+                link.state = State::Failed;
+                self.counters.add(Counter::Failures, 1);
+                out.push(Completion { tag: link.tag, id: 0, kind: Kind::Failed(failure(entry)) });
+                return ticket.purpose() != Purpose::SharedReceive;
+            }
+            Some((key, link)) if ticket.purpose() == Purpose::DrainMarker && link.state != State::Drained => {
+                self.finish_close(key, out);
+                return true;
+            }
+            Some(_) => {}
+            None => {
+                if self.keep_early(entry, now) {
+                    return true;
+                }
+            }
+        }
+        self.discard(ticket, out);
+        true
+    }
+
+    fn discard(&mut self, ticket: Ticket, out: &mut Vec<Completion>) {
+        self.counters.add(Counter::Discarded, 1);
+        if ticket.purpose() == Purpose::SharedReceive {
+            self.shared_room += 1;
+            out.push(Completion { tag: 0, id: ticket.id(), kind: Kind::Returned });
+        }
+    }
+
+    fn keep_early(&mut self, entry: &ibv_wc, now: Time) -> bool {
+        let early = &mut self.early;
+        let may_be_early =
+            matches!(Ticket(entry.wr_id).purpose(), Purpose::SharedReceive | Purpose::FailureNotice);
+        if !may_be_early || early.entries.len() == early.entries.capacity() {
+            return false;
+        }
+        let Some(serial) = self.queues.serial_of(entry.qp_num) else { return false };
+        early.entries.push_back((*entry, serial));
+        early.due = early.due.min(now + REVIEW_INTERVAL);
+        true
+    }
+
+    /// Passes on the early completions whose queue pair has been attached or dropped. Returns false if
+    /// `out` filled up first: newer completions must not overtake them.
+    #[cold]
+    pub(super) fn review_early(&mut self, now: Time, out: &mut Vec<Completion>) -> bool {
+        let mut index = 0;
+        while let Some(&(entry, serial)) = self.early.entries.get(index) {
+            if !has_room(out) {
+                return false;
+            }
+            if self.links.find(entry.qp_num).is_some_and(|(_, link)| link.serial() == serial) {
+                match self.succeed(&entry) {
+                    Some(completion) => out.push(completion),
+                    None if self.handle_unusual(&entry, now, out) => {}
+                    None => continue,
+                }
+            } else if self.queues.serial_of(entry.qp_num) == Some(serial) {
+                index += 1;
+                continue;
+            } else {
+                self.discard(Ticket(entry.wr_id), out);
+            }
+            self.early.entries.remove(index);
+        }
+        self.early.due = if self.early.entries.is_empty() { Time::NEVER } else { now + REVIEW_INTERVAL };
+        true
+    }
+}
+
+#[inline]
+fn arrival(entry: &ibv_wc) -> Kind {
+    let (length, word) = (entry.byte_len, extra_word(entry));
+    if entry.opcode == IBV_WC_RECV_RDMA_WITH_IMM {
+        return Kind::Written { length, immediate: u32::from_be(word) };
+    }
+    let extra = match entry.wc_flags & (IBV_WC_WITH_IMM | IBV_WC_WITH_INV) {
+        0 => Extra::None,
+        IBV_WC_WITH_INV => Extra::Invalidate(word),
+        _ => Extra::Immediate(u32::from_be(word)),
+    };
+    Kind::Received { length, extra }
+}
+
+fn failure(entry: &ibv_wc) -> Failure {
+    let ticket = Ticket(entry.wr_id);
+    let sent = ticket.purpose() == Purpose::Work;
+    match entry.status {
+        _ if ticket.purpose() == Purpose::FailureNotice => ticket.noticed_failure(),
+        IBV_WC_WR_FLUSH_ERR => Failure::Flushed,
+        IBV_WC_RETRY_EXC_ERR => Failure::RetriesExceeded,
+        IBV_WC_RNR_RETRY_EXC_ERR => Failure::ReceiverNotReady,
+        IBV_WC_BAD_RESP_ERR => Failure::Protocol,
+        IBV_WC_LOC_ACCESS_ERR => Failure::AccessViolation,
+        IBV_WC_REM_ACCESS_ERR if sent => Failure::RemoteAccess,
+        IBV_WC_REM_INV_REQ_ERR | IBV_WC_REM_OP_ERR if sent => Failure::RemoteRefused,
+        IBV_WC_LOC_LEN_ERR if !sent => Failure::TooLong,
+        // Soft-RoCE gives a receive the status that it sent to the peer.
+        IBV_WC_REM_ACCESS_ERR => Failure::AccessViolation,
+        IBV_WC_REM_INV_REQ_ERR => Failure::Protocol,
+        status => Failure::Device(status),
+    }
+}

@@ -1,0 +1,203 @@
+//! A core's side of the provider: posting here, completions and teardown in the modules below.
+
+mod completions;
+mod links;
+mod teardown;
+
+use std::mem::take;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use rocewell_engine::{Counters, Rest, Scope, Time, counter_set};
+
+use super::Verbs;
+use super::batch::{BATCH_SIZE, Batch, Chain};
+use super::queue_pair::VerbsQueuePair;
+use super::queues::Queues;
+use super::ticket::{Purpose, Ticket};
+use crate::{Completion, Fabric, Failure, Handle, Local, Operation, Options, PostError, Work, Worker};
+use completions::{Early, Polled};
+use links::{Links, State};
+use teardown::Ending;
+
+counter_set! {
+    enum Counter {
+        Completions = "completions",
+        /// Calls that posted a chain of work to a send queue.
+        Doorbells = "doorbells",
+        Failures = "queue_pair_failures",
+        /// Completions of queue pairs that had failed, closed or gone.
+        Discarded = "discarded_completions",
+        /// Queue pairs whose work the device did not flush in time.
+        DrainTimeouts = "drain_timeouts",
+        /// Calls that the driver refused.
+        DeviceErrors = "device_errors",
+    }
+}
+
+pub struct VerbsWorker {
+    links: Links,
+    batch: Batch,
+    /// The links that have a chain in the batch.
+    waiting: Vec<u32>,
+    shared_chain: Chain,
+    shared_room: u32,
+    polled: Polled,
+    early: Early,
+    ending: Ending,
+    /// Whether a completion event has been asked for and not yet consumed.
+    armed: bool,
+    counters: Counters<Counter>,
+    queues: Arc<Queues>,
+}
+
+impl VerbsWorker {
+    pub(super) fn new(queues: Arc<Queues>, options: &Options) -> Self {
+        let queue_pairs = options.queue_pairs_max as usize;
+        let scope = Scope::Transport(Verbs::NAME.to_owned());
+        Self {
+            links: Links::new(queue_pairs),
+            batch: Batch::new(),
+            waiting: Vec::with_capacity(BATCH_SIZE),
+            shared_chain: Chain::default(),
+            shared_room: options.shared_receives,
+            polled: Polled::new(),
+            early: Early::new(options.shared_receives as usize + queue_pairs),
+            ending: Ending::new(queue_pairs),
+            armed: false,
+            counters: options.board.as_ref().map_or_else(Counters::unlisted, |board| board.counters(scope)),
+            queues,
+        }
+    }
+
+    #[inline]
+    fn make_room(&mut self) {
+        if self.batch.is_full() {
+            self.post_batch();
+        }
+    }
+
+    /// Receives go first, so that an answer to the work finds them.
+    fn post_batch(&mut self) {
+        if self.batch.post_shared_receives(take(&mut self.shared_chain), &self.queues).is_err() {
+            self.counters.add(Counter::DeviceErrors, 1);
+        }
+        for index in 0..self.waiting.len() {
+            let key = self.waiting[index];
+            let Some(link) = self.links.get_mut(key) else { continue };
+            let (receives, work) = (take(&mut link.receives), take(&mut link.work));
+            if link.state != State::Open {
+                continue;
+            }
+            self.counters.add(Counter::Doorbells, u64::from(!work.is_empty()));
+            let posted = self.batch.post_receives(receives, &link.queue_pair);
+            if let Err(error) = posted.and_then(|()| self.batch.post_work(work, &link.queue_pair)) {
+                self.counters.add(Counter::DeviceErrors, 1);
+                self.fail(key, Failure::Device(error.raw_os_error().unwrap_or(0) as u32));
+            }
+        }
+        self.waiting.clear();
+        self.batch.clear();
+    }
+}
+
+impl Worker for VerbsWorker {
+    type QueuePair = VerbsQueuePair;
+
+    fn attach(&mut self, queue_pair: VerbsQueuePair, tag: u32) -> Handle {
+        assert!(
+            Arc::ptr_eq(&queue_pair.reservation.queues, &self.queues),
+            "the queue pair is another worker's"
+        );
+        self.early.review_now();
+        Handle(self.links.insert(queue_pair, tag))
+    }
+
+    #[inline]
+    fn post_shared_receive(&mut self, id: u32, buffer: Local) -> Result<(), PostError> {
+        self.shared_room = self.shared_room.checked_sub(1).ok_or(PostError::Full)?;
+        self.make_room();
+        self.batch.add_receive(&mut self.shared_chain, Ticket::new(Purpose::SharedReceive, 0, 0, id), buffer);
+        Ok(())
+    }
+
+    #[inline]
+    fn post_receive(&mut self, Handle(key): Handle, id: u32, buffer: Local) -> Result<(), PostError> {
+        self.make_room();
+        let link = self.links.open(key)?;
+        link.receive_room = link.receive_room.checked_sub(1).ok_or(PostError::Full)?;
+        if link.has_no_chain() {
+            self.waiting.push(key);
+        }
+        let ticket = Ticket::new(Purpose::OwnReceive, link.serial(), 0, id);
+        self.batch.add_receive(&mut link.receives, ticket, buffer);
+        Ok(())
+    }
+
+    #[inline]
+    fn post(&mut self, Handle(key): Handle, work: Work<'_>) -> Result<(), PostError> {
+        self.make_room();
+        let link = self.links.open(key)?;
+        if u32::from(link.posted.wrapping_sub(link.completed)) == link.queue_pair.shape.send_depth {
+            return Err(PostError::Full);
+        }
+        // A device would hold such a READ for ever.
+        if matches!(work.operation, Operation::Read { .. }) && link.queue_pair.reads_allowed == 0 {
+            self.fail(key, Failure::RemoteRefused);
+            return Ok(());
+        }
+        if link.has_no_chain() {
+            self.waiting.push(key);
+        }
+        link.posted = link.posted.wrapping_add(1);
+        let ticket = Ticket::new(Purpose::Work, link.serial(), link.posted, work.id);
+        self.batch.add_work(&mut link.work, &link.queue_pair, ticket, work);
+        Ok(())
+    }
+
+    #[inline]
+    fn flush(&mut self, _: Time) {
+        if !self.batch.is_empty() {
+            self.post_batch();
+        }
+    }
+
+    #[inline]
+    fn poll(&mut self, now: Time, out: &mut Vec<Completion>) -> usize {
+        let before = out.len();
+        let handled =
+            if now < self.early.due || self.review_early(now, out) { self.reap(now, out) } else { 0 };
+        if now >= self.ending.due {
+            self.advance_ending(now, out);
+        }
+        handled.max(out.len() - before)
+    }
+
+    fn close(&mut self, Handle(key): Handle, _: Time) {
+        self.begin_close(key);
+    }
+
+    fn detach(&mut self, Handle(key): Handle) -> VerbsQueuePair {
+        let link = self.links.remove(key);
+        assert!(link.state == State::Drained, "a queue pair is detached only once it has drained");
+        link.queue_pair
+    }
+
+    fn rest(&mut self, now: Time) -> Rest {
+        let due = self.early.due.min(self.ending.due);
+        if due <= now || !self.batch.is_empty() || !self.polled.is_empty() {
+            return Rest::Busy;
+        }
+        if !self.armed || self.queues.take_event() {
+            self.armed = self.queues.arm().is_ok();
+            self.counters.add(Counter::DeviceErrors, u64::from(!self.armed));
+        }
+        // A completion from before the queue was armed raises no event.
+        self.refill();
+        if self.polled.is_empty() { Rest::Until(due) } else { Rest::Busy }
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.queues.descriptor()
+    }
+}

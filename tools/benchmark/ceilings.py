@@ -1,0 +1,70 @@
+"""What the machine does with no storage target in the way."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from typing import Literal
+
+from .lab import Lab, Probe, Sample, Settings
+from .network import Link
+from .rocewell import Rocewell, volume_file
+from .system import MIB, Failure, run
+from .work import Work
+
+
+@dataclass(frozen=True)
+class Bare(Probe):
+    """Sockets with no protocol: tools/wire-limit.c."""
+
+    protocol: Literal["tcp", "udp"]
+    work: Work
+    link: Link = Link()  # noqa: RUF009
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, [f"bare {self.protocol.upper()}", str(self.link)])) + f": {self.work}"
+
+    def obstacle(self, settings: Settings) -> str | None:
+        return self.link.obstacle() if shutil.which("cc") else "needs a C compiler"
+
+    def sample(self, lab: Lab) -> Sample:
+        settings, work = lab.settings, self.work
+        command: list[object] = [lab.wire_limit, "--protocol", self.protocol, "--direction", work.direction]
+        command += ["--size", work.size, "--depth", work.depth, "--mtu", self.link.mtu]
+        command += ["--seconds", settings.seconds, "--volume", settings.volume]
+        command += ["--cpus", f"{settings.target_cpu},{settings.initiator_cpu}"]
+        command += ["--hugepages", "require" if settings.hugepages else "off"]
+        lab.reserve(settings.volume + 2 * MIB)
+        with lab.network(self.link).entered():
+            report = json.loads(run(command, settings.patience))
+        if report["stalls"]:
+            raise Failure("packets were lost, so this is no ceiling; run as root or raise net.core.rmem_max")
+        return {name: report[name] for name in ("iops", "bytes_per_second")} | {
+            "mean_us": report["latency_us"]["mean"]
+        }
+
+
+@dataclass(frozen=True)
+class Fio(Probe):
+    """fio on the target's core, on the file behind the file volume."""
+
+    work: Work
+
+    def __str__(self) -> str:
+        return f"local fio: {self.work}"
+
+    def obstacle(self, settings: Settings) -> str | None:
+        return None if shutil.which("fio") else "needs fio"
+
+    def sample(self, lab: Lab) -> Sample:
+        with lab.awake(Rocewell(backend="file")):
+            path = str(volume_file(lab)).replace(":", r"\:")  # Starting the target made and filled it.
+        work = self.work
+        command = ["fio", "--name=bench", f"--filename={path}", "--output-format=json", "--thread"]
+        command += ["--ioengine=io_uring", "--direct=1", "--fixedbufs", "--registerfiles"]
+        command += [f"--rw=rand{work.direction}", f"--bs={work.size}", f"--iodepth={work.depth}"]
+        command += ["--iodepth_batch_submit=32", f"--iodepth_batch_complete_max={work.depth}"]
+        command += ["--norandommap", "--randrepeat=0", "--gtod_reduce=1", "--allow_file_create=0"]
+        command += ["--time_based", f"--runtime={round(lab.settings.seconds * 1000)}ms"]
+        output = run(command, lab.settings.patience, lab.settings.target_cpu)
+        job = json.loads(output[output.index("{") :])["jobs"][0][work.direction]
+        return {"iops": job["iops"], "bytes_per_second": job["bw_bytes"]}

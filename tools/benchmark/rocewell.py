@@ -1,0 +1,158 @@
+"""Our target and our initiator."""
+
+import json
+import urllib.request
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from .host import BLOCK, read_once
+from .lab import NQN, Lab, Sample, Server, Target
+from .network import Link, free_port, loopback_address
+from .system import KIB, MIB, Child, Command, run
+from .work import Initiator, Load, Transport, Work
+
+# Hugepages for a core's buffers, in the target or the initiator.
+ARENA = 512 * MIB
+
+
+@dataclass
+class Appliance(Server):
+    admin_port: int
+
+    def get(self, route: str) -> Any:
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"http://127.0.0.1:{self.admin_port}{route}", timeout=10) as response:
+            return response.read()
+
+    def pids(self) -> list[int]:
+        """The supervisor, control and the dataplane."""
+        self.child.wait_until(lambda: self.get("/healthz"))
+        processes = json.loads(self.get("/api/v1/status"))["processes"]
+        return [self.child.process.pid, processes["control"], processes["dataplane"]]
+
+
+@dataclass(frozen=True)
+class Rocewell(Target):
+    """The appliance with one core, one volume and a listener for each transport."""
+
+    link: Link = Link()  # noqa: RUF009
+    backend: Literal["ram", "file"] = "ram"
+    idle: Literal["sleep", "spin"] = "sleep"
+    # Where an RDMA device is, to use verbs; otherwise soft RoCE on loopback.
+    device_address: str | None = None
+
+    def __str__(self) -> str:
+        traits = [str(self.link), "file" * (self.backend == "file"), "spinning" * (self.idle == "spin")]
+        return f"Rocewell ({', '.join(filter(None, traits))})" if any(traits) else "Rocewell"
+
+    def start(self, lab: Lab, cleanup: ExitStack) -> Server:
+        appliance = self.launch(lab, cleanup, lab.settings.volume)
+        appliance.child.wait_until(lambda: read_once(appliance))
+        self.fill(lab, appliance)
+        return appliance
+
+    def launch(self, lab: Lab, cleanup: ExitStack, volume: int, wrapper: Command = ()) -> Appliance:
+        """Starts the appliance without waiting for it."""
+        address = self.device_address or loopback_address()
+        port, admin_port = free_port(address), free_port("127.0.0.1")
+        config = lab.directory() / "rocewell.toml"
+        config.write_text(self._config(lab, config.parent, f"{address}:{port}", admin_port, volume))
+        lab.reserve(volume + ARENA)
+        command = [*lab.network(self.link).prefix, *wrapper, lab.settings.binary, "serve", "--config", config]
+        return Appliance(cleanup.enter_context(Child(command)), address, port, admin_port)
+
+    def fill(self, lab: Lab, server: Server) -> None:
+        lab.reserve(ARENA)
+        options = ["--pattern", "write", "--size", 128 * KIB, "--depth", 16, "--once"]
+        run([lab.settings.binary, "bench", url(server, "tcp"), *options], 600, lab.settings.initiator_cpu)
+
+    def _config(self, lab: Lab, directory: Path, address: str, admin_port: int, volume: int) -> str:
+        path = f"path = {json.dumps(str(volume_file(lab)))}" if self.backend == "file" else ""
+        return f"""
+            state_dir = {json.dumps(str(directory / "state"))}
+            admin = {{ listen = "127.0.0.1:{admin_port}" }}
+
+            [dataplane]
+            cores = [{lab.settings.target_cpu}]
+            hugepages = "{"require" if lab.settings.hugepages else "off"}"
+            idle = "{self.idle}"
+
+            [[listener]]
+            protocol = "nvme-tcp"
+            address = "{address}"
+
+            [[listener]]
+            protocol = "nvme-rdma"
+            address = "{address}"
+            provider = "{"verbs" if self.device_address else "soft"}"
+
+            [[volume]]
+            name = "bench"
+            backend = "{self.backend}"
+            size = "{volume // MIB}MiB"
+            block_size = {BLOCK}
+            {path}
+
+            [[export]]
+            name = "bench"
+            volumes = ["bench"]
+            hosts = "any"
+        """
+
+
+def volume_file(lab: Lab) -> Path:
+    return lab.scratch / "volume"
+
+
+def url(server: Server, transport: Transport) -> str:
+    return f"nvme+{transport}://{server.address}:{server.port}/{NQN}"
+
+
+@dataclass(frozen=True)
+class RocewellBench(Initiator):
+    provider: Literal["soft", "verbs"] = "soft"
+
+    def __str__(self) -> str:
+        return "rocewell bench"
+
+    def drive(self, lab: Lab, server: Server, load: Load) -> Sample:
+        prefix = lab.network(load.target.link).prefix
+        with self.launch(lab, server, load.transport, load.work, lab.settings.seconds, prefix) as child:
+            return figures(child, lab)
+
+    def launch(
+        self,
+        lab: Lab,
+        server: Server,
+        transport: Transport,
+        work: Work,
+        seconds: float,
+        prefix: Sequence[str] = (),
+    ) -> Child:
+        lab.reserve(ARENA)
+        command: list[object] = [*prefix, lab.settings.binary, "bench", url(server, transport), "--json"]
+        command += ["--pattern", f"rand{work.direction}", "--size", work.size, "--depth", work.depth]
+        command += ["--queues", work.queues, "--idle-queues", work.idle_queues]
+        # spdk_nvme_perf can warm up only for whole seconds, so no contender does.
+        command += ["--seconds", seconds, "--warmup", 0, "--cpu", lab.settings.initiator_cpu]
+        command += ["--provider", self.provider] if transport == "rdma" else []
+        command += ["--header-digest", "--data-digest"] if work.digests else []
+        return Child(command)
+
+
+def figures(bench: Child, lab: Lab) -> Sample:
+    """Waits for `rocewell bench` to end, and reads its report."""
+    report = json.loads(bench.finish(lab.settings.patience))
+    if not report["iops"]:
+        raise bench.failure("completed no operation")
+    operations = [queue["operations"] for queue in report["queues"]]
+    return {
+        "iops": report["iops"],
+        "bytes_per_second": report["bytes_per_second"],
+        "operations": sum(operations),
+        "fairness": min(operations) * len(operations) / sum(operations),
+        **{f"{name}_us": report["latency_us"][name] for name in ("mean", "p99", "max")},
+    }

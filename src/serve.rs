@@ -22,6 +22,9 @@ pub fn run(path: Option<&Path>) -> Result<(), Failure> {
     let config = source.parse()?;
     source.refuse(check::obstacles(&config)?)?;
     logger::install("supervisor")?;
+    if config.listeners.is_empty() {
+        log::warn!("the config has no listener, so no host can connect");
+    }
     raise_limits();
     let _lock = lock(&config.state_dir).map_err(|error| {
         let cause = format!("cannot use {}: {error}", config.state_dir.display());

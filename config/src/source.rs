@@ -1,6 +1,6 @@
 //! Reading a config's text, and saying where in it a problem is.
 
-use std::fmt::{self, Write};
+use std::fmt;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -51,14 +51,13 @@ impl Source {
 
     /// The valid config that the text describes, with relative paths starting at the file's directory.
     pub fn parse(&self) -> Result<Config, ConfigError> {
-        let toml_error =
-            |error: toml::de::Error| self.error([(error.span().map(|span| span.start), error.message())]);
-        let document = DeTable::parse(&self.text).map_err(toml_error)?;
+        let document = DeTable::parse(&self.text).map_err(|error| self.syntax_error(&error))?;
         let unsupported = unsupported_keys(document.get_ref());
         if !unsupported.is_empty() {
             return Err(self.error(unsupported));
         }
-        let mut config = Config::deserialize(Deserializer::from(document)).map_err(toml_error)?;
+        let mut config = Config::deserialize(Deserializer::from(document))
+            .map_err(|error| self.error([(error.span().map(|span| span.start), error.message())]))?;
         let files = config.volumes.iter_mut().filter_map(|volume| volume.path.as_mut());
         for path in files.chain([&mut config.state_dir]).filter(|path| !path.as_os_str().is_empty()) {
             let joined = self.path.parent().unwrap_or(Path::new("")).join(&*path);
@@ -80,14 +79,26 @@ impl Source {
         self.error(problems.into_iter().map(|problem| (offset_of(&root, &problem.key), problem.cause)))
     }
 
+    /// Text pasted from a web page or a document often has characters that only look like spaces and quotes.
+    fn syntax_error(&self, error: &toml::de::Error) -> ConfigError {
+        let offset = error.span().map(|span| span.start);
+        let line = offset.and_then(|offset| self.text.lines().nth(self.line_index(offset))).unwrap_or("");
+        let is_lookalike =
+            |each: &char| !each.is_ascii() && (each.is_whitespace() || "‘’“”\u{200b}".contains(*each));
+        let hint = line.chars().find(is_lookalike).map(|found| {
+            format!("; the line has U+{:04X}, where TOML needs a plain space or quote", u32::from(found))
+        });
+        self.error([(offset, format!("{}{}", error.message(), hint.unwrap_or_default()))])
+    }
+
+    fn line_index(&self, offset: usize) -> usize {
+        self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
+    }
+
     fn error(&self, causes: impl IntoIterator<Item = (Option<usize>, impl fmt::Display)>) -> ConfigError {
         let describe = |(offset, cause): (Option<usize>, _)| {
-            let mut line = self.path.display().to_string();
-            if let Some(offset) = offset {
-                let number = 1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
-                let _ = write!(line, ":{number}");
-            }
-            format!("{line}: {cause}").replace(char::is_control, " ")
+            let line = offset.map(|offset| format!(":{}", self.line_index(offset) + 1)).unwrap_or_default();
+            format!("{}{line}: {cause}", self.path.display()).replace(char::is_control, " ")
         };
         ConfigError(causes.into_iter().map(describe).collect())
     }

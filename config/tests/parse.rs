@@ -95,6 +95,8 @@ fn unknown_and_unsupported_things_are_refused() {
     refused(&["\nstate_dri = 'x'"], 2, "unknown field `state_dri`");
     refused(&[RAM, "blocksize = 512"], 5, "`block_size`");
     refused(&["\n\n[admin"], 3, "]");
+    refused(&["\nstate_dir\u{a0}= 'x'"], 2, "U+00A0");
+    refused(&["state_dir = “x”"], 1, "U+201C");
     refused(&["data_dirs = []"], 1, "not supported");
     for table in ["host", "bucket", "access_key"] {
         refused(&[RAM, &format!("[[{table}]]\nname = 'x'")], 5, "not supported");

@@ -1,6 +1,7 @@
 //! Runs the built binary as its users do. Each [`Site`] has its own directory and loopback address.
 //!
 //! Declare it as `pub mod support;`, so that a test need not use all of it.
+#![allow(unsafe_code)]
 
 use std::fs::{self, File};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -10,7 +11,7 @@ use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::time::{Duration, Instant};
 
 pub use rustix::process::Signal;
-use rustix::process::{Pid, kill_process};
+use rustix::process::{Pid, kill_process, set_parent_process_death_signal};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -126,13 +127,13 @@ impl Site {
         appliance
     }
 
-    /// Starts the appliance in a process group of its own.
+    /// Starts the appliance in a process group of its own. It dies with this thread, however that ends.
     pub fn spawn(&self) -> Appliance<'_> {
         let log = File::options().create(true).append(true).open(self.path("log")).unwrap();
-        Appliance {
-            site: self,
-            supervisor: self.command("serve").stderr(log).process_group(0).spawn().unwrap(),
-        }
+        let mut command = self.command("serve");
+        // SAFETY: one system call is safe between fork and exec.
+        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+        Appliance { site: self, supervisor: command.stderr(log).process_group(0).spawn().unwrap() }
     }
 
     pub fn log(&self) -> String {

@@ -2,6 +2,7 @@
 
 mod interface;
 pub mod select;
+pub mod soft;
 pub mod verbs;
 
 pub use interface::*;

@@ -1,0 +1,157 @@
+//! The housekeeper's share of the provider: connection management joined to the socket of queue pair 1.
+
+use std::net::SocketAddr;
+use std::ops::ControlFlow;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use rocewell_engine::{MemoryError, Rest, Time};
+use rocewell_wire::roce::{Header, MANAGEMENT_KEY, MANAGEMENT_QPN, Opcode, Psn};
+
+use super::cm::{Connections, Own};
+use super::counters::{Counter, Counters, counters};
+use super::outbox::{Outbox, Route, Source};
+use super::port::Port;
+use super::{QueuePair, Soft};
+use crate::{ConnectionId, Event, FabricError, Offer, Options, QueuePair as _};
+
+pub struct Manager {
+    fabric: Soft,
+    connections: Connections,
+    port: Port,
+    outbox: Outbox,
+    psn: Psn,
+    counters: Counters,
+}
+
+impl Manager {
+    pub(super) fn new(fabric: Soft, options: &Options, group: Arc<[OwnedFd]>) -> Result<Self, MemoryError> {
+        let address = fabric.0.address;
+        let mut manager = Self {
+            fabric,
+            connections: Connections::new(address, super::random(), options.surviving, Time::now()),
+            port: Port::new(group, 0, address)?,
+            outbox: Outbox::new()?,
+            psn: Psn::default(),
+            counters: counters(options),
+        };
+        // A capture or a packet filter then sees each message by itself.
+        manager.outbox.stop_segmenting();
+        manager.transmit();
+        Ok(manager)
+    }
+
+    fn transmit(&mut self) {
+        while let Some((peer, mad)) = self.connections.poll_transmit() {
+            if self.outbox.is_full() {
+                self.port.send(&mut self.outbox, &self.counters);
+            }
+            self.psn = self.psn + 1;
+            let header =
+                Header { word: MANAGEMENT_KEY, ..Header::new(Opcode::DATAGRAM, MANAGEMENT_QPN, self.psn) };
+            self.outbox.push(
+                &Route::new(self.fabric.0.address, peer, MANAGEMENT_QPN),
+                &header,
+                Source::Bytes(&mad),
+            );
+        }
+        self.port.send(&mut self.outbox, &self.counters);
+    }
+
+    /// Runs one of the application's calls, and sends what comes of it.
+    fn act<T>(&mut self, action: impl FnOnce(&mut Connections, Time) -> T) -> T {
+        let result = action(&mut self.connections, Time::now());
+        self.transmit();
+        result
+    }
+
+    fn receive(&mut self, now: Time) {
+        let mut mtu = None;
+        self.port.receive(&self.counters, |source, header, payload| {
+            let result = match (header.qpn, header.opcode, header.word) {
+                (MANAGEMENT_QPN, Opcode::DATAGRAM, MANAGEMENT_KEY) => self.connections.handle_datagram(
+                    now,
+                    source,
+                    payload,
+                    *mtu.get_or_insert_with(|| self.fabric.mtu()),
+                ),
+                (MANAGEMENT_QPN, ..) => Err(Counter::Unsupported),
+                _ => Err(Counter::UnknownQueuePair),
+            };
+            result.unwrap_or_else(|cause| self.counters.add(cause, 1));
+            ControlFlow::Continue(())
+        });
+    }
+}
+
+fn own(queue_pair: &QueuePair) -> Own {
+    Own { endpoint: queue_pair.endpoint(), heard: queue_pair.machine.heard.clone() }
+}
+
+impl crate::Manager for Manager {
+    type QueuePair = QueuePair;
+
+    fn listen(&mut self, port: u16) -> Result<(), FabricError> {
+        self.connections.listen(port)
+    }
+
+    fn stop_listening(&mut self, port: u16) {
+        self.connections.stop_listening(port);
+    }
+
+    fn connect(
+        &mut self,
+        peer: SocketAddr,
+        queue_pair: &QueuePair,
+        offer: &Offer,
+    ) -> Result<ConnectionId, FabricError> {
+        let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+        super::check_peer(self.fabric.0.address, peer.ip())?;
+        self.act(|connections, now| connections.connect(now, peer, own(queue_pair), offer))
+    }
+
+    fn bind(&mut self, id: ConnectionId, queue_pair: &mut QueuePair) -> Result<(), FabricError> {
+        let (peer, peer_is_soft) = self.connections.bind(id, own(queue_pair))?;
+        queue_pair.connect_to(&peer, peer_is_soft)
+    }
+
+    fn accept(&mut self, id: ConnectionId, private_data: &[u8]) -> Result<(), FabricError> {
+        self.act(|connections, now| connections.accept(now, id, private_data))
+    }
+
+    fn establish(&mut self, id: ConnectionId) -> Result<(), FabricError> {
+        self.act(|connections, _| connections.establish(id))
+    }
+
+    fn reject(&mut self, id: ConnectionId, private_data: &[u8]) {
+        self.act(|connections, now| connections.end(now, id, private_data));
+    }
+
+    fn disconnect(&mut self, id: ConnectionId) {
+        self.act(|connections, now| connections.end(now, id, &[]));
+    }
+
+    fn poll(&mut self, now: Time) -> Option<Event> {
+        self.connections.poll_event().or_else(|| {
+            self.receive(now);
+            self.connections.handle_timeouts(now);
+            self.transmit();
+            self.connections.poll_event()
+        })
+    }
+
+    fn rest(&mut self, _now: Time) -> Rest {
+        self.connections.rest()
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.port.descriptor()
+    }
+}
+
+impl Drop for Manager {
+    /// Tells each peer once. Surviving memory keeps the connections, so a successor tells them again.
+    fn drop(&mut self) {
+        self.act(Connections::end_all);
+    }
+}

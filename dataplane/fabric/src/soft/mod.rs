@@ -1,0 +1,189 @@
+//! The `soft` provider: RoCEv2 on ordinary UDP sockets. `docs/soft-roce.md` describes it.
+//!
+//! The protocols are state machines without I/O, in [`rc`] and [`cm`]. A worker and the manager each join
+//! one of them to a socket of their own. All unsafe code is in [`socket`].
+
+mod cm;
+mod counters;
+mod manager;
+mod outbox;
+mod port;
+mod queue_pair;
+mod rc;
+mod regions;
+mod socket;
+mod worker;
+
+use std::ffi::CString;
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rocewell_engine::{MemoryError, Slab, Span};
+use rocewell_wire::roce::{MTU_MAX, OVERHEAD_MAX};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
+
+use crate::{Access, Fabric, FabricError, Opened, Options, QueuePairShape, ReadDepths};
+pub use manager::Manager;
+use outbox::Outbox;
+use port::Port;
+pub use queue_pair::QueuePair;
+use queue_pair::{Numbers, READS_MAX};
+use rc::Transport;
+use regions::Regions;
+pub use regions::{Domain, Region};
+pub use worker::Worker;
+
+/// Lane 0 is the manager's, and the QPNs of lane 255 include the multicast one.
+const WORKERS_MAX: usize = 254;
+const MTU_MIN: u32 = 256;
+
+/// A QPN's top byte, which numbers the socket that its packets go to.
+#[inline]
+fn lane(qpn: u32) -> u8 {
+    (qpn >> 16) as u8
+}
+
+/// Unpredictable: the standard library keys its hashers from the system's generator.
+fn random() -> u64 {
+    RandomState::new().hash_one(())
+}
+
+fn check_peer(own: IpAddr, peer: IpAddr) -> Result<(), FabricError> {
+    if peer.is_ipv4() != own.is_ipv4() || peer.is_unspecified() || peer.is_multicast() {
+        return Err(FabricError::Invalid(
+            "the peer needs a unicast address of the same family as the local one",
+        ));
+    }
+    Ok(())
+}
+
+#[derive(Clone)]
+pub struct Soft(Arc<Shared>);
+
+struct Shared {
+    address: IpAddr,
+    interface: CString,
+    /// Only for asking about the interface.
+    inquirer: OwnedFd,
+    mtu_max: u32,
+    receive_buffer: usize,
+    numbers: Vec<Arc<Numbers>>,
+    regions: Arc<Regions>,
+    domains: AtomicU64,
+}
+
+impl Soft {
+    /// The path MTU that fits the link as it is now.
+    fn mtu(&self) -> u32 {
+        let headers = OVERHEAD_MAX + if self.0.address.is_ipv4() { 28 } else { 48 };
+        // While the interface is away nothing gets through, and Ethernet's MTU is the safe guess for later.
+        let link = socket::interface_mtu(self.0.inquirer.as_fd(), &self.0.interface).unwrap_or(1500);
+        1 << (link.saturating_sub(headers) as u32).min(self.0.mtu_max).max(MTU_MIN).ilog2()
+    }
+
+    fn new_worker(&self, options: &Options, group: &Arc<[OwnedFd]>, lane: u8) -> Result<Worker, MemoryError> {
+        Ok(Worker {
+            lane,
+            transport: Transport::new(options, self.0.receive_buffer),
+            identities: Slab::new(options.queue_pairs_max.min(Transport::QUEUE_PAIRS_MAX) as usize),
+            port: Port::new(group.clone(), lane, self.0.address)?,
+            outbox: Outbox::new()?,
+            regions: self.0.regions.clone(),
+            counters: counters::counters(options),
+        })
+    }
+}
+
+fn validate(options: &Options) -> Result<IpAddr, FabricError> {
+    let address = options.address.to_canonical();
+    Err(FabricError::Invalid(match address {
+        _ if address.is_unspecified() || address.is_multicast() => {
+            "soft RoCE needs one unicast address, not a wildcard"
+        }
+        IpAddr::V6(address) if address.is_unicast_link_local() => {
+            "soft RoCE cannot use a link-local IPv6 address"
+        }
+        _ if options.workers > WORKERS_MAX => "soft RoCE serves at most 254 cores on one address",
+        _ if options.mtu_max.is_some_and(|mtu| mtu < MTU_MIN) => "a RoCE MTU is at least 256",
+        _ if options.dscp > 63 => "a DSCP is at most 63",
+        _ => return Ok(address),
+    }))
+}
+
+fn system<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> FabricError {
+    move |source| FabricError::System { action, source: source.into() }
+}
+
+impl Fabric for Soft {
+    const NAME: &'static str = "soft";
+    const NEEDS_LOCAL_KEYS: bool = false;
+
+    type Domain = Domain;
+    type Region = Region;
+    type QueuePair = QueuePair;
+    type Manager = Manager;
+    type Worker = Worker;
+
+    fn open(options: &Options) -> Result<Opened<Self>, FabricError> {
+        let address = validate(options)?;
+        let absent = || FabricError::Unavailable(format!("no interface has the address {address}"));
+        let interface =
+            socket::interface_of(address).map_err(system("list the interfaces"))?.ok_or_else(absent)?;
+        let group: Arc<[OwnedFd]> = match socket::bind_group(address, options.workers + 1, options.dscp) {
+            Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => return Err(absent()),
+            bound => {
+                bound.map_err(system("bind UDP port 4791, which holds one RoCE endpoint an address"))?.into()
+            }
+        };
+        let lanes = 1..=options.workers as u8;
+        let most = options.queue_pairs_max.min(Transport::QUEUE_PAIRS_MAX);
+        let fabric = Self(Arc::new(Shared {
+            address,
+            interface,
+            inquirer: socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
+                .map_err(system("make a socket"))?,
+            mtu_max: options.mtu_max.unwrap_or(u32::MAX).min(MTU_MAX as u32),
+            receive_buffer: sockopt::socket_recv_buffer_size(&group[0])
+                .map_err(system("read a buffer size"))?,
+            numbers: lanes.clone().map(|lane| Arc::new(Numbers::new(lane, most))).collect(),
+            regions: Regions::new(),
+            domains: AtomicU64::new(1),
+        }));
+        let unmapped = |error| system("map packet buffers")(io::Error::other(error));
+        let workers = lanes.map(|lane| fabric.new_worker(options, &group, lane)).collect::<Result<_, _>>();
+        let workers = workers.map_err(unmapped)?;
+        let manager = Manager::new(fabric.clone(), options, group).map_err(unmapped)?;
+        Ok(Opened { fabric, manager, workers })
+    }
+
+    fn describe(&self) -> String {
+        let (interface, kibibytes) = (self.0.interface.to_string_lossy(), self.0.receive_buffer / 1024);
+        format!("UDP sockets on {interface}, MTU {}, receive buffer {kibibytes} KiB", self.mtu())
+    }
+
+    fn reads_max(&self) -> ReadDepths {
+        READS_MAX
+    }
+
+    fn shared_domain(&self) -> &Domain {
+        &Domain(0)
+    }
+
+    fn create_domain(&self) -> Result<Domain, FabricError> {
+        Ok(Domain(self.0.domains.fetch_add(1, Ordering::Relaxed)))
+    }
+
+    fn register(&self, domain: &Domain, memory: Span, access: Access) -> Result<Region, FabricError> {
+        self.0.regions.register(*domain, memory, access)
+    }
+
+    fn create_queue_pair(&self, domain: &Domain, shape: QueuePairShape) -> Result<QueuePair, FabricError> {
+        let numbers =
+            self.0.numbers.get(shape.worker).ok_or(FabricError::Invalid("there is no such worker"))?;
+        QueuePair::new(self.0.address, self.mtu(), *domain, numbers, &shape)
+    }
+}

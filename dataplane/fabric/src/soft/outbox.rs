@@ -1,0 +1,174 @@
+//! Packets on their way out, laid end to end and grouped into datagrams for segmentation offload.
+//!
+//! A datagram is packets of one size for one socket, and at most one shorter packet at its end.
+//! Payloads are copied late, in one pass that can prefetch those that follow whichever queue pair
+//! they belong to, and each ICRC is computed while its packet is in the first-level cache.
+
+use std::net::{IpAddr, SocketAddr};
+
+use rocewell_engine::{MemoryError, Span};
+use rocewell_wire::roce::icrc::Flow;
+use rocewell_wire::roce::{Header, ICRC_BYTES, PACKET_MAX, UDP_PORT};
+
+use super::socket::{DATAGRAMS_MAX, Datagram, Scratch};
+
+/// Four full datagrams of the largest packets, so that running out of room cuts none of them short.
+const STAGING_BYTES: usize = 4 * 15 * PACKET_MAX;
+const PACKETS_MAX: usize = 512;
+/// The limits of one `UDP_SEGMENT` send on every kernel that has it.
+const SEGMENTS_MAX: usize = 64;
+const DATAGRAM_BYTES_MAX: usize = 65_000;
+/// How far ahead of the copy the prefetch runs.
+const PREFETCH_BYTES: usize = 8192;
+
+/// One of a peer's sockets.
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    pub peer: IpAddr,
+    /// A soft peer steers a whole datagram by its first packet's lane.
+    pub lane: u8,
+    flow: Flow,
+}
+
+impl Route {
+    pub fn new(local: IpAddr, peer: IpAddr, qpn: u32) -> Self {
+        Self { peer, lane: super::lane(qpn), flow: Flow::new(SocketAddr::new(local, UDP_PORT), peer) }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Source<'a> {
+    Bytes(&'a [u8]),
+    /// Read at the next [`Outbox::seal`].
+    Memory(Span),
+}
+
+/// A packet that still lacks its ICRC, and `payload` if that is not empty.
+struct Unsealed {
+    start: usize,
+    end: usize,
+    payload: Span,
+    flow: Flow,
+    /// The kernel numbers a datagram's segments from zero.
+    id: u8,
+}
+
+pub struct Outbox {
+    staging: Scratch,
+    used: usize,
+    packets: usize,
+    unsealed: Vec<Unsealed>,
+    datagrams: Vec<Datagram>,
+    /// The last datagram's lane, its packets, and how many more it may take.
+    lane: u8,
+    segments: u8,
+    vacancies: usize,
+    segments_max: usize,
+}
+
+impl Outbox {
+    pub fn new() -> Result<Self, MemoryError> {
+        Ok(Self {
+            staging: Scratch::new(STAGING_BYTES)?,
+            used: 0,
+            packets: 0,
+            unsealed: Vec::with_capacity(PACKETS_MAX),
+            datagrams: Vec::with_capacity(DATAGRAMS_MAX),
+            lane: 0,
+            segments: 0,
+            vacancies: 0,
+            segments_max: SEGMENTS_MAX,
+        })
+    }
+
+    /// For a route that cannot segment: every later packet is a datagram of its own.
+    pub fn stop_segmenting(&mut self) {
+        self.segments_max = 1;
+    }
+
+    #[inline]
+    pub fn packets(&self) -> usize {
+        self.packets
+    }
+
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.used + PACKET_MAX > STAGING_BYTES
+            || self.packets == PACKETS_MAX
+            || self.datagrams.len() == DATAGRAMS_MAX
+    }
+
+    /// Whether a packet of this length would join the last datagram, and so cost next to nothing.
+    #[inline]
+    pub fn joins(&self, route: &Route, length: usize) -> bool {
+        self.vacancies != 0
+            && self.lane == route.lane
+            && self.datagrams.last().is_some_and(|last| {
+                length <= last.segment
+                    && last.length + length <= DATAGRAM_BYTES_MAX
+                    && last.peer.ip() == route.peer
+            })
+    }
+
+    /// The outbox must not be full.
+    #[inline]
+    pub fn push(&mut self, route: &Route, header: &Header, source: Source<'_>) {
+        let payload_length = match source {
+            Source::Bytes(bytes) => bytes.len(),
+            Source::Memory(span) => span.len(),
+        };
+        let (start, length) = (self.used, header.opcode.packet_bytes(payload_length));
+        let id = self.add_segment(route, length);
+        let place = header.emit(&mut self.staging.bytes_mut()[start..start + length], payload_length);
+        let payload = match source {
+            Source::Bytes(bytes) => {
+                place.copy_from_slice(bytes);
+                Span::EMPTY
+            }
+            Source::Memory(span) => span,
+        };
+        self.unsealed.push(Unsealed { start, end: start + length, payload, flow: route.flow, id });
+    }
+
+    #[inline]
+    fn add_segment(&mut self, route: &Route, length: usize) -> u8 {
+        if !self.joins(route, length) {
+            let peer = SocketAddr::new(route.peer, UDP_PORT);
+            self.datagrams.push(Datagram { peer, start: self.used, length: 0, segment: length });
+            (self.lane, self.segments, self.vacancies) = (route.lane, 0, self.segments_max);
+        }
+        let last = self.datagrams.last_mut().expect("there is a datagram to join");
+        last.length += length;
+        self.vacancies = if length < last.segment { 0 } else { self.vacancies - 1 };
+        self.used += length;
+        self.packets += 1;
+        self.segments += 1;
+        self.segments - 1
+    }
+
+    /// Copies the payloads that are still outside, and computes the ICRCs.
+    pub fn seal(&mut self) {
+        for (index, packet) in self.unsealed.iter().enumerate() {
+            let length = packet.payload.len();
+            if !packet.payload.is_empty() {
+                let ahead = (PREFETCH_BYTES / length).min(8);
+                let upcoming = self.unsealed.get(index + ahead).map_or(Span::EMPTY, |later| later.payload);
+                let at = packet.end - ICRC_BYTES - length.next_multiple_of(4);
+                self.staging.copy_in(at, packet.payload, upcoming);
+            }
+            packet.flow.seal(&mut self.staging.bytes_mut()[packet.start..packet.end], packet.id);
+        }
+        self.unsealed.clear();
+    }
+
+    /// The finished datagrams, and the bytes that they refer to.
+    pub fn finish(&mut self) -> (&[Datagram], &[u8]) {
+        self.seal();
+        (&self.datagrams, self.staging.bytes())
+    }
+
+    pub fn clear(&mut self) {
+        self.datagrams.clear();
+        (self.used, self.packets, self.vacancies) = (0, 0, 0);
+    }
+}

@@ -1,0 +1,182 @@
+//! One thread's socket: it sends an outbox, and yields checked packets that are for its own lane.
+
+use std::io::{ErrorKind, IoSlice};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::ops::ControlFlow;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use rocewell_engine::MemoryError;
+use rocewell_wire::roce::icrc::Flow;
+use rocewell_wire::roce::{Header, ParseError, QPN_OFFSET, UDP_PORT};
+use rustix::net::{SendFlags, sendmsg_addr};
+
+use super::counters::{Counter, Counters};
+use super::outbox::Outbox;
+use super::socket::{self, Datagram, Inbox, SLOTS};
+
+/// The kernel may merge packets of several lanes and steer them together. A stray is sent on to our own
+/// address behind this prefix: a vendor's opcode, the lane where a QPN's would be, and the source address.
+const FORWARD_OPCODE: u8 = 0xff;
+const FORWARD_BYTES: usize = 24;
+/// About how much one receive takes, so that it is still in the cache when it is used.
+const RECEIVE_BYTES: usize = 256 * 1024;
+
+/// Parses a packet and checks its ICRC, or says what to count it as.
+#[inline]
+pub fn check(flow: Flow, packet: &[u8], likely_id: u8) -> Result<(Header, &[u8]), Counter> {
+    let parsed = Header::parse(packet).map_err(|error| match error {
+        ParseError::Truncated | ParseError::Length(_) => Counter::Malformed,
+        ParseError::Version(_) | ParseError::Partition(_) | ParseError::Opcode(_) => Counter::Unsupported,
+    })?;
+    if flow.verify(packet, likely_id) { Ok(parsed) } else { Err(Counter::BadIcrc) }
+}
+
+pub struct Port {
+    /// Closing one socket would renumber the group, so they all close together.
+    group: Arc<[OwnedFd]>,
+    lane: u8,
+    local: SocketAddr,
+    inbox: Inbox,
+    /// The inbox's next datagram, and that one's next packet.
+    next: (usize, usize),
+    slots_wanted: usize,
+    last_flow: (SocketAddr, Flow),
+}
+
+impl Port {
+    pub fn new(group: Arc<[OwnedFd]>, lane: u8, address: IpAddr) -> Result<Self, MemoryError> {
+        let local = SocketAddr::new(address, UDP_PORT);
+        let last_flow = (local, Flow::new(local, address));
+        Ok(Self { group, lane, local, inbox: Inbox::new()?, next: (0, 0), slots_wanted: SLOTS, last_flow })
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.group[usize::from(self.lane)].as_fd()
+    }
+
+    /// Whether packets have left the socket and not yet been handled.
+    pub fn has_backlog(&self) -> bool {
+        self.inbox.datagram(self.next.0).is_some()
+    }
+
+    /// Empties the outbox. What the kernel refuses is lost, as it could be further on.
+    pub fn send(&self, outbox: &mut Outbox, counters: &Counters) {
+        counters.add(Counter::PacketsSent, outbox.packets() as u64);
+        let (mut datagrams, bytes) = outbox.finish();
+        counters.add(Counter::DatagramsSent, datagrams.len() as u64);
+        let mut cannot_segment = false;
+        while !datagrams.is_empty() {
+            let done = socket::send(self.descriptor(), datagrams, bytes).unwrap_or_else(|error| {
+                counters.add(Counter::SendErrors, 1);
+                // Older kernels segment only for a device that computes checksums.
+                cannot_segment |= error.raw_os_error() == Some(libc::EIO);
+                1
+            });
+            datagrams = &datagrams[done.max(1)..];
+        }
+        if cannot_segment {
+            outbox.stop_segmenting();
+        }
+        outbox.clear();
+    }
+
+    /// Hands packets to `handle` until it breaks or they run out, with at most one system call.
+    /// Returns how many it took, dropped ones included.
+    #[inline]
+    pub fn receive(
+        &mut self,
+        counters: &Counters,
+        mut handle: impl FnMut(IpAddr, &Header, &[u8]) -> ControlFlow<()>,
+    ) -> usize {
+        if !self.has_backlog() {
+            self.refill(counters);
+        }
+        let (mut taken, mut verdict) = (0, ControlFlow::Continue(()));
+        while let Some(datagram) = self.inbox.datagram(self.next.0).filter(|_| verdict.is_continue()) {
+            if self.last_flow.0 != datagram.peer {
+                self.last_flow = (datagram.peer, Flow::new(datagram.peer, self.local.ip()));
+            }
+            let (bytes, segment) =
+                (&self.inbox.bytes()[datagram.start..][..datagram.length], datagram.segment.max(1));
+            loop {
+                let rest = &bytes[self.next.1 * segment..];
+                match self.admit(&datagram, &rest[..segment.min(rest.len())]) {
+                    Ok((source, header, payload)) => verdict = handle(source, &header, payload),
+                    Err(cause) => counters.add(cause, 1),
+                }
+                taken += 1;
+                self.next =
+                    if rest.len() <= segment { (self.next.0 + 1, 0) } else { (self.next.0, self.next.1 + 1) };
+                if self.next.1 == 0 || verdict.is_break() {
+                    break;
+                }
+            }
+        }
+        counters.add(Counter::PacketsReceived, taken as u64);
+        taken
+    }
+
+    fn refill(&mut self, counters: &Counters) {
+        self.next = (0, 0);
+        match self.inbox.receive(self.group[usize::from(self.lane)].as_fd(), self.slots_wanted) {
+            Ok(count) => {
+                counters.add(Counter::DatagramsReceived, count as u64);
+                let bytes: usize =
+                    (0..count).filter_map(|index| self.inbox.datagram(index)).map(|it| it.length).sum();
+                self.slots_wanted = (RECEIVE_BYTES * count / bytes.max(1)).clamp(1, SLOTS);
+            }
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            Err(_) => counters.add(Counter::ReceiveErrors, 1),
+        }
+    }
+
+    #[inline]
+    fn admit<'a>(
+        &self,
+        datagram: &Datagram,
+        packet: &'a [u8],
+    ) -> Result<(IpAddr, Header, &'a [u8]), Counter> {
+        if packet.first() == Some(&FORWARD_OPCODE) && datagram.peer == self.local {
+            return unwrap_forwarded(packet).ok_or(Counter::Malformed);
+        }
+        let (header, payload) = check(self.last_flow.1, packet, self.next.1 as u8)?;
+        match super::lane(header.qpn) {
+            lane if lane == self.lane => Ok((datagram.peer.ip(), header, payload)),
+            lane if usize::from(lane) < self.group.len() => {
+                Err(self.forward(lane, datagram.peer.ip(), packet))
+            }
+            _ => Err(Counter::UnknownQueuePair),
+        }
+    }
+
+    #[cold]
+    fn forward(&self, lane: u8, source: IpAddr, packet: &[u8]) -> Counter {
+        let source = match source {
+            IpAddr::V4(source) => source.to_ipv6_mapped(),
+            IpAddr::V6(source) => source,
+        };
+        let mut prefix = [0; FORWARD_BYTES];
+        (prefix[0], prefix[QPN_OFFSET]) = (FORWARD_OPCODE, lane);
+        prefix[FORWARD_BYTES - 16..].copy_from_slice(&source.octets());
+        let parts = [IoSlice::new(&prefix), IoSlice::new(packet)];
+        match sendmsg_addr(
+            self.descriptor(),
+            &self.local,
+            &parts,
+            &mut Default::default(),
+            SendFlags::empty(),
+        ) {
+            Ok(_) => Counter::Forwarded,
+            Err(_) => Counter::SendErrors,
+        }
+    }
+}
+
+/// The ICRC was checked before the packet was forwarded.
+#[cold]
+fn unwrap_forwarded(wrapped: &[u8]) -> Option<(IpAddr, Header, &[u8])> {
+    let (prefix, packet) = wrapped.split_at_checked(FORWARD_BYTES)?;
+    let (header, payload) = Header::parse(packet).ok()?;
+    Some((Ipv6Addr::from(*prefix.last_chunk::<16>()?).to_canonical(), header, payload))
+}

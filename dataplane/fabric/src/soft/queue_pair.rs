@@ -1,0 +1,124 @@
+//! A queue pair away from its worker, and the numbers that queue pairs take.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use rocewell_wire::roce::{MTU_MAX, Psn};
+
+use super::outbox::Route;
+use super::rc::{Link, Machine};
+use super::regions::Domain;
+use crate::{Endpoint, FabricError, QueuePairShape, ReadDepths};
+
+pub const READS_MAX: ReadDepths = ReadDepths { initiator: 128, responder: 128 };
+const DEPTH_MAX: u32 = 1 << 20;
+
+/// The most that we allow, given what the peer says of itself.
+pub fn agree_reads(ours: ReadDepths, peer: ReadDepths) -> ReadDepths {
+    ReadDepths {
+        initiator: ours.initiator.min(peer.responder),
+        responder: ours.responder.min(peer.initiator),
+    }
+}
+
+/// One worker's QPNs. They go round from a random start, so that a peer does not take a new queue pair
+/// for one that it knew before a restart, and late packets find nobody.
+pub struct Numbers {
+    lane: u8,
+    most: usize,
+    taken: Mutex<(HashSet<u16>, u16)>,
+}
+
+impl Numbers {
+    pub fn new(lane: u8, most: u32) -> Self {
+        Self { lane, most: most as usize, taken: Mutex::new((HashSet::new(), super::random() as u16)) }
+    }
+
+    fn take(&self) -> Result<u32, FabricError> {
+        let (taken, next) = &mut *self.taken.lock().unwrap_or_else(PoisonError::into_inner);
+        if taken.len() >= self.most {
+            return Err(FabricError::Limit("queue pairs"));
+        }
+        loop {
+            *next = next.wrapping_add(1);
+            if taken.insert(*next) {
+                return Ok(u32::from(self.lane) << 16 | u32::from(*next));
+            }
+        }
+    }
+}
+
+/// What a queue pair is, apart from its traffic. It holds its number until it is dropped.
+pub struct Identity {
+    endpoint: Endpoint,
+    domain: Domain,
+    numbers: Arc<Numbers>,
+}
+
+impl Drop for Identity {
+    fn drop(&mut self) {
+        let mut taken = self.numbers.taken.lock().unwrap_or_else(PoisonError::into_inner);
+        taken.0.remove(&(self.endpoint.queue_pair_number as u16));
+    }
+}
+
+pub struct QueuePair {
+    pub(super) identity: Box<Identity>,
+    pub(super) machine: Box<Machine>,
+}
+
+impl QueuePair {
+    pub(super) fn new(
+        address: IpAddr,
+        mtu: u32,
+        domain: Domain,
+        numbers: &Arc<Numbers>,
+        shape: &QueuePairShape,
+    ) -> Result<Self, FabricError> {
+        if shape.send_depth > DEPTH_MAX
+            || matches!(shape.receives, crate::Receives::Own(depth) if depth > DEPTH_MAX)
+        {
+            return Err(FabricError::Limit("a queue's depth"));
+        }
+        let (qpn, first_psn) = (numbers.take()?, Psn::new(super::random() as u32));
+        let endpoint =
+            Endpoint { address, queue_pair_number: qpn, first_psn: first_psn.get(), mtu, reads: READS_MAX };
+        let identity = Box::new(Identity { endpoint, domain, numbers: numbers.clone() });
+        Ok(Self { identity, machine: Box::new(Machine::new(qpn, first_psn, shape)) })
+    }
+
+    pub(super) fn connect_to(&mut self, peer: &Endpoint, peer_is_soft: bool) -> Result<(), FabricError> {
+        let (own, address) = (&self.identity.endpoint, peer.address.to_canonical());
+        if self.machine.is_connected() {
+            return Err(FabricError::Invalid("the queue pair is connected already"));
+        }
+        super::check_peer(own.address, address)?;
+        if !peer.mtu.is_power_of_two() || !(256..=MTU_MAX as u32).contains(&peer.mtu) {
+            return Err(FabricError::Invalid("the peer's MTU is not a power of two from 256 to 4096"));
+        }
+        if !(2..1 << 24).contains(&peer.queue_pair_number) {
+            return Err(FabricError::Invalid("the peer's queue pair number is reserved or has over 24 bits"));
+        }
+        self.machine.connect(Link {
+            route: Route::new(own.address, address, peer.queue_pair_number),
+            peer_qpn: peer.queue_pair_number,
+            peer_first_psn: Psn::new(peer.first_psn),
+            peer_is_soft,
+            mtu: own.mtu.min(peer.mtu),
+            reads: agree_reads(own.reads, peer.reads),
+            domain: self.identity.domain,
+        });
+        Ok(())
+    }
+}
+
+impl crate::QueuePair for QueuePair {
+    fn endpoint(&self) -> Endpoint {
+        self.identity.endpoint
+    }
+
+    fn connect(&mut self, peer: &Endpoint) -> Result<(), FabricError> {
+        self.connect_to(peer, false)
+    }
+}

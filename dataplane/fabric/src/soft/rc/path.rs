@@ -1,0 +1,89 @@
+//! Congestion control. All of a worker's queue pairs that send to one socket share a window, because
+//! what overflows is that socket's buffer; READs are charged for their responses.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use rocewell_engine::Time;
+
+const WINDOW_MIN: u64 = 32 * 1024;
+const WINDOW_MAX: u64 = 2 * 1024 * 1024;
+/// What the window grows by for each window's worth that is acknowledged.
+const WINDOW_STEP: u64 = 8 * 1024;
+const FIRST_TIMEOUT: Duration = Duration::from_millis(20);
+
+pub struct Path {
+    pub peer: IpAddr,
+    pub lane: u8,
+    pub users: u32,
+    /// The cost, in bytes, of what is sent and not yet acknowledged.
+    pub flight: u64,
+    window: u64,
+    window_max: u64,
+    growth: u64,
+    /// The smoothed round trip and its mean deviation, in nanoseconds (RFC 6298).
+    round_trip: Option<(u64, u64)>,
+    shrunk_at: Time,
+}
+
+impl Path {
+    /// Our own receive buffer must hold the READ responses, and is the best guess at the peer's.
+    pub fn new(peer: IpAddr, lane: u8, receive_buffer: usize) -> Self {
+        let window = (receive_buffer as u64 * 5 / 8).clamp(WINDOW_MIN, WINDOW_MAX);
+        Self {
+            peer,
+            lane,
+            users: 0,
+            flight: 0,
+            window,
+            window_max: window,
+            growth: 0,
+            round_trip: None,
+            shrunk_at: Time(0),
+        }
+    }
+
+    /// Small messages may overdraw a little, so that bulk data never starves a keep-alive.
+    #[inline]
+    pub fn admits(&self, is_bulk: bool) -> bool {
+        self.flight < if is_bulk { self.window } else { self.window + self.window / 4 }
+    }
+
+    /// Whether to ask for an ACK in the middle of a burst, so that the window opens before it has closed.
+    #[inline]
+    pub fn wants_ack(&self, unrequested: u64) -> bool {
+        unrequested >= self.window / 4 && self.flight >= self.window / 2
+    }
+
+    #[inline]
+    pub fn handle_delivery(&mut self, cost: u64) {
+        self.growth += cost;
+        if self.growth >= self.window {
+            self.growth = 0;
+            self.window = (self.window + WINDOW_STEP).min(self.window_max);
+        }
+    }
+
+    /// Losses within one round trip have one cause.
+    pub fn handle_congestion(&mut self, now: Time) {
+        if now.nanos_since(self.shrunk_at) >= self.round_trip.map_or(0, |(smoothed, _)| smoothed) {
+            self.window = (self.window / 2).max(WINDOW_MIN);
+            (self.growth, self.shrunk_at) = (0, now);
+        }
+    }
+
+    pub fn handle_round_trip(&mut self, nanos: u64) {
+        self.round_trip = Some(match self.round_trip {
+            None => (nanos, nanos / 2),
+            Some((smoothed, deviation)) => {
+                ((7 * smoothed + nanos) / 8, (3 * deviation + smoothed.abs_diff(nanos)) / 4)
+            }
+        });
+    }
+
+    #[inline]
+    pub fn timeout(&self) -> Duration {
+        self.round_trip
+            .map_or(FIRST_TIMEOUT, |(smoothed, deviation)| Duration::from_nanos(smoothed + 4 * deviation))
+    }
+}

@@ -1,0 +1,361 @@
+//! The sending half of a queue pair: go-back-N within a shared window (9.7.6, 9.7.7).
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rocewell_engine::Time;
+use rocewell_wire::roce::{Header, Operation, Psn, Syndrome};
+
+use super::request::Request;
+use super::{Link, Path};
+use crate::soft::counters::{Counter, Counters};
+use crate::soft::outbox::Outbox;
+use crate::{Failure, PostError, Work};
+
+/// Well above the longest that a soft peer holds an ACK back.
+const SOFT_TIMEOUT_MIN: Duration = Duration::from_micros(500);
+const TIMEOUT_MIN: Duration = Duration::from_millis(8);
+const TIMEOUT_MAX: Duration = Duration::from_millis(500);
+/// How long a peer may be silent before the queue pair fails.
+pub const PATIENCE: Duration = Duration::from_secs(12);
+
+/// After a timeout or "receiver not ready", only the oldest packet goes until something is acknowledged.
+/// A timeout that was wrong therefore costs one packet, and a dead peer holds none of the window.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mode {
+    Flowing,
+    Paused,
+    ProbeDue,
+    ProbeSent,
+}
+
+/// What a requester uses beside its own state.
+pub struct Surroundings<'a> {
+    pub now: Time,
+    pub link: &'a Link,
+    pub path: &'a mut Path,
+    pub counters: &'a Counters,
+}
+
+pub struct Requester {
+    queue: VecDeque<Request>,
+    depth: usize,
+    /// Requests at the front that are complete and not yet reported, and the index of the one being sent.
+    complete: usize,
+    sending: usize,
+    /// Sequence numbers: the oldest unacknowledged, the next to send, the first never sent, the first unused.
+    unacked: u64,
+    cursor: u64,
+    frontier: u64,
+    posted: u64,
+    /// The cost and the READs from `unacked` to `cursor`. The path bears that cost only while flowing.
+    charged: u64,
+    reads: u32,
+    /// The cost sent since an ACK was last asked for.
+    unrequested: u64,
+    mode: Mode,
+    deadline: Time,
+    timeouts: u32,
+    waited: Duration,
+    /// The packet whose round trip is being measured.
+    timed: Option<(u64, Time)>,
+    /// The frontier when we last went back. Before it, an ACK may answer an earlier round.
+    recovery_end: u64,
+    /// The last response that passed an unanswered READ, since there was progress.
+    stray: Option<u64>,
+}
+
+impl Requester {
+    pub fn new(first_psn: Psn, depth: u32) -> Self {
+        let first = u64::from(first_psn.get());
+        Self {
+            queue: VecDeque::with_capacity(depth as usize),
+            depth: depth as usize,
+            complete: 0,
+            sending: 0,
+            unacked: first,
+            cursor: first,
+            frontier: first,
+            posted: first,
+            charged: 0,
+            reads: 0,
+            unrequested: 0,
+            mode: Mode::Flowing,
+            deadline: Time::NEVER,
+            timeouts: 0,
+            waited: Duration::ZERO,
+            timed: None,
+            recovery_end: first,
+            stray: None,
+        }
+    }
+
+    #[inline]
+    pub fn post(&mut self, work: &Work<'_>, link: &Link) -> Result<(), PostError> {
+        if self.queue.len() == self.depth {
+            return Err(PostError::Full);
+        }
+        let request = Request::new(work, self.posted, link);
+        self.posted = request.end;
+        self.queue.push_back(request);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn deadline(&self) -> Time {
+        self.deadline
+    }
+
+    /// Whether it has a packet that only the shared window could hold back.
+    #[inline]
+    pub fn wants_to_send(&self, link: &Link) -> bool {
+        match self.mode {
+            Mode::Flowing => self.next_request(link).is_some(),
+            Mode::ProbeDue => true,
+            Mode::Paused | Mode::ProbeSent => false,
+        }
+    }
+
+    #[inline]
+    fn next_request(&self, link: &Link) -> Option<&Request> {
+        // A peer that allows no READs gets one, and refuses it.
+        self.queue
+            .get(self.sending)
+            .filter(|next| !next.is_read() || self.reads < u32::from(link.reads.initiator).max(1))
+    }
+
+    #[inline]
+    pub fn has_completions(&self) -> bool {
+        self.complete != 0
+    }
+
+    /// The id of the next signalled work that has completed.
+    #[inline]
+    pub fn poll_completion(&mut self) -> Option<u32> {
+        while self.complete != 0 {
+            let (id, signalled) = self.queue.pop_front().map(|request| (request.id, request.signalled))?;
+            self.complete -= 1;
+            self.sending -= 1;
+            if signalled {
+                return Some(id);
+            }
+        }
+        None
+    }
+
+    /// Forgets all the work that has not completed.
+    pub fn abandon(&mut self, path: &mut Path) {
+        self.rewind(path);
+        self.queue.truncate(self.complete);
+        (self.frontier, self.mode, self.deadline) = (self.unacked, Mode::Flowing, Time::NEVER);
+    }
+
+    /// Sends what the window and the outbox allow; with `bulk_only`, up to the first small message.
+    pub fn poll_transmit(&mut self, around: &mut Surroundings<'_>, outbox: &mut Outbox, bulk_only: bool) {
+        if self.mode != Mode::Flowing {
+            return self.probe(around, outbox);
+        }
+        let (link, start) = (around.link, self.cursor);
+        let mut next =
+            self.next_request(link).map(Request::is_bulk).filter(|is_bulk| around.path.admits(*is_bulk));
+        while next.is_some_and(|is_bulk| is_bulk || !bulk_only) && !outbox.is_full() {
+            let (index, sequence) = (self.sending, self.cursor);
+            let wants_ack = self.advance_cursor(around);
+            let following = self.next_request(link).map(Request::is_bulk);
+            next = following.filter(|is_bulk| around.path.admits(*is_bulk));
+            // A soft peer acknowledges in its own time what nobody waits for. Others must be asked.
+            let ack_request = wants_ack || next.is_none() && (following.is_some() || !link.peer_is_soft);
+            if ack_request {
+                self.unrequested = 0;
+                if self.timed.is_none() && sequence >= self.frontier {
+                    self.timed = Some((sequence, around.now));
+                }
+            }
+            let (header, source) = self.queue[index].packet(sequence, link);
+            outbox.push(&link.route, &Header { ack_request, ..header }, source);
+        }
+        around.counters.add(Counter::Retransmitted, self.cursor.min(self.frontier) - start);
+        self.frontier = self.frontier.max(self.cursor);
+        if self.deadline == Time::NEVER && self.cursor != start {
+            self.deadline = around.now + self.timeout(around);
+        }
+    }
+
+    /// Accounts for the packet at the cursor, and returns whether somebody waits for its acknowledgement.
+    #[inline]
+    fn advance_cursor(&mut self, around: &mut Surroundings<'_>) -> bool {
+        let request = &self.queue[self.sending];
+        let end = request.packet_end(self.cursor, around.link);
+        let cost = (end - self.cursor) * u64::from(request.packet_cost);
+        self.cursor = end;
+        self.charged += cost;
+        self.unrequested += cost;
+        around.path.flight += cost;
+        self.reads += u32::from(request.is_read());
+        self.sending += usize::from(end == request.end);
+        request.is_read()
+            || request.signalled && end == request.end
+            || around.path.wants_ack(self.unrequested)
+    }
+
+    fn probe(&mut self, around: &mut Surroundings<'_>, outbox: &mut Outbox) {
+        if self.mode == Mode::ProbeDue && !outbox.is_full() {
+            let (header, source) = self.queue[self.complete].packet(self.unacked, around.link);
+            outbox.push(&around.link.route, &Header { ack_request: true, ..header }, source);
+            around.counters.add(Counter::Retransmitted, 1);
+            (self.mode, self.deadline) = (Mode::ProbeSent, around.now + self.timeout(around));
+        }
+    }
+
+    #[inline]
+    fn timeout(&self, around: &Surroundings<'_>) -> Duration {
+        let least = if around.link.peer_is_soft { SOFT_TIMEOUT_MIN } else { TIMEOUT_MIN };
+        (around.path.timeout().max(least) * (1 << self.timeouts.min(10))).min(TIMEOUT_MAX)
+    }
+
+    pub fn handle_timeout(&mut self, around: &mut Surroundings<'_>) -> Result<(), Failure> {
+        if around.now < self.deadline {
+            return Ok(());
+        }
+        if self.mode != Mode::Paused {
+            around.counters.add(Counter::Timeouts, 1);
+            // Patience counts the waits, not the clock, so a pause of our own is not held against the peer.
+            self.waited += self.timeout(around);
+            self.timeouts += 1;
+            if self.waited >= PATIENCE {
+                return Err(Failure::RetriesExceeded);
+            }
+        }
+        self.set_mode(Mode::ProbeDue, around.path);
+        self.deadline = Time::NEVER;
+        Ok(())
+    }
+
+    /// Takes an ACK, a NAK or a READ response.
+    #[inline]
+    pub fn handle_response(
+        &mut self,
+        around: &mut Surroundings<'_>,
+        header: &Header,
+        payload: &[u8],
+    ) -> Result<(), Failure> {
+        let sequence = self.unacked + u64::from(header.psn.since(Psn::new(self.unacked as u32)));
+        if sequence >= self.frontier {
+            around.counters.add(Counter::Duplicate, 1);
+            return Ok(());
+        }
+        let is_data = header.opcode.operation() == Operation::ReadResponse;
+        let is_ack = !is_data && header.syndrome.is_ack();
+        // Every response acknowledges all that came before it, but no READ.
+        let (before, through) = (self.unacked, sequence + u64::from(is_ack));
+        while self.unacked < through && !self.queue[self.complete].is_read() {
+            self.acknowledge(through.min(self.queue[self.complete].end), around);
+        }
+        let passed_a_read = self.unacked < through;
+        if is_data && !passed_a_read {
+            let place = self.queue[self.complete].destination(sequence, around.link);
+            place.filter(|place| place.len() == payload.len()).ok_or(Failure::Protocol)?.write(0, payload);
+            self.acknowledge(sequence + 1, around);
+        }
+        if self.unacked != before {
+            self.handle_progress(before, around);
+        }
+        if !is_data && !is_ack {
+            return self.handle_refusal(header.syndrome, around);
+        }
+        if passed_a_read && (is_data || self.unacked >= self.recovery_end) {
+            around.counters.add(Counter::OutOfSequence, 1);
+            // Responses keep rising until we have been heard; a lower one shows that the loss has recurred.
+            if self.stray.replace(sequence).is_none_or(|last| sequence < last) {
+                self.go_back(around);
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves `unacked` to `end`, which is within the oldest request.
+    #[inline]
+    fn acknowledge(&mut self, end: u64, around: &mut Surroundings<'_>) {
+        let request = &self.queue[self.complete];
+        let cost = (end.min(self.cursor) - self.unacked) * u64::from(request.packet_cost);
+        self.charged -= cost;
+        if self.mode == Mode::Flowing {
+            around.path.flight -= cost;
+        }
+        around.path.handle_delivery(cost);
+        if request.is_read() && end <= self.cursor && request.packet_end(self.unacked, around.link) == end {
+            self.reads -= 1;
+        }
+        self.complete += usize::from(end == request.end);
+        self.unacked = end;
+        if self.cursor < end {
+            (self.cursor, self.sending) = (end, self.complete);
+        }
+    }
+
+    #[inline]
+    fn handle_progress(&mut self, before: u64, around: &mut Surroundings<'_>) {
+        if let Some((_, sent)) = self.timed.take_if(|(sequence, _)| *sequence < self.unacked) {
+            // After a timeout this may be too long, which errs on the safe side, and lets a slow peer be learnt.
+            around.path.handle_round_trip(
+                around.now.nanos_since(sent).min(2 * self.timeout(around).as_nanos() as u64),
+            );
+        }
+        (self.timeouts, self.waited, self.stray) = (0, Duration::ZERO, None);
+        // An answer to the probe alone means that what followed it was lost.
+        if self.mode == Mode::ProbeSent && self.unacked == before + 1 && self.unacked < self.cursor {
+            self.go_back(around);
+        }
+        self.set_mode(Mode::Flowing, around.path);
+        self.deadline =
+            if self.unacked < self.cursor { around.now + self.timeout(around) } else { Time::NEVER };
+    }
+
+    #[cold]
+    fn handle_refusal(&mut self, syndrome: Syndrome, around: &mut Surroundings<'_>) -> Result<(), Failure> {
+        if let Some(micros) = syndrome.not_ready_micros() {
+            around.counters.add(Counter::NotReadyReceived, 1);
+            self.rewind(around.path);
+            (self.timeouts, self.waited) = (0, Duration::ZERO);
+            (self.mode, self.deadline) = (Mode::Paused, around.now + Duration::from_micros(micros.into()));
+            return Ok(());
+        }
+        around.counters.add(Counter::NaksReceived, 1);
+        match syndrome {
+            Syndrome::SEQUENCE_ERROR => {
+                self.go_back(around);
+                Ok(())
+            }
+            Syndrome::ACCESS_ERROR => Err(Failure::RemoteAccess),
+            Syndrome::INVALID_REQUEST | Syndrome::OPERATION_ERROR => Err(Failure::RemoteRefused),
+            _ => Err(Failure::Protocol),
+        }
+    }
+
+    #[cold]
+    fn go_back(&mut self, around: &mut Surroundings<'_>) {
+        if self.mode != Mode::Paused {
+            around.path.handle_congestion(around.now);
+            self.rewind(around.path);
+            (self.mode, self.deadline) = (Mode::Flowing, Time::NEVER);
+        }
+    }
+
+    fn rewind(&mut self, path: &mut Path) {
+        if self.mode == Mode::Flowing {
+            path.flight -= self.charged;
+        }
+        (self.cursor, self.sending, self.recovery_end) = (self.unacked, self.complete, self.frontier);
+        (self.charged, self.reads, self.timed) = (0, 0, None);
+    }
+
+    #[inline]
+    fn set_mode(&mut self, mode: Mode, path: &mut Path) {
+        match (self.mode == Mode::Flowing, mode == Mode::Flowing) {
+            (true, false) => path.flight -= self.charged,
+            (false, true) => path.flight += self.charged,
+            _ => {}
+        }
+        self.mode = mode;
+    }
+}

@@ -1,0 +1,456 @@
+//! All of one worker's queue pairs. Only those on one of its lists cost any time.
+//!
+//! Call [`Transport::handle_packet`] for what arrives, then [`Transport::handle_timeouts`] and
+//! [`Transport::poll_completions`]; after posting, [`Transport::poll_transmit`] until it is done.
+
+use std::net::IpAddr;
+use std::sync::atomic::Ordering;
+
+use rocewell_engine::{Rest, Slab, Span, Time};
+use rocewell_wire::roce::{Header, Operation};
+
+use super::requester::Surroundings;
+use super::responder::{Receive, Resources};
+use super::{Machine, Path};
+use crate::soft::counters::{Counter, Counters};
+use crate::soft::outbox::Outbox;
+use crate::soft::regions::Pin;
+use crate::{Completion, Failure, Handle, Kind, Options, PostError, Work};
+
+/// Timers are checked no more often than this, plus this for each queue pair that has one.
+const SCAN_NANOS: u64 = 5000;
+const SCAN_NANOS_EACH: u64 = 100;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Open,
+    Failed,
+    Closed,
+}
+
+/// The lists that a queue pair can be on.
+#[derive(Clone, Copy)]
+enum List {
+    /// Has something to send.
+    Ready,
+    /// Waits for room in its path's window.
+    Blocked,
+    Timed,
+    /// Has completions that there was no room for.
+    Reporting,
+}
+
+struct Attached {
+    machine: Box<Machine>,
+    tag: u32,
+    /// Meaningless unless the machine is connected.
+    path: u32,
+    state: State,
+    is_listed: [bool; 4],
+    is_heard: bool,
+    has_sent: bool,
+    /// Still to be reported, in this order.
+    returned: Option<u32>,
+    ending: Option<Kind>,
+}
+
+struct Lists {
+    members: [Vec<u32>; 4],
+    /// No timer is due before this.
+    earliest: Time,
+}
+
+impl Lists {
+    #[inline]
+    fn add(&mut self, list: List, key: u32, pair: &mut Attached) {
+        if !std::mem::replace(&mut pair.is_listed[list as usize], true) {
+            self.members[list as usize].push(key);
+        }
+    }
+
+    /// Puts a queue pair on the lists that its state calls for.
+    #[inline]
+    fn file(&mut self, key: u32, pair: &mut Attached, when_sending: List) {
+        let Machine { link, requester, responder, .. } = &*pair.machine;
+        let (responds, deadline) = (responder.wants_to_send(), pair.deadline());
+        if link.as_ref().is_some_and(|link| requester.wants_to_send(link))
+            && !pair.is_listed[List::Blocked as usize]
+        {
+            self.add(when_sending, key, pair);
+        }
+        if responds {
+            self.add(List::Ready, key, pair);
+        }
+        if deadline != Time::NEVER {
+            self.earliest = self.earliest.min(deadline);
+            self.add(List::Timed, key, pair);
+        }
+        if pair.has_reports() {
+            self.add(List::Reporting, key, pair);
+        }
+    }
+}
+
+impl Attached {
+    #[inline]
+    fn deadline(&self) -> Time {
+        self.machine.requester.deadline().min(self.machine.responder.deadline())
+    }
+
+    #[inline]
+    fn has_reports(&self) -> bool {
+        self.machine.requester.has_completions() || self.returned.is_some() || self.ending.is_some()
+    }
+
+    #[inline]
+    fn report(&mut self, out: &mut Vec<Completion>) {
+        while out.len() < out.capacity() {
+            let next = (self.machine.requester.poll_completion().map(|id| (id, Kind::Done)))
+                .or_else(|| self.returned.take().map(|id| (id, Kind::Returned)))
+                .or_else(|| self.ending.take().map(|kind| (0, kind)));
+            let Some((id, kind)) = next else { break };
+            out.push(Completion { tag: self.tag, id, kind });
+        }
+    }
+
+    fn stop(&mut self, state: State, ending: Kind, paths: &mut Slab<Path>) {
+        if self.machine.is_connected() {
+            self.machine.requester.abandon(&mut paths[self.path]);
+        }
+        self.returned = self.returned.or(self.machine.responder.abandon());
+        (self.state, self.ending) = (state, Some(ending));
+    }
+
+    #[cold]
+    fn fail(&mut self, failure: Failure, paths: &mut Slab<Path>, counters: &Counters) {
+        if self.state == State::Open {
+            counters.add(Counter::Failures, 1);
+            self.stop(State::Failed, Kind::Failed(failure), paths);
+        }
+    }
+}
+
+pub struct Transport {
+    pairs: Slab<Attached>,
+    /// By the low 16 bits of the QPN: the key in `pairs` plus one, or zero.
+    keys: Vec<u16>,
+    paths: Slab<Path>,
+    lists: Lists,
+    /// Lets a list be walked while its members are filed anew.
+    spare: Vec<u32>,
+    next_scan: Time,
+    /// Whether some window may have opened since the blocked were last tried.
+    has_opened: bool,
+    shared_receives: Vec<Receive>,
+    shared_receives_max: usize,
+    receive_buffer: usize,
+}
+
+impl Transport {
+    pub const QUEUE_PAIRS_MAX: u32 = 60_000;
+
+    pub fn new(options: &Options, receive_buffer: usize) -> Self {
+        let most = options.queue_pairs_max.min(Self::QUEUE_PAIRS_MAX) as usize;
+        Self {
+            pairs: Slab::new(most),
+            keys: vec![0; 1 << 16],
+            paths: Slab::new(most),
+            lists: Lists {
+                members: std::array::from_fn(|_| Vec::with_capacity(most)),
+                earliest: Time::NEVER,
+            },
+            spare: Vec::with_capacity(most),
+            next_scan: Time(0),
+            has_opened: false,
+            shared_receives: Vec::with_capacity(options.shared_receives as usize),
+            shared_receives_max: options.shared_receives as usize,
+            receive_buffer,
+        }
+    }
+
+    pub fn attach(&mut self, machine: Box<Machine>, tag: u32) -> Handle {
+        const RESERVED: &str = "creating the queue pair reserved its place";
+        let path = machine.link.map_or(0, |link| {
+            let (peer, lane) = (link.route.peer, link.route.lane);
+            let known = self
+                .paths
+                .iter()
+                .find(|(_, path)| path.peer == peer && path.lane == lane)
+                .map(|(key, _)| key);
+            let key = known
+                .or_else(|| self.paths.insert(Path::new(peer, lane, self.receive_buffer)).ok())
+                .expect(RESERVED);
+            self.paths[key].users += 1;
+            key
+        });
+        let slot = usize::from(machine.qpn as u16);
+        let pair = Attached {
+            machine,
+            tag,
+            path,
+            state: State::Open,
+            is_listed: [false; 4],
+            is_heard: false,
+            has_sent: false,
+            returned: None,
+            ending: None,
+        };
+        let key = self.pairs.insert(pair).ok().expect(RESERVED);
+        self.keys[slot] = key as u16 + 1;
+        Handle(key)
+    }
+
+    pub fn close(&mut self, Handle(key): Handle) {
+        let pair = &mut self.pairs[key];
+        if pair.state != State::Closed {
+            pair.stop(State::Closed, Kind::Drained, &mut self.paths);
+            while pair.machine.requester.poll_completion().is_some() {}
+            pair.machine.responder.close();
+            self.lists.file(key, pair, List::Ready);
+            self.has_opened = true;
+        }
+    }
+
+    pub fn detach(&mut self, Handle(key): Handle) -> Box<Machine> {
+        self.close(Handle(key));
+        let pair = self.pairs.remove(key).expect("the queue pair is attached");
+        self.keys[usize::from(pair.machine.qpn as u16)] = 0;
+        for (members, _) in
+            self.lists.members.iter_mut().zip(pair.is_listed).filter(|(_, is_listed)| *is_listed)
+        {
+            members.retain(|member| *member != key);
+        }
+        if pair.machine.is_connected() {
+            self.paths[pair.path].users -= 1;
+            if self.paths[pair.path].users == 0 {
+                self.paths.remove(pair.path);
+            }
+        }
+        pair.machine
+    }
+
+    #[inline]
+    pub fn post_shared_receive(&mut self, id: u32, buffer: Span) -> Result<(), PostError> {
+        if self.shared_receives.len() == self.shared_receives_max {
+            return Err(PostError::Full);
+        }
+        self.shared_receives.push(Receive { id, buffer });
+        Ok(())
+    }
+
+    #[inline]
+    pub fn post_receive(&mut self, Handle(key): Handle, id: u32, buffer: Span) -> Result<(), PostError> {
+        let pair =
+            self.pairs.get_mut(key).filter(|pair| pair.state == State::Open).ok_or(PostError::Closed)?;
+        pair.machine.responder.post_receive(Receive { id, buffer })
+    }
+
+    #[inline]
+    pub fn post(&mut self, Handle(key): Handle, work: &Work<'_>) -> Result<(), PostError> {
+        let pair =
+            self.pairs.get_mut(key).filter(|pair| pair.state == State::Open).ok_or(PostError::Closed)?;
+        let Machine { link: Some(link), requester, .. } = &mut *pair.machine else {
+            return Err(PostError::Closed);
+        };
+        requester.post(work, link)?;
+        if !pair.is_listed[List::Blocked as usize] {
+            self.lists.add(List::Ready, key, pair);
+        }
+        Ok(())
+    }
+
+    /// `out` must have room for one completion.
+    #[inline]
+    pub fn handle_packet(
+        &mut self,
+        now: Time,
+        (source, header, payload): (IpAddr, &Header, &[u8]),
+        pin: &mut Pin<'_>,
+        counters: &Counters,
+        out: &mut Vec<Completion>,
+    ) {
+        let key = u32::from(self.keys[usize::from(header.qpn as u16)]).wrapping_sub(1);
+        let found = self
+            .pairs
+            .get_mut(key)
+            .filter(|pair| pair.machine.qpn == header.qpn && pair.state != State::Closed);
+        let Some(pair) = found else { return counters.add(Counter::UnknownQueuePair, 1) };
+        let Machine { link, requester, responder, heard, .. } = &mut *pair.machine;
+        let Some(link) = link.as_ref().filter(|link| link.route.peer == source) else {
+            return counters.add(Counter::WrongSource, 1);
+        };
+        if !std::mem::replace(&mut pair.is_heard, true) {
+            heard.store(true, Ordering::Relaxed);
+        }
+        let mut result = Ok(());
+        match header.opcode.operation() {
+            Operation::Send | Operation::Write | Operation::Read if pair.state == State::Open => {
+                let mut with =
+                    Resources { now, link, pin, shared_receives: &mut self.shared_receives, counters };
+                match responder.handle_request(&mut with, header, payload) {
+                    Ok(Some((id, kind))) => out.push(Completion { tag: pair.tag, id, kind }),
+                    Ok(None) => {}
+                    Err(failure) => result = Err(failure),
+                }
+            }
+            Operation::Send | Operation::Write | Operation::Read => responder.repeat_refusal(),
+            Operation::Acknowledge | Operation::ReadResponse => {
+                let mut around = Surroundings { now, link, path: &mut self.paths[pair.path], counters };
+                result = requester.handle_response(&mut around, header, payload);
+                pair.report(out);
+                self.has_opened = true;
+            }
+            Operation::Congestion => {
+                counters.add(Counter::CongestionNotices, 1);
+                self.paths[pair.path].handle_congestion(now);
+            }
+            Operation::Datagram => counters.add(Counter::Unsupported, 1),
+        }
+        if let Err(failure) = result {
+            pair.fail(failure, &mut self.paths, counters);
+            self.has_opened = true;
+        }
+        self.lists.file(key, pair, List::Ready);
+    }
+
+    #[inline]
+    pub fn handle_timeouts(&mut self, now: Time, counters: &Counters) {
+        if now >= self.lists.earliest && now >= self.next_scan {
+            self.scan_timers(now, now, counters);
+        }
+    }
+
+    /// Makes every ACK that is being held back urgent, and brings [`Self::rest`] up to date.
+    pub fn release_acks(&mut self, now: Time, counters: &Counters) {
+        self.scan_timers(now, Time::NEVER, counters);
+    }
+
+    fn scan_timers(&mut self, now: Time, acks_due_by: Time, counters: &Counters) {
+        self.lists.earliest = Time::NEVER;
+        self.next_scan = Time(now.0 + SCAN_NANOS + SCAN_NANOS_EACH * self.members(List::Timed).len() as u64);
+        self.drain(List::Timed, |this, key| {
+            let pair = &mut this.pairs[key];
+            let Machine { link: Some(link), requester, responder, .. } = &mut *pair.machine else { return };
+            responder.handle_timeout(acks_due_by);
+            this.has_opened |= requester.deadline() <= now;
+            let mut around = Surroundings { now, link, path: &mut this.paths[pair.path], counters };
+            if let Err(failure) = requester.handle_timeout(&mut around) {
+                pair.fail(failure, &mut this.paths, counters);
+            }
+            this.lists.file(key, pair, List::Ready);
+        });
+    }
+
+    #[inline]
+    pub fn poll_completions(&mut self, out: &mut Vec<Completion>) {
+        self.drain(List::Reporting, |this, key| {
+            this.pairs[key].report(out);
+            this.lists.file(key, &mut this.pairs[key], List::Ready);
+        });
+    }
+
+    #[inline]
+    pub fn wants_to_send(&self) -> bool {
+        !self.members(List::Ready).is_empty() || self.has_opened && !self.members(List::Blocked).is_empty()
+    }
+
+    pub fn rest(&self) -> Rest {
+        if self.wants_to_send() || !self.members(List::Reporting).is_empty() {
+            return Rest::Busy;
+        }
+        Rest::Until(self.lists.earliest.max(self.next_scan))
+    }
+
+    /// Gives each ready queue pair a turn, and returns false if the outbox filled up first. Bulk data
+    /// goes first, then small messages, then ACKs, so that packets of one size lie together.
+    pub fn poll_transmit(
+        &mut self,
+        now: Time,
+        pin: &mut Pin<'_>,
+        counters: &Counters,
+        outbox: &mut Outbox,
+    ) -> bool {
+        if std::mem::take(&mut self.has_opened) {
+            self.unblock();
+        }
+        let is_done = self.send_requests(now, pin, counters, outbox, true)
+            && self.send_requests(now, pin, counters, outbox, false)
+            && self.send_acknowledgements(counters, outbox);
+        outbox.seal();
+        if is_done {
+            // Those that got nothing queue for the window ahead of those that did.
+            let pairs = &self.pairs;
+            let ready = &mut self.lists.members[List::Ready as usize];
+            let starved = ready.iter().position(|key| !pairs[*key].has_sent).unwrap_or(0);
+            ready.rotate_left(starved);
+            self.drain(List::Ready, |this, key| {
+                this.pairs[key].has_sent = false;
+                this.pairs[key].machine.responder.end_turn();
+                this.lists.file(key, &mut this.pairs[key], List::Blocked);
+            });
+        }
+        is_done
+    }
+
+    /// Puts the blocked, in their order, ahead of the ready.
+    fn unblock(&mut self) {
+        let newcomers = self.members(List::Ready).len();
+        self.drain(List::Blocked, |this, key| this.lists.add(List::Ready, key, &mut this.pairs[key]));
+        self.lists.members[List::Ready as usize].rotate_left(newcomers);
+    }
+
+    fn send_requests(
+        &mut self,
+        now: Time,
+        pin: &mut Pin<'_>,
+        counters: &Counters,
+        outbox: &mut Outbox,
+        bulk_only: bool,
+    ) -> bool {
+        self.lists.members[List::Ready as usize].iter().all(|&key| {
+            let (pair, before) = (&mut self.pairs[key], outbox.packets());
+            let Machine { link: Some(link), requester, responder, .. } = &mut *pair.machine else {
+                return true;
+            };
+            let result = responder.poll_responses(link, pin, outbox);
+            let mut around = Surroundings { now, link, path: &mut self.paths[pair.path], counters };
+            requester.poll_transmit(&mut around, outbox, bulk_only);
+            pair.has_sent |= outbox.packets() != before;
+            if let Err(failure) = result {
+                pair.fail(failure, &mut self.paths, counters);
+                self.has_opened = true;
+            }
+            !outbox.is_full()
+        })
+    }
+
+    fn send_acknowledgements(&mut self, counters: &Counters, outbox: &mut Outbox) -> bool {
+        self.lists.members[List::Ready as usize].iter().all(|&key| {
+            let pair = &mut self.pairs[key];
+            if let Machine { link: Some(link), responder, .. } = &mut *pair.machine {
+                responder.poll_acknowledgement(link, pair.has_sent, outbox, counters);
+            }
+            !outbox.is_full()
+        })
+    }
+
+    #[inline]
+    fn members(&self, list: List) -> &[u32] {
+        &self.lists.members[list as usize]
+    }
+
+    /// Empties a list, and visits those who were on it. They may be put on it again.
+    #[inline]
+    fn drain(&mut self, list: List, mut visit: impl FnMut(&mut Self, u32)) {
+        if self.members(list).is_empty() {
+            return;
+        }
+        let mut members =
+            std::mem::replace(&mut self.lists.members[list as usize], std::mem::take(&mut self.spare));
+        for key in members.drain(..) {
+            self.pairs[key].is_listed[list as usize] = false;
+            visit(self, key);
+        }
+        self.spare = members;
+    }
+}

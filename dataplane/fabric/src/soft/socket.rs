@@ -1,0 +1,292 @@
+//! The system calls: a group of UDP sockets steered by lane, and batched sends and receives.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, CString};
+use std::io;
+use std::mem::{MaybeUninit, zeroed};
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::ptr::null_mut;
+
+use libc::{c_int, cmsghdr, iovec, mmsghdr, sockaddr_in, sockaddr_in6};
+use rocewell_engine::{Mapping, MemoryError, Span};
+use rocewell_wire::roce::{QPN_OFFSET, UDP_PORT};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with, sockopt};
+
+/// The most datagrams in one send.
+pub const DATAGRAMS_MAX: usize = 64;
+/// The most datagrams in one receive, and the room for each.
+pub const SLOTS: usize = 32;
+const SLOT_BYTES: usize = 65_536 + 4096 + 256;
+const BUFFER_BYTES: c_int = 16 << 20;
+const UDP_NO_CHECK6_RX: c_int = 102;
+
+/// Packets of `segment` bytes each, but for a shorter last one, at `start` in some buffer.
+#[derive(Clone, Copy, Debug)]
+pub struct Datagram {
+    pub peer: SocketAddr,
+    pub start: usize,
+    pub length: usize,
+    pub segment: usize,
+}
+
+/// Mapped memory that nothing else refers to, so it can be both a slice and the target of a span's copy.
+pub struct Scratch(Mapping);
+
+impl Scratch {
+    pub fn new(length: usize) -> Result<Self, MemoryError> {
+        Mapping::anonymous(length).map(Self)
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the mapping is ours alone, and no span of it leaves this module.
+        unsafe { std::slice::from_raw_parts(self.0.span().as_ptr(), self.0.span().len()) }
+    }
+
+    #[inline]
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as for `bytes`, and `self` is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.0.span().as_ptr(), self.0.span().len()) }
+    }
+
+    #[inline]
+    pub fn copy_in(&mut self, at: usize, source: Span, upcoming: Span) {
+        self.0.span().slice(at, source.len()).copy_prefetching(source, upcoming);
+    }
+}
+
+/// Binds `count` sockets to the RoCE port. A packet goes to the one that its QPN's top byte numbers.
+pub fn bind_group(address: IpAddr, count: usize, dscp: u8) -> io::Result<Vec<OwnedFd>> {
+    let mut sockets = Vec::with_capacity(count);
+    for index in 0..count {
+        let socket = new_socket(address, dscp)?;
+        // The first binds exclusively, or we could join another process's group and share its packets.
+        sockopt::set_socket_reuseport(&socket, index != 0)?;
+        bind(&socket, &SocketAddr::new(address, UDP_PORT))?;
+        sockopt::set_socket_reuseport(&socket, true)?;
+        sockets.push(socket);
+    }
+    let step = |code: u32, k| libc::sock_filter { code: code as u16, jt: 0, jf: 0, k };
+    let mut steps = [
+        step(libc::BPF_LD | libc::BPF_B | libc::BPF_ABS, QPN_OFFSET as u32),
+        step(libc::BPF_RET | libc::BPF_A, 0),
+    ];
+    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    if let [first, _, ..] = &sockets[..] {
+        set_option(first, libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, program)?;
+    }
+    Ok(sockets)
+}
+
+fn new_socket(address: IpAddr, dscp: u8) -> io::Result<OwnedFd> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket = socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+    let class = c_int::from(dscp) << 2;
+    if address.is_ipv4() {
+        // On a socket that is not connected, this also makes the IP ids start at zero, as the ICRC assumes.
+        set_option(&socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
+        set_option(&socket, libc::IPPROTO_IP, libc::IP_TOS, class)?;
+    } else {
+        set_option(&socket, libc::IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO)?;
+        set_option(&socket, libc::IPPROTO_IPV6, libc::IPV6_TCLASS, class)?;
+        set_option(&socket, libc::SOL_UDP, UDP_NO_CHECK6_RX, 1)?;
+    }
+    set_option(&socket, libc::SOL_UDP, libc::UDP_GRO, 1)?;
+    // Without the privilege to exceed the system's limit, the plain option gives that limit.
+    for (forced, plain) in [(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF), (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF)]
+    {
+        set_option(&socket, libc::SOL_SOCKET, forced, BUFFER_BYTES)
+            .or_else(|_| set_option(&socket, libc::SOL_SOCKET, plain, BUFFER_BYTES))?;
+    }
+    Ok(socket)
+}
+
+fn set_option<T>(socket: &OwnedFd, level: c_int, name: c_int, value: T) -> io::Result<()> {
+    // SAFETY: the pointer and the length describe `value`, which the kernel only reads.
+    let result = unsafe {
+        libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), size_of::<T>() as _)
+    };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// The name of the interface that has the address. Loopback has the whole of 127.0.0.0/8.
+pub fn interface_of(address: IpAddr) -> io::Result<Option<CString>> {
+    let mut list = null_mut();
+    // SAFETY: the list is walked only until it is freed, and its names and addresses are copied out.
+    unsafe {
+        if libc::getifaddrs(&mut list) != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        let found = std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref())
+            .find(|entry| {
+                let own = (!entry.ifa_addr.is_null()).then(|| read_address(entry.ifa_addr)).flatten();
+                own.is_some_and(|own| own.ip() == address || own.ip().is_loopback() && address.is_loopback())
+            })
+            .map(|entry| CStr::from_ptr(entry.ifa_name).to_owned());
+        libc::freeifaddrs(list);
+        Ok(found)
+    }
+}
+
+pub fn interface_mtu(socket: BorrowedFd<'_>, name: &CStr) -> io::Result<usize> {
+    // SAFETY: zeros are a valid request, its name stays terminated, and the kernel fills in `ifru_mtu`.
+    unsafe {
+        let mut request: libc::ifreq = zeroed();
+        for (place, byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.to_bytes()) {
+            *place = *byte as _;
+        }
+        if libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU as _, &mut request) != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(request.ifr_ifru.ifru_mtu as usize)
+    }
+}
+
+/// # Safety
+/// `address` must point to a whole socket address of the family that it states.
+#[inline]
+unsafe fn read_address(address: *const libc::sockaddr) -> Option<SocketAddr> {
+    // SAFETY: the family says which type is there.
+    unsafe {
+        match c_int::from((*address).sa_family) {
+            libc::AF_INET => {
+                let address = address.cast::<sockaddr_in>().read_unaligned();
+                Some((address.sin_addr.s_addr.to_ne_bytes(), u16::from_be(address.sin_port)).into())
+            }
+            libc::AF_INET6 => {
+                let address = address.cast::<sockaddr_in6>().read_unaligned();
+                Some((address.sin6_addr.s6_addr, u16::from_be(address.sin6_port)).into())
+            }
+            _ => None,
+        }
+    }
+}
+
+#[repr(C)]
+union Address {
+    v4: sockaddr_in,
+    v6: sockaddr_in6,
+}
+
+/// What one message's header points to. The only control message is the segment size.
+#[repr(C)]
+struct Parts {
+    address: Address,
+    data: iovec,
+    control: cmsghdr,
+    segment: [u8; 8],
+}
+
+const CONTROL_BYTES: usize = size_of::<cmsghdr>() + 8;
+
+impl Parts {
+    #[inline]
+    fn new(data: *mut u8, length: usize) -> Self {
+        // SAFETY: zeros are valid for these C structures.
+        Self { data: iovec { iov_base: data.cast(), iov_len: length }, ..unsafe { zeroed() } }
+    }
+
+    #[inline]
+    fn header(&mut self) -> mmsghdr {
+        // SAFETY: zeros are valid for this C structure.
+        let mut header: mmsghdr = unsafe { zeroed() };
+        header.msg_hdr.msg_name = (&raw mut self.address).cast();
+        header.msg_hdr.msg_namelen = size_of::<Address>() as _;
+        header.msg_hdr.msg_iov = &raw mut self.data;
+        header.msg_hdr.msg_iovlen = 1;
+        header.msg_hdr.msg_control = (&raw mut self.control).cast();
+        header.msg_hdr.msg_controllen = CONTROL_BYTES as _;
+        header
+    }
+
+    #[inline]
+    fn address_to(&mut self, peer: SocketAddr) {
+        match peer.ip() {
+            IpAddr::V4(ip) => {
+                self.address.v4.sin_family = libc::AF_INET as _;
+                self.address.v4.sin_port = peer.port().to_be();
+                self.address.v4.sin_addr.s_addr = u32::from_ne_bytes(ip.octets());
+            }
+            IpAddr::V6(ip) => {
+                self.address.v6.sin6_family = libc::AF_INET6 as _;
+                self.address.v6.sin6_port = peer.port().to_be();
+                self.address.v6.sin6_addr.s6_addr = ip.octets();
+            }
+        }
+    }
+}
+
+/// Returns how many of the datagrams went, or why the first did not.
+pub fn send(socket: BorrowedFd<'_>, datagrams: &[Datagram], bytes: &[u8]) -> io::Result<usize> {
+    let mut parts = [const { MaybeUninit::<Parts>::uninit() }; DATAGRAMS_MAX];
+    let mut headers = [const { MaybeUninit::<mmsghdr>::uninit() }; DATAGRAMS_MAX];
+    for ((datagram, parts), header) in datagrams.iter().zip(&mut parts).zip(&mut headers) {
+        let data = &bytes[datagram.start..][..datagram.length];
+        let parts = parts.write(Parts::new(data.as_ptr().cast_mut(), data.len()));
+        parts.address_to(datagram.peer);
+        parts.control.cmsg_len = (size_of::<cmsghdr>() + 2) as _;
+        (parts.control.cmsg_level, parts.control.cmsg_type) = (libc::SOL_UDP, libc::UDP_SEGMENT);
+        parts.segment[..2].copy_from_slice(&(datagram.segment as u16).to_ne_bytes());
+        let header = header.write(parts.header());
+        if datagram.length <= datagram.segment {
+            header.msg_hdr.msg_controllen = 0;
+        }
+    }
+    let count = datagrams.len().min(DATAGRAMS_MAX);
+    // SAFETY: the first `count` headers are written, and point to parts and bytes that outlive the call.
+    let sent = unsafe { libc::sendmmsg(socket.as_raw_fd(), headers.as_mut_ptr().cast(), count as _, 0) };
+    usize::try_from(sent).map_err(|_| io::Error::last_os_error())
+}
+
+/// Room for one batch of datagrams. Its headers are built once, so that polling an empty socket is cheap.
+pub struct Inbox {
+    memory: Scratch,
+    parts: Vec<Parts>,
+    headers: Vec<mmsghdr>,
+    filled: usize,
+}
+
+// SAFETY: the pointers lead only to heap and mapped memory that the inbox owns.
+unsafe impl Send for Inbox {}
+
+impl Inbox {
+    pub fn new() -> Result<Self, MemoryError> {
+        let memory = Scratch::new(SLOTS * SLOT_BYTES)?;
+        let slot = |index| Parts::new(memory.0.span().after(index * SLOT_BYTES).as_ptr(), SLOT_BYTES);
+        let mut parts: Vec<_> = (0..SLOTS).map(slot).collect();
+        let headers = parts.iter_mut().map(Parts::header).collect();
+        Ok(Self { memory, parts, headers, filled: 0 })
+    }
+
+    /// Replaces the content by up to `most` datagrams, and returns how many there are.
+    #[inline]
+    pub fn receive(&mut self, socket: BorrowedFd<'_>, most: usize) -> io::Result<usize> {
+        for header in &mut self.headers[..std::mem::take(&mut self.filled)] {
+            header.msg_hdr.msg_namelen = size_of::<Address>() as _;
+            header.msg_hdr.msg_controllen = CONTROL_BYTES as _;
+        }
+        let (headers, count) = (self.headers.as_mut_ptr(), most.min(SLOTS));
+        // SAFETY: the headers point to the parts and the memory, which `self` owns and nothing borrows.
+        let received = unsafe { libc::recvmmsg(socket.as_raw_fd(), headers, count as _, 0, null_mut()) };
+        self.filled = usize::try_from(received).map_err(|_| io::Error::last_os_error())?;
+        Ok(self.filled)
+    }
+
+    #[inline]
+    pub fn datagram(&self, index: usize) -> Option<Datagram> {
+        let (header, parts) = (self.headers[..self.filled].get(index)?, &self.parts[index]);
+        let length = header.msg_len as usize;
+        let is_merged = header.msg_hdr.msg_controllen != 0 && parts.control.cmsg_type == libc::UDP_GRO;
+        let segment =
+            if is_merged { c_int::from_ne_bytes(*parts.segment.first_chunk()?) as usize } else { length };
+        // SAFETY: the union has room for both families, and all of it is initialised.
+        let peer = unsafe { read_address((&raw const parts.address).cast()) }?;
+        Some(Datagram { peer, start: index * SLOT_BYTES, length, segment })
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        self.memory.bytes()
+    }
+}

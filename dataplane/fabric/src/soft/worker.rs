@@ -1,0 +1,101 @@
+//! A core's share of the provider: its queue pairs joined to its socket.
+
+use std::ops::ControlFlow;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use rocewell_engine::{Rest, Slab, Time};
+
+use super::counters::Counters;
+use super::outbox::Outbox;
+use super::port::Port;
+use super::queue_pair::{Identity, QueuePair};
+use super::rc::Transport;
+use super::regions::{Pin, Regions};
+use crate::{Completion, Handle, Local, PostError, Work};
+
+pub struct Worker {
+    pub(super) lane: u8,
+    pub(super) transport: Transport,
+    /// Of the attached queue pairs. It gives out the same keys as the transport.
+    pub(super) identities: Slab<Box<Identity>>,
+    pub(super) port: Port,
+    pub(super) outbox: Outbox,
+    pub(super) regions: Arc<Regions>,
+    pub(super) counters: Counters,
+}
+
+impl crate::Worker for Worker {
+    type QueuePair = QueuePair;
+
+    fn attach(&mut self, queue_pair: QueuePair, tag: u32) -> Handle {
+        assert_eq!(super::lane(queue_pair.machine.qpn), self.lane, "the queue pair was made for this worker");
+        let handle = self.transport.attach(queue_pair.machine, tag);
+        assert_eq!(self.identities.insert(queue_pair.identity).ok(), Some(handle.0));
+        handle
+    }
+
+    #[inline]
+    fn post_shared_receive(&mut self, id: u32, buffer: Local) -> Result<(), PostError> {
+        self.transport.post_shared_receive(id, buffer.span)
+    }
+
+    #[inline]
+    fn post_receive(&mut self, queue_pair: Handle, id: u32, buffer: Local) -> Result<(), PostError> {
+        self.transport.post_receive(queue_pair, id, buffer.span)
+    }
+
+    #[inline]
+    fn post(&mut self, queue_pair: Handle, work: Work<'_>) -> Result<(), PostError> {
+        self.transport.post(queue_pair, &work)
+    }
+
+    fn flush(&mut self, now: Time) {
+        let mut is_done = !self.transport.wants_to_send();
+        while !is_done {
+            is_done = self.transport.poll_transmit(
+                now,
+                &mut Pin::new(&self.regions),
+                &self.counters,
+                &mut self.outbox,
+            );
+            self.port.send(&mut self.outbox, &self.counters);
+        }
+    }
+
+    fn poll(&mut self, now: Time, out: &mut Vec<Completion>) -> usize {
+        let (before, mut packets) = (out.len(), 0);
+        self.transport.poll_completions(out);
+        if out.len() < out.capacity() {
+            let mut pin = Pin::new(&self.regions);
+            packets = self.port.receive(&self.counters, |source, header, payload| {
+                self.transport.handle_packet(now, (source, header, payload), &mut pin, &self.counters, out);
+                if out.len() < out.capacity() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+            });
+        }
+        self.transport.handle_timeouts(now, &self.counters);
+        self.transport.poll_completions(out);
+        packets.max(out.len() - before)
+    }
+
+    fn close(&mut self, queue_pair: Handle, now: Time) {
+        self.transport.close(queue_pair);
+        // The peer may be waiting for the last ACK or NAK.
+        self.flush(now);
+    }
+
+    fn detach(&mut self, queue_pair: Handle) -> QueuePair {
+        let identity = self.identities.remove(queue_pair.0).expect("the queue pair is attached");
+        QueuePair { identity, machine: self.transport.detach(queue_pair) }
+    }
+
+    fn rest(&mut self, now: Time) -> Rest {
+        self.transport.release_acks(now, &self.counters);
+        self.flush(now);
+        if self.port.has_backlog() { Rest::Busy } else { self.transport.rest() }
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.port.descriptor()
+    }
+}

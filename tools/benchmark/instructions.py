@@ -1,12 +1,14 @@
 """The instructions that a target core spends on one read, counted by callgrind.
 
 Nearly everything on a core is inlined into one loop, so function names say little. Each executed
-address is resolved to its stack of inlined source files instead, and the innermost file with an
+address is resolved to its stack of inlined calls instead, and the innermost one with an
 owner decides. Code with no owner (the engine, std, libc, other crates) is shared out among its callers.
 """
 
 import json
+import platform
 import re
+import shlex
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -17,16 +19,16 @@ from pathlib import Path
 from .host import read_once
 from .lab import Lab, Probe, Sample, Settings
 from .rocewell import Rocewell, RocewellBench, figures
-from .system import KIB, MIB, Failure, run
+from .system import KIB, MIB, Command, Failure, run
 from .work import Work
 
 WORK = Work("read", 4 * KIB, 128)
-# The first match owns a source file.
+# Matched against "FUNCTION at FILE:LINE".
 OWNERS = {
+    "copying": re.compile(r"\bcopy_(from|prefetching) at .*dataplane/engine/src/span"),
     "provider": re.compile(r"dataplane/(fabric/src/soft|wire/src/roce)"),
     "target": re.compile(r"dataplane/(nvme|volume|process)/"),
 }
-COPYING = re.compile(r"mem(cpy|move)")
 
 Function = tuple[str, str]  # Its object file and its name.
 
@@ -62,22 +64,15 @@ class Instructions(Probe):
 
 def count(lab: Lab, seconds: float) -> Sample:
     directory = lab.directory()
-    callgrind = [
-        "valgrind",
-        "--tool=callgrind",
-        "--trace-children=yes",
-        "--separate-threads=yes",
-        "--vgdb=no",
-    ]
-    callgrind += ["--dump-instr=yes", "--dump-line=no", "--compress-pos=no", "--compress-strings=no"]
-    callgrind += ["--fair-sched=yes", f"--callgrind-out-file={directory}/%p"]
     with ExitStack() as cleanup:
-        appliance = Rocewell().launch(lab, cleanup, 64 * MIB, callgrind)
+        appliance = Rocewell().launch(lab, cleanup, 64 * MIB, callgrind(lab, directory))
         appliance.child.wait_until(lambda: read_once(appliance))
         dataplane = appliance.pids()[-1]
         with RocewellBench().launch(lab, appliance, "rdma", WORK, seconds) as load:
             reads = figures(load, lab)["operations"]
-        idle_polls = sum(core["misses"] for core in json.loads(appliance.get("/api/v1/stats"))["cores"])
+        idle_polls = sum(
+            core["misses"] for core in json.loads(appliance.get("/api/v1/stats"))["cores"].values()
+        )
     threads = [parse(path.read_text().splitlines()) for path in directory.glob(f"{dataplane}-*")]
     if not threads:
         raise Failure("callgrind wrote no profile of the dataplane")
@@ -85,8 +80,27 @@ def count(lab: Lab, seconds: float) -> Sample:
     if not totals["provider"] or not totals["target"]:
         raise Failure(f"{lab.settings.binary} has no line tables to attribute instructions by")
     return {"reads": reads, "idle_polls": idle_polls} | {
-        f"{owner}_instructions": totals[owner] for owner in (*OWNERS, "copying")
+        f"{owner}_instructions": totals[owner] for owner in OWNERS
     }
+
+
+def callgrind(lab: Lab, directory: Path) -> Command:
+    """The command that runs the appliance with its children under callgrind.
+
+    The supervisor starts them from /proc/self/exe, which under valgrind is valgrind. So the tool is
+    run directly, with a launcher for children that names the binary instead.
+    """
+    options = ["--tool=callgrind", "--separate-threads=yes", "--vgdb=no", "--fair-sched=yes"]
+    options += ["--dump-instr=yes", "--dump-line=no", "--compress-pos=no", "--compress-strings=no"]
+    options += [f"--callgrind-out-file={directory}/%p"]
+    launcher = directory / "launcher"
+    command = shlex.join(["valgrind", *options, str(lab.settings.binary)])
+    launcher.write_text(f'#!/bin/sh\nfor role; do :; done\nexec {command} "$role"\n')
+    launcher.chmod(0o755)
+    preload = run(["valgrind", "--quiet", "--tool=none", "printenv", "LD_PRELOAD"])
+    tools = Path(preload.split(":")[0].strip()).parent
+    tool = tools / f"none-{'amd64' if platform.machine() == 'x86_64' else 'arm64'}-linux"
+    return ["env", f"VALGRIND_LAUNCHER={launcher}", tool, "--tool=none", "--vgdb=no", "--trace-children=yes"]
 
 
 def parse(lines: Iterable[str]) -> Profile:
@@ -113,8 +127,6 @@ def attribute(profile: Profile, binary: Path) -> dict[str, float]:
     inherited: dict[Function, dict[str, float]] = {}
 
     def shares(function: Function, address: int) -> dict[str, float]:
-        if COPYING.search(function[1]) and function[0] != str(binary):
-            return {"copying": 1}
         if function[0] == str(binary) and address in owners:
             return {owners[address]: 1}
         if function not in inherited:
@@ -138,11 +150,12 @@ def attribute(profile: Profile, binary: Path) -> dict[str, float]:
 def address_owners(binary: Path, addresses: set[int]) -> dict[int, str]:
     owners: dict[int, str] = {}
     ordered = sorted(addresses)
+    command = ["addr2line", "--addresses", "--inlines", "--functions", "--demangle", "--pretty-print"]
     for start in range(0, len(ordered), 20_000):  # The command line has a limit.
         batch = map(hex, ordered[start : start + 20_000])
-        for line in run(["addr2line", "--addresses", "--inlines", "-e", binary, *batch], 600).splitlines():
-            if line.startswith("0x"):
-                address = int(line, 16)
-            elif owner := next((name for name, files in OWNERS.items() if files.search(line)), None):
+        for frame in run([*command, "-e", binary, *batch], 600).splitlines():
+            if frame.startswith("0x"):
+                address = int(frame.split(":")[0], 16)
+            if owner := next((name for name, frames in OWNERS.items() if frames.search(frame)), None):
                 owners.setdefault(address, owner)
     return owners

@@ -68,10 +68,11 @@ calls=1 0x30
 cfn=helper
 calls=1 0x30
 0x20 10
+0x28 2
 cob=/libc.so.6
 cfn=__memcpy_avx_unaligned_erms
 calls=1 0x10
-0x10 7
+0x28 7
 fn=helper
 0x30 40
 ob=/libc.so.6
@@ -82,6 +83,7 @@ fn=__memcpy_avx_unaligned_erms
 
 class Attribution(unittest.TestCase):
     def test_shared_code_is_charged_to_its_callers(self) -> None:
-        with patch.object(instructions, "address_owners", return_value={0x10: "target", 0x20: "provider"}):
+        owners = {0x10: "target", 0x20: "provider", 0x28: "copying"}
+        with patch.object(instructions, "address_owners", return_value=owners):
             totals = instructions.attribute(instructions.parse(PROFILE.splitlines()), Path("/rocewell"))
-        self.assertEqual(totals, {"target": 130, "provider": 1010, "copying": 7})
+        self.assertEqual(totals, {"target": 130, "provider": 1010, "copying": 9})

@@ -81,8 +81,8 @@ fn four_kib() -> Size {
 impl Listener {
     pub fn name(&self) -> Name {
         self.name.clone().unwrap_or_else(|| {
-            let address = self.address.to_string().replace(['[', ']'], "").replace([':', '%'], "-");
-            Name(format!("{}-{address}", self.protocol))
+            let (ip, port) = (self.address.0.ip().to_string().replace(':', "_"), self.address.0.port());
+            Name(format!("{}-{ip}-{port}", self.protocol))
         })
     }
 

@@ -76,7 +76,7 @@ fn addresses() {
         assert!(text.parse::<Address<4420>>().is_err(), "{text}");
     }
     let both = [TCP.replace("192.0.2.1", "0.0.0.0"), TCP.replace("192.0.2.1", "[::]"), RDMA.to_owned()];
-    assert_eq!(parse(&both.concat()).listeners.len(), 3);
+    assert_eq!(parse(&both.concat()).listeners[1].name().as_str(), "nvme-tcp-__-4420");
 }
 
 #[test]

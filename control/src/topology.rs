@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use rocewell_config::{Cores, Listener};
+use rocewell_fabric::select::local_addresses;
 
 /// A VLAN on a bridge on a bond on a NIC.
 const STACKING_MAX: usize = 4;
@@ -13,8 +14,11 @@ pub fn listener_cores(listener: &Listener, all: &[usize]) -> Vec<usize> {
     if let Some(cores) = &listener.cores {
         return cores.as_slice().to_vec();
     }
-    let interface: Option<String> = None;
-    interface.map_or_else(|| all.to_vec(), |name| nearest(&Path::new("/sys/class/net").join(name), all))
+    let addresses = local_addresses().unwrap_or_default();
+    match addresses.iter().find(|local| local.address == listener.address.0.ip()) {
+        Some(local) => nearest(&Path::new("/sys/class/net").join(&local.interface), all),
+        None => all.to_vec(),
+    }
 }
 
 fn nearest(interface: &Path, all: &[usize]) -> Vec<usize> {

@@ -107,6 +107,22 @@ impl Guards {
         })
     }
 
+    /// A shared `try_enter`, shortest for a range inside one granule, whose size the caller knows.
+    #[inline]
+    pub(crate) fn try_share<const GRANULE: u64>(&self, offset: u64, length: u64) -> Option<Stripes> {
+        debug_assert_eq!(GRANULE, 1 << self.granule_shift);
+        if offset % GRANULE + length > GRANULE {
+            return self.try_share_many(offset, length);
+        }
+        let first = (offset / GRANULE) as usize & (self.words.len() - 1);
+        enter_if_free(&self.words[first], Mode::Shared).then_some(Stripes { first: first as u32, count: 1 })
+    }
+
+    #[inline(never)]
+    fn try_share_many(&self, offset: u64, length: u64) -> Option<Stripes> {
+        Some(self.cover(offset, length)).filter(|&stripes| self.try_enter(stripes, Mode::Shared))
+    }
+
     /// Takes all of the stripes or none.
     #[inline]
     pub(crate) fn try_enter(&self, stripes: Stripes, mode: Mode) -> bool {

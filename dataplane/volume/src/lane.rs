@@ -32,6 +32,8 @@ pub(crate) struct Lane {
     pub(crate) backend: Backend,
     pub(crate) volume: Arc<Volume>,
     pub(crate) counters: Counters<VolumeCounter>,
+    /// A RAM volume's data until it is retired; otherwise empty.
+    pub(crate) lendable: Span,
     pub(crate) loans: u32,
     pub(crate) is_retired: bool,
     /// Something here has changed since the parked tasks last looked.
@@ -63,6 +65,7 @@ impl Lane {
         Ok(Lane {
             backend,
             erase_step: whole_blocks(erase_step, volume.block_size()),
+            lendable: volume.memory().unwrap_or_default(),
             volume,
             counters,
             loans: 0,

@@ -14,7 +14,7 @@ use crate::ram::Ram;
 
 const BLOCK_SIZE_MAX: u32 = 1 << 20;
 /// RAM is held briefly, so few guards do, and they stay in the cache.
-const RAM_GRANULE: u64 = 64 << 10;
+pub(crate) const RAM_GRANULE: u64 = 64 << 10;
 const RAM_STRIPES: u64 = 4096;
 /// A file's guards are held while the device works, so neighbours must not share one.
 const FILE_GRANULE: u64 = 4096;

@@ -12,6 +12,7 @@ use crate::file::Issuer;
 use crate::guard::Mode;
 use crate::lane::{Backend, Lane, Lanes};
 use crate::task::{Stage, TaskKey};
+use crate::volume::RAM_GRANULE;
 use crate::{
     AddError, Completion, Loan, Owner, Request, RingRefusal, Submitted, TASKS_PER_VOLUME, Volume,
     VolumeCounter, VolumeError, VolumeId,
@@ -80,7 +81,8 @@ impl Volumes {
 
     /// From now on new requests fail as `Gone`. What is pending runs to its end.
     pub fn retire(&mut self, id: VolumeId) {
-        if self.lanes.get_mut(id).is_some_and(|lane| !std::mem::replace(&mut lane.is_retired, true)) {
+        if let Some(lane) = self.lanes.get_mut(id).filter(|lane| !lane.is_retired) {
+            (lane.is_retired, lane.lendable) = (true, Span::EMPTY);
             self.retiring.push(id);
         }
     }
@@ -106,13 +108,11 @@ impl Volumes {
     #[inline]
     pub fn lend(&mut self, id: VolumeId, offset: u64, length: usize) -> Option<Loan> {
         let lane = self.lanes.get_mut(id)?;
-        let Backend::Ram(ram) = &lane.backend else { return None };
-        let span = ram.data.get(offset as usize, length).filter(|_| length != 0 && !lane.is_retired)?;
-        let guards = &lane.volume.guards;
-        let stripes = guards.cover(offset, length as u64);
-        if !guards.try_enter(stripes, Mode::Shared) {
+        if length == 0 {
             return None;
         }
+        let span = lane.lendable.get(offset as usize, length)?;
+        let stripes = lane.volume.guards.try_share::<RAM_GRANULE>(offset, length as u64)?;
         lane.loans += 1;
         count_read(&lane.counters, length as u64);
         Some(Loan { span, stripes, volume: id })

@@ -16,7 +16,7 @@ use crate::{AddError, Operation, VolumeError};
 pub(crate) const ERASE_STEP: u64 = 256 << 10;
 
 pub(crate) struct RamLane {
-    pub(crate) data: Span,
+    data: Span,
     redo: Redo,
     hints: Hints,
     slot: usize,

@@ -11,10 +11,10 @@ use crate::harness::*;
 fn a_writer_waits_for_a_loan_on_another_core_and_is_not_overtaken() {
     let volume = ram(MIB, 512);
     let (mut reader, mut writer) = (Core::serving(&volume), Core::serving(&volume));
-    let loan = reader.volumes.lend(ID, 0, 4096).unwrap();
+    let loan = reader.volumes.lend(ID, 0, 128 << 10).unwrap();
     assert!(!reader.volumes.is_wanted(&loan));
     let data = writer.buffer(512, 9);
-    assert!(!writer.volumes.try_write(ID, 0, data));
+    assert!(!writer.volumes.try_write(ID, 0, data) && !writer.volumes.try_write(ID, 64 << 10, data));
     writer.start(7, 0, 512, write(data));
     writer.settle();
     assert!(reader.volumes.is_wanted(&loan) && reader.volumes.lend(ID, 0, 512).is_none());

@@ -1,6 +1,7 @@
 //! The `rocewell` binary: one subcommand for each thing that it does.
 
 mod admin;
+mod bench;
 mod check;
 mod logger;
 mod serve;
@@ -32,6 +33,8 @@ enum Command {
     Check(ConfigFile),
     /// Manage the volumes of a running appliance
     Volume(admin::VolumeCommand),
+    /// Put load on a target, and verify its data
+    Bench(Box<bench::Arguments>),
     #[command(hide = true)]
     Control,
     #[command(hide = true)]
@@ -50,6 +53,7 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::Serve(file) => serve::run(file.config.as_deref()),
         Command::Check(file) => check::run(file.config.as_deref()),
         Command::Volume(command) => command.run(),
+        Command::Bench(arguments) => Ok(bench::run(&arguments)?),
         Command::Control => Ok(rocewell_control::run(supervisor::enter(Role::Control)?)?),
         Command::Dataplane => {
             supervisor::enter(Role::Dataplane).and(Err("this build has no dataplane".into()))

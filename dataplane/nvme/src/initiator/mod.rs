@@ -10,6 +10,8 @@ mod error;
 mod queues;
 mod rdma;
 mod tcp;
+#[cfg(test)]
+mod tests;
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;

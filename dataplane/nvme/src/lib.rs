@@ -2,3 +2,4 @@
 
 pub mod initiator;
 pub mod pdu_reader;
+pub mod target;

@@ -1,0 +1,174 @@
+//! The Connect command.
+//!
+//! Linux never reconnects after a refusal with do-not-retry. So only a malformed Connect gets that: a
+//! subsystem that is unknown now, or closed to this host now, may be there at the next attempt.
+
+use std::time::Duration;
+
+use rocewell_engine::Time;
+use rocewell_wire::nvme::fabrics::{
+    CONTROLLER_DYNAMIC, CONTROLLER_ID_MAX, Connect, ConnectData, DISCOVERY_NQN, InvalidParameter,
+};
+use rocewell_wire::nvme::{Status, text};
+
+use super::controller::{Controller, Host};
+use super::{AdminPlane, Origin, Outcome, Output, Refusal, Request};
+use crate::target::limits::{IO_QUEUES_MAX, QUEUE_ENTRIES_MAX};
+use crate::target::{Order, Role};
+
+/// How long a Connect waits for its subsystem's volumes before the host is told to try again.
+const HOLD: Duration = Duration::from_secs(5);
+
+pub(super) struct HeldConnect {
+    pub request: Request,
+    pub until: Time,
+}
+
+fn malformed(parameter: InvalidParameter) -> Refusal {
+    Refusal { result: parameter.result(), ..Status::CONNECT_INVALID_PARAMETERS.into() }
+}
+
+fn not_now(parameter: InvalidParameter) -> Refusal {
+    Refusal { status: Status::CONNECT_INVALID_PARAMETERS, result: parameter.result() }
+}
+
+impl AdminPlane {
+    pub(super) fn connect_or_hold(&mut self, request: Request, now: Time) -> Outcome {
+        let outcome = self.connect(request);
+        if let Ok(None) = outcome {
+            self.held.push(HeldConnect { request, until: now + HOLD });
+        }
+        outcome
+    }
+
+    /// Tries the Connects that are waiting again, and gives up on those that have waited long enough.
+    pub fn handle_timeout(&mut self, now: Time) {
+        for held in std::mem::take(&mut self.held) {
+            let Request { key, slot, .. } = held.request;
+            match self.connect(held.request) {
+                Ok(None) if now < held.until => self.held.push(held),
+                Ok(None) => {
+                    self.outputs.answer(key, slot, Err(Refusal::temporary(Status::CONNECT_CONTROLLER_BUSY)))
+                }
+                outcome => self.outputs.answer(key, slot, outcome),
+            }
+        }
+    }
+
+    fn connect(&mut self, request: Request) -> Outcome {
+        let connect = Connect::parse(&request.command);
+        let origin = self.queues[&request.key].origin.clone();
+        check_queue(&connect, &origin)?;
+        if request.data.len() != ConnectData::SIZE {
+            return Err(Status::SGL_LENGTH_INVALID.into());
+        }
+        let data: ConnectData = request.data.read(0);
+        let subsystem = text::nqn(&data.subsystem_nqn).ok_or(malformed(InvalidParameter::SUBSYSTEM_NQN))?;
+        let nqn = text::nqn(&data.host_nqn).ok_or(malformed(InvalidParameter::HOST_NQN))?.to_owned();
+        let host = Host { nqn, id: data.host_id };
+
+        let id = if connect.queue_id > 0 {
+            self.join_controller(data.controller_id.get(), request, &connect, &origin, &host, subsystem)?
+        } else if data.controller_id.get() != CONTROLLER_DYNAMIC {
+            return Err(malformed(InvalidParameter::CONTROLLER_ID));
+        } else if let Some(id) = self.create_controller(request, origin, &host, subsystem)? {
+            id
+        } else {
+            return Ok(None);
+        };
+
+        let (key, queue_id) = (request.key, connect.queue_id);
+        let flow_control = connect.attributes & Connect::DISABLE_FLOW_CONTROL == 0;
+        self.queues.get_mut(&key).expect("it was looked up").place = Some((id, queue_id));
+        self.outputs.order(key, Order::Become(Role { queue_id, entries: connect.sq_size + 1, flow_control }));
+        if queue_id == 0 {
+            let controller = self.controllers.get_mut(&id).expect("it was just made");
+            controller.set_keep_alive(connect.keep_alive_ms, &mut self.outputs);
+        }
+        self.outputs.0.push_back(Output::Connected {
+            key,
+            queue_id,
+            host: host.nqn,
+            subsystem: subsystem.to_owned(),
+        });
+        Ok(Some(id.into()))
+    }
+
+    /// Returns `None` while the subsystem is settling.
+    fn create_controller(
+        &mut self,
+        request: Request,
+        origin: Origin,
+        host: &Host,
+        nqn: &str,
+    ) -> Result<Option<u16>, Refusal> {
+        let subsystem =
+            match self.catalog.subsystem(nqn).filter(|subsystem| subsystem.is_on(&origin.listener)) {
+                _ if nqn == DISCOVERY_NQN => None,
+                None => return Err(not_now(InvalidParameter::SUBSYSTEM_NQN)),
+                Some(subsystem) if !subsystem.admits(&host.nqn) => {
+                    return Err(Refusal::temporary(Status::CONNECT_INVALID_HOST));
+                }
+                Some(subsystem) if subsystem.is_settling => return Ok(None),
+                subsystem => subsystem,
+            };
+        let busy = Refusal::temporary(Status::CONNECT_CONTROLLER_BUSY);
+        let listener = self.catalog.listener(&origin.listener).ok_or(busy)?;
+        let after = |id: &u16| Some(id % CONTROLLER_ID_MAX + 1);
+        let mut ids =
+            std::iter::successors(after(&self.last_controller_id), after).take(CONTROLLER_ID_MAX.into());
+        let id = ids.find(|id| !self.controllers.contains_key(id)).ok_or(busy)?;
+        self.last_controller_id = id;
+        let controller =
+            Controller::new(id, request.key, host.clone(), subsystem, listener.clone(), origin.local);
+        self.controllers.insert(id, controller);
+        Ok(Some(id))
+    }
+
+    fn join_controller(
+        &mut self,
+        id: u16,
+        request: Request,
+        connect: &Connect,
+        origin: &Origin,
+        host: &Host,
+        nqn: &str,
+    ) -> Result<u16, Refusal> {
+        if nqn == DISCOVERY_NQN {
+            return Err(malformed(InvalidParameter::QUEUE_ID));
+        }
+        // One answer for every mismatch, which tells a stranger nothing about other hosts' controllers.
+        let is_theirs = |controller: &&mut Controller| {
+            controller.nqn() == nqn && controller.host == *host && controller.listener.name == origin.listener
+        };
+        let controller = self
+            .controllers
+            .get_mut(&id)
+            .filter(is_theirs)
+            .ok_or(not_now(InvalidParameter::CONTROLLER_ID))?;
+        if connect.queue_id > controller.features.io_queues {
+            return Err(not_now(InvalidParameter::QUEUE_ID));
+        }
+        if !controller.takes_io_queues() || controller.io_queues.contains_key(&connect.queue_id) {
+            return Err(Refusal::temporary(Status::COMMAND_SEQUENCE_ERROR));
+        }
+        controller.io_queues.insert(connect.queue_id, request.key);
+        self.outputs.order(request.key, Order::Attach(controller.attachment()));
+        Ok(id)
+    }
+}
+
+fn check_queue(connect: &Connect, origin: &Origin) -> Result<(), Refusal> {
+    let entries_max = origin.proposal.map_or(QUEUE_ENTRIES_MAX, |proposal| proposal.entries);
+    if connect.format != 0 {
+        Err(Status::CONNECT_INCOMPATIBLE_FORMAT.into())
+    } else if connect.queue_id > IO_QUEUES_MAX
+        || origin.proposal.is_some_and(|proposal| proposal.queue_id != connect.queue_id)
+    {
+        Err(malformed(InvalidParameter::QUEUE_ID))
+    } else if !(1..entries_max).contains(&connect.sq_size) {
+        Err(malformed(InvalidParameter::SQ_SIZE))
+    } else {
+        Ok(())
+    }
+}

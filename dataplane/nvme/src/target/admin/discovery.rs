@@ -1,0 +1,65 @@
+//! The discovery log: where one host can reach the subsystems that admit it.
+
+use std::net::IpAddr;
+
+use rocewell_wire::nvme::fabrics::{ADMIN_QUEUE_ENTRIES, CONTROLLER_DYNAMIC};
+use rocewell_wire::nvme::log::{DiscoveryEntry, DiscoveryHeader};
+use rocewell_wire::nvme::text;
+use zerocopy::IntoBytes;
+
+use super::{Catalog, Listener, ListenerKind};
+
+/// `local` is the address at which the host has reached us.
+pub(super) fn page(catalog: &Catalog, generation: u64, host: &str, local: IpAddr) -> Vec<u8> {
+    let entries = entries(catalog, host, local);
+    let header = DiscoveryHeader {
+        generation: generation.into(),
+        records: (entries.len() as u64).into(),
+        ..Default::default()
+    };
+    [header.as_bytes(), entries.as_bytes()].concat()
+}
+
+pub(super) fn entries(catalog: &Catalog, host: &str, local: IpAddr) -> Vec<DiscoveryEntry> {
+    let mut entries = Vec::new();
+    for subsystem in catalog.subsystems.iter().filter(|subsystem| subsystem.admits(host)) {
+        for (port_id, listener) in (1..).zip(&catalog.listeners) {
+            if let Some(address) =
+                reachable_address(listener, local).filter(|_| subsystem.is_on(&listener.name))
+            {
+                entries.push(entry(&subsystem.nqn, port_id, listener, address));
+            }
+        }
+    }
+    entries
+}
+
+/// A wildcard stands for the address that the host has used already. Loopback is no use to other machines.
+fn reachable_address(listener: &Listener, local: IpAddr) -> Option<IpAddr> {
+    match listener.address.ip() {
+        _ if !listener.is_up => None,
+        wildcard if wildcard.is_unspecified() => (wildcard.is_ipv4() == local.is_ipv4()).then_some(local),
+        address => (!address.is_loopback() || local.is_loopback()).then_some(address),
+    }
+}
+
+fn entry(nqn: &str, port_id: u16, listener: &Listener, address: IpAddr) -> DiscoveryEntry {
+    let (trtype, tsas) = match listener.kind {
+        ListenerKind::Rdma => (DiscoveryEntry::TRTYPE_RDMA, DiscoveryEntry::TSAS_ROCE_V2),
+        ListenerKind::Tcp => (DiscoveryEntry::TRTYPE_TCP, [0; 256]),
+    };
+    DiscoveryEntry {
+        trtype,
+        adrfam: if address.is_ipv4() { DiscoveryEntry::ADRFAM_IPV4 } else { DiscoveryEntry::ADRFAM_IPV6 },
+        subtype: DiscoveryEntry::SUBTYPE_NVM,
+        treq: DiscoveryEntry::TREQ_SECURE_CHANNEL_NOT_REQUIRED | DiscoveryEntry::TREQ_FLOW_CONTROL_OPTIONAL,
+        portid: port_id.into(),
+        cntlid: CONTROLLER_DYNAMIC.into(),
+        asqsz: ADMIN_QUEUE_ENTRIES.into(),
+        trsvcid: text::space_padded(&listener.address.port().to_string()),
+        subnqn: text::zero_padded(nqn),
+        traddr: text::space_padded(&address.to_string()),
+        tsas,
+        ..DiscoveryEntry::default()
+    }
+}

@@ -1,0 +1,212 @@
+//! The admin plane: controllers, and every command that is not I/O.
+//!
+//! It runs on the housekeeper, and does no I/O itself. Tell it what happened with the `handle_*` calls,
+//! then take what it wants done from [`AdminPlane::poll_output`].
+
+mod catalog;
+mod connect;
+mod controller;
+mod discovery;
+mod features;
+mod identify;
+mod logs;
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::net::IpAddr;
+
+use rocewell_engine::{Span, Time};
+use rocewell_wire::nvme::log::ErrorEntry;
+use rocewell_wire::nvme::opcode::{self, admin, fabrics};
+use rocewell_wire::nvme::{Command, Status};
+
+pub use self::catalog::{Catalog, Listener, ListenerKind, NamespaceEntry, Subsystem, Usage};
+use self::connect::HeldConnect;
+use self::controller::Controller;
+use super::rdma::Proposal;
+use super::{CloseReason, Key, Order};
+
+/// How a connection reached us.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Origin {
+    pub listener: String,
+    pub local: IpAddr,
+    /// What an RDMA host asked for, which its Connect must agree with.
+    pub proposal: Option<Proposal>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Output {
+    Order(Key, Order),
+    Connected { key: Key, queue_id: u16, host: String, subsystem: String },
+}
+
+/// A forwarded command, to be answered once.
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    pub key: Key,
+    pub slot: u32,
+    pub command: Command,
+    pub data: Span,
+}
+
+/// A refusal is final unless it says otherwise.
+#[derive(Clone, Copy, Debug)]
+struct Refusal {
+    status: Status,
+    result: u64,
+}
+
+impl From<Status> for Refusal {
+    fn from(status: Status) -> Self {
+        Self { status: status.do_not_retry(), result: 0 }
+    }
+}
+
+impl Refusal {
+    fn temporary(status: Status) -> Self {
+        Self { status, result: 0 }
+    }
+}
+
+/// The command's result, or `None` if it will be answered later.
+type Outcome = Result<Option<u64>, Refusal>;
+
+#[derive(Default)]
+struct Outputs(VecDeque<Output>);
+
+impl Outputs {
+    fn order(&mut self, key: Key, order: Order) {
+        self.0.push_back(Output::Order(key, order));
+    }
+
+    fn answer(&mut self, key: Key, slot: u32, outcome: Outcome) {
+        let (status, result) = match outcome {
+            Ok(None) => return,
+            Ok(Some(result)) => (Status::SUCCESS, result),
+            Err(Refusal { status, result }) => (status, result),
+        };
+        self.order(key, Order::Answer { slot, status, result });
+    }
+}
+
+struct QueueRecord {
+    origin: Origin,
+    /// The controller and the queue id, after Connect.
+    place: Option<(u16, u16)>,
+}
+
+pub struct AdminPlane {
+    catalog: Catalog,
+    discovery_generation: u64,
+    queues: HashMap<Key, QueueRecord>,
+    controllers: BTreeMap<u16, Controller>,
+    last_controller_id: u16,
+    held: Vec<HeldConnect>,
+    outputs: Outputs,
+}
+
+impl AdminPlane {
+    /// Controller ids and the discovery generation count up from `seed`. It should be random: after a
+    /// restart hosts still hold the old ones, and Linux refuses an id that another path has.
+    pub fn new(seed: u32) -> Self {
+        Self {
+            catalog: Catalog::default(),
+            discovery_generation: seed.into(),
+            queues: HashMap::new(),
+            controllers: BTreeMap::new(),
+            last_controller_id: seed as u16,
+            held: Vec::new(),
+            outputs: Outputs::default(),
+        }
+    }
+
+    pub fn poll_output(&mut self) -> Option<Output> {
+        self.outputs.0.pop_front()
+    }
+
+    pub fn handle_opened(&mut self, key: Key, origin: Origin) {
+        self.queues.insert(key, QueueRecord { origin, place: None });
+    }
+
+    /// Call it only once the connection has drained: a reset is reported complete on the strength of it.
+    pub fn handle_closed(&mut self, key: Key) {
+        self.held.retain(|held| held.request.key != key);
+        let Some(QueueRecord { place: Some((id, queue_id)), .. }) = self.queues.remove(&key) else { return };
+        let Some(controller) = self.controllers.get_mut(&id) else { return };
+        if controller.admin == key {
+            controller.close_io_queues(CloseReason::ControllerGone, &mut self.outputs);
+            self.controllers.remove(&id);
+        } else if controller.io_queues.get(&queue_id) == Some(&key) {
+            controller.io_queues.remove(&queue_id);
+        }
+    }
+
+    pub fn handle_failure(&mut self, key: Key, entry: ErrorEntry) {
+        if let Some((id, _)) = self.queues.get(&key).and_then(|queue| queue.place)
+            && let Some(controller) = self.controllers.get_mut(&id)
+        {
+            controller.log_error(entry);
+        }
+    }
+
+    /// `usage` gives a volume's totals by its name.
+    pub fn handle_command(&mut self, request: Request, usage: &dyn Fn(&str) -> Usage, now: Time) {
+        let Some(queue) = self.queues.get(&request.key) else { return };
+        let outcome = match queue.place {
+            None => self.connect_or_hold(request, now),
+            Some((id, _)) => self.execute(id, request, usage),
+        };
+        self.outputs.answer(request.key, request.slot, outcome);
+    }
+
+    /// Connected hosts hear of what changed, and those that have lost access are cut off.
+    pub fn handle_catalog(&mut self, catalog: Catalog, now: Time) {
+        if catalog == self.catalog {
+            return;
+        }
+        let old = std::mem::replace(&mut self.catalog, catalog);
+        self.discovery_generation += u64::from(!old.discovers_like(&self.catalog));
+        for controller in self.controllers.values_mut() {
+            controller.follow_catalog(&old, &self.catalog, &mut self.outputs);
+        }
+        self.handle_timeout(now);
+    }
+
+    /// When [`Self::handle_timeout`] is next due.
+    pub fn deadline(&self) -> Time {
+        self.held.iter().map(|held| held.until).min().unwrap_or(Time::NEVER)
+    }
+
+    fn execute(&mut self, id: u16, request: Request, usage: &dyn Fn(&str) -> Usage) -> Outcome {
+        let Request { command, data, .. } = request;
+        let controller = self.controllers.get_mut(&id).filter(|controller| controller.admin == request.key);
+        let controller = controller.ok_or(Status::COMMAND_SEQUENCE_ERROR)?;
+        if command.direction() == opcode::Direction::ToHost {
+            // The buffer last held some other host's data.
+            data.fill(0);
+        }
+        match command.fabrics_type() {
+            Some(fabrics::PROPERTY_GET) => return controller.get_property(&command),
+            Some(fabrics::PROPERTY_SET) => return controller.set_property(&command, &mut self.outputs),
+            Some(fabrics::CONNECT) => return Err(Status::COMMAND_SEQUENCE_ERROR.into()),
+            Some(_) => return Err(Status::INVALID_OPCODE.into()),
+            None if !controller.is_enabled() => {
+                return Err(Refusal::temporary(Status::COMMAND_SEQUENCE_ERROR));
+            }
+            None => {}
+        }
+        match command.opcode {
+            admin::IDENTIFY => controller.identify(&command, data, &self.catalog),
+            admin::GET_LOG_PAGE => {
+                let sources =
+                    logs::Sources { catalog: &self.catalog, generation: self.discovery_generation, usage };
+                controller.get_log_page(&command, data, &sources, &mut self.outputs)
+            }
+            admin::GET_FEATURES => controller.get_feature(&command, data),
+            admin::SET_FEATURES => controller.set_feature(&command, &mut self.outputs),
+            admin::ASYNC_EVENT_REQUEST => controller.request_event(request, &mut self.outputs),
+            admin::ABORT => Ok(Some(controller.abort(&command, &mut self.outputs))),
+            _ => Err(Status::INVALID_OPCODE.into()),
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Carries out a command that has its data.
+
+use rocewell_volume::{Operation, Request, Submitted, VolumeError};
+use rocewell_wire::nvme::{DsmRange, Fuse, Status};
+
+use super::plan::{self, Action};
+use super::queue::{Slot, Step};
+use super::session::Session;
+use super::{Key, Report, Transport};
+
+/// Names a slot in a volume's request.
+pub(super) fn tag(connection: Key, slot: u32) -> u64 {
+    u64::from(connection.0) << 32 | u64::from(slot)
+}
+
+pub(super) fn untag(tag: u64) -> (Key, u32) {
+    (Key((tag >> 32) as u32), tag as u32)
+}
+
+/// A full or failing store may recover, so those are left for the host to retry.
+pub(super) fn status_of(error: VolumeError, action: Action) -> Status {
+    match error {
+        VolumeError::OutOfRange => Status::LBA_OUT_OF_RANGE.do_not_retry(),
+        VolumeError::ReadOnly => Status::WRITE_PROTECTED.do_not_retry(),
+        VolumeError::Miscompare => Status::COMPARE_FAILURE.do_not_retry(),
+        VolumeError::Gone => Status::INVALID_NAMESPACE.do_not_retry(),
+        VolumeError::Cancelled => Status::ABORTED_QUEUE_DELETED,
+        VolumeError::NoSpace => Status::CAPACITY_EXCEEDED,
+        VolumeError::Io(_) if matches!(action, Action::Read | Action::Compare) => {
+            Status::UNRECOVERED_READ_ERROR
+        }
+        VolumeError::Io(_) => Status::WRITE_FAULT,
+    }
+}
+
+impl<T: Transport> Session<'_, T> {
+    /// Returns the slot's next step, or `None` if its volume has no task free.
+    pub(super) fn execute(&mut self, key: u32) -> Option<Step> {
+        let Slot { command, plan, status, data, .. } = self.queue.slots[key];
+        if self.is_fused(key) {
+            return self.execute_fused(key);
+        }
+        debug_assert!(!status.is_success() || command.fuse() == Fuse::None);
+        let durable = self.is_durable(key);
+        let operation = match plan.action {
+            _ if !status.is_success() => return Some(Step::Reply),
+            Action::Nothing => return Some(Step::Reply),
+            Action::Forward => {
+                self.resources
+                    .reports
+                    .push_back((self.queue.key, Report::Command { slot: key, command, data }));
+                return Some(Step::Forwarded);
+            }
+            Action::Deallocate => return self.deallocate_next(key),
+            Action::Read => Operation::Read { into: data },
+            Action::Write => Operation::Write { from: data, durable },
+            Action::Compare => Operation::Compare { with: data },
+            Action::Flush => Operation::Flush,
+            Action::Zero => Operation::Zero { deallocate: command.write_zeroes_deallocates(), durable },
+        };
+        self.submit(key, operation, plan.offset, plan.length)
+    }
+
+    pub(super) fn is_durable(&self, key: u32) -> bool {
+        self.queue.attachment.write_through || self.queue.slots[key].command.force_unit_access()
+    }
+
+    pub(super) fn submit(
+        &mut self,
+        key: u32,
+        operation: Operation,
+        offset: u64,
+        length: u64,
+    ) -> Option<Step> {
+        let (volume, tag) = (self.queue.slots[key].plan.volume, tag(self.queue.key, key));
+        match self.resources.volumes.submit(Request {
+            volume,
+            offset,
+            length,
+            operation,
+            owner: self.owner,
+            tag,
+        }) {
+            Submitted::Done(result) => Some(self.executed(key, result)),
+            Submitted::Pending => Some(Step::Executing),
+            Submitted::Full => None,
+        }
+    }
+
+    /// Takes a volume's answer, and returns the slot's next step. It sends nothing.
+    pub(super) fn executed(&mut self, key: u32, result: Result<(), VolumeError>) -> Step {
+        if self.is_fused(key) {
+            return self.fused_executed(key, result);
+        }
+        let slot = &mut self.queue.slots[key];
+        match result {
+            Err(error) => slot.status = status_of(error, slot.plan.action),
+            Ok(()) if slot.plan.action == Action::Deallocate => {
+                slot.progress += 1;
+                return Step::Execute;
+            }
+            Ok(()) => {}
+        }
+        Step::Reply
+    }
+
+    /// Ranges go to the volume one at a time, and only once all have been checked.
+    fn deallocate_next(&mut self, key: u32) -> Option<Step> {
+        let Slot { command, data, progress, .. } = self.queue.slots[key];
+        let namespace =
+            *self.queue.attachment.namespace(command.nsid.get()).expect("a change fails the slot");
+        let range = |index: usize| {
+            let range: DsmRange = data.read(index * DsmRange::SIZE);
+            plan::byte_range(&namespace, range.lba.get(), range.blocks.get())
+        };
+        let ranges = if command.dsm_deallocates() { command.dsm_ranges() } else { 0 };
+        if progress == 0
+            && let Some(status) = (0..ranges).find_map(|index| range(index).err())
+        {
+            self.queue.slots[key].status = status.do_not_retry();
+            return Some(Step::Reply);
+        }
+        let mut remaining = (progress as usize..ranges).filter_map(|index| Some((index, range(index).ok()?)));
+        let Some((index, (offset, length))) = remaining.find(|(_, (_, length))| *length > 0) else {
+            return Some(Step::Reply);
+        };
+        self.queue.slots[key].progress = index as u32;
+        self.submit(key, Operation::Discard, offset, length)
+    }
+}

@@ -1,0 +1,49 @@
+//! The target's bounds. `docs/nvme.md` lists them for operators.
+
+use std::time::Duration;
+
+use rocewell_engine::buffers::SizeClass;
+
+const KIB: usize = 1024;
+
+/// The largest transfer (MDTS).
+pub const TRANSFER_MAX: u32 = 1 << 20;
+pub const QUEUE_ENTRIES_MAX: u16 = 256;
+pub const IO_QUEUES_MAX: u16 = 128;
+pub const NAMESPACES_MAX: u32 = 1024;
+pub const EVENT_REQUESTS_MAX: usize = 4;
+/// The most data in the capsules of a shared receive queue, which all have one size.
+pub const RDMA_IN_CAPSULE_MAX: u32 = 4096;
+/// Commands are moved out of a receive in the pass that finds them, so this need only cover a burst.
+pub const SHARED_RECEIVES: u32 = 1024;
+
+pub const CLASSES: usize = 4;
+/// A core's staging buffers. Reads of a RAM volume, and writes that arrive whole, need none.
+pub const IO_BUFFERS: [SizeClass; CLASSES] = [
+    SizeClass { size: 4 * KIB, count: 2048 },
+    SizeClass { size: 32 * KIB, count: 256 },
+    SizeClass { size: 128 * KIB, count: 128 },
+    SizeClass { size: TRANSFER_MAX as usize, count: 16 },
+];
+/// Kept apart, so that I/O never starves Connect. A queue holds one at a time.
+pub const ADMIN_BUFFERS: [SizeClass; 3] = [
+    SizeClass { size: 4 * KIB, count: 384 },
+    SizeClass { size: 64 * KIB, count: 8 },
+    SizeClass { size: TRANSFER_MAX as usize, count: 2 },
+];
+
+/// Time-outs are counted in sweeps, so that a pause of our own is never held against a host.
+pub const SWEEP: Duration = Duration::from_millis(500);
+/// From accepting a connection to a successful Connect.
+pub const CONNECT_SWEEPS: u32 = sweeps(Duration::from_secs(15));
+/// For a host to send the data that we asked for, or to take what we send.
+pub const STALL_SWEEPS: u32 = sweeps(Duration::from_secs(30));
+/// The same, while an unacknowledged read of a RAM volume keeps somebody's write waiting.
+pub const BLOCKING_STALL_SWEEPS: u32 = sweeps(Duration::from_secs(5));
+/// Failed commands that one queue may add to the error log in one sweep.
+pub const LOGGED_ERRORS_MAX: u8 = 16;
+
+/// The fewest sweeps that surely span `time`: the first may come at once.
+pub const fn sweeps(time: Duration) -> u32 {
+    time.as_millis().div_ceil(SWEEP.as_millis()) as u32 + 1
+}

@@ -1,0 +1,131 @@
+//! What a port on a core and the admin plane say to each other.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rocewell_engine::Span;
+use rocewell_fabric::{Failure, PostError};
+use rocewell_volume::VolumeId;
+use rocewell_wire::nvme::log::ErrorEntry;
+use rocewell_wire::nvme::tcp::Violation;
+use rocewell_wire::nvme::{Command, Status};
+
+use super::Held;
+
+/// Names a connection, from when it is attached to a port until its [`Report::Closed`] has been handled.
+/// Keys are small, as ports index by them. Rings keep order, so a reused key is never mistaken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Key(pub u32);
+
+/// What a core needs to know of a namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Namespace {
+    pub volume: VolumeId,
+    pub block_shift: u8,
+    pub read_only: bool,
+    pub blocks: u64,
+}
+
+/// What an I/O queue may reach.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Attachment {
+    /// NSID 1 is first.
+    pub namespaces: Arc<[Option<Namespace>]>,
+    /// The host has turned the write cache off.
+    pub write_through: bool,
+}
+
+impl Attachment {
+    #[inline]
+    pub fn namespace(&self, nsid: u32) -> Option<&Namespace> {
+        self.namespaces.get(nsid.wrapping_sub(1) as usize)?.as_ref()
+    }
+}
+
+/// What a Connect has made of a queue.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Role {
+    pub queue_id: u16,
+    pub entries: u16,
+    pub flow_control: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Order {
+    /// Completes a [`Report::Command`]. On success, its data goes to the host if the opcode says so.
+    Answer {
+        slot: u32,
+        status: Status,
+        result: u64,
+    },
+    Become(Role),
+    Attach(Attachment),
+    /// Restarts the keep-alive timer with this time-out. Zero stops it.
+    KeepAlive(Duration),
+    /// Takes no new command, and closes once those in flight have been answered.
+    Drain,
+    Close(CloseReason),
+}
+
+pub enum Report {
+    /// `data` is the admin plane's to read and write until it answers, or the connection closes.
+    Command { slot: u32, command: Command, data: Span },
+    /// For the error log.
+    Failed(ErrorEntry),
+    /// No command of this connection will ever reach a volume again.
+    Closed { reason: CloseReason, remains: Box<dyn Remains> },
+}
+
+/// A closed connection. Ending it can block, so that is not done on the core.
+pub trait Remains: Send {
+    /// Ends the connection. Only then is the memory that it held free: give it back to its core.
+    fn destroy(self: Box<Self>) -> Vec<Held>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CloseReason {
+    #[error("the host disconnected")]
+    HostLeft,
+    #[error("the connection manager gave up on the host")]
+    Unreachable,
+    #[error("{0}")]
+    Fabric(Failure),
+    #[error("cannot post work: {0}")]
+    Post(PostError),
+    #[error("socket error: {0}")]
+    Socket(io::ErrorKind),
+    #[error("the host broke the protocol: {0}")]
+    Violation(Violation),
+    #[error("the host ended the connection, reporting: {0}")]
+    Terminated(Violation),
+    #[error("the host sent something that is not a command capsule")]
+    NotACapsule,
+    #[error("the host sent more commands than its queue holds")]
+    QueueOverrun,
+    #[error("the host did not complete Connect in time")]
+    ConnectTimeout,
+    #[error("the keep-alive timer expired")]
+    KeepAliveExpired,
+    #[error("the host stopped moving data")]
+    Stalled,
+    #[error("the controller was reset or shut down")]
+    ControllerReset,
+    #[error("the controller's admin queue closed")]
+    ControllerGone,
+    #[error("the export is no longer offered to this host here")]
+    AccessRevoked,
+    #[error("the listener closed")]
+    ListenerGone,
+    #[error("the appliance is stopping")]
+    Stopping,
+}
+
+impl From<io::Error> for CloseReason {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::UnexpectedEof => Self::HostLeft,
+            kind => Self::Socket(kind),
+        }
+    }
+}

@@ -1,0 +1,334 @@
+//! A transport's connections on one core, as one context of the progress engine.
+//!
+//! Only connections that have something to do are visited, so idle ones cost no time.
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+
+use rocewell_engine::{Context, Counters, Rest, Span, Time};
+use rocewell_volume::{Owner, VolumeId};
+use rocewell_wire::nvme::Command;
+
+use super::execute::untag;
+use super::limits::{self, SWEEP};
+use super::plan::Descriptors;
+use super::queue::{Queue, State, Step};
+use super::session::{Reply, Session};
+use super::{CloseReason, Held, Key, Order, Remains, Report, Resources, TargetCounter};
+
+/// How commands and data travel. One value serves all of a port's connections.
+pub trait Transport: Sized + 'static {
+    /// What the transport keeps for each connection.
+    type Link: Send + 'static;
+
+    const DESCRIPTORS: Descriptors;
+
+    fn attach(&mut self, key: Key, link: &mut Self::Link) -> Result<(), CloseReason>;
+
+    /// Takes what has arrived to its connections, and returns how much that was.
+    fn poll(port: &mut Port<Self>, resources: &mut Resources, now: Time) -> usize;
+
+    /// Whether there is room for one more `reply` or `fetch`. When there is room again, the transport
+    /// wakes the connection.
+    fn has_room(&self, link: &Self::Link) -> bool;
+
+    /// Whether data can go to a host straight from this volume's memory.
+    fn can_send_from(&self, volume: VolumeId) -> bool;
+
+    fn reply(&mut self, link: &mut Self::Link, reply: Reply<'_>);
+
+    /// Asks the host for a command's data. When it is all there, the slot proceeds to `Execute`.
+    fn fetch(&mut self, link: &mut Self::Link, slot: u32, command: &Command, into: Span);
+
+    /// Sends one connection's replies and fetches. Always called before the port turns to another.
+    fn flush(session: &mut Session<'_, Self>) -> Result<(), CloseReason>;
+
+    fn end_pass(&mut self, now: Time);
+
+    /// Whether the host has everything that was sent to it.
+    fn is_idle(link: &Self::Link) -> bool;
+
+    fn sweep(link: &mut Self::Link, resources: &Resources) -> Result<(), CloseReason>;
+
+    fn close(&mut self, key: Key, link: &mut Self::Link, reason: CloseReason, now: Time);
+
+    /// After `close`: whether the link can leave the core.
+    fn is_closed(link: &Self::Link) -> bool;
+
+    /// Ends the link, away from the core, and returns what it still held.
+    fn destroy(link: Self::Link) -> Vec<Held>;
+
+    fn rest(&mut self, now: Time) -> Rest;
+
+    fn descriptor(&self) -> BorrowedFd<'_>;
+}
+
+/// Made on the housekeeper, so that a core need not allocate to take it on.
+#[repr(C, align(64))]
+pub struct Connection<T: Transport> {
+    pub(super) queue: Queue,
+    pub(super) link: T::Link,
+    is_ready: bool,
+    is_blocked: bool,
+}
+
+impl<T: Transport> Connection<T> {
+    pub(super) fn new(queue: Queue, link: T::Link) -> Box<Self> {
+        Box::new(Self { queue, link, is_ready: false, is_blocked: false })
+    }
+}
+
+impl<T: Transport> Remains for Connection<T> {
+    fn destroy(self: Box<Self>) -> Vec<Held> {
+        let Self { mut queue, link, .. } = *self;
+        let mut held = T::destroy(link);
+        held.extend(queue.slots.iter_mut().map(|(_, slot)| std::mem::take(&mut slot.held)));
+        held
+    }
+}
+
+pub struct Port<T: Transport> {
+    pub(super) transport: T,
+    pub(super) counters: Counters<TargetCounter>,
+    owner: Owner,
+    /// By key.
+    connections: Vec<Option<Box<Connection<T>>>>,
+    count: usize,
+    /// To be served in this pass.
+    ready: VecDeque<Key>,
+    /// With commands that wait for something that other connections may free, longest wait first.
+    blocked: VecDeque<Key>,
+    releases_seen: u64,
+    next_sweep: Time,
+}
+
+impl<T: Transport> Port<T> {
+    /// `owner` must be this port's alone on its core. Keys stay below `keys_max`.
+    pub fn new(transport: T, owner: Owner, keys_max: usize, counters: Counters<TargetCounter>) -> Self {
+        Self {
+            transport,
+            counters,
+            owner,
+            connections: Vec::with_capacity(keys_max),
+            count: 0,
+            ready: VecDeque::with_capacity(keys_max),
+            blocked: VecDeque::with_capacity(keys_max),
+            releases_seen: 0,
+            next_sweep: Time(0),
+        }
+    }
+
+    pub fn transport(&mut self) -> &mut T {
+        &mut self.transport
+    }
+
+    pub fn attach(&mut self, mut connection: Box<Connection<T>>, resources: &mut Resources, now: Time) {
+        let key = connection.queue.key;
+        let attached = self.transport.attach(key, &mut connection.link);
+        let index = key.0 as usize;
+        if index >= self.connections.len() {
+            self.connections.resize_with(index + 1, || None);
+        }
+        self.connections[index] = Some(connection);
+        self.count += 1;
+        // The housekeeper lets the host send as soon as this returns, so receives go to the device now.
+        self.transport.end_pass(now);
+        if let Err(reason) = attached {
+            self.close(key, reason, resources, now);
+        }
+    }
+
+    /// An order for a connection that has closed does nothing.
+    pub fn obey(&mut self, key: Key, order: Order, resources: &mut Resources, now: Time) {
+        let Some(Session { queue, .. }) = self.session(key, resources) else { return };
+        match order {
+            Order::Answer { slot: key, status, result } => {
+                let slot = &mut queue.slots[key];
+                (slot.status, slot.result, slot.step) = (status, result, Step::Reply);
+                queue.wait(key);
+            }
+            Order::Become(role) => queue.take_role(role),
+            Order::Attach(attachment) => queue.attach(attachment),
+            Order::KeepAlive(timeout) if timeout.is_zero() => queue.set_keep_alive(0),
+            Order::KeepAlive(timeout) => queue.set_keep_alive(limits::sweeps(timeout)),
+            Order::Drain => queue.set_state(State::Draining),
+            Order::Close(reason) => self.close(key, reason, resources, now),
+        }
+        self.wake(key);
+    }
+
+    /// A connection that is open.
+    #[inline]
+    pub(super) fn session<'a>(
+        &'a mut self,
+        key: Key,
+        resources: &'a mut Resources,
+    ) -> Option<Session<'a, T>> {
+        self.any_session(key, resources).filter(|session| !session.queue.is_closing())
+    }
+
+    /// A connection that is open or closing.
+    #[inline]
+    pub(super) fn any_session<'a>(
+        &'a mut self,
+        key: Key,
+        resources: &'a mut Resources,
+    ) -> Option<Session<'a, T>> {
+        let Connection { queue, link, .. } = self.connections.get_mut(key.0 as usize)?.as_deref_mut()?;
+        Some(Session {
+            queue,
+            link,
+            transport: &mut self.transport,
+            resources,
+            counters: &self.counters,
+            owner: self.owner,
+        })
+    }
+
+    /// Has the connection served in this pass.
+    #[inline]
+    pub(super) fn wake(&mut self, key: Key) {
+        if let Some(Some(connection)) = self.connections.get_mut(key.0 as usize)
+            && !std::mem::replace(&mut connection.is_ready, true)
+        {
+            self.ready.push_back(key);
+        }
+    }
+
+    /// Commands that have not started are dropped. Those with a volume run to their end first.
+    #[cold]
+    pub(super) fn close(&mut self, key: Key, reason: CloseReason, resources: &mut Resources, now: Time) {
+        use CloseReason::{ConnectTimeout, KeepAliveExpired, NotACapsule, QueueOverrun, Stalled, Violation};
+        let Some(session) = self.session(key, resources) else { return };
+        match reason {
+            Violation(_) | NotACapsule | QueueOverrun => {
+                session.counters.add(TargetCounter::ProtocolErrors, 1)
+            }
+            ConnectTimeout | KeepAliveExpired | Stalled => session.counters.add(TargetCounter::Timeouts, 1),
+            _ => {}
+        }
+        session.queue.set_state(State::Closing(reason));
+        session.transport.close(key, session.link, reason, now);
+        session.resources.volumes.cancel(session.owner, |tag| untag(tag).0 == key);
+        self.wake(key);
+    }
+
+    fn take_volume_completions(&mut self, resources: &mut Resources) -> usize {
+        let mut taken = 0;
+        while let Some(completion) = resources.volumes.next_completion(self.owner) {
+            let (key, slot) = untag(completion.tag);
+            let mut session = self.any_session(key, resources).expect("a connection outlives its requests");
+            session.queue.slots[slot].step = session.executed(slot, completion.result);
+            session.queue.wait(slot);
+            self.wake(key);
+            resources.releases += 1;
+            taken += 1;
+        }
+        taken
+    }
+
+    fn wake_blocked(&mut self, resources: &Resources) {
+        if std::mem::replace(&mut self.releases_seen, resources.releases) == resources.releases {
+            return;
+        }
+        // The first gets the first pick of what was freed, so they take turns at being first.
+        self.blocked.rotate_left(self.blocked.len().min(1));
+        while let Some(key) = self.blocked.pop_front() {
+            if let Some(connection) = &mut self.connections[key.0 as usize] {
+                connection.is_blocked = false;
+            }
+            self.wake(key);
+        }
+    }
+
+    /// Returns how many waiting commands moved on.
+    fn serve(&mut self, key: Key, resources: &mut Resources, now: Time) -> usize {
+        let Some(connection) = &mut self.connections[key.0 as usize] else { return 0 };
+        connection.is_ready = false;
+        let Some(mut session) = self.session(key, resources) else {
+            return self.report_if_closed(key, resources);
+        };
+        let moved = if session.queue.waiting.is_empty() { 0 } else { session.advance_waiting() };
+        let had_room = session.transport.has_room(session.link);
+        let flushed = T::flush(&mut session);
+        let (queue, has_room) = (&session.queue, session.transport.has_room(session.link));
+        let is_drained = queue.state == State::Draining
+            && T::is_idle(session.link)
+            && queue.slots.iter().all(|(_, slot)| matches!(slot.step, Step::Forwarded | Step::Pairing));
+        let has_waiters = !queue.waiting.is_empty();
+        if let Some(reason) = flushed.err().or(is_drained.then_some(CloseReason::Stopping)) {
+            self.close(key, reason, resources, now);
+        } else if has_waiters && has_room && (moved > 0 || !had_room) {
+            self.wake(key);
+        } else if has_waiters
+            && has_room
+            && let Some(connection) = &mut self.connections[key.0 as usize]
+            && !std::mem::replace(&mut connection.is_blocked, true)
+        {
+            self.blocked.push_back(key);
+        }
+        moved
+    }
+
+    fn report_if_closed(&mut self, key: Key, resources: &mut Resources) -> usize {
+        let is_done = |connection: &mut Box<Connection<T>>| {
+            T::is_closed(&connection.link)
+                && connection.queue.slots.iter().all(|(_, slot)| slot.step != Step::Executing)
+        };
+        let Some(connection) = self.connections[key.0 as usize].take_if(is_done) else { return 0 };
+        let State::Closing(reason) = connection.queue.state else {
+            unreachable!("only a closing queue gets here")
+        };
+        self.blocked.retain(|blocked| *blocked != key);
+        self.count -= 1;
+        resources.reports.push_back((key, Report::Closed { reason, remains: connection }));
+        1
+    }
+
+    fn sweep(&mut self, resources: &mut Resources, now: Time) {
+        self.next_sweep = now + SWEEP;
+        for key in (0..self.connections.len() as u32).map(Key) {
+            if let Some(session) = self.session(key, resources)
+                && let Err(reason) =
+                    session.queue.sweep().and_then(|()| T::sweep(session.link, session.resources))
+            {
+                self.close(key, reason, resources, now);
+            }
+        }
+    }
+}
+
+impl<T: Transport> Context<Resources> for Port<T> {
+    fn progress(&mut self, resources: &mut Resources, now: Time) -> usize {
+        let mut operations = T::poll(self, resources, now) + self.take_volume_completions(resources);
+        if now >= self.next_sweep {
+            self.sweep(resources, now);
+        }
+        self.wake_blocked(resources);
+        for _ in 0..self.ready.len() {
+            let key = self.ready.pop_front().expect("it was counted");
+            operations += self.serve(key, resources, now);
+        }
+        self.transport.end_pass(now);
+        operations
+    }
+
+    fn rest(&mut self, resources: &mut Resources, now: Time) -> Rest {
+        if self.is_wanted(resources) {
+            return Rest::Busy;
+        }
+        let sweep = if self.count == 0 { Rest::FOREVER } else { Rest::Until(self.next_sweep) };
+        self.transport.rest(now).min(sweep)
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.transport.descriptor())
+    }
+
+    #[inline]
+    fn is_wanted(&self, resources: &Resources) -> bool {
+        !self.ready.is_empty()
+            || resources.volumes.has_completions(self.owner)
+            || !self.blocked.is_empty() && self.releases_seen != resources.releases
+    }
+}

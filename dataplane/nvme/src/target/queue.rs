@@ -1,0 +1,258 @@
+//! The state of one NVMe queue, whatever its transport.
+
+use std::collections::VecDeque;
+
+use rocewell_engine::{Mapping, MemoryError, Slab, Span};
+use rocewell_wire::nvme::{Command, Completion, Status};
+
+use super::limits::{BLOCKING_STALL_SWEEPS, CONNECT_SWEEPS, QUEUE_ENTRIES_MAX, STALL_SWEEPS};
+use super::plan::Plan;
+use super::resources::Account;
+use super::{Attachment, CloseReason, Held, Key, Role};
+
+/// Where a command is. Each shortage is a step that waits, never an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    /// Waits for a buffer.
+    Prepare,
+    /// Waits for room to ask the host for data.
+    Fetch,
+    /// The host's data is on its way.
+    Receiving,
+    /// Waits for one of the volume's tasks.
+    Execute,
+    /// Has its data, and waits for the other command of a fused pair.
+    Pairing,
+    /// With the volume.
+    Executing,
+    /// With the admin plane.
+    Forwarded,
+    /// Waits for room to answer.
+    Reply,
+}
+
+/// A command that could not be answered as it arrived.
+#[derive(Debug)]
+pub(super) struct Slot {
+    pub command: Command,
+    pub plan: Plan,
+    pub step: Step,
+    /// Once this is an error, nothing more is done for the command.
+    pub status: Status,
+    pub result: u64,
+    pub held: Held,
+    /// In `held`, or in the queue's stash.
+    pub data: Span,
+    /// Bytes received so far, then ranges deallocated so far.
+    pub progress: u32,
+    pub partner: Option<u32>,
+    /// Sweeps spent waiting for the host.
+    pub age: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    Unconnected,
+    Admin,
+    Io,
+    /// New commands are ignored: the host sends them again on its next connection.
+    Draining,
+    Closing(CloseReason),
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Timer {
+    /// Zero is off.
+    limit: u32,
+    elapsed: u32,
+}
+
+/// The fields that every command touches come first, and share a cache line.
+#[repr(C)]
+pub struct Queue {
+    pub(super) attachment: Attachment,
+    pub(super) state: State,
+    pub(super) key: Key,
+    /// The first of a fused pair, when its second must be the next command.
+    pub(super) first_fused: Option<u32>,
+    id: u16,
+    entries: u16,
+    head: u16,
+    flow_control: bool,
+    /// Whether `waiting` has any, or the state or a fused command rules out answering on arrival.
+    pub(super) is_obstructed: bool,
+
+    pub(super) slots: Slab<Slot>,
+    /// Slots that can move on once a shortage ends, oldest first.
+    pub(super) waiting: VecDeque<u32>,
+    pub(super) account: Account,
+    pub(super) errors_logged: u8,
+    /// Capsule data cannot wait in a buffer that other queues need, so each slot has room of its own for
+    /// when the pool has none. It costs memory only once it has been used.
+    stash: Mapping,
+    stash_stride: usize,
+    /// For Connect, then for Keep Alive.
+    timer: Timer,
+}
+
+const _: () = assert!(std::mem::offset_of!(Queue, is_obstructed) < rocewell_engine::span::CACHE_LINE);
+
+impl Queue {
+    pub(super) fn new(key: Key, in_capsule_max: u32) -> Result<Self, MemoryError> {
+        let capacity = usize::from(QUEUE_ENTRIES_MAX);
+        // File volumes need page-aligned data.
+        let stash_stride = (in_capsule_max as usize).next_multiple_of(4096);
+        Ok(Self {
+            attachment: Attachment::default(),
+            state: State::Unconnected,
+            key,
+            first_fused: None,
+            id: 0,
+            entries: QUEUE_ENTRIES_MAX,
+            head: 0,
+            flow_control: true,
+            is_obstructed: true,
+            slots: Slab::new(capacity),
+            waiting: VecDeque::with_capacity(capacity),
+            account: Account::new(),
+            errors_logged: 0,
+            stash: Mapping::anonymous(capacity * stash_stride)?,
+            stash_stride,
+            timer: Timer { limit: CONNECT_SWEEPS, elapsed: 0 },
+        })
+    }
+
+    pub(super) fn id(&self) -> u16 {
+        self.id
+    }
+
+    pub(super) fn has_flow_control(&self) -> bool {
+        self.flow_control
+    }
+
+    pub(super) fn is_closing(&self) -> bool {
+        matches!(self.state, State::Closing(_))
+    }
+
+    /// Before Connect a host has no use for more than one command.
+    pub(super) fn is_full(&self) -> bool {
+        self.slots.len() >= if self.state == State::Unconnected { 1 } else { self.entries.into() }
+    }
+
+    pub(super) fn stash(&self, slot: u32) -> Span {
+        self.stash.span().slice(slot as usize * self.stash_stride, self.stash_stride)
+    }
+
+    pub(super) fn update_obstruction(&mut self) {
+        self.is_obstructed =
+            self.state != State::Io || self.first_fused.is_some() || !self.waiting.is_empty();
+    }
+
+    pub(super) fn set_state(&mut self, state: State) {
+        self.state = state;
+        self.update_obstruction();
+    }
+
+    pub(super) fn wait(&mut self, slot: u32) {
+        self.waiting.push_back(slot);
+        self.is_obstructed = true;
+    }
+
+    #[inline]
+    pub(super) fn count_arrival(&mut self) {
+        self.head = if self.head + 1 >= self.entries { 0 } else { self.head + 1 };
+    }
+
+    #[inline]
+    pub(super) fn completion(&self, command: &Command, status: Status, result: u64) -> Completion {
+        let head = if self.flow_control { self.head } else { Completion::SQ_HEAD_DISABLED };
+        Completion::new(command.cid.get(), status, result, self.id, head)
+    }
+
+    pub(super) fn take_role(&mut self, role: Role) {
+        (self.id, self.entries, self.flow_control) = (role.queue_id, role.entries, role.flow_control);
+        // Only the successful Connect counts.
+        self.head = 1;
+        self.timer = Timer::default();
+        if self.state == State::Unconnected {
+            self.set_state(if role.queue_id == 0 { State::Admin } else { State::Io });
+        }
+    }
+
+    /// Commands that were planned for a namespace that has since changed must not reach its old volume id.
+    pub(super) fn attach(&mut self, attachment: Attachment) {
+        for (_, slot) in self.slots.iter_mut() {
+            let nsid = slot.command.nsid.get();
+            let volume_of =
+                |attachment: &Attachment| attachment.namespace(nsid).map(|namespace| namespace.volume);
+            let is_undecided =
+                slot.status.is_success() && !matches!(slot.step, Step::Reply | Step::Forwarded);
+            if is_undecided
+                && self.state != State::Unconnected
+                && volume_of(&self.attachment) != volume_of(&attachment)
+            {
+                slot.status = Status::INVALID_NAMESPACE.do_not_retry();
+            }
+        }
+        self.attachment = attachment;
+    }
+
+    pub(super) fn set_keep_alive(&mut self, sweeps: u32) {
+        self.timer = Timer { limit: sweeps, elapsed: 0 };
+    }
+
+    pub(super) fn keep_alive(&mut self) {
+        self.timer.elapsed = 0;
+    }
+
+    /// Counts one sweep against every time-out of the queue.
+    pub(super) fn sweep(&mut self) -> Result<(), CloseReason> {
+        self.errors_logged = 0;
+        self.timer.elapsed = self.timer.elapsed.saturating_add(1);
+        if self.timer.limit != 0 && self.timer.elapsed >= self.timer.limit {
+            let unconnected = self.state == State::Unconnected;
+            return Err(if unconnected {
+                CloseReason::ConnectTimeout
+            } else {
+                CloseReason::KeepAliveExpired
+            });
+        }
+        if self.slots.is_empty() {
+            return Ok(());
+        }
+        for (key, slot) in self.slots.iter_mut() {
+            if matches!(slot.step, Step::Fetch | Step::Receiving | Step::Reply)
+                || self.first_fused == Some(key)
+            {
+                slot.age += 1;
+                if slot.age >= STALL_SWEEPS {
+                    return Err(CloseReason::Stalled);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Notices a host that takes nothing of what a transport is sending it.
+#[derive(Debug, Default)]
+pub(super) struct StallWatch {
+    taken: u32,
+    sweeps: u32,
+}
+
+impl StallWatch {
+    /// `taken` changes whenever the host takes something, and is `None` while nothing waits for it.
+    pub fn sweep(
+        &mut self,
+        taken: Option<u32>,
+        blocks_others: impl FnOnce() -> bool,
+    ) -> Result<(), CloseReason> {
+        self.sweeps = if taken == Some(self.taken) { self.sweeps + 1 } else { 0 };
+        self.taken = taken.unwrap_or(self.taken);
+        if self.sweeps >= STALL_SWEEPS || self.sweeps >= BLOCKING_STALL_SWEEPS && blocks_others() {
+            return Err(CloseReason::Stalled);
+        }
+        Ok(())
+    }
+}

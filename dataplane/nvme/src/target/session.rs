@@ -1,0 +1,298 @@
+//! The command layer: takes commands in, and moves each through its [`Step`]s.
+
+use rocewell_engine::{Counters, Span};
+use rocewell_volume::Owner;
+use rocewell_wire::nvme::log::ErrorEntry;
+use rocewell_wire::nvme::opcode::{self, Direction};
+use rocewell_wire::nvme::{Command, Completion, Fuse, Sgl, Status};
+
+use super::limits::LOGGED_ERRORS_MAX;
+use super::plan::{self, Action, Carriage, Plan};
+use super::queue::{Queue, Slot, State, Step};
+use super::resources::Need;
+use super::{CloseReason, Held, Report, Resources, TargetCounter, Transport};
+
+/// A command's answer, for the transport to send.
+pub struct Reply<'a> {
+    pub command: &'a Command,
+    pub completion: Completion,
+    /// For the host. It lies in `held`, which the transport releases once it has gone.
+    pub data: Span,
+    pub held: Held,
+}
+
+/// One connection, with all that working on it takes.
+pub struct Session<'a, T: Transport> {
+    pub(super) queue: &'a mut Queue,
+    pub(super) link: &'a mut T::Link,
+    pub(super) transport: &'a mut T,
+    pub(super) resources: &'a mut Resources,
+    pub(super) counters: &'a Counters<TargetCounter>,
+    pub(super) owner: Owner,
+}
+
+impl<T: Transport> Session<'_, T> {
+    /// Takes a command whose capsule is whole and intact. `capsule` is free again on return.
+    #[inline(always)]
+    pub(super) fn receive(&mut self, command: &Command, capsule: Span) -> Result<(), CloseReason> {
+        if !self.queue.is_obstructed
+            && self.transport.has_room(self.link)
+            && self.answer_at_once(command, capsule)
+        {
+            return Ok(());
+        }
+        self.receive_into_slot(command, capsule)
+    }
+
+    /// The fast path: reads and whole writes of a RAM volume need no slot and no buffer.
+    #[inline(always)]
+    fn answer_at_once(&mut self, command: &Command, capsule: Span) -> bool {
+        if command.flags != Command::FLAGS_SGL {
+            return false;
+        }
+        let carriage = Carriage { descriptors: T::DESCRIPTORS, in_capsule: capsule.len() as u32 };
+        let held = match command.opcode {
+            opcode::nvm::READ => {
+                let Ok(plan) = plan::io(command, &self.queue.attachment, carriage) else { return false };
+                let Some(loan) = self.borrow(&plan) else { return false };
+                loan
+            }
+            opcode::nvm::WRITE => {
+                let Ok(plan) = plan::io(command, &self.queue.attachment, carriage) else { return false };
+                let Sgl::InCapsule { offset, length } = command.sgl() else { return false };
+                let data = capsule.slice(offset as usize, length as usize);
+                if !self.resources.volumes.try_write(plan.volume, plan.offset, data) {
+                    return false;
+                }
+                Held::Nothing
+            }
+            _ => return false,
+        };
+        self.queue.count_arrival();
+        self.counters.add(TargetCounter::Commands, 1);
+        let completion = self.queue.completion(command, Status::SUCCESS, 0);
+        self.transport.reply(self.link, Reply { command, completion, data: held.span(), held });
+        true
+    }
+
+    #[inline(always)]
+    fn borrow(&mut self, plan: &Plan) -> Option<Held> {
+        if !self.transport.can_send_from(plan.volume) {
+            return None;
+        }
+        self.resources.volumes.lend(plan.volume, plan.offset, plan.transfer as usize).map(Held::Loan)
+    }
+
+    #[inline(never)]
+    fn receive_into_slot(&mut self, command: &Command, capsule: Span) -> Result<(), CloseReason> {
+        if let Some((slot, destination)) = self.begin(command, capsule.len() as u32)? {
+            if let Some(destination) = destination {
+                destination.copy_from(capsule);
+            }
+            self.capsule_arrived(slot, true);
+        }
+        Ok(())
+    }
+
+    /// Gives a command a slot, and says where its `in_capsule` bytes go if they are wanted. Follow with
+    /// [`Self::capsule_arrived`]. `None` means that the command is ignored.
+    pub(super) fn begin(
+        &mut self,
+        command: &Command,
+        in_capsule: u32,
+    ) -> Result<Option<(u32, Option<Span>)>, CloseReason> {
+        if matches!(self.queue.state, State::Draining | State::Closing(_)) {
+            return Ok(None);
+        }
+        if self.queue.is_full() {
+            return Err(CloseReason::QueueOverrun);
+        }
+        self.queue.count_arrival();
+        self.counters.add(TargetCounter::Commands, 1);
+        let (plan, status) = match self.plan(command, in_capsule) {
+            Ok(plan) => (plan, Status::SUCCESS),
+            Err(status) => (Plan::NOTHING, status.do_not_retry()),
+        };
+        let (command, held, data) = (*command, Held::Nothing, Span::EMPTY);
+        let slot = Slot {
+            command,
+            plan,
+            step: Step::Receiving,
+            status,
+            result: 0,
+            held,
+            data,
+            progress: 0,
+            partner: None,
+            age: 0,
+        };
+        let key = self.queue.slots.insert(slot).map_err(|_| CloseReason::QueueOverrun)?;
+        self.match_fused(key);
+        let is_in_capsule = plan.transfer > 0 && matches!(command.sgl(), Sgl::InCapsule { .. });
+        Ok(Some((key, is_in_capsule.then(|| self.find_capsule_room(key, in_capsule)))))
+    }
+
+    fn plan(&mut self, command: &Command, in_capsule: u32) -> Result<Plan, Status> {
+        let carriage = Carriage { descriptors: T::DESCRIPTORS, in_capsule };
+        match self.queue.state {
+            State::Io => plan::io(command, &self.queue.attachment, carriage),
+            // Answered here, so that nothing else that the appliance does can delay it.
+            State::Admin if command.opcode == opcode::admin::KEEP_ALIVE => {
+                self.queue.keep_alive();
+                Ok(Plan::NOTHING)
+            }
+            State::Admin => plan::admin(command, carriage),
+            _ if command.fabrics_type() == Some(opcode::fabrics::CONNECT) => plan::admin(command, carriage),
+            _ => Err(Status::COMMAND_SEQUENCE_ERROR),
+        }
+    }
+
+    fn find_capsule_room(&mut self, key: u32, length: u32) -> Span {
+        let Plan { action, volume, .. } = self.queue.slots[key].plan;
+        let pooled = (action != Action::Forward && self.queue.slots[key].command.fuse() == Fuse::None)
+            .then(|| self.resources.take_io(&mut self.queue.account, volume, length, Need::Ordinary))
+            .flatten();
+        let room = pooled.as_ref().map_or(self.queue.stash(key), Held::span).first(length as usize);
+        let slot = &mut self.queue.slots[key];
+        (slot.held, slot.data) = (pooled.unwrap_or_default(), room);
+        room
+    }
+
+    pub(super) fn capsule_arrived(&mut self, key: u32, intact: bool) {
+        let slot = &mut self.queue.slots[key];
+        if let Sgl::InCapsule { offset, length } = slot.command.sgl()
+            && !slot.data.is_empty()
+        {
+            let data = slot.data.first(length as usize);
+            if offset != 0 {
+                data.copy_from(slot.data.slice(offset as usize, length as usize));
+            }
+            slot.data = data;
+        }
+        let needs_buffer = slot.plan.transfer > 0 && slot.data.is_empty();
+        if !intact {
+            self.note_bad_digest(key);
+        }
+        self.proceed(key, if needs_buffer { Step::Prepare } else { Step::Execute });
+    }
+
+    /// Data that failed its digest never lands. The host may send it again.
+    pub(super) fn note_bad_digest(&mut self, key: u32) {
+        self.counters.add(TargetCounter::DataDigestErrors, 1);
+        self.queue.slots[key].status = Status::TRANSIENT_TRANSPORT_ERROR;
+    }
+
+    /// Moves a slot on from `step`. One that needs a buffer goes behind those that are waiting already.
+    pub(super) fn proceed(&mut self, key: u32, step: Step) {
+        self.queue.slots[key].step = step;
+        if step == Step::Prepare && !self.queue.waiting.is_empty() || !self.advance(key) {
+            self.counters.add(TargetCounter::Waits, 1);
+            self.queue.wait(key);
+        }
+    }
+
+    /// Gives each waiting slot a turn, and returns how many stopped waiting.
+    pub(super) fn advance_waiting(&mut self) -> usize {
+        let waiting = self.queue.waiting.len();
+        let mut moved = 0;
+        for turn in 0..waiting {
+            if !self.transport.has_room(self.link) {
+                // Those that have had their turn are older, and go back in front.
+                self.queue.waiting.rotate_left(waiting - turn);
+                break;
+            }
+            let key = self.queue.waiting.pop_front().expect("it was counted");
+            if self.advance(key) {
+                moved += 1;
+            } else {
+                self.queue.waiting.push_back(key);
+            }
+        }
+        self.queue.update_obstruction();
+        moved
+    }
+
+    /// Returns false if the slot has stopped at a shortage.
+    fn advance(&mut self, key: u32) -> bool {
+        loop {
+            let slot = &self.queue.slots[key];
+            let next = match slot.step {
+                Step::Prepare | Step::Fetch if !slot.status.is_success() => Some(Step::Execute),
+                Step::Prepare | Step::Fetch | Step::Reply if !self.transport.has_room(self.link) => None,
+                Step::Prepare => self.prepare(key),
+                Step::Fetch => {
+                    self.transport.fetch(self.link, key, &slot.command, slot.data);
+                    Some(Step::Receiving)
+                }
+                Step::Execute => self.execute(key),
+                Step::Reply => {
+                    self.reply(key);
+                    return true;
+                }
+                Step::Receiving | Step::Pairing | Step::Executing | Step::Forwarded => return true,
+            };
+            let Some(next) = next else { return false };
+            self.queue.slots[key].step = next;
+        }
+    }
+
+    fn prepare(&mut self, key: u32) -> Option<Step> {
+        let Slot { plan, command, .. } = self.queue.slots[key];
+        let loan = (plan.action == Action::Read).then(|| self.borrow(&plan)).flatten();
+        let next = match command.direction() {
+            _ if loan.is_some() => Step::Reply,
+            Direction::ToController => Step::Fetch,
+            _ => Step::Execute,
+        };
+        let held = match loan {
+            Some(loan) => loan,
+            None if plan.action == Action::Forward => {
+                self.resources.take_admin(&mut self.queue.account, plan.transfer)?
+            }
+            None => {
+                let need = self.need_of(key);
+                self.resources.take_io(&mut self.queue.account, plan.volume, plan.transfer, need)?
+            }
+        };
+        let slot = &mut self.queue.slots[key];
+        (slot.data, slot.held) = (held.span().first(plan.transfer as usize), held);
+        Some(next)
+    }
+
+    fn reply(&mut self, key: u32) {
+        let Slot { command, status, result, mut held, mut data, .. } =
+            self.queue.slots.remove(key).expect("it is in use");
+        if !status.is_success() || command.direction() != Direction::ToHost {
+            self.release(std::mem::take(&mut held));
+            data = Span::EMPTY;
+        }
+        if !status.is_success() {
+            self.log_error(&command, status);
+        }
+        let completion = self.queue.completion(&command, status, result);
+        self.transport.reply(self.link, Reply { command: &command, completion, data, held });
+    }
+
+    #[cold]
+    fn log_error(&mut self, command: &Command, status: Status) {
+        self.counters.add(TargetCounter::FailedCommands, 1);
+        if self.queue.errors_logged < LOGGED_ERRORS_MAX && self.queue.state != State::Unconnected {
+            self.queue.errors_logged += 1;
+            let entry = ErrorEntry {
+                sq_id: self.queue.id().into(),
+                cid: command.cid,
+                status_field: status.field().into(),
+                parameter_location: u16::MAX.into(),
+                lba: if self.queue.id() == 0 { 0 } else { command.lba() }.into(),
+                nsid: command.nsid,
+                ..ErrorEntry::default()
+            };
+            self.resources.reports.push_back((self.queue.key, Report::Failed(entry)));
+        }
+    }
+
+    #[inline]
+    pub(super) fn release(&mut self, held: Held) {
+        self.resources.release_from(&mut self.queue.account, held);
+    }
+}

@@ -1,9 +1,10 @@
 //! librdmacm's event channel and ids. No id owns a queue pair: ours are made and moved separately.
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{NonNull, null_mut, without_provenance_mut};
 use std::sync::Arc;
 
@@ -145,6 +146,23 @@ impl Id {
             let id = self.raw.raw();
             (!(*id).verbs.is_null()).then(|| ((*(*id).verbs).device, (*id).port_num))
         }
+    }
+
+    /// Lets go of a device that is being removed.
+    ///
+    /// librdmacm keeps a context of its own open for ever if the device was the last one, and removing
+    /// a Soft-RoCE device waits for every context. Putting /dev/null behind that context's descriptors
+    /// releases it, and leaves librdmacm with what a removed NIC leaves it: calls that fail.
+    pub fn release_removed_device(&self) -> io::Result<()> {
+        let null = File::open("/dev/null")?;
+        // SAFETY: the id exists and keeps its context, whose descriptors stay open under their numbers.
+        unsafe {
+            let Some(context) = NonNull::new((*self.raw.raw()).verbs) else { return Ok(()) };
+            for descriptor in [(*context.as_ptr()).cmd_fd, (*context.as_ptr()).async_fd] {
+                check(libc::dup3(null.as_raw_fd(), descriptor, libc::O_CLOEXEC).min(0))?;
+            }
+        }
+        Ok(())
     }
 
     /// The local and the remote address.

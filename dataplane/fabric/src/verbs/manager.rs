@@ -1,6 +1,6 @@
 //! Connections through the kernel's connection manager, and news of the device.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -60,6 +60,8 @@ pub struct VerbsManager {
     /// One for each connection that is not established.
     deadlines: BTreeSet<(Time, ConnectionId)>,
     last_id: u64,
+    /// Events that arose outside `poll`.
+    pending: VecDeque<Event>,
     listeners: HashMap<u16, Id>,
     /// Bound to the address, so that it hears of the device's removal even when nothing listens.
     anchor: Id,
@@ -82,6 +84,7 @@ impl VerbsManager {
             connections: HashMap::new(),
             deadlines: BTreeSet::new(),
             last_id: 0,
+            pending: VecDeque::new(),
             listeners: HashMap::new(),
             anchor,
             device,
@@ -139,6 +142,17 @@ impl VerbsManager {
         (!matches!(connection.stage, Stage::Leaving)).then_some(Event::Ended { id, reason })
     }
 
+    /// The kernel reports nothing of a request until it is accepted. A peer that has given up shows as
+    /// EINVAL from the next step, and the caller still gets its `Ended`.
+    fn step_failed(&mut self, id: ConnectionId, action: &'static str, error: io::Error) -> FabricError {
+        if error.raw_os_error() != Some(libc::EINVAL) {
+            return cannot(action)(error);
+        }
+        let event = self.end(id, Ending::Disconnected);
+        self.pending.extend(event);
+        FabricError::Ended
+    }
+
     fn lose(&mut self, cause: impl std::fmt::Display) -> Event {
         self.lost = true;
         // A dead device's descriptors stay readable.
@@ -167,7 +181,12 @@ impl VerbsManager {
 
     fn handle_notice(&mut self, notice: Notice) -> Option<Event> {
         match (notice.kind, notice.request) {
-            (RDMA_CM_EVENT_DEVICE_REMOVAL, _) => return Some(self.lose("it was removed")),
+            (RDMA_CM_EVENT_DEVICE_REMOVAL, _) => {
+                if let Err(error) = self.anchor.release_removed_device() {
+                    log::warn!("cannot release RDMA device {}: {error}", self.device.name);
+                }
+                return Some(self.lose("it was removed"));
+            }
             (RDMA_CM_EVENT_ADDR_CHANGE, _) => return Some(self.lose("its address moved to another port")),
             (_, Some(request)) => return self.handle_request(request, notice.offer),
             _ => {}
@@ -238,13 +257,6 @@ fn terms_of(queue_pair: &VerbsQueuePair, reads: ReadDepths) -> Terms {
     Terms { queue_pair_number: queue_pair.endpoint.queue_pair_number, shared_receives, reads }
 }
 
-/// The kernel answers EINVAL once the peer has given up, which we may not have read yet.
-fn ended_or(action: &'static str) -> impl FnOnce(io::Error) -> FabricError {
-    move |error| {
-        if error.raw_os_error() == Some(libc::EINVAL) { FabricError::Ended } else { cannot(action)(error) }
-    }
-}
-
 fn is_idle(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
 }
@@ -294,9 +306,12 @@ impl Manager for VerbsManager {
         let Stage::Offered { passive, reads } = connection.stage else {
             return Err(FabricError::Invalid("only a new request or reply can be bound"));
         };
-        let transition =
-            |state| connection.id.transition(state).map_err(ended_or("read the connection's path"));
-        let (receive, send) = (transition(IBV_QPS_RTR)?, transition(IBV_QPS_RTS)?);
+        let (receive, send) = match [IBV_QPS_RTR, IBV_QPS_RTS].map(|state| connection.id.transition(state)) {
+            [Ok(receive), Ok(send)] => (receive, send),
+            [Err(error), _] | [_, Err(error)] => {
+                return Err(self.step_failed(id, "read the peer's path", error));
+            }
+        };
         if receive.0.path_mtu > link_mtu {
             return Err(FabricError::Invalid("the peer's MTU is larger than this link's"));
         }
@@ -313,7 +328,9 @@ impl Manager for VerbsManager {
         if private_data.len() > REPLY_DATA_MAX {
             return Err(FabricError::Invalid("a reply carries at most 196 bytes of private data"));
         }
-        connection.id.accept(terms, private_data).map_err(ended_or("accept the connection"))?;
+        if let Err(error) = connection.id.accept(terms, private_data) {
+            return Err(self.step_failed(id, "accept the connection", error));
+        }
         connection.stage = Stage::Accepted;
         Ok(())
     }
@@ -323,7 +340,7 @@ impl Manager for VerbsManager {
         let Stage::Bound { passive: false, .. } = connection.stage else {
             return Err(FabricError::Invalid("only a bound reply can be established"));
         };
-        connection.id.establish().map_err(ended_or("establish the connection"))?;
+        connection.id.establish().map_err(|error| self.step_failed(id, "establish the connection", error))?;
         self.settle(id);
         Ok(())
     }
@@ -348,6 +365,9 @@ impl Manager for VerbsManager {
     }
 
     fn poll(&mut self, now: Time) -> Option<Event> {
+        if let Some(event) = self.pending.pop_front() {
+            return Some(event);
+        }
         while !self.lost {
             let event = match self.device.next_event() {
                 Ok(event) => self.handle_device_event(event),
@@ -366,6 +386,9 @@ impl Manager for VerbsManager {
     }
 
     fn rest(&mut self, _: Time) -> Rest {
+        if !self.pending.is_empty() {
+            return Rest::Busy;
+        }
         Rest::Until(self.next_deadline().map_or(Time::NEVER, |(due, _)| due))
     }
 

@@ -219,7 +219,8 @@ fn failure(entry: &ibv_wc) -> Failure {
         IBV_WC_LOC_ACCESS_ERR => Failure::AccessViolation,
         IBV_WC_REM_ACCESS_ERR if sent => Failure::RemoteAccess,
         IBV_WC_REM_INV_REQ_ERR | IBV_WC_REM_OP_ERR if sent => Failure::RemoteRefused,
-        IBV_WC_LOC_LEN_ERR if !sent => Failure::TooLong,
+        // Soft-RoCE says "operation error".
+        IBV_WC_LOC_LEN_ERR | IBV_WC_LOC_QP_OP_ERR if !sent => Failure::TooLong,
         // Soft-RoCE gives a receive the status that it sent to the peer.
         IBV_WC_REM_ACCESS_ERR => Failure::AccessViolation,
         IBV_WC_REM_INV_REQ_ERR => Failure::Protocol,

@@ -12,8 +12,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
+use rocewell_engine::allocations::CountingAllocator;
 
 use crate::supervisor::Role;
+
+#[global_allocator]
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 /// Whatever ends a command. It is printed, and the exit status is 1.
 type Failure = Box<dyn Error>;
@@ -55,9 +59,7 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::Volume(command) => command.run(),
         Command::Bench(arguments) => Ok(bench::run(&arguments)?),
         Command::Control => Ok(rocewell_control::run(supervisor::enter(Role::Control)?)?),
-        Command::Dataplane => {
-            supervisor::enter(Role::Dataplane).and(Err("this build has no dataplane".into()))
-        }
+        Command::Dataplane => Ok(rocewell_dataplane::run(supervisor::enter(Role::Dataplane)?)?),
     }
 }
 

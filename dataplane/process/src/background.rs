@@ -1,0 +1,37 @@
+//! Work that can block for as long as a disk or a driver likes.
+//!
+//! Each job has a thread of its own, so a hung one delays nothing else. Their number is bounded by their
+//! callers: one for each volume, address, or pair of the two.
+
+use std::io;
+use std::thread;
+use std::time::Duration;
+
+use rocewell_engine::ring::Sender;
+
+use crate::housekeeper::Notice;
+
+const RETRY_FULL_RING: Duration = Duration::from_millis(1);
+
+pub struct Background(pub Sender<Notice>);
+
+impl Background {
+    pub fn run(&self, job: impl FnOnce() -> Notice + Send + 'static) -> io::Result<()> {
+        let mut notices = self.0.clone();
+        spawn(move || {
+            notices.send(job());
+            while !notices.flush() {
+                thread::sleep(RETRY_FULL_RING);
+            }
+        })
+    }
+
+    /// If no thread can be had, the value is dropped here after all.
+    pub fn dispose(&self, value: impl Send + 'static) {
+        let _ = spawn(move || drop(value));
+    }
+}
+
+fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    thread::Builder::new().name("background".into()).spawn(work).map(drop)
+}

@@ -1,0 +1,215 @@
+//! The pinned threads, and the housekeeper's handle on them.
+
+use std::sync::mpsc;
+use std::thread;
+
+use rocewell_boundary::{CONNECTIONS_MAX, Settings, VOLUMES_MAX};
+use rocewell_engine::progress::CONTEXTS_MAX;
+use rocewell_engine::ring::{self, Receiver, Sender};
+use rocewell_engine::{Board, ContextId, Engine, Mapping, Scope, Span, Time, cpu};
+use rocewell_nvme::target::tcp::Tcp;
+use rocewell_nvme::target::{Connection, Key, Order, Port, Resources, Transport};
+use rocewell_volume::{Owner, Volumes};
+
+use crate::DataplaneError;
+use crate::housekeeper::Notice;
+
+const TASK_RING: usize = 1024;
+/// Tasks between two passes, so that a storm of connections does not hold I/O up.
+const TASKS_PER_PASS: usize = 8;
+
+/// Names a port, the same on every core. The volumes are a context too, hence one less.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PortId(pub u16);
+
+impl PortId {
+    pub const TCP: Self = Self(0);
+    pub const COUNT: u16 = CONTEXTS_MAX as u16 - 1;
+}
+
+/// Work for a core, made by the housekeeper.
+type Task = Box<dyn FnOnce(&mut Core) + Send>;
+
+/// A core's own state. Only its thread has it.
+pub struct Core {
+    engine: Engine<Resources>,
+    ports: [Option<ContextId>; PortId::COUNT as usize],
+    notices: Sender<Notice>,
+    _arena: Mapping,
+}
+
+impl Core {
+    pub fn resources(&mut self) -> &mut Resources {
+        &mut self.engine.shared
+    }
+
+    pub fn notify(&mut self, notice: Notice) {
+        self.pass_on_reports();
+        self.notices.send(notice);
+    }
+
+    pub fn add_port<T: Transport>(&mut self, id: PortId, port: Box<Port<T>>) {
+        self.ports[usize::from(id.0)] = Some(self.engine.attach(port).expect("port ids are bounded to fit"));
+    }
+
+    pub fn remove_port<T: Transport>(&mut self, id: PortId) -> Option<Box<Port<T>>> {
+        let context: Box<dyn std::any::Any> = self.engine.detach(self.ports[usize::from(id.0)].take()?)?;
+        context.downcast().ok()
+    }
+
+    pub fn port<T: Transport>(&mut self, id: PortId) -> (&mut Port<T>, &mut Resources) {
+        let context = self.ports[usize::from(id.0)].and_then(|context| self.engine.context(context));
+        context.expect("tasks come in order, so the port is there")
+    }
+
+    fn obey<T: Transport>(&mut self, port: PortId, key: Key, order: Order) {
+        let now = self.engine.now();
+        let (port, resources) = self.port::<T>(port);
+        port.obey(key, order, resources, now);
+    }
+
+    fn pass_on_reports(&mut self) {
+        while let Some((key, report)) = self.engine.shared.reports.pop_front() {
+            self.notices.send(Notice::Report(key, report));
+        }
+    }
+
+    fn run(mut self, tasks: &Receiver<Task>) -> ! {
+        loop {
+            let mut is_busy = self.engine.progress();
+            for task in std::iter::from_fn(|| tasks.receive()).take(TASKS_PER_PASS) {
+                task(&mut self);
+                is_busy = true;
+            }
+            self.pass_on_reports();
+            while let Some((id, volume)) = self.engine.shared.volumes.next_retired() {
+                self.notices.send(Notice::VolumeRetired(id, Some(volume)));
+            }
+            if self.notices.flush() && !is_busy {
+                self.engine.wait_for_task(tasks, Time::NEVER);
+            }
+        }
+    }
+}
+
+/// Where a connection lives.
+#[derive(Clone, Copy)]
+pub struct Route {
+    pub core: usize,
+    port: PortId,
+    obey: fn(&mut Core, PortId, Key, Order),
+}
+
+/// What the housekeeper knows of a running core.
+#[derive(Clone, Copy)]
+pub struct CoreFacts {
+    pub cpu: usize,
+    pub arena: Span,
+    pub on_hugepages: bool,
+}
+
+/// Cores are numbered by their place in the settings.
+pub struct Cores {
+    pub facts: Vec<CoreFacts>,
+    tasks: Vec<Sender<Task>>,
+}
+
+impl Cores {
+    pub fn start(
+        settings: &Settings,
+        board: &Board,
+        notices: &Sender<Notice>,
+    ) -> Result<Self, DataplaneError> {
+        let mut cores = Self { facts: Vec::new(), tasks: Vec::new() };
+        for (index, cpu) in settings.cores.iter().enumerate() {
+            let (sender, tasks) = ring::ring(TASK_RING)?;
+            let (started, outcome) = mpsc::channel();
+            let (settings, board, notices) = (settings.clone(), board.clone(), notices.clone());
+            thread::Builder::new().name(format!("core-{cpu}")).spawn(move || {
+                match set_up(index, &settings, &board, notices) {
+                    Ok((core, facts)) if started.send(Ok(facts)).is_ok() => core.run(&tasks),
+                    Ok(_) => {}
+                    Err(error) => drop(started.send(Err(error))),
+                }
+            })?;
+            cores.facts.push(outcome.recv().expect("a core answers, or aborts the process")?);
+            cores.tasks.push(sender);
+        }
+        Ok(cores)
+    }
+
+    pub fn count(&self) -> usize {
+        self.facts.len()
+    }
+
+    pub fn index_of(&self, cpu: usize) -> Option<usize> {
+        self.facts.iter().position(|facts| facts.cpu == cpu)
+    }
+
+    /// A core runs its tasks in the order given.
+    pub fn send(&mut self, core: usize, task: impl FnOnce(&mut Core) + Send + 'static) {
+        self.tasks[core].send(Box::new(task));
+    }
+
+    pub fn send_to_all(&mut self, task: impl Fn(&mut Core) + Clone + Send + 'static) {
+        (0..self.count()).for_each(|core| self.send(core, task.clone()));
+    }
+
+    /// The core answers with [`Notice::Attached`].
+    pub fn attach<T: Transport>(
+        &mut self,
+        core: usize,
+        port: PortId,
+        key: Key,
+        connection: Box<Connection<T>>,
+    ) -> Route {
+        self.send(core, move |core| {
+            let now = core.engine.now();
+            let (port, resources) = core.port::<T>(port);
+            port.attach(connection, resources, now);
+            core.notify(Notice::Attached(key));
+        });
+        Route { core, port, obey: Core::obey::<T> }
+    }
+
+    pub fn order(&mut self, route: Route, key: Key, order: Order) {
+        self.send(route.core, move |core| (route.obey)(core, route.port, key, order));
+    }
+
+    /// Returns whether every task is now on its ring.
+    pub fn flush(&mut self) -> bool {
+        self.tasks.iter_mut().map(Sender::flush).filter(|is_empty| !is_empty).count() == 0
+    }
+}
+
+/// Runs on the core's own thread, so that its memory is local to its CPU.
+fn set_up(
+    index: usize,
+    settings: &Settings,
+    board: &Board,
+    notices: Sender<Notice>,
+) -> Result<(Core, CoreFacts), DataplaneError> {
+    let cpu = settings.cores[index];
+    cpu::pin_this_thread(cpu)?;
+    let arena = Mapping::arena(Resources::ARENA_BYTES, settings.hugepages)?;
+    let facts = CoreFacts { cpu, arena: arena.span(), on_hugepages: arena.on_hugepages() };
+    let volumes = Volumes::new(index, &[arena.span()], &settings.cores)?;
+    let resources = Resources::new(volumes, &mut arena.span(), VOLUMES_MAX);
+    let volume_context = resources.volume_context()?;
+    let engine = Engine::new(resources, settings.idle, board.counters(Scope::Core(cpu)));
+    let mut core = Core { engine, ports: [None; PortId::COUNT as usize], notices, _arena: arena };
+
+    let tcp = Tcp::new(Mapping::arena(Tcp::MEMORY_BYTES, settings.hugepages)?)?;
+    core.add_port(PortId::TCP, new_port(tcp, PortId::TCP, "nvme-tcp", board));
+    core.engine.attach(Box::new(volume_context)).expect("there is room");
+    Ok((core, facts))
+}
+
+pub fn new_port<T: Transport>(transport: T, id: PortId, name: &str, board: &Board) -> Box<Port<T>> {
+    Box::new(Port::new(
+        transport,
+        Owner(id.0),
+        CONNECTIONS_MAX,
+        board.counters(Scope::Transport(name.into())),
+    ))
+}

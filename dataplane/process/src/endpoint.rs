@@ -1,0 +1,240 @@
+//! RDMA on one local address, with the provider's type out of the housekeeper's sight.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rocewell_boundary::{CONNECTIONS_MAX, Hugepages, Provider, VOLUMES_MAX};
+use rocewell_engine::{Board, Mapping, Rest, Span, Time};
+use rocewell_fabric::select::{self, Choice, ProviderKind};
+use rocewell_fabric::soft::Soft;
+use rocewell_fabric::verbs::Verbs;
+use rocewell_fabric::{Access, ConnectionId, Event, Fabric, FabricError, Manager, Opened, Options, Region};
+use rocewell_nvme::target::limits::SHARED_RECEIVES;
+use rocewell_nvme::target::rdma::{Proposal, Rdma, SetupError};
+use rocewell_nvme::target::{Connection, Key, Port};
+use rocewell_volume::{Volume, VolumeId};
+
+use crate::background::Background;
+use crate::cores::{Cores, PortId, Route, new_port};
+use crate::housekeeper::Notice;
+
+/// All that opening an endpoint takes.
+pub struct Recipe {
+    pub address: IpAddr,
+    pub port: PortId,
+    pub provider: Provider,
+    pub dscp: u8,
+    pub hugepages: Hugepages,
+    /// Each core's.
+    pub arenas: Vec<Span>,
+    pub surviving: OwnedFd,
+    pub board: Board,
+}
+
+/// A RAM volume's memory, registered with one endpoint's device.
+pub struct Registration {
+    // The region goes before its memory.
+    region: Box<dyn Region>,
+    _volume: Arc<Volume>,
+    ticket: Ticket,
+}
+
+/// Tells a registration from one for an earlier holder of the same port id or volume id.
+type Ticket = u64;
+
+static NEXT_TICKET: AtomicU64 = AtomicU64::new(0);
+
+pub struct Admission {
+    pub id: ConnectionId,
+    pub key: Key,
+    pub proposal: Proposal,
+    pub core: usize,
+    pub may_invalidate: bool,
+}
+
+pub trait Endpoint: Send {
+    fn choice(&self) -> &Choice;
+    fn listen(&mut self, port: u16) -> Result<(), FabricError>;
+    fn stop_listening(&mut self, port: u16);
+    fn poll(&mut self, now: Time) -> Option<Event>;
+    fn rest(&mut self, now: Time) -> Rest;
+    fn descriptor(&self) -> BorrowedFd<'_>;
+    fn accept(&mut self, id: ConnectionId, private_data: &[u8]) -> Result<(), FabricError>;
+    fn reject(&mut self, id: ConnectionId, private_data: &[u8]);
+    fn disconnect(&mut self, id: ConnectionId);
+
+    /// Gives each core its port.
+    fn install(&mut self, cores: &mut Cores);
+
+    /// Takes the ports back, once they have no connections. Each comes as a [`Notice::PortRemoved`].
+    fn uninstall(&mut self, cores: &mut Cores);
+
+    /// Makes a queue pair for a request, and sends it to its core.
+    fn admit(&mut self, admission: Admission, cores: &mut Cores) -> Result<Route, SetupError>;
+
+    /// Starts registering a RAM volume, if the provider needs that. It ends in [`Notice::Registered`].
+    fn register(&mut self, id: VolumeId, volume: &Arc<Volume>, background: &Background);
+
+    fn registered(&mut self, id: VolumeId, registration: Registration, cores: &mut Cores);
+
+    /// Call it once no core has the volume. What is returned can take long to drop.
+    fn deregister(&mut self, id: VolumeId, cores: &mut Cores) -> Option<Registration>;
+}
+
+/// Can block.
+pub fn open(recipe: Recipe) -> Result<Box<dyn Endpoint>, SetupError> {
+    let configured = |kind| Choice { kind, reason: "the config asks for it".into() };
+    let choice = match recipe.provider {
+        Provider::Auto => select::choose(recipe.address)?,
+        Provider::Soft => configured(ProviderKind::Soft),
+        Provider::Verbs => configured(ProviderKind::Verbs),
+    };
+    Ok(match choice.kind {
+        ProviderKind::Soft => Box::new(On::<Soft>::open(recipe, choice)?),
+        ProviderKind::Verbs => Box::new(On::<Verbs>::open(recipe, choice)?),
+    })
+}
+
+struct On<F: Fabric> {
+    fabric: F,
+    manager: F::Manager,
+    choice: Choice,
+    port: PortId,
+    /// Until they are installed.
+    ports: Vec<Port<Rdma<F>>>,
+    /// `None` while it is being registered, or if that failed.
+    volumes: HashMap<VolumeId, (Ticket, Option<Registration>)>,
+    _surviving: Mapping,
+}
+
+impl<F: Fabric> On<F> {
+    fn open(recipe: Recipe, choice: Choice) -> Result<Self, SetupError> {
+        let surviving = Mapping::shared(recipe.surviving.as_fd(), Options::SURVIVING_BYTES)?;
+        let Opened { fabric, manager, workers } = F::open(&Options {
+            workers: recipe.arenas.len(),
+            shared_receives: SHARED_RECEIVES,
+            queue_pairs_max: CONNECTIONS_MAX as u32,
+            dscp: recipe.dscp,
+            board: Some(recipe.board.clone()),
+            surviving: Some(surviving.span()),
+            ..Options::new(recipe.address)
+        })?;
+        let mut ports = Vec::new();
+        for (worker, arena) in workers.into_iter().zip(recipe.arenas) {
+            let receives = Mapping::arena(Rdma::<F>::RECEIVE_POOL_BYTES, recipe.hugepages)?;
+            let transport = Rdma::new(&fabric, worker, arena, receives, VOLUMES_MAX)?;
+            ports.push(*new_port(transport, recipe.port, "nvme-rdma", &recipe.board));
+        }
+        let choice = Choice { reason: format!("{} ({})", choice.reason, fabric.describe()), ..choice };
+        Ok(Self {
+            fabric,
+            manager,
+            choice,
+            port: recipe.port,
+            ports,
+            volumes: HashMap::new(),
+            _surviving: surviving,
+        })
+    }
+
+    fn set_volume_key(&self, id: VolumeId, key: Option<u32>, cores: &mut Cores) {
+        let port = self.port;
+        cores.send_to_all(move |core| core.port::<Rdma<F>>(port).0.transport().set_volume_key(id, key));
+    }
+}
+
+impl<F: Fabric> Endpoint for On<F> {
+    fn choice(&self) -> &Choice {
+        &self.choice
+    }
+
+    fn listen(&mut self, port: u16) -> Result<(), FabricError> {
+        self.manager.listen(port)
+    }
+
+    fn stop_listening(&mut self, port: u16) {
+        self.manager.stop_listening(port);
+    }
+
+    fn poll(&mut self, now: Time) -> Option<Event> {
+        self.manager.poll(now)
+    }
+
+    fn rest(&mut self, now: Time) -> Rest {
+        self.manager.rest(now)
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.manager.descriptor()
+    }
+
+    fn accept(&mut self, id: ConnectionId, private_data: &[u8]) -> Result<(), FabricError> {
+        self.manager.accept(id, private_data)
+    }
+
+    fn reject(&mut self, id: ConnectionId, private_data: &[u8]) {
+        self.manager.reject(id, private_data);
+    }
+
+    fn disconnect(&mut self, id: ConnectionId) {
+        self.manager.disconnect(id);
+    }
+
+    fn install(&mut self, cores: &mut Cores) {
+        let id = self.port;
+        for (index, port) in self.ports.drain(..).map(Box::new).enumerate() {
+            cores.send(index, move |core| core.add_port(id, port));
+        }
+    }
+
+    fn uninstall(&mut self, cores: &mut Cores) {
+        let id = self.port;
+        cores.send_to_all(move |core| {
+            let port: Box<dyn Any + Send> = core.remove_port::<Rdma<F>>(id).expect("it was installed");
+            core.notify(Notice::PortRemoved(id, port));
+        });
+    }
+
+    fn admit(&mut self, admission: Admission, cores: &mut Cores) -> Result<Route, SetupError> {
+        let Admission { id, key, proposal, core, may_invalidate } = admission;
+        let mut connection =
+            Connection::<Rdma<F>>::for_proposal(&self.fabric, key, proposal, core, may_invalidate)?;
+        self.manager.bind(id, connection.queue_pair())?;
+        Ok(cores.attach(core, self.port, key, connection))
+    }
+
+    fn register(&mut self, id: VolumeId, volume: &Arc<Volume>, background: &Background) {
+        let Some(memory) = volume.memory().filter(|_| F::NEEDS_LOCAL_KEYS) else { return };
+        let (fabric, port, shared) = (self.fabric.clone(), self.port, volume.clone());
+        let ticket = NEXT_TICKET.fetch_add(1, Ordering::Relaxed);
+        let started = background.run(move || {
+            let region = fabric.register(fabric.shared_domain(), memory, Access::LOCAL);
+            let registration =
+                region.map(|region| Registration { region: Box::new(region), _volume: shared, ticket });
+            Notice::Registered(port, id, registration)
+        });
+        if started.is_ok() {
+            self.volumes.insert(id, (ticket, None));
+        }
+    }
+
+    fn registered(&mut self, id: VolumeId, registration: Registration, cores: &mut Cores) {
+        let key = registration.region.local_key();
+        if let Some((ticket, place)) = self.volumes.get_mut(&id)
+            && *ticket == registration.ticket
+        {
+            *place = Some(registration);
+            self.set_volume_key(id, Some(key), cores);
+        }
+    }
+
+    fn deregister(&mut self, id: VolumeId, cores: &mut Cores) -> Option<Registration> {
+        let (_, registration) = self.volumes.remove(&id)?;
+        self.set_volume_key(id, None, cores);
+        registration
+    }
+}

@@ -1,0 +1,214 @@
+//! The dataplane's main thread. It owns every live object, and never waits on a backend.
+
+mod connections;
+mod control;
+mod notices;
+mod publish;
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use rocewell_boundary::{Channel, Command, Desired, Event, Hugepages, Settings, ToChild, View};
+use rocewell_engine::ring::{self, Receiver};
+use rocewell_engine::{Board, Rest, Time};
+use rocewell_nvme::target::admin::AdminPlane;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+pub use self::notices::Notice;
+use crate::DataplaneError;
+use crate::background::Background;
+use crate::cores::Cores;
+use crate::endpoints::Endpoints;
+use crate::registry::Registry;
+use crate::supervisor::Supervisor;
+use crate::volumes::VolumeTable;
+
+const NOTICE_RING: usize = 4096;
+/// Of each source in one turn of the loop, so that none starves the others.
+const BATCH: usize = 256;
+/// How often addresses are looked at, and failures tried again.
+const TICK: Duration = Duration::from_secs(1);
+const RETRY_FULL_RING: Duration = Duration::from_millis(1);
+/// How long a stop waits for commands in flight.
+const DRAIN_DEADLINE: Duration = Duration::from_secs(10);
+
+/// What the housekeeper's parts use to get things done.
+pub struct Services {
+    pub settings: Settings,
+    pub supervisor: Supervisor,
+    pub cores: Cores,
+    pub background: Background,
+    pub board: Board,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Serving,
+    /// I/O queues go first: closing an admin queue would cut its I/O queues short.
+    DrainingIo {
+        until: Time,
+    },
+    DrainingRest {
+        until: Time,
+    },
+}
+
+pub struct Housekeeper {
+    services: Services,
+    notices: Receiver<Notice>,
+    control: Option<Channel<Event, Command>>,
+    desired: Desired,
+    volumes: VolumeTable,
+    endpoints: Endpoints,
+    registry: Registry,
+    admin: AdminPlane,
+    /// Things that an operator has been told once.
+    announced: BTreeSet<String>,
+    /// As control last heard it.
+    view: Option<View>,
+    /// Whether what exists may differ from what is desired, or from what was published.
+    is_stale: bool,
+    next_look: Time,
+    stage: Stage,
+    now: Time,
+}
+
+impl Housekeeper {
+    pub fn start(supervisor: Supervisor, settings: Settings) -> Result<Self, DataplaneError> {
+        let board = Board::new()?;
+        let (sender, notices) = ring::ring(NOTICE_RING)?;
+        let cores = Cores::start(&settings, &board, &sender)?;
+        let lacks_hugepages =
+            settings.hugepages == Hugepages::Auto && cores.facts.iter().any(|core| !core.on_hugepages);
+        let mut housekeeper = Self {
+            services: Services { settings, supervisor, cores, background: Background(sender), board },
+            notices,
+            control: None,
+            desired: Desired::default(),
+            volumes: VolumeTable::default(),
+            endpoints: Endpoints::default(),
+            registry: Registry::new(),
+            admin: AdminPlane::new(fastrand::u32(..)),
+            announced: BTreeSet::new(),
+            view: None,
+            is_stale: false,
+            next_look: Time(0),
+            stage: Stage::Serving,
+            now: Time::now(),
+        };
+        if lacks_hugepages {
+            housekeeper.announce_ordinary_pages();
+        }
+        Ok(housekeeper)
+    }
+
+    pub fn run(mut self) {
+        loop {
+            self.now = Time::now();
+            let mut is_busy = self.hear_supervisor() | self.hear_control();
+            for _ in 0..BATCH {
+                let Some(notice) = self.notices.receive() else { break };
+                self.handle_notice(notice);
+            }
+            is_busy |= self.hear_endpoints();
+            if self.now >= self.next_look {
+                self.look_around();
+            }
+            if std::mem::take(&mut self.is_stale) {
+                self.reconcile();
+            }
+            if self.now >= self.admin.deadline() {
+                self.admin.handle_timeout(self.now);
+            }
+            self.pass_on_admin_outputs();
+            if self.has_stopped() {
+                // Cores still run, on memory that this owns. The process is about to end anyway.
+                return std::mem::forget(self);
+            }
+            if !is_busy && !self.is_stale {
+                self.sleep();
+            }
+            self.services.cores.flush();
+        }
+    }
+
+    /// Returns whether there may be more.
+    fn hear_supervisor(&mut self) -> bool {
+        if self.stage != Stage::Serving {
+            return false;
+        }
+        let channel = &mut self.services.supervisor.channel;
+        match channel.flush().and_then(|()| channel.receive()) {
+            Ok(None) => return false,
+            Ok(Some((ToChild::Link, mut descriptors))) => self.link_to_control(descriptors.pop()),
+            Ok(Some((ToChild::Kept { .. } | ToChild::Start(_), _))) => {}
+            Ok(Some((ToChild::Stop, _))) | Err(_) => {
+                self.stage = Stage::DrainingIo { until: self.now + DRAIN_DEADLINE };
+                self.drain(|entry| entry.view.queue.is_some_and(|queue| queue > 0));
+            }
+        }
+        true
+    }
+
+    fn has_stopped(&mut self) -> bool {
+        let (Stage::DrainingIo { until } | Stage::DrainingRest { until }) = self.stage else { return false };
+        let has_io_queues =
+            self.registry.iter().any(|(_, entry)| entry.view.queue.is_some_and(|queue| queue > 0));
+        if self.stage == (Stage::DrainingIo { until }) && !has_io_queues {
+            self.stage = Stage::DrainingRest { until };
+            self.drain(|_| true);
+        }
+        if self.now >= until {
+            log::warn!(
+                "stopping with {} connections that did not drain in {DRAIN_DEADLINE:?}",
+                self.registry.iter().count()
+            );
+            self.disconnect_all();
+        }
+        self.now >= until || self.registry.is_empty()
+    }
+
+    fn look_around(&mut self) {
+        self.next_look = self.now + TICK;
+        self.endpoints.look_at_interfaces();
+        self.volumes.keep_sync_failures(&mut self.services);
+        self.expire_requests();
+        self.is_stale = true;
+    }
+
+    fn announce(&mut self, notice: String) {
+        if !self.announced.contains(&notice) {
+            log::warn!("{notice}");
+            self.announced.insert(notice);
+            self.is_stale = true;
+        }
+    }
+
+    fn announce_ordinary_pages(&mut self) {
+        self.announce(
+            "too few huge pages are free, so ordinary pages are in use; vm.nr_hugepages reserves more".into(),
+        );
+    }
+
+    fn sleep(&mut self) {
+        let now = self.now;
+        let mut until = self.next_look.min(self.admin.deadline());
+        if !self.services.cores.flush() {
+            until = until.min(now + RETRY_FULL_RING);
+        }
+        let rests = self.endpoints.iter_mut().map(|(_, _, endpoint)| endpoint.rest(now));
+        let Rest::Until(until) = rests.fold(Rest::Until(until), Rest::min) else { return };
+        if !self.notices.rest() {
+            return;
+        }
+        let mut descriptors = vec![PollFd::new(&self.notices, PollFlags::IN)];
+        descriptors
+            .extend((self.stage == Stage::Serving).then(|| self.services.supervisor.channel.poll_fd()));
+        descriptors.extend(self.control.as_ref().map(Channel::poll_fd));
+        for (_, _, endpoint) in self.endpoints.iter_mut() {
+            descriptors.push(PollFd::from_borrowed_fd(endpoint.descriptor(), PollFlags::IN));
+        }
+        // A signal only ends the sleep early.
+        let _ = poll(&mut descriptors, Timespec::try_from(until - now).ok().as_ref());
+    }
+}

@@ -1,0 +1,137 @@
+//! What cores and background jobs tell the housekeeper.
+
+use std::any::Any;
+use std::cell::LazyCell;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use rocewell_boundary::Hugepages;
+use rocewell_engine::{Board, CounterSet, Scope};
+use rocewell_fabric::FabricError;
+use rocewell_nvme::target::admin::{Request, Usage};
+use rocewell_nvme::target::rdma::SetupError;
+use rocewell_nvme::target::{Key, Report};
+use rocewell_volume::{AddError, OpenError, Volume, VolumeCounter, VolumeId};
+
+use super::Housekeeper;
+use crate::cores::PortId;
+use crate::endpoint::{Endpoint, Registration};
+
+pub enum Notice {
+    Report(Key, Report),
+    /// The connection's receives are posted, so its host may send.
+    Attached(Key),
+    /// With the serial of the volume's entry.
+    VolumeOpened(u64, Box<Result<Volume, OpenError>>),
+    /// From each core. `fallback` says why it does without io_uring.
+    VolumeAdded {
+        id: VolumeId,
+        result: Result<(), AddError>,
+        fallback: Option<String>,
+    },
+    /// From each core, with its share of the volume if it had one.
+    VolumeRetired(VolumeId, Option<Arc<Volume>>),
+    EndpointOpened(IpAddr, Result<Box<dyn Endpoint>, SetupError>),
+    Registered(PortId, VolumeId, Result<Registration, FabricError>),
+    PortRemoved(PortId, Box<dyn Any + Send>),
+}
+
+impl Housekeeper {
+    pub(super) fn handle_notice(&mut self, notice: Notice) {
+        self.is_stale |= !matches!(notice, Notice::Report(..) | Notice::Attached(_));
+        match notice {
+            Notice::Report(key, report) => self.handle_report(key, report),
+            Notice::Attached(key) => self.accept(key),
+            Notice::VolumeOpened(serial, result) => self.volume_opened(serial, *result),
+            Notice::VolumeAdded { id, result, fallback } => {
+                self.volumes.added(id, result, self.now);
+                if let Some(reason) = fallback {
+                    self.announce(format!(
+                        "file volumes run on threads, which is slower than io_uring: {reason}"
+                    ));
+                }
+            }
+            Notice::VolumeRetired(id, volume) => {
+                let mut registrations = Vec::new();
+                if self.volumes.retired(id) {
+                    let endpoints = self.endpoints.iter_mut();
+                    registrations
+                        .extend(endpoints.filter_map(|(_, _, endpoint)| {
+                            endpoint.deregister(id, &mut self.services.cores)
+                        }));
+                }
+                self.services.background.dispose((registrations, volume));
+            }
+            Notice::EndpointOpened(address, result) => {
+                if let Some(endpoint) = self.endpoints.opened(address, result, &mut self.services, self.now) {
+                    self.volumes
+                        .open_volumes()
+                        .for_each(|(id, volume)| endpoint.register(id, volume, &self.services.background));
+                }
+            }
+            Notice::Registered(port, id, Ok(registration)) => {
+                if let Some(endpoint) = self.endpoints.get(port) {
+                    endpoint.registered(id, registration, &mut self.services.cores);
+                }
+            }
+            Notice::Registered(_, _, Err(error)) => {
+                self.announce(format!("reads of a RAM volume take an extra copy: {error}"))
+            }
+            Notice::PortRemoved(id, port) => {
+                drop(port);
+                self.endpoints.port_removed(id);
+            }
+        }
+    }
+
+    fn volume_opened(&mut self, serial: u64, result: Result<Volume, OpenError>) {
+        let Some((id, volume)) = self.volumes.opened(serial, result, &mut self.services, self.now) else {
+            return;
+        };
+        for (_, _, endpoint) in self.endpoints.iter_mut() {
+            endpoint.register(id, &volume, &self.services.background);
+        }
+        if volume.memory().is_some()
+            && !volume.on_hugepages()
+            && self.services.settings.hugepages == Hugepages::Auto
+        {
+            self.announce_ordinary_pages();
+        }
+    }
+
+    fn handle_report(&mut self, key: Key, report: Report) {
+        match report {
+            Report::Command { slot, command, data } => {
+                let board = &self.services.board;
+                let groups = LazyCell::new(|| board.groups());
+                self.admin.handle_command(
+                    Request { key, slot, command, data },
+                    &|name| usage(board, &groups, name),
+                    self.now,
+                );
+            }
+            Report::Failed(entry) => {
+                self.volumes.keep_sync_failures(&mut self.services);
+                self.admin.handle_failure(key, entry);
+            }
+            Report::Closed { reason, remains } => self.closed(key, reason, remains),
+        }
+        // At once: a later report may close the connection that these are for.
+        self.pass_on_admin_outputs();
+    }
+}
+
+fn usage(board: &Board, groups: &[rocewell_boundary::Group], volume: &str) -> Usage {
+    let groups: Vec<_> =
+        groups.iter().filter(|group| matches!(&group.scope, Scope::Volume(name) if name == volume)).collect();
+    let total = |counter: VolumeCounter| {
+        groups.iter().filter_map(|group| board.read(group).nth(counter.index())).map(|(_, value)| value).sum()
+    };
+    Usage {
+        reads: total(VolumeCounter::Reads),
+        writes: total(VolumeCounter::Writes),
+        bytes_read: total(VolumeCounter::ReadBytes),
+        bytes_written: total(VolumeCounter::WrittenBytes),
+        errors: total(VolumeCounter::Errors),
+    }
+}

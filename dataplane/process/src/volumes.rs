@@ -1,0 +1,313 @@
+//! Opens the volumes that control wants, and keeps every core supplied with them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rocewell_boundary::{Backend, Hugepages, Service, VOLUMES_MAX, VolumeSpec, VolumeState, VolumeView};
+use rocewell_engine::{Scope, Time};
+use rocewell_nvme::target::Namespace;
+use rocewell_nvme::target::admin::NamespaceEntry;
+use rocewell_volume::{AddError, OpenError, Volume, VolumeId};
+
+use crate::housekeeper::{Notice, Services};
+
+const RETRY: Duration = Duration::from_secs(1);
+/// A process that has just died holds its files until its last I/O has ended, which is usually soon.
+const RETRY_BUSY: Duration = Duration::from_millis(50);
+/// How long hosts are kept from an export for the sake of one volume that is slow to open.
+const SETTLING: Duration = Duration::from_secs(30);
+const RAM_PREFIX: &str = "ram:";
+
+enum State {
+    Opening,
+    Failed { retry_at: Time },
+    Open(Open),
+}
+
+struct Open {
+    id: VolumeId,
+    volume: Arc<Volume>,
+    fingerprint: String,
+    /// Cores that have yet to take it on.
+    joining: usize,
+}
+
+struct Entry {
+    spec: VolumeSpec,
+    /// Tells this entry's attempts from those of an earlier one with the same name.
+    serial: u64,
+    settles_by: Time,
+    state: State,
+    /// Why the latest attempt failed.
+    failure: Option<Failure>,
+}
+
+struct Failure {
+    reason: String,
+    is_busy: bool,
+}
+
+#[derive(Default)]
+pub struct VolumeTable {
+    entries: BTreeMap<String, Entry>,
+    last_serial: u64,
+    /// Out of the table, but still named in what the cores were last told.
+    leaving: Vec<Open>,
+    /// Ids that so many cores still have.
+    retiring: HashMap<VolumeId, usize>,
+}
+
+impl VolumeTable {
+    pub fn apply(&mut self, specs: &[VolumeSpec], services: &mut Services, now: Time) {
+        let mut old = std::mem::take(&mut self.entries);
+        for spec in specs {
+            let entry = match old.remove(&spec.name) {
+                Some(entry) if opens_alike(&entry.spec, spec) => Entry { spec: spec.clone(), ..entry },
+                replaced => {
+                    replaced.into_iter().for_each(|entry| self.leave(entry.state));
+                    self.last_serial += 1;
+                    let state = State::Failed { retry_at: now };
+                    Entry {
+                        spec: spec.clone(),
+                        serial: self.last_serial,
+                        settles_by: now + SETTLING,
+                        state,
+                        failure: None,
+                    }
+                }
+            };
+            self.entries.insert(spec.name.clone(), entry);
+        }
+        old.into_values().for_each(|entry| self.leave(entry.state));
+
+        let is_unwanted =
+            |kept: &&str| kept.strip_prefix(RAM_PREFIX).is_some_and(|name| !self.entries.contains_key(name));
+        let unwanted: Vec<_> = services.supervisor.names().filter(is_unwanted).map(str::to_owned).collect();
+        unwanted.into_iter().for_each(|name| services.supervisor.forget(name));
+    }
+
+    fn leave(&mut self, state: State) {
+        if let State::Open(open) = state {
+            self.leaving.push(open);
+        }
+    }
+
+    /// Starts the attempts that are due, and returns when the next one is.
+    pub fn open_due(&mut self, services: &mut Services, now: Time) -> Time {
+        let mut next = Time::NEVER;
+        for entry in self.entries.values_mut() {
+            if matches!(entry.state, State::Failed { retry_at } if now >= retry_at) {
+                match start_opening(entry, services) {
+                    Ok(()) => entry.state = State::Opening,
+                    Err(error) => entry.fail(format!("cannot start opening it: {error}"), false, now),
+                }
+            }
+            if let State::Failed { retry_at } = entry.state {
+                next = next.min(retry_at);
+            }
+        }
+        next
+    }
+
+    /// Returns the volume if it is now on its way to the cores.
+    pub fn opened(
+        &mut self,
+        serial: u64,
+        result: Result<Volume, OpenError>,
+        services: &mut Services,
+        now: Time,
+    ) -> Option<(VolumeId, Arc<Volume>)> {
+        let free_id = self.free_id();
+        let Some(entry) = self.entries.values_mut().find(|entry| entry.serial == serial) else {
+            services.background.dispose(result);
+            return None;
+        };
+        let is_busy = matches!(result, Err(OpenError::Busy(_)));
+        let ready = result.map_err(|error| error.to_string()).and_then(|volume| {
+            let id = free_id.ok_or("too many volumes are open or still draining")?;
+            make_it_survive(&entry.spec.name, &volume, services)
+                .map_err(|error| format!("cannot keep its memory: {error}"))?;
+            Ok((id, Arc::new(volume)))
+        });
+        let (id, volume) = ready.map_err(|reason| entry.fail(reason, is_busy, now)).ok()?;
+        for index in 0..services.cores.count() {
+            let (volume, counters) =
+                (volume.clone(), services.board.counters(Scope::Volume(entry.spec.name.clone())));
+            services.cores.send(index, move |core| {
+                let volumes = &mut core.resources().volumes;
+                let result = volumes.add(id, volume, counters);
+                let fallback = volumes.fallback().map(ToString::to_string);
+                core.notify(Notice::VolumeAdded { id, result, fallback });
+            });
+        }
+        let open = Open {
+            id,
+            volume: volume.clone(),
+            fingerprint: volume.fingerprint(),
+            joining: services.cores.count(),
+        };
+        (entry.state, entry.failure) = (State::Open(open), None);
+        Some((id, volume))
+    }
+
+    fn free_id(&self) -> Option<VolumeId> {
+        let mut taken = vec![false; VOLUMES_MAX];
+        let open = self.open_volumes().map(|(id, _)| id).chain(self.leaving.iter().map(|open| open.id));
+        open.chain(self.retiring.keys().copied()).for_each(|id| taken[usize::from(id.0)] = true);
+        taken.iter().position(|taken| !taken).map(|index| VolumeId(index as u16))
+    }
+
+    pub fn added(&mut self, id: VolumeId, result: Result<(), AddError>, now: Time) {
+        let is_it = |entry: &&mut Entry| matches!(&entry.state, State::Open(open) if open.id == id);
+        let Some(entry) = self.entries.values_mut().find(is_it) else { return };
+        match (result, &mut entry.state) {
+            (Ok(()), State::Open(open)) => open.joining -= 1,
+            (Ok(()), _) => {}
+            (Err(error), state) => {
+                let state = std::mem::replace(state, State::Opening);
+                entry.fail(error.to_string(), false, now);
+                self.leave(state);
+            }
+        }
+    }
+
+    /// Call it after the cores have been sent namespace tables without these volumes.
+    pub fn retire_leaving(&mut self, services: &mut Services) {
+        for Open { id, volume, .. } in self.leaving.drain(..) {
+            self.retiring.insert(id, services.cores.count());
+            services.cores.send_to_all(move |core| match core.resources().volumes.get(id) {
+                Some(_) => core.resources().volumes.retire(id),
+                None => core.notify(Notice::VolumeRetired(id, None)),
+            });
+            services.background.dispose(volume);
+        }
+    }
+
+    /// Returns whether that was the last core to have it.
+    pub fn retired(&mut self, id: VolumeId) -> bool {
+        let cores = self.retiring.get_mut(&id).expect("only a retiring volume is given back");
+        *cores -= 1;
+        *cores == 0 && self.retiring.remove(&id).is_some()
+    }
+
+    /// The kernel reports a failed sync once, so the next dataplane could not find out by itself.
+    pub fn keep_sync_failures(&self, services: &mut Services) {
+        for (_, volume) in self.open_volumes() {
+            if let Some(errno) = volume.sync_failure()
+                && let Err(error) =
+                    services.supervisor.kept_memory(format!("{}{errno}", sync_failure_prefix(volume)), 0)
+            {
+                log::error!("cannot record that a sync failed: {error}");
+            }
+        }
+    }
+
+    pub fn open_volumes(&self) -> impl Iterator<Item = (VolumeId, &Arc<Volume>)> {
+        self.entries.values().filter_map(|entry| match &entry.state {
+            State::Open(open) => Some((open.id, &open.volume)),
+            _ => None,
+        })
+    }
+
+    pub fn namespace(&self, name: &str) -> Option<NamespaceEntry> {
+        let entry = self.entries.get(name)?;
+        let (State::Open(open), Service::Online { fingerprint, uuid, nguid }) =
+            (&entry.state, &entry.spec.service)
+        else {
+            return None;
+        };
+        let Open { id, volume, .. } = open;
+        let (block_shift, read_only) = (volume.block_size().ilog2() as u8, volume.read_only());
+        (open.joining == 0 && open.fingerprint == *fingerprint).then(|| NamespaceEntry {
+            namespace: Namespace {
+                volume: *id,
+                block_shift,
+                read_only,
+                blocks: volume.size() >> block_shift,
+            },
+            volume_name: name.to_owned(),
+            uuid: uuid.into_bytes(),
+            nguid: *nguid,
+            deallocated_reads_zeroes: volume.discard_reads_zeroes(),
+        })
+    }
+
+    /// Whether the volume is not served yet, but is likely to be in a moment.
+    pub fn is_settling(&self, name: &str, now: Time) -> bool {
+        self.entries.get(name).filter(|entry| now < entry.settles_by).is_some_and(|entry| match entry.state {
+            _ if entry.spec.service == Service::Offline => false,
+            State::Failed { .. } | State::Opening => {
+                entry.failure.as_ref().is_none_or(|failure| failure.is_busy)
+            }
+            State::Open(_) => self.namespace(name).is_none(),
+        })
+    }
+
+    pub fn views(&self) -> Vec<VolumeView> {
+        let view = |(name, entry): (&String, &Entry)| {
+            let state = match (&entry.state, &entry.failure) {
+                (State::Open(open), _) if open.joining == 0 => {
+                    let serving = self.namespace(name).is_some();
+                    VolumeState::Open {
+                        fingerprint: open.fingerprint.clone(),
+                        size: open.volume.size(),
+                        serving,
+                    }
+                }
+                (_, Some(failure)) => VolumeState::Failed { reason: failure.reason.clone() },
+                (_, None) => VolumeState::Opening,
+            };
+            VolumeView { name: name.clone(), state }
+        };
+        self.entries.iter().map(view).collect()
+    }
+}
+
+impl Entry {
+    fn fail(&mut self, reason: String, is_busy: bool, now: Time) {
+        let delay = if is_busy && now < self.settles_by { RETRY_BUSY } else { RETRY };
+        (self.state, self.failure) =
+            (State::Failed { retry_at: now + delay }, Some(Failure { reason, is_busy }));
+    }
+}
+
+fn opens_alike(old: &VolumeSpec, new: &VolumeSpec) -> bool {
+    let is_same_store = match (&old.backend, &new.backend) {
+        (Backend::File { path: old, .. }, Backend::File { path: new, .. }) => old == new,
+        (old, new) => old == new,
+    };
+    is_same_store && (old.block_size, old.read_only) == (new.block_size, new.read_only)
+}
+
+fn start_opening(entry: &Entry, services: &Services) -> io::Result<()> {
+    let (spec, serial, hugepages) = (entry.spec.clone(), entry.serial, services.settings.hugepages);
+    let kept = services.supervisor.kept(&format!("{RAM_PREFIX}{}", spec.name))?;
+    services.background.run(move || Notice::VolumeOpened(serial, Box::new(open(&spec, kept, hugepages))))
+}
+
+fn open(spec: &VolumeSpec, kept: Option<OwnedFd>, hugepages: Hugepages) -> Result<Volume, OpenError> {
+    let VolumeSpec { block_size, read_only, .. } = *spec;
+    match (&spec.backend, kept) {
+        (Backend::Ram { size }, Some(memfd)) => Volume::reopen_ram(memfd, *size, block_size, read_only),
+        (Backend::Ram { size }, None) => Volume::create_ram(*size, block_size, read_only, hugepages),
+        (Backend::Null { size }, _) => Volume::null(*size, block_size, read_only),
+        (Backend::File { path, create }, _) => Volume::open_file(path, *create, block_size, read_only),
+    }
+}
+
+/// Joins a newly opened volume to what the supervisor holds across a crash.
+fn make_it_survive(name: &str, volume: &Volume, services: &mut Services) -> io::Result<()> {
+    let prefix = sync_failure_prefix(volume);
+    if let Some(errno) = services.supervisor.names().find_map(|kept| kept.strip_prefix(&prefix)?.parse().ok())
+    {
+        volume.inherit_sync_failure(errno);
+    }
+    volume.descriptor().map_or(Ok(()), |memfd| services.supervisor.keep(format!("{RAM_PREFIX}{name}"), memfd))
+}
+
+fn sync_failure_prefix(volume: &Volume) -> String {
+    format!("sync-failed:{}:", volume.fingerprint())
+}

@@ -8,6 +8,7 @@ use std::net::IpAddr;
 use std::path::Path;
 
 pub use addresses::{LocalAddress, local_addresses, source_for};
+pub(crate) use addresses::{interface_mtu, interface_of};
 use sysfs::Support;
 
 use crate::FabricError;
@@ -48,12 +49,11 @@ pub fn choose(address: IpAddr) -> Result<Choice, FabricError> {
     if address.is_loopback() {
         return soft(format!("{address} is a loopback address"));
     }
-    let addresses =
-        local_addresses().map_err(|source| FabricError::System { action: "list addresses", source })?;
-    let Some(LocalAddress { interface, .. }) = addresses.iter().find(|local| local.address == address) else {
+    let unlisted = |source| FabricError::System { action: "list the interfaces", source };
+    let Some(interface) = interface_of(address).map_err(unlisted)? else {
         return wait(format!("waiting for {address} to appear on an interface that is up"));
     };
-    match sysfs::support(Path::new("/sys/class"), interface, address) {
+    match sysfs::support(Path::new("/sys/class"), &interface, address) {
         Support::Owned { device } => match crate::verbs::probe(address) {
             Ok(()) => Ok(Choice {
                 kind: ProviderKind::Verbs,

@@ -4,7 +4,7 @@
 use std::ffi::CStr;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
@@ -33,12 +33,18 @@ pub fn local_addresses() -> io::Result<Vec<LocalAddress>> {
     // SAFETY: the entries live until the list is freed below.
     while let Some(entry) = unsafe { next.as_ref() } {
         // SAFETY: the entry comes from `getifaddrs`.
-        addresses.extend(unsafe { describe(entry, &socket) });
+        addresses.extend(unsafe { describe(entry, socket.as_fd()) });
         next = entry.ifa_next;
     }
     // SAFETY: the list came from `getifaddrs` and nothing borrows from it.
     unsafe { libc::freeifaddrs(first) };
     Ok(addresses)
+}
+
+/// The interface that has `address` and is up. Loopback has the whole of 127.0.0.0/8.
+pub(crate) fn interface_of(address: IpAddr) -> io::Result<Option<String>> {
+    let has = |own: IpAddr| own == address || own.is_loopback() && address.is_loopback();
+    Ok(local_addresses()?.into_iter().find(|local| has(local.address)).map(|local| local.interface))
 }
 
 /// The address that this machine's routes choose for reaching `peer`. Nothing is sent.
@@ -53,7 +59,7 @@ pub fn source_for(peer: IpAddr) -> io::Result<IpAddr> {
 
 /// # Safety
 /// `entry` must be part of a live list from `getifaddrs`.
-unsafe fn describe(entry: &libc::ifaddrs, socket: &OwnedFd) -> Option<LocalAddress> {
+unsafe fn describe(entry: &libc::ifaddrs, socket: BorrowedFd<'_>) -> Option<LocalAddress> {
     if entry.ifa_flags & libc::IFF_UP as u32 == 0 || entry.ifa_addr.is_null() {
         return None;
     }
@@ -77,12 +83,12 @@ unsafe fn describe(entry: &libc::ifaddrs, socket: &OwnedFd) -> Option<LocalAddre
     let label = unsafe { CStr::from_ptr(entry.ifa_name) }.to_string_lossy();
     // An IPv4 alias is labelled `interface:alias`.
     let interface = label.split(':').next()?.to_owned();
-    let mtu = mtu_of(&interface, socket)?;
+    let mtu = interface_mtu(&interface, socket)?;
     Some(LocalAddress { address, interface, mtu })
 }
 
 /// `None` if the interface has gone meanwhile. Asks a socket, as /sys may show another network namespace.
-fn mtu_of(interface: &str, socket: &OwnedFd) -> Option<u32> {
+pub(crate) fn interface_mtu(interface: &str, socket: BorrowedFd<'_>) -> Option<u32> {
     // SAFETY: all zeroes is a valid `ifreq`.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
     for (to, from) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(interface.bytes()) {

@@ -106,7 +106,7 @@ impl crate::Manager for Manager {
         offer: &Offer,
     ) -> Result<ConnectionId, FabricError> {
         let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-        super::check_peer(self.fabric.0.address, peer.ip())?;
+        crate::rules::check_peer(self.fabric.0.address, peer.ip())?;
         self.act(|connections, now| connections.connect(now, peer, own(queue_pair), offer))
     }
 

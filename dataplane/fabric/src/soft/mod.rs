@@ -14,7 +14,6 @@ mod regions;
 mod socket;
 mod worker;
 
-use std::ffi::CString;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::IpAddr;
@@ -26,6 +25,8 @@ use rocewell_engine::{MemoryError, Slab, Span};
 use rocewell_wire::roce::{MTU_MAX, OVERHEAD_MAX};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
 
+use crate::rules::check_receives;
+use crate::select::{interface_mtu, interface_of};
 use crate::{Access, Fabric, FabricError, Opened, Options, QueuePairShape, ReadDepths};
 pub use manager::Manager;
 use outbox::Outbox;
@@ -52,25 +53,17 @@ fn random() -> u64 {
     RandomState::new().hash_one(())
 }
 
-fn check_peer(own: IpAddr, peer: IpAddr) -> Result<(), FabricError> {
-    if peer.is_ipv4() != own.is_ipv4() || peer.is_unspecified() || peer.is_multicast() {
-        return Err(FabricError::Invalid(
-            "the peer needs a unicast address of the same family as the local one",
-        ));
-    }
-    Ok(())
-}
-
 #[derive(Clone)]
 pub struct Soft(Arc<Shared>);
 
 struct Shared {
     address: IpAddr,
-    interface: CString,
+    interface: String,
     /// Only for asking about the interface.
     inquirer: OwnedFd,
     mtu_max: u32,
     receive_buffer: usize,
+    shared_receives: u32,
     numbers: Vec<Arc<Numbers>>,
     regions: Arc<Regions>,
     domains: AtomicU64,
@@ -81,8 +74,8 @@ impl Soft {
     fn mtu(&self) -> u32 {
         let headers = OVERHEAD_MAX + if self.0.address.is_ipv4() { 28 } else { 48 };
         // While the interface is away nothing gets through, and Ethernet's MTU is the safe guess for later.
-        let link = socket::interface_mtu(self.0.inquirer.as_fd(), &self.0.interface).unwrap_or(1500);
-        1 << (link.saturating_sub(headers) as u32).min(self.0.mtu_max).max(MTU_MIN).ilog2()
+        let link = interface_mtu(&self.0.interface, self.0.inquirer.as_fd()).unwrap_or(1500);
+        1 << link.saturating_sub(headers as u32).min(self.0.mtu_max).max(MTU_MIN).ilog2()
     }
 
     fn new_worker(&self, options: &Options, group: &Arc<[OwnedFd]>, lane: u8) -> Result<Worker, MemoryError> {
@@ -131,8 +124,7 @@ impl Fabric for Soft {
     fn open(options: &Options) -> Result<Opened<Self>, FabricError> {
         let address = validate(options)?;
         let absent = || FabricError::Unavailable(format!("no interface has the address {address}"));
-        let interface =
-            socket::interface_of(address).map_err(system("list the interfaces"))?.ok_or_else(absent)?;
+        let interface = interface_of(address).map_err(system("list the interfaces"))?.ok_or_else(absent)?;
         let group: Arc<[OwnedFd]> = match socket::bind_group(address, options.workers + 1, options.dscp) {
             Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => return Err(absent()),
             bound => {
@@ -149,6 +141,7 @@ impl Fabric for Soft {
             mtu_max: options.mtu_max.unwrap_or(u32::MAX).min(MTU_MAX as u32),
             receive_buffer: sockopt::socket_recv_buffer_size(&group[0])
                 .map_err(system("read a buffer size"))?,
+            shared_receives: options.shared_receives,
             numbers: lanes.clone().map(|lane| Arc::new(Numbers::new(lane, most))).collect(),
             regions: Regions::new(),
             domains: AtomicU64::new(1),
@@ -161,7 +154,7 @@ impl Fabric for Soft {
     }
 
     fn describe(&self) -> String {
-        let (interface, kibibytes) = (self.0.interface.to_string_lossy(), self.0.receive_buffer / 1024);
+        let (interface, kibibytes) = (&self.0.interface, self.0.receive_buffer / 1024);
         format!("UDP sockets on {interface}, MTU {}, receive buffer {kibibytes} KiB", self.mtu())
     }
 
@@ -184,6 +177,7 @@ impl Fabric for Soft {
     fn create_queue_pair(&self, domain: &Domain, shape: QueuePairShape) -> Result<QueuePair, FabricError> {
         let numbers =
             self.0.numbers.get(shape.worker).ok_or(FabricError::Invalid("there is no such worker"))?;
+        check_receives(shape.receives, self.0.shared_receives, domain == self.shared_domain())?;
         QueuePair::new(self.0.address, self.mtu(), *domain, numbers, &shape)
     }
 }

@@ -4,23 +4,16 @@ use std::collections::HashSet;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use rocewell_wire::roce::{MTU_MAX, Psn};
+use rocewell_wire::roce::Psn;
 
 use super::outbox::Route;
 use super::rc::{Link, Machine};
 use super::regions::Domain;
+use crate::rules::{agree_reads, check_endpoint};
 use crate::{Endpoint, FabricError, QueuePairShape, ReadDepths};
 
 pub const READS_MAX: ReadDepths = ReadDepths { initiator: 128, responder: 128 };
 const DEPTH_MAX: u32 = 1 << 20;
-
-/// The most that we allow, given what the peer says of itself.
-pub fn agree_reads(ours: ReadDepths, peer: ReadDepths) -> ReadDepths {
-    ReadDepths {
-        initiator: ours.initiator.min(peer.responder),
-        responder: ours.responder.min(peer.initiator),
-    }
-}
 
 /// One worker's QPNs. They go round from a random start, so that a peer does not take a new queue pair
 /// for one that it knew before a restart, and late packets find nobody.
@@ -93,13 +86,7 @@ impl QueuePair {
         if self.machine.is_connected() {
             return Err(FabricError::Invalid("the queue pair is connected already"));
         }
-        super::check_peer(own.address, address)?;
-        if !peer.mtu.is_power_of_two() || !(256..=MTU_MAX as u32).contains(&peer.mtu) {
-            return Err(FabricError::Invalid("the peer's MTU is not a power of two from 256 to 4096"));
-        }
-        if !(2..1 << 24).contains(&peer.queue_pair_number) {
-            return Err(FabricError::Invalid("the peer's queue pair number is reserved or has over 24 bits"));
-        }
+        check_endpoint(own.address, peer)?;
         self.machine.connect(Link {
             route: Route::new(own.address, address, peer.queue_pair_number),
             peer_qpn: peer.queue_pair_number,

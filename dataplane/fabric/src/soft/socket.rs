@@ -1,7 +1,6 @@
 //! The system calls: a group of UDP sockets steered by lane, and batched sends and receives.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString};
 use std::io;
 use std::mem::{MaybeUninit, zeroed};
 use std::net::{IpAddr, SocketAddr};
@@ -108,39 +107,6 @@ fn set_option<T>(socket: &OwnedFd, level: c_int, name: c_int, value: T) -> io::R
         libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), size_of::<T>() as _)
     };
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
-}
-
-/// The name of the interface that has the address. Loopback has the whole of 127.0.0.0/8.
-pub fn interface_of(address: IpAddr) -> io::Result<Option<CString>> {
-    let mut list = null_mut();
-    // SAFETY: the list is walked only until it is freed, and its names and addresses are copied out.
-    unsafe {
-        if libc::getifaddrs(&mut list) != 0 {
-            return Err(io::Error::last_os_error());
-        }
-        let found = std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref())
-            .find(|entry| {
-                let own = (!entry.ifa_addr.is_null()).then(|| read_address(entry.ifa_addr)).flatten();
-                own.is_some_and(|own| own.ip() == address || own.ip().is_loopback() && address.is_loopback())
-            })
-            .map(|entry| CStr::from_ptr(entry.ifa_name).to_owned());
-        libc::freeifaddrs(list);
-        Ok(found)
-    }
-}
-
-pub fn interface_mtu(socket: BorrowedFd<'_>, name: &CStr) -> io::Result<usize> {
-    // SAFETY: zeros are a valid request, its name stays terminated, and the kernel fills in `ifru_mtu`.
-    unsafe {
-        let mut request: libc::ifreq = zeroed();
-        for (place, byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.to_bytes()) {
-            *place = *byte as _;
-        }
-        if libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU as _, &mut request) != 0 {
-            return Err(io::Error::last_os_error());
-        }
-        Ok(request.ifr_ifru.ifru_mtu as usize)
-    }
 }
 
 /// # Safety

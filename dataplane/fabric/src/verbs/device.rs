@@ -57,7 +57,7 @@ impl Device {
             context,
             name,
             port,
-            address: options.address,
+            address: options.address.to_canonical(),
             gid_index: 0,
             limits,
             traffic_class: options.dscp << 2,

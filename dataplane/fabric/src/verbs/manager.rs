@@ -14,7 +14,8 @@ use rustix::event::epoll;
 use super::cm::{Id, Notice, Terms};
 use super::device::{Device, DeviceEvent};
 use super::ffi::cannot;
-use super::queue_pair::{VerbsQueuePair, agree};
+use super::queue_pair::VerbsQueuePair;
+use crate::rules::{agree_reads, check_peer};
 use crate::{ConnectionId, Ending, Event, FabricError, Manager, Offer, ReadDepths, Receives};
 
 /// Room for private data in a REQ (after the IP header of the RDMA CM), a REP and a REJ.
@@ -203,7 +204,7 @@ impl VerbsManager {
             }
             (RDMA_CM_EVENT_CONNECT_RESPONSE, Stage::Calling { terms, .. }) => {
                 connection.stage =
-                    Stage::Offered { passive: false, reads: agree(terms.reads, notice.offer.reads) };
+                    Stage::Offered { passive: false, reads: agree_reads(terms.reads, notice.offer.reads) };
                 return Some(Event::Reply { id, offer: notice.offer });
             }
             (RDMA_CM_EVENT_ESTABLISHED, Stage::Accepted) => {
@@ -232,7 +233,7 @@ impl VerbsManager {
         if self.deadlines.len() >= UNSETTLED_MAX || request.port() != self.anchor.port() {
             return None;
         }
-        let reads = agree(self.device.reads_max(), offer.reads);
+        let reads = agree_reads(self.device.reads_max(), offer.reads);
         let id = self.add(request, Stage::Offered { passive: true, reads });
         Some(Event::Request { id, port: local.port(), peer, offer })
     }
@@ -286,9 +287,8 @@ impl Manager for VerbsManager {
         if offer.private_data.len() > REQUEST_DATA_MAX {
             return Err(FabricError::Invalid("a request carries at most 56 bytes of private data"));
         }
-        if peer.is_ipv4() != self.device.address.is_ipv4() {
-            return Err(FabricError::Invalid("the peer's address is of another IP version"));
-        }
+        check_peer(self.device.address, peer.ip())?;
+        let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
         let most = self.device.reads_max();
         let reads = ReadDepths {
             initiator: offer.reads.initiator.min(most.initiator),

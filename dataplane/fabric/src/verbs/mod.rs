@@ -25,7 +25,8 @@ pub use queue_pair::VerbsQueuePair;
 use queues::Queues;
 pub use worker::VerbsWorker;
 
-use crate::{Access, Fabric, FabricError, Opened, Options, QueuePairShape, ReadDepths, Receives};
+use crate::rules::check_receives;
+use crate::{Access, Fabric, FabricError, Opened, Options, QueuePairShape, ReadDepths};
 
 #[derive(Clone)]
 pub struct Verbs {
@@ -74,7 +75,7 @@ impl Fabric for Verbs {
     type Worker = VerbsWorker;
 
     fn open(options: &Options) -> Result<Opened<Self>, FabricError> {
-        let anchor = find_device(options.address)?;
+        let anchor = find_device(options.address.to_canonical())?;
         let device = Arc::new(Device::open(&anchor, options)?);
         let shared_domain = VerbsDomain::new(&device)?;
         let queues = (0..options.workers)
@@ -118,14 +119,7 @@ impl Fabric for Verbs {
         shape: QueuePairShape,
     ) -> Result<VerbsQueuePair, FabricError> {
         let queues = self.queues.get(shape.worker).ok_or(FabricError::Invalid("there is no such worker"))?;
-        if shape.receives == Receives::Shared {
-            if queues.shared_receives == 0 {
-                return Err(FabricError::Invalid("the fabric was opened without shared receives"));
-            }
-            if domain.raw() != self.shared_domain.raw() {
-                return Err(FabricError::Invalid("shared receives need the shared domain"));
-            }
-        }
+        check_receives(shape.receives, queues.shared_receives, domain.raw() == self.shared_domain.raw())?;
         VerbsQueuePair::new(domain, queues, shape, self.try_inline)
     }
 }

@@ -13,6 +13,7 @@ use super::device::{VerbsDomain, VerbsRegion, gid_of};
 use super::ffi::{Owned, cannot, cannot_pin, check};
 use super::queues::{ENTRY_BYTES, Queues, Reservation};
 use super::ticket::{Purpose, Ticket};
+use crate::rules::{NUMBER_MAX, agree_reads, check_endpoint};
 use crate::{
     Access, Endpoint, FabricError, Failure, INLINE_MAX, Local, QueuePair, QueuePairShape, ReadDepths,
     Receives, Region,
@@ -22,7 +23,6 @@ use crate::{
 const MARKERS: u32 = 2;
 /// A ticket's sequence has 16 bits.
 const SEND_DEPTH_MAX: u32 = u16::MAX as u32;
-const FIELD_24_MAX: u32 = (1 << 24) - 1;
 
 /// Asks a peer that found no receive to try again in 0.64 ms. The kernel's default is 655 ms.
 const RNR_TIMER: u8 = 12;
@@ -91,7 +91,7 @@ impl VerbsQueuePair {
             address: device.address,
             // SAFETY: the queue pair exists.
             queue_pair_number: unsafe { (*raw.raw()).qp_num },
-            first_psn: fastrand::u32(..=FIELD_24_MAX),
+            first_psn: fastrand::u32(..=NUMBER_MAX),
             mtu: device.mtu()?,
             reads: device.reads_max(),
         };
@@ -191,7 +191,7 @@ impl QueuePair for VerbsQueuePair {
 
     fn connect(&mut self, peer: &Endpoint) -> Result<(), FabricError> {
         let ours = self.endpoint;
-        validate(&ours, peer).map_err(FabricError::Invalid)?;
+        check_endpoint(ours.address, peer)?;
         let device = self.domain.device();
         let grh = ibv_global_route {
             dgid: ibv_gid { raw: gid_of(peer.address) },
@@ -211,7 +211,7 @@ impl QueuePair for VerbsQueuePair {
         self.make_ready(
             (receive, IBV_QP_STATE | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_AV),
             (send, IBV_QP_STATE | IBV_QP_SQ_PSN),
-            agree(ours.reads, peer.reads),
+            agree_reads(ours.reads, peer.reads),
         )
     }
 }
@@ -233,28 +233,6 @@ pub fn own_receives(shape: QueuePairShape) -> u32 {
     match shape.receives {
         Receives::Shared => 0,
         Receives::Own(depth) => depth,
-    }
-}
-
-/// Our depths, given what each side can do.
-pub fn agree(ours: ReadDepths, theirs: ReadDepths) -> ReadDepths {
-    ReadDepths {
-        initiator: ours.initiator.min(theirs.responder),
-        responder: ours.responder.min(theirs.initiator),
-    }
-}
-
-fn validate(ours: &Endpoint, peer: &Endpoint) -> Result<(), &'static str> {
-    if peer.address.is_ipv4() != ours.address.is_ipv4() {
-        Err("the peer's address is of another IP version")
-    } else if peer.address.is_unspecified() || peer.address.is_multicast() {
-        Err("the peer's address names no single host")
-    } else if !(2..=FIELD_24_MAX).contains(&peer.queue_pair_number) || peer.first_psn > FIELD_24_MAX {
-        Err("the peer's queue pair number or sequence number is out of range")
-    } else if !peer.mtu.is_power_of_two() || !(256..=4096).contains(&peer.mtu) {
-        Err("the peer's MTU is not 256, 512, 1024, 2048 or 4096")
-    } else {
-        Ok(())
     }
 }
 

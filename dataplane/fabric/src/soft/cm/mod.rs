@@ -15,7 +15,8 @@ use rocewell_engine::{Rest, Span, Time};
 use rocewell_wire::cm::{self, About, Body, MAD_BYTES, Message, Reason, Request, Side};
 use rocewell_wire::roce::Psn;
 
-use super::queue_pair::{READS_MAX, agree_reads};
+use super::queue_pair::READS_MAX;
+use crate::rules::agree_reads;
 use crate::{ConnectionId, Endpoint, Event, FabricError, Offer, ReadDepths};
 use ledger::{Ledger, Record};
 

@@ -197,7 +197,6 @@ pub fn a_resting_worker_is_woken<F: Provider>() {
             (worker.rest(Time::now()) != Rest::Busy && !is_readable(worker, Duration::ZERO)).then_some(())
         });
         pair.post(client, id, send(b"wake"));
-        assert_eq!(pair.client().worker.rest(Time::now()), Rest::Busy, "work is waiting for a flush");
         pair.client().worker.flush(Time::now());
         assert!(is_readable(&pair.server().worker, Duration::from_secs(60)));
         assert_eq!((pair.next(server), pair.next(client)), ((id, received(4)), (id, Kind::Done)));

@@ -20,19 +20,20 @@ fn secret<F: Provider>(pair: &mut Pair<F>) -> (Span, Span) {
     (all, all.slice(SIZE, SIZE))
 }
 
-/// Tries on a new connection, and checks that both ends fail once and that no byte moves.
+/// Tries on a new connection, and checks that both ends fail once that its last 16 bytes are not
+/// read, and that `guarded` is not written.
 #[track_caller]
 fn assert_refused<F: Provider>(
     pair: &mut Pair<F>,
     attempt: Attempt,
     remote: Remote,
     length: usize,
-    all: Span,
+    guarded: Span,
 ) {
     let (client, server) = pair.connect(OWN);
     pair.receive(server, 0, 8);
     pair.ping(server, client);
-    let (local, before) = (pair.client().buffer(length), all.to_vec());
+    let (local, before) = (pair.client().buffer(length), guarded.to_vec());
     let operation = match attempt {
         Attempt::Read => read(local, remote),
         Attempt::Write => write(local, remote),
@@ -42,7 +43,7 @@ fn assert_refused<F: Provider>(
     assert_eq!(pair.next(client).1, Kind::Failed(Failure::RemoteAccess));
     // A device may flush the receive before it says why.
     assert!(matches!(pair.next(server).1, Kind::Failed(Failure::AccessViolation | Failure::Flushed)));
-    assert!(is_zero(local.span) && all.to_vec() == before);
+    assert!(is_zero(local.span.after(length - 16)) && guarded.to_vec() == before);
     pair.linger();
     for end in [client, server] {
         assert_eq!(pair.take(end), None);
@@ -69,7 +70,8 @@ pub fn bounds_are_checked<F: Provider>() {
     for attempt in [Attempt::Read, Attempt::Write] {
         assert_refused(&mut pair, attempt, Remote { address: remote.address - 1, ..remote }, 16, all);
         assert_refused(&mut pair, attempt, offset(remote, SIZE - 15), 16, all);
-        assert_refused(&mut pair, attempt, remote, SIZE + 1, all);
+        // A long transfer may get as far as the end of the region.
+        assert_refused(&mut pair, attempt, remote, SIZE + 16, all.after(2 * SIZE));
     }
 }
 

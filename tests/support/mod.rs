@@ -3,6 +3,8 @@
 //! Declare it as `pub mod support;`, so that a test need not use all of it.
 #![allow(unsafe_code)]
 
+pub mod host;
+
 use std::fs::{self, File};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::process::CommandExt;

@@ -236,4 +236,13 @@ pub struct ConnectionView {
     /// The host's and the subsystem's NQN, once Connect has succeeded. The host chose this text.
     pub host: Option<String>,
     pub subsystem: Option<String>,
+    /// The slot on the board of its [`ConnectionCounter`]s and its meter, once it is on a core.
+    pub counters: Option<usize>,
+}
+
+rocewell_engine::counter_set! {
+    pub enum ConnectionCounter {
+        /// Its [`ConnectionId`]: a slot can be reused before control has heard that the connection closed.
+        Id = "id",
+    }
 }

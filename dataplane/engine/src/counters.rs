@@ -11,9 +11,10 @@ use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use serde::{Deserialize, Serialize};
 
 use crate::Mapping;
+use crate::meter::{METER_WORDS, Meter};
 
 /// Whole cache lines, so that no two writers share one.
-pub const GROUP_WORDS: usize = 64;
+pub const GROUP_WORDS: usize = 128;
 const GROUPS_MAX: usize = 65_536;
 const BOARD_BYTES: usize = GROUPS_MAX * GROUP_WORDS * 8;
 
@@ -66,6 +67,8 @@ pub struct Group {
 struct Directory {
     groups: BTreeMap<usize, Group>,
     free: Vec<usize>,
+    /// Slots from here on have never been used.
+    fresh: usize,
     version: u64,
 }
 
@@ -98,14 +101,24 @@ impl Board {
 
     /// A new group, at zero, listed until it is dropped. On a full board it counts unlisted.
     pub fn counters<S: CounterSet>(&self, scope: Scope) -> Counters<S> {
+        let counters = self.unnamed_counters();
+        if let Some(slot) = counters.slot() {
+            let names = S::NAMES.iter().map(|name| (*name).to_owned()).collect();
+            let mut directory = self.directory();
+            directory.groups.insert(slot, Group { scope, slot, names });
+            directory.version += 1;
+        }
+        counters
+    }
+
+    /// A group that is not among [`Self::groups`], for what comes and goes often. Tell readers its slot.
+    pub fn unnamed_counters<S: CounterSet>(&self) -> Counters<S> {
         const { assert!(S::NAMES.len() <= GROUP_WORDS) };
         let mut directory = self.directory();
-        let slot = directory.free.pop().unwrap_or(directory.groups.len());
+        let slot = directory.free.pop().unwrap_or(directory.fresh);
         let Some(words) = self.words(slot) else { return Counters::unlisted() };
+        directory.fresh = directory.fresh.max(slot + 1);
         words.iter().for_each(|word| word.store(0, Ordering::Relaxed));
-        let names = S::NAMES.iter().map(|name| (*name).to_owned()).collect();
-        directory.groups.insert(slot, Group { scope, slot, names });
-        directory.version += 1;
         Counters { words, home: Home::Listed(self.clone(), slot), set: PhantomData }
     }
 
@@ -123,6 +136,15 @@ impl Board {
         group.names.iter().map(String::as_str).zip(values)
     }
 
+    pub fn get(&self, slot: usize, counter: impl CounterSet) -> Option<u64> {
+        Some(self.words(slot)?[counter.index()].load(Ordering::Relaxed))
+    }
+
+    /// To read what a group's [`Counters::meter`] has recorded.
+    pub fn meter(&self, slot: usize) -> Option<Meter> {
+        self.words(slot).map(meter_in)
+    }
+
     fn words(&self, slot: usize) -> Option<&'static [AtomicU64; GROUP_WORDS]> {
         self.0.mapping.span().atomics().as_chunks().0.get(slot)
     }
@@ -130,6 +152,11 @@ impl Board {
     fn directory(&self) -> MutexGuard<'_, Directory> {
         self.0.directory.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+#[inline]
+fn meter_in(words: &'static [AtomicU64; GROUP_WORDS]) -> Meter {
+    Meter(words.last_chunk().expect("a meter is smaller than a group"))
 }
 
 enum Home {
@@ -150,6 +177,21 @@ impl<S: CounterSet> Counters<S> {
         let memory = Mapping::anonymous(GROUP_WORDS * 8).expect("one page can be mapped");
         let words = &memory.span().atomics().as_chunks().0[0];
         Self { words, home: Home::Unlisted { _memory: memory }, set: PhantomData }
+    }
+
+    /// Its place on the board, if it is on one.
+    pub fn slot(&self) -> Option<usize> {
+        match self.home {
+            Home::Listed(_, slot) => Some(slot),
+            Home::Unlisted { .. } => None,
+        }
+    }
+
+    /// A meter in the words that the named counters leave free.
+    #[inline]
+    pub fn meter(&self) -> Meter {
+        const { assert!(S::NAMES.len() + METER_WORDS <= GROUP_WORDS) };
+        meter_in(self.words)
     }
 
     /// A load and a store, not a locked instruction: there is one writer.
@@ -173,9 +215,8 @@ impl<S> Drop for Counters<S> {
     fn drop(&mut self) {
         if let Home::Listed(board, slot) = &self.home {
             let mut directory = board.directory();
-            directory.groups.remove(slot);
+            directory.version += u64::from(directory.groups.remove(slot).is_some());
             directory.free.push(*slot);
-            directory.version += 1;
         }
     }
 }

@@ -7,6 +7,7 @@ pub mod buffers;
 pub mod counters;
 pub mod cpu;
 pub mod mapping;
+pub mod meter;
 pub mod progress;
 pub mod ring;
 pub mod slab;

@@ -6,8 +6,8 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 
-use rocewell_boundary::{CONNECTIONS_MAX, ConnectionId, ConnectionView};
-use rocewell_engine::{Slab, Time};
+use rocewell_boundary::{CONNECTIONS_MAX, ConnectionCounter, ConnectionId, ConnectionView};
+use rocewell_engine::{Counters, Slab, Time};
 use rocewell_nvme::target::Key;
 use rocewell_nvme::target::admin::Origin;
 
@@ -29,6 +29,8 @@ pub struct Entry {
     pub origin: Origin,
     pub phase: Phase,
     pub rdma: Option<ManagerId>,
+    /// Its core writes to them for as long as it is placed.
+    pub counters: Option<Counters<ConnectionCounter>>,
 }
 
 pub struct Registry {
@@ -58,9 +60,9 @@ impl Registry {
     ) -> Option<Key> {
         let id = ConnectionId(self.last_id + 1);
         let (listener, queue) = (origin.listener.clone(), origin.proposal.map(|proposal| proposal.queue_id));
-        let view = ConnectionView { id, listener, peer, core: 0, queue, host: None, subsystem: None };
-        let key =
-            Key(self.entries.insert(Entry { view, origin, phase: Phase::Asked { until }, rdma }).ok()?);
+        let view = ConnectionView { id, listener, peer, core: 0, queue, host: None, subsystem: None, counters: None };
+        let entry = Entry { view, origin, phase: Phase::Asked { until }, rdma, counters: None };
+        let key = Key(self.entries.insert(entry).ok()?);
         self.last_id = id.0;
         self.by_id.insert(id, key);
         self.by_manager_id.extend(rdma.map(|manager_id| (manager_id, key)));

@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+use rocewell_engine::meter::Meter;
 use rocewell_engine::{Counters, Rest, Span, Time};
 
 use crate::completions::Completions;
@@ -102,6 +103,12 @@ impl Volumes {
     #[inline]
     pub fn get(&self, id: VolumeId) -> Option<&Arc<Volume>> {
         self.lanes.get(id).filter(|lane| !lane.is_retired).map(|lane| &lane.volume)
+    }
+
+    /// Where a protocol records the commands that it has answered for a volume. Good until `next_retired`.
+    #[inline]
+    pub fn meter(&self, id: VolumeId) -> Option<Meter> {
+        self.lanes.get(id).map(|lane| lane.counters.meter())
     }
 
     /// Reads a RAM volume in place. On `None`, for whatever reason, submit a `Read`.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rocewell_engine::Span;
+use rocewell_engine::meter::Meter;
 use rocewell_fabric::{Failure, PostError};
 use rocewell_volume::VolumeId;
 use rocewell_wire::nvme::log::ErrorEntry;
@@ -60,6 +61,8 @@ pub enum Order {
         result: u64,
     },
     Become(Role),
+    /// Where to count the connection's commands, until its [`Report::Closed`].
+    Count(Meter),
     Attach(Attachment),
     /// Restarts the keep-alive timer with this time-out. Zero stops it.
     KeepAlive(Duration),

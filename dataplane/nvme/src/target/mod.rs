@@ -15,6 +15,7 @@ mod queue;
 pub mod rdma;
 mod resources;
 mod session;
+mod stopwatch;
 pub mod tcp;
 
 pub use messages::{Attachment, CloseReason, Key, Namespace, Order, Remains, Report, Role};

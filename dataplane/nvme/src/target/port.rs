@@ -148,6 +148,7 @@ impl<T: Transport> Port<T> {
                 queue.wait(key);
             }
             Order::Become(role) => queue.take_role(role),
+            Order::Count(meter) => queue.meter = Some(meter),
             Order::Attach(attachment) => queue.attach(attachment),
             Order::KeepAlive(timeout) if timeout.is_zero() => queue.set_keep_alive(0),
             Order::KeepAlive(timeout) => queue.set_keep_alive(limits::sweeps(timeout)),
@@ -300,6 +301,7 @@ impl<T: Transport> Port<T> {
 
 impl<T: Transport> Context<Resources> for Port<T> {
     fn progress(&mut self, resources: &mut Resources, now: Time) -> usize {
+        resources.stopwatch.pass_began = now;
         let mut operations = T::poll(self, resources, now) + self.take_volume_completions(resources);
         if now >= self.next_sweep {
             self.sweep(resources, now);
@@ -310,6 +312,9 @@ impl<T: Transport> Context<Resources> for Port<T> {
             operations += self.serve(key, resources, now);
         }
         self.transport.end_pass(now);
+        if let answered @ 1.. = resources.stopwatch.stop() {
+            self.counters.add(TargetCounter::Commands, answered);
+        }
         operations
     }
 

@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-use rocewell_engine::{Mapping, MemoryError, Slab, Span};
+use rocewell_engine::meter::Meter;
+use rocewell_engine::{Mapping, MemoryError, Slab, Span, Time};
 use rocewell_wire::nvme::{Command, Completion, Status};
 
 use super::limits::{BLOCKING_STALL_SWEEPS, CONNECT_SWEEPS, QUEUE_ENTRIES_MAX, STALL_SWEEPS};
@@ -48,6 +49,8 @@ pub(super) struct Slot {
     pub partner: Option<u32>,
     /// Sweeps spent waiting for the host.
     pub age: u32,
+    /// When the pass that found the command began.
+    pub found: Time,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,6 +85,7 @@ pub struct Queue {
     /// Whether `waiting` has any, or the state or a fused command rules out answering on arrival.
     pub(super) is_obstructed: bool,
 
+    pub(super) meter: Option<Meter>,
     pub(super) slots: Slab<Slot>,
     /// Slots that can move on once a shortage ends, oldest first.
     pub(super) waiting: VecDeque<u32>,
@@ -112,6 +116,7 @@ impl Queue {
             head: 0,
             flow_control: true,
             is_obstructed: true,
+            meter: None,
             slots: Slab::new(capacity),
             waiting: VecDeque::with_capacity(capacity),
             account: Account::new(),

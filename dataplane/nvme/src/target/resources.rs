@@ -8,10 +8,12 @@ use rocewell_engine::{Buffer, Buffers, Context, Rest, Span, Time, counter_set};
 use rocewell_volume::{Loan, VolumeId, Volumes};
 
 use super::limits::{ADMIN_BUFFERS, CLASSES, IO_BUFFERS, QUEUE_ENTRIES_MAX};
+use super::stopwatch::Stopwatch;
 use super::{Key, Report};
 
 counter_set! {
     pub enum TargetCounter {
+        /// Counted when they are answered.
         Commands = "commands",
         FailedCommands = "failed_commands",
         /// Commands that waited for a buffer, a volume's task or room to send.
@@ -82,6 +84,7 @@ pub struct Resources {
     held_by_volume: Vec<Counts>,
     /// Changes whenever something that a command may be waiting for has been freed.
     pub(super) releases: u64,
+    pub(super) stopwatch: Stopwatch,
 }
 
 impl Resources {
@@ -96,6 +99,7 @@ impl Resources {
             admin_buffers: Buffers::new(arena, &ADMIN_BUFFERS),
             held_by_volume: vec![[0; CLASSES]; volumes_max],
             releases: 0,
+            stopwatch: Stopwatch::new(),
         }
     }
 

@@ -1,5 +1,6 @@
 //! The command layer: takes commands in, and moves each through its [`Step`]s.
 
+use rocewell_engine::meter::Activity;
 use rocewell_engine::{Counters, Span};
 use rocewell_volume::Owner;
 use rocewell_wire::nvme::log::ErrorEntry;
@@ -55,6 +56,7 @@ impl<T: Transport> Session<'_, T> {
             opcode::nvm::READ => {
                 let Ok(plan) = plan::io(command, &self.queue.attachment, carriage) else { return false };
                 let Some(loan) = self.borrow(&plan) else { return false };
+                self.count_at_once(&plan, Activity::Read);
                 loan
             }
             opcode::nvm::WRITE => {
@@ -64,15 +66,21 @@ impl<T: Transport> Session<'_, T> {
                 if !self.resources.volumes.try_write(plan.volume, plan.offset, data) {
                     return false;
                 }
+                self.count_at_once(&plan, Activity::Write);
                 Held::Nothing
             }
             _ => return false,
         };
         self.queue.count_arrival();
-        self.counters.add(TargetCounter::Commands, 1);
         let completion = self.queue.completion(command, Status::SUCCESS, 0);
         self.transport.reply(self.link, Reply { command, completion, data: held.span(), held });
         true
+    }
+
+    #[inline(always)]
+    fn count_at_once(&mut self, plan: &Plan, activity: Activity) {
+        let Resources { stopwatch, volumes, .. } = self.resources;
+        stopwatch.answered_at_once(self.queue, volumes, plan.volume, activity, plan.transfer);
     }
 
     #[inline(always)]
@@ -108,7 +116,6 @@ impl<T: Transport> Session<'_, T> {
             return Err(CloseReason::QueueOverrun);
         }
         self.queue.count_arrival();
-        self.counters.add(TargetCounter::Commands, 1);
         let (plan, status) = match self.plan(command, in_capsule) {
             Ok(plan) => (plan, Status::SUCCESS),
             Err(status) => (Plan::NOTHING, status.do_not_retry()),
@@ -125,6 +132,7 @@ impl<T: Transport> Session<'_, T> {
             progress: 0,
             partner: None,
             age: 0,
+            found: self.resources.stopwatch.pass_began,
         };
         let key = self.queue.slots.insert(slot).map_err(|_| CloseReason::QueueOverrun)?;
         self.match_fused(key);
@@ -260,8 +268,10 @@ impl<T: Transport> Session<'_, T> {
     }
 
     fn reply(&mut self, key: u32) {
-        let Slot { command, status, result, mut held, mut data, .. } =
+        let Slot { command, plan, status, result, mut held, mut data, found, .. } =
             self.queue.slots.remove(key).expect("it is in use");
+        let Resources { stopwatch, volumes, .. } = self.resources;
+        stopwatch.answered(self.queue, volumes, &command, found, status.is_success().then_some(plan.transfer));
         if !status.is_success() || command.direction() != Direction::ToHost {
             self.release(std::mem::take(&mut held));
             data = Span::EMPTY;

@@ -4,7 +4,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use rocewell_boundary::{ConnectionId, Event, Transport};
+use rocewell_boundary::{ConnectionCounter, ConnectionId, Event, Transport};
 use rocewell_fabric::{self as fabric, Ending, Offer};
 use rocewell_nvme::target::admin::{Origin, Output};
 use rocewell_nvme::target::rdma::Proposal;
@@ -142,6 +142,10 @@ impl Housekeeper {
     fn place(&mut self, key: Key, route: Route) {
         let entry = &mut self.registry[key];
         (entry.phase, entry.view.core) = (Phase::Placed(route), self.services.cores.facts[route.core].cpu);
+        let counters = entry.counters.insert(self.services.board.unnamed_counters());
+        counters.set(ConnectionCounter::Id, entry.view.id.0);
+        entry.view.counters = counters.slot();
+        self.services.cores.order(route, key, Order::Count(counters.meter()));
         self.admin.handle_opened(key, entry.origin.clone());
     }
 

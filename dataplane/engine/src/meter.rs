@@ -1,0 +1,143 @@
+//! Operations, bytes, errors and a latency histogram for each kind of command, in a group of counters.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// The upper bounds of a histogram's buckets, inclusive. One more bucket takes all that is slower.
+#[rustfmt::skip]
+pub const BOUNDS_NANOSECONDS: [u64; 22] = [
+    1_000, 2_000, 5_000, 10_000, 20_000, 50_000, 100_000, 200_000, 500_000,
+    1_000_000, 2_000_000, 5_000_000, 10_000_000, 20_000_000, 50_000_000, 100_000_000, 200_000_000, 500_000_000,
+    1_000_000_000, 2_000_000_000, 5_000_000_000, 10_000_000_000,
+];
+pub const BUCKETS: usize = BOUNDS_NANOSECONDS.len() + 1;
+
+const BYTES: usize = 0;
+const ERRORS: usize = 1;
+const NANOSECONDS: usize = 2;
+const FIRST_BUCKET: usize = 3;
+const ROW_WORDS: usize = FIRST_BUCKET + BUCKETS;
+pub(crate) const METER_WORDS: usize = Activity::ALL.len() * ROW_WORDS;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    Read,
+    Write,
+    Flush,
+    Other,
+}
+
+impl Activity {
+    pub const ALL: [Self; 4] = [Self::Read, Self::Write, Self::Flush, Self::Other];
+
+    pub fn name(self) -> &'static str {
+        ["read", "write", "flush", "other"][self as usize]
+    }
+}
+
+/// Commands that took the same time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub operations: u32,
+    /// Those of the operations that failed.
+    pub errors: u32,
+    pub bytes: u64,
+}
+
+/// How long something took, and the bucket for that.
+#[derive(Clone, Copy, Debug)]
+pub struct Latency {
+    nanoseconds: u64,
+    bucket: usize,
+}
+
+impl Latency {
+    #[inline]
+    pub fn new(nanoseconds: u64) -> Self {
+        let bucket = BOUNDS_NANOSECONDS.iter().position(|bound| nanoseconds <= *bound);
+        Self { nanoseconds, bucket: bucket.unwrap_or(BUCKETS - 1) }
+    }
+}
+
+/// All that one activity has come to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reading {
+    pub bytes: u64,
+    pub errors: u64,
+    /// The sum of the latencies. Like every counter, it wraps.
+    pub nanoseconds: u64,
+    pub buckets: [u64; BUCKETS],
+}
+
+impl Reading {
+    pub fn operations(&self) -> u64 {
+        self.buckets.iter().sum()
+    }
+}
+
+/// A handle to part of a group. Stop using it before the group is dropped, or it counts for another.
+#[derive(Clone, Copy, Debug)]
+pub struct Meter(pub(crate) &'static [AtomicU64; METER_WORDS]);
+
+impl PartialEq for Meter {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.0, other.0)
+    }
+}
+
+impl Eq for Meter {}
+
+impl Meter {
+    /// Loads and stores, not locked instructions: there is one writer.
+    #[inline]
+    pub fn record(self, activity: Activity, tally: Tally, latency: Latency) {
+        let row = self.row(activity);
+        let add = |word: &AtomicU64, amount: u64| {
+            word.store(word.load(Ordering::Relaxed).wrapping_add(amount), Ordering::Relaxed);
+        };
+        add(&row[FIRST_BUCKET + latency.bucket], tally.operations.into());
+        add(&row[NANOSECONDS], latency.nanoseconds.wrapping_mul(tally.operations.into()));
+        add(&row[BYTES], tally.bytes);
+        add(&row[ERRORS], tally.errors.into());
+    }
+
+    /// Adds to `total`, since each core has its own meter for a volume.
+    pub fn add_to(self, activity: Activity, total: &mut Reading) {
+        let row = self.row(activity);
+        let add = |total: &mut u64, word: &AtomicU64| *total = total.wrapping_add(word.load(Ordering::Relaxed));
+        add(&mut total.bytes, &row[BYTES]);
+        add(&mut total.errors, &row[ERRORS]);
+        add(&mut total.nanoseconds, &row[NANOSECONDS]);
+        total.buckets.iter_mut().zip(&row[FIRST_BUCKET..]).for_each(|(total, word)| add(total, word));
+    }
+
+    #[inline]
+    fn row(self, activity: Activity) -> &'static [AtomicU64; ROW_WORDS] {
+        &self.0.as_chunks().0[activity as usize]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Counters, counter_set};
+
+    counter_set! {
+        enum Named { Only = "only" }
+    }
+
+    #[test]
+    fn a_bound_belongs_to_its_bucket_and_a_batch_counts_once_for_each_command() {
+        let counters = Counters::<Named>::unlisted();
+        let meter = counters.meter();
+        for (nanoseconds, operations) in [(0, 1), (1_000, 2), (1_001, 4), (10_000_000_001, 8)] {
+            meter.record(Activity::Other, Tally { operations, errors: 1, bytes: 10 }, Latency::new(nanoseconds));
+        }
+        let (mut other, mut flush) = (Reading::default(), Reading::default());
+        meter.add_to(Activity::Other, &mut other);
+        meter.add_to(Activity::Flush, &mut flush);
+        assert_eq!((other.buckets[0], other.buckets[1], other.buckets[BUCKETS - 1]), (3, 4, 8));
+        assert_eq!((other.operations(), other.errors, other.bytes), (15, 4, 40));
+        assert_eq!(other.nanoseconds, 2_000 + 4_004 + 80_000_000_008);
+        assert_eq!((flush, counters.get(Named::Only)), (Reading::default(), 0));
+    }
+}

@@ -176,7 +176,16 @@ impl Appliance {
         let command = match self.place(&listener, peer) {
             Some(core) => {
                 let (queue, host, subsystem) = (Some(queue), None, None);
-                self.connections.update(ConnectionView { id, listener, peer, core, queue, host, subsystem, counters: None });
+                self.connections.update(ConnectionView {
+                    id,
+                    listener,
+                    peer,
+                    core,
+                    queue,
+                    host,
+                    subsystem,
+                    counters: None,
+                });
                 Command::Admit { connection: id, core }
             }
             None => Command::Refuse { connection: id },

@@ -49,6 +49,7 @@ impl Connections {
     /// The one of `cores` with the fewest I/O queues, or `None` after noting the refusal.
     pub fn place(&mut self, listener: &str, peer: SocketAddr, cores: &[usize]) -> Option<usize> {
         if self.live.len() + self.adoptions.len() >= CONNECTIONS_MAX {
+            log::warn!(listener, peer:%; "connection refused: there are too many");
             self.note(
                 listener.to_owned(),
                 peer,
@@ -87,7 +88,6 @@ impl Connections {
 
     pub fn close(&mut self, id: ConnectionId, reason: String) {
         if let Some(ConnectionView { listener, peer, queue, host, subsystem, .. }) = self.remove(id) {
-            log::debug!("{peer} left listener {listener}: {reason}");
             let entry = self.note(listener, peer, reason);
             (entry.queue, entry.host, entry.subsystem) = (queue, host, subsystem);
         }

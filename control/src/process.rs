@@ -65,7 +65,7 @@ pub fn run(supervisor: UnixStream) -> Result<(), ControlError> {
                 kept.extend(descriptors.pop().map(|fd| (name, fd)))
             }
             Ok((ToChild::Start(settings), _)) => break settings,
-            Ok((ToChild::Link, _)) => {}
+            Ok((ToChild::Link | ToChild::LogLevel(_), _)) => {}
             Ok((ToChild::Stop, _)) | Err(ChannelError::Closed) => return Ok(()),
             Err(error) => return Err(error.into()),
         }
@@ -125,7 +125,7 @@ impl Process {
                 received = self.supervisor.receive() => match received? {
                     (ToChild::Link, descriptors) => self.link(descriptors),
                     (ToChild::Stop, _) => return Ok(()),
-                    (ToChild::Kept { .. } | ToChild::Start(_), _) => Ok(()),
+                    (ToChild::Kept { .. } | ToChild::Start(_) | ToChild::LogLevel(_), _) => Ok(()),
                 },
                 received = receive_if_linked(&mut self.dataplane) => self.handle_events(received),
                 Some(accepted) = self.accepted.recv(), if self.appliance.can_adopt() => {

@@ -62,6 +62,8 @@ pub struct Child {
     kept: BTreeMap<String, OwnedFd>,
     started: Instant,
     delay: Duration,
+    /// The level that the process has.
+    log_level: log::LevelFilter,
 }
 
 impl Child {
@@ -76,6 +78,7 @@ impl Child {
             kept,
             started,
             delay,
+            log_level: log::max_level(),
         }
     }
 
@@ -90,6 +93,8 @@ impl Child {
         let (ours, theirs) = UnixStream::pair()?;
         // This is the running binary even after an upgrade has replaced its file, so the messages always match.
         let mut command = Command::new("/proc/self/exe");
+        self.log_level = log::max_level();
+        command.env(logger::LEVEL_VARIABLE, self.log_level.as_str());
         self.process =
             Some(command.arg0("rocewell").arg(self.role.name()).stdin(OwnedFd::from(theirs)).spawn()?);
         self.channel = Some(Channel::new(ours));
@@ -126,6 +131,9 @@ impl Child {
         {
             self.lose_channel(error);
         }
+        if std::mem::replace(&mut self.log_level, log::max_level()) != self.log_level {
+            self.send(&ToChild::LogLevel(self.log_level), Vec::new());
+        }
         if status.is_some() {
             (self.process, self.channel) = (None, None);
         }
@@ -143,6 +151,10 @@ impl Child {
                 }
                 (ToSupervisor::Forget { name }, _) => drop(self.kept.remove(&name)),
                 (ToSupervisor::Ready, _) => self.is_ready = true,
+                (ToSupervisor::LogLevel(level), _) => {
+                    self.log_level = level;
+                    log::set_max_level(level);
+                }
             }
         }
         Ok(())

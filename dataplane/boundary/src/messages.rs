@@ -24,6 +24,8 @@ pub enum ToChild {
     Start(Settings),
     /// With one descriptor: a stream to the other child, which replaces any earlier one.
     Link,
+    /// To the dataplane, after [`ToSupervisor::LogLevel`].
+    LogLevel(log::LevelFilter),
     /// Drain and exit. A closed stream means the same.
     Stop,
 }
@@ -40,6 +42,8 @@ pub enum ToSupervisor {
     },
     /// From control: start-up is over. Until then a child that ends is not restarted, and `serve` fails.
     Ready,
+    /// From control: the level for all three processes, and for their successors.
+    LogLevel(log::LevelFilter),
 }
 
 /// What is fixed for the life of a dataplane.

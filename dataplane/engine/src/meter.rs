@@ -103,7 +103,8 @@ impl Meter {
     /// Adds to `total`, since each core has its own meter for a volume.
     pub fn add_to(self, activity: Activity, total: &mut Reading) {
         let row = self.row(activity);
-        let add = |total: &mut u64, word: &AtomicU64| *total = total.wrapping_add(word.load(Ordering::Relaxed));
+        let add =
+            |total: &mut u64, word: &AtomicU64| *total = total.wrapping_add(word.load(Ordering::Relaxed));
         add(&mut total.bytes, &row[BYTES]);
         add(&mut total.errors, &row[ERRORS]);
         add(&mut total.nanoseconds, &row[NANOSECONDS]);
@@ -130,7 +131,11 @@ mod tests {
         let counters = Counters::<Named>::unlisted();
         let meter = counters.meter();
         for (nanoseconds, operations) in [(0, 1), (1_000, 2), (1_001, 4), (10_000_000_001, 8)] {
-            meter.record(Activity::Other, Tally { operations, errors: 1, bytes: 10 }, Latency::new(nanoseconds));
+            meter.record(
+                Activity::Other,
+                Tally { operations, errors: 1, bytes: 10 },
+                Latency::new(nanoseconds),
+            );
         }
         let (mut other, mut flush) = (Reading::default(), Reading::default());
         meter.add_to(Activity::Other, &mut other);

@@ -60,7 +60,16 @@ impl Registry {
     ) -> Option<Key> {
         let id = ConnectionId(self.last_id + 1);
         let (listener, queue) = (origin.listener.clone(), origin.proposal.map(|proposal| proposal.queue_id));
-        let view = ConnectionView { id, listener, peer, core: 0, queue, host: None, subsystem: None, counters: None };
+        let view = ConnectionView {
+            id,
+            listener,
+            peer,
+            core: 0,
+            queue,
+            host: None,
+            subsystem: None,
+            counters: None,
+        };
         let entry = Entry { view, origin, phase: Phase::Asked { until }, rdma, counters: None };
         let key = Key(self.entries.insert(entry).ok()?);
         self.last_id = id.0;

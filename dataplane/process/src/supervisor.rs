@@ -28,7 +28,7 @@ impl Supervisor {
                 }
                 (ToChild::Start(settings), _) => return Ok(Some((supervisor, settings))),
                 (ToChild::Stop, _) => return Ok(None),
-                (ToChild::Link, _) => {}
+                (ToChild::Link | ToChild::LogLevel(_), _) => {}
             }
         }
     }

@@ -271,7 +271,13 @@ impl<T: Transport> Session<'_, T> {
         let Slot { command, plan, status, result, mut held, mut data, found, .. } =
             self.queue.slots.remove(key).expect("it is in use");
         let Resources { stopwatch, volumes, .. } = self.resources;
-        stopwatch.answered(self.queue, volumes, &command, found, status.is_success().then_some(plan.transfer));
+        stopwatch.answered(
+            self.queue,
+            volumes,
+            &command,
+            found,
+            status.is_success().then_some(plan.transfer),
+        );
         if !status.is_success() || command.direction() != Direction::ToHost {
             self.release(std::mem::take(&mut held));
             data = Span::EMPTY;

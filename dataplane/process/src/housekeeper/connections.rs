@@ -14,7 +14,7 @@ use rocewell_wire::nvme::rdma::Reject;
 use zerocopy::IntoBytes;
 
 use super::control::describe;
-use super::{BATCH, Housekeeper, Stage};
+use super::{BATCH, Housekeeper, Stage, journal};
 use crate::cores::{PortId, Route};
 use crate::endpoint::Admission;
 use crate::registry::{Entry, ManagerId, Phase};
@@ -38,6 +38,7 @@ impl Housekeeper {
                     if let Err(reject) =
                         self.ask_about((port, id), SocketAddr::new(address, service), peer, &offer)
                     {
+                        log::warn!(peer:%, reason:% = reject; "connection request rejected");
                         self.reject((port, id), reject);
                     }
                 }
@@ -168,6 +169,7 @@ impl Housekeeper {
                 Output::Connected { key, queue_id, host, subsystem } => {
                     let view = &mut self.registry[key].view;
                     (view.queue, view.host, view.subsystem) = (Some(queue_id), Some(host), Some(subsystem));
+                    journal::connected(view);
                     self.tell_control(&describe(&self.registry[key]));
                     if self.stage != Stage::Serving {
                         self.order(key, Order::Drain);
@@ -205,6 +207,7 @@ impl Housekeeper {
     /// Ends a request that never reached a core.
     fn turn_away(&mut self, key: Key, reason: String) {
         let entry = self.registry.remove(key);
+        log::warn!(listener = entry.view.listener, peer:% = entry.view.peer, reason; "connection refused");
         entry.rdma.into_iter().for_each(|id| self.reject(id, Reject::NO_RESOURCES));
         self.tell_control(&Event::Closed { connection: entry.view.id, reason });
     }
@@ -213,6 +216,7 @@ impl Housekeeper {
         self.disconnect(key);
         let held = remains.destroy();
         let entry = self.registry.remove(key);
+        journal::closed(&entry.view, reason);
         if let Phase::Placed(route) = entry.phase {
             self.services
                 .cores

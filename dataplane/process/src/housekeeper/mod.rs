@@ -2,6 +2,7 @@
 
 mod connections;
 mod control;
+mod journal;
 mod notices;
 mod publish;
 
@@ -122,6 +123,7 @@ impl Housekeeper {
             }
             self.pass_on_admin_outputs();
             if self.has_stopped() {
+                journal::summarise_cores(&self.services.board);
                 // Cores still run, on memory that this owns. The process is about to end anyway.
                 return std::mem::forget(self);
             }
@@ -141,6 +143,7 @@ impl Housekeeper {
         match channel.flush().and_then(|()| channel.receive()) {
             Ok(None) => return false,
             Ok(Some((ToChild::Link, mut descriptors))) => self.link_to_control(descriptors.pop()),
+            Ok(Some((ToChild::LogLevel(level), _))) => log::set_max_level(level),
             Ok(Some((ToChild::Kept { .. } | ToChild::Start(_), _))) => {}
             Ok(Some((ToChild::Stop, _))) | Err(_) => {
                 self.stage = Stage::DrainingIo { until: self.now + DRAIN_DEADLINE };

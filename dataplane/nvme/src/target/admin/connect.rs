@@ -102,16 +102,23 @@ impl AdminPlane {
         host: &Host,
         nqn: &str,
     ) -> Result<Option<u16>, Refusal> {
-        let subsystem =
-            match self.catalog.subsystem(nqn).filter(|subsystem| subsystem.is_on(&origin.listener)) {
-                _ if nqn == DISCOVERY_NQN => None,
-                None => return Err(not_now(InvalidParameter::SUBSYSTEM_NQN)),
-                Some(subsystem) if !subsystem.admits(&host.nqn) => {
-                    return Err(Refusal::temporary(Status::CONNECT_INVALID_HOST));
-                }
-                Some(subsystem) if subsystem.is_settling => return Ok(None),
-                subsystem => subsystem,
-            };
+        let subsystem = match self
+            .catalog
+            .subsystem(nqn)
+            .filter(|subsystem| subsystem.is_on(&origin.listener))
+        {
+            _ if nqn == DISCOVERY_NQN => None,
+            None => {
+                log::warn!(listener = origin.listener, host = host.nqn, subsystem = nqn; "host refused: no such export");
+                return Err(not_now(InvalidParameter::SUBSYSTEM_NQN));
+            }
+            Some(subsystem) if !subsystem.admits(&host.nqn) => {
+                log::warn!(listener = origin.listener, host = host.nqn, subsystem = nqn; "host refused: not allowed");
+                return Err(Refusal::temporary(Status::CONNECT_INVALID_HOST));
+            }
+            Some(subsystem) if subsystem.is_settling => return Ok(None),
+            subsystem => subsystem,
+        };
         let busy = Refusal::temporary(Status::CONNECT_CONTROLLER_BUSY);
         let listener = self.catalog.listener(&origin.listener).ok_or(busy)?;
         let after = |id: &u16| Some(id % CONTROLLER_ID_MAX + 1);

@@ -1,0 +1,64 @@
+//! What the housekeeper logs about hosts and cores.
+
+use log::Level;
+use rocewell_boundary::ConnectionView;
+use rocewell_engine::progress::EngineCounter;
+use rocewell_engine::{Board, Scope};
+use rocewell_nvme::target::CloseReason;
+
+/// An admin queue stands for its host. The many I/O queues are detail.
+fn routine_level(view: &ConnectionView) -> Level {
+    if view.queue == Some(0) && view.host.is_some() { Level::Info } else { Level::Debug }
+}
+
+/// A macro, so that each use is a statement with its own allowance in the log.
+macro_rules! about {
+    ($view:expr, $level:expr, $message:literal $(, $key:ident = $value:expr)?) => {
+        log::log!(
+            $level,
+            connection = $view.id.0,
+            listener = $view.listener,
+            peer:% = $view.peer,
+            host = $view.host.as_deref().unwrap_or_default(),
+            subsystem = $view.subsystem.as_deref().unwrap_or_default()
+            $(, $key:% = $value)?;
+            $message
+        )
+    };
+}
+
+pub fn connected(view: &ConnectionView) {
+    match routine_level(view) {
+        Level::Info => about!(view, Level::Info, "host connected"),
+        level => about!(view, level, "queue connected", queue = view.queue.unwrap_or_default()),
+    }
+}
+
+pub fn closed(view: &ConnectionView, reason: CloseReason) {
+    use CloseReason::{AccessRevoked, ControllerGone, ControllerReset, HostLeft, ListenerGone, Stopping};
+    match (reason, routine_level(view)) {
+        (HostLeft | ControllerReset | ControllerGone | AccessRevoked | ListenerGone | Stopping, level) => {
+            match level {
+                Level::Info => about!(view, level, "host disconnected", reason = reason),
+                _ => about!(view, level, "connection closed", reason = reason),
+            }
+        }
+        _ => about!(view, Level::Warn, "connection failed", reason = reason),
+    }
+}
+
+pub fn summarise_cores(board: &Board) {
+    for group in board.groups() {
+        let Scope::Core(cpu) = group.scope else { continue };
+        let get = |counter: EngineCounter| board.get(group.slot, counter).unwrap_or_default();
+        log::info!(
+            cpu,
+            hits = get(EngineCounter::Hits),
+            misses = get(EngineCounter::Misses),
+            operations = get(EngineCounter::Operations),
+            sleeps = get(EngineCounter::Sleeps),
+            busy_seconds = (get(EngineCounter::BusyNanoseconds) / 1000) as f64 / 1e6;
+            "core summary"
+        );
+    }
+}

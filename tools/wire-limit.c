@@ -10,6 +10,7 @@
 #include <err.h>
 #include <errno.h>
 #include <getopt.h>
+#include <linux/sock_diag.h>
 #include <netinet/tcp.h>
 #include <netinet/udp.h>
 #include <pthread.h>
@@ -44,10 +45,8 @@ enum {
     HUGE_PAGE = 2 << 20,
     RECEIVE_BYTES = 1 << 18,
     SOCKET_BUFFER = 32 << 20,
+    PATIENCE_SECONDS = 5,
 };
-
-// After this long without an answer, whatever is in flight over UDP counts as lost.
-static const double LOSS_SECONDS = 0.05;
 
 static const char USAGE[] =
     "usage: wire-limit [--protocol tcp|udp] [--direction read|write] [--size BYTES] [--depth N]\n"
@@ -218,29 +217,30 @@ static void submit(long operations) {
     else send_units(&initiator, operations, MESSAGE, BATCH_MAX);
 }
 
+// Nothing is sent again, so each drop lowers the depth for the rest of the run.
+static long datagrams_dropped(const struct side *side) {
+    uint32_t memory[SK_MEMINFO_VARS];
+    socklen_t length = sizeof memory;
+    check(getsockopt(side->socket, SOL_SOCKET, SO_MEMINFO, memory, &length), "SO_MEMINFO");
+    return run.udp ? memory[SK_MEMINFO_DROPS] : 0;
+}
+
 static void drive(void) {
     const long answer = run.write ? MESSAGE : packet.per_operation * packet.bytes;
     const double start = now();
-    double time = start, answered = start;
-    long done = 0, stalls = 0;
+    double time = start;
+    long done = 0;
     submit(run.depth);
-    while (time - start < run.seconds) {
+    while (time - start < run.seconds || (!done && time - start < run.seconds + PATIENCE_SECONDS)) {
         long count = receive_units(&initiator, answer);
         done += count;
         submit(count);
-        if (count) {
-            answered = time;
-        } else if (run.udp && time - answered > LOSS_SECONDS) {
-            stalls++;
-            answered = time;
-            submit(run.depth);
-        }
         time = now();
     }
-    if (!done) errx(1, "no operation completed in %g s", run.seconds);
+    if (!done) errx(1, "no operation completed in %.1f s", time - start);
     double rate = done / (time - start);
-    printf("{\"iops\": %.1f, \"bytes_per_second\": %.0f, \"latency_us\": {\"mean\": %.3f}, \"stalls\": %ld}\n",
-           rate, rate * run.size, 1e6 * run.depth / rate, stalls);
+    printf("{\"iops\": %.1f, \"bytes_per_second\": %.0f, \"latency_us\": {\"mean\": %.3f}, \"drops\": %ld}\n",
+           rate, rate * run.size, 1e6 * run.depth / rate, datagrams_dropped(&target) + datagrams_dropped(&initiator));
 }
 
 static int set_option(int socket, int level, int name, int value) {
@@ -249,7 +249,7 @@ static int set_option(int socket, int level, int name, int value) {
 
 static int open_socket(struct sockaddr_in *address) {
     int fd = check(socket(AF_INET, run.udp ? SOCK_DGRAM : SOCK_STREAM, 0), "socket");
-    struct timeval patience = {.tv_sec = 5};
+    struct timeval patience = {.tv_sec = PATIENCE_SECONDS};
     check(setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience), "SO_SNDTIMEO");
     if (run.udp) {
         if (set_option(fd, SOL_SOCKET, SO_RCVBUFFORCE, SOCKET_BUFFER))

@@ -1,8 +1,11 @@
 """What the machine does with no storage target in the way."""
 
 import json
+import os
 import shutil
+from collections.abc import Hashable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from .lab import Lab, Probe, Sample, Settings
@@ -24,7 +27,14 @@ class Bare(Probe):
         return ", ".join(filter(None, [f"bare {self.protocol.upper()}", str(self.link)])) + f": {self.work}"
 
     def obstacle(self, settings: Settings) -> str | None:
+        in_flight = self.work.size * self.work.depth
+        buffer = int(Path("/proc/sys/net/core/rmem_max").read_text())
+        if self.protocol == "udp" and os.geteuid() != 0 and buffer < in_flight:
+            return f"needs root, or a net.core.rmem_max of {in_flight}"
         return self.link.obstacle() if shutil.which("cc") else "needs a C compiler"
+
+    def job(self) -> Hashable:
+        return self.work.job()
 
     def sample(self, lab: Lab) -> Sample:
         settings, work = lab.settings, self.work
@@ -36,8 +46,8 @@ class Bare(Probe):
         lab.reserve(settings.volume + 2 * MIB)
         with lab.network(self.link).entered():
             report = json.loads(run(command, settings.patience))
-        if report["stalls"]:
-            raise Failure("packets were lost, so this is no ceiling; run as root or raise net.core.rmem_max")
+        if report["drops"]:
+            raise Failure("the sockets dropped packets, so this is no ceiling; raise net.core.rmem_max")
         return {name: report[name] for name in ("iops", "bytes_per_second")} | {
             "mean_us": report["latency_us"]["mean"]
         }
@@ -54,6 +64,9 @@ class Fio(Probe):
 
     def obstacle(self, settings: Settings) -> str | None:
         return None if shutil.which("fio") else "needs fio"
+
+    def job(self) -> Hashable:
+        return self.work.job()
 
     def sample(self, lab: Lab) -> Sample:
         with lab.awake(Rocewell(backend="file")):

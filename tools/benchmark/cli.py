@@ -5,16 +5,19 @@ import json
 import os
 import platform
 import re
+import shlex
 import signal
 import subprocess
 import sys
+from datetime import date
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from . import report, spdk
-from .chart import chart
 from .lab import Settings
-from .results import Row, judge
+from .publish import publish
+from .record import Record
+from .results import Row
 from .rows import all_rows
 from .schedule import measure, say
 from .system import KIB, MIB, REPOSITORY, Failure, Hugepages, meminfo, run
@@ -42,8 +45,11 @@ def parser() -> argparse.ArgumentParser:
     add("--cpus", type=int, nargs=2, default=[0, 1], metavar=("TARGET", "INITIATOR"), help="default: 0 1")
     add("--volume", type=int, default=1024, metavar="MIB", help="size of each volume (default: 1024)")
     add("--no-hugepages", action="store_true", help="ordinary pages for everyone, as without root")
+    add("--all-spdk-settings", action="store_true", help="also try those that are not expected to win")
     output = REPOSITORY / "target/bench"
-    add("--output", type=Path, default=output, metavar="DIR", help="for the results and the file volume")
+    add("--output", type=Path, default=output, metavar="DIR", help="for results.json and the file volumes")
+    publishing = "run nothing: write these results into docs/performance.md and the README"
+    add("--publish", type=Path, nargs="+", metavar="FILE", help=publishing)
     return parser
 
 
@@ -102,16 +108,22 @@ def settle(options: argparse.Namespace) -> Settings:
         volume=options.volume * MIB,
         target_cpu=options.cpus[0],
         initiator_cpu=options.cpus[1],
+        all_spdk_settings=options.all_spdk_settings,
     )
 
 
-def describe(settings: Settings) -> dict[str, object]:
-    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+def describe(settings: Settings, options: argparse.Namespace) -> dict[str, str]:
+    processors, kernel = Path("/proc/cpuinfo").read_text(), platform.release().split("-")[0]
+    model = re.search(r"^model name\s*: (.*)", processors, re.MULTILINE)
     processor = model[1] if model else platform.machine()
     memory = meminfo("MemTotal") * KIB // MIB
+    virtual = " (a virtual machine)" * (" hypervisor" in processors)
+    choices = [*options.rows, *(f"--skip={pattern}" for pattern in options.skip)]
+    choices += ["--all-spdk-settings"] * options.all_spdk_settings
     return {
-        "Machine": f"{processor}, {os.cpu_count()} cpus, {memory:,} MiB, Linux {platform.release()}",
-        "Load average at the start": f"{os.getloadavg()[0]:.2f}",
+        "Command": shlex.join(["tools/bench", *choices]),
+        "Date": f"{date.today()}, starting at a load average of {os.getloadavg()[0]:.2f}",
+        "Machine": f"{processor}{virtual}, {os.cpu_count()} cpus, {memory:,} MiB, Linux {kernel}",
         "Rocewell": run([settings.binary, "--version"]).strip(),
         "SPDK": spdk.version(settings.spdk) if settings.spdk else f"left out ({spdk.NO_SPDK})",
         "Method": f"{settings.rounds} interleaved rounds of {settings.seconds:g} s on loopback, no RDMA NIC; "
@@ -121,23 +133,24 @@ def describe(settings: Settings) -> dict[str, object]:
 
 
 def benchmark(options: argparse.Namespace) -> int:
+    if options.publish:
+        written = publish([Record.load(path) for path in options.publish], REPOSITORY)
+        print(f"Wrote {', '.join(written)}")
+        return 0
     rows = choose(options.rows, options.skip)
     if options.list:
         print("\n".join(f"{row.key:32}{row.title}" for row in rows))
         return 0
     settings = settle(options)
-    setup = describe(settings)
+    setup = describe(settings, options)
     output = options.output.resolve()
     output.mkdir(parents=True, exist_ok=True)
     probes = [probe for row in rows for probe in row.probes()]
-    series = measure(probes, settings, output)
-    results = [judge(row, series) for row in rows]
-    (output / "results.json").write_text(json.dumps(report.document(results, series, setup), indent=1) + "\n")
-    (output / "results.md").write_text(report.markdown(results, setup), encoding="utf-8")
-    (output / "results.svg").write_text(chart(results), encoding="utf-8")
-    print(report.text(results, setup))
-    print(f"Wrote results.json, results.md and results.svg in {output}")
-    return int(any(taken.failure for taken in series.values()))
+    record, path = Record(setup, rows, measure(probes, settings, output)), output / "results.json"
+    record.save(path)
+    print(report.text(record.results(), setup))
+    print(f"To put this in the manual: tools/bench --publish {shlex.quote(str(path))}")
+    return int(any(taken.failure for taken in record.series.values()))
 
 
 def interrupt(number: int, _: object) -> None:

@@ -37,7 +37,7 @@ class Start(Probe):
             server = self.target.launch(lab, cleanup, DEFAULT_VOLUME)
             with on_cpu(lab.settings.initiator_cpu):
                 server.child.wait_until(lambda: read_once(server))
-            seconds = time.monotonic() - server.child.started
+            seconds = server.child.age()
             self.target.fill(lab, server)
             return {"start_seconds": seconds, "memory": resident_bytes(server.pids()) - DEFAULT_VOLUME}
 
@@ -58,10 +58,9 @@ class QueueMemory(Probe):
             appliance.child.wait_until(lambda: read_once(appliance))
             pids = appliance.pids()
             before = peak = resident_bytes(pids)
-            work = Work("read", 4 * KIB, 1, idle_queues=self.queues)
+            work = Work("read", 4 * KIB, 128, idle_queues=self.queues)
             load = cleanup.enter_context(RocewellBench().launch(lab, appliance, self.transport, work, 0.3))
-            deadline = time.monotonic() + lab.settings.patience
-            while load.running() and time.monotonic() < deadline:
+            while load.running() and load.age() < lab.settings.patience:
                 peak = max(peak, resident_bytes(pids))
                 time.sleep(0.05)
             load.finish(1)

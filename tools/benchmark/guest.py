@@ -68,7 +68,7 @@ class InGuest(Probe):
     direction: Direction
 
     def __str__(self) -> str:
-        return f"emulated guest: {self.load}"
+        return f"emulated guest, {self.load}"
 
     @property
     def load(self) -> Load:

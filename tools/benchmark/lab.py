@@ -4,7 +4,7 @@ import signal
 import tempfile
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,6 +29,7 @@ class Settings:
     volume: int = GIB
     target_cpu: int = 0
     initiator_cpu: int = 1
+    all_spdk_settings: bool = False
 
     @property
     def patience(self) -> float:
@@ -68,6 +69,10 @@ class Probe(ABC):
     def obstacle(self, settings: Settings) -> str | None:
         """Why it cannot run here."""
         return None
+
+    def job(self) -> Hashable:
+        """Probes with the same job are compared, so they are sampled one after another."""
+        return self
 
     def samples_wanted(self, settings: Settings) -> int:
         return settings.rounds

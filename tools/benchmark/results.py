@@ -20,6 +20,9 @@ class Metric:
         scaled = value / self.scale
         return f"{scaled:,.0f}" if abs(scaled) >= 100 else f"{scaled:.3g}"
 
+    def quantity(self, value: float) -> str:
+        return self.format(value) + self.unit
+
 
 @dataclass(frozen=True)
 class Side:

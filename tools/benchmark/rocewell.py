@@ -1,12 +1,12 @@
 """Our target and our initiator."""
 
 import json
-import urllib.request
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from http.client import HTTPConnection
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from .host import BLOCK, read_once
 from .lab import NQN, Lab, Sample, Server, Target
@@ -21,11 +21,24 @@ ARENA = 512 * MIB
 @dataclass
 class Appliance(Server):
     admin_port: int
+    home: Path
 
-    def get(self, route: str) -> Any:
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"http://127.0.0.1:{self.admin_port}{route}", timeout=10) as response:
-            return response.read()
+    def get(self, route: str) -> bytes:
+        return self._request("GET", route, None, {})
+
+    def post(self, route: str, **fields: object) -> None:
+        token = (self.home / "state/admin.token").read_text().strip()
+        headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+        self._request("POST", route, json.dumps(fields), headers)
+
+    def _request(self, method: str, route: str, body: str | None, headers: dict[str, str]) -> bytes:
+        with closing(HTTPConnection("127.0.0.1", self.admin_port, timeout=60)) as connection:
+            connection.request(method, route, body, headers)
+            response = connection.getresponse()
+            content = response.read()
+        if response.status >= 300:
+            raise OSError(f"{method} {route} gave {response.status}: {content.decode(errors='replace')}")
+        return content
 
     def pids(self) -> list[int]:
         """The supervisor, control and the dataplane."""
@@ -43,6 +56,8 @@ class Rocewell(Target):
     idle: Literal["sleep", "spin"] = "sleep"
     # Where an RDMA device is, to use verbs; otherwise soft RoCE on loopback.
     device_address: str | None = None
+    # Keeps the state from one launch to the next, and lets the API make files there.
+    home: Path | None = None
 
     def __str__(self) -> str:
         traits = [str(self.link), "file" * (self.backend == "file"), "spinning" * (self.idle == "spin")]
@@ -58,11 +73,11 @@ class Rocewell(Target):
         """Starts the appliance without waiting for it."""
         address = self.device_address or loopback_address()
         port, admin_port = free_port(address), free_port("127.0.0.1")
-        config = lab.directory() / "rocewell.toml"
+        config = (self.home or lab.directory()) / "rocewell.toml"
         config.write_text(self._config(lab, config.parent, f"{address}:{port}", admin_port, volume))
         lab.reserve(volume + ARENA)
         command = [*lab.network(self.link).prefix, *wrapper, lab.settings.binary, "serve", "--config", config]
-        return Appliance(cleanup.enter_context(Child(command)), address, port, admin_port)
+        return Appliance(cleanup.enter_context(Child(command)), address, port, admin_port, config.parent)
 
     def fill(self, lab: Lab, server: Server) -> None:
         lab.reserve(ARENA)
@@ -73,6 +88,7 @@ class Rocewell(Target):
         path = f"path = {json.dumps(str(volume_file(lab)))}" if self.backend == "file" else ""
         return f"""
             state_dir = {json.dumps(str(directory / "state"))}
+            {f"data_dirs = [{json.dumps(str(directory / 'data'))}]" if self.home else ""}
             admin = {{ listen = "127.0.0.1:{admin_port}" }}
 
             [dataplane]

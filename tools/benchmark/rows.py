@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 
 from . import guest
+from .admin import RESTORED_VOLUMES, Restore, Scraped
 from .ceilings import Bare, Fio
 from .footprint import Idle, QueueMemory, Start, Wake
 from .instructions import Instructions
@@ -29,6 +31,8 @@ ONE_AT_A_TIME = Work("read", 4 * KIB, 1)
 STALL_US = 1e6
 COLLAPSE = 0.25
 FAIR_SHARE = 0.8
+# The share of bare UDP below which soft RoCE is not worth having.
+FLOOR = 0.4
 
 
 def small(direction: Direction) -> Work:
@@ -48,13 +52,18 @@ def key(work: Work) -> str:
 
 
 def spdk_settings(work: Work) -> list[Spdk]:
-    """Those that measured best; where it was close, each of them."""
-    zero_copy = Spdk(zero_copy=True)
-    if work.direction == "read":
-        return [zero_copy, Spdk()] if work.depth > 1 else [zero_copy]
-    if work.size > 4 * KIB:
-        return [zero_copy, replace(zero_copy, receive_pipe=False, in_capsule=work.size)]
-    return [zero_copy]
+    """Every combination that bears on the work. A run has time only for the likely winners."""
+    zero_copy, no_pipe = Spdk(zero_copy=True), Spdk(zero_copy=True, receive_pipe=False)
+    capsules = [4 * KIB]
+    if work.size == 4 * KIB:
+        likely = [zero_copy, Spdk()] if work.direction == "read" else [zero_copy]
+    elif work.direction == "read":
+        likely = [zero_copy, no_pipe, Spdk()]
+    else:
+        likely = [zero_copy, no_pipe, replace(no_pipe, in_capsule=work.size)]
+        capsules.append(work.size)
+    every = [Spdk(*choice) for choice in product((True, False), (True, False), capsules)]
+    return [replace(setting, long_shot=setting not in likely) for setting in every]
 
 
 def over_tcp(targets: Sequence[Target], work: Work, initiators: Sequence[Initiator]) -> list[Probe]:
@@ -102,6 +111,8 @@ def tcp_rows() -> Iterator[Row]:
 def roce_rows() -> Iterator[Row]:
     for work in map(small, DIRECTIONS):
         goals = [Goal(spdk_tcp(work), 1.4), Goal(bare(Bare("udp", work)), 0.75)]
+        if work.direction == "read":
+            goals.append(replace(goals[-1], bound=FLOOR))
         yield Row(f"roce-{key(work)}", f"Soft RoCE {work}", IOPS, ours(load("rdma", work)), goals)
     work = ONE_AT_A_TIME
     goals = [Goal(bare(Bare("udp", work)), 1.25)]
@@ -175,6 +186,17 @@ def footprint_rows() -> Iterator[Row]:
     yield Row("start-memory", "Memory beyond the volume", memory, start, [Goal(bound=128 * MIB), peer])
 
 
+def admin_rows() -> Iterator[Row]:
+    quiet = load("tcp", small("read"))
+    scraped, title = ours(Scraped(quiet)), "Scraping /metrics ten times a second"
+    goals = [Goal(Side("Not scraped", [quiet]), 0.98)]
+    yield Row("scrape-iops", f"{title}, NVMe/TCP {quiet.work}", IOPS, scraped, goals)
+    share = Metric("control_percent", "% of a core")
+    yield Row("scrape-cpu", f"{title}, the control process", share, scraped, [Goal(bound=2)])
+    title = f"Start with {RESTORED_VOLUMES:,} file volumes to restore"
+    yield Row("restore", title, Metric("start_seconds", " s"), ours(Restore()), [Goal(bound=2)])
+
+
 def instruction_rows() -> Iterator[Row]:
     title = "Target instructions for a 4 KiB read, provider and copying left out"
     yield Row(
@@ -195,4 +217,4 @@ def guest_rows() -> Iterator[Row]:
 
 def all_rows() -> list[Row]:
     groups = (tcp_rows, roce_rows, bad_link_rows, file_rows, queue_rows, footprint_rows)
-    return [row for group in (*groups, instruction_rows, guest_rows) for row in group()]
+    return [row for group in (*groups, admin_rows, instruction_rows, guest_rows) for row in group()]

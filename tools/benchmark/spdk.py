@@ -4,7 +4,7 @@ import json
 import math
 import re
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,8 @@ class Spdk(Target):
     zero_copy: bool = False
     in_capsule: int = 4 * KIB
     device_address: str | None = None
+    # Not expected to be the best for the work in hand, so tried only on request.
+    long_shot: bool = field(default=False, compare=False)
 
     def __str__(self) -> str:
         traits = {
@@ -39,7 +41,9 @@ class Spdk(Target):
         return f"SPDK ({', '.join(text for text, holds in traits.items() if holds) or 'defaults'})"
 
     def obstacle(self, settings: Settings) -> str | None:
-        return None if settings.spdk else NO_SPDK
+        if not settings.spdk:
+            return NO_SPDK
+        return "needs --all-spdk-settings" if self.long_shot and not settings.all_spdk_settings else None
 
     def start(self, lab: Lab, cleanup: ExitStack) -> Server:
         server = self.launch(lab, cleanup, lab.settings.volume)

@@ -63,6 +63,9 @@ class Child:
     def running(self) -> bool:
         return self.process.poll() is None
 
+    def age(self) -> float:
+        return time.monotonic() - self.started
+
     def send(self, number: signal.Signals) -> None:
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, number)

@@ -1,6 +1,7 @@
 """A load, and the interface of the programs that can make one."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -32,6 +33,9 @@ class Work:
         basics = [f"{self.size // KIB} KiB {self.direction}", f"depth {self.depth}"]
         return ", ".join(basics + [text for text, holds in extras.items() if holds])
 
+    def job(self) -> Hashable:
+        return self.direction, self.size, self.depth * self.queues == 1, self.digests
+
 
 class Initiator(ABC):
     def obstacle(self, settings: Settings) -> str | None:
@@ -55,6 +59,9 @@ class Load(Probe):
 
     def obstacle(self, settings: Settings) -> str | None:
         return self.target.obstacle(settings) or self.initiator.obstacle(settings)
+
+    def job(self) -> Hashable:
+        return self.work.job()
 
     def sample(self, lab: Lab) -> Sample:
         with lab.awake(self.target) as server:

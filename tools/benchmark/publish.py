@@ -1,0 +1,129 @@
+"""Writes results into the manual, between `<!-- bench:NAME -->` and `<!-- /bench -->`."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from .chart import chart
+from .record import Record
+from .report import HEADINGS, LEGEND, cells, omissions
+from .results import Figure, Result
+from .rows import THROUGHPUT, all_rows
+from .system import KIB, Failure
+
+PAGE, CHART, README = "docs/performance.md", "docs/performance.svg", "README.md"
+HEADLINE = ("tcp-4k-read", "tcp-4k-write", "tcp-latency-mean", "tcp-128k-read", "roce-4k-read")
+CHARTED = ("tcp-", "perf-", "roce-")
+SIZED = re.compile(r"(tcp|roce)-\d+k-(read|write)")
+LINK_GIGABITS = (100, 400)
+# One a cycle at 3 GHz. An assumption, which the page states.
+INSTRUCTIONS_PER_SECOND = 3e9
+
+
+def publish(records: Sequence[Record], root: Path) -> list[str]:
+    """Each row comes whole from the last record that has it, so a ratio never spans two runs."""
+    latest = {result.row.key: result for record in records for result in record.results()}
+    results = [latest[row.key] for row in all_rows() if row.key in latest]
+    blocks = {
+        "results": paragraphs(f"![The main rows as a chart]({Path(CHART).name})", *outcome(results)),
+        "hardware": paragraphs(*(facts(record.setup) for record in records)),
+        "winners": winners(results),
+        "cores": cores(results),
+    }
+    files = {
+        PAGE: filled(root / PAGE, blocks),
+        README: filled(root / README, {"headline": headline(results, records[0].setup)}),
+        CHART: chart([result for result in results if result.row.key.startswith(CHARTED)]),
+    }
+    for name, content in files.items():
+        (root / name).write_text(content, encoding="utf-8")
+    return list(files)
+
+
+def filled(path: Path, blocks: Mapping[str, str]) -> str:
+    text = path.read_text(encoding="utf-8")
+    for name, content in blocks.items():
+        before, opening, rest = text.partition(f"<!-- bench:{name} -->")
+        _, closing, after = rest.partition("<!-- /bench -->")
+        if not closing:
+            raise Failure(f"{path} has no place marked <!-- bench:{name} --> ... <!-- /bench -->")
+        text = f"{before}{opening}\n{content}\n\n{closing}{after}"
+    return text
+
+
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def table(headings: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(line)} |" for line in [headings, ["---"] * len(headings), *lines])
+
+
+def facts(setup: Mapping[str, str]) -> str:
+    return table(["Run", f"`{setup['Command']}`"], (fact for fact in setup.items() if fact[0] != "Command"))
+
+
+def outcome(results: Sequence[Result]) -> list[str]:
+    lines = [line for result in results for line in cells(result, result.row.title)]
+    left_out = "\n".join(f"- {line}" for line in omissions(results))
+    return [f"{score(results)} {LEGEND}", table(["Work", *HEADINGS], lines), left_out]
+
+
+def score(results: Sequence[Result]) -> str:
+    verdicts = [
+        comparison.verdict
+        for result in results
+        for comparison in result.comparisons
+        if comparison.goal.bound is not None
+    ]
+    targets = sum(goal.bound is not None for row in all_rows() for goal in row.goals)
+    met, short = verdicts.count("met"), verdicts.count("SHORT")
+    unknown = f", and {targets - met - short} have no figure" * (met + short < targets)
+    return f"Of {targets} targets, {met} are met and {short} fall short{unknown}."
+
+
+def headline(results: Sequence[Result], setup: Mapping[str, str]) -> str:
+    lines = []
+    for result in results:
+        spdk, metric = result.comparisons[0], result.row.metric
+        if result.row.key in HEADLINE and isinstance(result.ours, Figure):
+            peer = ["-", "-"]
+            if isinstance(spdk.theirs, Figure):
+                peer = [metric.quantity(spdk.theirs.median), f"{spdk.ratio:.2f} x"]
+            lines.append([result.row.title, metric.quantity(result.ours.median), *peer])
+    return paragraphs(
+        f"One core each side, on loopback. {setup['Machine']}; {setup['SPDK']}.",
+        table(["Work", "Rocewell", "SPDK, NVMe/TCP", "Ratio"], lines),
+        f"{score(results)} [Performance]({PAGE}) has them all.",
+    )
+
+
+def winners(results: Sequence[Result]) -> str:
+    lines = []
+    for result in results:
+        peers = [comparison.theirs for comparison in result.comparisons]
+        spdk = [peer.probe for peer in peers if isinstance(peer, Figure) and peer.probe.startswith("SPDK")]
+        if result.row.key.startswith(CHARTED) and isinstance(result.ours, Figure) and spdk:
+            lines.append([result.row.title, *(probe.split(":")[0] for probe in (result.ours.probe, *spdk))])
+    return table(["Work", "Ours", "SPDK's"], lines) if lines else "SPDK was not run."
+
+
+def cores(results: Sequence[Result]) -> str:
+    def line(title: str, size: int, per_second: float) -> list[str]:
+        needed = [math.ceil(gigabits * 1e9 / 8 / size / per_second) for gigabits in LINK_GIGABITS]
+        return [title, f"{1e6 / per_second:.3g} µs", f"{per_second * size * 8 / 1e9:.1f}", *map(str, needed)]
+
+    lines = []
+    for result in results:
+        row, ours = result.row, result.ours
+        if not isinstance(ours, Figure):
+            continue
+        if SIZED.fullmatch(row.key):
+            size = int(row.key.split("-")[1].removesuffix("k")) * KIB
+            lines.append(line(row.title, size, ours.median / size if row.metric is THROUGHPUT else ours.median))
+        elif row.key == "instructions":
+            title = f"Estimate for an RDMA NIC: 4 KiB read, {ours.median:,.0f} instructions"
+            lines.append(line(title, 4 * KIB, INSTRUCTIONS_PER_SECOND / ours.median))
+    links = [f"Cores for {gigabits} Gb/s" for gigabits in LINK_GIGABITS]
+    return table(["Work", "Core time for one I/O", "Gb/s a core", *links], lines)

@@ -49,6 +49,10 @@ impl Initiator {
     /// Shuts every controller down, and disconnects. No command may be outstanding.
     pub fn shut_down(mut self) -> Result<(), Error> {
         let command = Property::set(property::CC, Configuration::ENABLED.with_shutdown().0);
+        // The target answers a shutdown by disconnecting these.
+        for &index in &self.io_queues {
+            self.engine.shared.get(index).is_open = false;
+        }
         // Taking them ends their keep-alives.
         for admin in std::mem::take(&mut self.admin_queues) {
             self.require(admin, "Shutdown", command, Span::EMPTY)?;

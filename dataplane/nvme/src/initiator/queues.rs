@@ -30,7 +30,7 @@ pub(super) struct Queue {
     unsent: VecDeque<u16>,
     /// The longest write that goes in its command's capsule.
     pub in_capsule_max: u32,
-    /// Whether the transport has connected it.
+    /// Whether the transport has connected it, and it has not been given up for a shutdown.
     pub is_open: bool,
     /// Whether it is in `Queues::ready`.
     is_ready: bool,

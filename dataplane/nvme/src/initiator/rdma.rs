@@ -174,8 +174,8 @@ impl<F: Fabric> Rdma<F> {
             Kind::Received { .. } | Kind::Written { .. } => {
                 Err(Error::Protocol("it sent something other than a response"))
             }
-            Kind::Failed(failure) => Err(Error::QueuePair(failure)),
-            Kind::Returned | Kind::Drained => Ok(()),
+            Kind::Failed(failure) if queues.get(tag).is_open => Err(Error::QueuePair(failure)),
+            Kind::Failed(_) | Kind::Returned | Kind::Drained => Ok(()),
         }
     }
 
@@ -191,7 +191,12 @@ impl<F: Fabric> Rdma<F> {
                         self.establish(connecting)?;
                     }
                 }
-                Event::Ended { id, reason } => return Err(self.explain_ending(id, reason)),
+                Event::Ended { id, reason } => {
+                    let index = self.connections.iter().position(|connection| connection.id == id);
+                    if index.is_none_or(|index| queues.get(index as u32).is_open) {
+                        return Err(self.explain_ending(id, reason));
+                    }
+                }
                 Event::Lost { reason } => return Err(FabricError::Unavailable(reason).into()),
                 Event::Request { id, .. } => self.manager.reject(id, &[]),
                 Event::Established { .. } => {}

@@ -64,7 +64,9 @@ impl AdminPlane {
         }
         let data: ConnectData = request.data.read(0);
         let subsystem = text::nqn(&data.subsystem_nqn).ok_or(malformed(InvalidParameter::SUBSYSTEM_NQN))?;
-        let nqn = text::nqn(&data.host_nqn).ok_or(malformed(InvalidParameter::HOST_NQN))?.to_owned();
+        // spdk_nvme_perf states no name unless it is given one. No allow-list can hold the empty name.
+        let nqn = if data.host_nqn[0] == 0 { Some("") } else { text::nqn(&data.host_nqn) };
+        let nqn = nqn.ok_or(malformed(InvalidParameter::HOST_NQN))?.to_owned();
         let host = Host { nqn, id: data.host_id };
 
         let id = if connect.queue_id > 0 {

@@ -1,0 +1,143 @@
+# shellcheck shell=bash disable=SC2034,SC2154
+# An appliance, on the host or in the guest. Its config, state, log and files are in $work/appliance.
+
+# use soft|tcp|verbs: chooses the transport, its address, and the side that the appliance runs on.
+use() {
+    case $1 in
+    soft) transport=rdma provider=soft address=192.0.2.1 target_side=host ;;
+    tcp) transport=tcp provider='' address=192.0.2.1 target_side=host ;;
+    verbs) transport=rdma provider=verbs address=192.0.2.2 target_side=guest ;;
+    *) fail "no transport is named $1" ;;
+    esac
+}
+
+# target COMMAND...: runs it where the appliance is.
+target() {
+    if [[ ${target_side:-host} == host ]]; then host "$@"; else "$@"; fi
+}
+
+# listener [ADDRESS [LINE...]]: this and the next two print a table of the config file.
+listener() {
+    printf '%s\n' '[[listener]]' "protocol = 'nvme-$transport'" "address = '${1:-$address}'" \
+        ${provider:+"provider = '$provider'"} "${@:2}"
+}
+
+# volume NAME BACKEND SIZE [LINE...]: a file volume is NAME.img.
+volume() {
+    printf '%s\n' '[[volume]]' "name = '$1'" "backend = '$2'" "size = '$3'" "${@:4}"
+    if [[ $2 == file ]]; then echo "path = '$1.img'"; fi
+}
+
+# export_of NAME VOLUME...
+export_of() {
+    local volumes
+    printf -v volumes "'%s', " "${@:2}"
+    printf '%s\n' '[[export]]' "name = '$1'" "volumes = [$volumes]" "hosts = 'any'"
+}
+
+# start_appliance TABLE...: a new one, with no state. It runs as `nobody` on the host and as root in the guest.
+start_appliance() {
+    target install_appliance "$@"
+    target start_again
+}
+
+# install_appliance TABLE...
+install_appliance() {
+    if appliance_runs; then fail 'an appliance is running already'; fi
+    rm -rf "$work/appliance"
+    mkdir "$work/appliance"
+    write_config "$@"
+    if [[ $side == host ]]; then
+        chmod 755 "$work"
+        chown nobody "$work/appliance"
+        # The checkout may be closed to other users.
+        [[ -e $work/rocewell ]] || install -m 755 "$ROCEWELL" "$work/rocewell"
+    fi
+}
+
+# write_config TABLE...: this and all below run where the appliance is, unless they call `target` themselves.
+write_config() {
+    printf '%s\n' "state_dir = 'state'" "$@" >"$work/appliance/rocewell.toml"
+}
+
+# start_again [COMMAND...]: starts it with the state that it has. COMMAND is what runs `serve --config FILE`.
+start_again() {
+    local dir=$work/appliance
+    if (($# == 0)) && [[ $side == host ]]; then
+        set -- setpriv --reuid=nobody --regid=nogroup --clear-groups "$work/rocewell"
+    fi
+    rm -f "$dir"/{pid,status}
+    (
+        trap - ERR
+        set +e -m
+        "${@:-$ROCEWELL}" serve --config "$dir/rocewell.toml" &
+        echo $! >"$dir/pid"
+        wait $! 2>/dev/null
+        echo $? >"$dir/status"
+    ) </dev/null >>"$dir/log" 2>&1 &
+    eventually appliance_is_healthy
+}
+
+appliance_runs() {
+    [[ -s $work/appliance/pid && ! -s $work/appliance/status ]]
+}
+
+appliance_has_ended() {
+    [[ -s $work/appliance/status ]]
+}
+
+appliance_is_healthy() {
+    if appliance_has_ended; then fail "the appliance ended with status $(<"$work/appliance/status")"; fi
+    appliance_runs && curl --disable --noproxy '*' --silent --fail --max-time 30 --output /dev/null "$admin/healthz"
+}
+
+# SIGKILL for all three processes at once: they are a process group.
+kill_appliance() {
+    kill -KILL -- "-$(<"$work/appliance/pid")"
+    eventually appliance_has_ended
+}
+
+# stop_appliance [CRASHES]: it must exit cleanly, and its supervisor have restarted so many children (none).
+stop_appliance() {
+    target terminate_appliance "${1:-0}"
+}
+
+terminate_appliance() {
+    kill -TERM "$(<"$work/appliance/pid")"
+    eventually appliance_has_ended
+    expect "the appliance's exit status" "$(<"$work/appliance/status")" = 0
+    expect 'restarted children' "$(grep -c 'restarting it' "$work/appliance/log" || true)" -eq "$1"
+}
+
+admin=http://127.0.0.1:9420
+
+# api ROUTE [CURL_OPTION...]: ROUTE is under /api/v1.
+api() {
+    target call_api "$@"
+}
+
+call_api() {
+    curl --disable --noproxy '*' --silent --show-error --fail-with-body --max-time 30 \
+        --oauth2-bearer "$(<"$work/appliance/state/admin.token")" "${@:2}" "$admin/api/v1/$1"
+}
+
+# query ROUTE FILTER
+query() {
+    local answer
+    answer=$(api "$1") && json "$answer" "$2"
+}
+
+# holds ROUTE FILTER: whether the filter gives true.
+holds() {
+    [[ $(query "$@") == true ]]
+}
+
+show_appliance() {
+    [[ -f $work/appliance/log ]] || return 0
+    echo "--- the log of the appliance in the $side ends:"
+    tail -n 30 "$work/appliance/log"
+    if appliance_runs; then
+        call_api status | jq --compact-output '.listeners[], .recent_disconnects[:8][]'
+        call_api stats | jq --compact-output '.transports | map_values(with_entries(select(.value > 0)))'
+    fi
+}

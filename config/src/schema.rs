@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize, Serializer};
+use utoipa::ToSchema;
 use uuid::Uuid;
 
 use crate::{Address, Backend, Cores, Hugepages, Idle, Name, Nguid, Nqn, Protocol, Provider, Serial, Size};
@@ -59,11 +60,12 @@ pub struct Dataplane {
     pub idle: Idle,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, expecting = "a [[listener]] table")]
 pub struct Listener {
     pub(crate) name: Option<Name>,
     pub protocol: Protocol,
+    #[schema(value_type = String, example = "127.0.0.1:4420")]
     pub address: Address<4420>,
     pub(crate) provider: Option<Provider>,
     /// `None` means the dataplane's cores on the NIC's NUMA node, or else all of them.
@@ -95,7 +97,7 @@ impl Listener {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, expecting = "a [[volume]] table")]
 pub struct Volume {
     pub name: Name,
@@ -103,6 +105,7 @@ pub struct Volume {
     /// Always present for `ram` and `null`. For `file` it is the size of a file that is yet to be made.
     pub size: Option<Size>,
     /// Present for `file` only.
+    #[schema(value_type = Option<String>)]
     pub path: Option<PathBuf>,
     #[serde(default = "four_kib")]
     pub block_size: Size,
@@ -119,7 +122,7 @@ impl Volume {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, expecting = "an [[export]] table")]
 pub struct Export {
     pub name: Name,

@@ -10,7 +10,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer};
 
 use crate::key::Step;
-use crate::{Config, Key, Problem, rules};
+use crate::{Config, Key, Problem, rules, with_suggestion};
 
 const FILE_BYTES_MAX: u64 = 4 << 20;
 /// Keys that have a meaning but do not work: of the file itself, and of a volume.
@@ -56,8 +56,9 @@ impl Source {
         if !unsupported.is_empty() {
             return Err(self.error(unsupported));
         }
-        let mut config = Config::deserialize(Deserializer::from(document))
-            .map_err(|error| self.error([(error.span().map(|span| span.start), error.message())]))?;
+        let mut config = Config::deserialize(Deserializer::from(document)).map_err(|error| {
+            self.error([(error.span().map(|span| span.start), with_suggestion(error.message()))])
+        })?;
         let files = config.volumes.iter_mut().filter_map(|volume| volume.path.as_mut());
         for path in files.chain([&mut config.state_dir]).filter(|path| !path.as_os_str().is_empty()) {
             let joined = self.path.parent().unwrap_or(Path::new("")).join(&*path);

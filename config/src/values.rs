@@ -75,12 +75,23 @@ macro_rules! keywords {
         }
 
         textual!($type, concat!("one of", $(" \"", $word, "\""),+));
+
+        impl utoipa::PartialSchema for $type {
+            fn schema() -> utoipa::openapi::RefOr<utoipa::openapi::Schema> {
+                crate::openapi::words(&[$($word),+]).into()
+            }
+        }
+
+        impl utoipa::ToSchema for $type {}
     };
 }
 
 fn unknown_word(word: &str, known: &[&str], unsupported: &[&str]) -> String {
     let fault = if unsupported.contains(&word) { "is not supported by this version" } else { "is unknown" };
-    format!("{word:?} {fault}; use one of: {}", known.join(", "))
+    match crate::spelling::closest(word, known.iter().copied()) {
+        Some(meant) if !unsupported.contains(&word) => format!("{word:?} {fault}; did you mean {meant:?}?"),
+        _ => format!("{word:?} {fault}; use one of: {}", known.join(", ")),
+    }
 }
 
 keywords!(Protocol { NvmeRdma = "nvme-rdma", NvmeTcp = "nvme-tcp" } unsupported ["direct", "s3"]);
@@ -166,7 +177,7 @@ fn check_serial(text: &str) -> Result<(), &'static str> {
 }
 
 /// A number of bytes, written as `1073741824`, `1G`, `1GiB` or `1 GiB`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Size(pub u64);
 
 const UNITS: [&str; 6] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
@@ -206,7 +217,11 @@ impl fmt::Display for Size {
     }
 }
 
-textual!(Size, "a size such as \"1GiB\"");
+impl<'de> Deserialize<'de> for Size {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Parsed("a size such as \"1GiB\"", PhantomData))
+    }
+}
 
 /// A namespace's globally unique identifier, written as 32 hexadecimal digits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

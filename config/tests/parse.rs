@@ -93,7 +93,10 @@ fn cores() {
 #[test]
 fn unknown_and_unsupported_things_are_refused() {
     refused(&["\nstate_dri = 'x'"], 2, "unknown field `state_dri`");
-    refused(&[RAM, "blocksize = 512"], 5, "`block_size`");
+    refused(&[RAM, "blocksize = 512"], 5, "did you mean `block_size`?");
+    refused(&["[[volumes]]"], 1, "did you mean `volume`?");
+    refused(&[RAM, "colour = 1"], 5, "expected one of `name`");
+    refused(&[&TCP.replace("nvme-tcp", "nvme_tcp")], 2, "did you mean \"nvme-tcp\"?");
     refused(&["\n\n[admin"], 3, "]");
     refused(&["\nstate_dir\u{a0}= 'x'"], 2, "U+00A0");
     refused(&["state_dir = “x”"], 1, "U+201C");

@@ -2,7 +2,7 @@
 //!
 //! One task, in `process`, owns the `Appliance`. Listeners and HTTP requests reach it through queues.
 
-mod api;
+pub mod api;
 mod appliance;
 mod connections;
 mod desired;

@@ -57,5 +57,5 @@ pub async fn check(State(gate): State<Arc<Gate>>, request: Request, next: Next) 
     }
     let cause =
         format!("send \"Authorization: Bearer\" with the content of {TOKEN_FILE} in the state directory");
-    ([(WWW_AUTHENTICATE, "Bearer")], super::error(StatusCode::UNAUTHORIZED, cause)).into_response()
+    ([(WWW_AUTHENTICATE, "Bearer")], super::ApiError::new(StatusCode::UNAUTHORIZED, cause)).into_response()
 }

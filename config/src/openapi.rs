@@ -1,0 +1,52 @@
+//! How the admin API's OpenAPI document describes the values that read themselves.
+
+use utoipa::openapi::RefOr;
+use utoipa::openapi::schema::{AnyOfBuilder, ArrayBuilder, ObjectBuilder, Schema, Type};
+use utoipa::{PartialSchema, ToSchema};
+
+use crate::{Cores, Hosts, NSID_MAX, Name, Namespace, Nguid, Nqn, Serial, Size};
+
+fn text(pattern: &str) -> ObjectBuilder {
+    ObjectBuilder::new().schema_type(Type::String).pattern(Some(pattern))
+}
+
+fn integer(least: u32) -> ObjectBuilder {
+    ObjectBuilder::new().schema_type(Type::Integer).minimum(Some(least))
+}
+
+pub(crate) fn words(words: &[&str]) -> ObjectBuilder {
+    ObjectBuilder::new().schema_type(Type::String).enum_values(Some(words.iter().copied()))
+}
+
+fn either(one: impl Into<RefOr<Schema>>, other: impl Into<RefOr<Schema>>) -> Schema {
+    Schema::AnyOf(AnyOfBuilder::new().item(one).item(other).build())
+}
+
+macro_rules! describe {
+    ($($type:ty => $schema:expr;)+) => {$(
+        impl PartialSchema for $type {
+            fn schema() -> RefOr<Schema> {
+                $schema.into()
+            }
+        }
+
+        impl ToSchema for $type {}
+    )+};
+}
+
+describe! {
+    Name => text("^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$");
+    Nqn => text(r"^nqn\.[0-9]{4}-[0-9]{2}\.\S+$").max_length(Some(223));
+    Serial => text("^[!-~]{1,20}$");
+    Nguid => text("^[0-9A-Fa-f]{32}$");
+    Size => either(integer(0), text("^[0-9]+ ?(B|[KMGTP](iB)?)?$"));
+    Cores => either(ArrayBuilder::new().items(integer(0)), text("^[0-9]+([,-][0-9]+)*$"));
+    Hosts => either(words(&["any"]), ArrayBuilder::new().items(Nqn::schema()));
+    Namespace => either(
+        Name::schema(),
+        ObjectBuilder::new()
+            .property("name", Name::schema())
+            .required("name")
+            .property("nsid", integer(1).maximum(Some(NSID_MAX))),
+    );
+}

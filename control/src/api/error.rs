@@ -1,0 +1,41 @@
+//! How every failure is told: JSON that names the cause, and the field if one is at fault.
+
+use std::fmt::Display;
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+#[derive(Debug, Serialize, ToSchema)]
+#[schema(as = Error)]
+pub struct ApiError {
+    #[serde(skip)]
+    status: StatusCode,
+    /// The cause.
+    error: String,
+    /// The field of the request that is at fault, such as `volumes[1].nsid`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    field: Option<String>,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, cause: impl Display) -> Self {
+        Self { status, error: cause.to_string(), field: None }
+    }
+
+    pub fn invalid(field: impl Display, cause: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, cause).at(field)
+    }
+
+    pub fn at(self, field: impl Display) -> Self {
+        Self { field: Some(field.to_string()).filter(|field| !field.is_empty()), ..self }
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        (self.status, Json(self)).into_response()
+    }
+}

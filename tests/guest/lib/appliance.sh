@@ -88,7 +88,7 @@ appliance_has_ended() {
 
 appliance_is_healthy() {
     if appliance_has_ended; then fail "the appliance ended with status $(<"$work/appliance/status")"; fi
-    appliance_runs && curl --disable --noproxy '*' --silent --fail --max-time 30 --output /dev/null "$admin/healthz"
+    [[ -s $work/appliance/state/admin.token ]] && appliance_runs && call_admin healthz &>/dev/null
 }
 
 # SIGKILL for all three processes at once: they are a process group.
@@ -113,12 +113,12 @@ admin=http://127.0.0.1:9420
 
 # api ROUTE [CURL_OPTION...]: ROUTE is under /api/v1.
 api() {
-    target call_api "$@"
+    target call_admin "api/v1/$1" "${@:2}"
 }
 
-call_api() {
+call_admin() {
     curl --disable --noproxy '*' --silent --show-error --fail-with-body --max-time 30 \
-        --oauth2-bearer "$(<"$work/appliance/state/admin.token")" "${@:2}" "$admin/api/v1/$1"
+        --oauth2-bearer "$(<"$work/appliance/state/admin.token")" "${@:2}" "$admin/$1"
 }
 
 # query ROUTE FILTER
@@ -137,7 +137,7 @@ show_appliance() {
     echo "--- the log of the appliance in the $side ends:"
     tail -n 30 "$work/appliance/log"
     if appliance_runs; then
-        call_api status | jq --compact-output '.listeners[], .recent_disconnects[:8][]'
-        call_api stats | jq --compact-output '.transports | map_values(with_entries(select(.value > 0)))'
+        call_admin api/v1/status | jq --compact-output '.listeners[], .recent_disconnects[:8][]'
+        call_admin api/v1/stats | jq --compact-output '.transports | map_values(with_entries(select(.value > 0)))'
     fi
 }

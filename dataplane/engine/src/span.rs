@@ -174,6 +174,22 @@ impl Span {
         }
     }
 
+    /// Copies to a place that is not in the cache, without first reading it from memory. The lengths
+    /// must match, and the spans must not overlap.
+    #[inline]
+    #[track_caller]
+    pub fn copy_streaming(self, source: Self) {
+        assert!(self.length == source.length);
+        #[cfg(target_arch = "x86_64")]
+        if (self.address() as usize | self.length).is_multiple_of(CACHE_LINE)
+            && std::is_x86_feature_detected!("avx2")
+        {
+            // SAFETY: the processor has AVX2, the spans are equally long, and the target is whole lines.
+            return unsafe { stream_lines_avx2(self, source) };
+        }
+        self.copy_from(source);
+    }
+
     /// Asks for every cache line of the span. Keep it to a few hundred bytes.
     #[inline]
     pub fn prefetch(self) {
@@ -235,6 +251,26 @@ fn copy_lines_avx2(target: Span, source: Span, upcoming: Span, lines: usize) {
     copy_lines(target, source, upcoming, lines);
 }
 
+/// # Safety
+/// `target` must be whole cache lines, and `source` as long.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+unsafe fn stream_lines_avx2(target: Span, source: Span) {
+    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_stream_si256};
+
+    for line in 0..target.length / CACHE_LINE {
+        // SAFETY: the line is within both spans, and aligned in the target.
+        unsafe {
+            let halves = source.as_ptr().cast::<[__m256i; 2]>().add(line).read_unaligned();
+            let place = target.as_ptr().cast::<__m256i>().add(2 * line);
+            _mm256_stream_si256(place, halves[0]);
+            _mm256_stream_si256(place.add(1), halves[1]);
+        }
+    }
+    // Streaming stores are not ordered with those that follow.
+    _mm_sfence();
+}
+
 #[inline(always)]
 fn copy_lines(target: Span, source: Span, upcoming: Span, lines: usize) {
     assert!(lines * CACHE_LINE <= target.length.min(source.length));
@@ -281,6 +317,19 @@ mod tests {
         span.write(0, b"123456789");
         assert_eq!(span.crc32c(), 0xe306_9283);
         assert_eq!(span.after(4).crc32(span.first(4).crc32(0)), 0xcbf4_3926);
+    }
+
+    #[test]
+    fn a_streaming_copy_moves_exactly_its_bytes_however_aligned() {
+        let mapping = Mapping::anonymous(8192).unwrap();
+        let (source, room) = (mapping.span().slice(3, 1024), mapping.span().after(4096));
+        source.write(0, &(0..1024).map(|n| (n % 251 + 1) as u8).collect::<Vec<_>>()[..]);
+        for (offset, length) in [(64, 1024), (64, 1000), (65, 1024), (64, 0)] {
+            room.fill(0);
+            room.slice(offset, length).copy_streaming(source.first(length));
+            assert!(room.slice(offset, length).same_bytes(source.first(length)));
+            assert_eq!(room.to_vec().iter().filter(|byte| **byte != 0).count(), length);
+        }
     }
 
     #[test]

@@ -53,7 +53,7 @@ fn ram() -> Result<(), Failure> {
         time_each(&format!("write {length} bytes, hinted: {is_hinted}"), || {
             let offset = std::mem::replace(&mut next, place(length));
             if is_hinted {
-                volumes.prefetch(ID, next, length);
+                volumes.prefetch(ID, next);
             }
             assert!(volumes.try_write(ID, offset, arena.span().first(length)));
         });

@@ -138,12 +138,11 @@ impl Volumes {
         self.lanes.get(loan.volume).is_some_and(|lane| lane.volume.guards.is_wanted(loan.stripes))
     }
 
-    /// A hint that this range is about to be written. Give hints in the order of the writes, and at least one
-    /// write ahead: each write then fetches the next one's target while it copies.
+    /// Starts the page walk for a place that is about to be written. Any arguments will do.
     #[inline]
-    pub fn prefetch(&self, id: VolumeId, offset: u64, length: usize) {
-        if let Some(Lane { backend: Backend::Ram(ram), .. }) = self.lanes.get(id) {
-            ram.expect_write(offset, length);
+    pub fn prefetch(&self, id: VolumeId, offset: u64) {
+        if let Some(line) = self.lanes.get(id).and_then(|lane| lane.lendable.get(offset as usize, 1)) {
+            line.prefetch();
         }
     }
 

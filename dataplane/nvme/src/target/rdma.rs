@@ -236,14 +236,15 @@ impl<F: Fabric> Rdma<F> {
     #[inline]
     fn handle(
         port: &mut Port<Self>,
-        Completion { tag, id, kind }: Completion,
+        &Completion { tag, id, kind }: &Completion,
+        later: &[Completion],
         resources: &mut Resources,
         now: Time,
     ) {
         let key = Key(tag);
         let outcome = match kind {
             Kind::Received { length, .. } => {
-                port.session(key, resources).map(|mut session| session.take_capsule(id, length))
+                port.session(key, resources).map(|mut session| session.take_capsule(id, length, later))
             }
             Kind::Done => port.session(key, resources).map(|mut session| session.work_done(id)),
             Kind::Written { .. } => Some(Err(CloseReason::NotACapsule)),
@@ -270,10 +271,15 @@ impl<F: Fabric> Rdma<F> {
 
 impl<F: Fabric> Session<'_, Rdma<F>> {
     #[inline]
-    fn take_capsule(&mut self, id: u32, length: u32) -> Result<(), CloseReason> {
+    fn take_capsule(&mut self, id: u32, length: u32, later: &[Completion]) -> Result<(), CloseReason> {
         let buffer =
             self.link.own_receives.as_ref().unwrap_or(&self.transport.receives).buffer(id & !OWN_RECEIVE);
         let data_length = (length as usize).checked_sub(Command::SIZE).ok_or(CloseReason::NotACapsule)?;
+        if data_length > 0
+            && let [Completion { id: next @ ..SHARED_RECEIVES, kind: Kind::Received { .. }, .. }, ..] = later
+        {
+            self.expect(&self.transport.receives.buffer(*next).span.read(0));
+        }
         self.receive(&buffer.span.read(0), buffer.span.slice(Command::SIZE, data_length))?;
         if id & OWN_RECEIVE != 0 {
             self.transport.worker.post_receive(self.link.handle, id, buffer).map_err(CloseReason::Post)?;
@@ -287,7 +293,12 @@ impl<F: Fabric> Session<'_, Rdma<F>> {
         while let Some((_, awaiting)) = self.link.ledger.pop_front_if(is_done) {
             match awaiting {
                 Awaiting::Release(held) => self.release(held),
-                Awaiting::Data { slot } => self.proceed(slot, Step::Execute),
+                Awaiting::Data { slot } => {
+                    if let Some((_, Awaiting::Data { slot: next })) = self.link.ledger.front() {
+                        self.expect(&self.queue.slots[*next].command);
+                    }
+                    self.proceed(slot, Step::Execute);
+                }
             }
         }
         Ok(())
@@ -324,7 +335,10 @@ impl<F: Fabric> Transport for Rdma<F> {
         let handled = port.transport.worker.poll(now, &mut port.transport.completions);
         if !port.transport.completions.is_empty() {
             let mut completions = std::mem::take(&mut port.transport.completions);
-            completions.iter().for_each(|completion| Self::handle(port, *completion, resources, now));
+            let mut later = &completions[..];
+            while let Some(completion) = later.split_off_first() {
+                Self::handle(port, completion, later, resources, now);
+            }
             completions.clear();
             port.transport.completions = completions;
         }

@@ -45,6 +45,14 @@ impl<T: Transport> Session<'_, T> {
         self.receive_into_slot(command, capsule)
     }
 
+    /// A hint, given one write ahead, which hides the page walk of a random write. `command` is unchecked.
+    #[inline]
+    pub(super) fn expect(&self, command: &Command) {
+        if let Some(namespace) = self.queue.attachment.namespace(command.nsid.get()) {
+            self.resources.volumes.prefetch(namespace.volume, command.lba() << namespace.block_shift);
+        }
+    }
+
     /// The fast path: reads and whole writes of a RAM volume need no slot and no buffer.
     #[inline(always)]
     fn answer_at_once(&mut self, command: &Command, capsule: Span) -> bool {

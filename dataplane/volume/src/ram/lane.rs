@@ -5,7 +5,6 @@ use std::sync::Arc;
 use rocewell_engine::Span;
 
 use super::Ram;
-use super::hints::Hints;
 use super::redo::Redo;
 use super::store::SLOTS;
 use crate::guard::Guards;
@@ -18,7 +17,6 @@ pub(crate) const ERASE_STEP: u64 = 256 << 10;
 pub(crate) struct RamLane {
     data: Span,
     redo: Redo,
-    hints: Hints,
     slot: usize,
     ram: Arc<Ram>,
 }
@@ -26,23 +24,13 @@ pub(crate) struct RamLane {
 impl RamLane {
     pub(crate) fn new(ram: Arc<Ram>, core_index: usize) -> Result<RamLane, AddError> {
         let slot = ram.claim_slot(core_index).ok_or(AddError::TooManyCores(SLOTS))?;
-        Ok(RamLane { data: ram.data(), redo: ram.redo(slot), hints: Hints::new(), slot, ram })
+        Ok(RamLane { data: ram.data(), redo: ram.redo(slot), slot, ram })
     }
 
     /// The caller holds the range's guards, here and in `perform`.
     #[inline]
     pub(crate) fn write(&self, offset: u64, from: Span) {
-        let upcoming = self.hints.after(self.data.after(offset as usize));
-        self.redo.write(self.data, offset as usize, from, upcoming);
-    }
-
-    #[inline]
-    pub(crate) fn expect_write(&self, offset: u64, length: usize) {
-        if let Some(target) = self.data.get(offset as usize, length) {
-            // One line starts the page walk; many would fill the miss queue and stall the core.
-            target.first(length.min(1)).prefetch();
-            self.hints.push(target);
-        }
+        self.redo.write(self.data, offset as usize, from);
     }
 
     pub(crate) fn perform(&self, operation: Operation, offset: u64, length: u64) -> Result<(), VolumeError> {

@@ -1,6 +1,5 @@
 //! Volumes in a memfd, which outlives the process that serves it.
 
-mod hints;
 mod lane;
 mod redo;
 mod store;

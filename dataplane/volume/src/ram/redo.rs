@@ -28,14 +28,12 @@ impl Redo {
 
     /// The range is whole blocks, and so is a chunk.
     #[inline]
-    pub(super) fn write(&self, data: Span, mut offset: usize, mut from: Span, upcoming: Option<Span>) {
-        let upcoming = upcoming.filter(|_| from.len() <= self.chunk.len());
+    pub(super) fn write(&self, data: Span, mut offset: usize, mut from: Span) {
         while !from.is_empty() {
             let length = from.len().min(self.chunk.len());
             let (staged, target) = (self.chunk.first(length), data.slice(offset, length));
-            // The first copy stays in the cache, so it leaves memory free to fetch a target.
-            staged.copy_prefetching(from.take(length), upcoming.unwrap_or(target));
-            self.under_record(offset, length as u64, || target.copy_from(staged));
+            staged.copy_from(from.take(length));
+            self.under_record(offset, length as u64, || target.copy_streaming(staged));
             offset += length;
         }
     }

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 
 use rocewell_engine::{Span, stream};
 use rocewell_wire::nvme::Command;
-use rocewell_wire::nvme::tcp::{Digests, Greeting, Header, IcResp, Transfer, Violation, field};
+use rocewell_wire::nvme::tcp::{Common, Digests, Greeting, Header, IcResp, Transfer, Violation, field};
 use zerocopy::IntoBytes;
 
 use super::Tcp;
@@ -51,6 +51,11 @@ impl Session<'_, Tcp> {
         }
         let mut input = buffer.first(received - in_place);
         while let Some(event) = self.link.reader.next(&mut input)? {
+            if let Event::Pdu { payload: Payload::Whole { .. }, .. } = event
+                && let Some(next) = input.get(Common::SIZE, Command::SIZE)
+            {
+                self.expect(&next.read(0));
+            }
             match event {
                 Event::Pdu { header, payload } => self.take_pdu(&header, payload)?,
                 Event::PayloadEnd { intact } => self.payload_arrived(intact),

@@ -32,9 +32,10 @@ def panel(result: Result) -> list[str]:
     for line, (name, figure) in enumerate(figures.items(), 1):
         colour = OURS if line == 1 else PEER if name.startswith("SPDK") else OTHER
         y, least, most = line * LINE, LABELS + figure.least * scale, LABELS + figure.most * scale
+        width = figure.median * scale
         shapes += [
             label(LABELS - 8, y, name, 'text-anchor="end"'),
-            f'<rect x="{LABELS}" y="{y}" width="{figure.median * scale:.1f}" height="{BAR}" fill="{colour}"/>',
+            f'<rect x="{LABELS}" y="{y}" width="{width:.1f}" height="{BAR}" fill="{colour}"/>',
             f'<path d="M{least:.1f} {y + BAR // 2}H{most:.1f}" stroke="{INK}"/>',
             label(round(most) + 6, y, result.row.metric.quantity(figure.median)),
         ]

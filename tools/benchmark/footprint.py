@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from .host import Host, read_once
 from .lab import Lab, Probe, Sample, Settings
-from .rocewell import Rocewell, RocewellBench
+from .rocewell import Rocewell, RocewellBench, fill
 from .spdk import Spdk
 from .system import KIB, MIB, cpu_seconds, resident_bytes
 from .work import Transport, Work
@@ -38,7 +38,7 @@ class Start(Probe):
             with on_cpu(lab.settings.initiator_cpu):
                 server.child.wait_until(lambda: read_once(server))
             seconds = server.child.age()
-            self.target.fill(lab, server)
+            fill(lab, server)
             return {"start_seconds": seconds, "memory": resident_bytes(server.pids()) - DEFAULT_VOLUME}
 
 
@@ -51,6 +51,9 @@ class QueueMemory(Probe):
 
     def __str__(self) -> str:
         return f"Rocewell, {self.transport}: memory of {self.queues:,} idle queues"
+
+    def samples_wanted(self, settings: Settings) -> int:
+        return 1  # A size, which the machine's noise does not move.
 
     def sample(self, lab: Lab) -> Sample:
         with ExitStack() as cleanup:

@@ -17,14 +17,14 @@ from typing import Any
 
 from .lab import NQN, Lab, Probe, Sample, Server, Settings, Target
 from .network import free_port
-from .rocewell import Rocewell, RocewellBench
+from .rocewell import Rocewell, RocewellBench, fill
 from .schedule import measure
 from .spdk import Spdk
 from .system import KIB, MIB, REPOSITORY, Child, Failure, run
 from .work import DIRECTIONS, Direction, Load, Work
 
 ADDRESS = "192.0.2.2"
-VOLUME = 64 * MIB
+VOLUME = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Nvmet(Target):
             (directory / "subsystems" / NQN).symlink_to(subsystem)
         # A server is a process to the lab; the kernel's target has none, and needs no pausing.
         server = Server(cleanup.enter_context(Child(["sleep", "infinity"])), ADDRESS, port)
-        Rocewell().fill(lab, server)
+        fill(lab, server)
         return server
 
 
@@ -97,7 +97,7 @@ def boot(lab: Lab) -> Any:
     command = shlex.join(map(str, [sys.executable, "-B", "-m", __name__, *arguments]))
     script = directory / "script"
     script.write_text(f"cd {shlex.quote(str(REPOSITORY / 'tools'))} && exec {command}\n")
-    timeout = round(300 + 10 * settings.rounds * (settings.seconds + 5))
+    timeout = round(600 + 10 * settings.rounds * (settings.seconds + 5))
     environment = {"GUEST_OUT": str(directory), "GUEST_MEM": "4G", "GUEST_TIMEOUT": str(timeout)}
     visible = [settings.binary, *([settings.spdk] if settings.spdk else [])]
     try:

@@ -121,7 +121,9 @@ def cores(results: Sequence[Result]) -> str:
             continue
         if SIZED.fullmatch(row.key):
             size = int(row.key.split("-")[1].removesuffix("k")) * KIB
-            lines.append(line(row.title, size, ours.median / size if row.metric is THROUGHPUT else ours.median))
+            lines.append(
+                line(row.title, size, ours.median / size if row.metric is THROUGHPUT else ours.median)
+            )
         elif row.key == "instructions":
             title = f"Estimate for an RDMA NIC: 4 KiB read, {ours.median:,.0f} instructions"
             lines.append(line(title, 4 * KIB, INSTRUCTIONS_PER_SECOND / ours.median))

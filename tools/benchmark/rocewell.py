@@ -15,7 +15,7 @@ from .system import KIB, MIB, Child, Command, run
 from .work import Initiator, Load, Transport, Work
 
 # Hugepages for a core's buffers, in the target or the initiator.
-ARENA = 512 * MIB
+ARENA = 128 * MIB
 
 
 @dataclass
@@ -66,7 +66,7 @@ class Rocewell(Target):
     def start(self, lab: Lab, cleanup: ExitStack) -> Server:
         appliance = self.launch(lab, cleanup, lab.settings.volume)
         appliance.child.wait_until(lambda: read_once(appliance))
-        self.fill(lab, appliance)
+        fill(lab, appliance)
         return appliance
 
     def launch(self, lab: Lab, cleanup: ExitStack, volume: int, wrapper: Command = ()) -> Appliance:
@@ -78,11 +78,6 @@ class Rocewell(Target):
         lab.reserve(volume + ARENA)
         command = [*lab.network(self.link).prefix, *wrapper, lab.settings.binary, "serve", "--config", config]
         return Appliance(cleanup.enter_context(Child(command)), address, port, admin_port, config.parent)
-
-    def fill(self, lab: Lab, server: Server) -> None:
-        lab.reserve(ARENA)
-        options = ["--pattern", "write", "--size", 128 * KIB, "--depth", 16, "--once"]
-        run([lab.settings.binary, "bench", url(server, "tcp"), *options], 600, lab.settings.initiator_cpu)
 
     def _config(self, lab: Lab, directory: Path, address: str, admin_port: int, volume: int) -> str:
         path = f"path = {json.dumps(str(volume_file(lab)))}" if self.backend == "file" else ""
@@ -117,6 +112,12 @@ class Rocewell(Target):
             volumes = ["bench"]
             hosts = "any"
         """
+
+
+def fill(lab: Lab, server: Server) -> None:
+    """Writes the whole volume, of any target."""
+    options = ["--pattern", "write", "--size", 128 * KIB, "--depth", 16, "--once"]
+    run([lab.settings.binary, "bench", url(server, "tcp"), *options], 600, lab.settings.initiator_cpu)
 
 
 def volume_file(lab: Lab) -> Path:

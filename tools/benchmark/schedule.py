@@ -30,7 +30,8 @@ def measure(probes: Sequence[Probe], settings: Settings, parent: Path | None) ->
             due = [
                 probe
                 for probe in order
-                if not (series[probe].obstacle or series[probe].failure) and done < probe.samples_wanted(settings)
+                if not (series[probe].obstacle or series[probe].failure)
+                and done < probe.samples_wanted(settings)
             ]
             # Turning round each time, nobody always follows the same neighbour.
             for probe in reversed(due) if done % 2 else due:

@@ -11,6 +11,7 @@ from typing import Any
 from .host import BLOCK, read_once
 from .lab import NQN, Lab, Sample, Server, Settings, Target
 from .network import free_port, loopback_address
+from .rocewell import fill
 from .system import KIB, MIB, Child, Command
 from .work import Initiator, Load, Work
 
@@ -48,7 +49,7 @@ class Spdk(Target):
     def start(self, lab: Lab, cleanup: ExitStack) -> Server:
         server = self.launch(lab, cleanup, lab.settings.volume)
         server.child.wait_until(lambda: read_once(server))
-        self.fill(lab, server)
+        fill(lab, server)
         return server
 
     def launch(self, lab: Lab, cleanup: ExitStack, volume: int) -> Server:
@@ -62,11 +63,6 @@ class Spdk(Target):
         child = cleanup.enter_context(spawn(lab, "nvmf_tgt", options, volume + TARGET_MEMORY))
         return Server(child, address, port)
 
-    def fill(self, lab: Lab, server: Server) -> None:
-        options = ["-w", "write", "-o", 128 * KIB, "-q", 16, "-t", 600, "--number-ios", "100%"]
-        with perf(lab, server, "tcp", options) as child:
-            child.finish(660)
-
     def _config(self, address: str, port: int, volume: int) -> Any:
         def call(method: str, **parameters: object) -> Any:
             return {"method": method, "params": parameters}
@@ -77,10 +73,13 @@ class Spdk(Target):
 
         # A queue of n entries holds n - 1 commands.
         queues = {"max_queue_depth": 256, "in_capsule_data_size": self.in_capsule, "zcopy": self.zero_copy}
-        rdma = [call("nvmf_create_transport", trtype="RDMA", **queues), listen("RDMA")]
+        rdma = [call("nvmf_create_transport", trtype="RDMA", max_srq_depth=512, **queues), listen("RDMA")]
         # Loopback copies even what is sent with MSG_ZEROCOPY, which then more than halves the read rate.
         sockets = {"enable_recv_pipe": self.receive_pipe, "enable_zerocopy_send_server": False}
+        # Setting up the default pools takes minutes under emulation. These still far exceed the depth.
+        pools = [call("iobuf_set_options", small_pool_count=2048, large_pool_count=128)]
         subsystems = {
+            "iobuf": pools if self.device_address else [],
             "sock": [call("sock_impl_set_options", impl_name="posix", **sockets)],
             "bdev": [call("bdev_malloc_create", name="bench", num_blocks=volume // BLOCK, block_size=BLOCK)],
             "nvmf": [

@@ -25,7 +25,9 @@ def made_up(rows: Sequence[Row], iops: float) -> Record:
         return Series([sample | {"iops": share * iops, "bytes_per_second": share * 5e9}])
 
     probes = [probe for row in rows for probe in row.probes()]
-    return Record(SETUP, rows, {probe: series(0.5 if str(probe).startswith("SPDK") else 1) for probe in probes})
+    return Record(
+        SETUP, rows, {probe: series(0.5 if str(probe).startswith("SPDK") else 1) for probe in probes}
+    )
 
 
 class Publishing(unittest.TestCase):

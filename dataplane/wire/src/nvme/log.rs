@@ -140,7 +140,6 @@ impl DiscoveryEntry {
     pub const SUBTYPE_REFERRAL: u8 = 1;
     pub const SUBTYPE_NVM: u8 = 2;
     pub const SUBTYPE_CURRENT_DISCOVERY: u8 = 3;
-    pub const TREQ_SECURE_CHANNEL_NOT_REQUIRED: u8 = 2;
     pub const TREQ_FLOW_CONTROL_OPTIONAL: u8 = 1 << 2;
     pub const EFLAGS_DUPLICATE_INFORMATION: u16 = 1;
     pub const EFLAGS_PERSISTENT_CONNECTIONS: u16 = 1 << 1;

@@ -52,7 +52,8 @@ fn entry(nqn: &str, port_id: u16, listener: &Listener, address: IpAddr) -> Disco
         trtype,
         adrfam: if address.is_ipv4() { DiscoveryEntry::ADRFAM_IPV4 } else { DiscoveryEntry::ADRFAM_IPV6 },
         subtype: DiscoveryEntry::SUBTYPE_NVM,
-        treq: DiscoveryEntry::TREQ_SECURE_CHANNEL_NOT_REQUIRED | DiscoveryEntry::TREQ_FLOW_CONTROL_OPTIONAL,
+        // The secure channel is left unspecified: libnvme 1.3 takes "not required" as an offer of TLS, and fails.
+        treq: DiscoveryEntry::TREQ_FLOW_CONTROL_OPTIONAL,
         portid: port_id.into(),
         cntlid: CONTROLLER_DYNAMIC.into(),
         asqsz: ADMIN_QUEUE_ENTRIES.into(),

@@ -71,6 +71,7 @@ pub enum Body<'a> {
 pub struct Side {
     pub guid: u64,
     pub qpn: u32,
+    /// The PSN of the first request that it expects to receive.
     pub first_psn: Psn,
     /// READs that it answers at once.
     pub responder_resources: u8,

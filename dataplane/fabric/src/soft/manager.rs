@@ -12,6 +12,7 @@ use super::cm::{Connections, Own};
 use super::counters::{Counter, Counters, counters};
 use super::outbox::{Outbox, Route, Source};
 use super::port::Port;
+use super::queue_pair::Introduction;
 use super::{QueuePair, Soft};
 use crate::{ConnectionId, Event, FabricError, Offer, Options, QueuePair as _};
 
@@ -112,7 +113,7 @@ impl crate::Manager for Manager {
 
     fn bind(&mut self, id: ConnectionId, queue_pair: &mut QueuePair) -> Result<(), FabricError> {
         let (peer, peer_is_soft) = self.connections.bind(id, own(queue_pair))?;
-        queue_pair.connect_to(&peer, peer_is_soft)
+        queue_pair.connect_to(&peer, Introduction::Manager { peer_is_soft })
     }
 
     fn accept(&mut self, id: ConnectionId, private_data: &[u8]) -> Result<(), FabricError> {

@@ -56,6 +56,15 @@ impl Drop for Identity {
     }
 }
 
+/// How two queue pairs learnt of each other.
+#[derive(Clone, Copy)]
+pub enum Introduction {
+    /// Each states the first PSN that it sends.
+    Blobs,
+    /// Each states the first PSN that it *expects*.
+    Manager { peer_is_soft: bool },
+}
+
 pub struct QueuePair {
     pub(super) identity: Box<Identity>,
     pub(super) machine: Box<Machine>,
@@ -78,19 +87,28 @@ impl QueuePair {
         let endpoint =
             Endpoint { address, queue_pair_number: qpn, first_psn: first_psn.get(), mtu, reads: READS_MAX };
         let identity = Box::new(Identity { endpoint, domain, numbers: numbers.clone() });
-        Ok(Self { identity, machine: Box::new(Machine::new(qpn, first_psn, shape)) })
+        Ok(Self { identity, machine: Box::new(Machine::new(qpn, shape)) })
     }
 
-    pub(super) fn connect_to(&mut self, peer: &Endpoint, peer_is_soft: bool) -> Result<(), FabricError> {
+    pub(super) fn connect_to(
+        &mut self,
+        peer: &Endpoint,
+        introduction: Introduction,
+    ) -> Result<(), FabricError> {
         let (own, address) = (&self.identity.endpoint, peer.address.to_canonical());
         if self.machine.is_connected() {
             return Err(FabricError::Invalid("the queue pair is connected already"));
         }
         check_endpoint(own.address, peer)?;
+        let (send_psn, receive_psn, peer_is_soft) = match introduction {
+            Introduction::Blobs => (own.first_psn, peer.first_psn, false),
+            Introduction::Manager { peer_is_soft } => (peer.first_psn, own.first_psn, peer_is_soft),
+        };
         self.machine.connect(Link {
             route: Route::new(own.address, address, peer.queue_pair_number),
             peer_qpn: peer.queue_pair_number,
-            peer_first_psn: Psn::new(peer.first_psn),
+            send_psn: Psn::new(send_psn),
+            receive_psn: Psn::new(receive_psn),
             peer_is_soft,
             mtu: own.mtu.min(peer.mtu),
             reads: agree_reads(own.reads, peer.reads),
@@ -106,6 +124,6 @@ impl crate::QueuePair for QueuePair {
     }
 
     fn connect(&mut self, peer: &Endpoint) -> Result<(), FabricError> {
-        self.connect_to(peer, false)
+        self.connect_to(peer, Introduction::Blobs)
     }
 }

@@ -15,6 +15,8 @@ use super::outbox::Route;
 use super::regions::Domain;
 use crate::{QueuePairShape, ReadDepths};
 use path::Path;
+#[cfg(test)]
+pub use requester::PATIENCE;
 use requester::Requester;
 use responder::Responder;
 pub use transport::Transport;
@@ -24,7 +26,9 @@ pub use transport::Transport;
 pub struct Link {
     pub route: Route,
     pub peer_qpn: u32,
-    pub peer_first_psn: Psn,
+    /// The first PSNs of our requests, and of the peer's.
+    pub send_psn: Psn,
+    pub receive_psn: Psn,
     /// Whether the peer is known to be this provider too. Either way the traffic is plain RoCE.
     pub peer_is_soft: bool,
     /// A power of two.
@@ -58,9 +62,8 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn new(qpn: u32, first_psn: Psn, shape: &QueuePairShape) -> Self {
-        let (requester, responder) =
-            (Requester::new(first_psn, shape.send_depth), Responder::new(shape.receives));
+    pub fn new(qpn: u32, shape: &QueuePairShape) -> Self {
+        let (requester, responder) = (Requester::new(shape.send_depth), Responder::new(shape.receives));
         Self { qpn, heard: Arc::default(), link: None, requester, responder }
     }
 
@@ -69,7 +72,8 @@ impl Machine {
     }
 
     pub fn connect(&mut self, link: Link) {
-        self.responder.connect(link.peer_first_psn, link.reads.responder);
+        self.requester.connect(link.send_psn);
+        self.responder.connect(link.receive_psn, link.reads.responder);
         self.link = Some(link);
     }
 }

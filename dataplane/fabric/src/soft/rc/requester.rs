@@ -16,6 +16,8 @@ use crate::{Failure, PostError, Work};
 const SOFT_TIMEOUT_MIN: Duration = Duration::from_micros(500);
 const TIMEOUT_MIN: Duration = Duration::from_millis(8);
 const TIMEOUT_MAX: Duration = Duration::from_millis(500);
+/// Beyond this the timer takes over, so a link that drops only large packets ends in failure, not in a loop.
+const RETREATS_MAX: u32 = 3;
 /// How long a peer may be silent before the queue pair fails.
 pub const PATIENCE: Duration = Duration::from_secs(12);
 
@@ -55,8 +57,10 @@ pub struct Requester {
     unrequested: u64,
     mode: Mode,
     deadline: Time,
+    /// Since there was progress: timeouts, their sum, and how often we went back without one.
     timeouts: u32,
     waited: Duration,
+    retreats: u32,
     /// The packet whose round trip is being measured.
     timed: Option<(u64, Time)>,
     /// The frontier when we last went back. Before it, an ACK may answer an earlier round.
@@ -66,17 +70,16 @@ pub struct Requester {
 }
 
 impl Requester {
-    pub fn new(first_psn: Psn, depth: u32) -> Self {
-        let first = u64::from(first_psn.get());
+    pub fn new(depth: u32) -> Self {
         Self {
             queue: VecDeque::with_capacity(depth as usize),
             depth: depth as usize,
             complete: 0,
             sending: 0,
-            unacked: first,
-            cursor: first,
-            frontier: first,
-            posted: first,
+            unacked: 0,
+            cursor: 0,
+            frontier: 0,
+            posted: 0,
             charged: 0,
             reads: 0,
             unrequested: 0,
@@ -84,10 +87,16 @@ impl Requester {
             deadline: Time::NEVER,
             timeouts: 0,
             waited: Duration::ZERO,
+            retreats: 0,
             timed: None,
-            recovery_end: first,
+            recovery_end: 0,
             stray: None,
         }
+    }
+
+    pub fn connect(&mut self, first_psn: Psn) {
+        let first = u64::from(first_psn.get());
+        (self.unacked, self.cursor, self.frontier, self.posted) = (first, first, first, first);
     }
 
     #[inline]
@@ -301,7 +310,7 @@ impl Requester {
                 around.now.nanos_since(sent).min(2 * self.timeout(around).as_nanos() as u64),
             );
         }
-        (self.timeouts, self.waited, self.stray) = (0, Duration::ZERO, None);
+        (self.timeouts, self.waited, self.retreats, self.stray) = (0, Duration::ZERO, 0, None);
         // An answer to the probe alone means that what followed it was lost.
         if self.mode == Mode::ProbeSent && self.unacked == before + 1 && self.unacked < self.cursor {
             self.go_back(around);
@@ -334,7 +343,8 @@ impl Requester {
 
     #[cold]
     fn go_back(&mut self, around: &mut Surroundings<'_>) {
-        if self.mode != Mode::Paused {
+        if self.mode != Mode::Paused && self.retreats < RETREATS_MAX {
+            self.retreats += 1;
             around.path.handle_congestion(around.now);
             self.rewind(around.path);
             (self.mode, self.deadline) = (Mode::Flowing, Time::NEVER);

@@ -43,6 +43,8 @@ struct Reading {
     from: Remote,
     left: u32,
     has_begun: bool,
+    /// The requester may have had its data already, and so the key may rightly be gone.
+    is_repeat: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -317,7 +319,8 @@ impl Responder {
         if self.readings.len() == usize::from(depth) {
             return Err(Refusal::Busy);
         }
-        self.readings.push_back(Reading { psn: header.psn, from, left: header.length, has_begun: false });
+        let (psn, is_repeat) = (header.psn, header.psn != self.expected);
+        self.readings.push_back(Reading { psn, from, left: header.length, has_begun: false, is_repeat });
         Ok(())
     }
 
@@ -341,7 +344,7 @@ impl Responder {
             // The requester has gone back, and will ask again for all that follows.
             let link = with.link;
             self.readings.retain(|earlier| !header.psn.precedes(earlier.psn + link.packets(earlier.left)));
-            // A late copy may name a key that has rightly gone since, so a refusal here ends nothing.
+            // A repeat that cannot be served ends nothing: it may be only a late copy.
             let _ = self.queue_reading(with, header);
         }
     }
@@ -378,6 +381,10 @@ impl Responder {
             }
             let length = reading.left.min(link.mtu);
             let Some(data) = pin.reach(link.domain, reading.from, length, Intent::Read) else {
+                if reading.is_repeat {
+                    self.readings.pop_front();
+                    continue;
+                }
                 self.expected = reading.psn;
                 self.readings.clear();
                 self.refuse(Syndrome::ACCESS_ERROR);

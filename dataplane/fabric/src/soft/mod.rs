@@ -12,6 +12,8 @@ mod queue_pair;
 mod rc;
 mod regions;
 mod socket;
+#[cfg(test)]
+mod tests;
 mod worker;
 
 use std::hash::{BuildHasher, RandomState};

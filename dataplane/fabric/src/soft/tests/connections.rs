@@ -1,0 +1,299 @@
+//! Connection management between two machines, on virtual time.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use fastrand::Rng;
+use rocewell_engine::{Mapping, Rest, Time};
+use rocewell_wire::cm::{Body, Message, Reason};
+
+use crate::soft::cm::{Connections, HALF_OPEN_MAX, HALF_OPEN_MAX_EACH, Own};
+use crate::soft::counters::Counter;
+use crate::{ConnectionId, Ending, Endpoint, Event, FabricError, Offer, ReadDepths};
+
+const ACTIVE: usize = 0;
+const PASSIVE: usize = 1;
+const PORT: u16 = 4420;
+
+fn address(side: usize) -> IpAddr {
+    IpAddr::from([192, 0, 2, 1 + side as u8])
+}
+
+fn own(side: usize, qpn: u32) -> Own {
+    let reads = ReadDepths { initiator: 128, responder: 128 };
+    let endpoint =
+        Endpoint { address: address(side), queue_pair_number: qpn, first_psn: qpn + 1, mtu: 4096, reads };
+    Own { endpoint, heard: Arc::default() }
+}
+
+/// How many copies of a message arrive.
+type Copies = Box<dyn FnMut(&Body<'_>) -> usize>;
+
+struct Peers {
+    sides: [Connections; 2],
+    now: Time,
+    link_mtu: u32,
+    copies: Copies,
+    /// What the passive side's queue pair would set.
+    heard: Arc<AtomicBool>,
+}
+
+impl Peers {
+    fn new() -> Self {
+        let mut sides = [0, 1].map(|side| Connections::new(address(side), 1000 << side, None, Time(0)));
+        sides[PASSIVE].listen(PORT).unwrap();
+        Self { sides, now: Time(0), link_mtu: 4096, copies: Box::new(|_| 1), heard: Arc::default() }
+    }
+
+    /// The side's next event, or `None` if none comes in this many seconds.
+    fn event_within(&mut self, side: usize, seconds: u64) -> Option<Event> {
+        let end = self.now + Duration::from_secs(seconds);
+        loop {
+            while let Some((from, (_, mad))) =
+                (0..2).find_map(|from| Some((from, self.sides[from].poll_transmit()?)))
+            {
+                for _ in 0..(self.copies)(&Message::parse(&mad).unwrap().body) {
+                    let _ =
+                        self.sides[1 - from].handle_datagram(self.now, address(from), &mad, self.link_mtu);
+                }
+            }
+            if let Some(event) = self.sides[side].poll_event() {
+                return Some(event);
+            }
+            if self.now >= end {
+                return None;
+            }
+            self.now = self.now + Duration::from_millis(50);
+            self.sides.iter_mut().for_each(|side| side.handle_timeouts(self.now));
+        }
+    }
+
+    fn event(&mut self, side: usize) -> Option<Event> {
+        self.event_within(side, 100)
+    }
+
+    fn connect(&mut self, port: u16) -> ConnectionId {
+        let offer =
+            Offer { private_data: b"hello".to_vec(), reads: ReadDepths { initiator: 3, responder: 200 } };
+        self.sides[ACTIVE]
+            .connect(self.now, SocketAddr::new(address(PASSIVE), port), own(ACTIVE, 10), &offer)
+            .unwrap()
+    }
+
+    fn request(&mut self) -> ConnectionId {
+        let Some(Event::Request { id, port: PORT, peer, offer }) = self.event(PASSIVE) else {
+            panic!("no request")
+        };
+        assert_eq!((peer.ip(), &offer.private_data[..6]), (address(ACTIVE), &b"hello\0"[..]));
+        id
+    }
+
+    /// Returns what the passive side's queue pair is connected to.
+    fn accept(&mut self, id: ConnectionId) -> Endpoint {
+        let (peer, is_soft) =
+            self.sides[PASSIVE].bind(id, Own { heard: self.heard.clone(), ..own(PASSIVE, 20) }).unwrap();
+        assert_eq!((peer.queue_pair_number, peer.first_psn, is_soft), (10, 11, true));
+        self.sides[PASSIVE].accept(self.now, id, b"welcome").unwrap();
+        peer
+    }
+
+    fn establish(&mut self) {
+        let Some(Event::Reply { id, offer }) = self.event(ACTIVE) else { panic!("no reply") };
+        assert_eq!(
+            (&offer.private_data[..7], offer.reads),
+            (&b"welcome"[..], ReadDepths { initiator: 128, responder: 3 })
+        );
+        let (peer, _) = self.sides[ACTIVE].bind(id, own(ACTIVE, 10)).unwrap();
+        assert_eq!((peer.queue_pair_number, peer.first_psn), (20, 21));
+        self.sides[ACTIVE].establish(id).unwrap();
+    }
+
+    fn handshake(&mut self) -> [ConnectionId; 2] {
+        let (active, passive) = (self.connect(PORT), self.request());
+        self.accept(passive);
+        self.establish();
+        assert_eq!(self.event(PASSIVE), Some(Event::Established { id: passive }));
+        [active, passive]
+    }
+
+    fn assert_ends(&mut self, side: usize, id: ConnectionId, reason: Ending) {
+        assert_eq!(self.event(side), Some(Event::Ended { id, reason }));
+    }
+
+    fn assert_quiet(&mut self) {
+        assert_eq!([self.event_within(ACTIVE, 30), self.event_within(PASSIVE, 0)], [None, None]);
+        assert!(self.sides.iter().all(|side| side.rest() == Rest::FOREVER));
+    }
+}
+
+fn rejected(reason: Reason, private: &[u8]) -> Ending {
+    let mut private_data = private.to_vec();
+    private_data.resize(148, 0);
+    Ending::Rejected { reason: reason.0, private_data }
+}
+
+#[test]
+fn each_event_comes_once_whatever_is_lost_or_duplicated() {
+    for seed in 0..100 {
+        println!("seed {seed}");
+        let (mut peers, mut rng, closer) = (Peers::new(), Rng::with_seed(seed), seed as usize % 2);
+        peers.copies = Box::new(move |_| rng.choice([0, 1, 1, 2, 3]).unwrap());
+        let ids = peers.handshake();
+        peers.sides[closer].end(peers.now, ids[closer], &[]);
+        peers.assert_ends(1 - closer, ids[1 - closer], Ending::Disconnected);
+        peers.assert_quiet();
+    }
+}
+
+#[test]
+fn a_rejection_carries_private_data_and_is_repeated_if_lost() {
+    let mut peers = Peers::new();
+    let (active, passive) = (peers.connect(PORT), peers.request());
+    let mut copies = [0].into_iter();
+    peers.copies = Box::new(move |_| copies.next().unwrap_or(1));
+    peers.sides[PASSIVE].end(peers.now, passive, b"no");
+    peers.assert_ends(ACTIVE, active, rejected(Reason::CONSUMER, b"no"));
+    assert!(matches!(peers.sides[PASSIVE].accept(peers.now, passive, &[]), Err(FabricError::Ended)));
+
+    let astray = peers.connect(PORT + 1);
+    peers.assert_ends(ACTIVE, astray, rejected(Reason::INVALID_SERVICE, &[]));
+    peers.assert_quiet();
+}
+
+#[test]
+fn a_request_comes_down_to_the_mtu_that_fits() {
+    let mut peers = Peers::new();
+    peers.link_mtu = 1024;
+    peers.copies = Box::new(|_| 2);
+    peers.connect(PORT);
+    let id = peers.request();
+    assert_eq!(peers.accept(id).mtu, 1024);
+    peers.establish();
+}
+
+#[test]
+fn a_slow_decision_is_waited_for_but_not_for_ever() {
+    let mut peers = Peers::new();
+    peers.connect(PORT);
+    let id = peers.request();
+    assert_eq!(peers.event_within(ACTIVE, 40), None);
+    peers.accept(id);
+    peers.establish();
+
+    let mut peers = Peers::new();
+    let (active, passive) = (peers.connect(PORT), peers.request());
+    peers.assert_ends(ACTIVE, active, rejected(Reason::TIMEOUT, &[]));
+    assert!(
+        matches!(peers.event(PASSIVE), Some(Event::Ended { id, reason: Ending::Failed(_) }) if id == passive)
+    );
+    peers.assert_quiet();
+}
+
+#[test]
+fn silence_ends_both_sides() {
+    let mut peers = Peers::new();
+    let (active, passive) = (peers.connect(PORT), peers.request());
+    peers.copies = Box::new(|_| 0);
+    peers.accept(passive);
+    peers.assert_ends(ACTIVE, active, Ending::Unreachable);
+    peers.assert_ends(PASSIVE, passive, Ending::Unreachable);
+    peers.assert_quiet();
+}
+
+#[test]
+fn a_requester_that_gives_up_frees_the_other_side() {
+    let mut peers = Peers::new();
+    let (active, passive) = (peers.connect(PORT), peers.request());
+    peers.sides[ACTIVE].end(peers.now, active, &[]);
+    peers.assert_ends(PASSIVE, passive, rejected(Reason::TIMEOUT, &[]));
+    peers.assert_quiet();
+}
+
+#[test]
+fn data_stands_in_for_a_lost_rtu() {
+    let mut peers = Peers::new();
+    peers.copies = Box::new(|body| usize::from(*body != Body::ReadyToUse));
+    peers.heard.store(true, Ordering::Relaxed);
+    peers.handshake();
+    peers.assert_quiet();
+}
+
+#[test]
+fn a_peer_that_reuses_its_queue_pair_ends_the_old_connection() {
+    let mut peers = Peers::new();
+    let [_, old] = peers.handshake();
+    peers.sides[ACTIVE] = Connections::new(address(ACTIVE), 77, None, peers.now);
+    peers.connect(PORT);
+    peers.assert_ends(PASSIVE, old, Ending::Disconnected);
+    assert_ne!(peers.request(), old);
+}
+
+#[test]
+fn a_successor_ends_what_a_crash_left_open_once() {
+    let (mut peers, surviving) = (Peers::new(), Mapping::anonymous(4096).unwrap());
+    let restart = |peers: &mut Peers, random| {
+        peers.sides[PASSIVE] = Connections::new(address(PASSIVE), random, Some(surviving.span()), peers.now);
+        peers.sides[PASSIVE].listen(PORT).unwrap();
+    };
+    restart(&mut peers, 1);
+    let [active, _] = peers.handshake();
+    // The first successor crashes too, before it has sent anything.
+    restart(&mut peers, 2);
+    restart(&mut peers, 3);
+    peers.assert_ends(ACTIVE, active, Ending::Disconnected);
+    peers.assert_quiet();
+    restart(&mut peers, 4);
+    assert!(peers.sides[PASSIVE].poll_transmit().is_none());
+}
+
+#[test]
+fn half_open_connections_are_bounded_for_each_peer_and_in_all() {
+    let mut peers = Peers::new();
+    peers.connect(PORT);
+    let (_, mad) = peers.sides[ACTIVE].poll_transmit().unwrap();
+    let Ok(message @ Message { body: Body::Request(mut request), .. }) = Message::parse(&mad) else {
+        panic!()
+    };
+    let admitted = [5, 6, 7].map(|source| {
+        let results = (2..HALF_OPEN_MAX_EACH as u32 + 9).map(|sender| {
+            request.side.qpn = sender;
+            let mad = Message { sender, body: Body::Request(request), ..message }.emit();
+            peers.sides[PASSIVE].handle_datagram(peers.now, address(source), &mad, 4096)
+        });
+        results.filter(|result| *result != Err(Counter::Backlog)).count()
+    });
+    assert_eq!(admitted, [HALF_OPEN_MAX_EACH, HALF_OPEN_MAX - HALF_OPEN_MAX_EACH, 0]);
+}
+
+#[test]
+fn damaged_messages_never_panic_and_leave_no_timer_behind() {
+    let (mut peers, mut rng) = (Peers::new(), Rng::with_seed(1));
+    let mut seen = Vec::new();
+    for _ in 0..20_000 {
+        let side = rng.usize(..2);
+        if rng.u8(..40) == 0 {
+            peers.connect(PORT);
+        }
+        seen.extend(peers.sides[side].poll_transmit().map(|(_, mad)| (side, mad)));
+        if let Some(&(from, mut mad)) = rng.choice(&seen[seen.len().saturating_sub(6)..]) {
+            mad[rng.usize(..80)] ^= if rng.bool() { rng.u8(..) } else { 0 };
+            mad[17] = if rng.u8(..8) == 0 { rng.u8(0x10..0x17) } else { mad[17] };
+            let _ = peers.sides[1 - from].handle_datagram(peers.now, address(from), &mad, 2048);
+        }
+        peers.now = peers.now + Duration::from_millis(10);
+        let machine = &mut peers.sides[side];
+        machine.handle_timeouts(peers.now);
+        if let Some(Event::Request { id, .. } | Event::Reply { id, .. }) = machine.poll_event() {
+            let _ = machine.bind(id, own(side, 20));
+            let _ = machine.accept(peers.now, id, &[]).or_else(|_| machine.establish(id));
+        }
+    }
+    for machine in &mut peers.sides {
+        machine.end_all(peers.now);
+        (0..40).for_each(|second| machine.handle_timeouts(peers.now + Duration::from_secs(second)));
+        while machine.poll_event().is_some() {}
+        assert_eq!(machine.rest(), Rest::FOREVER);
+    }
+}

@@ -1,0 +1,8 @@
+//! The machines on a simulated link, and what only real sockets can show.
+
+mod connections;
+mod harness;
+mod refusals;
+mod scenarios;
+mod simulation;
+mod sockets;

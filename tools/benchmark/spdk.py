@@ -35,11 +35,11 @@ class Spdk(Target):
 
     def __str__(self) -> str:
         traits = {
+            "zcopy" if self.zero_copy else "no zcopy": True,
             "no receive pipe": not self.receive_pipe,
-            "zcopy": self.zero_copy,
             f"{self.in_capsule // KIB} KiB in capsule": self.in_capsule != 4 * KIB,
         }
-        return f"SPDK ({', '.join(text for text, holds in traits.items() if holds) or 'defaults'})"
+        return f"SPDK ({', '.join(text for text, holds in traits.items() if holds)})"
 
     def obstacle(self, settings: Settings) -> str | None:
         if not settings.spdk:
@@ -74,6 +74,8 @@ class Spdk(Target):
         # A queue of n entries holds n - 1 commands.
         queues = {"max_queue_depth": 256, "in_capsule_data_size": self.in_capsule, "zcopy": self.zero_copy}
         rdma = [call("nvmf_create_transport", trtype="RDMA", max_srq_depth=512, **queues), listen("RDMA")]
+        # Each transport would claim half of the buffers; beside RDMA, TCP only fills the volume.
+        caches = {"iobuf_small_cache_size": 64, "iobuf_large_cache_size": 16} if self.device_address else {}
         # Loopback copies even what is sent with MSG_ZEROCOPY, which then more than halves the read rate.
         sockets = {"enable_recv_pipe": self.receive_pipe, "enable_zerocopy_send_server": False}
         # Setting up the default pools takes minutes under emulation. These still far exceed the depth.
@@ -86,7 +88,7 @@ class Spdk(Target):
                 call("nvmf_create_subsystem", nqn=NQN, allow_any_host=True),
                 call("nvmf_subsystem_add_ns", nqn=NQN, namespace={"bdev_name": "bench"}),
                 *(rdma if self.device_address else []),
-                call("nvmf_create_transport", trtype="TCP", c2h_success=True, **queues),
+                call("nvmf_create_transport", trtype="TCP", c2h_success=True, **queues, **caches),
                 listen("TCP"),
             ],
         }

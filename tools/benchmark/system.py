@@ -106,7 +106,7 @@ class Child:
                 time.sleep(0.001)
 
     def failure(self, what: str) -> Failure:
-        lines = contents(self.output).splitlines()[-5:] + contents(self.errors).splitlines()[-10:]
+        lines = (contents(self.errors) or contents(self.output)).splitlines()[-10:]
         return Failure("\n    ".join([f"`{shlex.join(self.command)}` {what}", *lines]))
 
 

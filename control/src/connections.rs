@@ -37,6 +37,10 @@ impl Connections {
         self.live.len()
     }
 
+    pub fn views(&self) -> impl Iterator<Item = &ConnectionView> {
+        self.live.values()
+    }
+
     pub fn io_queues(&self, core: usize) -> usize {
         self.io_queues.get(&core).copied().unwrap_or(0)
     }

@@ -5,7 +5,10 @@ pub mod stage;
 use std::io::Write;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 
-use rocewell_boundary::{CONNECTIONS_MAX, Command, ConnectionId, ConnectionView, Event, ToSupervisor, View};
+use rocewell_boundary::{
+    CONNECTIONS_MAX, Command, ConnectionCounter, ConnectionId, ConnectionView, Event, ToSupervisor, View,
+};
+use rocewell_engine::meter::{Activity, Latency, Tally};
 use rocewell_engine::{Scope, counter_set};
 use serde_json::json;
 use stage::{Control, PATIENCE, Stage};
@@ -122,11 +125,33 @@ fn stats_add_up_the_groups_of_a_scope() {
         Scope::Transport("tcp".into()),
     ];
     let counters = scopes.map(|scope| control.board.counters::<Work>(scope));
+    for (group, amount) in counters.iter().zip(1..) {
+        group.add(Work::Reads, amount);
+        group.meter().record(
+            Activity::Write,
+            Tally { operations: 3, errors: 1, bytes: 512 },
+            Latency::new(1500),
+        );
+    }
     control.tell(Event::View(View { counters: control.board.groups(), ..View::default() }));
-    counters.iter().zip(1..).for_each(|(group, amount)| group.add(Work::Reads, amount));
     let stats = control.get_when("stats", |stats| stats["cores"] != json!({}));
-    let totals = json!({"cores": {"2": {"reads": 3}}, "volumes": {"a": {"reads": 3}}, "transports": {"tcp": {"reads": 4}}});
-    assert_eq!(stats, totals);
+    let totals = [&stats["cores"]["2"], &stats["volumes"]["a"], &stats["transports"]["tcp"]];
+    assert_eq!(totals.map(|totals| &totals["reads"]), [3, 3, 4]);
+    let write = json!({"operations": 6, "bytes": 1024, "errors": 2, "latency_nanoseconds": 9000, "latency_buckets": [0, 6]});
+    assert_eq!(stats["volumes"]["a"]["commands"]["write"], write);
+}
+
+#[test]
+fn a_closed_connection_is_not_shown_with_the_counters_of_its_successor() {
+    let stage = Stage::default();
+    let (mut control, _) = stage.start("");
+    let counters = control.board.unnamed_counters();
+    counters.set(ConnectionCounter::Id, 2);
+    for id in [1, 2] {
+        control.tell(Event::Connection(ConnectionView { counters: counters.slot(), ..view(id, 2, Some(1)) }));
+    }
+    let stats = control.get_when("stats", |stats| stats["connections"] != json!([]));
+    assert_eq!((&stats["connections"][0]["id"], stats["connections"].get(1)), (&json!(2), None));
 }
 
 #[test]

@@ -3,7 +3,9 @@
 mod auth;
 mod error;
 pub mod extract;
+mod log_level;
 mod openapi;
+mod page;
 mod server;
 mod stats;
 mod status;
@@ -33,7 +35,8 @@ use crate::process::Handle;
 fn routes() -> OpenApiRouter<Handle> {
     OpenApiRouter::with_openapi(openapi::Outline::openapi())
         .routes(routes!(health))
-        .route("/api/v1/stats", get(stats::get))
+        .merge(stats::routes())
+        .merge(log_level::routes())
         .merge(management())
 }
 
@@ -55,6 +58,7 @@ pub fn spawn(socket: OwnedFd, config: &Config, appliance: &Handle) -> Result<(),
         .layer(DefaultBodyLimit::max(server::BODY_BYTES_MAX))
         .layer(middleware::from_fn_with_state(Arc::new(auth::Gate::new(config)?), auth::check))
         .with_state(appliance.clone());
+    let router = page::routes().merge(router);
     tokio::spawn(server::serve(TcpListener::from_std(socket.into())?, router));
     Ok(())
 }

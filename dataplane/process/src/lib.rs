@@ -6,6 +6,7 @@ mod endpoint;
 mod endpoints;
 mod housekeeper;
 mod registry;
+mod retransmissions;
 mod supervisor;
 mod volumes;
 

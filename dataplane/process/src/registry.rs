@@ -12,6 +12,7 @@ use rocewell_nvme::target::Key;
 use rocewell_nvme::target::admin::Origin;
 
 use crate::cores::{PortId, Route};
+use crate::retransmissions::WatchedSocket;
 
 /// A connection as its RDMA endpoint's manager knows it.
 pub type ManagerId = (PortId, rocewell_fabric::ConnectionId);
@@ -29,6 +30,7 @@ pub struct Entry {
     pub origin: Origin,
     pub phase: Phase,
     pub rdma: Option<ManagerId>,
+    pub tcp: Option<WatchedSocket>,
     /// Its core writes to them for as long as it is placed.
     pub counters: Option<Counters<ConnectionCounter>>,
 }
@@ -70,7 +72,7 @@ impl Registry {
             subsystem: None,
             counters: None,
         };
-        let entry = Entry { view, origin, phase: Phase::Asked { until }, rdma, counters: None };
+        let entry = Entry { view, origin, phase: Phase::Asked { until }, rdma, tcp: None, counters: None };
         let key = Key(self.entries.insert(entry).ok()?);
         self.last_id = id.0;
         self.by_id.insert(id, key);
@@ -97,6 +99,10 @@ impl Registry {
 
     pub fn iter(&self) -> impl Iterator<Item = (Key, &Entry)> {
         self.entries.iter().map(|(key, entry)| (Key(key), entry))
+    }
+
+    pub fn sockets(&mut self) -> impl Iterator<Item = &mut WatchedSocket> {
+        self.entries.iter_mut().filter_map(|(_, entry)| entry.tcp.as_mut())
     }
 
     pub fn keys_where(&self, chosen: impl Fn(&Entry) -> bool) -> Vec<Key> {

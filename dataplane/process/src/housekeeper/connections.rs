@@ -1,7 +1,7 @@
 //! A connection's life: asked about, placed on a core, closed, destroyed.
 
 use std::net::{SocketAddr, TcpStream};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
 use rocewell_boundary::{ConnectionCounter, ConnectionId, Event, Transport};
@@ -18,6 +18,7 @@ use super::{BATCH, Housekeeper, Stage, journal};
 use crate::cores::{PortId, Route};
 use crate::endpoint::Admission;
 use crate::registry::{Entry, ManagerId, Phase};
+use crate::retransmissions::WatchedSocket;
 
 /// How long a request waits for control. Hosts give up sooner.
 const ASK_TIMEOUT: Duration = Duration::from_secs(20);
@@ -126,6 +127,7 @@ impl Housekeeper {
             None,
             self.now,
         )?;
+        self.registry[key].tcp = Some(WatchedSocket::new(socket.as_raw_fd()));
         match Connection::<Tcp>::for_socket(key, socket.into(), in_capsule) {
             Ok(connection) => {
                 let route = self.services.cores.attach(core, PortId::TCP, key, connection);
@@ -214,6 +216,9 @@ impl Housekeeper {
 
     pub(super) fn closed(&mut self, key: Key, reason: CloseReason, remains: Box<dyn Remains>) {
         self.disconnect(key);
+        if let Some(mut socket) = self.registry[key].tcp.take() {
+            socket.count_in(&self.tcp_counters);
+        }
         let held = remains.destroy();
         let entry = self.registry.remove(key);
         journal::closed(&entry.view, reason);

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use rocewell_boundary::{Channel, Command, Desired, Event, Hugepages, Settings, ToChild, View};
 use rocewell_engine::ring::{self, Receiver};
-use rocewell_engine::{Board, Rest, Time};
+use rocewell_engine::{Board, Counters, Rest, Scope, Time};
 use rocewell_nvme::target::admin::AdminPlane;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -21,6 +21,7 @@ use crate::background::Background;
 use crate::cores::Cores;
 use crate::endpoints::Endpoints;
 use crate::registry::Registry;
+use crate::retransmissions::TcpCounter;
 use crate::supervisor::Supervisor;
 use crate::volumes::VolumeTable;
 
@@ -63,6 +64,7 @@ pub struct Housekeeper {
     endpoints: Endpoints,
     registry: Registry,
     admin: AdminPlane,
+    tcp_counters: Counters<TcpCounter>,
     /// Things that an operator has been told once.
     announced: BTreeSet<String>,
     /// As control last heard it.
@@ -82,6 +84,7 @@ impl Housekeeper {
         let lacks_hugepages =
             settings.hugepages == Hugepages::Auto && cores.facts.iter().any(|core| !core.on_hugepages);
         let mut housekeeper = Self {
+            tcp_counters: board.counters(Scope::Transport("tcp".into())),
             services: Services { settings, supervisor, cores, background: Background(sender), board },
             notices,
             control: None,
@@ -176,6 +179,7 @@ impl Housekeeper {
         self.endpoints.look_at_interfaces();
         self.volumes.keep_sync_failures(&mut self.services);
         self.expire_requests();
+        self.registry.sockets().for_each(|socket| socket.count_in(&self.tcp_counters));
         self.is_stale = true;
     }
 

@@ -1,0 +1,55 @@
+//! `/api/v1/log-level`. The supervisor passes a change on, and gives it to the processes that it restarts.
+
+use axum::Json;
+use axum::extract::State;
+use log::LevelFilter;
+use rocewell_boundary::ToSupervisor;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::ApiError;
+use super::extract::Body;
+use crate::process::Handle;
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct LogLevel {
+    #[schema(pattern = "^(off|error|warn|info|debug|trace)$")]
+    level: String,
+}
+
+pub fn routes() -> OpenApiRouter<Handle> {
+    OpenApiRouter::new().routes(routes!(get_log_level, set_log_level))
+}
+
+/// The least severe level that is logged
+#[utoipa::path(get, path = "/api/v1/log-level", tag = "monitoring", responses((status = OK, body = LogLevel)))]
+async fn get_log_level() -> Json<LogLevel> {
+    Json(LogLevel { level: log::max_level().as_str().to_lowercase() })
+}
+
+/// Change the level of all three processes, until the appliance stops
+#[utoipa::path(
+    put, path = "/api/v1/log-level", tag = "monitoring",
+    request_body = LogLevel, responses((status = OK, body = LogLevel)),
+)]
+async fn set_log_level(
+    State(appliance): State<Handle>,
+    Body(LogLevel { level }): Body<LogLevel>,
+) -> Result<Json<LogLevel>, ApiError> {
+    let filter: LevelFilter = level
+        .parse()
+        .map_err(|_| ApiError::invalid("level", "it must be off, error, warn, info, debug or trace"))?;
+    let level = level.to_lowercase();
+    let changed = appliance.call(move |appliance| {
+        // The change is logged if either the old level or the new one shows it.
+        log::set_max_level(filter.max(log::max_level()));
+        log::info!(to = level; "log level changed");
+        log::set_max_level(filter);
+        appliance.to_supervisor.push((ToSupervisor::LogLevel(filter), Vec::new()));
+        LogLevel { level }
+    });
+    Ok(Json(changed.await))
+}

@@ -1,0 +1,233 @@
+//! Prometheus's text format.
+//!
+//! A scrape may share a CPU with a host's initiator. So each set of labels is escaped once, and a sample
+//! is a few copies: a metrics library would first want every figure copied into a registry of its own.
+
+use std::sync::LazyLock;
+
+use rocewell_engine::meter::{Activity, BOUNDS_NANOSECONDS, Reading};
+
+use super::help;
+use super::snapshot::{Commands, ConnectionStats, Stats, Totals};
+use crate::appliance::Appliance;
+
+/// Hosts decide how many connections there are. The JSON has them all.
+const CONNECTIONS_LISTED_MAX: usize = 128;
+const NANOSECONDS: u64 = 1_000_000_000;
+
+static BOUND_LABELS: LazyLock<Vec<String>> = LazyLock::new(|| {
+    let bounds = BOUNDS_NANOSECONDS.iter().map(|bound| (*bound as f64 / NANOSECONDS as f64).to_string());
+    bounds.chain(["+Inf".to_owned()]).map(|bound| format!(",le=\"{bound}\"")).collect()
+});
+static OPERATION_LABELS: LazyLock<[String; Activity::ALL.len()]> =
+    LazyLock::new(|| Activity::ALL.map(|activity| format!(",operation=\"{}\"", activity.name())));
+
+pub fn render(appliance: &Appliance) -> String {
+    let stats = Stats::read(appliance);
+    let mut page = Page { text: String::with_capacity(64 << 10), family: String::new() };
+    page.family("build_info", "gauge", "Always 1. The label has the version.");
+    page.sample("", &[&label("version", env!("CARGO_PKG_VERSION"))], 1);
+    page.family("healthy", "gauge", "Whether I/O can be served, as /healthz has it.");
+    page.sample("", &[], appliance.ailment().is_none().into());
+
+    let cores: Vec<_> =
+        stats.cores.iter().map(|(cpu, totals)| (label("cpu", &cpu.to_string()), totals)).collect();
+    page.counters("core", help::CORE, &cores);
+    page.volumes(appliance, &stats);
+    page.connections(&stats.connections);
+    page.transports(&stats);
+    page.text
+}
+
+/// `name="value"`, with the value escaped.
+fn label(name: &str, value: &str) -> String {
+    let mut label = String::with_capacity(name.len() + value.len() + 3);
+    label.extend([name, "=\""]);
+    for character in value.chars() {
+        match character {
+            '\\' | '"' => label.extend(['\\', character]),
+            '\n' => label.push_str("\\n"),
+            // The format has no escape for these, and they would reach terminals.
+            _ if character.is_control() => label.push(char::REPLACEMENT_CHARACTER),
+            _ => label.push(character),
+        }
+    }
+    label + "\""
+}
+
+struct Page {
+    text: String,
+    /// The name of the metric being written.
+    family: String,
+}
+
+impl Page {
+    fn volumes(&mut self, appliance: &Appliance, stats: &Stats) {
+        self.family("volume_online", "gauge", "Whether the volume is being served.");
+        for volume in &appliance.config.volumes {
+            self.sample("", &[&label("volume", volume.name.as_str())], appliance.is_serving(volume).into());
+        }
+        let volumes: Vec<_> =
+            stats.volumes.iter().map(|(name, each)| (label("volume", name), each)).collect();
+        let commands: Vec<_> = volumes.iter().map(|(labels, each)| (labels, &each.commands)).collect();
+        self.commands("volume", &commands);
+        let backends: Vec<_> = volumes.iter().map(|(labels, each)| (labels, &each.backend)).collect();
+        self.counters("backend", help::BACKEND, &backends);
+    }
+
+    fn connections(&mut self, all: &[ConnectionStats]) {
+        let has_done_io = |connection: &&ConnectionStats| {
+            connection
+                .commands
+                .iter()
+                .any(|(activity, each)| activity != Activity::Other && each.operations() > 0)
+        };
+        let mut active = all.iter().filter(has_done_io);
+        let listed = active.by_ref().take(CONNECTIONS_LISTED_MAX);
+        let listed: Vec<_> = listed.map(|each| (label("connection", &each.id.to_string()), each)).collect();
+        self.family("connections", "gauge", "Open connections. Each NVMe queue is one.");
+        self.sample("", &[], all.len() as u64);
+        self.family(
+            "connections_omitted",
+            "gauge",
+            "Connections that have done I/O, but are too many to list.",
+        );
+        self.sample("", &[], active.count() as u64);
+
+        self.family("connection_info", "gauge", "Always 1. The labels say whose connection it is.");
+        for (labels, connection) in &listed {
+            let details = [
+                label("listener", connection.listener),
+                label("peer", &connection.peer.ip().to_string()),
+                label("host", connection.host.unwrap_or_default()),
+                label("subsystem", connection.subsystem.unwrap_or_default()),
+                label("queue", &connection.queue.unwrap_or_default().to_string()),
+                label("cpu", &connection.core.to_string()),
+            ];
+            self.sample("", &[labels, ",", &details.join(",")], 1);
+        }
+        let commands: Vec<_> = listed.iter().map(|(labels, each)| (labels, &each.commands)).collect();
+        self.commands("connection", &commands);
+    }
+
+    fn transports(&mut self, stats: &Stats) {
+        self.family("transport_drops_total", "counter", "Packets that arrived and were dropped.");
+        let mut rest = Vec::new();
+        for (transport, totals) in &stats.transports {
+            let (labels, mut others) = (label("transport", transport), Totals::default());
+            for &(name, value) in &totals.0 {
+                match name.strip_prefix("dropped_") {
+                    Some(cause) => self.sample("", &[&labels, ",cause=\"", cause, "\""], value),
+                    None => others.0.push((name, value)),
+                }
+            }
+            rest.push((labels, others));
+        }
+        let rest: Vec<_> = rest.iter().map(|(labels, others)| (labels, others)).collect();
+        self.counters("transport", help::TRANSPORT, &rest);
+    }
+
+    /// A metric for each name that any of the members has.
+    fn counters(&mut self, scope: &str, helps: help::Table, members: &[(impl AsRef<str>, &Totals)]) {
+        let mut names = Vec::new();
+        for (_, totals) in members {
+            for (place, (name, _)) in totals.0.iter().enumerate() {
+                if names.get(place) != Some(name) && !names.contains(name) {
+                    names.push(*name);
+                }
+            }
+        }
+        for name in names {
+            let of_time = name.strip_suffix("_nanoseconds");
+            let stem = of_time.map_or(name.to_owned(), |stem| format!("{stem}_seconds"));
+            self.family(&format!("{scope}_{stem}_total"), "counter", help::find(helps, name));
+            for (labels, totals) in members {
+                match totals.0.iter().find(|(each, _)| *each == name) {
+                    Some(&(_, value)) if of_time.is_some() => self.seconds("", &[labels.as_ref()], value),
+                    Some(&(_, value)) => self.sample("", &[labels.as_ref()], value),
+                    None => {}
+                }
+            }
+        }
+    }
+
+    fn commands(&mut self, scope: &str, members: &[(&String, &Commands)]) {
+        let readings = members.iter().flat_map(|(labels, commands)| {
+            commands
+                .0
+                .iter()
+                .zip(&*OPERATION_LABELS)
+                .map(|(reading, operation)| (labels.as_str(), operation, reading))
+        });
+        let mut counter = |name: &str, help: &str, value: fn(&Reading) -> u64| {
+            self.family(&format!("{scope}_{name}_total"), "counter", help);
+            for (labels, operation, reading) in readings.clone() {
+                self.sample("", &[labels, operation], value(reading));
+            }
+        };
+        counter("operations", "Commands answered, failed ones included.", Reading::operations);
+        counter("bytes", "Data that successful commands moved.", |reading| reading.bytes);
+        counter("errors", "Commands answered with an error.", |reading| reading.errors);
+
+        self.family(&format!("{scope}_latency_seconds"), "histogram", help::LATENCY);
+        for (labels, operation, reading) in readings.filter(|(.., reading)| reading.operations() > 0) {
+            let mut count = 0;
+            for (bucket, bound) in reading.buckets.iter().zip(&*BOUND_LABELS) {
+                count += bucket;
+                self.sample("_bucket", &[labels, operation, bound], count);
+            }
+            self.seconds("_sum", &[labels, operation], reading.nanoseconds);
+            self.sample("_count", &[labels, operation], count);
+        }
+    }
+
+    fn family(&mut self, name: &str, kind: &str, help: &str) {
+        self.family.clear();
+        self.family.extend(["rocewell_", name]);
+        self.text.extend(["# HELP ", &self.family, " ", help, "\n# TYPE ", &self.family, " ", kind, "\n"]);
+    }
+
+    /// `labels` are pieces of text, commas included.
+    fn sample(&mut self, suffix: &str, labels: &[&str], value: u64) {
+        self.begin_sample(suffix, labels, value);
+        self.text.push('\n');
+    }
+
+    fn seconds(&mut self, suffix: &str, labels: &[&str], nanoseconds: u64) {
+        self.begin_sample(suffix, labels, nanoseconds / NANOSECONDS);
+        // The leading 1 keeps the fraction's zeros.
+        self.text.extend([
+            ".",
+            &itoa::Buffer::new().format(NANOSECONDS + nanoseconds % NANOSECONDS)[1..],
+            "\n",
+        ]);
+    }
+
+    fn begin_sample(&mut self, suffix: &str, labels: &[&str], value: u64) {
+        self.text.extend([&self.family, suffix]);
+        if !labels.is_empty() {
+            self.text.push('{');
+            self.text.extend(labels.iter().copied());
+            self.text.push('}');
+        }
+        self.text.push(' ');
+        self.text.push_str(itoa::Buffer::new().format(value));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_cannot_end_its_label_or_its_line() {
+        assert_eq!(label("host", "é\"} 1\nx\\\r\x1b"), "host=\"é\\\"} 1\\nx\\\\\u{fffd}\u{fffd}\"");
+    }
+
+    #[test]
+    fn seconds_are_exact() {
+        let mut page = Page { text: String::new(), family: "t".into() };
+        [5, 12_000_000_340].into_iter().for_each(|nanoseconds| page.seconds("", &[], nanoseconds));
+        assert_eq!(page.text, "t 0.000000005\nt 12.000000340\n");
+    }
+}

@@ -1,0 +1,32 @@
+//! The statistics, read from shared memory without a word to the dataplane.
+
+mod help;
+mod metrics;
+mod snapshot;
+
+use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use self::snapshot::Stats;
+use crate::process::Handle;
+
+pub fn routes() -> OpenApiRouter<Handle> {
+    OpenApiRouter::new().routes(routes!(get_stats)).routes(routes!(get_metrics))
+}
+
+/// Counters and latency histograms of cores, volumes, connections and transports
+#[utoipa::path(get, path = "/api/v1/stats", tag = "monitoring", responses((status = OK, body = Stats)))]
+async fn get_stats(State(appliance): State<Handle>) -> Response {
+    let json = appliance.call(|appliance| serde_json::to_vec(&Stats::read(appliance))).await;
+    ([(CONTENT_TYPE, "application/json")], json.expect("every key is a name or a number")).into_response()
+}
+
+/// The statistics in Prometheus's text format
+#[utoipa::path(get, path = "/metrics", tag = "monitoring", responses((status = OK, body = str)))]
+async fn get_metrics(State(appliance): State<Handle>) -> Response {
+    let text = appliance.call(|appliance| metrics::render(appliance)).await;
+    ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response()
+}

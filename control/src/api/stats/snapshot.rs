@@ -1,0 +1,167 @@
+//! One reading of every counter. It borrows its names, so that a scrape allocates little.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use rocewell_boundary::{ConnectionCounter, ConnectionView, Group};
+use rocewell_engine::meter::{Activity, BOUNDS_NANOSECONDS, Meter, Reading};
+use rocewell_engine::{Board, Scope, Time};
+use serde::{Serialize, Serializer};
+use utoipa::ToSchema;
+
+use crate::appliance::Appliance;
+
+/// Every counter starts from zero with the dataplane.
+#[derive(Default, Serialize, ToSchema)]
+pub struct Stats<'a> {
+    /// The dataplane's pid, while there is one. Compare two readings only if it is the same.
+    pub dataplane: Option<u32>,
+    /// When the counters were read, on the machine's monotonic clock.
+    time_nanoseconds: u64,
+    /// The inclusive upper bounds of `latency_buckets`. One more bucket takes all that is slower.
+    latency_bounds_nanoseconds: &'a [u64],
+    /// By CPU number.
+    #[schema(value_type = BTreeMap<String, BTreeMap<String, u64>>)]
+    pub cores: BTreeMap<usize, Totals<'a>>,
+    #[schema(value_type = BTreeMap<String, VolumeStats>)]
+    pub volumes: BTreeMap<&'a str, VolumeStats<'a>>,
+    /// Oldest first.
+    pub connections: Vec<ConnectionStats<'a>>,
+    #[schema(value_type = BTreeMap<String, BTreeMap<String, u64>>)]
+    pub transports: BTreeMap<&'a str, Totals<'a>>,
+}
+
+/// Beside `commands` are the backend's counters, by name.
+#[derive(Default, Serialize, ToSchema)]
+pub struct VolumeStats<'a> {
+    #[serde(flatten)]
+    #[schema(ignore, value_type = BTreeMap<String, u64>)]
+    pub backend: Totals<'a>,
+    #[schema(value_type = BTreeMap<String, CommandStats>)]
+    pub commands: Commands,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct ConnectionStats<'a> {
+    pub id: u64,
+    pub listener: &'a str,
+    #[schema(value_type = String)]
+    pub peer: SocketAddr,
+    pub core: usize,
+    pub queue: Option<u16>,
+    pub host: Option<&'a str>,
+    pub subsystem: Option<&'a str>,
+    #[schema(value_type = BTreeMap<String, CommandStats>)]
+    pub commands: Commands,
+}
+
+/// The answered commands of one kind: `read`, `write`, `flush` or `other`.
+#[derive(Serialize, ToSchema)]
+struct CommandStats<'a> {
+    /// Failed ones included.
+    operations: u64,
+    bytes: u64,
+    errors: u64,
+    /// The sum of the latencies.
+    latency_nanoseconds: u64,
+    /// The operations in each bucket. Empty buckets at the end are left out.
+    latency_buckets: &'a [u64],
+}
+
+/// The sums of one scope's groups, which all have the same names.
+#[derive(Default)]
+pub struct Totals<'a>(pub Vec<(&'a str, u64)>);
+
+/// By [`Activity`].
+#[derive(Default)]
+pub struct Commands(pub [Reading; Activity::ALL.len()]);
+
+impl<'a> Stats<'a> {
+    pub fn read(appliance: &'a Appliance) -> Self {
+        let (time_nanoseconds, latency_bounds_nanoseconds) = (Time::now().0, &BOUNDS_NANOSECONDS);
+        let mut stats = Self { time_nanoseconds, latency_bounds_nanoseconds, ..Self::default() };
+        let Some(dataplane) = &appliance.dataplane else { return stats };
+        let board = &dataplane.board;
+        stats.dataplane = Some(dataplane.pid);
+        for group in &dataplane.counters {
+            match &group.scope {
+                Scope::Core(cpu) => stats.cores.entry(*cpu).or_default().add(board, group),
+                Scope::Transport(name) => stats.transports.entry(name).or_default().add(board, group),
+                Scope::Volume(name) => {
+                    let volume = stats.volumes.entry(name).or_default();
+                    volume.backend.add(board, group);
+                    board.meter(group.slot).into_iter().for_each(|meter| volume.commands.add(meter));
+                }
+            }
+        }
+        let mut views: Vec<_> = appliance.connections.views().collect();
+        views.sort_unstable_by_key(|view| view.id);
+        stats.connections.reserve(views.len());
+        stats.connections.extend(views.into_iter().filter_map(|view| ConnectionStats::read(board, view)));
+        stats
+    }
+}
+
+impl<'a> ConnectionStats<'a> {
+    /// `None` if it is not on a core yet, or has closed and another has its counters.
+    fn read(board: &Board, view: &'a ConnectionView) -> Option<Self> {
+        let (slot, mut commands) = (view.counters?, Commands::default());
+        commands.add(board.meter(slot)?);
+        (board.get(slot, ConnectionCounter::Id) == Some(view.id.0)).then(|| Self {
+            id: view.id.0,
+            listener: &view.listener,
+            peer: view.peer,
+            core: view.core,
+            queue: view.queue,
+            host: view.host.as_deref(),
+            subsystem: view.subsystem.as_deref(),
+            commands,
+        })
+    }
+}
+
+impl<'a> Totals<'a> {
+    fn add(&mut self, board: &Board, group: &'a Group) {
+        if self.0.is_empty() {
+            return self.0.extend(board.read(group));
+        }
+        for ((_, total), (_, value)) in self.0.iter_mut().zip(board.read(group)) {
+            *total = total.wrapping_add(value);
+        }
+    }
+}
+
+impl Serialize for Totals<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().copied())
+    }
+}
+
+impl Commands {
+    fn add(&mut self, meter: Meter) {
+        Activity::ALL
+            .into_iter()
+            .zip(&mut self.0)
+            .for_each(|(activity, total)| meter.add_to(activity, total));
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Activity, &Reading)> {
+        Activity::ALL.into_iter().zip(&self.0)
+    }
+}
+
+impl Serialize for Commands {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.iter().map(|(activity, reading)| {
+            let used = reading.buckets.iter().rposition(|count| *count > 0).map_or(0, |last| last + 1);
+            let stats = CommandStats {
+                operations: reading.operations(),
+                bytes: reading.bytes,
+                errors: reading.errors,
+                latency_nanoseconds: reading.nanoseconds,
+                latency_buckets: &reading.buckets[..used],
+            };
+            (activity.name(), stats)
+        }))
+    }
+}

@@ -65,7 +65,7 @@ pub fn run(supervisor: UnixStream) -> Result<(), ControlError> {
                 kept.extend(descriptors.pop().map(|fd| (name, fd)))
             }
             Ok((ToChild::Start(settings), _)) => break settings,
-            Ok((ToChild::Link | ToChild::LogLevel(_), _)) => {}
+            Ok((ToChild::Link | ToChild::Reload | ToChild::LogLevel(_), _)) => {}
             Ok((ToChild::Stop, _)) | Err(ChannelError::Closed) => return Ok(()),
             Err(error) => return Err(error.into()),
         }
@@ -124,6 +124,10 @@ impl Process {
             let outcome = tokio::select! {
                 received = self.supervisor.receive() => match received? {
                     (ToChild::Link, descriptors) => self.link(descriptors),
+                    (ToChild::Reload, _) => {
+                        log::warn!("SIGHUP reloads nothing; restart the appliance to apply a changed config");
+                        Ok(())
+                    }
                     (ToChild::Stop, _) => return Ok(()),
                     (ToChild::Kept { .. } | ToChild::Start(_) | ToChild::LogLevel(_), _) => Ok(()),
                 },

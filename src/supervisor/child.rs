@@ -57,6 +57,7 @@ pub struct Child {
     /// When to start the process. `None` while it runs, and when it is not to run again.
     pub start_at: Option<Instant>,
     pub is_ready: bool,
+    pub wants_link: bool,
     process: Option<process::Child>,
     channel: Option<Channel<ToChild, ToSupervisor>>,
     kept: BTreeMap<String, OwnedFd>,
@@ -73,6 +74,7 @@ impl Child {
             role,
             start_at: Some(started),
             is_ready: false,
+            wants_link: false,
             process: None,
             channel: None,
             kept,
@@ -150,6 +152,7 @@ impl Child {
                     self.kept.remove(&name);
                 }
                 (ToSupervisor::Forget { name }, _) => drop(self.kept.remove(&name)),
+                (ToSupervisor::Unlinked, _) => self.wants_link = true,
                 (ToSupervisor::Ready, _) => self.is_ready = true,
                 (ToSupervisor::LogLevel(level), _) => {
                     self.log_level = level;

@@ -25,6 +25,8 @@ const STOP_ORDER: [(usize, Duration); 2] =
     [(CONTROL, Duration::from_secs(2)), (DATAPLANE, Duration::from_secs(15))];
 /// A process in an uninterruptible wait outlasts even SIGKILL.
 const KILL_PATIENCE: Duration = Duration::from_secs(2);
+/// So that a link which fails as soon as it is made does not keep three processes busy.
+const RELINK_DELAY: Duration = Duration::from_millis(250);
 
 #[derive(Debug, thiserror::Error)]
 pub enum SupervisorError {
@@ -44,14 +46,14 @@ pub struct Supervisor {
     settings: Settings,
     signals: Signals,
     children: [Child; 2],
-    /// Whether the running children have the two ends of one stream.
-    linked: bool,
+    /// When to give the children the two ends of a new stream, if they need one.
+    link_at: Option<Instant>,
 }
 
 impl Supervisor {
     pub fn new(settings: Settings, for_control: BTreeMap<String, OwnedFd>) -> io::Result<Self> {
         let children = [Child::new(Role::Control, for_control), Child::new(Role::Dataplane, BTreeMap::new())];
-        Ok(Self { settings, signals: Signals::new()?, children, linked: false })
+        Ok(Self { settings, signals: Signals::new()?, children, link_at: None })
     }
 
     /// Returns after a stop signal, or if the appliance never becomes ready.
@@ -67,13 +69,12 @@ impl Supervisor {
             for index in [CONTROL, DATAPLANE] {
                 self.tend(index)?;
             }
-            self.link()?;
+            self.link();
             if let Some(on_ready) = on_ready.take_if(|_| self.children[CONTROL].is_ready) {
                 on_ready();
             }
-            if self
-                .wait(self.children.iter().filter_map(|child| child.start_at).min(), &[CONTROL, DATAPLANE])?
-            {
+            let due = self.children.iter().filter_map(|child| child.start_at).chain(self.link_at).min();
+            if self.wait(due, &[CONTROL, DATAPLANE])? {
                 log::info!("stopping");
                 return Ok(());
             }
@@ -96,7 +97,7 @@ impl Supervisor {
         }
         if child.start_at.is_some_and(|time| time <= Instant::now()) {
             match child.start(&self.settings) {
-                Ok(()) => self.linked = false,
+                Ok(()) => self.link_at = Some(Instant::now()),
                 Err(error) if !was_ready => return Err(SupervisorError::Start(role, error)),
                 Err(error) => {
                     let delay = child.schedule_restart();
@@ -107,20 +108,26 @@ impl Supervisor {
         Ok(())
     }
 
-    fn link(&mut self) -> io::Result<()> {
-        if !self.linked && self.children.iter().all(Child::is_running) {
-            // Starting a child has just used and freed at least this many descriptors.
-            let ends: [_; 2] = UnixStream::pair()?.into();
+    fn link(&mut self) {
+        if std::mem::take(&mut self.children[DATAPLANE].wants_link) {
+            self.link_at.get_or_insert(Instant::now() + RELINK_DELAY);
+        }
+        // Whichever child is missing is linked when it starts.
+        if self.link_at.take_if(|time| *time <= Instant::now()).is_some()
+            && self.children.iter().all(Child::is_running)
+        {
+            let Ok(ends) = UnixStream::pair().map(<[_; 2]>::from) else {
+                self.link_at = Some(Instant::now() + RELINK_DELAY);
+                return;
+            };
             for (child, end) in self.children.iter_mut().zip(ends) {
                 child.send(&ToChild::Link, vec![end.into()]);
             }
-            self.linked = true;
         }
-        Ok(())
     }
 
     /// Waits for a signal, the deadline or one of `children`, and says whether a signal asked for a stop.
-    fn wait(&self, deadline: Option<Instant>, children: &[usize]) -> io::Result<bool> {
+    fn wait(&mut self, deadline: Option<Instant>, children: &[usize]) -> io::Result<bool> {
         let channels = children.iter().filter_map(|&index| self.children[index].poll_fd());
         let mut watched: Vec<_> = channels.chain([PollFd::new(&self.signals, PollFlags::IN)]).collect();
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
@@ -132,7 +139,7 @@ impl Supervisor {
         while let Some(signal) = self.signals.take() {
             stop |= matches!(signal, libc::SIGINT | libc::SIGTERM);
             if signal == libc::SIGHUP {
-                log::warn!("SIGHUP is ignored; restart the appliance to apply a changed config");
+                self.children[CONTROL].send(&ToChild::Reload, Vec::new());
             }
         }
         Ok(stop)

@@ -131,8 +131,12 @@ impl Site {
 
     /// Starts the appliance in a process group of its own. It dies with this thread, however that ends.
     pub fn spawn(&self) -> Appliance<'_> {
+        self.spawn_as(self.command("serve"))
+    }
+
+    /// The same, with a `serve` command of the test's own.
+    pub fn spawn_as(&self, mut command: Command) -> Appliance<'_> {
         let log = File::options().create(true).append(true).open(self.path("log")).unwrap();
-        let mut command = self.command("serve");
         // SAFETY: one system call is safe between fork and exec.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
         Appliance { site: self, supervisor: command.stderr(log).process_group(0).spawn().unwrap() }

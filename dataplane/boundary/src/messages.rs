@@ -20,6 +20,8 @@ pub const CONNECTIONS_MAX: usize = 4096;
 pub enum ToChild {
     /// With one descriptor: something that this child's predecessor asked to have kept.
     Kept { name: String },
+    /// To control: the supervisor had a SIGHUP.
+    Reload,
     /// To a new child, after every `Kept`.
     Start(Settings),
     /// With one descriptor: a stream to the other child, which replaces any earlier one.
@@ -40,6 +42,8 @@ pub enum ToSupervisor {
     Forget {
         name: String,
     },
+    /// From the dataplane: it has dropped the link to a control that still runs, and needs another.
+    Unlinked,
     /// From control: start-up is over. Until then a child that ends is not restarted, and `serve` fails.
     Ready,
     /// From control: the level for all three processes, and for their successors.

@@ -32,6 +32,13 @@ impl Background {
     }
 }
 
+/// Runs the work on a thread of its own, or here if none can be had.
+pub fn run_anywhere(work: impl FnOnce() + Clone + Send + 'static) {
+    if spawn(work.clone()).is_err() {
+        work();
+    }
+}
+
 fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
     thread::Builder::new().name("background".into()).spawn(work).map(drop)
 }

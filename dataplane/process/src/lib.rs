@@ -30,9 +30,11 @@ pub enum DataplaneError {
     Pin(#[from] PinError),
     #[error("cannot start the dataplane: {0}")]
     System(#[from] io::Error),
+    #[error("cannot flush {0}")]
+    Flush(String),
 }
 
-/// Runs until the supervisor says to stop, and what was in flight has drained.
+/// Runs until the supervisor says to stop, what was in flight has drained, and files are flushed.
 pub fn run(supervisor: UnixStream) -> Result<(), DataplaneError> {
     // Without one of its threads the process would serve some hosts and hang others. A restart serves all.
     let report_panic = std::panic::take_hook();
@@ -41,6 +43,5 @@ pub fn run(supervisor: UnixStream) -> Result<(), DataplaneError> {
         std::process::abort();
     }));
     let Some((supervisor, settings)) = Supervisor::await_start(supervisor)? else { return Ok(()) };
-    Housekeeper::start(supervisor, settings)?.run();
-    Ok(())
+    Housekeeper::start(supervisor, settings)?.run()
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use rocewell_boundary::{Backend, Hugepages, Service, VOLUMES_MAX, VolumeSpec, VolumeState, VolumeView};
@@ -13,6 +13,7 @@ use rocewell_nvme::target::admin::NamespaceEntry;
 use rocewell_volume::{AddError, OpenError, Volume, VolumeId};
 
 use crate::housekeeper::{Notice, Services};
+use crate::{DataplaneError, background};
 
 const RETRY: Duration = Duration::from_secs(1);
 /// A process that has just died holds its files until its last I/O has ended, which is usually soon.
@@ -203,6 +204,24 @@ impl VolumeTable {
                 log::error!("cannot record that a sync failed: {error}");
             }
         }
+    }
+
+    /// The last thing before the process ends. Disks flush side by side, so a hung one holds no other back.
+    pub fn flush_files(&self, services: &mut Services) -> Result<(), DataplaneError> {
+        let (failures, failed) = mpsc::channel();
+        for (name, entry) in &self.entries {
+            let State::Open(Open { volume, .. }) = &entry.state else { continue };
+            let (name, volume, failures) = (name.clone(), volume.clone(), failures.clone());
+            if volume.has_volatile_cache() && !volume.read_only() {
+                background::run_anywhere(move || {
+                    let _ = volume.flush().map_err(|error| failures.send(format!("volume {name}: {error}")));
+                });
+            }
+        }
+        drop(failures);
+        let failed = Vec::from_iter(failed);
+        self.keep_sync_failures(services);
+        if failed.is_empty() { Ok(()) } else { Err(DataplaneError::Flush(failed.join("; "))) }
     }
 
     pub fn open_volumes(&self) -> impl Iterator<Item = (VolumeId, &Arc<Volume>)> {

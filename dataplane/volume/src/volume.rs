@@ -140,6 +140,11 @@ impl Volume {
         }
     }
 
+    /// Makes every completed write durable. It blocks, so it is not for a core.
+    pub fn flush(&self) -> io::Result<()> {
+        self.disk().map_or(Ok(()), Disk::flush)
+    }
+
     /// The errno of the sync that failed, after which no Flush or durable request succeeds.
     pub fn sync_failure(&self) -> Option<i32> {
         self.disk()?.durability.failure()

@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 
-use rocewell_boundary::{Channel, ChannelError, Command, Event};
+use rocewell_boundary::{Channel, ChannelError, Command, Event, ToSupervisor};
 
 use super::{BATCH, Housekeeper};
 use crate::registry::{Entry, Phase};
@@ -29,8 +29,13 @@ impl Housekeeper {
     }
 
     fn unlink(&mut self, error: &ChannelError) {
-        log::debug!("the link to control has ended: {error}");
         self.control = None;
+        // A control that has closed it has ended, and its successor comes with a link.
+        if !matches!(error, ChannelError::Closed) {
+            log::warn!("starting afresh with control: {error}");
+            // If the supervisor has gone, this process is stopping.
+            let _ = self.services.supervisor.channel.send(&ToSupervisor::Unlinked, Vec::new());
+        }
     }
 
     /// Returns whether there may be more.

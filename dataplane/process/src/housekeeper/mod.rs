@@ -106,7 +106,7 @@ impl Housekeeper {
         Ok(housekeeper)
     }
 
-    pub fn run(mut self) {
+    pub fn run(mut self) -> Result<(), DataplaneError> {
         loop {
             self.now = Time::now();
             let mut is_busy = self.hear_supervisor() | self.hear_control();
@@ -126,9 +126,11 @@ impl Housekeeper {
             }
             self.pass_on_admin_outputs();
             if self.has_stopped() {
+                let flushed = self.volumes.flush_files(&mut self.services);
                 journal::summarise_cores(&self.services.board);
                 // Cores still run, on memory that this owns. The process is about to end anyway.
-                return std::mem::forget(self);
+                std::mem::forget(self);
+                return flushed;
             }
             if !is_busy && !self.is_stale {
                 self.sleep();
@@ -147,7 +149,7 @@ impl Housekeeper {
             Ok(None) => return false,
             Ok(Some((ToChild::Link, mut descriptors))) => self.link_to_control(descriptors.pop()),
             Ok(Some((ToChild::LogLevel(level), _))) => log::set_max_level(level),
-            Ok(Some((ToChild::Kept { .. } | ToChild::Start(_), _))) => {}
+            Ok(Some((ToChild::Kept { .. } | ToChild::Reload | ToChild::Start(_), _))) => {}
             Ok(Some((ToChild::Stop, _))) | Err(_) => {
                 self.stage = Stage::DrainingIo { until: self.now + DRAIN_DEADLINE };
                 self.drain(|entry| entry.view.queue.is_some_and(|queue| queue > 0));

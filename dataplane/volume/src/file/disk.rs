@@ -4,16 +4,18 @@ use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
+use std::time::Duration;
 
 use rustix::fs::{AtFlags, FallocateFlags, FlockOperation, OFlags, RenameFlags, StatxFlags};
 use rustix::io::Errno;
 
-use super::durability::Durability;
+use super::durability::{Durability, Verdict};
 use super::{fingerprint, system};
 use crate::OpenError;
 
 /// What callers align their buffers to.
 const BUFFER_ALIGNMENT: u32 = 4096;
+const OTHER_SYNC_POLL: Duration = Duration::from_millis(1);
 
 pub(crate) struct Disk {
     pub(crate) file: File,
@@ -48,6 +50,21 @@ impl Disk {
             return Err(OpenError::TooSmall { path: path.into(), size: bytes });
         }
         Disk::examine(file, bytes, block_size).map_err(failed("identify", path))
+    }
+
+    pub(crate) fn flush(&self) -> io::Result<()> {
+        let goal = self.durability.goal();
+        loop {
+            match self.durability.pursue(goal) {
+                Verdict::Durable => return Ok(()),
+                Verdict::Failed(errno) => return Err(io::Error::from_raw_os_error(errno)),
+                Verdict::Sync => {
+                    let synced = rustix::io::retry_on_intr(|| rustix::fs::fdatasync(&self.file));
+                    self.durability.finish(synced.map_err(Errno::raw_os_error));
+                }
+                Verdict::Wait => std::thread::sleep(OTHER_SYNC_POLL),
+            }
+        }
     }
 
     fn examine(file: File, bytes: u64, block_size: u32) -> io::Result<Disk> {

@@ -16,8 +16,8 @@ use rocewell_fabric::{Fabric, Manager, Offer, Opened, Options, QueuePairShape, R
 use rustix::process::{Pid, Resource, Rlimit, kill_process_group, prlimit};
 use serde_json::json;
 use support::{
-    Appliance, RDMA_LISTENER, SCRATCH, Signal, Site, TCP_LISTENER, has_ended, loopback_address, named, refusal, signal,
-    wait_for,
+    ADMIN_QUEUE_REQUEST, Appliance, RDMA_LISTENER, SCRATCH, Signal, Site, TCP_LISTENER, has_ended,
+    loopback_address, named, refusal, signal, wait_for,
 };
 
 fn site() -> Site {
@@ -207,8 +207,7 @@ fn control_and_the_dataplane_link_up_again_after_control_has_fallen_behind() {
     let Opened { fabric, mut manager, .. } = Soft::open(&Options::new(loopback_address().into())).unwrap();
     let shape = QueuePairShape { worker: 0, send_depth: 1, receives: Receives::Own(1) };
     let queue_pair = fabric.create_queue_pair(fabric.shared_domain(), shape).unwrap();
-    let admin_queue = [[0, 0, 0, 0, 32, 0, 31, 0], [0; 8], [0; 8], [0; 8]].concat();
-    let offer = Offer { private_data: admin_queue, reads: fabric.reads_max() };
+    let offer = Offer { private_data: ADMIN_QUEUE_REQUEST.into(), reads: fabric.reads_max() };
     wait_for("the link to be dropped", || {
         for _ in 0..64 {
             let id = manager.connect(site.address(4420), &queue_pair, &offer).unwrap();

@@ -9,6 +9,7 @@ mod rules;
 mod schema;
 mod source;
 mod spelling;
+mod tuning;
 mod values;
 
 pub use key::{Key, Problem};

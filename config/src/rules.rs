@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::hash::Hash;
 use std::net::SocketAddr;
 
-use crate::{Backend, Config, Export, Key, Listener, Name, Problem, Protocol, Size, Volume};
+use crate::{Backend, Config, Export, Key, Listener, Name, Problem, Protocol, Size, Volume, tuning};
 
 /// The highest NSID, and so the most volumes in one export.
 pub const NSID_MAX: u32 = 1024;
@@ -61,6 +61,7 @@ impl Rules<'_> {
             let key = array.index(index);
             self.listener_address(&key, listener, &listeners[..index]);
             self.listener_options(&key, listener);
+            self.problems.extend(tuning::problems(&key, listener, &listeners[..index]));
         }
         self.unique(&array, listeners, "name", |listener| Some(listener.name()));
     }
@@ -107,11 +108,6 @@ impl Rules<'_> {
                 "in_capsule_size must be a multiple of 16, and at most {in_capsule_max} for {}",
                 listener.protocol
             ),
-        );
-        self.require(
-            listener.dscp.is_none_or(|dscp| dscp < 64),
-            key.field("dscp"),
-            "dscp must be from 0 to 63",
         );
         let available = self.config.dataplane.cores.as_ref().map_or(&[][..], |cores| cores.as_slice());
         let wanted = listener.cores.as_ref().map_or(&[][..], |cores| cores.as_slice());

@@ -73,7 +73,21 @@ pub struct Listener {
     #[serde(default = "four_kib")]
     pub in_capsule_size: Size,
     pub(crate) send_with_invalidate: Option<bool>,
-    pub dscp: Option<u8>,
+    pub(crate) dscp: Option<u32>,
+    /// The DSCP and the two ECN bits, in place of `dscp`. This and all below are for RDMA only.
+    pub(crate) traffic_class: Option<u32>,
+    pub service_level: Option<u32>,
+    pub hop_limit: Option<u32>,
+    pub(crate) partition_key: Option<u32>,
+    /// The wait for an acknowledgement is 4.096 µs times two to this power.
+    pub ack_timeout: Option<u32>,
+    pub retry_count: Option<u32>,
+    /// Retries while the host has no receive posted. 7 is for ever.
+    pub rnr_retry_count: Option<u32>,
+    /// The most RDMA READs outstanding on one connection.
+    pub read_depth: Option<u32>,
+    pub completion_queue_depth: Option<u32>,
+    pub(crate) reset_on_failure: Option<bool>,
 }
 
 fn four_kib() -> Size {
@@ -90,6 +104,11 @@ impl Listener {
 
     pub fn provider(&self) -> Provider {
         self.provider.unwrap_or_default()
+    }
+
+    /// The IP header's byte, from `dscp` or `traffic_class`.
+    pub fn traffic_class(&self) -> Option<u8> {
+        self.traffic_class.or(self.dscp.map(|dscp| dscp << 2)).map(|class| class as u8)
     }
 
     pub fn send_with_invalidate(&self) -> bool {

@@ -112,6 +112,41 @@ fn unknown_and_unsupported_things_are_refused() {
 }
 
 #[test]
+fn roce_settings_have_ranges() {
+    for (key, least, most) in [
+        ("traffic_class", 0, 255),
+        ("service_level", 0, 7),
+        ("hop_limit", 1, 255),
+        ("ack_timeout", 1, 31),
+        ("retry_count", 0, 7),
+        ("rnr_retry_count", 0, 7),
+        ("read_depth", 1, 128),
+        ("completion_queue_depth", 4095, 4_194_303),
+    ] {
+        let line = |value: u32| format!("{key} = {value}");
+        assert_ne!(parse(&[RDMA, &line(least)].concat()), parse(&[RDMA, &line(most)].concat()));
+        for bad in least.checked_sub(1).into_iter().chain([most + 1]) {
+            refused(&[RDMA, &line(bad)], 4, &format!("{key} must be from {least} to {most}"));
+        }
+        refused(&[TCP, &line(least)], 4, "nvme-rdma listeners only");
+    }
+    parse(&[RDMA, "partition_key = 0xffff\nreset_on_failure = true"].concat());
+    refused(&[RDMA, "partition_key = 0x8001"], 4, "default partition");
+    refused(&[RDMA, "reset_on_failure = false"], 4, "host connects afresh");
+    refused(&[RDMA, "dscp = 26\ntraffic_class = 106"], 5, "not both");
+}
+
+#[test]
+fn rdma_listeners_on_one_address_agree() {
+    let (other_port, wildcard) =
+        (RDMA.replace("4420", "4421"), RDMA.replace("192.0.2.1:4420", "0.0.0.0:4421"));
+    parse(&[RDMA, "dscp = 26\n", &other_port, "traffic_class = 104"].concat());
+    parse(&[RDMA, "dscp = 26\n", &RDMA.replace(".1:", ".2:"), TCP].concat());
+    refused(&[RDMA, &other_port, "read_depth = 4"], 7, "read_depth differs");
+    refused(&[RDMA, &wildcard, "provider = 'soft'"], 7, "provider differs");
+}
+
+#[test]
 fn bad_listeners() {
     refused(&[TCP, TCP], 6, "overlaps");
     refused(&[RDMA, &RDMA.replace("192.0.2.1", "0.0.0.0")], 6, "overlaps");

@@ -1,7 +1,8 @@
 //! The config and the saved state, as the dataplane is told them.
 
 use rocewell_boundary::{
-    Backend, Desired, ExportSpec, ListenerSpec, NamespaceSpec, Provider, Service, Transport, VolumeSpec,
+    Backend, Desired, ExportSpec, ListenerSpec, NamespaceSpec, Provider, Service, Transport, Tuning,
+    VolumeSpec,
 };
 use rocewell_config::{self as config, Config, Export, Hosts, Listener, Protocol, Volume};
 
@@ -63,13 +64,29 @@ fn listener(listener: &Listener) -> ListenerSpec {
     ListenerSpec {
         name: listener.name().to_string(),
         transport: match listener.protocol {
-            Protocol::NvmeRdma => {
-                Transport::Rdma { provider, send_with_invalidate: listener.send_with_invalidate() }
-            }
+            Protocol::NvmeRdma => Transport::Rdma {
+                provider,
+                send_with_invalidate: listener.send_with_invalidate(),
+                tuning: tuning(listener),
+            },
             Protocol::NvmeTcp => Transport::Tcp,
         },
         address: listener.address.0,
         in_capsule_size: listener.in_capsule_size.0 as u32,
-        dscp: listener.dscp.unwrap_or(0),
+    }
+}
+
+/// A listener's RoCE settings. The config has checked their ranges.
+pub fn tuning(listener: &Listener) -> Tuning {
+    let byte = |value: Option<u32>| value.map(|value| value as u8);
+    Tuning {
+        traffic_class: listener.traffic_class(),
+        service_level: byte(listener.service_level),
+        hop_limit: byte(listener.hop_limit),
+        ack_timeout: byte(listener.ack_timeout),
+        retry_count: byte(listener.retry_count),
+        rnr_retry_count: byte(listener.rnr_retry_count),
+        read_depth: byte(listener.read_depth),
+        completion_queue_depth: listener.completion_queue_depth,
     }
 }

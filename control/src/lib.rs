@@ -20,9 +20,11 @@ use rocewell_boundary::ChannelError;
 use rocewell_config::{Config, Problem};
 
 pub use api::TOKEN_FILE;
+pub use desired::tuning;
 pub use process::{inheritance, run};
 pub use state::StateError;
 pub use tcp::bind_admin;
+pub use topology::{listener_cores, nic_cpus};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ControlError {

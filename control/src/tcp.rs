@@ -39,7 +39,7 @@ pub fn bind_admin(address: SocketAddr) -> io::Result<OwnedFd> {
 
 fn bind_nvme(listener: &Listener) -> io::Result<OwnedFd> {
     // Accepted sockets inherit it.
-    let traffic_class = listener.dscp.unwrap_or(0) << 2;
+    let traffic_class = listener.traffic_class().unwrap_or(0);
     listen(listener.address.0, |socket| match listener.address.0 {
         SocketAddr::V4(_) => sockopt::set_ip_tos(socket, traffic_class),
         SocketAddr::V6(_) => sockopt::set_ipv6_tclass(socket, traffic_class.into()),

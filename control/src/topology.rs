@@ -21,6 +21,11 @@ pub fn listener_cores(listener: &Listener, all: &[usize]) -> Vec<usize> {
     }
 }
 
+/// The CPUs on the NUMA node of the NIC under an interface. Empty if that is not known.
+pub fn nic_cpus(interface: &str) -> Vec<usize> {
+    local_cpus(&Path::new("/sys/class/net").join(interface), STACKING_MAX)
+}
+
 fn nearest(interface: &Path, all: &[usize]) -> Vec<usize> {
     let local = local_cpus(interface, STACKING_MAX);
     let near: Vec<_> = all.iter().copied().filter(|core| local.contains(core)).collect();

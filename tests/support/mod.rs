@@ -28,6 +28,9 @@ pub const TCP_LISTENER: &str = "[[listener]]\nname = 'tcp'\nprotocol = 'nvme-tcp
 pub const SCRATCH: &str = "[[volume]]\nname = 'scratch'\nbackend = 'ram'\nsize = '16MiB'\n\
                            [[export]]\nname = 'scratch'\nvolumes = ['scratch']\nhosts = 'any'\n";
 
+/// The private data with which an RDMA host asks for an admin queue of 32 entries.
+pub const ADMIN_QUEUE_REQUEST: [u8; 8] = [0, 0, 0, 0, 32, 0, 31, 0];
+
 pub fn rocewell() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_rocewell"));
     command.stdin(Stdio::null());

@@ -8,6 +8,7 @@ use std::net::SocketAddr;
 
 pub use rocewell_engine::counters::Group;
 pub use rocewell_engine::{Hugepages, Idle};
+pub use rocewell_fabric::Tuning;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -168,12 +169,11 @@ pub struct ListenerSpec {
     pub transport: Transport,
     pub address: SocketAddr,
     pub in_capsule_size: u32,
-    pub dscp: u8,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Transport {
-    Rdma { provider: Provider, send_with_invalidate: bool },
+    Rdma { provider: Provider, send_with_invalidate: bool, tuning: Tuning },
     Tcp,
 }
 

@@ -23,6 +23,8 @@ use std::os::fd::BorrowedFd;
 
 use rocewell_engine::{Board, Rest, Span, Time};
 
+use crate::Tuning;
+
 /// The longest [`Payload::Inline`].
 pub const INLINE_MAX: usize = 64;
 
@@ -37,6 +39,8 @@ pub enum FabricError {
         "cannot lock {bytes} bytes of memory for RDMA; raise the memlock limit (ulimit -l, LimitMEMLOCK)"
     )]
     MemoryLock { bytes: usize },
+    #[error("{device} allows a {setting} of at most {most}; lower it")]
+    BeyondDevice { setting: &'static str, device: String, most: u32 },
     #[error("the limit on {0} is reached")]
     Limit(&'static str),
     #[error("{0}")]
@@ -55,7 +59,7 @@ pub struct Options {
     pub queue_pairs_max: u32,
     /// An upper bound on the path MTU, in payload bytes. The link's own MTU always applies.
     pub mtu_max: Option<u32>,
-    pub dscp: u8,
+    pub tuning: Tuning,
     /// Where the provider lists its counters, under `Scope::Transport`.
     pub board: Option<Board>,
     /// [`Options::SURVIVING_BYTES`] of memory, zero at first, that the next process to open this
@@ -74,7 +78,7 @@ impl Options {
             shared_receives: 0,
             queue_pairs_max: 4096,
             mtu_max: None,
-            dscp: 0,
+            tuning: Tuning::default(),
             board: None,
             surviving: None,
         }

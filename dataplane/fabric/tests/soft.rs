@@ -4,11 +4,16 @@ mod suite;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
+use rocewell_engine::Time;
 use rocewell_fabric::soft::Soft;
+use rocewell_fabric::{Endpoint, Failure, Kind, QueuePair, Tuning, Worker};
 use rocewell_wire::roce::UDP_PORT;
+use suite::Provider;
+use suite::pair::*;
 
-impl suite::Provider for Soft {
+impl Provider for Soft {
     const INVALIDATES: bool = true;
 
     fn address() -> IpAddr {
@@ -25,3 +30,30 @@ impl suite::Provider for Soft {
 }
 
 suite::run_on!(Soft);
+
+#[test]
+fn a_fixed_timeout_and_its_retries_show_on_the_wire() {
+    const TIMEOUT: Duration = Duration::from_nanos(4096 << 24);
+    let tuning = Tuning { ack_timeout: Some(24), retry_count: Some(2), ..Tuning::default() };
+    let mut pair = suite::tuning::tuned::<Soft>(tuning);
+    let silent = UdpSocket::bind((Soft::address(), UDP_PORT)).unwrap();
+    let mut queue_pair = pair.client().create(OWN);
+    queue_pair
+        .connect(&Endpoint { address: silent.local_addr().unwrap().ip(), ..queue_pair.endpoint() })
+        .unwrap();
+    let end = pair.attach(CLIENT, queue_pair);
+    pair.post(end, 1, send(b"anyone?"));
+
+    // On virtual time, in halves of the timeout.
+    let (worker, start, mut out) = (&mut pair.client().worker, Time::now(), Vec::with_capacity(8));
+    let halves = (0..100).find(|&halves| {
+        worker.poll(start + TIMEOUT / 2 * halves, &mut out);
+        worker.flush(start + TIMEOUT / 2 * halves);
+        !out.is_empty()
+    });
+    assert_eq!((halves, out[0].kind), (Some(6), Kind::Failed(Failure::RetriesExceeded)));
+    silent.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    (0..3).for_each(|_| assert!(silent.recv(&mut [0; 64]).unwrap() > 0));
+    silent.set_nonblocking(true).unwrap();
+    assert!(silent.recv(&mut [0; 64]).is_err());
+}

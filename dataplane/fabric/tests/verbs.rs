@@ -102,3 +102,31 @@ fn a_drain_ends_at_its_deadline_and_late_completions_are_harmless() {
     pair.until(|_| (count("discarded_completions") == 1001).then_some(()));
     assert_eq!(pair.client().completions, []);
 }
+
+/// Soft-RoCE keeps no service level, so that is not here.
+#[test]
+fn the_device_has_the_settings() {
+    let tuning = Tuning {
+        traffic_class: Some(106),
+        ack_timeout: Some(19),
+        retry_count: Some(3),
+        rnr_retry_count: Some(5),
+        read_depth: Some(4),
+        completion_queue_depth: Some(4095),
+        ..Tuning::default()
+    };
+    let (queue_pair, _peer) = suite::tuning::tuned::<Verbs>(tuning).connect_unattached(OWN);
+    let found = queue_pair.tuning_in_effect().unwrap();
+    assert_eq!(Tuning { service_level: None, hop_limit: None, ..found }, tuning);
+}
+
+#[test]
+fn settings_that_cannot_work_are_refused() {
+    for (tuning, cause) in [
+        (Tuning { hop_limit: Some(2), ..Tuning::default() }, "ip route"),
+        (Tuning { completion_queue_depth: Some(1 << 30), ..Tuning::default() }, "of at most"),
+    ] {
+        let error = Verbs::open(&Options { tuning, ..Options::new(Verbs::address()) }).err().unwrap();
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+}

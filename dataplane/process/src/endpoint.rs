@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use rocewell_boundary::{CONNECTIONS_MAX, Hugepages, Provider, VOLUMES_MAX};
+use rocewell_boundary::{CONNECTIONS_MAX, Hugepages, Provider, Tuning, VOLUMES_MAX};
 use rocewell_engine::{Board, Mapping, Rest, Span, Time};
 use rocewell_fabric::select::{self, Choice, ProviderKind};
 use rocewell_fabric::soft::Soft;
@@ -27,7 +27,7 @@ pub struct Recipe {
     pub address: IpAddr,
     pub port: PortId,
     pub provider: Provider,
-    pub dscp: u8,
+    pub tuning: Tuning,
     pub hugepages: Hugepages,
     /// Each core's.
     pub arenas: Vec<Span>,
@@ -118,7 +118,7 @@ impl<F: Fabric> On<F> {
             workers: recipe.arenas.len(),
             shared_receives: SHARED_RECEIVES,
             queue_pairs_max: CONNECTIONS_MAX as u32,
-            dscp: recipe.dscp,
+            tuning: recipe.tuning,
             board: Some(recipe.board.clone()),
             surviving: Some(surviving.span()),
             ..Options::new(recipe.address)

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use rocewell_boundary::{ListenerSpec, ListenerState, Provider, Transport};
+use rocewell_boundary::{ListenerSpec, ListenerState, Provider, Transport, Tuning};
 use rocewell_engine::Time;
 use rocewell_fabric::Options;
 use rocewell_fabric::select::{self, LocalAddress};
@@ -20,7 +20,7 @@ const RETRY: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Terms {
     provider: Provider,
-    dscp: u8,
+    tuning: Tuning,
     mtu: Option<u32>,
 }
 
@@ -87,10 +87,10 @@ impl Endpoints {
     ) {
         let mut wanted: BTreeMap<IpAddr, (Terms, BTreeSet<u16>)> = BTreeMap::new();
         for listener in listeners {
-            let Transport::Rdma { provider, .. } = listener.transport else { continue };
+            let Transport::Rdma { provider, tuning, .. } = listener.transport else { continue };
             for address in self.expand(listener.address.ip()) {
                 let mtu = self.local.iter().find(|local| local.address == address).map(|local| local.mtu);
-                let terms = Terms { provider, dscp: listener.dscp, mtu };
+                let terms = Terms { provider, tuning, mtu };
                 wanted.entry(address).or_insert((terms, BTreeSet::new())).1.insert(listener.address.port());
             }
         }
@@ -248,7 +248,7 @@ impl Site {
                 address,
                 port: self.port,
                 provider: self.terms.provider,
-                dscp: self.terms.dscp,
+                tuning: self.terms.tuning,
                 hugepages: services.settings.hugepages,
                 arenas: services.cores.facts.iter().map(|facts| facts.arena).collect(),
                 surviving,

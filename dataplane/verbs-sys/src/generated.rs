@@ -1447,6 +1447,12 @@ pub struct Rdma {
         unsafe extern "C" fn(pd: *mut ibv_pd, qp_init_attr: *mut ibv_qp_init_attr) -> *mut ibv_qp,
     pub ibv_modify_qp:
         unsafe extern "C" fn(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, attr_mask: libc::c_int) -> libc::c_int,
+    pub ibv_query_qp: unsafe extern "C" fn(
+        qp: *mut ibv_qp,
+        attr: *mut ibv_qp_attr,
+        attr_mask: libc::c_int,
+        init_attr: *mut ibv_qp_init_attr,
+    ) -> libc::c_int,
     pub ibv_destroy_qp: unsafe extern "C" fn(qp: *mut ibv_qp) -> libc::c_int,
     pub rdma_create_event_channel: unsafe extern "C" fn() -> *mut rdma_event_channel,
     pub rdma_destroy_event_channel: unsafe extern "C" fn(channel: *mut rdma_event_channel),
@@ -1532,6 +1538,7 @@ impl Rdma {
         let ibv_destroy_srq = unsafe { __library.get(b"ibv_destroy_srq\0") }.map(|sym| *sym)?;
         let ibv_create_qp = unsafe { __library.get(b"ibv_create_qp\0") }.map(|sym| *sym)?;
         let ibv_modify_qp = unsafe { __library.get(b"ibv_modify_qp\0") }.map(|sym| *sym)?;
+        let ibv_query_qp = unsafe { __library.get(b"ibv_query_qp\0") }.map(|sym| *sym)?;
         let ibv_destroy_qp = unsafe { __library.get(b"ibv_destroy_qp\0") }.map(|sym| *sym)?;
         let rdma_create_event_channel =
             unsafe { __library.get(b"rdma_create_event_channel\0") }.map(|sym| *sym)?;
@@ -1578,6 +1585,7 @@ impl Rdma {
             ibv_destroy_srq,
             ibv_create_qp,
             ibv_modify_qp,
+            ibv_query_qp,
             ibv_destroy_qp,
             rdma_create_event_channel,
             rdma_destroy_event_channel,
@@ -1716,6 +1724,15 @@ impl Rdma {
         attr_mask: libc::c_int,
     ) -> libc::c_int {
         unsafe { (self.ibv_modify_qp)(qp, attr, attr_mask) }
+    }
+    pub unsafe fn ibv_query_qp(
+        &self,
+        qp: *mut ibv_qp,
+        attr: *mut ibv_qp_attr,
+        attr_mask: libc::c_int,
+        init_attr: *mut ibv_qp_init_attr,
+    ) -> libc::c_int {
+        unsafe { (self.ibv_query_qp)(qp, attr, attr_mask, init_attr) }
     }
     pub unsafe fn ibv_destroy_qp(&self, qp: *mut ibv_qp) -> libc::c_int {
         unsafe { (self.ibv_destroy_qp)(qp) }

@@ -28,8 +28,8 @@ use rocewell_wire::roce::{MTU_MAX, OVERHEAD_MAX};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
 
 use crate::rules::check_receives;
-use crate::select::{interface_mtu, interface_of};
-use crate::{Access, Fabric, FabricError, Opened, Options, QueuePairShape, ReadDepths};
+use crate::select::{ProviderKind, interface_mtu, interface_of};
+use crate::{Access, Fabric, FabricError, Opened, Options, QueuePairShape, ReadDepths, Tuning};
 pub use manager::Manager;
 use outbox::Outbox;
 use port::Port;
@@ -64,6 +64,7 @@ struct Shared {
     /// Only for asking about the interface.
     inquirer: OwnedFd,
     mtu_max: u32,
+    tuning: Tuning,
     receive_buffer: usize,
     shared_receives: u32,
     numbers: Vec<Arc<Numbers>>,
@@ -95,6 +96,7 @@ impl Soft {
 
 fn validate(options: &Options) -> Result<IpAddr, FabricError> {
     let address = options.address.to_canonical();
+    options.tuning.check(ProviderKind::Soft)?;
     Err(FabricError::Invalid(match address {
         _ if address.is_unspecified() || address.is_multicast() => {
             "soft RoCE needs one unicast address, not a wildcard"
@@ -104,7 +106,6 @@ fn validate(options: &Options) -> Result<IpAddr, FabricError> {
         }
         _ if options.workers > WORKERS_MAX => "soft RoCE serves at most 254 cores on one address",
         _ if options.mtu_max.is_some_and(|mtu| mtu < MTU_MIN) => "a RoCE MTU is at least 256",
-        _ if options.dscp > 63 => "a DSCP is at most 63",
         _ => return Ok(address),
     }))
 }
@@ -127,7 +128,7 @@ impl Fabric for Soft {
         let address = validate(options)?;
         let absent = || FabricError::Unavailable(format!("no interface has the address {address}"));
         let interface = interface_of(address).map_err(system("list the interfaces"))?.ok_or_else(absent)?;
-        let group: Arc<[OwnedFd]> = match socket::bind_group(address, options.workers + 1, options.dscp) {
+        let group: Arc<[OwnedFd]> = match socket::bind_group(address, options.workers + 1, &options.tuning) {
             Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => return Err(absent()),
             bound => {
                 bound.map_err(system("bind UDP port 4791, which holds one RoCE endpoint an address"))?.into()
@@ -141,6 +142,7 @@ impl Fabric for Soft {
             inquirer: socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
                 .map_err(system("make a socket"))?,
             mtu_max: options.mtu_max.unwrap_or(u32::MAX).min(MTU_MAX as u32),
+            tuning: options.tuning,
             receive_buffer: sockopt::socket_recv_buffer_size(&group[0])
                 .map_err(system("read a buffer size"))?,
             shared_receives: options.shared_receives,
@@ -161,7 +163,7 @@ impl Fabric for Soft {
     }
 
     fn reads_max(&self) -> ReadDepths {
-        READS_MAX
+        ReadDepths { initiator: self.0.tuning.read_depth.unwrap_or(READS_MAX.initiator), ..READS_MAX }
     }
 
     fn shared_domain(&self) -> &Domain {
@@ -180,6 +182,8 @@ impl Fabric for Soft {
         let numbers =
             self.0.numbers.get(shape.worker).ok_or(FabricError::Invalid("there is no such worker"))?;
         check_receives(shape.receives, self.0.shared_receives, domain == self.shared_domain())?;
-        QueuePair::new(self.0.address, self.mtu(), *domain, numbers, &shape)
+        let mut queue_pair = QueuePair::new(self.0.address, self.mtu(), *domain, numbers, &shape)?;
+        queue_pair.tune(&self.0.tuning, self.reads_max());
+        Ok(queue_pair)
     }
 }

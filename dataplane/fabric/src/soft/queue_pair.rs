@@ -10,7 +10,7 @@ use super::outbox::Route;
 use super::rc::{Link, Machine};
 use super::regions::Domain;
 use crate::rules::{agree_reads, check_endpoint};
-use crate::{Endpoint, FabricError, QueuePairShape, ReadDepths};
+use crate::{Endpoint, FabricError, QueuePairShape, ReadDepths, Tuning};
 
 pub const READS_MAX: ReadDepths = ReadDepths { initiator: 128, responder: 128 };
 const DEPTH_MAX: u32 = 1 << 20;
@@ -88,6 +88,11 @@ impl QueuePair {
             Endpoint { address, queue_pair_number: qpn, first_psn: first_psn.get(), mtu, reads: READS_MAX };
         let identity = Box::new(Identity { endpoint, domain, numbers: numbers.clone() });
         Ok(Self { identity, machine: Box::new(Machine::new(qpn, shape)) })
+    }
+
+    pub(super) fn tune(&mut self, tuning: &Tuning, reads: ReadDepths) {
+        self.identity.endpoint.reads = reads;
+        self.machine.tune(tuning);
     }
 
     pub(super) fn connect_to(

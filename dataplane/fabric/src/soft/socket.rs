@@ -12,6 +12,8 @@ use rocewell_engine::{Mapping, MemoryError, Span};
 use rocewell_wire::roce::{QPN_OFFSET, UDP_PORT};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with, sockopt};
 
+use crate::Tuning;
+
 /// The most datagrams in one send.
 pub const DATAGRAMS_MAX: usize = 64;
 /// The most datagrams in one receive, and the room for each.
@@ -56,10 +58,10 @@ impl Scratch {
 }
 
 /// Binds `count` sockets to the RoCE port. A packet goes to the one that its QPN's top byte numbers.
-pub fn bind_group(address: IpAddr, count: usize, dscp: u8) -> io::Result<Vec<OwnedFd>> {
+pub fn bind_group(address: IpAddr, count: usize, tuning: &Tuning) -> io::Result<Vec<OwnedFd>> {
     let mut sockets = Vec::with_capacity(count);
     for index in 0..count {
-        let socket = new_socket(address, dscp)?;
+        let socket = new_socket(address, tuning)?;
         // The first binds exclusively, or we could join another process's group and share its packets.
         sockopt::set_socket_reuseport(&socket, index != 0)?;
         bind(&socket, &SocketAddr::new(address, UDP_PORT))?;
@@ -78,17 +80,21 @@ pub fn bind_group(address: IpAddr, count: usize, dscp: u8) -> io::Result<Vec<Own
     Ok(sockets)
 }
 
-fn new_socket(address: IpAddr, dscp: u8) -> io::Result<OwnedFd> {
+fn new_socket(address: IpAddr, tuning: &Tuning) -> io::Result<OwnedFd> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let socket = socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
-    let class = c_int::from(dscp) << 2;
+    let class = c_int::from(tuning.traffic_class.unwrap_or(0));
+    // -1 is the route's.
+    let hops = tuning.hop_limit.map_or(-1, c_int::from);
     if address.is_ipv4() {
         // On a socket that is not connected, this also makes the IP ids start at zero, as the ICRC assumes.
         set_option(&socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
         set_option(&socket, libc::IPPROTO_IP, libc::IP_TOS, class)?;
+        set_option(&socket, libc::IPPROTO_IP, libc::IP_TTL, hops)?;
     } else {
         set_option(&socket, libc::IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO)?;
         set_option(&socket, libc::IPPROTO_IPV6, libc::IPV6_TCLASS, class)?;
+        set_option(&socket, libc::IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS, hops)?;
         set_option(&socket, libc::SOL_UDP, UDP_NO_CHECK6_RX, 1)?;
     }
     set_option(&socket, libc::SOL_UDP, libc::UDP_GRO, 1)?;

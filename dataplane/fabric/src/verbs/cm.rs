@@ -12,8 +12,8 @@ use rocewell_verbs_sys::*;
 use rustix::net::SocketAddrAny;
 
 use super::ffi::{self, Owned, cannot, check};
-use super::queue_pair::{RETRIES, RNR_RETRIES, Transition};
-use crate::{ConnectionId, FabricError, Offer, ReadDepths};
+use super::queue_pair::Transition;
+use crate::{ConnectionId, FabricError, Offer, ReadDepths, Tuning};
 
 const RESOLVE_TIMEOUT_MS: i32 = 2000;
 
@@ -252,14 +252,15 @@ impl Id {
 }
 
 fn parameters(terms: Terms, private_data: &[u8]) -> rdma_conn_param {
+    let for_the_peer = Tuning::default();
     rdma_conn_param {
         private_data: private_data.as_ptr().cast(),
         private_data_len: private_data.len() as u8,
         responder_resources: terms.reads.responder,
         initiator_depth: terms.reads.initiator,
         flow_control: 1,
-        retry_count: RETRIES,
-        rnr_retry_count: RNR_RETRIES,
+        retry_count: for_the_peer.retry_count(),
+        rnr_retry_count: for_the_peer.rnr_retry_count(),
         srq: terms.shared_receives.into(),
         qp_num: terms.queue_pair_number,
     }

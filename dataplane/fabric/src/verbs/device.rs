@@ -13,7 +13,8 @@ use rocewell_verbs_sys::*;
 use super::cm::Id;
 use super::ffi::{self, Owned, cannot, cannot_pin, check};
 use super::queue_pair::report_failure;
-use crate::{Access, FabricError, Failure, Options, ReadDepths, Region};
+use crate::select::ProviderKind;
+use crate::{Access, FabricError, Failure, Options, ReadDepths, Region, Tuning};
 
 pub struct Device {
     pub rdma: &'static Rdma,
@@ -23,7 +24,7 @@ pub struct Device {
     pub address: IpAddr,
     pub gid_index: u8,
     pub limits: ibv_device_attr,
-    pub traffic_class: u8,
+    pub tuning: Tuning,
     mtu_max: u32,
 }
 
@@ -40,6 +41,7 @@ impl Device {
     /// Opens the device that `anchor` is bound to. The context is not librdmacm's, which the whole
     /// process shares, so this fabric gets every asynchronous event of its own and no other's.
     pub fn open(anchor: &Id, options: &Options) -> Result<Self, FabricError> {
+        options.tuning.check(ProviderKind::Verbs)?;
         let rdma = ffi::library()?;
         let (device, port) = anchor.port().ok_or(FabricError::Invalid("the address has no device"))?;
         // SAFETY: `anchor` keeps the device alive, and its name is terminated.
@@ -52,6 +54,15 @@ impl Device {
         // SAFETY: the context is open.
         check(unsafe { rdma.ibv_query_device(context.raw(), &mut limits) })
             .map_err(cannot("query the RDMA device"))?;
+        let Tuning { read_depth, completion_queue_depth, .. } = options.tuning;
+        for (setting, wanted, most) in [
+            ("read_depth", read_depth.map(u32::from), limits.max_qp_init_rd_atom as u32),
+            ("completion_queue_depth", completion_queue_depth, limits.max_cqe as u32),
+        ] {
+            if wanted > Some(most) {
+                return Err(FabricError::BeyondDevice { setting, device: name, most });
+            }
+        }
         let mut device = Self {
             rdma,
             context,
@@ -60,7 +71,7 @@ impl Device {
             address: options.address.to_canonical(),
             gid_index: 0,
             limits,
-            traffic_class: options.dscp << 2,
+            tuning: options.tuning,
             mtu_max: options.mtu_max.unwrap_or(u32::MAX),
         };
         device.gid_index = device.gid_indices()?.first().copied().ok_or_else(|| {
@@ -89,7 +100,7 @@ impl Device {
         // To librdmacm, 255 means "the device's maximum".
         let depth = |limit: i32| limit.clamp(0, 128) as u8;
         ReadDepths {
-            initiator: depth(self.limits.max_qp_init_rd_atom),
+            initiator: self.tuning.read_depth.unwrap_or(depth(self.limits.max_qp_init_rd_atom)),
             responder: depth(self.limits.max_qp_rd_atom),
         }
     }

@@ -95,8 +95,8 @@ impl VerbsManager {
 
     fn create_id(&self) -> Result<Id, FabricError> {
         let id = self.anchor.channel.create_id()?;
-        if self.device.traffic_class != 0 {
-            id.set_traffic_class(self.device.traffic_class).map_err(cannot("set the DSCP"))?;
+        if let Some(class) = self.device.tuning.traffic_class {
+            id.set_traffic_class(class).map_err(cannot("set the traffic class"))?;
         }
         Ok(id)
     }

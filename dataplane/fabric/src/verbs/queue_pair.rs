@@ -16,7 +16,7 @@ use super::ticket::{Purpose, Ticket};
 use crate::rules::{NUMBER_MAX, agree_reads, check_endpoint};
 use crate::{
     Access, Endpoint, FabricError, Failure, INLINE_MAX, Local, QueuePair, QueuePairShape, ReadDepths,
-    Receives, Region,
+    Receives, Region, Tuning,
 };
 
 /// Send queue entries beyond the caller's: one drain marker and one failure notice.
@@ -26,12 +26,6 @@ const SEND_DEPTH_MAX: u32 = u16::MAX as u32;
 
 /// Asks a peer that found no receive to try again in 0.64 ms. The kernel's default is 655 ms.
 const RNR_TIMER: u8 = 12;
-/// Seven means for ever.
-pub const RNR_RETRIES: u8 = 7;
-/// 4.096 µs << 17, about half a second.
-const ACK_TIMEOUT: u8 = 17;
-/// Not the usual seven, which Soft-RoCE takes as for ever.
-pub const RETRIES: u8 = 6;
 const HOP_LIMIT: u8 = 64;
 
 /// Attributes, and the mask of those that count.
@@ -135,19 +129,39 @@ impl VerbsQueuePair {
         if self.connected {
             return Err(FabricError::Invalid("the queue pair is connected already"));
         }
-        let traffic_class = self.domain.device().traffic_class;
-        if traffic_class != 0 {
-            receive.ah_attr.grh.traffic_class = traffic_class;
-        }
+        let (tuning, path) = (self.domain.device().tuning, &mut receive.ah_attr);
+        path.grh.traffic_class = tuning.traffic_class.unwrap_or(path.grh.traffic_class);
+        path.sl = tuning.service_level.unwrap_or(path.sl);
         (receive.max_dest_rd_atomic, receive.min_rnr_timer) = (reads.responder, RNR_TIMER);
         self.modify((receive, receive_mask | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER))
             .map_err(cannot("set a queue pair's path to its peer"))?;
-        (send.max_rd_atomic, send.timeout) = (reads.initiator, ACK_TIMEOUT);
-        (send.retry_cnt, send.rnr_retry) = (RETRIES, RNR_RETRIES);
+        (send.max_rd_atomic, send.timeout) = (reads.initiator, tuning.ack_timeout());
+        (send.retry_cnt, send.rnr_retry) = (tuning.retry_count(), tuning.rnr_retry_count());
         let ours = IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
         self.modify((send, send_mask | ours)).map_err(cannot("make a queue pair ready to send"))?;
         (self.connected, self.reads_allowed) = (true, reads.initiator);
         Ok(())
+    }
+
+    /// The settings of a connected queue pair, as the device reports them.
+    pub fn tuning_in_effect(&self) -> io::Result<Tuning> {
+        let (mut found, mut initial) = (ibv_qp_attr::default(), ibv_qp_init_attr::default());
+        let mask = IBV_QP_AV | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
+        // SAFETY: the queue pair exists, and keeps its completion queue.
+        let entries = unsafe {
+            check(self.domain.device().rdma.ibv_query_qp(self.raw(), &mut found, mask as i32, &mut initial))?;
+            (*(*self.raw()).send_cq).cqe
+        };
+        Ok(Tuning {
+            traffic_class: Some(found.ah_attr.grh.traffic_class),
+            service_level: Some(found.ah_attr.sl),
+            hop_limit: Some(found.ah_attr.grh.hop_limit),
+            ack_timeout: Some(found.timeout),
+            retry_count: Some(found.retry_cnt),
+            rnr_retry_count: Some(found.rnr_retry),
+            read_depth: Some(found.max_rd_atomic),
+            completion_queue_depth: Some(entries as u32),
+        })
     }
 
     /// Puts the queue pair in the error state, which flushes its work. A system call.

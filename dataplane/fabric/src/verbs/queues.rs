@@ -167,8 +167,11 @@ impl Queues {
     }
 }
 
-/// One less than a power of two, as drivers add one and round up.
+/// By default one less than a power of two, as drivers add one and round up.
 fn completion_queue_size(options: &Options) -> u32 {
+    if let Some(depth) = options.tuning.completion_queue_depth {
+        return depth;
+    }
     let wanted = (u64::from(options.queue_pairs_max) * COMPLETIONS_PER_QUEUE_PAIR)
         .max(u64::from(options.shared_receives) * 2)
         .max(COMPLETIONS_MIN);

@@ -6,6 +6,7 @@ pub mod pair;
 pub mod receives;
 pub mod teardown;
 pub mod transfers;
+pub mod tuning;
 pub mod violations;
 
 use std::net::IpAddr;
@@ -59,6 +60,10 @@ macro_rules! run_on {
                 queue_pairs_share_receives,
                 a_message_sent_before_attach_is_not_lost,
                 poll_stays_within_its_vector,
+            ]
+            tuning: [
+                a_send_stops_waiting_for_a_receive_after_its_retries,
+                the_read_depth_is_what_the_peer_is_told,
             ]
             violations: [
                 a_wrong_key_is_refused,

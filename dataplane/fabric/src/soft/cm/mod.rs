@@ -184,7 +184,7 @@ impl Connections {
         }
         let key = self.fresh_key();
         let reads = ReadDepths {
-            initiator: offer.reads.initiator.min(READS_MAX.initiator),
+            initiator: offer.reads.initiator.min(own.endpoint.reads.initiator),
             responder: offer.reads.responder.min(READS_MAX.responder),
         };
         let request = Request {
@@ -215,6 +215,7 @@ impl Connections {
         if own.endpoint.mtu < connection.mtu {
             return Err(FabricError::Invalid("the link's MTU has shrunk below the connection's"));
         }
+        connection.reads.initiator = connection.reads.initiator.min(own.endpoint.reads.initiator);
         connection.own = Some(own);
         let peer = Endpoint {
             address: connection.peer,

@@ -13,7 +13,7 @@ use rocewell_wire::roce::Psn;
 
 use super::outbox::Route;
 use super::regions::Domain;
-use crate::{QueuePairShape, ReadDepths};
+use crate::{QueuePairShape, ReadDepths, Tuning};
 use path::Path;
 #[cfg(test)]
 pub use requester::PATIENCE;
@@ -65,6 +65,10 @@ impl Machine {
     pub fn new(qpn: u32, shape: &QueuePairShape) -> Self {
         let (requester, responder) = (Requester::new(shape.send_depth), Responder::new(shape.receives));
         Self { qpn, heard: Arc::default(), link: None, requester, responder }
+    }
+
+    pub fn tune(&mut self, tuning: &Tuning) {
+        self.requester.tune(tuning);
     }
 
     pub fn is_connected(&self) -> bool {

@@ -10,7 +10,7 @@ use super::request::Request;
 use super::{Link, Path};
 use crate::soft::counters::{Counter, Counters};
 use crate::soft::outbox::Outbox;
-use crate::{Failure, PostError, Work};
+use crate::{Failure, PostError, Tuning, Work};
 
 /// Well above the longest that a soft peer holds an ACK back.
 const SOFT_TIMEOUT_MIN: Duration = Duration::from_micros(500);
@@ -67,6 +67,11 @@ pub struct Requester {
     recovery_end: u64,
     /// The last response that passed an unanswered READ, since there was progress.
     stray: Option<u64>,
+    /// A fixed timeout and its retries, as on a NIC, in place of the measured one and [`PATIENCE`].
+    fixed: Option<(Duration, u32)>,
+    /// How often the oldest request may meet "receiver not ready", unless for ever, and how often it has.
+    not_ready_max: Option<u32>,
+    not_ready: u32,
 }
 
 impl Requester {
@@ -91,12 +96,23 @@ impl Requester {
             timed: None,
             recovery_end: 0,
             stray: None,
+            fixed: None,
+            not_ready_max: None,
+            not_ready: 0,
         }
     }
 
     pub fn connect(&mut self, first_psn: Psn) {
         let first = u64::from(first_psn.get());
         (self.unacked, self.cursor, self.frontier, self.posted) = (first, first, first, first);
+    }
+
+    pub fn tune(&mut self, tuning: &Tuning) {
+        let is_fixed = tuning.ack_timeout.is_some() || tuning.retry_count.is_some();
+        self.fixed = is_fixed.then(|| (tuning.ack_wait(), tuning.retry_count().into()));
+        self.not_ready_max = Some(tuning.rnr_retry_count())
+            .filter(|count| *count != Tuning::RNR_RETRY_FOR_EVER)
+            .map(u32::from);
     }
 
     #[inline]
@@ -218,6 +234,9 @@ impl Requester {
 
     #[inline]
     fn timeout(&self, around: &Surroundings<'_>) -> Duration {
+        if let Some((timeout, _)) = self.fixed {
+            return timeout;
+        }
         let least = if around.link.peer_is_soft { SOFT_TIMEOUT_MIN } else { TIMEOUT_MIN };
         (around.path.timeout().max(least) * (1 << self.timeouts.min(10))).min(TIMEOUT_MAX)
     }
@@ -231,7 +250,7 @@ impl Requester {
             // Patience counts the waits, not the clock, so a pause of our own is not held against the peer.
             self.waited += self.timeout(around);
             self.timeouts += 1;
-            if self.waited >= PATIENCE {
+            if self.fixed.map_or(self.waited >= PATIENCE, |(_, retries)| self.timeouts > retries) {
                 return Err(Failure::RetriesExceeded);
             }
         }
@@ -311,6 +330,7 @@ impl Requester {
             );
         }
         (self.timeouts, self.waited, self.retreats, self.stray) = (0, Duration::ZERO, 0, None);
+        self.not_ready = 0;
         // An answer to the probe alone means that what followed it was lost.
         if self.mode == Mode::ProbeSent && self.unacked == before + 1 && self.unacked < self.cursor {
             self.go_back(around);
@@ -324,6 +344,10 @@ impl Requester {
     fn handle_refusal(&mut self, syndrome: Syndrome, around: &mut Surroundings<'_>) -> Result<(), Failure> {
         if let Some(micros) = syndrome.not_ready_micros() {
             around.counters.add(Counter::NotReadyReceived, 1);
+            self.not_ready = self.not_ready.saturating_add(u32::from(self.mode != Mode::Paused));
+            if self.not_ready_max.is_some_and(|most| self.not_ready > most) {
+                return Err(Failure::ReceiverNotReady);
+            }
             self.rewind(around.path);
             (self.timeouts, self.waited) = (0, Duration::ZERO);
             (self.mode, self.deadline) = (Mode::Paused, around.now + Duration::from_micros(micros.into()));

@@ -1,40 +1,85 @@
 //! `rocewell check`: whether this machine can run a config. It changes nothing.
 
-use std::fs;
+mod listeners;
+mod memory;
+
+use std::fmt::Display;
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
-use rocewell_config::{Backend, Config, Hugepages, Key, Problem, Size, Source, Volume};
+use rocewell_config::{Config, Cores, Key, Problem, Size, Source, Volume};
 use rocewell_control::StateError;
-use rocewell_engine::{cpu, mapping};
+use rocewell_engine::cpu;
 use rustix::fs::{Access, access};
 
 use crate::Failure;
 
-const MIB: u64 = 1 << 20;
-/// Allowances for planning: one core's arena, and the three processes without their cores.
-const CORE_BYTES: u64 = 64 * MIB;
-const PROCESSES_BYTES: u64 = 32 * MIB;
+#[derive(Default)]
+pub struct Findings {
+    facts: String,
+    /// What works, but slower than it could.
+    advice: Vec<String>,
+    pub problems: Vec<Problem>,
+}
+
+impl Findings {
+    fn fact(&mut self, subject: &str, fact: impl Display) {
+        self.facts += &format!("{subject:9} {fact}\n");
+    }
+
+    /// More about the last fact.
+    fn detail(&mut self, detail: impl Display) {
+        self.fact("", format_args!("  {detail}"));
+    }
+
+    fn advise(&mut self, advice: String) {
+        if !self.advice.contains(&advice) {
+            self.advice.push(advice);
+        }
+    }
+
+    fn problem(&mut self, key: Key, cause: impl Display) {
+        self.problems.push(key.problem(cause));
+    }
+}
 
 pub fn run(path: Option<&Path>) -> Result<(), Failure> {
     let source = Source::read(path)?;
-    let config = source.parse()?;
-    let budget = Budget::of(&config);
-    io::stdout().write_all(summary(&config, &budget).as_bytes())?;
-    let mut problems = obstacles(&config)?;
-    problems.extend(can_fill(&config.state_dir).err().map(|cause| Key::new("state_dir").problem(cause)));
-    let established = rocewell_control::established_volumes(&config)?;
-    for (index, volume) in config.volumes.iter().enumerate() {
-        let cause = volume
-            .path
-            .as_ref()
-            .and_then(|path| can_open(&config, volume, path, established.contains(&volume)).err());
-        problems.extend(cause.map(|cause| Key::new("volume").index(index).field("path").problem(cause)));
-    }
-    problems.extend(budget.problem(&config));
+    let Findings { facts, advice, problems } = examine(&source.parse()?)?;
+    let advice = String::from_iter(advice.iter().map(|advice| format!("advice    {advice}\n")));
+    write!(io::stdout(), "{facts}{advice}")?;
     source.refuse(problems)?;
     Ok(writeln!(io::stdout(), "ok")?)
+}
+
+pub fn examine(config: &Config) -> Result<Findings, Failure> {
+    let mut findings = Findings { problems: obstacles(config)?, ..Findings::default() };
+    let is_running = is_locked(&config.state_dir);
+    let user = if is_running { ", in use by a running appliance" } else { "" };
+    findings.fact("state", format_args!("{}{user}", config.state_dir.display()));
+    if let Err(cause) = can_fill(&config.state_dir) {
+        findings.problem(Key::new("state_dir"), cause);
+    }
+    findings.fact("admin", config.admin.listen);
+    if !is_running {
+        listeners::probe_tcp(config.admin.listen.0, Key::new("admin").field("listen"), &mut findings);
+    }
+    examine_cores(config, &mut findings);
+    let endpoints = listeners::examine(config, is_running, &mut findings)?;
+    examine_volumes(config, &mut findings)?;
+    for export in &config.exports {
+        findings.fact("export", format_args!("{}: {}", export.name, export.nqn()));
+    }
+    memory::examine(config, &endpoints, is_running, &mut findings);
+    Ok(findings)
+}
+
+/// An appliance that starts during this moment waits it out.
+fn is_locked(state_dir: &Path) -> bool {
+    File::open(state_dir)
+        .is_ok_and(|directory| matches!(directory.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }
 
 /// The problems with which `serve` does not start. With the others it serves what it can.
@@ -45,15 +90,7 @@ pub fn obstacles(config: &Config) -> Result<Vec<Problem>, StateError> {
         let cause = format!("core {core} is not available to this process; choose from {allowed:?}");
         problems.push(key.field("cores").problem(cause));
     }
-    // Not the free ones: a running or dying instance may hold what the next will get.
-    if config.dataplane.hugepages == Hugepages::Require && meminfo("HugePages_Total").unwrap_or(0) == 0 {
-        let pages = CORE_BYTES.div_ceil(mapping::huge_page_size().map_or(2 * MIB, |size| size as u64));
-        let cause = format!(
-            "no huge pages are reserved; run `sysctl vm.nr_hugepages={}`, or use \"auto\"",
-            pages * cores.len() as u64
-        );
-        problems.push(key.field("hugepages").problem(cause));
-    }
+    problems.extend(memory::obstacle(config));
     Ok(problems)
 }
 
@@ -65,36 +102,39 @@ pub fn cores(config: &Config) -> Vec<usize> {
     }
 }
 
-fn summary(config: &Config, budget: &Budget) -> String {
-    let mut lines = vec![
-        format!("state     {}", config.state_dir.display()),
-        format!("admin     {}", config.admin.listen),
-        format!(
-            "cores     {:?}, idle {}, hugepages {}",
-            cores(config),
-            config.dataplane.idle,
-            config.dataplane.hugepages
-        ),
-    ];
-    lines.extend(
-        config
-            .listeners
-            .iter()
-            .map(|each| format!("listener  {}: {} on {}", each.name(), each.protocol, each.address)),
-    );
-    lines.extend(config.volumes.iter().map(|each| {
-        let path = each.path.iter().map(|path| format!(" {}", path.display()));
-        let extent: String = path.chain(each.size.map(|size| format!(" {size}"))).collect();
-        format!("volume    {}: {}{extent}, blocks of {}", each.name, each.backend, each.block_size)
-    }));
-    lines.extend(config.exports.iter().map(|each| format!("export    {}: {}", each.name, each.nqn())));
-    lines.push(format!(
-        "memory    {}MiB: {}MiB of RAM volumes, and about {}MiB for the processes\n",
-        budget.total().div_ceil(MIB),
-        budget.volumes.div_ceil(MIB),
-        budget.overhead / MIB
-    ));
-    lines.join("\n")
+fn examine_cores(config: &Config, findings: &mut Findings) {
+    let (cores, allowed) = (cores(config), cpu::allowed());
+    findings
+        .fact("cores", format_args!("{cores:?} of {} CPUs, idle {}", allowed.len(), config.dataplane.idle));
+    if allowed.iter().all(|cpu| cores.contains(cpu)) {
+        findings
+            .advise("every CPU is a core, so control and the kernel must share them; leave one out".into());
+    }
+    for core in &cores {
+        let list =
+            fs::read_to_string(format!("/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list"));
+        let Some(threads) = list.ok().and_then(|list| list.parse::<Cores>().ok()) else { continue };
+        let used: Vec<_> = threads.as_slice().iter().filter(|thread| cores.contains(thread)).collect();
+        if used.len() > 1 {
+            findings.advise(format!("cores {used:?} are threads of one physical core; choose separate ones"));
+        }
+    }
+}
+
+fn examine_volumes(config: &Config, findings: &mut Findings) -> Result<(), StateError> {
+    let established = rocewell_control::established_volumes(config)?;
+    for (index, volume) in config.volumes.iter().enumerate() {
+        let Volume { name, backend, block_size, .. } = volume;
+        let path = volume.path.iter().map(|path| format!(" {}", path.display()));
+        let extent: String = path.chain(volume.size.map(|size| format!(" {size}"))).collect();
+        findings.fact("volume", format_args!("{name}: {backend}{extent}, blocks of {block_size}"));
+        if let Some(path) = &volume.path
+            && let Err(cause) = can_open(config, volume, path, established.contains(&volume))
+        {
+            findings.problem(Key::new("volume").index(index).field("path"), cause);
+        }
+    }
+    Ok(())
 }
 
 /// Whether `directory` can be written to, or made.
@@ -132,50 +172,4 @@ fn can_open(config: &Config, volume: &Volume, path: &Path, established: bool) ->
         Err(_) if parent.exists() || config.state_dir.starts_with(parent) => can_fill(parent),
         Err(_) => Err(format!("{} does not exist; make or mount it", parent.display())),
     }
-}
-
-/// The memory that the appliance needs once its RAM volumes are full.
-struct Budget {
-    volumes: u64,
-    overhead: u64,
-}
-
-impl Budget {
-    fn of(config: &Config) -> Self {
-        let ram = config.volumes.iter().filter(|volume| volume.backend == Backend::Ram);
-        Self {
-            volumes: ram.filter_map(|volume| volume.size).fold(0, |sum, size| size.0.saturating_add(sum)),
-            overhead: PROCESSES_BYTES + CORE_BYTES * cores(config).len() as u64,
-        }
-    }
-
-    fn total(&self) -> u64 {
-        self.volumes.saturating_add(self.overhead)
-    }
-
-    fn problem(&self, config: &Config) -> Option<Problem> {
-        let limit = memory_limit().filter(|&limit| self.total() > limit)?;
-        let ram = config.volumes.iter().enumerate().filter(|(_, volume)| volume.backend == Backend::Ram);
-        let key = match ram.max_by_key(|(_, volume)| volume.size) {
-            Some((largest, _)) => Key::new("volume").index(largest).field("size"),
-            None => Key::new("dataplane").field("cores"),
-        };
-        let (needed, limit) = (self.total().div_ceil(MIB), limit / MIB);
-        Some(key.problem(format!(
-            "{needed}MiB of memory is needed and there is {limit}MiB; use less, or add memory"
-        )))
-    }
-}
-
-/// The machine's memory, or its container's limit if that is lower.
-fn memory_limit() -> Option<u64> {
-    let container =
-        fs::read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|text| text.trim().parse().ok());
-    meminfo("MemTotal").map(|kib| kib << 10).into_iter().chain(container).min()
-}
-
-fn meminfo(field: &str) -> Option<u64> {
-    let text = fs::read_to_string("/proc/meminfo").ok()?;
-    text.lines()
-        .find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.split_whitespace().next()?.parse().ok())
 }

@@ -4,6 +4,7 @@ mod admin;
 mod bench;
 mod check;
 mod logger;
+mod restart;
 mod serve;
 mod supervisor;
 
@@ -35,6 +36,8 @@ enum Command {
     Serve(ConfigFile),
     /// Validate the config and the machine
     Check(ConfigFile),
+    /// Check the config with the installed binary, then move the running appliance to it, keeping RAM volumes
+    Restart(restart::Arguments),
     /// Manage the volumes of a running appliance
     Volume(admin::VolumeCommand),
     /// Put load on a target, and verify its data
@@ -43,6 +46,8 @@ enum Command {
     Control,
     #[command(hide = true)]
     Dataplane,
+    #[command(hide = true)]
+    CheckSuccessor(restart::Predecessor),
 }
 
 #[derive(Args)]
@@ -58,6 +63,8 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::Check(file) => check::run(file.config.as_deref()),
         Command::Volume(command) => command.run(),
         Command::Bench(arguments) => Ok(bench::run(&arguments)?),
+        Command::Restart(arguments) => restart::run(&arguments),
+        Command::CheckSuccessor(predecessor) => restart::check_successor(&predecessor),
         Command::Control => Ok(rocewell_control::run(supervisor::enter(Role::Control)?)?),
         Command::Dataplane => Ok(rocewell_dataplane::run(supervisor::enter(Role::Dataplane)?)?),
     }

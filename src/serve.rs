@@ -1,16 +1,19 @@
 //! `rocewell serve`: all that can be refused is refused here, before a child starts.
 
-use std::fs::{DirBuilder, File, TryLockError};
-use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::{DirBuilder, File, Metadata, TryLockError};
+use std::io;
+use std::net::SocketAddr;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use rocewell_boundary::{Hugepages, Idle, Settings};
-use rocewell_config::{self as config, Config, Key, Protocol, Source};
+use rocewell_config::{self as config, Config, Key, Problem, Protocol, Source};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::supervisor::Supervisor;
+use crate::supervisor::handover::{self, Inheritance};
+use crate::supervisor::restarts::Restarts;
+use crate::supervisor::{Plan, Supervisor};
 use crate::{Failure, check, logger};
 
 /// How long the processes of an instance that was just killed may take to let go.
@@ -18,32 +21,56 @@ const PREDECESSOR_PATIENCE: Duration = Duration::from_secs(3);
 const PREDECESSOR_POLL: Duration = Duration::from_millis(5);
 
 pub fn run(path: Option<&Path>) -> Result<(), Failure> {
+    let Inheritance { kept, mut lock, requester } = handover::inherit()?;
+    logger::install("supervisor")?;
+    let plan = match prepare(path, &mut lock) {
+        // After `rocewell restart`, nothing else holds the RAM volumes, so the supervisor stays.
+        Err(failure) if requester.is_none() => return Err(failure),
+        plan => plan,
+    };
+    let restarts = Restarts::new(lock.expect("it was inherited or taken"), path, requester)?;
+    Ok(Supervisor::new(kept, restarts)?.run(plan)?)
+}
+
+/// Locks the state directory, unless `held` is a lock already.
+fn prepare(path: Option<&Path>, held: &mut Option<File>) -> Result<Plan, Failure> {
     let source = Source::read(path)?;
     let config = source.parse()?;
     source.refuse(check::obstacles(&config)?)?;
-    logger::install("supervisor")?;
     if config.listeners.is_empty() {
         log::warn!("the config has no listener, so no host can connect");
     }
     raise_limits();
-    let _lock = lock(&config.state_dir).map_err(|error| {
-        let cause = format!("cannot use {}: {error}", config.state_dir.display());
-        source.locate([Key::new("state_dir").problem(cause)])
-    })?;
+    let directory = match held {
+        Some(directory) => directory,
+        None => held.insert(lock(&config.state_dir).map_err(|error| {
+            let cause = format!("cannot use {}: {error}", config.state_dir.display());
+            source.locate([Key::new("state_dir").problem(cause)])
+        })?),
+    };
+    source.refuse(Vec::from_iter(moved_state_dir(&config, directory)))?;
+    // The children inherit the lock, so it lasts until the last of the three processes is gone.
+    rustix::io::fcntl_setfd(directory, rustix::io::FdFlags::empty())?;
     let address = config.admin.listen.0;
-    let admin =
-        outwait(io::ErrorKind::AddrInUse, || rocewell_control::bind_admin(address)).map_err(|error| {
-            source.locate([Key::new("admin")
-                .field("listen")
-                .problem(format!("cannot listen on {address}: {error}"))])
-        })?;
-    let supervisor = Supervisor::new(settings(&config), rocewell_control::inheritance(&config, admin)?)?;
-    Ok(supervisor.run(|| {
-        log::info!("ready; the status is at http://{address}/api/v1/status");
-        if path.is_none() {
-            let _ = io::stdout().write_all(suggestions(&config).as_bytes());
-        }
-    })?)
+    let admin = outwait(io::ErrorKind::AddrInUse, || rocewell_control::bind_admin(address))
+        .map_err(|error| source.locate([admin_problem(address, &error)]))?;
+    Ok(Plan {
+        settings: settings(&config),
+        for_control: rocewell_control::inheritance(&config, admin)?,
+        admin: address,
+        greeting: if path.is_none() { suggestions(&config) } else { String::new() },
+    })
+}
+
+pub fn admin_problem(address: SocketAddr, error: &io::Error) -> Problem {
+    Key::new("admin").field("listen").problem(format!("cannot listen on {address}: {error}"))
+}
+
+pub fn moved_state_dir(config: &Config, locked: &File) -> Option<Problem> {
+    let inode = |found: io::Result<Metadata>| found.ok().map(|found| (found.dev(), found.ino()));
+    (inode(config.state_dir.metadata()) != inode(locked.metadata())).then(|| {
+        Key::new("state_dir").problem("a restart cannot change state_dir; stop the appliance, and start it")
+    })
 }
 
 fn settings(config: &Config) -> Settings {
@@ -71,7 +98,6 @@ fn raise_limits() {
     }
 }
 
-/// The children inherit the lock, so it lasts until the last of the three processes is gone.
 fn lock(state_dir: &Path) -> io::Result<File> {
     make_durably(state_dir)?;
     let directory = File::open(state_dir)?;
@@ -82,7 +108,6 @@ fn lock(state_dir: &Path) -> io::Result<File> {
         }
         Err(TryLockError::Error(error)) => Err(error),
     })?;
-    rustix::io::fcntl_setfd(&directory, rustix::io::FdFlags::empty())?;
     Ok(directory)
 }
 

@@ -13,7 +13,7 @@ mod tuning;
 mod values;
 
 pub use key::{Key, Problem};
-pub use rules::NSID_MAX;
+pub use rules::{NSID_MAX, overlap};
 pub use schema::{Admin, Config, Dataplane, Export, Hosts, Listener, Namespace, Volume, default_state_dir};
 pub use source::{ConfigError, Source};
 pub use spelling::with_suggestion;

@@ -202,7 +202,7 @@ impl Rules<'_> {
 }
 
 /// Whether both cannot be bound at once. A wildcard covers its own address family only.
-fn overlap(a: SocketAddr, b: SocketAddr) -> bool {
+pub fn overlap(a: SocketAddr, b: SocketAddr) -> bool {
     let wildcard = a.ip().is_unspecified() || b.ip().is_unspecified();
     a == b || (wildcard && a.port() == b.port() && a.is_ipv4() == b.is_ipv4())
 }

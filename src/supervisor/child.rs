@@ -12,7 +12,7 @@ use rocewell_boundary::{Channel, ChannelError, Settings, ToChild, ToSupervisor};
 use rustix::event::PollFd;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
-use super::signals;
+use super::{signals, systemd};
 use crate::{Failure, logger};
 
 /// A child that lasted this long is restarted at once; otherwise the delay doubles, between these bounds.
@@ -60,7 +60,7 @@ pub struct Child {
     pub wants_link: bool,
     process: Option<process::Child>,
     channel: Option<Channel<ToChild, ToSupervisor>>,
-    kept: BTreeMap<String, OwnedFd>,
+    pub kept: BTreeMap<String, OwnedFd>,
     started: Instant,
     delay: Duration,
     /// The level that the process has.
@@ -72,7 +72,7 @@ impl Child {
         let (started, delay) = (Instant::now(), Duration::ZERO);
         Self {
             role,
-            start_at: Some(started),
+            start_at: None,
             is_ready: false,
             wants_link: false,
             process: None,
@@ -143,15 +143,16 @@ impl Child {
     }
 
     fn receive(&mut self) -> Result<(), ChannelError> {
-        let Some(channel) = &mut self.channel else { return Ok(()) };
-        while let Some((message, mut descriptors)) = channel.receive()? {
+        while let Some((message, mut descriptors)) =
+            self.channel.as_mut().map_or(Ok(None), Channel::receive)?
+        {
             match (message, descriptors.pop()) {
-                (ToSupervisor::Keep { name }, Some(descriptor)) => drop(self.kept.insert(name, descriptor)),
+                (ToSupervisor::Keep { name }, Some(descriptor)) => self.keep(name, descriptor),
                 (ToSupervisor::Keep { name }, None) => {
                     log::error!("{name} will not outlive a crash: the limit on open files is reached");
-                    self.kept.remove(&name);
+                    self.forget(&name);
                 }
-                (ToSupervisor::Forget { name }, _) => drop(self.kept.remove(&name)),
+                (ToSupervisor::Forget { name }, _) => self.forget(&name),
                 (ToSupervisor::Unlinked, _) => self.wants_link = true,
                 (ToSupervisor::Ready, _) => self.is_ready = true,
                 (ToSupervisor::LogLevel(level), _) => {
@@ -161,6 +162,26 @@ impl Child {
             }
         }
         Ok(())
+    }
+
+    /// What the dataplane has kept is data, so systemd holds it too. Control's can be made again.
+    fn keep(&mut self, name: String, descriptor: OwnedFd) {
+        if matches!(self.role, Role::Dataplane) {
+            let inode = |kept: &OwnedFd| rustix::fs::fstat(kept).ok().map(|stat| (stat.st_dev, stat.st_ino));
+            // Replacing it in the store would leave a moment without it.
+            if self.kept.get(&name).is_some_and(|kept| inode(kept) == inode(&descriptor)) {
+                return;
+            }
+            self.forget(&name);
+            systemd::store(&name, descriptor.as_fd());
+        }
+        self.kept.insert(name, descriptor);
+    }
+
+    fn forget(&mut self, name: &str) {
+        if self.kept.remove(name).is_some() && matches!(self.role, Role::Dataplane) {
+            systemd::discard(name);
+        }
     }
 
     fn lose_channel(&mut self, error: ChannelError) {

@@ -1,10 +1,14 @@
 //! The supervisor: starts control and the dataplane, restarts them, and holds what must outlive them.
 
 mod child;
+pub mod handover;
+pub mod restarts;
 mod signals;
+mod systemd;
 
 use std::collections::BTreeMap;
-use std::io;
+use std::io::{self, Write};
+use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::ExitStatus;
@@ -16,7 +20,11 @@ use rustix::io::Errno;
 
 use child::Child;
 pub use child::{Role, enter};
+use restarts::Restarts;
 use signals::Signals;
+use systemd::Watchdog;
+
+use crate::Failure;
 
 const CONTROL: usize = 0;
 const DATAPLANE: usize = 1;
@@ -42,69 +50,135 @@ pub enum SupervisorError {
     Io(#[from] io::Error),
 }
 
+/// What the config comes to.
+pub struct Plan {
+    pub settings: Settings,
+    pub for_control: BTreeMap<String, OwnedFd>,
+    pub admin: SocketAddr,
+    /// For the standard output, once the appliance is ready.
+    pub greeting: String,
+}
+
 pub struct Supervisor {
-    settings: Settings,
+    /// `None` while it only holds the RAM volumes, after a restart that went wrong.
+    settings: Option<Settings>,
     signals: Signals,
     children: [Child; 2],
     /// When to give the children the two ends of a new stream, if they need one.
     link_at: Option<Instant>,
+    restarts: Restarts,
+    watchdog: Option<Watchdog>,
+    /// Until the appliance is ready.
+    greeting: Option<String>,
+    /// Whether ending could lose data.
+    must_persist: bool,
+    is_stopping: bool,
 }
 
 impl Supervisor {
-    pub fn new(settings: Settings, for_control: BTreeMap<String, OwnedFd>) -> io::Result<Self> {
-        let children = [Child::new(Role::Control, for_control), Child::new(Role::Dataplane, BTreeMap::new())];
-        Ok(Self { settings, signals: Signals::new()?, children, link_at: None })
+    pub fn new(for_dataplane: BTreeMap<String, OwnedFd>, restarts: Restarts) -> io::Result<Self> {
+        Ok(Self {
+            settings: None,
+            signals: Signals::new()?,
+            children: [
+                Child::new(Role::Control, BTreeMap::new()),
+                Child::new(Role::Dataplane, for_dataplane),
+            ],
+            link_at: None,
+            must_persist: restarts.is_under_way(),
+            restarts,
+            watchdog: Watchdog::new(),
+            greeting: None,
+            is_stopping: false,
+        })
     }
 
-    /// Returns after a stop signal, or if the appliance never becomes ready.
-    pub fn run(mut self, on_ready: impl FnOnce()) -> Result<(), SupervisorError> {
-        let outcome = self.supervise(on_ready);
-        let stops = STOP_ORDER.map(|(child, patience)| self.stop(child, patience));
-        stops.into_iter().fold(outcome, Result::and)
-    }
-
-    fn supervise(&mut self, on_ready: impl FnOnce()) -> Result<(), SupervisorError> {
-        let mut on_ready = Some(on_ready);
+    /// Returns after a stop signal, or if a first start fails. A restart replaces the process.
+    pub fn run(mut self, plan: Result<Plan, Failure>) -> Result<(), SupervisorError> {
+        match plan {
+            Ok(Plan { settings, for_control, admin, greeting }) => {
+                (self.settings, self.greeting, self.restarts.admin) =
+                    (Some(settings), Some(greeting), Some(admin));
+                self.children[CONTROL].kept = for_control;
+            }
+            Err(failure) => self.restarts.report_start(Err(failure.to_string())),
+        }
         loop {
+            let outcome = self.supervise();
+            self.is_stopping |= outcome.is_err();
+            let stops = STOP_ORDER.map(|(child, patience)| self.stop(child, patience));
+            if self.is_stopping {
+                self.restarts.close();
+                return stops.into_iter().fold(outcome, Result::and);
+            }
+            stops.into_iter().filter_map(Result::err).for_each(|error| log::error!("{error}"));
+            self.restarts.hand_over(&self.children[DATAPLANE].kept);
+        }
+    }
+
+    /// Starts the children, and returns when they are to stop.
+    fn supervise(&mut self) -> Result<(), SupervisorError> {
+        for child in &mut self.children {
+            child.start_at = self.settings.is_some().then(Instant::now);
+        }
+        while !self.is_stopping {
             for index in [CONTROL, DATAPLANE] {
                 self.tend(index)?;
             }
             self.link();
-            if let Some(on_ready) = on_ready.take_if(|_| self.children[CONTROL].is_ready) {
-                on_ready();
+            if let Some(greeting) = self.greeting.take_if(|_| self.children[CONTROL].is_ready) {
+                self.announce_ready(&greeting);
             }
-            let due = self.children.iter().filter_map(|child| child.start_at).chain(self.link_at).min();
-            if self.wait(due, &[CONTROL, DATAPLANE])? {
-                log::info!("stopping");
-                return Ok(());
+            if self.restarts.attend() {
+                log::info!("restarting");
+                break;
             }
+            let starts = self.children.iter().filter_map(|child| child.start_at);
+            self.wait(starts.chain(self.link_at).chain(self.restarts.deadline()).min(), None)?;
         }
+        Ok(())
+    }
+
+    fn announce_ready(&mut self, greeting: &str) {
+        if let Some(admin) = self.restarts.admin {
+            log::info!("ready; the status is at http://{admin}/api/v1/status");
+        }
+        let _ = io::stdout().write_all(greeting.as_bytes());
+        systemd::notify("READY=1");
+        self.restarts.report_start(Ok(()));
+        self.must_persist = true;
     }
 
     /// Once the appliance has been ready, it never gives up on a child: that would end the RAM volumes.
     fn tend(&mut self, index: usize) -> Result<(), SupervisorError> {
         let ended = self.children[index].attend()?;
-        let was_ready = self.children[CONTROL].is_ready;
-        let child = &mut self.children[index];
-        let (role, name) = (child.role, child.role.name());
-        match ended {
-            Some(status) if !was_ready => return Err(SupervisorError::EndedEarly(role, status)),
-            Some(status) => {
-                let delay = child.schedule_restart();
-                log::error!("{name} ended ({status}); restarting it in {delay:?}");
-            }
-            None => {}
+        let role = self.children[index].role;
+        if let Some(status) = ended {
+            self.retry(index, SupervisorError::EndedEarly(role, status), &format!("ended ({status})"))?;
         }
-        if child.start_at.is_some_and(|time| time <= Instant::now()) {
-            match child.start(&self.settings) {
+        let child = &mut self.children[index];
+        if let Some(settings) = &self.settings
+            && child.start_at.is_some_and(|time| time <= Instant::now())
+        {
+            match child.start(settings) {
                 Ok(()) => self.link_at = Some(Instant::now()),
-                Err(error) if !was_ready => return Err(SupervisorError::Start(role, error)),
                 Err(error) => {
-                    let delay = child.schedule_restart();
-                    log::error!("cannot start {name}: {error}; trying again in {delay:?}");
+                    let event = format!("did not start ({error})");
+                    self.retry(index, SupervisorError::Start(role, error), &event)?;
                 }
             }
         }
+        Ok(())
+    }
+
+    /// `error` is what the event means during start-up.
+    fn retry(&mut self, index: usize, error: SupervisorError, event: &str) -> Result<(), SupervisorError> {
+        if !self.must_persist {
+            return Err(error);
+        }
+        self.restarts.report_start(Err(format!("{error}; its log says why")));
+        let delay = self.children[index].schedule_restart();
+        log::error!("{} {event}; restarting it in {delay:?}", self.children[index].role.name());
         Ok(())
     }
 
@@ -126,23 +200,32 @@ impl Supervisor {
         }
     }
 
-    /// Waits for a signal, the deadline or one of `children`, and says whether a signal asked for a stop.
-    fn wait(&mut self, deadline: Option<Instant>, children: &[usize]) -> io::Result<bool> {
-        let channels = children.iter().filter_map(|&index| self.children[index].poll_fd());
-        let mut watched: Vec<_> = channels.chain([PollFd::new(&self.signals, PollFlags::IN)]).collect();
+    /// Waits for a signal, the deadline, or a message: from `only` that child, or from anybody.
+    fn wait(&mut self, deadline: Option<Instant>, only: Option<usize>) -> io::Result<()> {
+        let mut watched = vec![PollFd::new(&self.signals, PollFlags::IN)];
+        match only {
+            Some(index) => watched.extend(self.children[index].poll_fd()),
+            None => watched
+                .extend(self.children.iter().filter_map(Child::poll_fd).chain(self.restarts.poll_fds())),
+        }
+        let deadline = deadline.into_iter().chain(self.watchdog.as_mut().map(Watchdog::feed)).min();
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         match poll(&mut watched, left.and_then(|left| Timespec::try_from(left).ok()).as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(errno) => return Err(errno.into()),
         }
-        let mut stop = false;
         while let Some(signal) = self.signals.take() {
-            stop |= matches!(signal, libc::SIGINT | libc::SIGTERM);
-            if signal == libc::SIGHUP {
-                self.children[CONTROL].send(&ToChild::Reload, Vec::new());
+            match signal {
+                libc::SIGINT | libc::SIGTERM if !self.is_stopping => {
+                    self.is_stopping = true;
+                    log::info!("stopping");
+                    systemd::notify("STOPPING=1");
+                }
+                libc::SIGHUP => self.children[CONTROL].send(&ToChild::Reload, Vec::new()),
+                _ => {}
             }
         }
-        Ok(stop)
+        Ok(())
     }
 
     fn stop(&mut self, index: usize, patience: Duration) -> Result<(), SupervisorError> {
@@ -170,7 +253,7 @@ impl Supervisor {
             if status.is_some() || Instant::now() >= deadline {
                 return Ok(status);
             }
-            self.wait(Some(deadline), &[index])?;
+            self.wait(Some(deadline), Some(index))?;
         }
     }
 }

@@ -75,10 +75,9 @@ struct Shared {
 impl Soft {
     /// The path MTU that fits the link as it is now.
     fn mtu(&self) -> u32 {
-        let headers = OVERHEAD_MAX + if self.0.address.is_ipv4() { 28 } else { 48 };
         // While the interface is away nothing gets through, and Ethernet's MTU is the safe guess for later.
         let link = interface_mtu(&self.0.interface, self.0.inquirer.as_fd()).unwrap_or(1500);
-        1 << link.saturating_sub(headers as u32).min(self.0.mtu_max).max(MTU_MIN).ilog2()
+        path_mtu(self.0.address, link, self.0.mtu_max)
     }
 
     fn new_worker(&self, options: &Options, group: &Arc<[OwnedFd]>, lane: u8) -> Result<Worker, MemoryError> {
@@ -92,6 +91,27 @@ impl Soft {
             counters: counters::counters(options),
         })
     }
+}
+
+fn path_mtu(address: IpAddr, link_mtu: u32, mtu_max: u32) -> u32 {
+    let headers = OVERHEAD_MAX + if address.is_ipv4() { 28 } else { 48 };
+    1 << link_mtu.saturating_sub(headers as u32).min(mtu_max).max(MTU_MIN).ilog2()
+}
+
+pub struct Survey {
+    pub mtu: u32,
+    /// Of each worker's socket, in bytes.
+    pub receive_buffer: usize,
+}
+
+/// What opening with these options would give, or why it would be refused. It takes no port.
+pub fn survey(options: &Options, link_mtu: u32) -> Result<Survey, FabricError> {
+    let address = validate(options)?;
+    let socket = socket::new_socket(address, &options.tuning).map_err(system("make a socket"))?;
+    Ok(Survey {
+        mtu: path_mtu(address, link_mtu, MTU_MAX as u32),
+        receive_buffer: sockopt::socket_recv_buffer_size(socket).map_err(system("read a buffer size"))?,
+    })
 }
 
 fn validate(options: &Options) -> Result<IpAddr, FabricError> {

@@ -80,7 +80,7 @@ pub fn bind_group(address: IpAddr, count: usize, tuning: &Tuning) -> io::Result<
     Ok(sockets)
 }
 
-fn new_socket(address: IpAddr, tuning: &Tuning) -> io::Result<OwnedFd> {
+pub fn new_socket(address: IpAddr, tuning: &Tuning) -> io::Result<OwnedFd> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let socket = socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
     let class = c_int::from(tuning.traffic_class.unwrap_or(0));

@@ -12,7 +12,7 @@ mod queues;
 mod ticket;
 mod worker;
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use rocewell_engine::Span;
@@ -39,6 +39,31 @@ pub struct Verbs {
 /// Whether the libraries, the kernel's modules and a device's user-space driver are ready for `address`.
 pub(crate) fn probe(address: IpAddr) -> Result<(), FabricError> {
     find_device(address).map(drop)
+}
+
+pub struct Survey {
+    pub device: String,
+    pub port: u8,
+    pub is_active: bool,
+    pub gid_index: u8,
+    pub gid: Ipv6Addr,
+    pub mtu: u32,
+    /// About what each worker's completion queue pins.
+    pub queue_bytes: u64,
+}
+
+/// What opening with these options would give, or why it would be refused. It pins no memory.
+pub fn survey(options: &Options) -> Result<Survey, FabricError> {
+    let device = Device::open(&find_device(options.address.to_canonical())?, options)?;
+    Ok(Survey {
+        device: device.name.clone(),
+        port: device.port,
+        is_active: device.port_attributes()?.state == rocewell_verbs_sys::IBV_PORT_ACTIVE,
+        gid_index: device.gid_index,
+        gid: device::gid_of(device.address).into(),
+        mtu: device.mtu()?,
+        queue_bytes: u64::from(queues::completion_queue_size(options, &device)) * queues::ENTRY_BYTES as u64,
+    })
 }
 
 /// An id bound to `address` names the device that the kernel's connection manager will use.

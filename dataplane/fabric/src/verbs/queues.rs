@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rocewell_verbs_sys::*;
 
-use super::device::VerbsDomain;
+use super::device::{Device, VerbsDomain};
 use super::ffi::{self, Owned, cannot, cannot_pin, check};
 use crate::{FabricError, Options};
 
@@ -64,7 +64,7 @@ impl Queues {
     pub fn new(domain: &VerbsDomain, worker: usize, options: &Options) -> Result<Self, FabricError> {
         let device = domain.device();
         let (rdma, context) = (device.rdma, device.raw());
-        let size = completion_queue_size(options).min(device.limits.max_cqe as u32);
+        let size = completion_queue_size(options, device);
         if options.shared_receives >= size || options.shared_receives > device.limits.max_srq_wr as u32 {
             return Err(FabricError::Limit("the device's shared receives"));
         }
@@ -168,14 +168,14 @@ impl Queues {
 }
 
 /// By default one less than a power of two, as drivers add one and round up.
-fn completion_queue_size(options: &Options) -> u32 {
+pub fn completion_queue_size(options: &Options, device: &Device) -> u32 {
     if let Some(depth) = options.tuning.completion_queue_depth {
         return depth;
     }
     let wanted = (u64::from(options.queue_pairs_max) * COMPLETIONS_PER_QUEUE_PAIR)
         .max(u64::from(options.shared_receives) * 2)
         .max(COMPLETIONS_MIN);
-    u32::try_from(wanted.next_power_of_two() - 1).unwrap_or(u32::MAX)
+    u32::try_from(wanted.next_power_of_two() - 1).unwrap_or(u32::MAX).min(device.limits.max_cqe as u32)
 }
 
 fn create_shared(domain: &VerbsDomain, size: u32) -> Result<Option<Owned<ibv_srq>>, FabricError> {

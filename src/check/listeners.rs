@@ -1,0 +1,165 @@
+//! What each listener would get: its interface, its provider, and for verbs its device.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
+
+use rocewell_config::{Config, Key, Listener, Protocol, Provider, Size};
+use rocewell_fabric::select::{self, LocalAddress, ProviderKind};
+use rocewell_fabric::{FabricError, Options, soft, verbs};
+use rocewell_wire::roce::{MTU_MAX, UDP_PORT};
+
+use super::Findings;
+
+/// The RDMA addresses that would be open, which each take memory.
+#[derive(Default)]
+pub struct Endpoints(pub std::collections::BTreeMap<IpAddr, Endpoint>);
+
+pub struct Endpoint {
+    /// The first listener on it.
+    pub key: Key,
+    /// For verbs, what each core's queues pin before any host connects.
+    pub queue_bytes: Option<u64>,
+}
+
+/// While the appliance `is_running`, it holds its own ports.
+pub fn examine(config: &Config, is_running: bool, findings: &mut Findings) -> std::io::Result<Endpoints> {
+    let (local, mut endpoints) = (select::local_addresses()?, Endpoints::default());
+    for (index, listener) in config.listeners.iter().enumerate() {
+        let (key, address) = (Key::new("listener").index(index), listener.address.0);
+        findings.fact("listener", format!("{}: {} on {address}", listener.name(), listener.protocol));
+        let places = places(address.ip(), &local);
+        if places.is_empty() {
+            let cure = "add it or bring its interface up, or choose an address from `ip address`";
+            let cause = format!("no interface that is up has the address {}; {cure}", address.ip());
+            findings.problem(key.field("address"), cause);
+        }
+        if listener.protocol == Protocol::NvmeTcp && !is_running {
+            probe_tcp(address, key.field("address"), findings);
+        }
+        for place in places {
+            findings.detail(format!("{} is on {}, link MTU {}", place.address, place.interface, place.mtu));
+            placement(config, listener, &place, findings);
+            if listener.protocol == Protocol::NvmeRdma {
+                match rdma(listener, &key, &place, is_running, findings) {
+                    Ok(queue_bytes) => {
+                        endpoints
+                            .0
+                            .entry(place.address)
+                            .or_insert(Endpoint { key: key.clone(), queue_bytes });
+                    }
+                    Err(error) => findings.problem(key.field("provider"), error),
+                }
+            }
+        }
+    }
+    Ok(endpoints)
+}
+
+/// The local addresses that a listener's stands for.
+fn places(address: IpAddr, local: &[LocalAddress]) -> Vec<LocalAddress> {
+    let family = local.iter().filter(|place| place.address.is_ipv4() == address.is_ipv4());
+    if address.is_unspecified() {
+        return family.cloned().collect();
+    }
+    let is_link_local = matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());
+    let has_it = |place: &&LocalAddress| {
+        place.address == address || place.address.is_loopback() && address.is_loopback()
+    };
+    match family.clone().find(has_it) {
+        Some(place) => vec![LocalAddress { address, ..place.clone() }],
+        // These are not listed. Binding shows whether TCP has it, and RDMA refuses it.
+        None if is_link_local => vec![LocalAddress { address, interface: "its link".into(), mtu: 1280 }],
+        None => Vec::new(),
+    }
+}
+
+pub fn probe_tcp(address: SocketAddr, key: Key, findings: &mut Findings) {
+    let Err(error) = TcpListener::bind(address) else { return };
+    let cure = match error.kind() {
+        ErrorKind::AddrInUse => "stop what holds it (`ss -tlnp` names that), or choose another port",
+        ErrorKind::PermissionDenied => "choose a port from 1024 up",
+        _ => return,
+    };
+    findings.problem(key, format!("cannot listen on {address}: {error}; {cure}"));
+}
+
+fn placement(config: &Config, listener: &Listener, place: &LocalAddress, findings: &mut Findings) {
+    let cores = rocewell_control::listener_cores(listener, &super::cores(config));
+    let near = rocewell_control::nic_cpus(&place.interface);
+    let far: Vec<_> = cores.iter().filter(|core| !near.contains(core)).collect();
+    if near.is_empty() {
+        findings.detail(format!("cores {cores:?}; the interface has no NUMA node"));
+    } else if far.is_empty() {
+        findings.detail(format!("cores {cores:?}, on the NIC's NUMA node"));
+    } else {
+        findings.detail(format!("cores {cores:?}"));
+        findings.advise(format!(
+            "cores {far:?} are on another NUMA node than {}, which costs latency; choose from {near:?}",
+            place.interface
+        ));
+    }
+}
+
+/// Returns [`Endpoint::queue_bytes`].
+fn rdma(
+    listener: &Listener,
+    key: &Key,
+    place: &LocalAddress,
+    is_running: bool,
+    findings: &mut Findings,
+) -> Result<Option<u64>, FabricError> {
+    let (kind, reason) = match listener.provider() {
+        Provider::Auto => select::choose(place.address).map(|choice| (choice.kind, choice.reason))?,
+        Provider::Soft => (ProviderKind::Soft, "the config asks for it".to_owned()),
+        Provider::Verbs => (ProviderKind::Verbs, "the config asks for it".to_owned()),
+    };
+    findings.detail(format!("provider {kind}: {reason}"));
+    let options = Options { tuning: rocewell_control::tuning(listener), ..Options::new(place.address) };
+    let (mtu, queue_bytes) = match kind {
+        ProviderKind::Verbs => {
+            let found = verbs::survey(&options)?;
+            let verbs::Survey { device, port, gid_index, gid, .. } = &found;
+            findings.detail(format!("device {device} port {port}, GID {gid_index} ({gid}, RoCE v2)"));
+            if !found.is_active {
+                let cause = format!("the link of {device} is down; see to its cable and its switch port");
+                findings.problem(key.field("address"), cause);
+            }
+            (found.mtu, Some(found.queue_bytes))
+        }
+        ProviderKind::Soft => {
+            let found = soft::survey(&options, place.mtu)?;
+            receive_buffer(found.receive_buffer, findings);
+            let bound = (!is_running).then(|| UdpSocket::bind((place.address, UDP_PORT)));
+            if let Some(Err(error)) = bound {
+                let cure =
+                    "stop what holds it, or use provider = \"verbs\" if that is the kernel's Soft-RoCE";
+                let cause = format!("cannot bind UDP port {UDP_PORT} on {}: {error}; {cure}", place.address);
+                findings.problem(key.field("address"), cause);
+            }
+            (found.mtu, None)
+        }
+    };
+    findings.detail(format!("RoCE MTU {mtu}"));
+    if mtu < MTU_MAX as u32 {
+        findings.advise(format!(
+            "RoCE packets on {0} carry {mtu} bytes; for {MTU_MAX}, run `ip link set {0} mtu 9000`, and do the \
+             same on every switch and host",
+            place.interface
+        ));
+    }
+    Ok(queue_bytes)
+}
+
+fn receive_buffer(bytes: usize, findings: &mut Findings) {
+    const ADVISED: usize = 4 << 20;
+    findings.detail(format!("receive buffer {} for each core", Size(bytes as u64 >> 10 << 10)));
+    if bytes < ADVISED {
+        let limit = fs::read_to_string("/proc/sys/net/core/rmem_max").unwrap_or_default();
+        findings.advise(format!(
+            "net.core.rmem_max is {}, which limits soft RoCE's speed; run `sysctl net.core.rmem_max={ADVISED} \
+             net.core.wmem_max={ADVISED}`",
+            limit.trim()
+        ));
+    }
+}

@@ -1,0 +1,204 @@
+//! The memory that a config needs, against what the machine has, has reserved, and allows to be locked.
+
+use std::fs;
+use std::path::Path;
+
+use rocewell_boundary::CONNECTIONS_MAX;
+use rocewell_config::{Backend, Config, Hugepages, Key, Problem};
+use rocewell_engine::mapping;
+use rocewell_fabric::soft::Soft;
+use rocewell_nvme::target::Resources;
+use rocewell_nvme::target::limits::SHARED_RECEIVES;
+use rocewell_nvme::target::rdma::Rdma;
+use rocewell_nvme::target::tcp::Tcp;
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use super::Findings;
+use super::listeners::Endpoints;
+
+const MIB: u64 = 1 << 20;
+const ARENA_BYTES: u64 = Resources::ARENA_BYTES as u64;
+/// On either provider.
+const RECEIVE_POOL_BYTES: u64 = Rdma::<Soft>::RECEIVE_POOL_BYTES as u64;
+/// A RAM volume's header and redo records.
+const RAM_HEADER_BYTES: u64 = 2 * MIB;
+/// An allowance for the three processes without their cores.
+const PROCESSES_BYTES: u64 = 32 * MIB;
+
+fn mib(bytes: u64) -> String {
+    format!("{}MiB", bytes.div_ceil(MIB))
+}
+
+fn ram_sizes(config: &Config) -> impl Iterator<Item = (usize, u64)> {
+    let ram = config.volumes.iter().enumerate().filter(|(_, volume)| volume.backend == Backend::Ram);
+    ram.filter_map(|(index, volume)| Some((index, volume.size?.0)))
+}
+
+fn sum(sizes: impl IntoIterator<Item = u64>) -> u64 {
+    sizes.into_iter().fold(0, u64::saturating_add)
+}
+
+/// The length of each mapping that can be on huge pages.
+fn mappings(config: &Config, rdma_addresses: usize) -> Vec<u64> {
+    let mut each_core = vec![ARENA_BYTES, Tcp::MEMORY_BYTES as u64];
+    each_core.extend(std::iter::repeat_n(RECEIVE_POOL_BYTES, rdma_addresses));
+    let volumes = ram_sizes(config).map(|(_, size)| size.saturating_add(RAM_HEADER_BYTES));
+    each_core.repeat(super::cores(config).len()).into_iter().chain(volumes).collect()
+}
+
+fn pages_for(mappings: &[u64]) -> (u64, u64) {
+    let page = mapping::huge_page_size().map_or(2 * MIB, |size| size as u64);
+    (sum(mappings.iter().map(|length| length.div_ceil(page))), page)
+}
+
+/// With no huge page at all, no core could start.
+pub fn obstacle(config: &Config) -> Option<Problem> {
+    let is_hopeless = config.dataplane.hugepages == Hugepages::Require && meminfo("HugePages_Total") == 0;
+    is_hopeless.then(|| {
+        let (pages, _) = pages_for(&mappings(config, config.listeners.len()));
+        let cause =
+            format!("no huge pages are reserved; run `sysctl vm.nr_hugepages={pages}`, or use \"auto\"");
+        Key::new("dataplane").field("hugepages").problem(cause)
+    })
+}
+
+pub fn examine(config: &Config, endpoints: &Endpoints, is_running: bool, findings: &mut Findings) {
+    let mappings = mappings(config, endpoints.0.len());
+    budget(config, endpoints, &mappings, findings);
+    huge_pages(config, &mappings, is_running, findings);
+    locked(config, endpoints, findings);
+    let wanted = (CONNECTIONS_MAX + 4 * config.volumes.len() + 256) as u64;
+    if let Some(limit) = getrlimit(Resource::Nofile).maximum.filter(|&limit| limit < wanted) {
+        findings.advise(format!(
+            "the limit of {limit} open files is too low for {CONNECTIONS_MAX} TCP connections; raise it to \
+             {wanted} (ulimit -n, LimitNOFILE)"
+        ));
+    }
+}
+
+fn budget(config: &Config, endpoints: &Endpoints, mappings: &[u64], findings: &mut Findings) {
+    let (volumes, cores) = (sum(ram_sizes(config).map(|(_, size)| size)), super::cores(config).len() as u64);
+    let queues = cores * sum(endpoints.0.values().filter_map(|endpoint| endpoint.queue_bytes));
+    let total = sum([sum(mappings.iter().copied()), queues, PROCESSES_BYTES]);
+    let limit = memory_limit();
+    let (needed, rest) = (mib(total), mib(total - volumes));
+    let whole = format!("{needed} of {}MiB", limit / MIB);
+    findings.fact(
+        "memory",
+        format!("{whole}: {} of RAM volumes, and about {rest} for the processes", mib(volumes)),
+    );
+    if !endpoints.0.is_empty() {
+        let each = mib(RECEIVE_POOL_BYTES);
+        findings.detail(format!("{SHARED_RECEIVES} receive buffers ({each}) for each core and RDMA address"));
+    }
+    if total > limit {
+        let key = match ram_sizes(config).max_by_key(|&(_, size)| size) {
+            Some((largest, _)) => Key::new("volume").index(largest).field("size"),
+            None => Key::new("dataplane").field("cores"),
+        };
+        let limit = limit / MIB;
+        findings.problem(
+            key,
+            format!("{needed} of memory is needed and there is {limit}MiB; use less, or add memory"),
+        );
+    }
+}
+
+fn huge_pages(config: &Config, mappings: &[u64], is_running: bool, findings: &mut Findings) {
+    let (needed, page) = pages_for(mappings);
+    let (total, mode) = (meminfo("HugePages_Total"), config.dataplane.hugepages);
+    let free = meminfo("HugePages_Free").saturating_sub(meminfo("HugePages_Rsvd"));
+    findings
+        .fact("hugepages", format!("{mode}: {needed} of {} would do; {free} of {total} are free", mib(page)));
+    // A running appliance holds what the next will get.
+    let short = needed.saturating_sub(if is_running { total } else { free });
+    let cure = format!("run `sysctl vm.nr_hugepages={}`", total.saturating_add(short));
+    match mode {
+        Hugepages::Require if short > 0 && total > 0 => findings.problem(
+            Key::new("dataplane").field("hugepages"),
+            format!("{short} more huge pages are needed; {cure}, or use \"auto\""),
+        ),
+        Hugepages::Auto if short > 0 => {
+            findings.advise(format!("ordinary pages will be used; for huge ones, {cure}"))
+        }
+        _ => {}
+    }
+}
+
+/// A device counts each registration by itself, so every verbs address locks the same memory again.
+fn locked(config: &Config, endpoints: &Endpoints, findings: &mut Findings) {
+    let verbs: Vec<_> =
+        endpoints.0.values().filter_map(|each| Some((&each.key, each.queue_bytes?))).collect();
+    let cores = super::cores(config).len() as u64;
+    let needed = cores * sum(verbs.iter().map(|(_, queues)| ARENA_BYTES + RECEIVE_POOL_BYTES + queues));
+    let volumes = sum(ram_sizes(config).map(|(_, size)| size)).saturating_mul(verbs.len() as u64);
+    let wanted = needed.saturating_add(volumes);
+    // `serve` raises its limit to the hard one.
+    let is_exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+    let limit = getrlimit(Resource::Memlock).maximum.filter(|_| !is_exempt);
+    let shown = limit.map_or("none".to_owned(), |limit| format!("{}KiB", limit >> 10));
+    findings.fact(
+        "memlock",
+        format!("{} is needed, {} with RAM volumes; the limit is {shown}", mib(needed), mib(wanted)),
+    );
+    let cure = format!("raise it to over {} (ulimit -l unlimited, LimitMEMLOCK=infinity)", mib(wanted));
+    match (limit, verbs.first()) {
+        (Some(limit), Some((key, _))) if limit < needed => findings.problem(
+            key.field("address"),
+            format!("verbs locks {} of memory, and the memlock limit is {shown}; {cure}", mib(needed)),
+        ),
+        (Some(limit), _) if limit < wanted => findings
+            .advise(format!("under this memlock limit, reads of RAM volumes take an extra copy; {cure}")),
+        _ => {}
+    }
+}
+
+/// The machine's memory, or the limit of a control group that holds this process, if that is lower.
+fn memory_limit() -> u64 {
+    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let machine = meminfo("MemTotal") << 10;
+    group_limit(Path::new("/sys/fs/cgroup"), &groups).map_or(machine, |limit| limit.min(machine))
+}
+
+fn group_limit(root: &Path, groups: &str) -> Option<u64> {
+    let files = groups.lines().filter_map(|line| match line.split_once(':')?.1.split_once(":/")? {
+        ("", group) => Some((root.to_owned(), group, "memory.max")),
+        ("memory", group) => Some((root.join("memory"), group, "memory.limit_in_bytes")),
+        _ => None,
+    });
+    let files = files.flat_map(|(root, group, file)| {
+        Path::new(group).ancestors().map(move |group| root.join(group).join(file))
+    });
+    files.filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok()).min()
+}
+
+/// Zero if the kernel has no such field.
+fn meminfo(field: &str) -> u64 {
+    let text = fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let value =
+        |line: &str| line.strip_prefix(field)?.strip_prefix(':')?.split_whitespace().next()?.parse().ok();
+    text.lines().find_map(value).unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lowest_limit_above_the_process_counts() {
+        let root = tempfile::tempdir().unwrap();
+        fs::create_dir_all(root.path().join("slice/service")).unwrap();
+        fs::create_dir(root.path().join("memory")).unwrap();
+        for (file, limit) in [
+            ("slice/service/memory.max", "max"),
+            ("slice/memory.max", "700\n"),
+            ("memory/memory.limit_in_bytes", "9"),
+        ] {
+            fs::write(root.path().join(file), limit).unwrap();
+        }
+        assert_eq!(group_limit(root.path(), "0::/slice/service\n"), Some(700));
+        assert_eq!(group_limit(root.path(), "4:memory:/unseen\n0::/\n"), Some(9));
+        assert_eq!(group_limit(root.path(), "0::/other\n"), None);
+    }
+}

@@ -1,0 +1,73 @@
+//! What `rocewell check` finds out about the machine. Its verbs side is in tests/guest/restart.test.
+
+pub mod support;
+
+use std::net::{TcpListener, UdpSocket};
+
+use support::{RDMA_LISTENER, SCRATCH, Site, TCP_LISTENER, refusal};
+
+fn report(site: &Site) -> String {
+    let output = site.command("check").output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[test]
+fn it_reports_what_serve_then_gets_and_passes_while_that_runs() {
+    let site = Site::new(&[RDMA_LISTENER, TCP_LISTENER, SCRATCH]);
+    let said = report(&site);
+    for fact in ["is on lo", "provider soft", "receive buffer", "NUMA", "hugepages auto", "memlock   0MiB"] {
+        assert!(said.contains(fact), "{fact} in {said}");
+    }
+    let appliance = site.serve();
+    let status = appliance.status();
+    let mtu = said.lines().find_map(|line| line.trim().strip_prefix("RoCE MTU ")).unwrap();
+    assert!(status["listeners"][0]["reason"].as_str().unwrap().contains(&format!("MTU {mtu},")));
+    assert!(said.contains(&format!("cores     [{}] of", status["cores"][0]["cpu"])), "{said}");
+    assert!(report(&site).contains("in use by a running appliance"));
+}
+
+#[test]
+fn each_problem_with_a_listener_has_its_line_and_its_cure() {
+    let site = Site::new(&[
+        RDMA_LISTENER,
+        TCP_LISTENER,
+        "[[listener]]\nprotocol = 'nvme-tcp'\naddress = '192.0.2.77'\n",
+        "[[listener]]\nprotocol = 'nvme-rdma'\naddress = '127.0.0.2'\nservice_level = 3\n",
+        "[[listener]]\nprotocol = 'nvme-rdma'\naddress = '127.0.0.3'\nprovider = 'verbs'\n",
+    ]);
+    let _squatters = (
+        UdpSocket::bind(site.address(4791)).unwrap(),
+        [4420, 9420].map(|port| TcpListener::bind(site.address(port)).unwrap()),
+    );
+    let said = refusal(site.command("check").output().unwrap());
+    let expected = [
+        (3, "choose another port"),
+        (7, "UDP port 4791"),
+        (11, "choose another port"),
+        (14, "bring its interface up"),
+        (15, "remove it, and use dscp"),
+        (22, "Debian: "),
+    ];
+    assert_eq!(said.lines().count(), expected.len(), "{said}");
+    for (problem, (line, cure)) in said.lines().zip(expected) {
+        assert!(problem.contains(&format!("toml:{line}: ")) && problem.contains(cure), "{said}");
+    }
+}
+
+#[test]
+fn the_budget_counts_each_ram_volume_and_huge_pages_that_are_lacking_are_named() {
+    let budget = |parts: &[&str]| -> u64 {
+        let said = report(&Site::new(parts));
+        let line = said.lines().find_map(|line| line.strip_prefix("memory ")).unwrap();
+        line.trim().split_once("MiB").unwrap().0.parse().unwrap()
+    };
+    assert_eq!(budget(&[SCRATCH]) - budget(&[]), 16 + 2);
+    assert!(budget(&[RDMA_LISTENER]) > budget(&[]));
+
+    let greedy =
+        "[dataplane]\nhugepages = 'require'\n[[volume]]\nname = 'v'\nbackend = 'ram'\nsize = '1PiB'\n";
+    assert!(
+        refusal(Site::new(&[greedy]).command("check").output().unwrap()).contains("sysctl vm.nr_hugepages=")
+    );
+}

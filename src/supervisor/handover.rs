@@ -89,6 +89,8 @@ pub fn become_successor(
     requester: BorrowedFd<'_>,
     kept: &BTreeMap<String, OwnedFd>,
 ) -> io::Result<Infallible> {
+    // The children inherit it too, so it needs no copy.
+    rustix::io::fcntl_setfd(lock, rustix::io::FdFlags::empty())?;
     let mut copies = Vec::new();
     let mut pass = |descriptor: BorrowedFd<'_>| {
         // Unlike the original, a plain copy stays open across `exec`.
@@ -99,7 +101,7 @@ pub fn become_successor(
     };
     let kept = kept.iter().map(|(name, kept)| Ok((name.clone(), pass(kept.as_fd())?)));
     let kept = kept.collect::<io::Result<_>>()?;
-    let manifest = Manifest { format: FORMAT, lock: pass(lock.as_fd())?, requester: pass(requester)?, kept };
+    let manifest = Manifest { format: FORMAT, lock: lock.as_raw_fd(), requester: pass(requester)?, kept };
     let mut file = File::from(memfd_create("rocewell-handover", MemfdFlags::empty())?);
     file.write_all(&serde_json::to_vec(&manifest)?)?;
     file.rewind()?;

@@ -1,0 +1,84 @@
+"""The checks. They share one appliance, which the last of them stops."""
+
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from .appliance import ADMIN, HOSTILE, Appliance, wait_for
+from .browser import ENTER, Browser
+
+
+def check_metrics(appliance: Appliance) -> None:
+    wait_for("both hosts' I/O", lambda: appliance.get("/metrics").count("rocewell_connection_info{") == 2)
+    metrics = appliance.get("/metrics")
+    assert "onerror" in metrics and "rocewell_connection_latency_seconds_bucket{" in metrics, metrics
+    subprocess.run([os.environ["PROMTOOL"], "check", "metrics"], input=metrics.encode(), check=True)
+    series = [line.rpartition(" ")[0] for line in metrics.splitlines() if not line.startswith("#")]
+    assert len(series) == len(set(series)), "a series appears twice"
+    print(f"promtool finds nothing wrong in {len(series)} series")
+
+
+def check_sign_in(browser: Browser, appliance: Appliance) -> None:
+    browser.open(ADMIN)
+    wait_for("the form", lambda: browser.texts("#token"))
+    assert not browser.texts("main")
+    browser.type("#token", f"wrong-é{ENTER}")
+    wait_for("the refusal", lambda: browser.texts("#refusal") == ["That is not the token."])
+    complaints = browser.complaints()
+    assert all("401" in complaint for complaint in complaints), complaints
+    browser.type("#token", appliance.token() + ENTER)
+    wait_for("the page", lambda: browser.texts("main"))
+    browser.open(ADMIN)
+    wait_for("the page again, with no question", lambda: browser.texts("#health") == ["Healthy"])
+
+
+def check_figures(browser: Browser) -> None:
+    traces = "return [...document.querySelectorAll('.trace')].map(each => each.getAttribute('d'))"
+    wait_for(
+        "two lines in each plot", lambda: sum(each.count("L") >= 10 for each in browser.run(traces)) == 6
+    )
+    wait_for("figures", lambda: all(text[0] in "123456789" for text in browser.texts("output")))
+    volumes, queues = ["db", "scratch", "absent", "constructor"], ["1", "1", "admin", "admin"]
+    wait_for("the volumes, busy ones first", lambda: browser.texts("#volumes td:first-child") == volumes)
+    wait_for("the connections likewise", lambda: browser.texts("#connections td:nth-child(5)") == queues)
+    assert browser.texts("#cores tbody tr") and "soft" in browser.texts("#transports td")
+
+
+def check_text_stays_text(browser: Browser) -> None:
+    assert browser.texts("#connections td:first-child").count(HOSTILE) == 2
+    assert any("/<i>absent</i>\\u{202e}.img" in text for text in browser.texts("#volumes td"))
+    assert browser.run("return document.querySelectorAll('main img, main i').length") == 0
+    loaded = browser.run("return performance.getEntriesByType('resource').map(each => each.name)")
+    assert loaded and all(url.startswith(f"{ADMIN}/") for url in loaded), loaded
+    assert (complaints := browser.complaints()) == [], complaints
+    attempt = "try { document.createElement('p').innerHTML = '<i>' } catch (error) { return error.name }"
+    assert browser.run(attempt) == "TypeError", "the policy lets a string become markup"
+
+
+def check_changes(browser: Browser, appliance: Appliance) -> None:
+    browser.type("#connections input", "APP1")
+    assert browser.texts("#connections td:nth-child(2)") == ["scratch", "scratch"]
+    for load in appliance.loads:
+        load.terminate()
+    wait_for("the load to end", lambda: browser.texts("#iops output") == ["0"])
+    appliance.process.kill()
+    wait_for("the page to notice", lambda: browser.texts("#health") == ["Unreachable"])
+
+
+def main(screenshots: Path) -> None:
+    with ExitStack() as stack:
+        appliance = Appliance(stack)
+        check_metrics(appliance)
+        browser = Browser(stack)
+        check_sign_in(browser, appliance)
+        check_figures(browser)
+        for scheme in ["light", "dark"]:
+            browser.screenshot(screenshots / f"page-{scheme}.png", scheme)
+        check_text_stays_text(browser)
+        check_changes(browser, appliance)
+    print(f"the page works; its screenshots are in {screenshots}")
+
+
+main(Path(sys.argv[1]))

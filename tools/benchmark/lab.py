@@ -34,7 +34,7 @@ class Settings:
     @property
     def patience(self) -> float:
         """How long one sample may take before it counts as hung."""
-        return self.seconds + 60
+        return self.seconds + 180
 
 
 @dataclass

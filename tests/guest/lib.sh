@@ -19,16 +19,13 @@
 #
 # The first command that fails ends the scenario, and so does a warning from the guest's kernel.
 # Each side has a private directory $work. The host's side has a network namespace of its own.
-# `CHECKS=REGEX tools/test NAME` runs only the checks that match.
+# `CHECKS=REGEX tools/test NAME` runs only the checks that match. PATIENCE is the longest wait (120 s).
 set -Eeuo pipefail
 shopt -s inherit_errexit
 
 source tests/guest/lib/appliance.sh
 source tests/guest/lib/initiator.sh
 source tests/guest/lib/load.sh
-
-# In seconds. Only a failure waits this long.
-patience=120
 
 fail() {
     echo "FAILED: $*" >&2
@@ -52,7 +49,7 @@ eventually() {
     local deadline=$((SECONDS + patience))
     until "$@"; do
         ((SECONDS < deadline)) || fail "after $patience s, still not true: $*"
-        sleep 0.2
+        sleep 0.3
     done
 }
 
@@ -117,7 +114,7 @@ serve_guest() {
     mkfifo "$work"/pipe.{in,out}
     exec {requests}<>"$work/pipe.out" {replies}<>"$work/pipe.in"
     GUEST_PIPE=$work/pipe GUEST_TIMEOUT=${GUEST_TIMEOUT:-850} \
-        tools/guest --net "$namespace" "$0" --guest "$chosen_checks" &
+        tools/guest --net "$namespace" "$0" --guest "$chosen_checks" "$patience" &
     guest=$!
     while kill -0 "$guest" 2>/dev/null; do
         read -r -t 0 -u "$requests" || { sleep 0.02; continue; }
@@ -146,12 +143,12 @@ leave_guest() {
     set +e
     (($1 != 0)) || return 0
     echo "--- the guest's kernel log ends:"
-    dmesg | tail -n 40
+    dmesg | tail -n 20
     show_appliance
 }
 
 case ${1:-} in
---guest) side=guest chosen_checks=$2 work=$(mktemp -d) ;;
---host) side=host chosen_checks=${CHECKS:-} work=$(mktemp -d) namespace=$2 guest='' ;;
+--guest) side=guest chosen_checks=$2 patience=$3 work=$(mktemp -d) ;;
+--host) side=host chosen_checks=${CHECKS:-} patience=${PATIENCE:-120} work=$(mktemp -d) namespace=$2 guest='' ;;
 *) side=outside ;;
 esac

@@ -135,9 +135,9 @@ holds() {
 show_appliance() {
     [[ -f $work/appliance/log ]] || return 0
     echo "--- the log of the appliance in the $side ends:"
-    tail -n 30 "$work/appliance/log"
+    tail -n 15 "$work/appliance/log"
     if appliance_runs; then
-        call_admin api/v1/status | jq --compact-output '.listeners[], .recent_disconnects[:8][]'
+        call_admin api/v1/status | jq --compact-output '.listeners[], .recent_disconnects[:4][]'
         call_admin api/v1/stats | jq --compact-output '.transports | map_values(with_entries(select(.value > 0)))'
     fi
 }

@@ -14,7 +14,7 @@ fabrics() {
 connect() {
     local output
     output=$(fabrics connect --nqn "$nqn_prefix:$1" --keep-alive-tmo 60 --reconnect-delay 1 \
-        --output-format json "${@:2}")
+        --output-format json "${@:2}") || return
     [[ $output =~ nvme[0-9]+ ]] || fail "nvme connect named no controller: $output"
     controller=${BASH_REMATCH[0]}
     eventually find_device "$1"

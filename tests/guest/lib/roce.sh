@@ -17,25 +17,35 @@ stop_losing_packets() {
 
 # uses_the_disk [FIO_OPTION...]: a host's whole visit to the export `disk`, which has a RAM and a file volume.
 uses_the_disk() {
-    expect 'the discovery log' "$(fabrics discover)" '=~' \
+    eventually fabrics discover >"$work/discovered"
+    expect 'the discovery log' "$(<"$work/discovered")" '=~' \
         "trtype: +$transport.*subnqn: +$nqn_prefix:disk.*traddr: +$address"
-    connect disk
-    verify "$device" "$@"
-    eventually find_device disk 2
-    verify "$device" "$@"
+    connect_to_both
+    verify "$both" "$@"
     disconnect
+}
+
+# Sets $both, for fio. Soft-RoCE can fail its own queue pair when it has to send again, even during Connect.
+connect_to_both() {
+    eventually connect disk
+    both=$device
+    eventually find_device disk 2
+    both+=:$device
+}
+
+# at_roce_mtu DEVICE MTU
+at_roce_mtu() {
+    expect "the MTU of $1" "$(ibv_devinfo --ib-dev "$1")" '=~' "active_mtu:\s+$2"
+    quietly uses_the_disk
     eventually holds status '.connections == 0'
 }
 
 allocates_nothing_in_steady_state() {
-    local before ram file
-    connect disk
-    ram=$device
-    eventually find_device disk 2
-    file=$device
-    verify "$ram:$file" --size=8m
+    local before
+    connect_to_both
     before=$(query stats '[.cores[].allocations] | add')
-    verify "$ram:$file" --size=8m --bsrange=4k-64k --fsync=32
+    verify "$both" --size=8m --bssplit=4k/70:64k/25:1m/5 --fsync=32
+    expect 'allocations, counted since the start' "$before" -gt 0
     expect 'allocations on the cores' "$(query stats '[.cores[].allocations] | add')" -eq "$before"
     disconnect
 }

@@ -65,7 +65,7 @@ class QueueMemory(Probe):
             load = cleanup.enter_context(RocewellBench().launch(lab, appliance, self.transport, work, 0.3))
             while load.running() and load.age() < lab.settings.patience:
                 peak = max(peak, resident_bytes(pids))
-                time.sleep(0.05)
+                time.sleep(0.1)
             load.finish(1)
             return {"queue_memory": (peak - before) / self.queues}
 

@@ -182,14 +182,7 @@ def cpu_seconds(pids: Sequence[int]) -> float:
 
 
 def resident_bytes(pids: Sequence[int]) -> int:
-    """Memory in use, hugepages included, with what the processes share counted once."""
-    ordinary = 0
-    huge: dict[tuple[str, ...], int] = {}
-    for pid in pids:
-        for mapping in re.split(r"\n(?=[0-9a-f]+-)", Path(f"/proc/{pid}/smaps").read_text()):
-            sizes = {name: int(size) * KIB for name, size in re.findall(r"(\w+): +(\d+) kB", mapping)}
-            offset_device_inode = tuple(mapping.split(maxsplit=5)[2:5])
-            size = sizes.get("Shared_Hugetlb", 0) + sizes.get("Private_Hugetlb", 0)
-            huge[offset_device_inode] = max(size, huge.get(offset_device_inode, 0))
-            ordinary += sizes["Pss"]
-    return ordinary + sum(huge.values())
+    """Memory in use, hugepages included. Ordinary pages that processes share are counted once."""
+    totals = "".join(Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids)
+    sizes = re.findall(r"^(?:Pss|Shared_Hugetlb|Private_Hugetlb): +(\d+) kB", totals, re.MULTILINE)
+    return sum(map(int, sizes)) * KIB

@@ -1,6 +1,7 @@
 //! Checks a command, and says what it takes. Every refusal here is final, so it has do-not-retry.
 
 use rocewell_volume::VolumeId;
+use rocewell_wire::nvme::fabrics::ConnectData;
 use rocewell_wire::nvme::opcode::{self, Direction, nvm};
 use rocewell_wire::nvme::{Command, DsmRange, Fuse, Sgl, Status};
 
@@ -123,6 +124,12 @@ pub(super) fn admin(command: &Command, carriage: Carriage) -> Result<Plan, Statu
         return Err(Status::INVALID_FIELD);
     }
     Ok(Plan { action: Action::Forward, transfer, ..Plan::NOTHING })
+}
+
+/// Checked here, so that a stranger cannot hold one of the few large admin buffers.
+pub(super) fn connect(command: &Command, carriage: Carriage) -> Result<Plan, Status> {
+    let plan = admin(command, carriage)?;
+    if plan.transfer as usize == ConnectData::SIZE { Ok(plan) } else { Err(Status::SGL_LENGTH_INVALID) }
 }
 
 #[cold]

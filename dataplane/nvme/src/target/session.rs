@@ -153,12 +153,12 @@ impl<T: Transport> Session<'_, T> {
         match self.queue.state {
             State::Io => plan::io(command, &self.queue.attachment, carriage),
             // Answered here, so that nothing else that the appliance does can delay it.
-            State::Admin if command.opcode == opcode::admin::KEEP_ALIVE => {
+            State::Admin if command.opcode == opcode::admin::KEEP_ALIVE && command.fuse() == Fuse::None => {
                 self.queue.keep_alive();
                 Ok(Plan::NOTHING)
             }
             State::Admin => plan::admin(command, carriage),
-            _ if command.fabrics_type() == Some(opcode::fabrics::CONNECT) => plan::admin(command, carriage),
+            _ if command.fabrics_type() == Some(opcode::fabrics::CONNECT) => plan::connect(command, carriage),
             _ => Err(Status::COMMAND_SEQUENCE_ERROR),
         }
     }

@@ -59,9 +59,6 @@ impl AdminPlane {
         let connect = Connect::parse(&request.command);
         let origin = self.queues[&request.key].origin.clone();
         check_queue(&connect, &origin)?;
-        if request.data.len() != ConnectData::SIZE {
-            return Err(Status::SGL_LENGTH_INVALID.into());
-        }
         let data: ConnectData = request.data.read(0);
         let subsystem = text::nqn(&data.subsystem_nqn).ok_or(malformed(InvalidParameter::SUBSYSTEM_NQN))?;
         // spdk_nvme_perf states no name unless it is given one. No allow-list can hold the empty name.

@@ -160,6 +160,7 @@ impl Appliance {
             }
         }
         listener.state = state;
+        self.unreviewed = true;
     }
 
     /// Has the supervisor hold a descriptor for the next control.
@@ -213,7 +214,11 @@ impl Appliance {
     pub fn reconcile(&mut self) {
         if std::mem::take(&mut self.unreviewed) {
             self.review_identities();
-            let desired = desired::desired(&self.config, &self.state, |volume| self.service(volume));
+            let mut desired = desired::desired(&self.config, &self.state, |volume| self.service(volume));
+            for (spec, entry) in desired.listeners.iter_mut().zip(&self.listeners) {
+                spec.is_pending = entry.config.protocol == Protocol::NvmeTcp
+                    && matches!(entry.state, ListenerState::Pending { .. });
+            }
             if self.applied.as_ref() != Some(&desired) {
                 self.to_dataplane.push((Command::Apply(desired.clone()), Vec::new()));
                 self.applied = Some(desired);

@@ -73,6 +73,7 @@ fn listener(listener: &Listener) -> ListenerSpec {
         },
         address: listener.address.0,
         in_capsule_size: listener.in_capsule_size.0 as u32,
+        is_pending: false,
     }
 }
 

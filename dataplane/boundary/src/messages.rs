@@ -169,6 +169,8 @@ pub struct ListenerSpec {
     pub transport: Transport,
     pub address: SocketAddr,
     pub in_capsule_size: u32,
+    /// A TCP listener whose socket control cannot open. Discovery leaves it out.
+    pub is_pending: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

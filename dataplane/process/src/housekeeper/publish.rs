@@ -55,7 +55,9 @@ impl Housekeeper {
 
     fn listener(&self, spec: &ListenerSpec) -> Listener {
         let (kind, is_up) = match spec.transport {
-            Transport::Tcp => (ListenerKind::Tcp, !self.endpoints.expand(spec.address.ip()).is_empty()),
+            Transport::Tcp => {
+                (ListenerKind::Tcp, !spec.is_pending && !self.endpoints.expand(spec.address.ip()).is_empty())
+            }
             Transport::Rdma { .. } => {
                 (ListenerKind::Rdma, matches!(self.endpoints.state_of(spec), ListenerState::Listening { .. }))
             }

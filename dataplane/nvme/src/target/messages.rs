@@ -64,6 +64,8 @@ pub enum Order {
     /// Where to count the connection's commands, until its [`Report::Closed`].
     Count(Meter),
     Attach(Attachment),
+    /// Asks for [`Report::Confirmed`] with this number, even if the connection has closed.
+    Confirm(u64),
     /// Restarts the keep-alive timer with this time-out. Zero stops it.
     KeepAlive(Duration),
     /// Takes no new command, and closes once those in flight have been answered.
@@ -74,6 +76,8 @@ pub enum Order {
 pub enum Report {
     /// `data` is the admin plane's to read and write until it answers, or the connection closes.
     Command { slot: u32, command: Command, data: Span },
+    /// Every order before this [`Order::Confirm`] has been obeyed. The key may be stale.
+    Confirmed(u64),
     /// For the error log.
     Failed(ErrorEntry),
     /// No command of this connection will ever reach a volume again.

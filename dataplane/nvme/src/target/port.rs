@@ -140,8 +140,12 @@ impl<T: Transport> Port<T> {
 
     /// An order for a connection that has closed does nothing.
     pub fn obey(&mut self, key: Key, order: Order, resources: &mut Resources, now: Time) {
+        if let Order::Confirm(fence) = order {
+            return resources.reports.push_back((key, Report::Confirmed(fence)));
+        }
         let Some(Session { queue, .. }) = self.session(key, resources) else { return };
         match order {
+            Order::Confirm(_) => {}
             Order::Answer { slot: key, status, result } => {
                 let slot = &mut queue.slots[key];
                 (slot.status, slot.result, slot.step) = (status, result, Step::Reply);

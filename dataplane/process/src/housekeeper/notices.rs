@@ -110,6 +110,7 @@ impl Housekeeper {
                     self.now,
                 );
             }
+            Report::Confirmed(fence) => self.admin.handle_confirmed(fence),
             Report::Failed(entry) => {
                 self.volumes.keep_sync_failures(&mut self.services);
                 self.admin.handle_failure(key, entry);

@@ -84,7 +84,7 @@ impl AdminPlane {
             let controller = self.controllers.get_mut(&id).expect("it was just made");
             controller.set_keep_alive(connect.keep_alive_ms, &mut self.outputs);
         }
-        self.outputs.0.push_back(Output::Connected {
+        self.outputs.ready.push_back(Output::Connected {
             key,
             queue_id,
             host: host.nqn,

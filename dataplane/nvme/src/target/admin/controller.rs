@@ -116,7 +116,9 @@ impl Controller {
     }
 
     pub fn reattach_io_queues(&self, outputs: &mut Outputs) {
-        self.io_queues.values().for_each(|key| outputs.order(*key, Order::Attach(self.attachment())));
+        for key in self.io_queues.values() {
+            outputs.order_before_answers(*key, Order::Attach(self.attachment()), self.admin);
+        }
     }
 
     pub fn close_io_queues(&mut self, reason: CloseReason, outputs: &mut Outputs) {

@@ -10,8 +10,9 @@ mod discovery;
 mod features;
 mod identify;
 mod logs;
+mod outputs;
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 
 use rocewell_engine::{Span, Time};
@@ -22,6 +23,7 @@ use rocewell_wire::nvme::{Command, Status};
 pub use self::catalog::{Catalog, Listener, ListenerKind, NamespaceEntry, Subsystem, Usage};
 use self::connect::HeldConnect;
 use self::controller::Controller;
+use self::outputs::Outputs;
 use super::rdma::Proposal;
 use super::{CloseReason, Key, Order};
 
@@ -71,24 +73,6 @@ impl Refusal {
 /// The command's result, or `None` if it will be answered later.
 type Outcome = Result<Option<u64>, Refusal>;
 
-#[derive(Default)]
-struct Outputs(VecDeque<Output>);
-
-impl Outputs {
-    fn order(&mut self, key: Key, order: Order) {
-        self.0.push_back(Output::Order(key, order));
-    }
-
-    fn answer(&mut self, key: Key, slot: u32, outcome: Outcome) {
-        let (status, result) = match outcome {
-            Ok(None) => return,
-            Ok(Some(result)) => (Status::SUCCESS, result),
-            Err(Refusal { status, result }) => (status, result),
-        };
-        self.order(key, Order::Answer { slot, status, result });
-    }
-}
-
 struct QueueRecord {
     origin: Origin,
     /// The controller and the queue id, after Connect.
@@ -121,7 +105,7 @@ impl AdminPlane {
     }
 
     pub fn poll_output(&mut self) -> Option<Output> {
-        self.outputs.0.pop_front()
+        self.outputs.ready.pop_front()
     }
 
     pub fn handle_opened(&mut self, key: Key, origin: Origin) {
@@ -131,6 +115,7 @@ impl AdminPlane {
     /// Call it only once the connection has drained: a reset is reported complete on the strength of it.
     pub fn handle_closed(&mut self, key: Key) {
         self.held.retain(|held| held.request.key != key);
+        self.outputs.forget(key);
         let Some(QueueRecord { place: Some((id, queue_id)), .. }) = self.queues.remove(&key) else { return };
         let Some(controller) = self.controllers.get_mut(&id) else { return };
         if controller.admin == key {
@@ -139,6 +124,10 @@ impl AdminPlane {
         } else if controller.io_queues.get(&queue_id) == Some(&key) {
             controller.io_queues.remove(&queue_id);
         }
+    }
+
+    pub fn handle_confirmed(&mut self, fence: u64) {
+        self.outputs.confirm(fence);
     }
 
     pub fn handle_failure(&mut self, key: Key, entry: ErrorEntry) {

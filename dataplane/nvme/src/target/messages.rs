@@ -80,6 +80,8 @@ pub enum Report {
     Confirmed(u64),
     /// For the error log.
     Failed(ErrorEntry),
+    /// The connection has closed, but a volume still has commands of it. This is what need not wait for that.
+    Lingering(Box<dyn Remains>),
     /// No command of this connection will ever reach a volume again.
     Closed { reason: CloseReason, remains: Box<dyn Remains> },
 }

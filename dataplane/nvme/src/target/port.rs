@@ -55,8 +55,9 @@ pub trait Transport: Sized + 'static {
     /// After `close`: whether the link can leave the core.
     fn is_closed(link: &Self::Link) -> bool;
 
-    /// Ends the link, away from the core, and returns what it still held.
-    fn destroy(link: Self::Link) -> Vec<Held>;
+    /// Once it is closed: takes from the link all that the host can see or that holds memory, which is added
+    /// to `held`. Dropping the result ends the link, and only then is that memory free.
+    fn sever(link: &mut Self::Link, held: &mut Vec<Held>) -> Box<dyn Send>;
 
     fn rest(&mut self, now: Time) -> Rest;
 
@@ -70,18 +71,56 @@ pub struct Connection<T: Transport> {
     pub(super) link: T::Link,
     is_ready: bool,
     is_blocked: bool,
+    is_severed: bool,
 }
 
 impl<T: Transport> Connection<T> {
     pub(super) fn new(queue: Queue, link: T::Link) -> Box<Self> {
-        Box::new(Self { queue, link, is_ready: false, is_blocked: false })
+        Box::new(Self { queue, link, is_ready: false, is_blocked: false, is_severed: false })
+    }
+
+    fn is_link_closed(&self) -> bool {
+        self.is_severed || T::is_closed(&self.link)
+    }
+
+    /// A closed connection waits for a stalled volume. Its host, and other volumes' memory, must not.
+    #[cold]
+    fn salvage(&mut self) -> Option<Salvage> {
+        let slots = &mut self.queue.slots;
+        let mut held = Vec::new();
+        for key in slots.key_range() {
+            let Some(slot) = slots.get(key) else { continue };
+            let is_executing = |key: u32| slots[key].step == Step::Executing;
+            if !matches!(slot.held, Held::Nothing)
+                && !is_executing(key)
+                && !slot.partner.is_some_and(is_executing)
+            {
+                held.push(std::mem::take(&mut slots[key].held));
+            }
+        }
+        let is_first = !std::mem::replace(&mut self.is_severed, true);
+        let link = is_first.then(|| T::sever(&mut self.link, &mut held));
+        (is_first || !held.is_empty()).then_some(Salvage { link, held })
+    }
+}
+
+struct Salvage {
+    link: Option<Box<dyn Send>>,
+    held: Vec<Held>,
+}
+
+impl Remains for Salvage {
+    fn destroy(self: Box<Self>) -> Vec<Held> {
+        drop(self.link);
+        self.held
     }
 }
 
 impl<T: Transport> Remains for Connection<T> {
     fn destroy(self: Box<Self>) -> Vec<Held> {
-        let Self { mut queue, link, .. } = *self;
-        let mut held = T::destroy(link);
+        let Self { mut queue, mut link, .. } = *self;
+        let mut held = Vec::new();
+        drop(T::sever(&mut link, &mut held));
         held.extend(queue.slots.iter_mut().map(|(_, slot)| std::mem::take(&mut slot.held)));
         held
     }
@@ -277,7 +316,7 @@ impl<T: Transport> Port<T> {
 
     fn report_if_closed(&mut self, key: Key, resources: &mut Resources) -> usize {
         let is_done = |connection: &mut Box<Connection<T>>| {
-            T::is_closed(&connection.link)
+            connection.is_link_closed()
                 && connection.queue.slots.iter().all(|(_, slot)| slot.step != Step::Executing)
         };
         let Some(connection) = self.connections[key.0 as usize].take_if(is_done) else { return 0 };
@@ -298,6 +337,12 @@ impl<T: Transport> Port<T> {
                     session.queue.sweep().and_then(|()| T::sweep(session.link, session.resources))
             {
                 self.close(key, reason, resources, now);
+            } else if let Some(connection) = &mut self.connections[key.0 as usize]
+                // One that is ready is about to be reported whole.
+                && connection.queue.is_closing() && !connection.is_ready && connection.is_link_closed()
+                && let Some(salvage) = connection.salvage()
+            {
+                resources.reports.push_back((key, Report::Lingering(Box::new(salvage))));
             }
         }
     }

@@ -415,13 +415,12 @@ impl<F: Fabric> Transport for Rdma<F> {
         link.queue_pair.is_some()
     }
 
-    fn destroy(link: Link<F>) -> Vec<Held> {
-        drop(link.queue_pair);
-        let held = link.ledger.into_iter().filter_map(|(_, awaiting)| match awaiting {
+    fn sever(link: &mut Link<F>, held: &mut Vec<Held>) -> Box<dyn Send> {
+        held.extend(link.ledger.drain(..).filter_map(|(_, awaiting)| match awaiting {
             Awaiting::Release(held) => Some(held),
             Awaiting::Data { .. } => None,
-        });
-        held.collect()
+        }));
+        Box::new(link.queue_pair.take())
     }
 
     fn rest(&mut self, now: Time) -> Rest {

@@ -214,19 +214,24 @@ impl Housekeeper {
         self.tell_control(&Event::Closed { connection: entry.view.id, reason });
     }
 
-    pub(super) fn closed(&mut self, key: Key, reason: CloseReason, remains: Box<dyn Remains>) {
+    /// Tells the peer, and gives the memory back to its core.
+    pub(super) fn destroy(&mut self, key: Key, remains: Box<dyn Remains>) {
         self.disconnect(key);
         if let Some(mut socket) = self.registry[key].tcp.take() {
             socket.count_in(&self.tcp_counters);
         }
         let held = remains.destroy();
-        let entry = self.registry.remove(key);
-        journal::closed(&entry.view, reason);
-        if let Phase::Placed(route) = entry.phase {
+        if let Phase::Placed(route) = self.registry[key].phase {
             self.services
                 .cores
                 .send(route.core, |core| held.into_iter().for_each(|held| core.resources().release(held)));
         }
+    }
+
+    pub(super) fn closed(&mut self, key: Key, reason: CloseReason, remains: Box<dyn Remains>) {
+        self.destroy(key, remains);
+        let entry = self.registry.remove(key);
+        journal::closed(&entry.view, reason);
         self.admin.handle_closed(key);
         // Its endpoint may have been waiting for this to close.
         self.is_stale |= reason == CloseReason::ListenerGone;

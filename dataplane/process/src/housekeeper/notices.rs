@@ -115,6 +115,7 @@ impl Housekeeper {
                 self.volumes.keep_sync_failures(&mut self.services);
                 self.admin.handle_failure(key, entry);
             }
+            Report::Lingering(remains) => self.destroy(key, remains),
             Report::Closed { reason, remains } => self.closed(key, reason, remains),
         }
         // At once: a later report may close the connection that these are for.

@@ -234,10 +234,10 @@ impl Transport for Tcp {
         true
     }
 
-    fn destroy(link: Link) -> Vec<Held> {
+    fn sever(link: &mut Link, _: &mut Vec<Held>) -> Box<dyn Send> {
         // With unread input, closing would reset the connection, and could overtake our last PDUs.
         let _ = rustix::net::shutdown(&link.socket, rustix::net::Shutdown::Write);
-        Vec::new()
+        Box::new(())
     }
 
     fn rest(&mut self, _: Time) -> Rest {

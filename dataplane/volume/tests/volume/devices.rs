@@ -1,4 +1,8 @@
-//! Block devices. These need root and `losetup`, and say so when they cannot run.
+//! Block devices. These need root and `losetup`, so `cargo test` leaves them to `tools/test devices`.
+
+pub mod harness;
+pub mod interpose;
+pub mod model;
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
@@ -8,20 +12,18 @@ use std::sync::Arc;
 
 use rocewell_volume::{OpenError, Operation, Volume};
 
-use crate::files::open;
 use crate::harness::*;
 use crate::model::agrees_with_model;
 
 struct LoopDevice(PathBuf);
 
 impl LoopDevice {
-    fn attach(backing: &Path, sector: &str) -> Option<LoopDevice> {
-        let output = Command::new("losetup")
-            .args(["--find", "--show", "--sector-size", sector])
-            .arg(backing)
-            .output()
-            .ok()?;
-        output.status.success().then(|| LoopDevice(String::from_utf8_lossy(&output.stdout).trim().into()))
+    fn attach(backing: &Path, sector: &str) -> LoopDevice {
+        let mut command = Command::new("losetup");
+        let output =
+            command.args(["--find", "--show", "--sector-size", sector]).arg(backing).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        LoopDevice(String::from_utf8_lossy(&output.stdout).trim().into())
     }
 }
 
@@ -38,9 +40,7 @@ fn a_device_is_exclusive_agrees_with_the_model_and_discards() {
             let directory = directory();
             let backing = directory.path().join("backing");
             File::create(&backing).unwrap().set_len(3 * MIB).unwrap();
-            let Some(device) = LoopDevice::attach(&backing, sector) else {
-                return skipped("the block device test: no loop device can be attached");
-            };
+            let device = LoopDevice::attach(&backing, sector);
             let volume = Arc::new(open(&device.0, None));
             assert_eq!((volume.size(), volume.is_direct()), (3 * MIB, sector == "512"));
             assert!(volume.fingerprint().contains(&open(&backing, None).fingerprint()));

@@ -89,7 +89,10 @@ fn a_short_read_is_continued_and_never_passed_off_as_whole() {
 /// Reads of the file hang until the first result is dropped, and then fail.
 fn stall_reads(file: &FileVolume) -> (Box<dyn Any>, Option<Swap>) {
     if Volumes::new(0, &[], &[]).unwrap().fallback().is_some() {
-        return (Box::new(interpose::stall(libc::SYS_pread64, interpose::descriptor_of(&file.path))), None);
+        return (
+            Box::new(interpose::stall(libc::SYS_pread64, Some(interpose::descriptor_of(&file.path)))),
+            None,
+        );
     }
     let (silent, writer) = std::io::pipe().unwrap();
     (Box::new(writer), Some(Swap::new(&file.path, silent)))

@@ -2,23 +2,10 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-use std::time::Instant;
 
 use rocewell_volume::{OpenError, Operation, RingRefusal, Volume, Volumes};
 
 use crate::harness::*;
-
-/// Another test's child holds copies of our descriptors between its fork and its exec.
-pub fn open(path: &Path, create_size: Option<u64>) -> Volume {
-    let started = Instant::now();
-    loop {
-        match Volume::open_file(path, create_size, 512, false) {
-            Err(OpenError::Busy(_)) if started.elapsed() < PATIENCE => std::thread::yield_now(),
-            opened => return opened.unwrap(),
-        }
-    }
-}
 
 #[test]
 fn a_file_is_created_only_when_asked_and_is_sparse_and_private() {

@@ -1,12 +1,12 @@
 //! A stand-in for a core, which sleeps whenever `Volumes` lets it, so that a lost wake-up fails a test.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rocewell_engine::{Counters, Hugepages, Mapping, Rest, Span, Time};
 use rocewell_volume::{
-    Completion, Operation, Owner, Request, Submitted, Volume, VolumeError, VolumeId, Volumes,
+    Completion, OpenError, Operation, Owner, Request, Submitted, Volume, VolumeError, VolumeId, Volumes,
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tempfile::TempDir;
@@ -99,6 +99,17 @@ pub fn ram(size: u64, block_size: u32) -> Arc<Volume> {
 /// On the build's filesystem, since `/tmp` often has no `O_DIRECT`.
 pub fn directory() -> TempDir {
     tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
+}
+
+/// Another test's child holds copies of our descriptors between its fork and its exec.
+pub fn open(path: &Path, create_size: Option<u64>) -> Volume {
+    let started = Instant::now();
+    loop {
+        match Volume::open_file(path, create_size, 512, false) {
+            Err(OpenError::Busy(_)) if started.elapsed() < PATIENCE => std::thread::yield_now(),
+            opened => return opened.unwrap(),
+        }
+    }
 }
 
 pub struct FileVolume {

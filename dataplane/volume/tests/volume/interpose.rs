@@ -50,10 +50,10 @@ pub fn forbid_io_uring() {
     filter(libc::SYS_io_uring_setup, None, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0);
 }
 
-/// On this thread and those that it starts, `call` on `descriptor` hangs. Once the result is dropped it fails.
-pub fn stall(call: libc::c_long, descriptor: RawFd) -> OwnedFd {
+/// On this thread and those that it starts, `call` on `descriptor`, or on any, hangs. Once the result is dropped it fails.
+pub fn stall(call: libc::c_long, descriptor: Option<RawFd>) -> OwnedFd {
     let listener =
-        filter(call, Some(descriptor), libc::SECCOMP_RET_USER_NOTIF, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
+        filter(call, descriptor, libc::SECCOMP_RET_USER_NOTIF, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
     // SAFETY: with that flag the result is a new descriptor.
     unsafe { OwnedFd::from_raw_fd(listener) }
 }

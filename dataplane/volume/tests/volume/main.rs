@@ -2,7 +2,6 @@
 
 mod concurrency;
 mod crash;
-mod devices;
 mod faults;
 mod files;
 mod harness;

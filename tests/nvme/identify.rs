@@ -1,0 +1,136 @@
+//! Identify and the logs: all that is advertised works, and nothing else does.
+
+use rocewell_wire::nvme::identify::{self, Controller as Id, Namespace, cns};
+use rocewell_wire::nvme::log::{Effects, ErrorEntry, FirmwareSlots, Smart, page};
+use rocewell_wire::nvme::opcode::{Direction, FABRICS};
+use rocewell_wire::nvme::text;
+
+use crate::stage::*;
+
+#[test]
+fn the_controller_states_its_identity_and_limits() {
+    on_both(&[SCRATCH], |appliance, host| {
+        let (mut controller, second) = (host.connect("scratch"), host.connect("scratch"));
+        let id: Id = controller.identify(cns::CONTROLLER, 0);
+        assert_eq!(appliance.status()["exports"][0]["serial"], text::unpadded(&id.sn).unwrap());
+        assert_eq!(text::nqn(&id.subnqn).unwrap(), nqn("scratch"));
+        assert!(id.cntlid.get() == controller.id && controller.id != second.id);
+        assert_eq!((4096 << id.mdts, id.in_capsule_bytes(), id.msdbd, id.icdoff.get()), (MIB, 4096, 1, 0));
+        assert_eq!(id.sgls.get() & Id::SGLS_KEYED != 0, host.transport == Transport::Rdma);
+        assert_eq!(id.sgls.get() & Id::SGLS_LONGER_THAN_DATA, 0);
+        // Compare, Dataset Management, Write Zeroes and Select; no optional admin command, and no ANA.
+        assert_eq!((id.oncs.get(), id.fuses.get(), id.oacs.get(), id.cmic), (0b11101, 1, 0, 0b11));
+        assert_eq!((id.vwc & Id::VWC_PRESENT, id.acwu.get(), id.kas.get()), (1, 0, 5));
+        let firmware: FirmwareSlots = controller.log(page::FIRMWARE_SLOT, NSID_ALL, 0);
+        assert_eq!((firmware.active, firmware.revisions[0]), (1, id.fr));
+    });
+}
+
+#[test]
+fn namespaces_have_their_size_format_and_identity() {
+    let config = "[[volume]]\nname = 'a'\nbackend = 'ram'\nsize = '1MiB'\n\
+                  [[volume]]\nname = 'b'\nbackend = 'file'\npath = 'b'\nsize = '2MiB'\nblock_size = 512\n\
+                  [[export]]\nname = 'e'\nvolumes = ['a', { name = 'b', nsid = 1024 }]\nhosts = 'any'\n";
+    on_both(&[config], |appliance, host| {
+        let mut controller = host.connect("e");
+        assert_eq!(controller.active_namespaces(), [1, 1024]);
+        assert_eq!(controller.identify::<[u32; 2]>(cns::ACTIVE_NAMESPACES, 1).map(u32::from_le), [1024, 0]);
+        for (nsid, name, blocks, shift) in [(1, "a", 256, 12), (1024, "b", 4096, 9)] {
+            let namespace: Namespace = controller.identify(cns::NAMESPACE, nsid);
+            assert_eq!(
+                (namespace.nsze.get(), namespace.format().lbads, namespace.nsattr),
+                (blocks, shift, 0)
+            );
+            assert!(!is_zero(&namespace.nguid), "ESXi needs an NGUID");
+            let list: [u8; 40] = controller.identify(cns::NAMESPACE_DESCRIPTORS, nsid);
+            let uuid = named(&appliance.status()["volumes"], name)["uuid"].as_str().unwrap().replace('-', "");
+            let uuid = u128::from_str_radix(&uuid, 16).unwrap().to_be_bytes();
+            assert_eq!(list[..], [&[3, 16, 0, 0][..], &uuid, &[2, 16, 0, 0], &namespace.nguid].concat());
+        }
+        assert!(is_zero(&controller.identify::<[u8; identify::LENGTH]>(cns::NAMESPACE, 2)), "it is inactive");
+        for (cns, nsid, length, status) in [
+            (cns::NAMESPACE, 0, 4096, Status::INVALID_NAMESPACE),
+            (cns::NAMESPACE, 1025, 4096, Status::INVALID_NAMESPACE),
+            (cns::ACTIVE_NAMESPACES, NSID_ALL, 4096, Status::INVALID_NAMESPACE),
+            (cns::NAMESPACE_DESCRIPTORS, 2, 4096, Status::INVALID_NAMESPACE),
+            (0x7f, 0, 4096, Status::INVALID_FIELD),
+            (cns::CONTROLLER, 0, 512, Status::SGL_LENGTH_INVALID),
+        ] {
+            let answer = controller.admin.run(Command::identify(cns, nsid), Data::In(length));
+            assert_eq!(answer.status, status.do_not_retry(), "CNS {cns}, NSID {nsid}");
+        }
+    });
+}
+
+#[test]
+fn the_effects_log_lists_exactly_the_opcodes_that_exist() {
+    on_both(&[SCRATCH], |_, host| {
+        let mut controller = host.connect("scratch");
+        let effects: Effects = controller.log(page::EFFECTS, NSID_ALL, 0);
+        let mut io = controller.io_queue();
+        for (queue, listed, waits) in [
+            (&mut controller.admin, effects.admin, admin::ASYNC_EVENT_REQUEST),
+            (&mut io, effects.io, FABRICS),
+        ] {
+            for opcode in (0..=u8::MAX).filter(|opcode| ![waits, FABRICS].contains(opcode)) {
+                let data =
+                    if Direction::of(opcode) == Direction::ToHost { Data::In(BLOCK) } else { Data::None };
+                let exists =
+                    queue.run(Command::new(opcode, 1), data).status != Status::INVALID_OPCODE.do_not_retry();
+                assert_eq!(
+                    exists,
+                    listed[usize::from(opcode)].get() & Effects::SUPPORTED != 0,
+                    "{opcode:#x}"
+                );
+            }
+        }
+    });
+}
+
+#[test]
+fn the_health_log_counts_each_namespace() {
+    on_both(&[MIXED], |_, host| {
+        let mut controller = host.connect("mixed");
+        let totals = |controller: &mut Controller| {
+            [RAM, FILE, NSID_ALL].map(|nsid| controller.log::<Smart>(page::SMART, nsid, 0))
+        };
+        let before = totals(&mut controller);
+        let mut queue = controller.io_queue();
+        queue.write(FILE, 0, &vec![1; 250 * BLOCK]).ok();
+        queue.read(RAM, 0, 1);
+        queue.read(FILE, 0, 1);
+        let growth: Vec<_> = std::iter::zip(before, totals(&mut controller))
+            .map(|(old, new)| {
+                let fields =
+                    |it: Smart| [it.host_reads, it.host_writes, it.data_units_written].map(|it| it.get());
+                [0, 1, 2].map(|field| fields(new)[field] - fields(old)[field])
+            })
+            .collect();
+        assert_eq!(growth, [[1, 0, 0], [1, 1, 2], [2, 1, 2]]);
+        for (page, nsid, status) in
+            [(page::SMART, 3, Status::INVALID_NAMESPACE), (page::ANA, 0, Status::INVALID_LOG_PAGE)]
+        {
+            let answer = controller.admin.run(Command::get_log_page(page, nsid, 0, 512), Data::In(512));
+            assert_eq!(answer.status, status.do_not_retry());
+        }
+    });
+}
+
+#[test]
+fn the_error_log_has_this_controllers_failures_newest_first() {
+    on_both(&[SCRATCH], |_, host| {
+        let (mut controller, mut other) = (host.connect("scratch"), host.connect("scratch"));
+        let mut queue = controller.io_queue();
+        let failures = [BLOCKS, BLOCKS + 7].map(|lba| queue.write(1, lba, &[0; BLOCK]));
+        let [newer, older, unused] = wait_for("two entries", || {
+            Some(controller.log::<[ErrorEntry; 3]>(page::ERROR, NSID_ALL, 0)).filter(|log| log[0].count == 2)
+        });
+        assert_eq!((newer.sq_id.get(), newer.nsid.get(), newer.lba.get()), (1, 1, BLOCKS + 7));
+        assert_eq!(
+            (older.cid.get(), older.status_field.get()),
+            (failures[0].cid, failures[0].status.field())
+        );
+        assert_eq!(unused, ErrorEntry::default());
+        assert_eq!(other.log::<ErrorEntry>(page::ERROR, NSID_ALL, 0), ErrorEntry::default());
+    });
+}

@@ -156,7 +156,7 @@ def benchmark(options: argparse.Namespace) -> int:
 def interrupt(number: int, _: object) -> None:
     """Unwinds through every clean-up, which a second signal must not cut short."""
     for other in STOP_SIGNALS:
-        signal.signal(other, signal.SIG_IGN)
+        signal.signal(other, lambda *_: None)
     say("Cleaning up.")
     sys.exit(128 + number)
 

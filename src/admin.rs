@@ -1,78 +1,115 @@
-//! The commands that talk to a running appliance's admin API.
+//! A client of a running appliance's admin API.
 
 use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Subcommand};
-use rocewell_config::{Name, default_state_dir};
+use clap::Args;
+use rocewell_config::default_state_dir;
 use rocewell_control::TOKEN_FILE;
 use serde_json::Value;
+use ureq::Agent;
+use ureq::http::{Request, StatusCode};
+use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 
 use crate::Failure;
+use crate::manage::cell;
 
-const TIMEOUT: Duration = Duration::from_secs(30);
-
-#[derive(Args)]
-pub struct VolumeCommand {
-    #[command(subcommand)]
-    action: VolumeAction,
-    #[command(flatten)]
-    api: Api,
-}
-
-#[derive(Subcommand)]
-enum VolumeAction {
-    /// Serve an offline volume as it is now, under a new identity unless the config fixes one
-    Accept { name: Name },
-}
+/// The appliance's own limit.
+const TIMEOUT: Duration = Duration::from_secs(60);
+const ANSWER_BYTES_MAX: u64 = 256 << 20;
 
 #[derive(Args)]
-struct Api {
+pub struct Api {
     /// The appliance's admin API
     #[arg(long, global = true, value_name = "URL", default_value = "http://127.0.0.1:9420")]
     admin: String,
     /// The file that holds its token [default: admin.token in the default state directory]
     #[arg(long, global = true, value_name = "FILE")]
     token_file: Option<PathBuf>,
-    /// Print the API's answer as it is
+    /// For https: trust the certificates in this PEM file, and no others
+    #[arg(long, global = true, value_name = "FILE")]
+    ca_file: Option<PathBuf>,
+    /// Print the API's answer as JSON
     #[arg(long, global = true)]
-    json: bool,
-}
-
-impl VolumeCommand {
-    pub fn run(self) -> Result<(), Failure> {
-        let VolumeAction::Accept { name } = self.action;
-        let volume = self.api.post(&format!("volumes/{name}/accept"))?;
-        if self.api.json {
-            println!("{volume}");
-        } else {
-            println!("Accepted volume {name}: UUID {}, NGUID {}", volume["uuid"], volume["nguid"]);
-        }
-        Ok(())
-    }
+    pub json: bool,
 }
 
 impl Api {
-    fn post(&self, route: &str) -> Result<Value, Failure> {
+    /// `route` follows `/api/v1/`. An answer without a body is null.
+    pub fn send(&self, method: &str, route: &str, body: Option<&Value>) -> Result<Value, Failure> {
+        let scheme = if self.admin.contains("://") { "" } else { "http://" };
+        let url = format!("{scheme}{}/api/v1/{route}", self.admin.trim_end_matches('/'));
+        let mut request =
+            Request::builder().method(method).uri(&url).header("Content-Type", "application/json");
+        let token = self.token();
+        match &token {
+            Ok(token) => request = request.header("Authorization", format!("Bearer {token}")),
+            // A read on loopback needs none.
+            Err(_) if method == "GET" && self.token_file.is_none() => {}
+            Err(cause) => return Err(cause.as_str().into()),
+        }
+        let unreachable = |error: ureq::Error| format!("cannot reach {}: {error}; see --admin", self.admin);
+        let request = request
+            .body(body.map(Value::to_string).unwrap_or_default())
+            .map_err(|error| unreachable(error.into()))?;
+        let mut response = self.agent()?.run(request).map_err(unreachable)?;
+        let status = response.status();
+        let bytes =
+            response.body_mut().with_config().limit(ANSWER_BYTES_MAX).read_to_vec().map_err(unreachable)?;
+        let answer = match serde_json::from_slice(&bytes) {
+            Ok(answer) => answer,
+            Err(_) if matches!(status, StatusCode::NO_CONTENT | StatusCode::ACCEPTED) => Value::Null,
+            Err(_) => {
+                return Err(
+                    format!("{url} answered {status}, but not as an appliance does; see --admin").into()
+                );
+            }
+        };
+        match (status, token) {
+            (StatusCode::ACCEPTED, _) => {
+                Err("the change is saved, but not yet in effect; see `rocewell status`".into())
+            }
+            _ if status.is_success() => Ok(answer),
+            (StatusCode::UNAUTHORIZED, Err(cause)) => Err(cause.into()),
+            (StatusCode::UNAUTHORIZED, Ok(_)) => {
+                Err(format!("{status}: that is not its token; see --token-file").into())
+            }
+            _ => Err(refusal(status, &answer).into()),
+        }
+    }
+
+    fn token(&self) -> Result<String, String> {
         let path = self.token_file.clone().unwrap_or_else(|| default_state_dir().join(TOKEN_FILE));
         let token = fs::read_to_string(&path).map_err(|error| {
             format!("cannot read the token in {}: {error}; see --token-file", path.display())
         })?;
-        let scheme = if self.admin.contains("://") { "" } else { "http://" };
-        let url = format!("{scheme}{}/api/v1/{route}", self.admin.trim_end_matches('/'));
-        // The token goes to the appliance alone: through no proxy, and after no redirect.
-        let settings = ureq::Agent::config_builder().proxy(None).max_redirects(0).http_status_as_error(false);
-        let request = settings.timeout_global(Some(TIMEOUT)).build().new_agent().post(&url);
-        let sent = request.header("Authorization", format!("Bearer {}", token.trim())).send_empty();
-        let mut response =
-            sent.map_err(|error| format!("cannot reach {}: {error}; see --admin", self.admin))?;
-        let status = response.status();
-        let answer: Value = serde_json::from_slice(&response.body_mut().read_to_vec()?)
-            .map_err(|_| format!("{url} answered {status}, but not as an appliance does; see --admin"))?;
-        match answer["error"].as_str() {
-            _ if status.is_success() => Ok(answer),
-            cause => Err(format!("{status}: {}", cause.unwrap_or("no cause was given")).into()),
-        }
+        Ok(token.trim().to_owned())
     }
+
+    /// The token goes to the appliance alone: through no proxy, and after no redirect.
+    fn agent(&self) -> Result<Agent, Failure> {
+        let mut tls =
+            TlsConfig::builder().unversioned_rustls_crypto_provider(rocewell_control::crypto_provider());
+        if let Some(path) = &self.ca_file {
+            let pem = fs::read(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+            let certificates = parse_pem(&pem).filter_map(|item| match item {
+                Ok(PemItem::Certificate(certificate)) => Some(certificate),
+                _ => None,
+            });
+            let certificates: Vec<_> = certificates.collect();
+            if certificates.is_empty() {
+                return Err(format!("{} holds no certificate in PEM", path.display()).into());
+            }
+            tls = tls.root_certs(RootCerts::new_with_certs(&certificates));
+        }
+        let settings = Agent::config_builder().proxy(None).max_redirects(0).http_status_as_error(false);
+        Ok(settings.tls_config(tls.build()).timeout_global(Some(TIMEOUT)).build().new_agent())
+    }
+}
+
+fn refusal(status: StatusCode, answer: &Value) -> String {
+    let field = answer.get("field").map(|field| format!("{}: ", cell(field))).unwrap_or_default();
+    let lines = answer["error"].as_str().unwrap_or("no cause was given").lines();
+    format!("{status}: {field}{}", lines.map(|line| cell(&line.into())).collect::<Vec<_>>().join("\n"))
 }

@@ -4,6 +4,8 @@ mod admin;
 mod bench;
 mod check;
 mod logger;
+mod manage;
+mod manual;
 mod restart;
 mod serve;
 mod supervisor;
@@ -12,7 +14,7 @@ use std::error::Error;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use rocewell_engine::allocations::CountingAllocator;
 
 use crate::supervisor::Role;
@@ -38,10 +40,14 @@ enum Command {
     Check(ConfigFile),
     /// Check the config with the installed binary, then move the running appliance to it, keeping RAM volumes
     Restart(restart::Arguments),
-    /// Manage the volumes of a running appliance
-    Volume(admin::VolumeCommand),
+    #[command(flatten)]
+    Manage(manage::Command),
     /// Put load on a target, and verify its data
     Bench(Box<bench::Arguments>),
+    /// Print the completion script for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page
+    Man,
     #[command(hide = true)]
     Control,
     #[command(hide = true)]
@@ -61,7 +67,9 @@ fn run(command: Command) -> Result<(), Failure> {
     match command {
         Command::Serve(file) => serve::run(file.config.as_deref()),
         Command::Check(file) => check::run(file.config.as_deref()),
-        Command::Volume(command) => command.run(),
+        Command::Manage(command) => command.run(),
+        Command::Completions { shell } => manual::completions(shell, Cli::command()),
+        Command::Man => manual::man(Cli::command()),
         Command::Bench(arguments) => Ok(bench::run(&arguments)?),
         Command::Restart(arguments) => restart::run(&arguments),
         Command::CheckSuccessor(predecessor) => restart::check_successor(&predecessor),

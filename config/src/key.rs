@@ -8,8 +8,8 @@ pub(crate) enum Step {
     Index(usize),
 }
 
-/// The path to a value, such as `volume[1].size`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// The path to a value, such as `volume[1].size`. The default is the config as a whole.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Key(pub(crate) Vec<Step>);
 
 impl Key {
@@ -25,8 +25,23 @@ impl Key {
         Self([&self.0[..], &[Step::Index(index)]].concat())
     }
 
+    /// The rest of the path, if it starts with `outer`.
+    pub fn within(&self, outer: &Key) -> Option<Self> {
+        self.0.strip_prefix(&outer.0[..]).map(|steps| Self(steps.to_vec()))
+    }
+
     pub fn problem(self, cause: impl fmt::Display) -> Problem {
         Problem { key: self, cause: cause.to_string() }
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.0.iter().enumerate().try_for_each(|(depth, step)| match step {
+            Step::Field(field) if depth == 0 => f.write_str(field),
+            Step::Field(field) => write!(f, ".{field}"),
+            Step::Index(index) => write!(f, "[{index}]"),
+        })
     }
 }
 

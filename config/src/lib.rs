@@ -3,6 +3,7 @@
 //! A value that is wrong by itself is refused as it is deserialised (`values`). Values that are wrong
 //! together are found afterwards (`rules`) and named by their [`Key`], which `source` turns into a line.
 
+mod case;
 mod key;
 mod openapi;
 mod rules;
@@ -13,8 +14,10 @@ mod tuning;
 mod values;
 
 pub use key::{Key, Problem};
-pub use rules::{NSID_MAX, overlap};
-pub use schema::{Admin, Config, Dataplane, Export, Hosts, Listener, Namespace, Volume, default_state_dir};
+pub use rules::{DISCOVERY_NQN, LISTENERS_MAX, NSID_MAX, overlap, problems};
+pub use schema::{
+    Admin, Config, Dataplane, Export, Host, Hosts, Listener, Namespace, Volume, default_state_dir,
+};
 pub use source::{ConfigError, Source};
 pub use spelling::with_suggestion;
 pub use values::{

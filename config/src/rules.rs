@@ -9,14 +9,21 @@ use crate::{Backend, Config, Export, Key, Listener, Name, Problem, Protocol, Siz
 
 /// The highest NSID, and so the most volumes in one export.
 pub const NSID_MAX: u32 = 1024;
-const LISTENERS_MAX: usize = 64;
+pub const LISTENERS_MAX: usize = 64;
 const VOLUMES_MAX: usize = 1024;
 const EXPORTS_MAX: usize = 1024;
-const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
+/// Both of `[[host]]` tables, and of hosts in one export's list.
+const HOSTS_MAX: usize = 1024;
+/// Of hosts and volumes in all exports together, so that the whole fits in one message to the dataplane.
+const REFERENCES_MAX: usize = 32_768;
+pub const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
 
-pub(crate) fn problems(config: &Config) -> Vec<Problem> {
+/// All that is wrong with the values of `config` together.
+pub fn problems(config: &Config) -> Vec<Problem> {
     let mut rules = Rules { config, problems: Vec::new() };
     rules.require(!config.state_dir.as_os_str().is_empty(), Key::new("state_dir"), "state_dir is empty");
+    rules.admin();
+    rules.hosts();
     rules.listeners();
     rules.volumes();
     rules.exports();
@@ -52,6 +59,27 @@ impl Rules<'_> {
                 self.require(seen.insert(value.clone()), array.index(index).field(field), cause);
             }
         }
+    }
+
+    fn admin(&mut self) {
+        let Config { admin, data_dirs, .. } = self.config;
+        self.require(
+            admin.tls_cert_file.is_some() == admin.tls_key_file.is_some(),
+            Key::new("admin"),
+            "set both tls_cert_file and tls_key_file, or neither",
+        );
+        for (index, directory) in data_dirs.iter().enumerate() {
+            self.require(
+                !directory.as_os_str().is_empty(),
+                Key::new("data_dirs").index(index),
+                "the path is empty",
+            );
+        }
+    }
+
+    fn hosts(&mut self) {
+        self.at_most("host", self.config.hosts.len(), HOSTS_MAX);
+        self.unique(&Key::new("host"), &self.config.hosts, "nqn", |host| Some(host.nqn.clone()));
     }
 
     fn listeners(&mut self) {
@@ -167,8 +195,15 @@ impl Rules<'_> {
         self.at_most("export", exports.len(), EXPORTS_MAX);
         let volumes: HashSet<_> = self.config.volumes.iter().map(|volume| &volume.name).collect();
         let listeners: HashSet<_> = self.config.listeners.iter().map(Listener::name).collect();
+        let mut references = 0;
         for (index, export) in exports.iter().enumerate() {
-            let key = array.index(index);
+            let (key, hosts) = (array.index(index), export.hosts.listed().len());
+            references += hosts + export.volumes.len() + export.listeners.as_ref().map_or(0, Vec::len);
+            let cause =
+                format_args!("exports may list at most {REFERENCES_MAX} hosts, volumes and listeners in all");
+            self.require(references <= REFERENCES_MAX, key.clone(), cause);
+            let cause = format_args!("an export may list at most {HOSTS_MAX} hosts");
+            self.require(hosts <= HOSTS_MAX, key.field("hosts"), cause);
             self.namespaces(&key.field("volumes"), export, &volumes);
             for (index, name) in export.listeners.iter().flatten().enumerate() {
                 let cause = format_args!("there is no listener named \"{name}\"");

@@ -16,8 +16,14 @@ use crate::{Address, Backend, Cores, Hugepages, Idle, Name, Nguid, Nqn, Protocol
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
+    /// The file that it was read from, unless it is the built-in one.
+    #[serde(skip)]
+    pub origin: Option<PathBuf>,
     #[serde(default = "default_state_dir")]
     pub state_dir: PathBuf,
+    /// The only places where the admin API may make or open files.
+    #[serde(default)]
+    pub data_dirs: Vec<PathBuf>,
     #[serde(default)]
     pub admin: Admin,
     #[serde(default)]
@@ -28,6 +34,8 @@ pub struct Config {
     pub volumes: Vec<Volume>,
     #[serde(default, rename = "export")]
     pub exports: Vec<Export>,
+    #[serde(default, rename = "host")]
+    pub hosts: Vec<Host>,
 }
 
 /// The system's state directory for root, and the XDG one for other users.
@@ -43,11 +51,15 @@ pub fn default_state_dir() -> PathBuf {
 #[serde(deny_unknown_fields, default, expecting = "an [admin] table")]
 pub struct Admin {
     pub listen: Address<9420>,
+    /// With both of these, in PEM, the API speaks HTTPS only.
+    pub tls_cert_file: Option<PathBuf>,
+    pub tls_key_file: Option<PathBuf>,
 }
 
 impl Default for Admin {
     fn default() -> Self {
-        Self { listen: Address(SocketAddr::from((Ipv4Addr::LOCALHOST, 9420))) }
+        let listen = Address(SocketAddr::from((Ipv4Addr::LOCALHOST, 9420)));
+        Self { listen, tls_cert_file: None, tls_key_file: None }
     }
 }
 
@@ -100,6 +112,11 @@ impl Listener {
             let (ip, port) = (self.address.0.ip().to_string().replace(':', "_"), self.address.0.port());
             Name(format!("{}-{ip}-{port}", self.protocol))
         })
+    }
+
+    /// The same, with a name that stays when its address changes.
+    pub fn named(self) -> Self {
+        Self { name: Some(self.name()), ..self }
     }
 
     pub fn provider(&self) -> Provider {
@@ -164,6 +181,12 @@ impl Export {
     }
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, expecting = "a [[host]] table")]
+pub struct Host {
+    pub nqn: Nqn,
+}
+
 /// A volume in an export, written as `"db"` or `{ name = "db", nsid = 7 }`.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Namespace {
@@ -208,6 +231,16 @@ impl<'de> Deserialize<'de> for Namespace {
 pub enum Hosts {
     Any,
     Only(Vec<Nqn>),
+}
+
+impl Hosts {
+    /// The hosts that are admitted by name.
+    pub fn listed(&self) -> &[Nqn] {
+        match self {
+            Self::Any => &[],
+            Self::Only(hosts) => hosts,
+        }
+    }
 }
 
 impl Serialize for Hosts {

@@ -9,13 +9,16 @@ use serde::Deserialize;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer};
 
+use crate::case::fold_keys;
 use crate::key::Step;
 use crate::{Config, Key, Problem, rules, with_suggestion};
 
+const BUILT_IN: &str = "built-in config";
 const FILE_BYTES_MAX: u64 = 4 << 20;
-/// Keys that have a meaning but do not work: of the file itself, and of a volume.
-const UNSUPPORTED_KEYS: [&str; 4] = ["data_dirs", "host", "bucket", "access_key"];
-const UNSUPPORTED_VOLUME_KEYS: [&str; 3] = ["pool", "image", "ceph_config"];
+/// Keys that have a meaning but do not work: of the file itself, and of its arrays of tables.
+const UNSUPPORTED_KEYS: [&str; 2] = ["bucket", "access_key"];
+const UNSUPPORTED_TABLE_KEYS: [(&str, &[&str]); 2] =
+    [("volume", &["pool", "image", "ceph_config"]), ("host", &["secret_file"])];
 
 /// One or more problems, each on a line of its own as `FILE:LINE: CAUSE`.
 #[derive(Debug, thiserror::Error)]
@@ -36,7 +39,7 @@ impl Source {
     /// Reads the file at `path`, or gives the built-in config if there is no path.
     pub fn read(path: Option<&Path>) -> Result<Self, ConfigError> {
         let Some(path) = path else {
-            return Ok(Self::new("built-in config", include_str!("../default.toml")));
+            return Ok(Self::new(BUILT_IN, include_str!("../default.toml")));
         };
         let bytes = read_bounded(path)
             .map_err(|error| ConfigError(vec![format!("{}: cannot read it: {error}", path.display())]))?;
@@ -51,19 +54,26 @@ impl Source {
 
     /// The valid config that the text describes, with relative paths starting at the file's directory.
     pub fn parse(&self) -> Result<Config, ConfigError> {
-        let document = DeTable::parse(&self.text).map_err(|error| self.syntax_error(&error))?;
-        let unsupported = unsupported_keys(document.get_ref());
-        if !unsupported.is_empty() {
-            return Err(self.error(unsupported));
+        let mut document = DeTable::parse(&self.text).map_err(|error| self.syntax_error(&error))?;
+        let mut bad_keys = fold_keys(document.get_mut());
+        bad_keys.extend(unsupported_keys(document.get_ref()));
+        if !bad_keys.is_empty() {
+            return Err(self.error(bad_keys));
         }
         let mut config = Config::deserialize(Deserializer::from(document)).map_err(|error| {
             self.error([(error.span().map(|span| span.start), with_suggestion(error.message()))])
         })?;
         let files = config.volumes.iter_mut().filter_map(|volume| volume.path.as_mut());
-        for path in files.chain([&mut config.state_dir]).filter(|path| !path.as_os_str().is_empty()) {
+        let files = files.chain(&mut config.admin.tls_cert_file).chain(&mut config.admin.tls_key_file);
+        for path in files
+            .chain(&mut config.data_dirs)
+            .chain([&mut config.state_dir])
+            .filter(|path| !path.as_os_str().is_empty())
+        {
             let joined = self.path.parent().unwrap_or(Path::new("")).join(&*path);
             *path = std::path::absolute(&joined).unwrap_or(joined);
         }
+        config.origin = std::path::absolute(&self.path).ok().filter(|_| self.path != Path::new(BUILT_IN));
         self.refuse(rules::problems(&config))?;
         Ok(config)
     }
@@ -75,7 +85,8 @@ impl Source {
 
     /// An error with the line of each problem.
     pub fn locate(&self, problems: impl IntoIterator<Item = Problem>) -> ConfigError {
-        let (document, _) = DeTable::parse_recoverable(&self.text);
+        let (mut document, _) = DeTable::parse_recoverable(&self.text);
+        fold_keys(document.get_mut());
         let root = DeValue::Table(document.into_inner());
         self.error(problems.into_iter().map(|problem| (offset_of(&root, &problem.key), problem.cause)))
     }
@@ -114,10 +125,11 @@ fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
 }
 
 fn unsupported_keys(root: &DeTable) -> Vec<(Option<usize>, String)> {
-    let volumes = root.get("volume").and_then(|volumes| volumes.get_ref().as_array());
-    let volumes = volumes.into_iter().flatten().filter_map(|volume| volume.get_ref().as_table());
-    let tables =
-        volumes.map(|volume| (volume, &UNSUPPORTED_VOLUME_KEYS[..])).chain([(root, &UNSUPPORTED_KEYS[..])]);
+    let tables = UNSUPPORTED_TABLE_KEYS.into_iter().flat_map(|(array, names)| {
+        let items = root.get(array).and_then(|items| items.get_ref().as_array()).into_iter().flatten();
+        items.filter_map(move |item| Some((item.get_ref().as_table()?, names)))
+    });
+    let tables = tables.chain([(root, &UNSUPPORTED_KEYS[..])]);
     let mut found: Vec<_> = tables
         .flat_map(|(table, names)| table.keys().filter(|key| names.contains(&key.get_ref().as_ref())))
         .map(|key| (Some(key.span().start), format!("`{}` is not supported by this version", key.get_ref())))

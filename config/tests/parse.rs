@@ -37,6 +37,7 @@ fn the_example_reads_the_same_however_it_is_saved() {
     assert!(config.exports[1].is_on(&config.listeners[0]) && !config.exports[1].is_on(&config.listeners[1]));
     let retyped =
         EXAMPLE.replace("nvme-rdma", "NVMe-RDMA").replace("\"any\"", "\"Any\"").replace("1GiB", "1 g");
+    let retyped = retyped.replace("[[volume]]", "[[Volume]]").replace("nsid =", "NSID =");
     assert_eq!(parse(&format!("\u{feff}{}", retyped.replace('\n', "\r\n"))), config);
     assert_eq!(parse(&toml::to_string(&config).unwrap()), config);
 }
@@ -100,8 +101,10 @@ fn unknown_and_unsupported_things_are_refused() {
     refused(&["\n\n[admin"], 3, "]");
     refused(&["\nstate_dir\u{a0}= 'x'"], 2, "U+00A0");
     refused(&["state_dir = “x”"], 1, "U+201C");
-    refused(&["data_dirs = []"], 1, "not supported");
-    for table in ["host", "bucket", "access_key"] {
+    refused(&["[[host]]\nnqn = 'nqn.2026-12.a:b'\nsecret_file = 'x'"], 3, "not supported");
+    refused(&[RAM, "Size = 4096"], 4, "another letter case");
+    refused(&["[admin]\ntls_key_file = 'x'"], 1, "both");
+    for table in ["bucket", "access_key"] {
         refused(&[RAM, &format!("[[{table}]]\nname = 'x'")], 5, "not supported");
     }
     for protocol in ["direct", "s3"] {

@@ -1,6 +1,8 @@
 //! All that control knows, and what it decides from that. Its messages leave through two outboxes.
 
-use std::collections::HashMap;
+mod changes;
+
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
@@ -11,12 +13,15 @@ use rocewell_boundary::{
 };
 use rocewell_config::{Config, Listener, Name, Protocol, Volume};
 use rocewell_engine::Board;
+use tokio::sync::oneshot;
+use uuid::Uuid;
 
+pub use self::changes::{ChangeError, never_shrinks};
 use crate::connections::Connections;
 use crate::identity::{self, Objection};
 use crate::state::{State, StateError};
 use crate::tcp::Accepted;
-use crate::{ControlError, desired, exports, topology};
+use crate::{ControlError, desired, inventory, topology};
 
 /// A volume that takes longer to open no longer holds back the appliance's health.
 const OPENING_GRACE: Duration = Duration::from_secs(10);
@@ -35,7 +40,10 @@ pub struct Dataplane {
     pub counters: Vec<Group>,
     pub notices: Vec<String>,
     volumes: HashMap<String, VolumeState>,
+    draining: Vec<String>,
     has_reported: bool,
+    /// From then on, what is added and still opening does not count against the health.
+    has_started: bool,
     since: Instant,
 }
 
@@ -54,7 +62,13 @@ pub enum AcceptError {
 }
 
 pub struct Appliance {
+    /// What the config file declared when it was last read.
+    pub file: Config,
+    /// That, and what the API has made.
     pub config: Config,
+    pub reload_error: Option<String>,
+    /// The volumes that an API request is in the middle of changing.
+    pub changing: HashSet<String>,
     pub cores: Vec<usize>,
     pub state: State,
     pub listeners: Vec<ListenerEntry>,
@@ -64,6 +78,7 @@ pub struct Appliance {
     pub offline: HashMap<Name, String>,
     pub to_dataplane: Vec<(Command, Vec<OwnedFd>)>,
     pub to_supervisor: Vec<(ToSupervisor, Vec<OwnedFd>)>,
+    requests: HashMap<Uuid, oneshot::Sender<Result<(), String>>>,
     applied: Option<Desired>,
     /// Whether the volumes' identities need another look.
     unreviewed: bool,
@@ -72,22 +87,18 @@ pub struct Appliance {
 }
 
 impl Appliance {
-    pub fn restore(config: Config, cores: Vec<usize>) -> Result<Self, ControlError> {
-        let mut state = State::load(&config.state_dir)?;
+    pub fn restore(file: Config, cores: Vec<usize>) -> Result<Self, ControlError> {
+        let mut state = State::load(&file.state_dir)?;
         let mut next = state.clone();
-        if let Some(problem) = exports::assign(&config, &mut next).pop() {
-            return Err(ControlError::Conflict(problem.cause));
-        }
+        let config = inventory::resolve(&file, &mut next)
+            .map_err(|mut problems| ControlError::Conflict(problems.swap_remove(0).cause))?;
         state.commit(next, &config.state_dir)?;
-        let entry = |listener: &Listener| ListenerEntry {
-            config: listener.clone(),
-            name: listener.name(),
-            state: ListenerState::Opening,
-            cores: topology::listener_cores(listener, &cores),
-        };
         Ok(Self {
-            listeners: config.listeners.iter().map(entry).collect(),
+            listeners: config.listeners.iter().map(|listener| ListenerEntry::new(listener, &cores)).collect(),
+            file,
             config,
+            reload_error: None,
+            changing: HashSet::new(),
             cores,
             state,
             connections: Connections::default(),
@@ -95,6 +106,7 @@ impl Appliance {
             offline: HashMap::new(),
             to_dataplane: Vec::new(),
             to_supervisor: Vec::new(),
+            requests: HashMap::new(),
             applied: None,
             unreviewed: true,
             save_failed: false,
@@ -106,6 +118,7 @@ impl Appliance {
     pub fn unlink(&mut self) {
         (self.dataplane, self.applied, self.unreviewed) = (None, None, true);
         self.to_dataplane.clear();
+        self.requests.clear();
         self.connections.close_all();
         for listener in self.listeners.iter_mut().filter(|each| each.config.protocol == Protocol::NvmeRdma) {
             listener.state = ListenerState::Opening;
@@ -121,7 +134,9 @@ impl Appliance {
                     counters: Vec::new(),
                     notices: Vec::new(),
                     volumes: HashMap::new(),
+                    draining: Vec::new(),
                     has_reported: false,
+                    has_started: false,
                     since: Instant::now(),
                 });
             }
@@ -132,6 +147,9 @@ impl Appliance {
             Event::Adopted(connection) => self.connections.end_adoption(connection),
             Event::Connection(connection) => self.connections.update(connection),
             Event::Closed { connection, reason } => self.connections.close(connection, reason),
+            Event::Done { request, outcome } => {
+                drop(self.requests.remove(&request).map(|reply| reply.send(outcome)))
+            }
         }
         Ok(())
     }
@@ -144,7 +162,7 @@ impl Appliance {
         let volumes = view.volumes.into_iter().map(|volume| (volume.name, volume.state)).collect();
         self.unreviewed |= dataplane.volumes != volumes;
         (dataplane.volumes, dataplane.counters, dataplane.notices) = (volumes, view.counters, view.notices);
-        dataplane.has_reported = true;
+        (dataplane.draining, dataplane.has_reported) = (view.draining, true);
     }
 
     pub fn set_listener_state(&mut self, name: &str, state: ListenerState) {
@@ -224,9 +242,11 @@ impl Appliance {
                 self.applied = Some(desired);
             }
         }
-        if !self.announced && self.starting().is_none() {
-            self.announced = true;
-            self.to_supervisor.push((ToSupervisor::Ready, Vec::new()));
+        if self.starting().is_none() {
+            self.dataplane.iter_mut().for_each(|dataplane| dataplane.has_started = true);
+            if !std::mem::replace(&mut self.announced, true) {
+                self.to_supervisor.push((ToSupervisor::Ready, Vec::new()));
+            }
         }
     }
 
@@ -303,7 +323,7 @@ impl Appliance {
         Ok(volume.clone())
     }
 
-    fn has_report(&self) -> bool {
+    pub fn has_report(&self) -> bool {
         self.dataplane.as_ref().is_some_and(|dataplane| dataplane.has_reported)
     }
 
@@ -312,6 +332,9 @@ impl Appliance {
         let Some(dataplane) = self.dataplane.as_ref().filter(|dataplane| dataplane.has_reported) else {
             return Some("the dataplane is starting".to_owned());
         };
+        if dataplane.has_started {
+            return None;
+        }
         let listener = self.listeners.iter().find(|listener| listener.state == ListenerState::Opening);
         let is_opening =
             |volume: &&Volume| !self.is_serving(volume) && !self.offline.contains_key(&volume.name);

@@ -11,10 +11,11 @@ const DISCONNECTS_KEPT: usize = 64;
 /// While this many sockets are on their way to the dataplane, others wait in the kernel's accept queue.
 const ADOPTIONS_MAX: usize = 64;
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, utoipa::ToSchema)]
 pub struct Disconnect {
     time: String,
     listener: String,
+    #[schema(value_type = String)]
     peer: SocketAddr,
     queue: Option<u16>,
     host: Option<String>,

@@ -1,25 +1,38 @@
 //! The config and the saved state, as the dataplane is told them.
 
+use std::collections::HashSet;
+use std::path::PathBuf;
+
 use rocewell_boundary::{
     Backend, Desired, ExportSpec, ListenerSpec, NamespaceSpec, Provider, Service, Transport, Tuning,
     VolumeSpec,
 };
 use rocewell_config::{self as config, Config, Export, Hosts, Listener, Protocol, Volume};
 
-use crate::identity;
 use crate::state::State;
+use crate::{identity, inventory};
 
 const _: () = assert!(config::NSID_MAX as usize == rocewell_boundary::VOLUMES_MAX);
 
 pub fn desired(config: &Config, state: &State, service: impl Fn(&Volume) -> Service) -> Desired {
+    let made: HashSet<_> = state.made.volumes.iter().map(|volume| &volume.name).collect();
+    // No path is beneath the empty one.
+    let confinement = |volume: &Volume| {
+        let path = volume.path.as_ref().filter(|_| made.contains(&volume.name))?;
+        Some(inventory::data_dir_of(config, path).cloned().unwrap_or_default())
+    };
     Desired {
-        volumes: config.volumes.iter().map(|each| volume(each, state, service(each))).collect(),
+        volumes: config
+            .volumes
+            .iter()
+            .map(|each| volume(each, state, service(each), confinement(each)))
+            .collect(),
         exports: config.exports.iter().map(|each| export(each, &config.listeners, state)).collect(),
         listeners: config.listeners.iter().map(listener).collect(),
     }
 }
 
-fn volume(volume: &Volume, state: &State, service: Service) -> VolumeSpec {
+fn volume(volume: &Volume, state: &State, service: Service, confined_to: Option<PathBuf>) -> VolumeSpec {
     let size = volume.size.map(|size| size.0);
     let backend = match volume.backend {
         config::Backend::Ram => Backend::Ram { size: size.unwrap_or_default() },
@@ -27,6 +40,7 @@ fn volume(volume: &Volume, state: &State, service: Service) -> VolumeSpec {
         config::Backend::File => Backend::File {
             path: volume.path.clone().unwrap_or_default(),
             create: size.filter(|_| !identity::had_file(volume, state)),
+            confined_to,
         },
     };
     let (name, block_size) = (volume.name.to_string(), volume.block_size.0 as u32);

@@ -130,7 +130,7 @@ fn rivals<'a>(volume: &'a Volume, state: &'a State) -> impl Iterator<Item = (&'a
     candidates.filter(|(name, saved)| **name != volume.name && claims(volume, saved))
 }
 
-fn refuse_taken(config: &Config, volume: &Volume, state: &State) -> Result<(), Objection> {
+pub fn refuse_taken(config: &Config, volume: &Volume, state: &State) -> Result<(), Objection> {
     let holder =
         rivals(volume, state).find(|(name, _)| config.volumes.iter().any(|other| other.name == **name));
     holder.map_or(Ok(()), |(name, _)| Err(Objection::Taken(name.clone())))

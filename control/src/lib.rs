@@ -2,12 +2,13 @@
 //!
 //! One task, in `process`, owns the `Appliance`. Listeners and HTTP requests reach it through queues.
 
-pub mod api;
+mod api;
 mod appliance;
 mod connections;
 mod desired;
 mod exports;
 mod identity;
+mod inventory;
 mod link;
 mod process;
 mod state;
@@ -17,9 +18,9 @@ mod topology;
 use std::io;
 
 use rocewell_boundary::ChannelError;
-use rocewell_config::{Config, Problem};
+use rocewell_config::{Config, Key, Problem};
 
-pub use api::TOKEN_FILE;
+pub use api::{TOKEN_FILE, crypto_provider};
 pub use desired::tuning;
 pub use process::{inheritance, run};
 pub use state::StateError;
@@ -30,6 +31,8 @@ pub use topology::{listener_cores, nic_cpus};
 pub enum ControlError {
     #[error(transparent)]
     State(#[from] StateError),
+    #[error(transparent)]
+    Tls(#[from] api::TlsError),
     #[error("the config conflicts with the saved state: {0}")]
     Conflict(String),
     #[error("the descriptor of {0} did not arrive; is the limit on open files too low?")]
@@ -42,9 +45,13 @@ pub enum ControlError {
     Io(#[from] io::Error),
 }
 
-/// Where `config` conflicts with the saved state. Nothing is written.
+/// Where `config` conflicts with the saved state, or names TLS keys that do not work. Nothing is written.
 pub fn state_problems(config: &Config) -> Result<Vec<Problem>, StateError> {
-    Ok(exports::assign(config, &mut state::State::load(&config.state_dir)?))
+    let mut state = state::State::load(&config.state_dir)?;
+    let conflicts = inventory::resolve(config, &mut state).err().unwrap_or_default();
+    let mut problems = inventory::blame_file(config, conflicts, &state.made);
+    problems.extend(api::tls_acceptor(&config.admin).err().map(|error| Key::new("admin").problem(error)));
+    Ok(problems)
 }
 
 /// The volumes whose files hosts have been shown, and which are therefore never made afresh.

@@ -8,17 +8,17 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use rocewell_boundary::{Channel, ChannelError, Command, Event, ToChild, ToSupervisor};
-use rocewell_config::{Config, Protocol};
+use rocewell_config::{Config, LISTENERS_MAX};
 use rustix::fs::{MemfdFlags, memfd_create};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{MissedTickBehavior, interval};
 
 use crate::appliance::Appliance;
 use crate::link::Link;
-use crate::tcp::{self, Accepted, Acceptor};
+use crate::tcp::{Accepted, Acceptors};
 use crate::{ControlError, api};
 
-const CONFIG: &str = "the config";
+pub const CONFIG: &str = "the config";
 const ADMIN: &str = "the admin socket";
 /// How long to wait for the supervisor. Then control exits, which makes the supervisor begin again.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -48,11 +48,15 @@ impl Handle {
 }
 
 /// What the supervisor keeps for control from the start. With this, a restarted control has the config that
-/// the appliance began with, whatever has become of the file.
+/// was last accepted, whatever has become of the file.
 pub fn inheritance(config: &Config, admin: OwnedFd) -> io::Result<BTreeMap<String, OwnedFd>> {
+    Ok([(CONFIG.to_owned(), config_copy(config)?), (ADMIN.to_owned(), admin)].into())
+}
+
+pub fn config_copy(config: &Config) -> io::Result<OwnedFd> {
     let mut copy = File::from(memfd_create("rocewell-config", MemfdFlags::CLOEXEC)?);
-    copy.write_all(&serde_json::to_vec(config)?)?;
-    Ok([(CONFIG.to_owned(), copy.into()), (ADMIN.to_owned(), admin)].into())
+    copy.write_all(&serde_json::to_vec(&(&config.origin, config))?)?;
+    Ok(copy.into())
 }
 
 /// Runs control until the supervisor says stop, or is gone.
@@ -82,7 +86,8 @@ pub fn run(supervisor: UnixStream) -> Result<(), ControlError> {
 fn read_config(copy: OwnedFd) -> io::Result<Config> {
     let mut copy = File::from(copy);
     copy.rewind()?;
-    Ok(serde_json::from_str(&io::read_to_string(copy)?)?)
+    let (origin, config) = serde_json::from_str(&io::read_to_string(copy)?)?;
+    Ok(Config { origin, ..config })
 }
 
 struct Process {
@@ -92,6 +97,8 @@ struct Process {
     unlinked_since: Instant,
     calls: mpsc::Receiver<Call>,
     accepted: mpsc::Receiver<Accepted>,
+    acceptors: Acceptors,
+    reloader: api::Reloader,
 }
 
 impl Process {
@@ -102,19 +109,25 @@ impl Process {
     ) -> Result<Self, ControlError> {
         let (caller, calls) = mpsc::channel(QUEUE_DEPTH);
         // Each acceptor reserves a place before it waits for a host.
-        let (acceptor, accepted) = mpsc::channel(appliance.listeners.len() + 1);
+        let (acceptor, accepted) = mpsc::channel(LISTENERS_MAX + 1);
         let handle = Handle(caller);
-        api::spawn(kept.remove(ADMIN).ok_or(ControlError::NoDescriptor(ADMIN))?, &appliance.config, &handle)?;
-        for listener in appliance.config.listeners.iter().filter(|each| each.protocol == Protocol::NvmeTcp) {
-            let task = Acceptor {
-                listener: listener.clone(),
-                appliance: handle.clone(),
-                accepted: acceptor.clone(),
-            };
-            tokio::spawn(task.run(kept.remove(&tcp::socket_name(listener))));
-        }
+        let reloader = api::spawn(
+            kept.remove(ADMIN).ok_or(ControlError::NoDescriptor(ADMIN))?,
+            &appliance.config,
+            &handle,
+        )?;
+        let acceptors = Acceptors::new(handle, acceptor, kept);
         let supervisor = Link::new(supervisor)?;
-        Ok(Self { appliance, supervisor, dataplane: None, unlinked_since: Instant::now(), calls, accepted })
+        Ok(Self {
+            appliance,
+            supervisor,
+            dataplane: None,
+            unlinked_since: Instant::now(),
+            calls,
+            accepted,
+            acceptors,
+            reloader,
+        })
     }
 
     async fn run(mut self) -> Result<(), ControlError> {
@@ -125,7 +138,7 @@ impl Process {
                 received = self.supervisor.receive() => match received? {
                     (ToChild::Link, descriptors) => self.link(descriptors),
                     (ToChild::Reload, _) => {
-                        log::warn!("SIGHUP reloads nothing; restart the appliance to apply a changed config");
+                        tokio::spawn(self.reloader.clone().reload());
                         Ok(())
                     }
                     (ToChild::Stop, _) => return Ok(()),
@@ -142,6 +155,7 @@ impl Process {
                 }
                 _ = ticks.tick() => self.tick(),
             };
+            self.acceptors.follow(&mut self.appliance);
             match outcome.and_then(|()| self.command_dataplane()) {
                 Err(ControlError::Channel(ChannelError::Closed)) => self.unlink(),
                 other => other?,

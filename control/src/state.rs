@@ -10,7 +10,9 @@ use rocewell_config::{Backend, Name, Nguid, Serial};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-const FILE: &str = "state.json";
+use crate::inventory::Made;
+
+pub const FILE: &str = "state.json";
 const FORMAT: u32 = 1;
 
 #[derive(Debug, thiserror::Error)]
@@ -34,6 +36,8 @@ pub struct State {
     format: u32,
     pub volumes: BTreeMap<Name, SavedVolume>,
     pub exports: BTreeMap<Name, SavedExport>,
+    #[serde(default)]
+    pub made: Made,
 }
 
 /// An identity, and the data that it belongs to.
@@ -56,7 +60,7 @@ pub struct SavedExport {
 
 impl Default for State {
     fn default() -> Self {
-        Self { format: FORMAT, volumes: BTreeMap::new(), exports: BTreeMap::new() }
+        Self { format: FORMAT, volumes: BTreeMap::new(), exports: BTreeMap::new(), made: Made::default() }
     }
 }
 
@@ -97,10 +101,14 @@ pub fn read_if_present(path: &Path) -> Result<Option<Vec<u8>>, StateError> {
     }
 }
 
+pub fn draft_of(path: &Path) -> PathBuf {
+    path.with_added_extension("new")
+}
+
 /// Puts a private file in place durably. A crash leaves the old content or the new.
 pub fn replace_file(path: &Path, content: &str) -> Result<(), StateError> {
     let replace = || {
-        let draft = path.with_added_extension("new");
+        let draft = draft_of(path);
         let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
         file.write_all(content.as_bytes())?;
         file.sync_all()?;

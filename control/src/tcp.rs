@@ -1,18 +1,21 @@
 //! Listening TCP sockets: the admin API's, and those of NVMe/TCP listeners.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-use rocewell_boundary::ListenerState;
-use rocewell_config::Listener;
+use rocewell_boundary::{ListenerState, ToSupervisor};
+use rocewell_config::{Listener, Protocol};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
+use crate::appliance::Appliance;
 use crate::process::Handle;
 
 const BIND_RETRY: Duration = Duration::from_millis(250);
@@ -83,16 +86,60 @@ pub async fn accept(socket: &TcpListener) -> (TcpStream, SocketAddr) {
     }
 }
 
+const SOCKET_PREFIX: &str = "listener/";
+
+/// Keeps a task running for each NVMe/TCP listener.
+pub struct Acceptors {
+    appliance: Handle,
+    accepted: mpsc::Sender<Accepted>,
+    inherited: BTreeMap<String, OwnedFd>,
+    running: Vec<(Listener, JoinHandle<()>)>,
+}
+
+impl Acceptors {
+    pub fn new(
+        appliance: Handle,
+        accepted: mpsc::Sender<Accepted>,
+        mut inherited: BTreeMap<String, OwnedFd>,
+    ) -> Self {
+        inherited.retain(|name, _| name.starts_with(SOCKET_PREFIX));
+        Self { appliance, accepted, inherited, running: Vec::new() }
+    }
+
+    pub fn follow(&mut self, appliance: &mut Appliance) {
+        let wanted = appliance.config.listeners.iter().filter(|each| each.protocol == Protocol::NvmeTcp);
+        let mut unwanted = Vec::new();
+        for (listener, task) in
+            self.running.extract_if(.., |(running, _)| wanted.clone().all(|each| each != running))
+        {
+            task.abort();
+            unwanted.push(socket_name(&listener));
+        }
+        for listener in wanted {
+            if self.running.iter().all(|(running, _)| running != listener) {
+                let (appliance, accepted) = (self.appliance.clone(), self.accepted.clone());
+                let task = Acceptor { listener: listener.clone(), appliance, accepted };
+                let inherited = self.inherited.remove(&socket_name(listener));
+                self.running.push((listener.clone(), tokio::spawn(task.run(inherited))));
+            }
+        }
+        unwanted.extend(std::mem::take(&mut self.inherited).into_keys());
+        appliance
+            .to_supervisor
+            .extend(unwanted.into_iter().map(|name| (ToSupervisor::Forget { name }, Vec::new())));
+    }
+}
+
 /// One NVMe/TCP listener's task.
-pub struct Acceptor {
-    pub listener: Listener,
-    pub appliance: Handle,
-    pub accepted: mpsc::Sender<Accepted>,
+struct Acceptor {
+    listener: Listener,
+    appliance: Handle,
+    accepted: mpsc::Sender<Accepted>,
 }
 
 impl Acceptor {
     /// `inherited` is the socket of an earlier control, with the hosts that have waited on it since.
-    pub async fn run(self, mut inherited: Option<OwnedFd>) {
+    async fn run(self, mut inherited: Option<OwnedFd>) {
         let socket = loop {
             match self.open(inherited.take()).await {
                 Ok(socket) => break socket,
@@ -117,7 +164,7 @@ impl Acceptor {
     async fn open(&self, inherited: Option<OwnedFd>) -> io::Result<TcpListener> {
         let socket = TcpListener::from_std(inherited.map_or_else(|| bind_nvme(&self.listener), Ok)?.into())?;
         let (name, copy) = (socket_name(&self.listener), socket.as_fd().try_clone_to_owned()?);
-        self.appliance.call(|appliance| appliance.keep(name, copy)).await;
+        self.if_current(|appliance| appliance.keep(name, copy)).await;
         Ok(socket)
     }
 
@@ -144,11 +191,19 @@ impl Acceptor {
 
     async fn report(&self, state: ListenerState) {
         let name = self.listener.name();
-        self.appliance.call(move |appliance| appliance.set_listener_state(name.as_str(), state)).await;
+        self.if_current(move |appliance| appliance.set_listener_state(name.as_str(), state)).await;
+    }
+
+    /// A call may still be in the queue when its listener is removed or changed.
+    async fn if_current(&self, call: impl FnOnce(&mut Appliance) + Send + 'static) {
+        let listener = self.listener.clone();
+        self.appliance
+            .call(move |appliance| appliance.config.listeners.contains(&listener).then(|| call(appliance)))
+            .await;
     }
 }
 
 /// The name under which the supervisor keeps a listener's socket.
-pub fn socket_name(listener: &Listener) -> String {
-    format!("listener/{}", listener.name())
+fn socket_name(listener: &Listener) -> String {
+    format!("{SOCKET_PREFIX}{}/{}", listener.name(), listener.address)
 }

@@ -1,38 +1,65 @@
 //! Who may ask: a change always needs the token, and a read needs it unless the API is on loopback.
 
+use std::fs::{self, Permissions};
+use std::net::IpAddr;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock};
 
 use axum::extract::{Request, State};
-use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
+use axum::http::header::{AUTHORIZATION, HOST, WWW_AUTHENTICATE};
+use axum::http::uri::Authority;
 use axum::http::{HeaderValue, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use rocewell_config::Config;
 use subtle::ConstantTimeEq;
+use tokio_rustls::TlsAcceptor;
 use uuid::Uuid;
 
+use super::{ApiError, tls};
+use crate::ControlError;
 use crate::state::{self, StateError};
 
 /// The token's file in the state directory.
 pub const TOKEN_FILE: &str = "admin.token";
 const TOKEN_BYTES_MIN: usize = 16;
 
-pub struct Gate {
+pub struct Keys {
     token: Vec<u8>,
-    open_to_reads: bool,
+    pub tls: Option<TlsAcceptor>,
 }
 
-impl Gate {
-    pub fn new(config: &Config) -> Result<Self, StateError> {
-        let token = read_or_make_token(&config.state_dir.join(TOKEN_FILE))?;
-        Ok(Self { token, open_to_reads: config.admin.listen.0.ip().is_loopback() })
+impl Keys {
+    pub fn load(config: &Config) -> Result<Self, ControlError> {
+        let tls = tls::acceptor(&config.admin)?;
+        Ok(Self { token: read_or_make_token(&config.state_dir.join(TOKEN_FILE))?, tls })
     }
 
     fn is_token(&self, header: &HeaderValue) -> bool {
         header.as_bytes().split_at_checked("Bearer ".len()).is_some_and(|(scheme, token)| {
             scheme.eq_ignore_ascii_case(b"Bearer ") && token.trim_ascii().ct_eq(&self.token).into()
         })
+    }
+}
+
+pub struct Gate {
+    keys: RwLock<Arc<Keys>>,
+    is_on_loopback: bool,
+}
+
+impl Gate {
+    pub fn new(config: &Config) -> Result<Self, ControlError> {
+        let keys = RwLock::new(Arc::new(Keys::load(config)?));
+        Ok(Self { keys, is_on_loopback: config.admin.listen.0.ip().is_loopback() })
+    }
+
+    pub fn keys(&self) -> Arc<Keys> {
+        self.keys.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn replace(&self, keys: Keys) {
+        *self.keys.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(keys);
     }
 }
 
@@ -47,15 +74,34 @@ fn read_or_make_token(path: &Path) -> Result<Vec<u8>, StateError> {
         let cause = format!("a token is {TOKEN_BYTES_MIN} or more printable ASCII characters");
         return Err(StateError::Damaged { path: path.into(), cause });
     }
+    if fs::metadata(path).is_ok_and(|found| found.permissions().mode() & 0o077 != 0) {
+        match fs::set_permissions(path, Permissions::from_mode(0o600)) {
+            Ok(()) => log::warn!("{} was open to other users, and now has mode 0600", path.display()),
+            Err(error) => log::warn!("{} is open to other users, and stays so: {error}", path.display()),
+        }
+    }
     Ok(token.to_vec())
 }
 
+/// A web page can have its own name resolve to 127.0.0.1, but the browser then sends that name.
+fn names_loopback(header: &HeaderValue) -> bool {
+    Authority::try_from(header.as_bytes()).is_ok_and(|authority| {
+        let host = authority.host().trim_matches(['[', ']']);
+        host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    })
+}
+
 pub async fn check(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> Response {
-    let has_token = request.headers().get(AUTHORIZATION).is_some_and(|header| gate.is_token(header));
-    if has_token || (gate.open_to_reads && request.method().is_safe()) {
+    let headers = request.headers();
+    if gate.is_on_loopback && !headers.get_all(HOST).iter().all(names_loopback) {
+        let cause = "the Host header must be localhost or a loopback address";
+        return ApiError::new(StatusCode::FORBIDDEN, cause).into_response();
+    }
+    let has_token = headers.get(AUTHORIZATION).is_some_and(|header| gate.keys().is_token(header));
+    if has_token || (gate.is_on_loopback && request.method().is_safe()) {
         return next.run(request).await;
     }
     let cause =
         format!("send \"Authorization: Bearer\" with the content of {TOKEN_FILE} in the state directory");
-    ([(WWW_AUTHENTICATE, "Bearer")], super::ApiError::new(StatusCode::UNAUTHORIZED, cause)).into_response()
+    ([(WWW_AUTHENTICATE, "Bearer")], ApiError::new(StatusCode::UNAUTHORIZED, cause)).into_response()
 }

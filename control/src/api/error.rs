@@ -8,7 +8,8 @@ use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-#[derive(Debug, Serialize, ToSchema)]
+#[derive(Debug, Serialize, ToSchema, thiserror::Error)]
+#[error("{error}")]
 #[schema(as = Error)]
 pub struct ApiError {
     #[serde(skip)]

@@ -1,22 +1,31 @@
 //! The admin API: its server and its routes.
 
 mod auth;
+mod change;
+mod connections;
 mod error;
-pub mod extract;
+mod exports;
+mod extract;
+mod files;
+mod hosts;
+mod listeners;
 mod log_level;
 mod openapi;
 mod page;
+mod reload;
 mod server;
 mod stats;
 mod status;
+mod tls;
+mod volumes;
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::StatusCode;
-use axum::routing::{get, post};
-use axum::{Json, middleware};
+use axum::routing::get;
+use axum::{Extension, Json, middleware};
 use rocewell_config::Config;
 use tokio::net::TcpListener;
 use utoipa::OpenApi;
@@ -25,10 +34,10 @@ use utoipa_axum::routes;
 
 pub use auth::TOKEN_FILE;
 pub use error::ApiError;
+pub use reload::Reloader;
+pub use tls::{TlsError, acceptor as tls_acceptor, crypto_provider};
 
-use self::extract::Path;
 use crate::ControlError;
-use crate::appliance::AcceptError;
 use crate::process::Handle;
 
 /// Each handler's `#[utoipa::path]` gives both its route and its entry in the OpenAPI document.
@@ -42,11 +51,19 @@ fn routes() -> OpenApiRouter<Handle> {
 
 fn management() -> OpenApiRouter<Handle> {
     OpenApiRouter::new()
-        .route("/api/v1/status", get(status::get))
-        .route("/api/v1/volumes/{name}/accept", post(accept_volume))
+        .routes(routes!(status::get_status))
+        .routes(routes!(reload::reload))
+        .merge(connections::routes())
+        .merge(exports::routes())
+        .merge(hosts::routes())
+        .merge(listeners::routes())
+        .merge(volumes::routes())
+        .layer(middleware::from_fn(change::detach))
 }
 
-pub fn spawn(socket: OwnedFd, config: &Config, appliance: &Handle) -> Result<(), ControlError> {
+pub fn spawn(socket: OwnedFd, config: &Config, appliance: &Handle) -> Result<Reloader, ControlError> {
+    let gate = Arc::new(auth::Gate::new(config)?);
+    let reloader = Reloader { appliance: appliance.clone(), gate: gate.clone() };
     let (router, described) = routes().split_for_parts();
     let document = Arc::new(openapi::document(&described));
     let router = router
@@ -56,11 +73,12 @@ pub fn spawn(socket: OwnedFd, config: &Config, appliance: &Handle) -> Result<(),
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "the route has no such method")
         })
         .layer(DefaultBodyLimit::max(server::BODY_BYTES_MAX))
-        .layer(middleware::from_fn_with_state(Arc::new(auth::Gate::new(config)?), auth::check))
+        .layer(Extension(reloader.clone()))
+        .layer(middleware::from_fn_with_state(gate.clone(), auth::check))
         .with_state(appliance.clone());
     let router = page::routes().merge(router);
-    tokio::spawn(server::serve(TcpListener::from_std(socket.into())?, router));
-    Ok(())
+    tokio::spawn(server::serve(TcpListener::from_std(socket.into())?, router, gate));
+    Ok(reloader)
 }
 
 /// Whether the state is restored and I/O can be served
@@ -70,17 +88,4 @@ async fn health(State(appliance): State<Handle>) -> Result<&'static str, ApiErro
         None => Ok("ok\n"),
         Some(ailment) => Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, ailment)),
     }
-}
-
-async fn accept_volume(
-    State(appliance): State<Handle>,
-    Path(name): Path<String>,
-) -> Result<Json<status::VolumeStatus>, ApiError> {
-    let accepted = appliance
-        .call(move |appliance| appliance.accept(&name).map(|volume| status::volume(appliance, &volume)));
-    accepted.await.map(Json).map_err(|cause| match cause {
-        AcceptError::Unknown(_) => ApiError::new(StatusCode::NOT_FOUND, cause),
-        AcceptError::State(_) => ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, cause),
-        _ => ApiError::new(StatusCode::CONFLICT, cause),
-    })
 }

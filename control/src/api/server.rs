@@ -12,6 +12,7 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
+use super::auth::Gate;
 use crate::tcp;
 
 const CLIENTS_MAX: usize = 128;
@@ -21,13 +22,20 @@ pub const BODY_BYTES_MAX: usize = 1 << 20;
 pub const READ_TIME_MAX: Duration = Duration::from_secs(10);
 const CONNECTION_TIME_MAX: Duration = Duration::from_secs(60);
 
-pub async fn serve(socket: TcpListener, router: Router) {
+pub async fn serve(socket: TcpListener, router: Router, gate: Arc<Gate>) {
     let places = Arc::new(Semaphore::new(CLIENTS_MAX));
     while let Ok(place) = places.clone().acquire_owned().await {
         let (stream, _) = tcp::accept(&socket).await;
-        let router = router.clone();
+        let (router, tls) = (router.clone(), gate.keys().tls.clone());
         tokio::spawn(async move {
-            answer(stream, router).await;
+            match tls {
+                None => answer(stream, router).await,
+                Some(tls) => {
+                    if let Ok(Ok(stream)) = timeout(READ_TIME_MAX, tls.accept(stream)).await {
+                        answer(stream, router).await;
+                    }
+                }
+            }
             drop(place);
         });
     }

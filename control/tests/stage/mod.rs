@@ -111,7 +111,8 @@ impl Control {
 
     pub fn request(&self, request: &str, token: &str) -> (u16, Value) {
         let mut stream = TcpStream::connect(self.address).unwrap();
-        write!(stream, "{request} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {token}\r\n\r\n").unwrap();
+        write!(stream, "{request} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {token}\r\n\r\n")
+            .unwrap();
         let response = io::read_to_string(stream).unwrap();
         let (head, body) = response.split_once("\r\n\r\n").unwrap();
         (head.split(' ').nth(1).unwrap().parse().unwrap(), serde_json::from_str(body).unwrap_or(Value::Null))

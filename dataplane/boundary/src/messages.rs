@@ -79,6 +79,20 @@ pub enum Command {
         listener: String,
         core: usize,
     },
+    Close {
+        connection: ConnectionId,
+    },
+    /// Makes an open volume at least this large, or as large as its file or device has become. It is answered
+    /// with [`Event::Done`].
+    Grow {
+        request: Uuid,
+        volume: String,
+        size: u64,
+    },
+    /// Answered with [`Event::Done`] once every core has acted on all earlier commands.
+    Sync {
+        request: Uuid,
+    },
 }
 
 /// From the dataplane to control.
@@ -97,6 +111,8 @@ pub enum Event {
     Connection(ConnectionView),
     /// Also for one that was only asked about.
     Closed { connection: ConnectionId, reason: String },
+    /// A `View` that shows the outcome comes first.
+    Done { request: Uuid, outcome: Result<(), String> },
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -119,6 +135,7 @@ pub struct VolumeSpec {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Backend {
+    /// Changing the size of this or of `Null` does not reopen the volume: see [`Command::Grow`].
     Ram {
         size: u64,
     },
@@ -130,6 +147,8 @@ pub enum Backend {
     File {
         path: std::path::PathBuf,
         create: Option<u64>,
+        /// The directory that the path may not lead out of.
+        confined_to: Option<std::path::PathBuf>,
     },
 }
 
@@ -191,6 +210,8 @@ pub enum Provider {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct View {
     pub volumes: Vec<VolumeView>,
+    /// Volumes that are no longer served, and still have commands with their backends.
+    pub draining: Vec<String>,
     /// RDMA listeners only.
     pub listeners: Vec<ListenerView>,
     pub counters: Vec<Group>,

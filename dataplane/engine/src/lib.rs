@@ -4,6 +4,7 @@
 
 pub mod allocations;
 pub mod buffers;
+mod capacity;
 pub mod counters;
 pub mod cpu;
 pub mod mapping;
@@ -16,6 +17,7 @@ pub mod stream;
 pub mod time;
 
 pub use buffers::{Buffer, Buffers};
+pub use capacity::memory_limit;
 pub use counters::{Board, CounterSet, Counters, Scope};
 pub use mapping::{Hugepages, Mapping, MemoryError};
 pub use progress::{Context, ContextId, Engine, Idle, Rest};

@@ -10,7 +10,8 @@ use rocewell_boundary::{Backend, Hugepages, Service, VOLUMES_MAX, VolumeSpec, Vo
 use rocewell_engine::{Scope, Time};
 use rocewell_nvme::target::Namespace;
 use rocewell_nvme::target::admin::NamespaceEntry;
-use rocewell_volume::{AddError, OpenError, Volume, VolumeId};
+use rocewell_volume::{AddError, OpenError, Place, Volume, VolumeId};
+use uuid::Uuid;
 
 use crate::housekeeper::{Notice, Services};
 use crate::{DataplaneError, background};
@@ -30,8 +31,12 @@ enum State {
 
 struct Open {
     id: VolumeId,
+    name: String,
     volume: Arc<Volume>,
     fingerprint: String,
+    /// As the cores have been told it.
+    size: u64,
+    is_growing: bool,
     /// Cores that have yet to take it on.
     joining: usize,
 }
@@ -57,8 +62,8 @@ pub struct VolumeTable {
     last_serial: u64,
     /// Out of the table, but still named in what the cores were last told.
     leaving: Vec<Open>,
-    /// Ids that so many cores still have.
-    retiring: HashMap<VolumeId, usize>,
+    /// Ids that so many cores still have, and whose they were.
+    retiring: HashMap<VolumeId, (usize, String)>,
 }
 
 impl VolumeTable {
@@ -146,6 +151,9 @@ impl VolumeTable {
         }
         let open = Open {
             id,
+            name: entry.spec.name.clone(),
+            size: volume.size(),
+            is_growing: false,
             volume: volume.clone(),
             fingerprint: volume.fingerprint(),
             joining: services.cores.count(),
@@ -177,8 +185,8 @@ impl VolumeTable {
 
     /// Call it after the cores have been sent namespace tables without these volumes.
     pub fn retire_leaving(&mut self, services: &mut Services) {
-        for Open { id, volume, .. } in self.leaving.drain(..) {
-            self.retiring.insert(id, services.cores.count());
+        for Open { id, name, volume, .. } in self.leaving.drain(..) {
+            self.retiring.insert(id, (services.cores.count(), name));
             services.cores.send_to_all(move |core| match core.resources().volumes.get(id) {
                 Some(_) => core.resources().volumes.retire(id),
                 None => core.notify(Notice::VolumeRetired(id, None)),
@@ -189,9 +197,47 @@ impl VolumeTable {
 
     /// Returns whether that was the last core to have it.
     pub fn retired(&mut self, id: VolumeId) -> bool {
-        let cores = self.retiring.get_mut(&id).expect("only a retiring volume is given back");
+        let (cores, _) = self.retiring.get_mut(&id).expect("only a retiring volume is given back");
         *cores -= 1;
         *cores == 0 && self.retiring.remove(&id).is_some()
+    }
+
+    pub fn draining(&self) -> Vec<String> {
+        let mut names: Vec<_> = self.retiring.values().map(|(_, name)| name.clone()).collect();
+        names.sort();
+        names
+    }
+
+    /// Unless it fails, it ends in [`Notice::VolumeGrown`].
+    pub fn start_growing(
+        &mut self,
+        name: &str,
+        size: u64,
+        request: Uuid,
+        services: &Services,
+    ) -> Result<(), String> {
+        let Some(Entry { state: State::Open(open), serial, .. }) = self.entries.get_mut(name) else {
+            return Err("it is not open".into());
+        };
+        if open.is_growing {
+            return Err("it is being grown already".into());
+        }
+        let (volume, serial) = (open.volume.clone(), *serial);
+        let grow = move || Notice::VolumeGrown { serial, request, result: volume.grow(size) };
+        services.background.run(grow).map_err(|error| error.to_string())?;
+        open.is_growing = true;
+        Ok(())
+    }
+
+    /// The cores follow before any namespace table has the new size, as their rings keep order.
+    pub fn grown(&mut self, serial: u64, services: &mut Services) {
+        if let Some(Entry { state: State::Open(open), .. }) =
+            self.entries.values_mut().find(|entry| entry.serial == serial)
+        {
+            let id = open.id;
+            (open.size, open.is_growing) = (open.volume.size(), false);
+            services.cores.send_to_all(move |core| core.resources().volumes.follow_growth(id));
+        }
     }
 
     /// The kernel reports a failed sync once, so the next dataplane could not find out by itself.
@@ -241,12 +287,7 @@ impl VolumeTable {
         let Open { id, volume, .. } = open;
         let (block_shift, read_only) = (volume.block_size().ilog2() as u8, volume.read_only());
         (open.joining == 0 && open.fingerprint == *fingerprint).then(|| NamespaceEntry {
-            namespace: Namespace {
-                volume: *id,
-                block_shift,
-                read_only,
-                blocks: volume.size() >> block_shift,
-            },
+            namespace: Namespace { volume: *id, block_shift, read_only, blocks: open.size >> block_shift },
             volume_name: name.to_owned(),
             uuid: uuid.into_bytes(),
             nguid: *nguid,
@@ -270,11 +311,7 @@ impl VolumeTable {
             let state = match (&entry.state, &entry.failure) {
                 (State::Open(open), _) if open.joining == 0 => {
                     let serving = self.namespace(name).is_some();
-                    VolumeState::Open {
-                        fingerprint: open.fingerprint.clone(),
-                        size: open.volume.size(),
-                        serving,
-                    }
+                    VolumeState::Open { fingerprint: open.fingerprint.clone(), size: open.size, serving }
                 }
                 (_, Some(failure)) => VolumeState::Failed { reason: failure.reason.clone() },
                 (_, None) => VolumeState::Opening,
@@ -296,7 +333,7 @@ impl Entry {
 fn opens_alike(old: &VolumeSpec, new: &VolumeSpec) -> bool {
     let is_same_store = match (&old.backend, &new.backend) {
         (Backend::File { path: old, .. }, Backend::File { path: new, .. }) => old == new,
-        (old, new) => old == new,
+        (old, new) => std::mem::discriminant(old) == std::mem::discriminant(new),
     };
     is_same_store && (old.block_size, old.read_only) == (new.block_size, new.read_only)
 }
@@ -310,11 +347,35 @@ fn start_opening(entry: &Entry, services: &Services) -> io::Result<()> {
 fn open(spec: &VolumeSpec, kept: Option<OwnedFd>, hugepages: Hugepages) -> Result<Volume, OpenError> {
     let VolumeSpec { block_size, read_only, .. } = *spec;
     match (&spec.backend, kept) {
-        (Backend::Ram { size }, Some(memfd)) => Volume::reopen_ram(memfd, *size, block_size, read_only),
+        (Backend::Ram { size }, Some(memfd)) => reopen_ram(&memfd, *size, spec),
         (Backend::Ram { size }, None) => Volume::create_ram(*size, block_size, read_only, hugepages),
         (Backend::Null { size }, _) => Volume::null(*size, block_size, read_only),
-        (Backend::File { path, create }, _) => Volume::open_file(path, *create, block_size, read_only),
+        (Backend::File { path, create, confined_to }, _) => {
+            let place =
+                confined_to.as_ref().map_or_else(|| Place::anywhere(path), |root| Place::beneath(root, path));
+            Volume::open_at(&place?, *create, block_size, read_only)
+        }
     }
+}
+
+/// The kept memory has another size if a crash came in the middle of a change. It is grown, and never cut.
+fn reopen_ram(memfd: &OwnedFd, size: u64, spec: &VolumeSpec) -> Result<Volume, OpenError> {
+    let reopen = |size| {
+        Volume::reopen_ram(
+            memfd.try_clone().map_err(OpenError::Memfd)?,
+            size,
+            spec.block_size,
+            spec.read_only,
+        )
+    };
+    let volume = match reopen(size) {
+        Err(OpenError::Geometry { size: kept, .. }) => reopen(kept)?,
+        outcome => outcome?,
+    };
+    if let Err(error) = volume.grow(size) {
+        log::warn!("volume {} cannot grow to {size} bytes: {error}", spec.name);
+    }
+    Ok(volume)
 }
 
 /// Joins a newly opened volume to what the supervisor holds across a crash.

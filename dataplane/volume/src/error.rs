@@ -59,10 +59,27 @@ pub enum OpenError {
     Busy(PathBuf),
     #[error("{0:?} is neither a regular file nor a block device")]
     NotStorage(PathBuf),
+    #[error("{path:?} is not inside {root:?}")]
+    Outside { path: PathBuf, root: PathBuf },
+    #[error("{0:?} goes through a symbolic link, and none is followed inside data_dirs")]
+    Link(PathBuf),
+    #[error("{0:?} is a device, or another file than the one that the volume served")]
+    OtherFile(PathBuf),
     #[error("{path:?} has {size} bytes, less than one block")]
     TooSmall { path: PathBuf, size: u64 },
     #[error("cannot {action} {path:?}: {source}")]
     File { action: &'static str, path: PathBuf, source: io::Error },
+}
+
+/// Why a volume still has the size that it had.
+#[derive(Debug, Error)]
+pub enum GrowError {
+    #[error("its device or read-only file has {0} bytes; enlarge that first")]
+    Fixed(u64),
+    #[error(transparent)]
+    Store(#[from] OpenError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
 }
 
 /// Why a core cannot take a volume on.

@@ -34,6 +34,8 @@ pub(crate) struct Lane {
     pub(crate) counters: Counters<VolumeCounter>,
     /// A RAM volume's data until it is retired; otherwise empty.
     pub(crate) lendable: Span,
+    /// The volume's size, as far as this core has followed its growth.
+    size: u64,
     pub(crate) loans: u32,
     pub(crate) is_retired: bool,
     /// Something here has changed since the parked tasks last looked.
@@ -57,6 +59,8 @@ impl Lane {
         core_index: usize,
         issuer: &mut Issuer,
     ) -> Result<Lane, AddError> {
+        // First, so that the backend reaches at least this far.
+        let size = volume.size();
         let (backend, erase_step) = match &volume.store {
             Store::Ram(ram) => (Backend::Ram(RamLane::new(ram.clone(), core_index)?), ram::ERASE_STEP),
             Store::File(disk) => (Backend::File(FileLane::new(disk.clone(), issuer)?), file::ERASE_STEP),
@@ -68,6 +72,7 @@ impl Lane {
             lendable: volume.memory().unwrap_or_default(),
             volume,
             counters,
+            size,
             loans: 0,
             is_retired: false,
             is_stirred: false,
@@ -79,6 +84,18 @@ impl Lane {
             stuck_since: Time::default(),
             retry_at: Time::default(),
         })
+    }
+
+    pub(crate) fn follow_growth(&mut self) {
+        self.size = self.volume.size();
+        if let Backend::Ram(ram) = &mut self.backend {
+            ram.follow_growth();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn holds(&self, offset: u64, length: u64) -> bool {
+        self.volume.holds(self.size, offset, length)
     }
 
     pub(crate) fn submit(&mut self, mut request: Request, issuer: &mut Issuer) -> Submitted {
@@ -117,7 +134,7 @@ impl Lane {
     fn check(&self, request: &Request) -> Result<(), VolumeError> {
         if self.is_retired {
             Err(VolumeError::Gone)
-        } else if !self.volume.holds(request.offset, request.length)
+        } else if !self.holds(request.offset, request.length)
             || request.length > request.operation.length_max()
         {
             Err(VolumeError::OutOfRange)

@@ -16,8 +16,8 @@ mod volume;
 mod volumes;
 
 pub use counters::VolumeCounter;
-pub use error::{AddError, OpenError, VolumeError};
-pub use file::RingRefusal;
+pub use error::{AddError, GrowError, OpenError, VolumeError};
+pub use file::{Place, RingRefusal};
 pub use lane::TASKS_PER_VOLUME;
 pub use request::{Completion, Loan, Operation, Owner, Request, Submitted, VolumeId};
 pub use volume::Volume;

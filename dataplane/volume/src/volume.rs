@@ -3,14 +3,15 @@
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use rocewell_engine::{Hugepages, Span};
 
-use crate::OpenError;
 use crate::file::Disk;
 use crate::guard::Guards;
 use crate::ram::Ram;
+use crate::{GrowError, OpenError, Place};
 
 const BLOCK_SIZE_MAX: u32 = 1 << 20;
 /// RAM is held briefly, so few guards do, and they stay in the cache.
@@ -27,7 +28,8 @@ pub(crate) enum Store {
 }
 
 pub struct Volume {
-    size: u64,
+    size: AtomicU64,
+    growth: Mutex<()>,
     block_size: u32,
     read_only: bool,
     pub(crate) guards: Guards,
@@ -72,8 +74,18 @@ impl Volume {
         block_size: u32,
         read_only: bool,
     ) -> Result<Volume, OpenError> {
+        Volume::open_at(&Place::anywhere(path)?, create_size, block_size, read_only)
+    }
+
+    /// As [`Volume::open_file`], where the caller decides how the path is followed.
+    pub fn open_at(
+        place: &Place,
+        create_size: Option<u64>,
+        block_size: u32,
+        read_only: bool,
+    ) -> Result<Volume, OpenError> {
         check_size(block_size.into(), block_size)?;
-        let disk = Disk::open(path, create_size, block_size, read_only)?;
+        let disk = Disk::open(place, create_size, block_size, read_only)?;
         Ok(Volume::new(disk.size, block_size, read_only, Store::File(Arc::new(disk))))
     }
 
@@ -83,12 +95,27 @@ impl Volume {
             Store::File(_) => Guards::new(size, FILE_GRANULE, FILE_STRIPES),
             Store::Null => Guards::new(size, RAM_GRANULE, 1),
         };
-        Volume { size, block_size, read_only, guards, store }
+        Volume { size: size.into(), growth: Mutex::default(), block_size, read_only, guards, store }
+    }
+
+    /// Makes the volume at least `size` bytes, or as large as its file or device has become, and returns its
+    /// size. It can block. Each core reaches the new part after [`crate::Volumes::follow_growth`].
+    pub fn grow(&self, size: u64) -> Result<u64, GrowError> {
+        let _alone = self.growth.lock().unwrap_or_else(PoisonError::into_inner);
+        let size = size.max(self.size());
+        check_size(size, self.block_size)?;
+        let size = match &self.store {
+            Store::File(disk) => whole_blocks(disk.grow(size, self.read_only)?, self.block_size),
+            Store::Ram(ram) if size > self.size() => ram.grow(size).map(|()| size)?,
+            Store::Ram(_) | Store::Null => size,
+        };
+        self.size.store(size, Ordering::Release);
+        Ok(size)
     }
 
     #[inline]
     pub fn size(&self) -> u64 {
-        self.size
+        self.size.load(Ordering::Acquire)
     }
 
     #[inline]
@@ -117,6 +144,8 @@ impl Volume {
     }
 
     /// A RAM volume's data, for a NIC to register. Read it only under a [`crate::Loan`].
+    ///
+    /// It never moves, so it leaves out what the volume has grown by since it was opened.
     pub fn memory(&self) -> Option<Span> {
         self.ram().map(Ram::data)
     }
@@ -157,15 +186,15 @@ impl Volume {
         }
     }
 
-    /// Whether the range is whole blocks inside the volume.
+    /// Whether the range is whole blocks inside the volume's first `size` bytes.
     #[inline]
-    pub(crate) fn holds(&self, offset: u64, length: u64) -> bool {
+    pub(crate) fn holds(&self, size: u64, offset: u64, length: u64) -> bool {
         let block = u64::from(self.block_size);
         let whole = match block.is_power_of_two() {
             true => (offset | length) & (block - 1) == 0,
             false => offset.is_multiple_of(block) && length.is_multiple_of(block),
         };
-        whole && offset <= self.size && length <= self.size - offset
+        whole && offset <= size && length <= size - offset
     }
 
     fn ram(&self) -> Option<&Ram> {
@@ -179,7 +208,7 @@ impl Volume {
 
 impl std::fmt::Debug for Volume {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(formatter, "Volume({}, {} bytes)", self.fingerprint(), self.size)
+        write!(formatter, "Volume({}, {} bytes)", self.fingerprint(), self.size())
     }
 }
 

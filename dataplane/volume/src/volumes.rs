@@ -80,6 +80,11 @@ impl Volumes {
         Ok(())
     }
 
+    /// Lets requests reach what [`Volume::grow`] has added.
+    pub fn follow_growth(&mut self, id: VolumeId) {
+        self.lanes.get_mut(id).into_iter().for_each(Lane::follow_growth);
+    }
+
     /// From now on new requests fail as `Gone`. What is pending runs to its end.
     pub fn retire(&mut self, id: VolumeId) {
         if let Some(lane) = self.lanes.get_mut(id).filter(|lane| !lane.is_retired) {
@@ -151,7 +156,7 @@ impl Volumes {
     pub fn try_write(&mut self, id: VolumeId, offset: u64, from: Span) -> bool {
         let length = from.len() as u64;
         let Some(lane) = self.lanes.get(id) else { return false };
-        if lane.is_retired || lane.volume.read_only() || length == 0 || !lane.volume.holds(offset, length) {
+        if lane.is_retired || lane.volume.read_only() || length == 0 || !lane.holds(offset, length) {
             return false;
         }
         let is_written = match &lane.backend {

@@ -124,6 +124,8 @@ pub enum CloseReason {
     ControllerGone,
     #[error("the export is no longer offered to this host here")]
     AccessRevoked,
+    #[error("an operator dropped it")]
+    Dropped,
     #[error("the listener closed")]
     ListenerGone,
     #[error("the appliance is stopping")]

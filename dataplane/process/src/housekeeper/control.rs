@@ -1,10 +1,14 @@
 //! The link to the control process. While there is none, I/O goes on and new connections wait.
 
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rocewell_boundary::{Channel, ChannelError, Command, Event, ToSupervisor};
+use rocewell_nvme::target::CloseReason;
+use uuid::Uuid;
 
-use super::{BATCH, Housekeeper};
+use super::{BATCH, Housekeeper, Notice};
 use crate::registry::{Entry, Phase};
 
 impl Housekeeper {
@@ -66,7 +70,29 @@ impl Housekeeper {
                 let key = descriptor.and_then(|socket| self.adopt(socket, listener, core));
                 self.tell_control(&Event::Adopted(key.map(|key| self.registry[key].view.clone())));
             }
+            Command::Close { connection } => self
+                .registry
+                .find(connection)
+                .into_iter()
+                .for_each(|key| self.close(key, CloseReason::Dropped)),
+            Command::Grow { request, volume, size } => {
+                if let Err(cause) = self.volumes.start_growing(&volume, size, request, &self.services) {
+                    self.finish(request, Err(cause));
+                }
+            }
+            Command::Sync { request } => {
+                let behind = Arc::new(AtomicUsize::new(self.services.cores.count()));
+                self.services.cores.send_to_all(move |core| {
+                    if behind.fetch_sub(1, Ordering::AcqRel) == 1 {
+                        core.notify(Notice::Synced(request));
+                    }
+                });
+            }
         }
+    }
+
+    pub(super) fn finish(&mut self, request: Uuid, outcome: Result<(), String>) {
+        self.tell_control(&Event::Done { request, outcome });
     }
 }
 

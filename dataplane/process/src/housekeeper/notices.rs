@@ -11,7 +11,8 @@ use rocewell_fabric::FabricError;
 use rocewell_nvme::target::admin::{Request, Usage};
 use rocewell_nvme::target::rdma::SetupError;
 use rocewell_nvme::target::{Key, Report};
-use rocewell_volume::{AddError, OpenError, Volume, VolumeCounter, VolumeId};
+use rocewell_volume::{AddError, GrowError, OpenError, Volume, VolumeCounter, VolumeId};
+use uuid::Uuid;
 
 use super::Housekeeper;
 use crate::cores::PortId;
@@ -31,6 +32,13 @@ pub enum Notice {
     },
     /// From each core, with its share of the volume if it had one.
     VolumeRetired(VolumeId, Option<Arc<Volume>>),
+    VolumeGrown {
+        serial: u64,
+        request: Uuid,
+        result: Result<u64, GrowError>,
+    },
+    /// From the last core to reach this request's place in its ring.
+    Synced(Uuid),
     EndpointOpened(IpAddr, Result<Box<dyn Endpoint>, SetupError>),
     Registered(PortId, VolumeId, Result<Registration, FabricError>),
     PortRemoved(PortId, Box<dyn Any + Send>),
@@ -62,6 +70,12 @@ impl Housekeeper {
                 }
                 self.services.background.dispose((registrations, volume));
             }
+            Notice::VolumeGrown { serial, request, result } => {
+                self.volumes.grown(serial, &mut self.services);
+                self.reconcile();
+                self.finish(request, result.map(drop).map_err(|error| error.to_string()));
+            }
+            Notice::Synced(request) => self.finish(request, Ok(())),
             Notice::EndpointOpened(address, result) => {
                 if let Some(endpoint) = self.endpoints.opened(address, result, &mut self.services, self.now) {
                     self.volumes

@@ -75,6 +75,7 @@ impl Housekeeper {
         let rdma = self.desired.listeners.iter().filter(|listener| listener.transport != Transport::Tcp);
         let view = View {
             volumes: self.volumes.views(),
+            draining: self.volumes.draining(),
             listeners: rdma
                 .map(|spec| ListenerView { name: spec.name.clone(), state: self.endpoints.state_of(spec) })
                 .collect(),

@@ -1,17 +1,18 @@
 //! Opens the file or block device behind a `file` volume.
 
-use std::fs::{self, File, OpenOptions};
-use std::io::{self, ErrorKind, Seek, SeekFrom};
-use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::time::Duration;
 
-use rustix::fs::{AtFlags, FallocateFlags, FlockOperation, OFlags, RenameFlags, StatxFlags};
+use rustix::fs::{AtFlags, FallocateFlags, OFlags, StatxFlags};
 use rustix::io::Errno;
 
 use super::durability::{Durability, Verdict};
+use super::place::{Place, failed};
 use super::{fingerprint, system};
-use crate::OpenError;
+use crate::{GrowError, OpenError};
 
 /// What callers align their buffers to.
 const BUFFER_ALIGNMENT: u32 = 4096;
@@ -19,6 +20,7 @@ const OTHER_SYNC_POLL: Duration = Duration::from_millis(1);
 
 pub(crate) struct Disk {
     pub(crate) file: File,
+    /// When it was opened.
     pub(crate) size: u64,
     pub(crate) fingerprint: String,
     pub(crate) is_device: bool,
@@ -32,16 +34,17 @@ pub(crate) struct Disk {
 
 impl Disk {
     pub(crate) fn open(
-        path: &Path,
+        place: &Place,
         create_size: Option<u64>,
         block_size: u32,
         read_only: bool,
     ) -> Result<Disk, OpenError> {
-        let mut file = match (open_exclusive(path, read_only), create_size) {
+        let path = place.path();
+        let mut file = match (place.open_exclusive(read_only), create_size) {
             (Err(OpenError::Missing(_)), Some(size)) => {
                 crate::volume::check_size(size, block_size)?;
-                create(path, size).map_err(failed("create", path))?;
-                open_exclusive(path, read_only)?
+                place.create(size).map_err(failed("create", path))?;
+                place.open_exclusive(read_only)?
             }
             (opened, _) => opened?,
         };
@@ -95,56 +98,21 @@ impl Disk {
             file,
         })
     }
-}
 
-fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> OpenError {
-    move |source| OpenError::File { action, path: path.into(), source }
-}
-
-fn open_exclusive(path: &Path, read_only: bool) -> Result<File, OpenError> {
-    let refused = |error: io::Error| match error.kind() {
-        ErrorKind::NotFound => OpenError::Missing(path.into()),
-        ErrorKind::ResourceBusy | ErrorKind::WouldBlock => OpenError::Busy(path.into()),
-        _ => failed("open", path)(error),
-    };
-    // Look first: merely opening a FIFO or a character device can hang or have effects.
-    let kind = fs::metadata(path).map_err(refused)?.file_type();
-    if !kind.is_file() && !kind.is_block_device() {
-        return Err(OpenError::NotStorage(path.into()));
-    }
-    let flags = if kind.is_block_device() { libc::O_EXCL } else { 0 };
-    let file =
-        OpenOptions::new().read(true).write(!read_only).custom_flags(flags).open(path).map_err(refused)?;
-    if file.metadata().map_err(refused)?.file_type() != kind {
-        return Err(OpenError::Busy(path.into()));
-    }
-    if kind.is_file() {
-        rustix::fs::flock(&file, FlockOperation::NonBlockingLockExclusive).map_err(|e| refused(e.into()))?;
-    }
-    Ok(file)
-}
-
-/// The file gets its name only once it has its size, so a crash cannot leave an empty one there.
-fn create(path: &Path, size: u64) -> io::Result<()> {
-    let directory = path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
-    let draft = directory.join(format!(".rocewell-{:032x}", crate::volume::random_id()?));
-    let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
-    let named = file.set_len(size).and_then(|()| file.sync_all()).and_then(|()| {
-        match rustix::fs::renameat_with(
-            rustix::fs::CWD,
-            &draft,
-            rustix::fs::CWD,
-            path,
-            RenameFlags::NOREPLACE,
-        ) {
-            Err(Errno::INVAL | Errno::NOSYS) => fs::hard_link(&draft, path),
-            renamed => Ok(renamed?),
+    /// Makes a file at least `size` bytes long, and returns the length of the file or device, which is durable.
+    pub(crate) fn grow(&self, size: u64, read_only: bool) -> Result<u64, GrowError> {
+        let bytes = (&self.file).seek(SeekFrom::End(0))?;
+        if size > bytes {
+            if self.is_device || read_only {
+                return Err(GrowError::Fixed(bytes));
+            }
+            self.file.set_len(size)?;
         }
-    });
-    _ = fs::remove_file(&draft);
-    match named {
-        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
-        _ => File::open(directory)?.sync_all(),
+        if !self.is_device && bytes.max(size) != self.size {
+            // An open file hears of a failed write-back once, and on `self.file` a Flush must be what hears.
+            File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd()))?.sync_all()?;
+        }
+        Ok(bytes.max(size))
     }
 }
 

@@ -24,7 +24,11 @@ pub(crate) struct RamLane {
 impl RamLane {
     pub(crate) fn new(ram: Arc<Ram>, core_index: usize) -> Result<RamLane, AddError> {
         let slot = ram.claim_slot(core_index).ok_or(AddError::TooManyCores(SLOTS))?;
-        Ok(RamLane { data: ram.data(), redo: ram.redo(slot), slot, ram })
+        Ok(RamLane { data: ram.grown_data(), redo: ram.redo(slot), slot, ram })
+    }
+
+    pub(crate) fn follow_growth(&mut self) {
+        self.data = self.ram.grown_data();
     }
 
     /// The caller holds the range's guards, here and in `perform`.

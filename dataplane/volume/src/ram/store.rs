@@ -1,11 +1,11 @@
 //! A RAM volume's memfd: a header, a redo slot for each core, and the data.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use rocewell_engine::mapping::huge_page_size;
-use rocewell_engine::{Hugepages, Mapping, MemoryError, Span};
+use rocewell_engine::{Hugepages, Mapping, MemoryError, Span, memory_limit};
 use rustix::fs::{MemfdFlags, SealFlags};
 
 use super::redo::Redo;
@@ -17,6 +17,7 @@ const MAGIC: u64 = u64::from_le_bytes(*b"ROCEWRAM");
 const VERSION: u64 = 1;
 /// Magic, version, size, block size, and the content id's low and high halves.
 type Header = [u64; 6];
+const SIZE_WORD: usize = 2;
 
 /// As many as leave the data starting at 2 MiB.
 pub(super) const SLOTS: usize = 120;
@@ -31,6 +32,8 @@ const DATA_ALIGNMENT: usize = 2 << 20;
 pub(crate) struct Ram {
     memfd: OwnedFd,
     mapping: Mapping,
+    /// Ever longer mappings of the same pages. Each stays, as a core may still be using it.
+    grown: Mutex<Vec<Mapping>>,
     chunk_bytes: usize,
     content_id: u128,
     slots_in_use: [AtomicBool; SLOTS],
@@ -50,11 +53,7 @@ fn memfd_failed(errno: rustix::io::Errno) -> OpenError {
 
 impl Ram {
     pub(crate) fn create(size: u64, block_size: u32, pages: Hugepages) -> Result<Arc<Ram>, OpenError> {
-        let machine = rustix::system::sysinfo();
-        let memory = machine.totalram.saturating_mul(machine.mem_unit.into());
-        if size > memory {
-            return Err(OpenError::ExceedsMemory { size, memory });
-        }
+        check_memory(size)?;
         let length = data_offset(chunk_bytes(block_size)) + size as usize;
         // Mapping reserves every hugepage, so a shortage shows here and never as a fault later.
         let huge = || allocate(MemfdFlags::HUGETLB, length, huge_page_size()?).ok();
@@ -68,7 +67,7 @@ impl Ram {
         let header: Header = [MAGIC, VERSION, size, block_size.into(), id as u64, (id >> 64) as u64];
         mapping.span().write(0, &header);
         let ram = Ram::new(memfd, mapping, block_size, id);
-        warm::start(&ram, pages != Hugepages::Off);
+        warm::start(&ram, ram.whole(), pages != Hugepages::Off);
         Ok(ram)
     }
 
@@ -94,20 +93,43 @@ impl Ram {
         for slot in 0..SLOTS {
             ram.redo(slot).replay(ram.data())?;
         }
-        warm::start(&ram, false);
+        warm::start(&ram, ram.whole(), false);
         Ok(ram)
     }
 
     fn new(memfd: OwnedFd, mapping: Mapping, block_size: u32, content_id: u128) -> Arc<Ram> {
         let slots_in_use = [const { AtomicBool::new(false) }; SLOTS];
-        Arc::new(Ram { memfd, mapping, chunk_bytes: chunk_bytes(block_size), content_id, slots_in_use })
+        let (grown, chunk_bytes) = (Mutex::default(), chunk_bytes(block_size));
+        Arc::new(Ram { memfd, mapping, grown, chunk_bytes, content_id, slots_in_use })
+    }
+
+    /// One call at a time, each with a larger size.
+    pub(crate) fn grow(self: &Arc<Self>, size: u64) -> Result<(), OpenError> {
+        check_memory(size)?;
+        let length = data_offset(self.chunk_bytes) + size as usize;
+        let stat = rustix::fs::fstat(&self.memfd).map_err(memfd_failed)?;
+        let pages = length.next_multiple_of(DATA_ALIGNMENT.max(stat.st_blksize as usize));
+        // An attempt that failed may have left it longer.
+        rustix::fs::ftruncate(&self.memfd, pages.max(stat.st_size as usize) as u64).map_err(memfd_failed)?;
+        let mapping = Mapping::shared(self.memfd.as_fd(), length)?;
+        let whole = mapping.span();
+        self.grown.lock().unwrap_or_else(PoisonError::into_inner).push(mapping);
+        self.whole().first(size_of::<Header>()).atomics()[SIZE_WORD].store(size, Ordering::Release);
+        warm::start(self, whole, false);
+        Ok(())
+    }
+
+    /// All of the data, where [`Self::data`] is as much as there was at first.
+    pub(super) fn grown_data(&self) -> Span {
+        let grown = self.grown.lock().unwrap_or_else(PoisonError::into_inner);
+        grown.last().unwrap_or(&self.mapping).span().after(data_offset(self.chunk_bytes))
     }
 
     pub(crate) fn data(&self) -> Span {
         self.mapping.span().after(data_offset(self.chunk_bytes))
     }
 
-    pub(super) fn whole(&self) -> Span {
+    fn whole(&self) -> Span {
         self.mapping.span()
     }
 
@@ -136,6 +158,11 @@ impl Ram {
         let record = self.whole().slice(RECORDS_OFFSET + slot * RECORD_BYTES, RECORD_BYTES);
         Redo::new(record, self.whole().slice(CHUNKS_OFFSET + slot * self.chunk_bytes, self.chunk_bytes))
     }
+}
+
+fn check_memory(size: u64) -> Result<(), OpenError> {
+    let memory = memory_limit();
+    if size > memory { Err(OpenError::ExceedsMemory { size, memory }) } else { Ok(()) }
 }
 
 fn allocate(flags: MemfdFlags, length: usize, page: usize) -> Result<(OwnedFd, Mapping), OpenError> {

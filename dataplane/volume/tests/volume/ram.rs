@@ -122,3 +122,21 @@ fn impossible_sizes_are_refused() {
     assert!(matches!(create(0, 512), Err(OpenError::Size { .. })));
     assert!(matches!(create(MIB, 0), Err(OpenError::BlockSize(0))));
 }
+
+#[test]
+fn a_core_reaches_what_a_volume_has_grown_by_once_it_follows_and_loans_stay_good() {
+    let volume = ram(MIB, 512);
+    let mut core = Core::serving(&volume);
+    let (data, read) = (core.buffer(1024, 5), core.buffer(1024, 0));
+    assert!(core.volumes.try_write(ID, 0, data));
+    let loan = core.volumes.lend(ID, 0, 512).unwrap();
+    assert_eq!([volume.grow(4 * MIB).unwrap(), volume.grow(MIB).unwrap()], [4 * MIB; 2]);
+    assert_eq!(core.run(MIB - 512, 1024, write(data)), Err(VolumeError::OutOfRange));
+    core.volumes.follow_growth(ID);
+    assert_eq!(loan.span().to_vec(), [5; 512]);
+    core.volumes.give_back(loan);
+    assert_eq!(core.run(MIB - 512, 1024, write(data)), Ok(()));
+    assert_eq!(core.run(MIB - 512, 1024, Operation::Read { into: read }), Ok(()));
+    assert_eq!(read.to_vec(), [5; 1024]);
+    assert!(volume.grow(1 << 60).is_err() && volume.grow(4 * MIB + 1).is_err() && volume.size() == 4 * MIB);
+}

@@ -1,0 +1,205 @@
+//! What every change through the API has in common: the rule for state, and the wait until it is in effect.
+
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{FromRequestParts, Request};
+use axum::http::StatusCode;
+use axum::http::request::Parts;
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use rocewell_boundary::{Command, ConnectionId};
+use rocewell_config::Key;
+use serde_json::Value;
+use tokio::time::{Instant, sleep, timeout_at};
+use uuid::Uuid;
+
+use super::ApiError;
+use super::extract::{Fields, from_fields};
+use crate::appliance::{Appliance, ChangeError};
+use crate::inventory::{Owner, Resource};
+use crate::process::Handle;
+use crate::state::State;
+
+/// How long a change waits for the dataplane, a disk and departing hosts, in all.
+const PATIENCE: Duration = Duration::from_secs(20);
+const POLL_MIN: Duration = Duration::from_millis(1);
+const POLL_MAX: Duration = Duration::from_millis(50);
+
+/// A change runs to its end even if its client hangs up.
+pub async fn detach(request: Request, next: Next) -> Response {
+    if request.method().is_safe() {
+        return next.run(request).await;
+    }
+    tokio::spawn(next.run(request))
+        .await
+        .unwrap_or_else(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error).into_response())
+}
+
+/// One change, begun once the dataplane has said what exists.
+pub struct Change {
+    pub appliance: Handle,
+    deadline: Instant,
+    /// Connections that earlier changes revoked. A stalled one must not hold up this change too.
+    closing: HashSet<ConnectionId>,
+}
+
+impl FromRequestParts<Handle> for Change {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(_: &mut Parts, appliance: &Handle) -> Result<Self, ApiError> {
+        Self::begin(appliance).await
+    }
+}
+
+impl Change {
+    pub async fn begin(appliance: &Handle) -> Result<Self, ApiError> {
+        let closing = appliance.call(|appliance| appliance.revoked_connections()).await;
+        let change = Self { appliance: appliance.clone(), deadline: Instant::now() + PATIENCE, closing };
+        if !change.until(|appliance| appliance.has_report()).await {
+            return Err(ApiError::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "the dataplane is starting; try again",
+            ));
+        }
+        Ok(change)
+    }
+
+    /// False if the time ran out first.
+    pub async fn until(&self, holds: impl Fn(&mut Appliance) -> bool + Send + Sync + 'static) -> bool {
+        self.until_at_most(PATIENCE, holds).await
+    }
+
+    pub async fn until_at_most(
+        &self,
+        patience: Duration,
+        holds: impl Fn(&mut Appliance) -> bool + Send + Sync + 'static,
+    ) -> bool {
+        let (holds, start) = (Arc::new(holds), Instant::now());
+        loop {
+            let holds = holds.clone();
+            if self.appliance.call(move |appliance| holds(appliance)).await {
+                return true;
+            }
+            if Instant::now() >= self.deadline.min(start + patience) {
+                return false;
+            }
+            sleep((start.elapsed() / 4).clamp(POLL_MIN, POLL_MAX)).await;
+        }
+    }
+
+    /// The dataplane's answer, unless the time runs out or the dataplane ends first.
+    pub async fn ask(
+        &self,
+        command: impl FnOnce(Uuid) -> Command + Send + 'static,
+    ) -> Option<Result<(), String>> {
+        let answer = self.appliance.call(|appliance| appliance.request(command)).await;
+        timeout_at(self.deadline, answer).await.ok()?.ok()
+    }
+
+    /// Waits until every core serves what has been decided, and hosts that have lost access are gone.
+    pub async fn settle(&self) -> bool {
+        let closing = self.closing.clone();
+        self.ask(|request| Command::Sync { request }).await.is_some()
+            && self.until(move |appliance| appliance.revoked_connections().is_subset(&closing)).await
+    }
+}
+
+/// 202 says that a change is saved, and not yet in effect.
+pub fn status(is_settled: bool, settled: StatusCode) -> StatusCode {
+    if is_settled { settled } else { StatusCode::ACCEPTED }
+}
+
+pub fn conflict(cause: impl Display) -> ApiError {
+    ApiError::new(StatusCode::CONFLICT, cause)
+}
+
+pub fn find<'a, R: Resource>(appliance: &'a Appliance, id: &str) -> Result<&'a R, ApiError> {
+    R::find(&appliance.config, id)
+        .ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, format!("there is no {} {id:?}", R::TABLE)))
+}
+
+/// The resource, if it is the API's to change.
+pub fn own<R: Resource>(appliance: &Appliance, id: &str) -> Result<R, ApiError> {
+    let resource: &R = find(appliance, id)?;
+    match resource.owner(&appliance.file) {
+        Owner::Api => Ok(resource.clone()),
+        Owner::File => Err(conflict(format!(
+            "the config file declares {} {id:?}; edit the file and reload it",
+            R::TABLE
+        ))),
+    }
+}
+
+pub fn require_new<R: Resource>(appliance: &Appliance, resource: &R) -> Result<(), ApiError> {
+    let id = resource.id();
+    if R::find(&appliance.config, &id).is_none() {
+        return Ok(());
+    }
+    let taken = own::<R>(appliance, &id).err();
+    Err(taken.unwrap_or_else(|| conflict(format!("{} {id:?} exists already", R::TABLE))).at(R::ID))
+}
+
+/// `resource` with these fields in place of its own. A null restores a field's default.
+pub fn patched<R: Resource>(resource: &R, patch: Fields) -> Result<R, ApiError> {
+    let mut fields = fields_of(resource);
+    for (name, value) in patch {
+        if !value.is_null() || fields.remove(&name).is_none() {
+            fields.insert(name, value);
+        }
+    }
+    let new: R = from_fields(fields)?;
+    if new.id() != resource.id() {
+        return Err(ApiError::invalid(R::ID, format!("the {} cannot be changed", R::ID)));
+    }
+    Ok(new)
+}
+
+pub fn fields_of(resource: &impl Resource) -> Fields {
+    match serde_json::to_value(resource) {
+        Ok(Value::Object(fields)) => fields,
+        _ => unreachable!("a resource is a table, and its paths came from text"),
+    }
+}
+
+/// Saves `next` with `resource` added, or in place of the one with its id.
+pub fn put<R: Resource>(appliance: &mut Appliance, resource: R, mut next: State) -> Result<(), ApiError> {
+    let (id, key) = (resource.id(), place(appliance, resource, &mut next));
+    appliance.reconfigure(appliance.file.clone(), next).map_err(|error| explain(&error, &key))?;
+    log::info!("the admin API saved {} {id}", R::TABLE);
+    Ok(())
+}
+
+/// Refuses what [`put`] would, and changes nothing.
+pub fn rehearse<R: Resource>(appliance: &Appliance, resource: R) -> Result<(), ApiError> {
+    let mut next = appliance.state.clone();
+    let key = place(appliance, resource, &mut next);
+    appliance.vet(&appliance.file, &mut next).map(drop).map_err(|error| explain(&error, &key))
+}
+
+/// Saves `next` without the resource that has this id.
+pub fn remove<R: Resource>(appliance: &mut Appliance, id: &str, mut next: State) -> Result<(), ApiError> {
+    R::made(&mut next.made).retain(|each| each.id() != id);
+    appliance.reconfigure(appliance.file.clone(), next).map_err(|error| explain(&error, &Key::default()))?;
+    log::info!("the admin API removed {} {id}", R::TABLE);
+    Ok(())
+}
+
+/// Returns the resource's key in the merged config.
+fn place<R: Resource>(appliance: &Appliance, resource: R, next: &mut State) -> Key {
+    let (id, made) = (resource.id(), R::made(&mut next.made));
+    let index = made.iter().position(|each| each.id() == id).unwrap_or(made.len());
+    made.splice(index..made.len().min(index + 1), [resource]);
+    Key::new(R::TABLE).index(R::all(&appliance.file).len() + index)
+}
+
+fn explain(error: &ChangeError, subject: &Key) -> ApiError {
+    match error {
+        ChangeError::Refused(problems) => {
+            ApiError::invalid(problems[0].key.within(subject).unwrap_or_default(), error)
+        }
+        ChangeError::State(_) => ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error),
+    }
+}

@@ -1,0 +1,215 @@
+//! `/api/v1/exports`
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use rocewell_config::{Export, Hosts, Listener, Name, Namespace, Nqn, Serial, Volume};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::ApiError;
+use super::change::{self, Change, conflict};
+use super::extract::{Body, Fields, Path, Query};
+use crate::appliance::Appliance;
+use crate::inventory::{Owner, Resource};
+use crate::process::Handle;
+
+type Answer = Result<(StatusCode, Json<ExportStatus>), ApiError>;
+
+pub fn routes() -> OpenApiRouter<Handle> {
+    OpenApiRouter::new()
+        .routes(routes!(list_exports, create_export))
+        .routes(routes!(get_export, change_export, delete_export))
+        .routes(routes!(add_export_volume, remove_export_volume))
+        .routes(routes!(add_export_host, remove_export_host))
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct ExportStatus {
+    name: Name,
+    owner: Owner,
+    nqn: Nqn,
+    serial: Serial,
+    /// Each with its NSID.
+    volumes: Vec<Namespace>,
+    listeners: Vec<Name>,
+    hosts: Hosts,
+}
+
+pub fn all(appliance: &Appliance) -> Vec<ExportStatus> {
+    appliance.config.exports.iter().map(|export| describe(appliance, export)).collect()
+}
+
+fn describe(appliance: &Appliance, export: &Export) -> ExportStatus {
+    let saved = &appliance.state.exports[&export.name];
+    let namespace =
+        |each: &Namespace| Namespace { name: each.name.clone(), nsid: Some(saved.nsids[&each.name]) };
+    let listeners = appliance.listeners.iter().filter(|entry| export.is_on(&entry.config));
+    ExportStatus {
+        name: export.name.clone(),
+        owner: export.owner(&appliance.file),
+        nqn: export.nqn(),
+        serial: saved.serial.clone(),
+        volumes: export.volumes.iter().map(namespace).collect(),
+        listeners: listeners.map(|entry| entry.name.clone()).collect(),
+        hosts: export.hosts.clone(),
+    }
+}
+
+/// Saves the export that `make` gives, and answers once hosts see it.
+async fn put(
+    change: Change,
+    done: StatusCode,
+    make: impl FnOnce(&Appliance) -> Result<Export, ApiError> + Send + 'static,
+) -> Answer {
+    let save = |appliance: &mut Appliance| {
+        let export = make(appliance)?;
+        require_existing::<Volume>(appliance, "volumes", export.volumes.iter().map(|each| &each.name))?;
+        require_existing::<Listener>(appliance, "listeners", export.listeners.iter().flatten())?;
+        change::put(appliance, export.clone(), appliance.state.clone())?;
+        Ok::<_, ApiError>(describe(appliance, &export))
+    };
+    let saved = change.appliance.call(save).await?;
+    Ok((change::status(change.settle().await, done), Json(saved)))
+}
+
+async fn edit(
+    change: Change,
+    name: String,
+    edit: impl FnOnce(&mut Export) -> Result<(), ApiError> + Send + 'static,
+) -> Answer {
+    put(change, StatusCode::OK, move |appliance| {
+        let mut export = change::own(appliance, &name)?;
+        edit(&mut export).map(|()| export)
+    })
+    .await
+}
+
+fn require_existing<'a, R: Resource>(
+    appliance: &Appliance,
+    field: &str,
+    names: impl Iterator<Item = &'a Name>,
+) -> Result<(), ApiError> {
+    match names.enumerate().find(|(_, name)| R::find(&appliance.config, name.as_str()).is_none()) {
+        Some((index, name)) => Err(ApiError::invalid(
+            format!("{field}[{index}]"),
+            format!("there is no {} named \"{name}\"", R::TABLE),
+        )),
+        None => Ok(()),
+    }
+}
+
+/// List the exports
+#[utoipa::path(get, path = "/api/v1/exports", responses((status = OK, body = [ExportStatus])))]
+async fn list_exports(State(appliance): State<Handle>) -> Json<Vec<ExportStatus>> {
+    Json(appliance.call(|appliance| all(appliance)).await)
+}
+
+/// Show an export
+#[utoipa::path(get, path = "/api/v1/exports/{name}", params(("name" = Name, Path)),
+    responses((status = OK, body = ExportStatus)))]
+async fn get_export(
+    State(appliance): State<Handle>,
+    Path(name): Path<String>,
+) -> Result<Json<ExportStatus>, ApiError> {
+    appliance.call(move |appliance| Ok(Json(describe(appliance, change::find(appliance, &name)?)))).await
+}
+
+/// Create an export
+#[utoipa::path(post, path = "/api/v1/exports", request_body = Export, responses((status = CREATED, body = ExportStatus)))]
+async fn create_export(change: Change, Body(export): Body<Export>) -> Answer {
+    put(change, StatusCode::CREATED, |appliance| change::require_new(appliance, &export).map(|()| export))
+        .await
+}
+
+/// Change an export. Hosts that lose access are cut off before the reply
+#[utoipa::path(patch, path = "/api/v1/exports/{name}", params(("name" = Name, Path)), request_body = Export,
+    responses((status = OK, body = ExportStatus)))]
+async fn change_export(change: Change, Path(name): Path<String>, Body(patch): Body<Fields>) -> Answer {
+    edit(change, name, |export| change::patched(export, patch).map(|new| *export = new)).await
+}
+
+/// Delete an export, and cut its hosts off. Its volumes stay
+#[utoipa::path(delete, path = "/api/v1/exports/{name}", params(("name" = Name, Path)), responses((status = NO_CONTENT)))]
+async fn delete_export(change: Change, Path(name): Path<String>) -> Result<StatusCode, ApiError> {
+    let remove = move |appliance: &mut Appliance| {
+        let mut next = appliance.state.clone();
+        next.exports.remove(&change::own::<Export>(appliance, &name)?.name);
+        change::remove::<Export>(appliance, &name, next)
+    };
+    change.appliance.call(remove).await?;
+    Ok(change::status(change.settle().await, StatusCode::NO_CONTENT))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+struct Placement {
+    /// By default the NSID that it had before, or else the lowest free one.
+    nsid: Option<u32>,
+}
+
+/// Add a volume to an export
+#[utoipa::path(put, path = "/api/v1/exports/{name}/volumes/{volume}",
+    params(("name" = Name, Path), ("volume" = Name, Path), Placement), responses((status = OK, body = ExportStatus)))]
+async fn add_export_volume(
+    change: Change,
+    Path((name, volume)): Path<(String, Name)>,
+    Query(Placement { nsid }): Query<Placement>,
+) -> Answer {
+    edit(change, name, move |export| {
+        match export.volumes.iter_mut().find(|each| each.name == volume) {
+            Some(present) => present.nsid = nsid.or(present.nsid),
+            None => export.volumes.push(Namespace { name: volume, nsid }),
+        }
+        Ok(())
+    })
+    .await
+}
+
+/// Take a volume out of an export
+#[utoipa::path(delete, path = "/api/v1/exports/{name}/volumes/{volume}",
+    params(("name" = Name, Path), ("volume" = Name, Path)), responses((status = OK, body = ExportStatus)))]
+async fn remove_export_volume(change: Change, Path((name, volume)): Path<(String, String)>) -> Answer {
+    edit(change, name, move |export| {
+        take_out(&mut export.volumes, "volume", &volume, |each| each.name.as_str())
+    })
+    .await
+}
+
+/// Admit a host to an export
+#[utoipa::path(put, path = "/api/v1/exports/{name}/hosts/{nqn}",
+    params(("name" = Name, Path), ("nqn" = Nqn, Path)), responses((status = OK, body = ExportStatus)))]
+async fn add_export_host(change: Change, Path((name, nqn)): Path<(String, Nqn)>) -> Answer {
+    edit(change, name, |export| {
+        let hosts = host_list(export)?;
+        if !hosts.contains(&nqn) {
+            hosts.push(nqn);
+        }
+        Ok(())
+    })
+    .await
+}
+
+/// Take a host out of an export. It is cut off before the reply
+#[utoipa::path(delete, path = "/api/v1/exports/{name}/hosts/{nqn}",
+    params(("name" = Name, Path), ("nqn" = Nqn, Path)), responses((status = OK, body = ExportStatus)))]
+async fn remove_export_host(change: Change, Path((name, nqn)): Path<(String, String)>) -> Answer {
+    edit(change, name, move |export| take_out(host_list(export)?, "host", &nqn, Nqn::as_str)).await
+}
+
+fn host_list(export: &mut Export) -> Result<&mut Vec<Nqn>, ApiError> {
+    match &mut export.hosts {
+        Hosts::Only(hosts) => Ok(hosts),
+        Hosts::Any => Err(conflict("the export admits any host; set its hosts to a list first").at("hosts")),
+    }
+}
+
+fn take_out<T>(list: &mut Vec<T>, kind: &str, id: &str, id_of: impl Fn(&T) -> &str) -> Result<(), ApiError> {
+    match list.extract_if(.., |each| id_of(each) == id).count() {
+        0 => Err(ApiError::new(StatusCode::NOT_FOUND, format!("the export has no {kind} {id:?}"))),
+        _ => Ok(()),
+    }
+}

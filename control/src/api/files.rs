@@ -1,0 +1,97 @@
+//! Which files the API may use. These checks give early and clear answers; what confines a volume is that the
+//! dataplane opens it through [`Place::beneath`] too.
+
+use std::io::ErrorKind;
+use std::path::{Component, Path, PathBuf};
+
+use axum::http::StatusCode;
+use rocewell_config::Config;
+use rocewell_volume::{OpenError, Place};
+
+use super::{ApiError, TOKEN_FILE};
+use crate::process::Handle;
+use crate::{inventory, state};
+
+const PATH_BYTES_MAX: usize = 1024;
+
+/// A path inside one of `data_dirs`, going by its text.
+#[derive(Clone)]
+pub struct DataPath {
+    root: PathBuf,
+    pub path: PathBuf,
+}
+
+impl DataPath {
+    /// A relative path starts at the first of `data_dirs`.
+    pub fn new(config: &Config, path: &Path) -> Result<Self, ApiError> {
+        let text = path.to_string_lossy();
+        if text.is_empty() || text.len() > PATH_BYTES_MAX || text.contains(char::is_control) {
+            let cause = format!("a path has 1 to {PATH_BYTES_MAX} bytes, and no control characters");
+            return Err(ApiError::invalid("path", cause));
+        }
+        let Some(first) = config.data_dirs.first() else {
+            return Err(ApiError::invalid("path", "the API may use no file, as the config has no data_dirs"));
+        };
+        let climbs = path.components().any(|step| step == Component::ParentDir);
+        let path: PathBuf = first.join(path).components().collect();
+        match inventory::data_dir_of(config, &path).filter(|_| !climbs) {
+            Some(root) => Ok(Self { root: root.clone(), path }),
+            None => {
+                let cause =
+                    format!("{text:?} must be inside data_dirs, {:?}, and have no \"..\"", config.data_dirs);
+                Err(ApiError::invalid("path", cause))
+            }
+        }
+    }
+
+    /// Whether the file exists. The appliance's own files are refused, should `data_dirs` cover them.
+    pub async fn examine(&self, appliance: &Handle) -> Result<bool, ApiError> {
+        let own = appliance.call(|appliance| own_files(&appliance.config)).await;
+        let path = self.path.clone();
+        let look = self.with_place(move |place| {
+            let real = resolve(&path);
+            Ok((place.is_occupied()?, own.iter().any(|own| resolve(own) == real)))
+        });
+        match look.await? {
+            Ok((exists, false)) => Ok(exists),
+            Ok((_, true)) => Err(ApiError::invalid("path", "that is one of the appliance's own files")),
+            Err(error) => Err(ApiError::invalid("path", error)),
+        }
+    }
+
+    /// Runs `job` on a thread that may block.
+    pub async fn with_place<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(Place) -> Result<T, OpenError> + Send + 'static,
+    ) -> Result<Result<T, OpenError>, ApiError> {
+        let Self { root, path } = self.clone();
+        let (reply, answer) = tokio::sync::oneshot::channel();
+        let unavailable = |cause: String| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, cause).at("path");
+        // Not on tokio's pool, which the process would wait for when it stops.
+        std::thread::Builder::new()
+            .spawn(move || drop(reply.send(Place::beneath(&root, &path).and_then(job))))
+            .map_err(|error| unavailable(format!("cannot start a thread: {error}")))?;
+        let answer = tokio::time::timeout(super::server::READ_TIME_MAX, answer).await;
+        answer.ok().and_then(Result::ok).ok_or_else(|| unavailable("its filesystem does not answer".into()))
+    }
+}
+
+pub fn is_absent(error: &OpenError) -> bool {
+    match error {
+        OpenError::File { source, .. } => source.kind() == ErrorKind::NotFound,
+        _ => matches!(error, OpenError::Missing(_)),
+    }
+}
+
+fn own_files(config: &Config) -> Vec<PathBuf> {
+    let saved = [state::FILE, TOKEN_FILE].map(|name| config.state_dir.join(name));
+    let drafts = saved.iter().map(|path| state::draft_of(path));
+    let named = [&config.admin.tls_cert_file, &config.admin.tls_key_file].into_iter().flatten().cloned();
+    drafts.chain(saved.clone()).chain(named).chain(config.origin.clone()).collect()
+}
+
+/// Without symbolic links, though the file may not exist yet.
+fn resolve(path: &Path) -> PathBuf {
+    let by_parent = || Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
+    path.canonicalize().ok().or_else(by_parent).unwrap_or_else(|| path.to_owned())
+}

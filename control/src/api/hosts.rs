@@ -1,0 +1,152 @@
+//! `/api/v1/hosts`: those that are declared, and those that exports list.
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use rocewell_config::{Host, Hosts, Name, Nqn};
+use serde::Serialize;
+use utoipa::ToSchema;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::change::{self, Change, conflict};
+use super::extract::{Body, Fields, Path};
+use super::{ApiError, connections};
+use crate::appliance::Appliance;
+use crate::inventory::{Owner, Resource};
+use crate::process::Handle;
+
+pub fn routes() -> OpenApiRouter<Handle> {
+    OpenApiRouter::new().routes(routes!(list_hosts, create_host)).routes(routes!(
+        get_host,
+        change_host,
+        delete_host
+    ))
+}
+
+#[derive(Serialize, ToSchema)]
+struct HostStatus {
+    nqn: Nqn,
+    /// `file` if the config file declares it, or lists it in an export.
+    owner: Owner,
+    /// The exports that list it.
+    exports: Vec<Name>,
+    connections: usize,
+}
+
+fn all(appliance: &Appliance) -> BTreeMap<&str, HostStatus> {
+    let Appliance { config, file, .. } = appliance;
+    let declared = config.hosts.iter().map(|host| (&host.nqn, host.owner(file), None));
+    let listed = config.exports.iter().flat_map(|export| {
+        let owner = export.owner(file);
+        export.hosts.listed().iter().map(move |nqn| (nqn, owner, Some(export.name.clone())))
+    });
+    let mut hosts = BTreeMap::new();
+    for (nqn, owner, export) in declared.chain(listed) {
+        let fresh = || HostStatus { nqn: nqn.clone(), owner, exports: Vec::new(), connections: 0 };
+        let host = hosts.entry(nqn.as_str()).or_insert_with(fresh);
+        host.exports.extend(export);
+        if owner == Owner::File {
+            host.owner = owner;
+        }
+    }
+    for nqn in appliance.connections.views().filter_map(|view| view.host.as_deref()) {
+        hosts.get_mut(nqn).into_iter().for_each(|host| host.connections += 1);
+    }
+    hosts
+}
+
+fn find(appliance: &Appliance, nqn: &str) -> Result<HostStatus, ApiError> {
+    all(appliance)
+        .remove(nqn)
+        .ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, format!("there is no host {nqn:?}")))
+}
+
+fn own(appliance: &Appliance, nqn: &str) -> Result<HostStatus, ApiError> {
+    match find(appliance, nqn)? {
+        HostStatus { owner: Owner::File, .. } => {
+            Err(conflict(format!("the config file names host {nqn:?}; edit the file and reload it")))
+        }
+        host => Ok(host),
+    }
+}
+
+/// List the hosts
+#[utoipa::path(get, path = "/api/v1/hosts", responses((status = OK, body = [HostStatus])))]
+async fn list_hosts(State(appliance): State<Handle>) -> Json<Vec<HostStatus>> {
+    Json(appliance.call(|appliance| all(appliance).into_values().collect()).await)
+}
+
+/// Show a host
+#[utoipa::path(get, path = "/api/v1/hosts/{nqn}", params(("nqn" = Nqn, Path)), responses((status = OK, body = HostStatus)))]
+async fn get_host(
+    State(appliance): State<Handle>,
+    Path(nqn): Path<String>,
+) -> Result<Json<HostStatus>, ApiError> {
+    appliance.call(move |appliance| find(appliance, &nqn)).await.map(Json)
+}
+
+/// Declare a host. That admits it to no export
+#[utoipa::path(post, path = "/api/v1/hosts", request_body = Host, responses((status = CREATED, body = HostStatus)))]
+async fn create_host(
+    change: Change,
+    Body(host): Body<Host>,
+) -> Result<(StatusCode, Json<HostStatus>), ApiError> {
+    let create = move |appliance: &mut Appliance| {
+        change::require_new(appliance, &host)?;
+        if find(appliance, host.nqn.as_str()).is_ok() {
+            own(appliance, host.nqn.as_str())?;
+        }
+        change::put(appliance, host.clone(), appliance.state.clone())?;
+        find(appliance, host.nqn.as_str())
+    };
+    Ok((StatusCode::CREATED, Json(change.appliance.call(create).await?)))
+}
+
+/// Change a host
+#[utoipa::path(patch, path = "/api/v1/hosts/{nqn}", params(("nqn" = Nqn, Path)), request_body = Host,
+    responses((status = OK, body = HostStatus)))]
+async fn change_host(
+    change: Change,
+    Path(nqn): Path<String>,
+    Body(patch): Body<Fields>,
+) -> Result<Json<HostStatus>, ApiError> {
+    let edit = move |appliance: &mut Appliance| {
+        let listed = Host { nqn: own(appliance, &nqn)?.nqn };
+        let host = change::patched(Host::find(&appliance.config, &nqn).unwrap_or(&listed), patch)?;
+        change::put(appliance, host, appliance.state.clone())?;
+        find(appliance, &nqn)
+    };
+    change.appliance.call(edit).await.map(Json)
+}
+
+/// Delete a host, and take it out of every export. All its connections are cut before the reply
+#[utoipa::path(delete, path = "/api/v1/hosts/{nqn}", params(("nqn" = Nqn, Path)), responses((status = NO_CONTENT)))]
+async fn delete_host(change: Change, Path(nqn): Path<String>) -> Result<StatusCode, ApiError> {
+    let gone = nqn.clone();
+    let remove = move |appliance: &mut Appliance| {
+        own(appliance, &gone)?;
+        let mut next = appliance.state.clone();
+        for export in &mut next.made.exports {
+            if let Hosts::Only(hosts) = &mut export.hosts {
+                hosts.retain(|host| host.as_str() != gone);
+            }
+        }
+        change::remove::<Host>(appliance, &gone, next)
+    };
+    change.appliance.call(remove).await?;
+    let is_settled = change.settle().await;
+    // Those to discovery, and to exports that admit any host.
+    let rest = change.appliance.call(move |appliance| {
+        appliance
+            .connections
+            .views()
+            .filter(|view| view.host.as_ref() == Some(&nqn))
+            .map(|view| view.id)
+            .collect()
+    });
+    let is_cut_off = connections::close(&change, rest.await).await;
+    Ok(change::status(is_settled && is_cut_off, StatusCode::NO_CONTENT))
+}

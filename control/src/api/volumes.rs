@@ -1,0 +1,353 @@
+//! `/api/v1/volumes`
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use rocewell_boundary::{Command, VolumeState};
+use rocewell_config::{Backend, Name, Nguid, Size, Volume};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+use uuid::Uuid;
+
+use super::ApiError;
+use super::change::{self, Change, conflict};
+use super::extract::{Body, Fields, Path, Query};
+use super::files::{self, DataPath};
+use crate::appliance::{AcceptError, Appliance, never_shrinks};
+use crate::identity;
+use crate::inventory::{Owner, Resource};
+use crate::process::Handle;
+use crate::state::SavedVolume;
+
+/// A file that was in use a moment ago may not have been let go yet.
+const FAILURE_GRACE: Duration = Duration::from_millis(500);
+
+pub fn routes() -> OpenApiRouter<Handle> {
+    OpenApiRouter::new()
+        .routes(routes!(list_volumes, create_volume))
+        .routes(routes!(get_volume, change_volume, delete_volume))
+        .routes(routes!(accept_volume))
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct VolumeStatus {
+    name: Name,
+    owner: Owner,
+    backend: Backend,
+    #[schema(value_type = Option<String>)]
+    path: Option<PathBuf>,
+    /// In bytes, once it is open.
+    size: Option<u64>,
+    block_size: u64,
+    read_only: bool,
+    /// `opening`, `online` or `offline`.
+    state: &'static str,
+    /// Why it is offline.
+    reason: Option<String>,
+    uuid: Option<Uuid>,
+    nguid: Option<Nguid>,
+}
+
+pub fn all(appliance: &Appliance) -> Vec<VolumeStatus> {
+    appliance.config.volumes.iter().map(|volume| describe(appliance, volume)).collect()
+}
+
+fn describe(appliance: &Appliance, volume: &Volume) -> VolumeStatus {
+    let saved = appliance.state.volumes.get(&volume.name);
+    let reason = appliance.offline.get(&volume.name).cloned();
+    VolumeStatus {
+        name: volume.name.clone(),
+        owner: volume.owner(&appliance.file),
+        backend: volume.backend,
+        path: volume.path.clone(),
+        size: open_size(appliance, volume),
+        block_size: volume.block_size.0,
+        read_only: volume.read_only,
+        state: match reason {
+            Some(_) => "offline",
+            None if appliance.is_serving(volume) => "online",
+            None => "opening",
+        },
+        reason,
+        uuid: saved.map(|saved| saved.uuid),
+        nguid: saved.map(|saved| saved.nguid),
+    }
+}
+
+fn open_size(appliance: &Appliance, volume: &Volume) -> Option<u64> {
+    match appliance.volume_state(volume) {
+        VolumeState::Open { size, .. } => Some(*size),
+        _ => None,
+    }
+}
+
+async fn show(appliance: &Handle, name: String) -> Result<Json<VolumeStatus>, ApiError> {
+    appliance.call(move |appliance| Ok(Json(describe(appliance, change::find(appliance, &name)?)))).await
+}
+
+/// List the volumes
+#[utoipa::path(get, path = "/api/v1/volumes", responses((status = OK, body = [VolumeStatus])))]
+async fn list_volumes(State(appliance): State<Handle>) -> Json<Vec<VolumeStatus>> {
+    Json(appliance.call(|appliance| all(appliance)).await)
+}
+
+/// Show a volume
+#[utoipa::path(get, path = "/api/v1/volumes/{name}", params(("name" = Name, Path)),
+    responses((status = OK, body = VolumeStatus)))]
+async fn get_volume(
+    State(appliance): State<Handle>,
+    Path(name): Path<String>,
+) -> Result<Json<VolumeStatus>, ApiError> {
+    show(&appliance, name).await
+}
+
+/// Create a volume
+#[utoipa::path(post, path = "/api/v1/volumes", request_body = Volume, responses((status = CREATED, body = VolumeStatus)))]
+async fn create_volume(
+    change: Change,
+    Body(volume): Body<Volume>,
+) -> Result<(StatusCode, Json<VolumeStatus>), ApiError> {
+    let name = volume.id();
+    alone(&change, &name, async {
+        let is_settled = create(&change, volume).await?;
+        Ok((change::status(is_settled, StatusCode::CREATED), show(&change.appliance, name.clone()).await?))
+    })
+    .await
+}
+
+/// A change to a volume has several steps, between which no other may come.
+async fn alone<T>(
+    change: &Change,
+    name: &str,
+    work: impl Future<Output = Result<T, ApiError>>,
+) -> Result<T, ApiError> {
+    let (claimed, released) = (name.to_owned(), name.to_owned());
+    if !change.until(move |appliance| appliance.changing.insert(claimed.clone())).await {
+        return Err(conflict("another change to this volume is under way"));
+    }
+    let outcome = work.await;
+    change.appliance.call(move |appliance| appliance.changing.remove(&released)).await;
+    outcome
+}
+
+async fn create(change: &Change, mut volume: Volume) -> Result<bool, ApiError> {
+    let asked = volume.clone();
+    change.appliance.call(move |appliance| change::require_new(appliance, &asked)).await?;
+    let has_file = locate(change, &mut volume).await?;
+    let added = volume.clone();
+    let forgotten = change.appliance.call(move |appliance| add(appliance, added, has_file)).await?;
+    let is_decided = await_opening(change, &volume).await;
+    let undo = move |appliance: &mut Appliance| {
+        let VolumeState::Failed { reason } = appliance.volume_state(&volume).clone() else { return Ok(()) };
+        let mut next = appliance.state.clone();
+        next.volumes.extend(forgotten.map(|saved| (volume.name.clone(), saved)));
+        change::remove::<Volume>(appliance, volume.name.as_str(), next)?;
+        Err(ApiError::invalid(if volume.path.is_some() { "path" } else { "size" }, reason))
+    };
+    let outcome = change.appliance.call(undo).await;
+    let is_settled = change.settle().await;
+    outcome.map(|()| is_decided && is_settled)
+}
+
+/// Makes a file volume's path absolute, and says whether its file exists.
+async fn locate(change: &Change, volume: &mut Volume) -> Result<bool, ApiError> {
+    let Some(path) = volume.path.clone().filter(|_| volume.backend == Backend::File) else {
+        return Ok(false);
+    };
+    let place = change.appliance.call(move |appliance| DataPath::new(&appliance.config, &path)).await?;
+    let exists = place.examine(&change.appliance).await?;
+    if !exists && volume.size.is_none() {
+        return Err(ApiError::invalid(
+            "size",
+            format!("{:?} does not exist; give a size to have it made", place.path),
+        ));
+    }
+    volume.path = Some(place.path);
+    Ok(exists)
+}
+
+/// Returns the identity of an earlier volume of this name, if that cannot be the new one's.
+fn add(appliance: &mut Appliance, volume: Volume, has_file: bool) -> Result<Option<SavedVolume>, ApiError> {
+    change::require_new(appliance, &volume)?;
+    check_memory(appliance, &volume)?;
+    identity::refuse_taken(&appliance.config, &volume, &appliance.state)
+        .map_err(|cause| conflict(cause).at("uuid"))?;
+    let mut next = appliance.state.clone();
+    let forgotten = if has_file { None } else { next.volumes.remove(&volume.name) };
+    // An export may be waiting for the file's volume of this name, and must not get other data instead.
+    next.made.exports.iter_mut().for_each(|export| export.volumes.retain(|each| each.name != volume.name));
+    change::put(appliance, volume, next)?;
+    Ok(forgotten)
+}
+
+/// RAM volumes fill their memory at once, and the kernel's answer to a shortage could end them all.
+fn check_memory(appliance: &Appliance, volume: &Volume) -> Result<(), ApiError> {
+    let others = appliance.config.volumes.iter().filter(|other| other.name != volume.name);
+    let ram = others.chain([volume]).filter(|each| each.backend == Backend::Ram);
+    let total = ram.filter_map(|each| each.size).fold(0, |sum, size| size.0.saturating_add(sum));
+    let limit = rocewell_engine::memory_limit() / 10 * 9;
+    if volume.backend == Backend::Ram && total > limit {
+        let cause = format!(
+            "RAM volumes would take {}MiB, and may have {}MiB: 90% of the memory",
+            total >> 20,
+            limit >> 20
+        );
+        return Err(ApiError::invalid("size", cause));
+    }
+    Ok(())
+}
+
+/// Waits until the volume is online, or is known not to be.
+async fn await_opening(change: &Change, volume: &Volume) -> bool {
+    let (decided, recovered) = (volume.clone(), volume.clone());
+    let is_decided = change.settle().await
+        && change
+            .until(move |appliance| {
+                appliance.is_serving(&decided) || appliance.offline.contains_key(&decided.name)
+            })
+            .await;
+    change.until_at_most(FAILURE_GRACE, move |appliance| appliance.is_serving(&recovered)).await;
+    is_decided
+}
+
+/// Grow a volume, or redefine a file volume that is offline
+#[utoipa::path(patch, path = "/api/v1/volumes/{name}", params(("name" = Name, Path)), request_body = Volume,
+    responses((status = OK, body = VolumeStatus)))]
+async fn change_volume(
+    change: Change,
+    Path(name): Path<String>,
+    Body(patch): Body<Fields>,
+) -> Result<(StatusCode, Json<VolumeStatus>), ApiError> {
+    alone(&change, &name, async {
+        let (id, sets_path, sets_size) =
+            (name.clone(), patch.contains_key("path"), patch.contains_key("size"));
+        let read =
+            move |appliance: &mut Appliance| change::patched(&change::own::<Volume>(appliance, &id)?, patch);
+        let mut volume = change.appliance.call(read).await?;
+        if sets_path {
+            locate(&change, &mut volume).await?;
+        }
+        if let Some(size) = volume.size.filter(|_| sets_size) {
+            grow(&change, volume.clone(), size).await?;
+        }
+        let saved = volume.clone();
+        change.appliance.call(|appliance| change::put(appliance, saved, appliance.state.clone())).await?;
+        let is_settled = await_opening(&change, &volume).await;
+        Ok((change::status(is_settled, StatusCode::OK), show(&change.appliance, name.clone()).await?))
+    })
+    .await
+}
+
+/// The store grows before the new size is saved, as only the saving could be undone.
+async fn grow(change: &Change, volume: Volume, size: Size) -> Result<(), ApiError> {
+    let name = volume.id();
+    let check = move |appliance: &mut Appliance| {
+        change::rehearse(appliance, volume.clone())?;
+        check_memory(appliance, &volume)?;
+        match open_size(appliance, &volume).filter(|_| appliance.is_serving(&volume)) {
+            None => Err(conflict("only a volume that is online can grow").at("size")),
+            Some(now) if size.0 < now => Err(ApiError::invalid("size", never_shrinks(Size(now)))),
+            Some(_) => Ok(()),
+        }
+    };
+    change.appliance.call(check).await?;
+    match change.ask(move |request| Command::Grow { request, volume: name, size: size.0 }).await {
+        Some(grown) => {
+            grown.map_err(|cause| ApiError::invalid("size", format!("the volume cannot grow: {cause}")))
+        }
+        None => {
+            Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the volume may yet grow; ask again")
+                .at("size"))
+        }
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+struct Deletion {
+    /// Delete its file too.
+    #[serde(default)]
+    delete_file: bool,
+}
+
+/// Delete a volume that is in no export. Its file stays, unless asked
+#[utoipa::path(delete, path = "/api/v1/volumes/{name}", params(("name" = Name, Path), Deletion),
+    responses((status = NO_CONTENT)))]
+async fn delete_volume(
+    change: Change,
+    Path(name): Path<String>,
+    Query(asked): Query<Deletion>,
+) -> Result<StatusCode, ApiError> {
+    alone(&change, &name, async {
+        let doomed = if asked.delete_file { doomed_file(&change, name.clone()).await? } else { None };
+        let (removed, drained) = (name.clone(), name.clone());
+        let remove = move |appliance: &mut Appliance| {
+            let mut next = appliance.state.clone();
+            next.volumes.remove(&deletable(appliance, &removed)?.name);
+            change::remove::<Volume>(appliance, &removed, next)
+        };
+        change.appliance.call(remove).await?;
+        let is_settled =
+            change.settle().await && change.until(move |appliance| !appliance.is_draining(&drained)).await;
+        if let Some((place, fingerprint)) = doomed {
+            place.with_place(move |place| place.delete(&fingerprint)).await?.map_err(|error| {
+                ApiError::new(
+                    StatusCode::INTERNAL_SERVER_ERROR,
+                    format!("the volume is deleted, but: {error}"),
+                )
+            })?;
+        }
+        Ok(change::status(is_settled, StatusCode::NO_CONTENT))
+    })
+    .await
+}
+
+fn deletable(appliance: &Appliance, name: &str) -> Result<Volume, ApiError> {
+    let volume: Volume = change::own(appliance, name)?;
+    let mut exports = appliance.config.exports.iter();
+    match exports.find(|export| export.volumes.iter().any(|each| each.name == volume.name)) {
+        Some(export) => {
+            Err(conflict(format!("the volume is in export \"{}\"; take it out of that first", export.name)))
+        }
+        None => Ok(volume),
+    }
+}
+
+/// The volume's file and its fingerprint, if it has one. Any other file in its place is refused.
+async fn doomed_file(change: &Change, name: String) -> Result<Option<(DataPath, String)>, ApiError> {
+    let look = move |appliance: &mut Appliance| {
+        let volume = deletable(appliance, &name)?;
+        let place = volume.path.map(|path| DataPath::new(&appliance.config, &path)).transpose()?;
+        let fingerprint = appliance.state.volumes.get(&volume.name).map(|saved| saved.fingerprint.clone());
+        Ok::<_, ApiError>(place.map(|place| (place, fingerprint.unwrap_or_default())))
+    };
+    let Some((place, fingerprint)) = change.appliance.call(look).await? else { return Ok(None) };
+    let expected = fingerprint.clone();
+    match place.with_place(move |place| place.verify(&expected)).await? {
+        Ok(()) => Ok(Some((place, fingerprint))),
+        Err(error) if files::is_absent(&error) => Ok(None),
+        Err(error) => Err(conflict(error).at("delete_file")),
+    }
+}
+
+/// Serve an offline volume as it is now, under a new identity unless its `uuid` or `nguid` is set
+#[utoipa::path(post, path = "/api/v1/volumes/{name}/accept", params(("name" = Name, Path)),
+    responses((status = OK, body = VolumeStatus)))]
+async fn accept_volume(
+    State(appliance): State<Handle>,
+    Path(name): Path<String>,
+) -> Result<Json<VolumeStatus>, ApiError> {
+    let accepted =
+        appliance.call(move |appliance| appliance.accept(&name).map(|volume| describe(appliance, &volume)));
+    accepted.await.map(Json).map_err(|cause| match cause {
+        AcceptError::Unknown(_) => ApiError::new(StatusCode::NOT_FOUND, cause),
+        AcceptError::State(_) => ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, cause),
+        _ => conflict(cause),
+    })
+}

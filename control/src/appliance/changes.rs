@@ -1,0 +1,158 @@
+//! Changes to what a running appliance serves, whether they come from the file or from the API.
+
+use std::collections::{HashMap, HashSet};
+
+use rocewell_boundary::{Command, ConnectionId, ConnectionView, ListenerState};
+use rocewell_config::{Backend, Config, Hosts, Key, Listener, Name, Problem, Size, Volume};
+use tokio::sync::oneshot;
+use uuid::Uuid;
+
+use super::{Appliance, ListenerEntry};
+use crate::inventory::{self, Resource};
+use crate::state::{State, StateError};
+use crate::topology;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ChangeError {
+    /// The keys are those of the merged config.
+    #[error("{}", .0[0].cause)]
+    Refused(Vec<Problem>),
+    #[error(transparent)]
+    State(#[from] StateError),
+}
+
+impl Appliance {
+    /// Moves to another file, or another state, or both. It is durable when this returns; or nothing changes.
+    pub fn reconfigure(&mut self, file: Config, mut next: State) -> Result<(), ChangeError> {
+        let config = self.vet(&file, &mut next)?;
+        self.state.commit(next, &config.state_dir)?;
+        let mut old = std::mem::take(&mut self.listeners);
+        let entry = |listener: &Listener| match old.iter().position(|entry| entry.config == *listener) {
+            Some(index) => old.swap_remove(index),
+            None => ListenerEntry::new(listener, &self.cores),
+        };
+        self.listeners = config.listeners.iter().map(entry).collect();
+        (self.file, self.config, self.unreviewed) = (file, config, true);
+        Ok(())
+    }
+
+    /// The merged config, if the appliance can move to it while it runs.
+    pub fn vet(&self, file: &Config, next: &mut State) -> Result<Config, ChangeError> {
+        let config = inventory::resolve(file, next).map_err(ChangeError::Refused)?;
+        let problems = [self.volume_problems(&config), self.nsid_problems(&config, next)].concat();
+        if problems.is_empty() { Ok(config) } else { Err(ChangeError::Refused(problems)) }
+    }
+
+    /// Reopening a volume would fail the commands in flight, so only one that is not served may be redefined.
+    fn volume_problems(&self, config: &Config) -> Vec<Problem> {
+        let old: HashMap<_, _> = self.config.volumes.iter().map(|volume| (&volume.name, volume)).collect();
+        let problem = |(index, new): (usize, &Volume)| {
+            let (old, key) = (*old.get(&new.name)?, Key::new("volume").index(index));
+            let is_file = old.backend == Backend::File;
+            let differences = [
+                ("backend", old.backend != new.backend),
+                ("path", old.path != new.path),
+                ("block_size", old.block_size != new.block_size),
+                ("read_only", old.read_only != new.read_only),
+                (
+                    "uuid",
+                    old.uuid != new.uuid
+                        && new.uuid != self.state.volumes.get(&new.name).map(|saved| saved.uuid),
+                ),
+                ("nguid", old.nguid != new.nguid),
+            ];
+            let is_idle = is_file && self.offline.contains_key(&old.name);
+            if let Some((field, _)) = differences.into_iter().find(|(_, differs)| *differs && !is_idle) {
+                let cause =
+                    format!("{field} cannot change while the volume is in service; remove the volume first");
+                return Some(key.field(field).problem(cause));
+            }
+            let size = old.size.filter(|_| !is_file && new.size < old.size)?;
+            Some(key.field("size").problem(never_shrinks(size)))
+        };
+        config.volumes.iter().enumerate().filter_map(problem).collect()
+    }
+
+    /// Commands that are on their way name only an NSID, and would land on the other volume.
+    fn nsid_problems(&self, config: &Config, next: &State) -> Vec<Problem> {
+        let in_use: HashSet<_> =
+            self.connections.views().filter_map(|view| view.subsystem.as_deref()).collect();
+        let mut holders: HashMap<_, &Name> = HashMap::new();
+        for export in self.config.exports.iter().filter(|export| in_use.contains(export.nqn().as_str())) {
+            let nsids = &self.state.exports[&export.name].nsids;
+            holders.extend(export.volumes.iter().map(|each| ((export.nqn(), nsids[&each.name]), &each.name)));
+        }
+        let mut problems = Vec::new();
+        for (index, export) in config.exports.iter().enumerate() {
+            for (place, namespace) in export.volumes.iter().enumerate() {
+                let nsid = next.exports[&export.name].nsids[&namespace.name];
+                if let Some(holder) =
+                    holders.get(&(export.nqn(), nsid)).filter(|name| ***name != namespace.name)
+                {
+                    let cause = format!(
+                        "connected hosts use NSID {nsid} as volume \"{holder}\"; take that out of the export first"
+                    );
+                    problems
+                        .push(Key::new("export").index(index).field("volumes").index(place).problem(cause));
+                }
+            }
+        }
+        problems
+    }
+
+    /// The connections that the config no longer allows, and that have yet to close.
+    pub fn revoked_connections(&self) -> HashSet<ConnectionId> {
+        let exports: HashMap<_, _> =
+            self.config.exports.iter().map(|export| (export.nqn().to_string(), export)).collect();
+        let is_allowed = |view: &ConnectionView| {
+            let Some(listener) = Listener::find(&self.config, &view.listener) else { return false };
+            let (Some(host), Some(subsystem)) = (&view.host, &view.subsystem) else { return true };
+            subsystem == rocewell_config::DISCOVERY_NQN
+                || exports.get(subsystem).is_some_and(|export| {
+                    let is_listed = export.hosts.listed().iter().any(|nqn| nqn.as_str() == host);
+                    export.is_on(listener) && (is_listed || export.hosts == Hosts::Any)
+                })
+        };
+        self.connections.views().filter(|view| !is_allowed(view)).map(|view| view.id).collect()
+    }
+
+    /// Sends a command that is answered, after all that has been decided so far. The answer is dropped if the
+    /// dataplane ends first.
+    pub fn request(
+        &mut self,
+        command: impl FnOnce(Uuid) -> Command,
+    ) -> oneshot::Receiver<Result<(), String>> {
+        let (id, (reply, answer)) = (Uuid::new_v4(), oneshot::channel());
+        if self.has_report() {
+            self.reconcile();
+            self.requests.retain(|_, reply| !reply.is_closed());
+            self.requests.insert(id, reply);
+            self.to_dataplane.push((command(id), Vec::new()));
+        }
+        answer
+    }
+
+    pub fn close_connection(&mut self, connection: ConnectionId) {
+        self.to_dataplane.push((Command::Close { connection }, Vec::new()));
+    }
+
+    /// Whether a volume that has been removed still has commands with its backend.
+    pub fn is_draining(&self, name: &str) -> bool {
+        self.dataplane.iter().flat_map(|dataplane| &dataplane.draining).any(|draining| draining == name)
+    }
+}
+
+pub fn never_shrinks(size: Size) -> String {
+    format!("the volume has {size}, and never shrinks, as that would lose data")
+}
+
+impl ListenerEntry {
+    pub(super) fn new(listener: &Listener, cores: &[usize]) -> Self {
+        Self {
+            config: listener.clone(),
+            name: listener.name(),
+            state: ListenerState::Opening,
+            cores: topology::listener_cores(listener, cores),
+        }
+    }
+}

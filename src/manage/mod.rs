@@ -1,0 +1,138 @@
+//! The commands that show and change a running appliance.
+
+mod resources;
+mod table;
+
+use std::io::{self, Write};
+
+use clap::{Args, Subcommand};
+use serde_json::Value;
+
+use self::resources::{ExportAction, HostAction, ListenerAction, VolumeAction};
+pub use self::table::cell;
+use self::table::{CONNECTIONS, Columns, DISCONNECTS, EXPORTS, LISTENERS, VOLUMES, table};
+use crate::Failure;
+use crate::admin::Api;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show what a running appliance serves, and why anything is not working
+    Status(Api),
+    /// List or drop the hosts' connections, or show why recent ones ended
+    Connections(Connections),
+    /// List, create, grow and delete volumes
+    Volume(Scoped<VolumeAction>),
+    /// Manage exports: which hosts see which volumes
+    Export(Scoped<ExportAction>),
+    /// List, declare and remove hosts
+    Host(Scoped<HostAction>),
+    /// Manage the addresses that hosts connect to
+    Listener(Scoped<ListenerAction>),
+    /// Read the config file again, as SIGHUP does, and say what is wrong with it
+    Reload(Api),
+}
+
+#[derive(Args)]
+pub struct Scoped<A: Subcommand> {
+    #[command(subcommand)]
+    action: A,
+    #[command(flatten)]
+    api: Api,
+}
+
+#[derive(Args)]
+pub struct Connections {
+    #[command(subcommand)]
+    action: Option<ConnectionsAction>,
+    #[command(flatten)]
+    api: Api,
+}
+
+#[derive(Subcommand)]
+enum ConnectionsAction {
+    /// List the connections (the default)
+    List,
+    /// List the latest disconnects, with their reasons
+    Recent,
+    /// Cut a connection. Its host may connect again
+    Drop { id: u64 },
+}
+
+/// One request to the API, and the columns in which to show its answer.
+struct Call {
+    method: &'static str,
+    route: String,
+    body: Option<Value>,
+    columns: Columns,
+}
+
+impl Call {
+    fn new(method: &'static str, route: impl Into<String>, columns: Columns) -> Self {
+        Self { method, route: route.into(), body: None, columns }
+    }
+
+    fn with(self, body: Value) -> Self {
+        Self { body: Some(body), ..self }
+    }
+
+    fn run(self, api: &Api) -> Result<(), Failure> {
+        let answer = api.send(self.method, &self.route, self.body.as_ref())?;
+        print(&match &answer {
+            Value::Null => String::new(),
+            _ if api.json => format!("{answer:#}\n"),
+            Value::Array(rows) => table(self.columns, rows),
+            row => table(self.columns, std::slice::from_ref(row)),
+        })
+    }
+}
+
+impl Command {
+    pub fn run(self) -> Result<(), Failure> {
+        match self {
+            Self::Status(api) => {
+                let status = api.send("GET", "status", None)?;
+                print(&if api.json { format!("{status:#}\n") } else { summary(&status) })
+            }
+            Self::Connections(Connections { action, api }) => match action {
+                None | Some(ConnectionsAction::List) => Call::new("GET", "connections", CONNECTIONS),
+                Some(ConnectionsAction::Recent) => Call::new("GET", "disconnects", DISCONNECTS),
+                Some(ConnectionsAction::Drop { id }) => Call::new("DELETE", format!("connections/{id}"), &[]),
+            }
+            .run(&api),
+            Self::Volume(Scoped { action, api }) => action.call().run(&api),
+            Self::Export(Scoped { action, api }) => action.call().run(&api),
+            Self::Host(Scoped { action, api }) => action.call().run(&api),
+            Self::Listener(Scoped { action, api }) => action.call().run(&api),
+            Self::Reload(api) => Call::new("POST", "reload", &[]).run(&api),
+        }
+    }
+}
+
+fn summary(status: &Value) -> String {
+    let rows = |name: &str| status[name].as_array().map_or(&[][..], Vec::as_slice);
+    let processes = ["supervisor", "control", "dataplane"]
+        .map(|name| format!("{name} {}", cell(&status["processes"][name])));
+    let mut text = format!(
+        "rocewell {}: {}\nprocesses    {}\ncores        {}\nconnections  {}\n",
+        cell(&status["version"]),
+        if status["healthy"] == true { "healthy" } else { "NOT HEALTHY" },
+        processes.join(", "),
+        cell(&rows("cores").iter().map(|core| core["cpu"].clone()).collect()),
+        cell(&status["connections"]),
+    );
+    text.extend(rows("notices").iter().map(|notice| format!("notice       {}\n", cell(notice))));
+    let failures = status["reload_error"].as_str().into_iter().flat_map(str::lines);
+    text.extend(failures.map(|line| format!("last reload  {}\n", cell(&line.into()))));
+    for (name, columns) in [("listeners", LISTENERS), ("volumes", VOLUMES), ("exports", EXPORTS)] {
+        text += &format!("\n{name}\n{}", table(columns, rows(name)));
+    }
+    text
+}
+
+/// A reader that has seen enough, such as `head`, is no failure.
+pub fn print(text: &str) -> Result<(), Failure> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,148 @@
+//! The token, the Host check, TLS and `data_dirs`.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
+
+use crate::operator::*;
+
+#[test]
+fn every_change_in_the_openapi_document_needs_the_token_and_no_reply_or_log_has_it() {
+    let site = site(&[SCRATCH]);
+    let appliance = serve(&site);
+    let (document, mut changes, token) = (appliance.get("/openapi.json"), 0, token(&site));
+    for (path, operations) in document["paths"].as_object().unwrap() {
+        let path = path.replace(['{', '}'], "");
+        for method in operations.as_object().unwrap().keys().map(|method| method.to_uppercase()) {
+            let (code, answer) = site.request(&method, &path, Some(&token[1..])).unwrap();
+            assert_eq!(code == 401, method != "GET", "{method} {path}");
+            assert!(!answer.to_string().contains(&token[1..]) && answer["error"] != "there is no such route");
+            changes += usize::from(code == 401);
+        }
+    }
+    assert!(changes >= 18 && !site.log().contains(&token[1..]));
+    for reference in document.to_string().split("\"$ref\":\"#").skip(1) {
+        let pointer = reference.split('"').next().unwrap();
+        assert!(document.pointer(pointer).is_some(), "{pointer}");
+    }
+}
+
+#[test]
+fn the_token_is_private_and_a_reload_takes_a_new_one() {
+    let site = site(&[]);
+    let _appliance = serve(&site);
+    let (path, old, new) = (site.path("state/admin.token"), token(&site), "a-token-of-the-operators-own");
+    let mode = || fs::metadata(&path).unwrap().permissions().mode() & 0o777;
+    assert_eq!(mode(), 0o600);
+    fs::write(&path, format!("{new}\n")).unwrap();
+    fs::set_permissions(&path, Permissions::from_mode(0o644)).unwrap();
+    let reload = |token| site.request("POST", "/api/v1/reload", Some(token)).unwrap().0;
+    assert_eq!([reload(new), reload(&old), reload(&old), reload(new)], [401, 204, 401, 204]);
+    assert_eq!(mode(), 0o600);
+}
+
+#[test]
+fn on_loopback_the_host_header_must_be_loopback() {
+    let site = site(&[]);
+    let _appliance = serve(&site);
+    let code = |host: &str| {
+        exchange(&site, format!("GET /api/v1/status HTTP/1.1\r\nHost: {host}\r\n\r\n").as_bytes()).0
+    };
+    assert_eq!(["LocalHost", "localhost:1", "127.0.0.1:9420", "[::1]:9420"].map(code), [200; 4]);
+    assert_eq!(
+        ["example.com", "localhost.example.com", "127.0.0.1.example.com", "192.0.2.1", ""].map(code),
+        [403; 5]
+    );
+}
+
+#[test]
+fn tls_serves_a_certificate_that_a_reload_replaces() {
+    let site = Site::new(&["tls_cert_file = 'cert.pem'\ntls_key_file = 'key.pem'\n"]);
+    let issue = |trusted_as: &str| {
+        let issued = rcgen::generate_simple_self_signed([site.ip.to_string()]).unwrap();
+        fs::write(site.path("key.pem"), issued.signing_key.serialize_pem()).unwrap();
+        for name in ["cert.pem", trusted_as] {
+            fs::write(site.path(name), issued.cert.pem()).unwrap();
+        }
+    };
+    let run = |subcommand: &str, trusted: &str| {
+        let mut command = rocewell();
+        command.args([subcommand, "--admin", &format!("https://{}", site.address(9420))]);
+        command
+            .arg("--token-file")
+            .arg(site.path("state/admin.token"))
+            .arg("--ca-file")
+            .arg(site.path(trusted));
+        command.output().unwrap()
+    };
+    assert!(refusal(site.command("serve").output().unwrap()).contains("cert.pem"));
+    issue("first.pem");
+    let _appliance = site.spawn();
+    wait_for("the API", || run("status", "first.pem").status.success().then_some(()));
+    assert_eq!(site.request("GET", "/healthz", None), None);
+
+    fs::write(site.path("key.pem"), "-----BEGIN PRIVATE KEY-----secret\n").unwrap();
+    let said = refusal(run("reload", "first.pem"));
+    assert!(said.contains("key.pem") && !said.contains("secret") && !site.log().contains("secret"), "{said}");
+    issue("second.pem");
+    assert!(refusal(run("status", "second.pem")).contains("certificate"));
+    assert!(run("reload", "first.pem").status.success() && run("status", "second.pem").status.success());
+}
+
+fn file_at(path: impl serde::Serialize) -> Value {
+    json!({ "name": "a", "backend": "file", "path": path, "size": 4096 })
+}
+
+#[test]
+fn no_path_leads_out_of_data_dirs() {
+    let site = site(&[]);
+    fs::create_dir(site.path("data-other")).unwrap();
+    fs::write(site.path("data-other/present"), [7; 4096]).unwrap();
+    for (link, target) in
+        [("directory", "data-other"), ("file", "data-other/present"), ("dangling", "data-other/new")]
+    {
+        symlink(site.path(target), site.path("data").join(link)).unwrap();
+    }
+    let _appliance = serve(&site);
+    for path in
+        [site.path("data-other/new"), site.path("data/../data-other/new"), "../data-other/present".into()]
+    {
+        refused(&site, "POST volumes", file_at(path), (400, "path", "inside data_dirs"));
+    }
+    for path in ["directory/new", "directory/present", "file", "dangling"] {
+        refused(&site, "POST volumes", file_at(path), (400, "path", "symbolic link"));
+    }
+    refused(&site, "POST volumes", file_at("."), (400, "path", "neither"));
+    refused(&site, "POST volumes", file_at("a\0b"), (400, "path", "control characters"));
+    assert_eq!(fs::read_dir(site.path("data-other")).unwrap().count(), 1);
+
+    rewrite(&site, |text| text.replace("['data']", "['.']"));
+    done(&site, "POST reload", NONE);
+    for path in ["state/state.json", "state/state.json.new", "state/admin.token", "rocewell.toml"] {
+        refused(&site, "POST volumes", file_at(path), (400, "path", "appliance's own"));
+    }
+    rewrite(&site, |text| text.replace("['.']", "[]"));
+    done(&site, "POST reload", NONE);
+    refused(&site, "POST volumes", file_at(site.path("data/a")), (400, "path", "no data_dirs"));
+}
+
+#[test]
+fn a_link_that_appears_after_the_check_is_not_followed_either() {
+    let site = site(&[]);
+    fs::create_dir(site.path("data/inner")).unwrap();
+    let appliance = serve(&site);
+    done(&site, "POST volumes", file_at("inner/a"));
+    fs::rename(site.path("data/inner"), site.path("outside")).unwrap();
+    symlink(site.path("outside"), site.path("data/inner")).unwrap();
+    appliance.crash("dataplane");
+    let volume = done(&site, "GET volumes/a", NONE);
+    assert!(
+        volume["state"] == "offline" && volume["reason"].to_string().contains("symbolic link"),
+        "{volume}"
+    );
+    refused(&site, "DELETE volumes/a?delete_file=true", NONE, (409, "delete_file", "symbolic link"));
+
+    fs::rename(site.path("outside/a"), site.path("data/moved")).unwrap();
+    done(&site, "PATCH volumes/a", json!({ "path": "moved" }));
+    let moved = appliance.status_when("the volume", |status| status["volumes"][0]["state"] == "online");
+    assert_eq!(moved["volumes"][0]["uuid"], volume["uuid"]);
+}

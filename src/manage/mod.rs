@@ -1,12 +1,13 @@
 //! The commands that show and change a running appliance.
 
 mod resources;
+mod stats;
 mod table;
 
 use std::io::{self, Write};
 
 use clap::{Args, Subcommand};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use self::resources::{ExportAction, HostAction, ListenerAction, VolumeAction};
 pub use self::table::cell;
@@ -18,6 +19,8 @@ use crate::admin::Api;
 pub enum Command {
     /// Show what a running appliance serves, and why anything is not working
     Status(Api),
+    /// Show operations, bytes, errors and latencies, as totals or live
+    Stats(stats::Stats),
     /// List or drop the hosts' connections, or show why recent ones ended
     Connections(Connections),
     /// List, create, grow and delete volumes
@@ -30,6 +33,13 @@ pub enum Command {
     Listener(Scoped<ListenerAction>),
     /// Read the config file again, as SIGHUP does, and say what is wrong with it
     Reload(Api),
+    /// Show or change how much the appliance logs
+    LogLevel {
+        /// off, error, warn, info, debug or trace
+        level: Option<String>,
+        #[command(flatten)]
+        api: Api,
+    },
 }
 
 #[derive(Args)]
@@ -92,6 +102,14 @@ impl Command {
             Self::Status(api) => {
                 let status = api.send("GET", "status", None)?;
                 print(&if api.json { format!("{status:#}\n") } else { summary(&status) })
+            }
+            Self::Stats(stats) => stats.run(),
+            Self::LogLevel { level, api } => {
+                let answer = match level {
+                    Some(level) => api.send("PUT", "log-level", Some(&json!({ "level": level })))?,
+                    None => api.send("GET", "log-level", None)?,
+                };
+                print(&if api.json { format!("{answer:#}\n") } else { cell(&answer["level"]) + "\n" })
             }
             Self::Connections(Connections { action, api }) => match action {
                 None | Some(ConnectionsAction::List) => Call::new("GET", "connections", CONNECTIONS),

@@ -108,6 +108,7 @@ pub fn become_successor(
     let mut arguments = std::env::args_os();
     let mut command = Command::new(program);
     command.arg0(arguments.next().unwrap_or_default()).args(arguments);
+    command.env(crate::logger::LEVEL_VARIABLE, log::max_level().as_str());
     Err(command.env(MANIFEST_VARIABLE, file.as_raw_fd().to_string()).exec())
 }
 

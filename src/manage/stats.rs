@@ -1,0 +1,242 @@
+//! `rocewell stats`: totals since the dataplane started, or with `--watch` the rates of each interval.
+
+use std::collections::HashMap;
+use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
+
+use clap::Args;
+use serde_json::{Value, json};
+
+use super::table::{Columns, table};
+use crate::Failure;
+use crate::admin::Api;
+
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+const INTERVALS: std::ops::RangeInclusive<f64> = 0.01..=86_400.0;
+
+const CORES: Columns = &["cpu", "busy", "hits", "misses", "operations", "sleeps"];
+const VOLUMES: Columns =
+    &["volume", "reads", "writes", "flushes", "read", "written", "errors", "mean", "p99"];
+const CONNECTIONS: Columns =
+    &["connection", "peer", "queue", "reads", "writes", "read", "written", "errors", "mean", "p99", "host"];
+const TRANSPORTS: Columns = &["transport", "counters"];
+
+#[derive(Args)]
+pub struct Stats {
+    /// Go on, and show the rates of each interval. With --json, print each reading on a line
+    #[arg(long)]
+    watch: bool,
+    /// How often to look
+    #[arg(long, requires = "watch", value_name = "SECONDS", default_value = "1", value_parser = interval)]
+    interval: Duration,
+    /// Stop after this many
+    #[arg(long, requires = "watch", value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    count: Option<u64>,
+    #[command(flatten)]
+    api: Api,
+}
+
+fn interval(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().filter(|seconds| INTERVALS.contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or(format!(
+        "give {} to {} seconds",
+        INTERVALS.start(),
+        INTERVALS.end()
+    ))
+}
+
+impl Stats {
+    pub fn run(self) -> Result<(), Failure> {
+        let read = || self.api.send("GET", "stats", None);
+        let mut before = read()?;
+        if !self.watch {
+            let totals = Period { before: &Value::Null, after: &before, seconds: None };
+            return super::print(&if self.api.json { format!("{before:#}\n") } else { totals.tables() });
+        }
+        let clear = if io::stdout().is_terminal() { CLEAR_SCREEN } else { "" };
+        for _ in 0..self.count.unwrap_or(u64::MAX) {
+            std::thread::sleep(self.interval);
+            let after = read()?;
+            let text = match Period::between(&before, &after) {
+                _ if self.api.json => format!("{after}\n"),
+                period => format!("{clear}{}\n", period.tables()),
+            };
+            match io::stdout().write_all(text.as_bytes()) {
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
+                written => written?,
+            }
+            before = after;
+        }
+        Ok(())
+    }
+}
+
+/// Two readings. Without `seconds` the figures are totals.
+struct Period<'a> {
+    before: &'a Value,
+    after: &'a Value,
+    seconds: Option<f64>,
+}
+
+impl<'a> Period<'a> {
+    fn between(before: &'a Value, after: &'a Value) -> Self {
+        let seconds = increase(&before["time_nanoseconds"], &after["time_nanoseconds"]) / 1e9;
+        let before = if before["dataplane"] == after["dataplane"] { before } else { &Value::Null };
+        Self { before, after, seconds: Some(seconds) }
+    }
+
+    fn tables(&self) -> String {
+        let heading = match self.seconds {
+            _ if self.after["dataplane"].is_null() => return "The dataplane is starting\n".to_owned(),
+            Some(seconds) => format!("Per second, over {seconds:.2} s\n"),
+            None => "Since the dataplane started\n".to_owned(),
+        };
+        let mut cores: Vec<_> = self.members("cores").collect();
+        cores.sort_by_key(|(cpu, ..)| cpu.parse::<usize>().ok());
+        let cores: Vec<_> =
+            cores.into_iter().map(|(cpu, before, after)| self.core(cpu, before, after)).collect();
+        let volumes = self
+            .members("volumes")
+            .map(|(name, before, after)| self.traffic(json!({ "volume": name }), before, after));
+        let transports =
+            self.members("transports").map(|(name, before, after)| self.transport(name, before, after));
+        let tables = [
+            table(CORES, &cores),
+            table(VOLUMES, &Vec::from_iter(volumes)),
+            table(CONNECTIONS, &self.connections()),
+            table(TRANSPORTS, &Vec::from_iter(transports)),
+        ];
+        format!("{heading}\n{}", tables.join("\n"))
+    }
+
+    fn members(&self, list: &'a str) -> impl Iterator<Item = (&'a String, &'a Value, &'a Value)> {
+        let members = self.after[list].as_object().into_iter().flatten();
+        members.map(move |(name, after)| (name, &self.before[list][name], after))
+    }
+
+    fn core(&self, cpu: &str, before: &Value, after: &Value) -> Value {
+        let busy = increase(&before["busy_nanoseconds"], &after["busy_nanoseconds"]);
+        let busy = self
+            .seconds
+            .map_or(duration(busy), |seconds| format!("{:.0}%", (busy / 1e7 / seconds).min(100.0)));
+        let mut row = json!({ "cpu": cpu, "busy": busy });
+        for name in ["hits", "misses", "operations", "sleeps"] {
+            row[name] = self.count(increase(&before[name], &after[name])).into();
+        }
+        row
+    }
+
+    /// Admin queues are left out, as they do no I/O.
+    fn connections(&self) -> Vec<Value> {
+        let list = |reading: &'a Value| reading["connections"].as_array().into_iter().flatten();
+        let earlier: HashMap<_, _> = list(self.before).map(|each| (each["id"].as_u64(), each)).collect();
+        let row = |each: &Value| {
+            let row = json!({ "connection": each["id"], "peer": each["peer"], "queue": each["queue"], "host": each["host"] });
+            self.traffic(row, earlier.get(&each["id"].as_u64()).unwrap_or(&&Value::Null), each)
+        };
+        list(self.after).filter(|each| each["queue"] != 0).map(row).collect()
+    }
+
+    fn transport(&self, name: &str, before: &Value, after: &Value) -> Value {
+        let counters = after.as_object().into_iter().flatten();
+        let moved =
+            counters.map(|(name, value)| (name, increase(&before[name], value))).filter(|(_, by)| *by > 0.0);
+        let moved: Vec<_> = moved.map(|(name, by)| format!("{name}={}", self.count(by))).collect();
+        json!({ "transport": name, "counters": (!moved.is_empty()).then(|| moved.join(" ")) })
+    }
+
+    /// Fills in the figures of a volume or a connection. The latency is that of reads and writes.
+    fn traffic(&self, mut row: Value, before: &Value, after: &Value) -> Value {
+        let (before, after) = (&before["commands"], &after["commands"]);
+        let of = |kind: &str, field: &str| increase(&before[kind][field], &after[kind][field]);
+        for (column, kind) in [("reads", "read"), ("writes", "write"), ("flushes", "flush")] {
+            row[column] = self.count(of(kind, "operations")).into();
+        }
+        for (column, kind) in [("read", "read"), ("written", "write")] {
+            let bytes = of(kind, "bytes") / self.seconds.unwrap_or(1.0);
+            row[column] = scaled(bytes, &["B", "kB", "MB", "GB", "TB", "PB"]).into();
+        }
+        row["errors"] = self
+            .count(["read", "write", "flush", "other"].map(|kind| of(kind, "errors")).iter().sum())
+            .into();
+
+        let both = |field| of("read", field) + of("write", field);
+        let bucket = |kind: &str, index: usize| {
+            increase(&before[kind]["latency_buckets"][index], &after[kind]["latency_buckets"][index])
+        };
+        if both("operations") > 0.0 {
+            let bounds = self.after["latency_bounds_nanoseconds"].as_array().into_iter().flatten();
+            let buckets = bounds.filter_map(Value::as_f64).enumerate();
+            let buckets =
+                buckets.map(|(index, bound)| (bound, bucket("read", index) + bucket("write", index)));
+            row["mean"] = duration(both("latency_nanoseconds") / both("operations")).into();
+            row["p99"] = duration(value_at_rank(buckets, 0.99 * both("operations"))).into();
+        }
+        row
+    }
+
+    /// Rounded up, so that one error in a long interval shows.
+    fn count(&self, amount: f64) -> u64 {
+        (amount / self.seconds.unwrap_or(1.0)).ceil() as u64
+    }
+}
+
+/// A counter that went back has started again from zero.
+fn increase(before: &Value, after: &Value) -> f64 {
+    let [before, after] = [before, after].map(|value| value.as_u64().unwrap_or(0));
+    after.checked_sub(before).unwrap_or(after) as f64
+}
+
+/// Interpolates within a bucket, as Prometheus does. Each comes as its upper bound and its count.
+fn value_at_rank(buckets: impl Iterator<Item = (f64, f64)>, mut rank: f64) -> f64 {
+    let mut lower = 0.0;
+    for (bound, count) in buckets {
+        if rank <= count {
+            return lower + (bound - lower) * rank / count;
+        }
+        (lower, rank) = (bound, rank - count);
+    }
+    lower
+}
+
+fn duration(nanoseconds: f64) -> String {
+    scaled(nanoseconds, &["ns", "us", "ms", "s"])
+}
+
+fn scaled(mut value: f64, mut units: &[&str]) -> String {
+    while value >= 999.95 && units.len() > 1 {
+        (value, units) = (value / 1000.0, &units[1..]);
+    }
+    format!("{}{}", (value * 10.0).round() / 10.0, units[0])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn reading(dataplane: u32, seconds: u64, buckets: [u64; 2]) -> Value {
+        let operations = buckets[0] + buckets[1];
+        let read = json!({
+            "operations": operations, "bytes": operations * 4096,
+            "latency_nanoseconds": operations * 1500, "latency_buckets": buckets,
+        });
+        json!({
+            "dataplane": dataplane, "time_nanoseconds": seconds * 1_000_000_000,
+            "latency_bounds_nanoseconds": [1000, 2000], "volumes": { "db": { "commands": { "read": read } } },
+        })
+    }
+
+    fn volume_row(before: &Value, after: &Value) -> String {
+        let tables = Period::between(before, after).tables();
+        let line = tables.lines().find(|line| line.starts_with("db")).unwrap();
+        line.split_whitespace().collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn rates_are_of_the_interval_alone_and_survive_a_restart() {
+        let before = reading(7, 10, [5000, 0]);
+        assert_eq!(volume_row(&before, &reading(7, 12, [5980, 20])), "db 500 0 0 2MB 0B 0 1.5us 1.5us");
+        assert_eq!(volume_row(&before, &reading(7, 12, [5000, 0])), "db 0 0 0 0B 0B 0 - -");
+        assert_eq!(volume_row(&before, &reading(8, 11, [6000, 0])), "db 6000 0 0 24.6MB 0B 0 1.5us 990ns");
+    }
+}

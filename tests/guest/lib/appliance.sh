@@ -67,15 +67,18 @@ start_again() {
         set -- setpriv --reuid=nobody --regid=nogroup --clear-groups "$work/rocewell"
     fi
     rm -f "$dir"/{pid,status}
-    (
-        trap - ERR
-        set +e -m
-        "${@:-$ROCEWELL}" serve --config "$dir/rocewell.toml" &
-        echo $! >"$dir/pid"
-        wait $! 2>/dev/null
-        echo $? >"$dir/status"
-    ) </dev/null >>"$dir/log" 2>&1 &
+    # In a process group of its own, so that it outlives an interrupt and can tell when the appliance has ended.
+    (set -m; watch_appliance "${@:-$ROCEWELL}" serve --config "$dir/rocewell.toml" &) </dev/null >>"$dir/log" 2>&1
     eventually appliance_is_healthy
+}
+
+watch_appliance() {
+    trap - ERR
+    set +e -m
+    "$@" &
+    echo $! >"$work/appliance/pid"
+    wait $! 2>/dev/null
+    echo $? >"$work/appliance/status"
 }
 
 appliance_runs() {

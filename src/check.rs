@@ -54,26 +54,39 @@ pub fn run(path: Option<&Path>) -> Result<(), Failure> {
     Ok(writeln!(io::stdout(), "ok")?)
 }
 
-pub fn examine(config: &Config) -> Result<Findings, Failure> {
-    let mut findings = Findings { problems: obstacles(config)?, ..Findings::default() };
+pub fn examine(file: &Config) -> Result<Findings, Failure> {
+    let (obstacles, mut findings) = (obstacles(file)?, Findings::default());
+    let others = rocewell_control::examine_all(file, |config| {
+        examine_machine(config, &mut findings).map(|()| std::mem::take(&mut findings.problems))
+    })?;
+    Ok(Findings { problems: [obstacles, others].concat(), ..findings })
+}
+
+fn examine_machine(config: &Config, findings: &mut Findings) -> Result<(), Failure> {
     let is_running = is_locked(&config.state_dir);
     let user = if is_running { ", in use by a running appliance" } else { "" };
     findings.fact("state", format_args!("{}{user}", config.state_dir.display()));
     if let Err(cause) = can_fill(&config.state_dir) {
         findings.problem(Key::new("state_dir"), cause);
     }
+    for (index, directory) in config.data_dirs.iter().enumerate() {
+        let absent = || Err(format!("{} does not exist; make or mount it", directory.display()));
+        if let Err(cause) = if directory.exists() { can_fill(directory) } else { absent() } {
+            findings.problem(Key::new("data_dirs").index(index), cause);
+        }
+    }
     findings.fact("admin", config.admin.listen);
     if !is_running {
-        listeners::probe_tcp(config.admin.listen.0, Key::new("admin").field("listen"), &mut findings);
+        listeners::probe_tcp(config.admin.listen.0, Key::new("admin").field("listen"), findings);
     }
-    examine_cores(config, &mut findings);
-    let endpoints = listeners::examine(config, is_running, &mut findings)?;
-    examine_volumes(config, &mut findings)?;
+    examine_cores(config, findings);
+    let endpoints = listeners::examine(config, is_running, findings)?;
+    examine_volumes(config, findings)?;
     for export in &config.exports {
         findings.fact("export", format_args!("{}: {}", export.name, export.nqn()));
     }
-    memory::examine(config, &endpoints, is_running, &mut findings);
-    Ok(findings)
+    memory::examine(config, &endpoints, is_running, findings);
+    Ok(())
 }
 
 /// An appliance that starts during this moment waits it out.

@@ -223,6 +223,7 @@ fn control_and_the_dataplane_link_up_again_after_control_has_fallen_behind() {
         status["healthy"] == true && status["connections"].as_u64() >= Some(2)
     });
     assert_eq!(after["processes"], before["processes"]);
+    assert!(!after["recent_disconnects"].to_string().contains("restarted"));
 }
 
 /// Makes `fdatasync` fail in the process, as a dying disk would. The saved state uses `fsync`.

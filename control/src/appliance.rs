@@ -119,7 +119,7 @@ impl Appliance {
         (self.dataplane, self.applied, self.unreviewed) = (None, None, true);
         self.to_dataplane.clear();
         self.requests.clear();
-        self.connections.close_all();
+        self.connections.unlink();
         for listener in self.listeners.iter_mut().filter(|each| each.config.protocol == Protocol::NvmeRdma) {
             listener.state = ListenerState::Opening;
         }
@@ -128,6 +128,7 @@ impl Appliance {
     pub fn handle(&mut self, event: Event, mut descriptors: Vec<OwnedFd>) -> Result<(), ControlError> {
         match event {
             Event::Hello { pid } => {
+                self.connections.link(pid);
                 self.dataplane = Some(Dataplane {
                     pid,
                     board: Board::open(descriptors.pop().ok_or(ControlError::NoDescriptor("the counters"))?)?,

@@ -31,6 +31,9 @@ pub struct Connections {
     /// For each core, its connections and adoptions that are not known to be admin queues.
     io_queues: HashMap<usize, usize>,
     disconnects: VecDeque<Disconnect>,
+    /// The dataplane at the end of the last link, and what it held when that link ended.
+    dataplane: Option<u32>,
+    unaccounted: Vec<ConnectionView>,
 }
 
 impl Connections {
@@ -92,19 +95,30 @@ impl Connections {
     }
 
     pub fn close(&mut self, id: ConnectionId, reason: String) {
-        if let Some(ConnectionView { listener, peer, queue, host, subsystem, .. }) = self.remove(id) {
-            let entry = self.note(listener, peer, reason);
-            (entry.queue, entry.host, entry.subsystem) = (queue, host, subsystem);
+        if let Some(connection) = self.remove(id) {
+            self.note_end(connection, reason);
         }
     }
 
-    /// The link has ended, and with it the dataplane that held these connections.
-    pub fn close_all(&mut self) {
-        for id in self.live.keys().copied().collect::<Vec<_>>() {
-            self.close(id, "the dataplane restarted".to_owned());
-        }
+    /// The link has ended. The next one shows whether the dataplane has too.
+    pub fn unlink(&mut self) {
+        self.unaccounted.extend(self.live.drain().map(|(_, connection)| connection));
         self.adoptions.clear();
         self.io_queues.clear();
+    }
+
+    /// The same dataplane goes on to report the connections that it still has.
+    pub fn link(&mut self, dataplane: u32) {
+        let has_restarted = self.dataplane.replace(dataplane) != Some(dataplane);
+        for connection in std::mem::take(&mut self.unaccounted).into_iter().filter(|_| has_restarted) {
+            self.note_end(connection, "the dataplane restarted".to_owned());
+        }
+    }
+
+    fn note_end(&mut self, connection: ConnectionView, reason: String) {
+        let ConnectionView { listener, peer, queue, host, subsystem, .. } = connection;
+        let entry = self.note(listener, peer, reason);
+        (entry.queue, entry.host, entry.subsystem) = (queue, host, subsystem);
     }
 
     fn remove(&mut self, id: ConnectionId) -> Option<ConnectionView> {

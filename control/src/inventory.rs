@@ -100,7 +100,7 @@ pub fn resolve(file: &Config, state: &mut State) -> Result<Config, Vec<Problem>>
 }
 
 /// An export of the API's does without what the file no longer declares, until that returns.
-fn merge(file: &Config, made: &Made) -> Config {
+pub fn merge(file: &Config, made: &Made) -> Config {
     let mut config = file.clone();
     config.listeners.extend_from_slice(&made.listeners);
     config.volumes.extend_from_slice(&made.volumes);

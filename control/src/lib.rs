@@ -54,6 +54,15 @@ pub fn state_problems(config: &Config) -> Result<Vec<Problem>, StateError> {
     Ok(problems)
 }
 
+/// Gives `examine` the file's resources and the admin API's together, and fits its problems to the file.
+pub fn examine_all<E: From<StateError>>(
+    file: &Config,
+    examine: impl FnOnce(&Config) -> Result<Vec<Problem>, E>,
+) -> Result<Vec<Problem>, E> {
+    let made = state::State::load(&file.state_dir)?.made;
+    Ok(inventory::blame_file(file, examine(&inventory::merge(file, &made))?, &made))
+}
+
 /// The volumes whose files hosts have been shown, and which are therefore never made afresh.
 pub fn established_volumes(config: &Config) -> Result<Vec<&rocewell_config::Volume>, StateError> {
     let state = state::State::load(&config.state_dir)?;

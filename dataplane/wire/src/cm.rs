@@ -52,6 +52,8 @@ pub enum Body<'a> {
     Reject {
         about: About,
         reason: Reason,
+        /// The sender's, carried only with [`Reason::TIMEOUT`]: the receiver finds the connection by it.
+        guid: Option<u64>,
         private: &'a [u8],
     },
     Reply {
@@ -153,6 +155,8 @@ impl<'a> Message<'a> {
             REJ => Body::Reject {
                 about,
                 reason: Reason(u16::from_be_bytes(get(data, 10))),
+                guid: (u16::from_be_bytes(get(data, 10)) == Reason::TIMEOUT.0 && data[9] >> 1 >= 8)
+                    .then(|| u64::from_be_bytes(get(data, 12))),
                 private: &data[84..],
             },
             REP => {
@@ -188,9 +192,14 @@ impl<'a> Message<'a> {
                 put(data, 8, &[(about as u8) << 6, timeout << 3]);
                 MRA
             }
-            Body::Reject { about, reason, private } => {
+            Body::Reject { about, reason, guid, private } => {
                 data[8] = (about as u8) << 6;
                 put(data, 10, &reason.0.to_be_bytes());
+                if let Some(guid) = guid {
+                    // The additional information, and its length.
+                    data[9] = 8 << 1;
+                    put(data, 12, &guid.to_be_bytes());
+                }
                 put(data, 84, private);
                 REJ
             }

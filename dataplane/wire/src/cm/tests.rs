@@ -83,14 +83,22 @@ fn reply_parses_and_emits() {
 #[test]
 fn short_messages_parse_and_emit() {
     let private = padded("0102", REJECT_PRIVATE_BYTES);
-    let reject = Body::Reject { about: About::Request, reason: Reason::CONSUMER, private: &private };
-    // The last two are written from the specification.
+    let reject =
+        Body::Reject { about: About::Request, reason: Reason::CONSUMER, guid: None, private: &private };
+    let timeout = Body::Reject {
+        about: About::Other,
+        reason: Reason::TIMEOUT,
+        guid: Some(0x5054_00ff_fe12_3456),
+        private: &private,
+    };
+    // The last three are written from the specification.
     for (attribute, data, body) in [
         ("0014", String::new(), Body::ReadyToUse),
         ("0015", "00001100".into(), Body::DisconnectRequest { qpn: 0x11 }),
         ("0016", String::new(), Body::DisconnectReply),
         ("0011", "40c0".into(), Body::Wait { about: About::Reply, timeout: 24 }),
         ("0012", format!("0000001c {} 0102", "00".repeat(72)), reject),
+        ("0012", format!("80100004 505400fffe123456 {} 0102", "00".repeat(64)), timeout),
     ] {
         let literal = mad(attribute, &format!("445e341c158c2b4f {data}"));
         let message = Message { transaction: TRANSACTION, sender: HOST, receiver: TARGET, body };

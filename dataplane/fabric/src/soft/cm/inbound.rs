@@ -236,7 +236,7 @@ impl Connections {
 }
 
 fn rejection(about: About, reason: Reason) -> Body<'static> {
-    Body::Reject { about, reason, private: &[] }
+    Body::Reject { about, reason, guid: None, private: &[] }
 }
 
 fn offer(side: &Side, private: &[u8]) -> Offer {

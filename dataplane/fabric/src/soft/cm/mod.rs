@@ -371,7 +371,8 @@ impl Connections {
             State::ReplyReceived => About::Reply,
             _ => About::Other,
         };
-        self.send(key, Body::Reject { about, reason, private });
+        let guid = (reason == Reason::TIMEOUT).then_some(self.guid);
+        self.send(key, Body::Reject { about, reason, guid, private });
         self.linger(now, key);
     }
 

@@ -212,6 +212,18 @@ fn a_requester_that_gives_up_frees_the_other_side() {
 }
 
 #[test]
+fn a_requester_that_gives_up_names_the_guid_of_its_request() {
+    let mut peers = Peers::new();
+    peers.sides[ACTIVE] = Connections::new(address(ACTIVE), u64::MAX, None, peers.now);
+    let id = peers.connect(PORT);
+    peers.sides[ACTIVE].end(peers.now, id, &[]);
+    let mads = [(); 2].map(|()| peers.sides[ACTIVE].poll_transmit().unwrap().1);
+    let bodies = mads.each_ref().map(|mad| Message::parse(mad).unwrap().body);
+    let [Body::Request(request), Body::Reject { guid, .. }] = bodies else { panic!("{bodies:?}") };
+    assert_eq!(guid, Some(request.side.guid));
+}
+
+#[test]
 fn data_stands_in_for_a_lost_rtu() {
     let mut peers = Peers::new();
     peers.copies = Box::new(|body| usize::from(*body != Body::ReadyToUse));

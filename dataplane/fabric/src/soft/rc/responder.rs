@@ -42,6 +42,8 @@ struct Reading {
     psn: Psn,
     from: Remote,
     left: u32,
+    /// As of its request's arrival, so that it does not count READs that are still unanswered.
+    msn: u32,
     has_begun: bool,
     /// The requester may have had its data already, and so the key may rightly be gone.
     is_repeat: bool,
@@ -320,7 +322,8 @@ impl Responder {
             return Err(Refusal::Busy);
         }
         let (psn, is_repeat) = (header.psn, header.psn != self.expected);
-        self.readings.push_back(Reading { psn, from, left: header.length, has_begun: false, is_repeat });
+        let msn = self.messages.wrapping_add((!is_repeat).into());
+        self.readings.push_back(Reading { psn, from, left: header.length, msn, has_begun: false, is_repeat });
         Ok(())
     }
 
@@ -396,7 +399,7 @@ impl Responder {
                 (true, false) => Opcode::READ_RESPONSE_MIDDLE,
                 (true, true) => Opcode::READ_RESPONSE_LAST,
             };
-            let header = Header { msn: self.messages, ..Header::new(opcode, link.peer_qpn, reading.psn) };
+            let header = Header { msn: reading.msn, ..Header::new(opcode, link.peer_qpn, reading.psn) };
             outbox.push(&link.route, &header, Source::Memory(data));
             self.turn -= 1;
             reading.from.address = reading.from.address.wrapping_add(length.into());

@@ -150,6 +150,15 @@ fn an_ack_that_passes_an_unanswered_read_means_loss() {
 }
 
 #[test]
+fn a_read_response_counts_no_message_that_follows_it() {
+    let mut pair = transfer(foreign(), true, 100);
+    let [left, right] = &mut pair.nodes;
+    left.post(8, Operation::Read { into: left.local(100, 100), from: right.remote(100) }, false);
+    assert_transfers(&mut pair);
+    assert_eq!(pair.nodes[1].sent.concat().iter().map(|response| response.msn).collect::<Vec<_>>(), [1, 2]);
+}
+
+#[test]
 fn reads_stay_within_the_agreed_depth_and_the_window() {
     let mut pair = transfer(Setup { reads: 2, ..foreign() }, true, 1 << 20);
     pair.step();

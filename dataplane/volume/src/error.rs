@@ -76,6 +76,8 @@ pub enum OpenError {
 pub enum GrowError {
     #[error("its device or read-only file has {0} bytes; enlarge that first")]
     Fixed(u64),
+    #[error("its file or device has been cut down to {0} bytes, so data is missing; restore it")]
+    Shrunk(u64),
     #[error(transparent)]
     Store(#[from] OpenError),
     #[error(transparent)]

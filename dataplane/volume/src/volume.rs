@@ -105,7 +105,7 @@ impl Volume {
         let size = size.max(self.size());
         check_size(size, self.block_size)?;
         let size = match &self.store {
-            Store::File(disk) => whole_blocks(disk.grow(size, self.read_only)?, self.block_size),
+            Store::File(disk) => whole_blocks(disk.grow(self.size(), size, self.read_only)?, self.block_size),
             Store::Ram(ram) if size > self.size() => ram.grow(size).map(|()| size)?,
             Store::Ram(_) | Store::Null => size,
         };

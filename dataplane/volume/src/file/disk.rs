@@ -100,8 +100,12 @@ impl Disk {
     }
 
     /// Makes a file at least `size` bytes long, and returns the length of the file or device, which is durable.
-    pub(crate) fn grow(&self, size: u64, read_only: bool) -> Result<u64, GrowError> {
+    pub(crate) fn grow(&self, served: u64, size: u64, read_only: bool) -> Result<u64, GrowError> {
         let bytes = (&self.file).seek(SeekFrom::End(0))?;
+        // Lengthening it again would turn read errors into zeroes.
+        if bytes < served {
+            return Err(GrowError::Shrunk(bytes));
+        }
         if size > bytes {
             if self.is_device || read_only {
                 return Err(GrowError::Fixed(bytes));

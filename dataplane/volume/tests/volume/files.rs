@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use rocewell_volume::{OpenError, Operation, RingRefusal, Volume, Volumes};
+use rocewell_volume::{GrowError, OpenError, Operation, RingRefusal, Volume, Volumes};
 
 use crate::harness::*;
 
@@ -34,6 +34,17 @@ fn an_existing_file_keeps_its_size_and_content() {
     fs::write(&empty, []).unwrap();
     assert!(matches!(Volume::open_file(&empty, Some(MIB), 512, false), Err(OpenError::TooSmall { .. })));
     assert!(matches!(Volume::open_file(directory.path(), None, 512, false), Err(OpenError::NotStorage(_))));
+}
+
+#[test]
+fn growing_does_not_hide_that_a_file_was_cut_short() {
+    let file = file(MIB, 512);
+    assert_eq!(file.volume.grow(2 * MIB).unwrap(), 2 * MIB);
+    fs::File::options().write(true).open(&file.path).unwrap().set_len(MIB).unwrap();
+    for size in [0, 3 * MIB] {
+        assert!(matches!(file.volume.grow(size), Err(GrowError::Shrunk(MIB))));
+    }
+    assert_eq!(fs::metadata(&file.path).unwrap().len(), MIB);
 }
 
 #[test]

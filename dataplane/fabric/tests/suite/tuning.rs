@@ -12,8 +12,7 @@ pub fn tuned<F: Provider>(tuning: Tuning) -> Pair<F> {
 
 pub fn a_send_stops_waiting_for_a_receive_after_its_retries<F: Provider>() {
     let mut pair = tuned::<F>(Tuning { rnr_retry_count: Some(2), ..Tuning::default() });
-    let (client, server) = pair.connect(OWN);
-    pair.ping(client, server);
+    let (client, _server) = pair.connect(OWN);
     assert_eq!(pair.run(client, send(b"no room")), Kind::Failed(Failure::ReceiverNotReady));
 }
 

@@ -68,7 +68,9 @@ fn a_connection_over_the_limit_is_refused_until_another_leaves() {
     control.tell(Event::Closed { connection: ConnectionId(0), reason: String::new() });
     assert_eq!(ask(&mut control, 5001, 1), Some(2));
     control.relink();
-    let status = control.get_when("status", |status| status["connections"] == 0);
+    let status = control
+        .get_when("status", |status| status["recent_disconnects"][0]["reason"] == "the dataplane restarted");
+    assert_eq!(status["connections"], 0);
     assert_eq!(status["recent_disconnects"].as_array().unwrap().len(), 64);
 }
 

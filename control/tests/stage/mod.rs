@@ -65,7 +65,12 @@ fn link(supervisor: &mut Channel<ToChild, ToSupervisor>, board: &Board) -> Chann
     let (ours, theirs) = UnixStream::pair().unwrap();
     supervisor.send(&ToChild::Link, vec![theirs.into()]).unwrap();
     let mut dataplane = Channel::new(ours);
-    dataplane.send(&Event::Hello { pid: 7 }, vec![board.descriptor().try_clone_to_owned().unwrap()]).unwrap();
+    dataplane
+        .send(
+            &Event::Hello { pid: fastrand::u32(..) },
+            vec![board.descriptor().try_clone_to_owned().unwrap()],
+        )
+        .unwrap();
     dataplane
 }
 

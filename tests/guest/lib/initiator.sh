@@ -63,5 +63,6 @@ expect_no_kernel_warning() {
 quietly() {
     dmesg --clear
     "$@"
-    expect "the kernel's complaints" "$(dmesg --level emerg,alert,crit,err,warn)" = ''
+    # An emulated machine's clocks complain when its host is busy.
+    expect "the kernel's complaints" "$(dmesg --level emerg,alert,crit,err,warn | sed -E '/clocksource|hrtimer/d')" = ''
 }

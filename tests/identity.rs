@@ -103,6 +103,29 @@ fn a_file_replaced_while_the_dataplane_restarts_is_noticed() {
 }
 
 #[test]
+fn a_file_that_was_cut_short_is_offline_until_accepted_even_if_lengthened_again() {
+    let site = Site::new(&[&file("a")]);
+    let resize = |mib: u64| {
+        fs::File::options().write(true).open(site.path("a.img")).unwrap().set_len(mib << 20).unwrap()
+    };
+    let appliance = site.serve();
+    let first = volume(&appliance, "a");
+    resize(3);
+    assert!(site.admin(&["reload"]).status.success());
+    let grown = volume(&appliance, "a");
+    assert!(grown["size"] == 3 << 20 && grown["uuid"] == first["uuid"], "{grown}");
+    resize(2);
+    appliance.crash("dataplane");
+    assert_offline(&volume(&appliance, "a"), "cut from 3145728 down to 2097152 bytes");
+    drop(appliance);
+
+    resize(3);
+    let appliance = site.serve();
+    assert_offline(&volume(&appliance, "a"), "was cut");
+    assert_ne!(accept(&appliance, "a")["uuid"], first["uuid"]);
+}
+
+#[test]
 fn another_block_size_is_another_volume() {
     let site = Site::new(&[&file("a")]);
     let first = run(&site)["volumes"][0].take();

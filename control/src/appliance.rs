@@ -18,8 +18,8 @@ use uuid::Uuid;
 
 pub use self::changes::{ChangeError, never_shrinks};
 use crate::connections::Connections;
-use crate::identity::{self, Objection};
-use crate::state::{State, StateError};
+use crate::identity::{self, Objection, Store};
+use crate::state::{SavedVolume, State, StateError};
 use crate::tcp::Accepted;
 use crate::{ControlError, desired, inventory, topology};
 
@@ -255,18 +255,23 @@ impl Appliance {
         let (mut next, mut offline) = (self.state.clone(), HashMap::new());
         for volume in &self.config.volumes {
             let reason = match self.volume_state(volume) {
-                VolumeState::Opening => None,
                 VolumeState::Failed { reason } => Some(reason.clone()),
-                VolumeState::Open { fingerprint, .. } => {
-                    let objection = identity::settle(&self.config, volume, fingerprint, &mut next).err();
-                    objection.map(|objection| objection.explain(volume))
-                }
+                state => Store::of(volume, state)
+                    .and_then(|store| identity::settle(&self.config, volume, store, &mut next).err())
+                    .map(|objection| objection.explain(volume)),
             };
             offline.extend(reason.map(|reason| (volume.name.clone(), reason)));
         }
-        let is_new = |name: &&Name| next.volumes.get(*name) != self.state.volumes.get(*name);
+        // One that has only changed its size is not taken from its hosts if that cannot be saved yet.
+        let sizeless = |state: &State, name: &Name| {
+            state.volumes.get(name).map(|saved| SavedVolume { size: None, cut_to: None, ..saved.clone() })
+        };
+        let is_new = |name: &&Name| sizeless(&next, name) != sizeless(&self.state, name);
         let new: Vec<_> = next.volumes.keys().filter(is_new).cloned().collect();
         let saved = self.state.commit(next, &self.config.state_dir);
+        if let (Err(error), false) = (&saved, self.save_failed) {
+            log::error!("{error}");
+        }
         self.save_failed = saved.is_err();
         for name in new {
             match &saved {
@@ -282,13 +287,14 @@ impl Appliance {
     }
 
     /// A saved identity is offered even before its store opens: that is safe, since it holds for one
-    /// fingerprint, and it means that a restart of control interrupts nothing.
+    /// fingerprint and size, and it means that a restart of control interrupts nothing.
     fn service(&self, volume: &Volume) -> Service {
         let offline = self.offline.contains_key(&volume.name);
         match identity::current(volume, &self.state) {
             _ if offline && matches!(self.volume_state(volume), VolumeState::Open { .. }) => Service::Offline,
             Some(saved) => Service::Online {
                 fingerprint: saved.fingerprint.clone(),
+                size_min: saved.size.unwrap_or(0),
                 uuid: saved.uuid,
                 nguid: saved.nguid.0,
             },
@@ -312,11 +318,11 @@ impl Appliance {
         let volume = self.config.volumes.iter().find(|volume| volume.name.as_str() == name);
         let volume = volume.ok_or_else(|| AcceptError::Unknown(name.to_owned()))?;
         let reason = self.offline.get(&volume.name).ok_or(AcceptError::NotOffline)?;
-        let VolumeState::Open { fingerprint, .. } = self.volume_state(volume) else {
+        let Some(store) = Store::of(volume, self.volume_state(volume)) else {
             return Err(AcceptError::NotOpen(reason.clone()));
         };
         let mut next = self.state.clone();
-        identity::accept(&self.config, volume, fingerprint, &mut next)?;
+        identity::accept(&self.config, volume, store, &mut next)?;
         self.state.commit(next, &self.config.state_dir)?;
         log::info!("volume {name} was accepted, with the identity {}", self.state.volumes[&volume.name].uuid);
         self.offline.remove(&volume.name);

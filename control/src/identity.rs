@@ -1,9 +1,31 @@
 //! The rules that keep a volume's UUID and NGUID with its data.
 
+use rocewell_boundary::VolumeState;
 use rocewell_config::{Backend, Config, Name, Nguid, Volume};
 use uuid::Uuid;
 
 use crate::state::{SavedVolume, State};
+
+/// What is behind a volume.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Store<'a> {
+    fingerprint: &'a str,
+    /// Of a file or device only: nothing else can lose its end.
+    size: Option<u64>,
+}
+
+impl<'a> Store<'a> {
+    /// `None` unless the volume is open. A size in other blocks is from before the volume was redefined.
+    pub fn of(volume: &Volume, state: &'a VolumeState) -> Option<Self> {
+        let VolumeState::Open { fingerprint, size, block_size, .. } = state else { return None };
+        let size = (volume.backend == Backend::File).then_some(*size);
+        (u64::from(*block_size) == volume.block_size.0).then_some(Self { fingerprint, size })
+    }
+
+    fn saved(saved: &'a SavedVolume) -> Self {
+        Self { fingerprint: &saved.fingerprint, size: saved.size }
+    }
+}
 
 /// Why an open volume may not be served.
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -12,6 +34,8 @@ pub enum Objection {
     OtherStore { was: String, is: String },
     #[error("its block size has changed from {was} to {is}")]
     BlockSize { was: u64, is: u64 },
+    #[error("its file or device was cut from {was} down to {to} bytes")]
+    CutShort { was: u64, to: u64 },
     #[error("its content was lost when the appliance stopped")]
     ContentLost,
     #[error("its uuid or nguid belonged to the other data of volume \"{0}\"")]
@@ -47,76 +71,75 @@ pub fn had_file(volume: &Volume, state: &State) -> bool {
         .any(|saved| saved.backend == Backend::File)
 }
 
-/// The saved identity, if the config still agrees with it. It holds for the saved fingerprint only.
+/// The saved identity, if the config still agrees with it. It holds for the saved store only.
 pub fn current<'a>(volume: &Volume, state: &'a State) -> Option<&'a SavedVolume> {
     state
         .volumes
         .get(&volume.name)
-        .filter(|saved| **saved == identify(volume, &saved.fingerprint, Some(saved)))
+        .filter(|saved| **saved == identify(volume, Store::saved(saved), Some(saved)))
 }
 
-/// Gives a volume that has opened with `fingerprint` its identity in `state`, if that needs no operator.
-pub fn settle(
-    config: &Config,
-    volume: &Volume,
-    fingerprint: &str,
-    state: &mut State,
-) -> Result<(), Objection> {
-    if current(volume, state).is_some_and(|saved| saved.fingerprint == fingerprint) {
+/// Gives a volume that has opened on `store` its identity in `state`, if that needs no operator.
+pub fn settle(config: &Config, volume: &Volume, store: Store, state: &mut State) -> Result<(), Objection> {
+    if current(volume, state).is_some_and(|saved| Store::saved(saved) == store) {
         return Ok(());
     }
+    for saved in state.volumes.values_mut() {
+        if let Some(Objection::CutShort { to, .. }) = change(volume, store, saved) {
+            saved.cut_to = Some(to);
+        }
+    }
     refuse_taken(config, volume, state)?;
-    if let Some((name, _)) =
-        rivals(volume, state).find(|(_, saved)| change(volume, fingerprint, saved).is_some())
-    {
+    if let Some((name, _)) = rivals(volume, state).find(|(_, saved)| change(volume, store, saved).is_some()) {
         return Err(Objection::Inherited(name.clone()));
     }
     if let Some(saved) = state.volumes.get(&volume.name)
-        && let Some(objection) = change(volume, fingerprint, saved)
+        && let Some(objection) = change(volume, store, saved)
         && (saved.backend == Backend::File || claims(volume, saved))
     {
         return Err(objection);
     }
-    accept(config, volume, fingerprint, state)
+    accept(config, volume, store, state)
 }
 
 /// Takes the store as it is. Other data than before gets a new identity, except as the config fixes it.
-pub fn accept(
-    config: &Config,
-    volume: &Volume,
-    fingerprint: &str,
-    state: &mut State,
-) -> Result<(), Objection> {
+pub fn accept(config: &Config, volume: &Volume, store: Store, state: &mut State) -> Result<(), Objection> {
     refuse_taken(config, volume, state)?;
-    let kept = state.volumes.get(&volume.name).filter(|saved| change(volume, fingerprint, saved).is_none());
-    let identity = identify(volume, fingerprint, kept);
+    let kept = state.volumes.get(&volume.name).filter(|saved| change(volume, store, saved).is_none());
+    let identity = identify(volume, store, kept);
     state.volumes.retain(|_, saved| !claims(volume, saved));
     state.volumes.insert(volume.name.clone(), identity);
     Ok(())
 }
 
-fn identify(volume: &Volume, fingerprint: &str, kept: Option<&SavedVolume>) -> SavedVolume {
+fn identify(volume: &Volume, store: Store, kept: Option<&SavedVolume>) -> SavedVolume {
     let uuid = volume.uuid.or(kept.map(|saved| saved.uuid)).unwrap_or_else(Uuid::new_v4);
     let kept_nguid = kept.filter(|saved| saved.uuid == uuid).map(|saved| saved.nguid);
     SavedVolume {
         uuid,
         nguid: volume.nguid.or(kept_nguid).unwrap_or(Nguid(uuid.into_bytes())),
         backend: volume.backend,
-        fingerprint: fingerprint.to_owned(),
+        fingerprint: store.fingerprint.to_owned(),
         block_size: volume.block_size.0,
+        size: store.size,
+        cut_to: None,
     }
 }
 
 /// How the open volume's data differs from what `saved` was made for.
-fn change(volume: &Volume, fingerprint: &str, saved: &SavedVolume) -> Option<Objection> {
-    if (saved.backend, saved.fingerprint.as_str()) != (volume.backend, fingerprint) {
+fn change(volume: &Volume, store: Store, saved: &SavedVolume) -> Option<Objection> {
+    if (saved.backend, saved.fingerprint.as_str()) != (volume.backend, store.fingerprint) {
         return Some(match saved.backend {
             Backend::Ram => Objection::ContentLost,
-            _ => Objection::OtherStore { was: saved.fingerprint.clone(), is: fingerprint.to_owned() },
+            _ => Objection::OtherStore { was: saved.fingerprint.clone(), is: store.fingerprint.to_owned() },
         });
     }
     let (was, is) = (saved.block_size, volume.block_size.0);
-    (was != is).then_some(Objection::BlockSize { was, is })
+    if was != is {
+        return Some(Objection::BlockSize { was, is });
+    }
+    let (was, to) = (saved.size?, saved.cut_to.or(store.size)?);
+    (to < was).then_some(Objection::CutShort { was, to })
 }
 
 /// Whether the config gives `volume` any part of this identity.

@@ -49,6 +49,10 @@ pub struct SavedVolume {
     pub backend: Backend,
     pub fingerprint: String,
     pub block_size: u64,
+    /// The most that a file or device has had under this identity.
+    pub size: Option<u64>,
+    /// What it was once found cut down to. Lengthening it again does not bring the data back.
+    pub cut_to: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -47,6 +47,7 @@ fn an_identity_is_saved_before_it_is_served_and_offered_at_once_by_the_next_cont
     let served = control.desired();
     let saved = fs::read_to_string(stage.directory.path().join("state.json")).unwrap();
     assert!(saved.contains(&uuid_of(&served.volumes[0].service)) && !creates(&served));
+    assert!(matches!(served.volumes[0].service, Service::Online { size_min: 4096, .. }));
     assert_eq!(control.relink(), served);
     drop(control);
     assert_eq!(stage.start(&file("a")).1, served);

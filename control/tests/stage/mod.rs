@@ -109,7 +109,12 @@ impl Control {
     pub fn open(&mut self, volumes: &[(&str, &str)]) {
         let view = |&(name, fingerprint): &(&str, &str)| VolumeView {
             name: name.into(),
-            state: VolumeState::Open { fingerprint: fingerprint.into(), size: 4096, serving: false },
+            state: VolumeState::Open {
+                fingerprint: fingerprint.into(),
+                size: 4096,
+                block_size: 4096,
+                serving: false,
+            },
         };
         self.tell(Event::View(View { volumes: volumes.iter().map(view).collect(), ..View::default() }));
     }

@@ -158,8 +158,9 @@ pub enum Service {
     Undecided,
     /// Its namespaces are absent.
     Offline,
-    /// Served if, and only if, the open volume has this fingerprint. With another, it is `Undecided`.
-    Online { fingerprint: String, uuid: Uuid, nguid: [u8; 16] },
+    /// Served if, and only if, the open volume has this fingerprint and `size_min`. Otherwise it is
+    /// `Undecided`.
+    Online { fingerprint: String, size_min: u64, uuid: Uuid, nguid: [u8; 16] },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -229,7 +230,7 @@ pub struct VolumeView {
 pub enum VolumeState {
     Opening,
     Failed { reason: String },
-    Open { fingerprint: String, size: u64, serving: bool },
+    Open { fingerprint: String, size: u64, block_size: u32, serving: bool },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -279,14 +279,15 @@ impl VolumeTable {
 
     pub fn namespace(&self, name: &str) -> Option<NamespaceEntry> {
         let entry = self.entries.get(name)?;
-        let (State::Open(open), Service::Online { fingerprint, uuid, nguid }) =
+        let (State::Open(open), Service::Online { fingerprint, size_min, uuid, nguid }) =
             (&entry.state, &entry.spec.service)
         else {
             return None;
         };
         let Open { id, volume, .. } = open;
         let (block_shift, read_only) = (volume.block_size().ilog2() as u8, volume.read_only());
-        (open.joining == 0 && open.fingerprint == *fingerprint).then(|| NamespaceEntry {
+        let is_known = open.fingerprint == *fingerprint && open.size >= *size_min;
+        (open.joining == 0 && is_known).then(|| NamespaceEntry {
             namespace: Namespace { volume: *id, block_shift, read_only, blocks: open.size >> block_shift },
             volume_name: name.to_owned(),
             uuid: uuid.into_bytes(),
@@ -310,8 +311,13 @@ impl VolumeTable {
         let view = |(name, entry): (&String, &Entry)| {
             let state = match (&entry.state, &entry.failure) {
                 (State::Open(open), _) if open.joining == 0 => {
-                    let serving = self.namespace(name).is_some();
-                    VolumeState::Open { fingerprint: open.fingerprint.clone(), size: open.size, serving }
+                    let (serving, block_size) = (self.namespace(name).is_some(), entry.spec.block_size);
+                    VolumeState::Open {
+                        fingerprint: open.fingerprint.clone(),
+                        size: open.size,
+                        block_size,
+                        serving,
+                    }
                 }
                 (_, Some(failure)) => VolumeState::Failed { reason: failure.reason.clone() },
                 (_, None) => VolumeState::Opening,

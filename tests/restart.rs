@@ -193,6 +193,9 @@ fn a_restart_that_would_fail_is_refused_and_disturbs_nothing() {
         assert!(said.contains("was not restarted") && said.contains(cause), "{said}");
     }
     site.configure(&PARTS);
+    fs::write(site.path("state/admin.token"), "short").unwrap();
+    assert!(refusal(restart(&site)).contains("a token is 16 or more"));
+    fs::remove_file(site.path("state/admin.token")).unwrap();
     install_script(&site, "other-format", &format!("exec '{BUILT}' \"$1\" --format 0"));
     assert!(refusal(restart(&site)).contains("in format 0"));
     install_script(&site, "broken", "kill -KILL $$");
@@ -228,9 +231,10 @@ fn ram_volumes_outlive_a_restart_that_fails_after_its_check() {
     install_script(&site, "spoiler", &script);
     assert!(refusal(restart(&site)).contains("RAM volumes are kept"));
     site.configure(&PARTS);
-    fs::write(&token, "").unwrap();
-    assert!(refusal(restart(&site)).contains("control process ended during start-up"));
     fs::remove_file(&token).unwrap();
+    fs::create_dir(site.path("state/admin.token.new")).unwrap();
+    assert!(refusal(restart(&site)).contains("control process ended during start-up"));
+    fs::remove_dir(site.path("state/admin.token.new")).unwrap();
     succeeds(restart(&site));
     assert_intact(&site, "rdma");
 }

@@ -157,8 +157,7 @@ fn a_second_instance_is_refused() {
 #[test]
 fn a_child_that_fails_during_start_up_ends_serve() {
     let site = site();
-    fs::create_dir(site.path("state")).unwrap();
-    fs::write(site.path("state/admin.token"), "\n").unwrap();
+    fs::create_dir_all(site.path("state/admin.token.new")).unwrap();
     let said = refusal(site.command("serve").output().unwrap());
     assert!(said.contains("admin.token") && said.contains("ended during start-up"), "{said}");
 }

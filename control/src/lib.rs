@@ -48,6 +48,7 @@ pub enum ControlError {
 /// Where `config` conflicts with the saved state, or names TLS keys that do not work. Nothing is written.
 pub fn state_problems(config: &Config) -> Result<Vec<Problem>, StateError> {
     let mut state = state::State::load(&config.state_dir)?;
+    api::read_token(&config.state_dir.join(TOKEN_FILE))?;
     let conflicts = inventory::resolve(config, &mut state).err().unwrap_or_default();
     let mut problems = inventory::blame_file(config, conflicts, &state.made);
     problems.extend(api::tls_acceptor(&config.admin).err().map(|error| Key::new("admin").problem(error)));

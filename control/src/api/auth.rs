@@ -63,24 +63,30 @@ impl Gate {
     }
 }
 
-fn read_or_make_token(path: &Path) -> Result<Vec<u8>, StateError> {
-    let Some(content) = state::read_if_present(path)? else {
-        let token = format!("{}{}", Uuid::new_v4().simple(), Uuid::new_v4().simple());
-        state::replace_file(path, &token)?;
-        return Ok(token.into_bytes());
-    };
+/// `None` if it has yet to be made.
+pub fn read_token(path: &Path) -> Result<Option<Vec<u8>>, StateError> {
+    let Some(content) = state::read_if_present(path)? else { return Ok(None) };
     let token = content.trim_ascii();
     if token.len() < TOKEN_BYTES_MIN || !token.iter().all(u8::is_ascii_graphic) {
         let cause = format!("a token is {TOKEN_BYTES_MIN} or more printable ASCII characters");
         return Err(StateError::Damaged { path: path.into(), cause });
     }
+    Ok(Some(token.to_vec()))
+}
+
+fn read_or_make_token(path: &Path) -> Result<Vec<u8>, StateError> {
+    let Some(token) = read_token(path)? else {
+        let token = format!("{}{}", Uuid::new_v4().simple(), Uuid::new_v4().simple());
+        state::replace_file(path, &token)?;
+        return Ok(token.into_bytes());
+    };
     if fs::metadata(path).is_ok_and(|found| found.permissions().mode() & 0o077 != 0) {
         match fs::set_permissions(path, Permissions::from_mode(0o600)) {
             Ok(()) => log::warn!("{} was open to other users, and now has mode 0600", path.display()),
             Err(error) => log::warn!("{} is open to other users, and stays so: {error}", path.display()),
         }
     }
-    Ok(token.to_vec())
+    Ok(token)
 }
 
 /// A web page can have its own name resolve to 127.0.0.1, but the browser then sends that name.

@@ -240,6 +240,21 @@ fn ram_volumes_outlive_a_restart_that_fails_after_its_check() {
 }
 
 #[test]
+fn the_memory_of_a_ram_volume_that_has_become_a_file_is_let_go() {
+    let site = Site::new(&[SCRATCH]);
+    let appliance = serve_installed(&site);
+    let is_held = || {
+        let descriptors = fs::read_dir(format!("/proc/{}/fd", appliance.pid("supervisor"))).unwrap();
+        let mut targets = descriptors.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+        targets.any(|target| target.to_string_lossy().contains("memfd:rocewell-volume"))
+    };
+    wait_for("the memory to be held", || is_held().then_some(()));
+    site.configure(&[&SCRATCH.replace("'ram'", "'file'\npath = 'scratch.img'")]);
+    succeeds(restart(&site));
+    wait_for("the memory to be let go", || (!is_held()).then_some(()));
+}
+
+#[test]
 fn a_second_restart_is_refused_and_a_stop_ends_the_first() {
     let site = Site::new(&PARTS);
     let appliance = serve_installed(&site);

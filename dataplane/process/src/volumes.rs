@@ -89,8 +89,10 @@ impl VolumeTable {
         }
         old.into_values().for_each(|entry| self.leave(entry.state));
 
-        let is_unwanted =
-            |kept: &&str| kept.strip_prefix(RAM_PREFIX).is_some_and(|name| !self.entries.contains_key(name));
+        let is_ram = |entry: &Entry| matches!(entry.spec.backend, Backend::Ram { .. });
+        let is_unwanted = |kept: &&str| {
+            kept.strip_prefix(RAM_PREFIX).is_some_and(|name| !self.entries.get(name).is_some_and(is_ram))
+        };
         let unwanted: Vec<_> = services.supervisor.names().filter(is_unwanted).map(str::to_owned).collect();
         unwanted.into_iter().for_each(|name| services.supervisor.forget(name));
     }

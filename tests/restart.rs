@@ -131,6 +131,22 @@ fn verified_io_goes_on_while_control_is_dead() {
 }
 
 #[test]
+fn a_sighup_while_control_is_dead_is_not_lost() {
+    let site = Site::new(&[SCRATCH]);
+    let appliance = site.serve();
+    let [supervisor, control] = ["supervisor", "control"].map(|name| appliance.pid(name));
+    let is_in = |pid: u32, state| fs::read_to_string(format!("/proc/{pid}/status")).unwrap().contains(state);
+    signal(supervisor, Signal::STOP);
+    wait_for("the supervisor to pause", || is_in(supervisor, "(stopped)").then_some(()));
+    signal(control, Signal::KILL);
+    wait_for("control to end", || (has_ended(control) && is_in(control, "Threads:\t1\n")).then_some(()));
+    site.configure(&[]);
+    signal(supervisor, Signal::HUP);
+    signal(supervisor, Signal::CONT);
+    appliance.status_when("the reload", |status| status["exports"][0].is_null());
+}
+
+#[test]
 fn after_a_crash_of_the_dataplane_hosts_are_told_and_the_content_is_there() {
     let site = Site::new(&PARTS);
     let appliance = site.serve();

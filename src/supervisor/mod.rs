@@ -72,6 +72,8 @@ pub struct Supervisor {
     greeting: Option<String>,
     /// Whether ending could lose data.
     must_persist: bool,
+    /// A SIGHUP waits for a control that runs, as a new one starts with the config that was last accepted.
+    wants_reload: bool,
     is_stopping: bool,
 }
 
@@ -89,6 +91,7 @@ impl Supervisor {
             restarts,
             watchdog: Watchdog::new(),
             greeting: None,
+            wants_reload: false,
             is_stopping: false,
         })
     }
@@ -126,6 +129,9 @@ impl Supervisor {
                 self.tend(index)?;
             }
             self.link();
+            if self.children[CONTROL].is_running() && std::mem::take(&mut self.wants_reload) {
+                self.children[CONTROL].send(&ToChild::Reload, Vec::new());
+            }
             if let Some(greeting) = self.greeting.take_if(|_| self.children[CONTROL].is_ready) {
                 self.announce_ready(&greeting);
             }
@@ -221,7 +227,7 @@ impl Supervisor {
                     log::info!("stopping");
                     systemd::notify("STOPPING=1");
                 }
-                libc::SIGHUP => self.children[CONTROL].send(&ToChild::Reload, Vec::new()),
+                libc::SIGHUP => self.wants_reload = true,
                 _ => {}
             }
         }

@@ -61,6 +61,16 @@ fn a_change_that_cannot_be_saved_is_not_made() {
 }
 
 #[test]
+fn an_offline_file_volume_does_not_become_more_ram_than_there_is() {
+    let site = site(&[]);
+    let appliance = serve(&site);
+    done(&site, "POST volumes", json!({ "name": "a", "backend": "file", "path": "a.img", "size": "8TiB" }));
+    fs::remove_file(site.path("data/a.img")).unwrap();
+    appliance.crash("dataplane");
+    refused(&site, "PATCH volumes/a", json!({ "backend": "ram", "path": null }), (400, "size", "90%"));
+}
+
+#[test]
 fn a_deleted_volume_keeps_its_file_unless_asked_and_only_its_own_file_goes() {
     let site = site(&[]);
     let _appliance = serve(&site);

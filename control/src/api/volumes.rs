@@ -224,8 +224,9 @@ async fn change_volume(
     Body(patch): Body<Fields>,
 ) -> Result<(StatusCode, Json<VolumeStatus>), ApiError> {
     alone(&change, &name, async {
-        let (id, sets_path, sets_size) =
-            (name.clone(), patch.contains_key("path"), patch.contains_key("size"));
+        let id = name.clone();
+        let [sets_backend, sets_path, sets_size] =
+            ["backend", "path", "size"].map(|key| patch.contains_key(key));
         let read =
             move |appliance: &mut Appliance| change::patched(&change::own::<Volume>(appliance, &id)?, patch);
         let mut volume = change.appliance.call(read).await?;
@@ -234,6 +235,9 @@ async fn change_volume(
         }
         if let Some(size) = volume.size.filter(|_| sets_size) {
             grow(&change, volume.clone(), size).await?;
+        } else if sets_backend {
+            let redefined = volume.clone();
+            change.appliance.call(move |appliance| check_memory(appliance, &redefined)).await?;
         }
         let saved = volume.clone();
         change.appliance.call(|appliance| change::put(appliance, saved, appliance.state.clone())).await?;

@@ -5,6 +5,7 @@ mod changes;
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use rocewell_boundary::{
@@ -69,6 +70,8 @@ pub struct Appliance {
     pub reload_error: Option<String>,
     /// The volumes that an API request is in the middle of changing.
     pub changing: HashSet<String>,
+    /// Files that are to be deleted once their deleted volumes have drained.
+    pub doomed_files: HashSet<PathBuf>,
     pub cores: Vec<usize>,
     pub state: State,
     pub listeners: Vec<ListenerEntry>,
@@ -99,6 +102,7 @@ impl Appliance {
             config,
             reload_error: None,
             changing: HashSet::new(),
+            doomed_files: HashSet::new(),
             cores,
             state,
             connections: Connections::default(),

@@ -71,6 +71,23 @@ fn an_offline_file_volume_does_not_become_more_ram_than_there_is() {
 }
 
 #[test]
+fn a_file_that_is_about_to_be_deleted_is_given_to_no_other_volume() {
+    let site = site(&[]);
+    let appliance = serve(&site);
+    create_volume(&site, "a", "file");
+    let dataplane = appliance.pid("dataplane");
+    let heir = json!({ "name": "b", "backend": "file", "path": "a.img", "size": 4096 });
+    signal(dataplane, Signal::STOP);
+    std::thread::scope(|scope| {
+        scope.spawn(|| done(&site, "DELETE volumes/a?delete_file=true", NONE));
+        appliance.status_when("the removal", |status| status["volumes"][0].is_null());
+        refused(&site, "POST volumes", heir.clone(), (400, "path", "being deleted"));
+        signal(dataplane, Signal::CONT);
+    });
+    assert_eq!(done(&site, "POST volumes", heir)["size"], 4096);
+}
+
+#[test]
 fn a_deleted_volume_keeps_its_file_unless_asked_and_only_its_own_file_goes() {
     let site = site(&[]);
     let _appliance = serve(&site);

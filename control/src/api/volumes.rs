@@ -291,16 +291,20 @@ async fn delete_volume(
     alone(&change, &name, async {
         let doomed = if asked.delete_file { doomed_file(&change, name.clone()).await? } else { None };
         let (removed, drained) = (name.clone(), name.clone());
+        let claimed = doomed.as_ref().map(|(place, _)| place.path.clone());
         let remove = move |appliance: &mut Appliance| {
             let mut next = appliance.state.clone();
             next.volumes.remove(&deletable(appliance, &removed)?.name);
             change::remove::<Volume>(appliance, &removed, next)
+                .map(|()| appliance.doomed_files.extend(claimed))
         };
         change.appliance.call(remove).await?;
         let is_settled =
             change.settle().await && change.until(move |appliance| !appliance.is_draining(&drained)).await;
         if let Some((place, fingerprint)) = doomed {
-            place.with_place(move |place| place.delete(&fingerprint)).await?.map_err(|error| {
+            let deleted = place.with_place(move |place| place.delete(&fingerprint)).await;
+            change.appliance.call(move |appliance| appliance.doomed_files.remove(&place.path)).await;
+            deleted?.map_err(|error| {
                 ApiError::new(
                     StatusCode::INTERNAL_SERVER_ERROR,
                     format!("the volume is deleted, but: {error}"),

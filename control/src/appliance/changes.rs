@@ -47,7 +47,13 @@ impl Appliance {
     fn volume_problems(&self, config: &Config) -> Vec<Problem> {
         let old: HashMap<_, _> = self.config.volumes.iter().map(|volume| (&volume.name, volume)).collect();
         let problem = |(index, new): (usize, &Volume)| {
-            let (old, key) = (*old.get(&new.name)?, Key::new("volume").index(index));
+            let key = Key::new("volume").index(index);
+            if new.path.as_ref().is_some_and(|path| self.doomed_files.contains(path)) {
+                return Some(
+                    key.field("path").problem("that file is being deleted; try again when it is gone"),
+                );
+            }
+            let old = *old.get(&new.name)?;
             let is_file = old.backend == Backend::File;
             let differences = [
                 ("backend", old.backend != new.backend),

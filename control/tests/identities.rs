@@ -54,6 +54,28 @@ fn an_identity_is_saved_before_it_is_served_and_offered_at_once_by_the_next_cont
 }
 
 #[test]
+fn a_state_file_of_format_1_is_read_as_released() {
+    let stage = Stage::default();
+    let state = serde_json::json!({
+        "format": 1,
+        "volumes": { "a": {
+            "uuid": UUID, "nguid": "01".repeat(16), "backend": "file", "fingerprint": "one",
+            "block_size": 4096, "size": 8192, "cut_to": null,
+        } },
+        "exports": { "e": { "serial": "S1", "nsids": { "a": 7 } } },
+        "made": { "listeners": [], "volumes": [], "hosts": [{ "nqn": "nqn.2026-12.com.example:h" }], "exports": [{
+            "name": "e", "nqn": null, "serial": null, "volumes": [{ "name": "a", "nsid": null }],
+            "listeners": null, "hosts": "any",
+        }] },
+    });
+    fs::write(stage.directory.path().join("state.json"), state.to_string()).unwrap();
+    let Desired { volumes, exports, .. } = stage.start(&file("a")).1;
+    let (fingerprint, uuid) = ("one".into(), UUID.parse().unwrap());
+    assert_eq!(volumes[0].service, Service::Online { fingerprint, size_min: 8192, uuid, nguid: [1; 16] });
+    assert_eq!((exports[0].serial.as_str(), exports[0].namespaces[0].nsid), ("S1", 7));
+}
+
+#[test]
 fn an_identity_that_cannot_be_saved_is_not_served_until_it_can() {
     let stage = Stage::default();
     let (mut control, _) = stage.start(&file("a"));

@@ -158,6 +158,8 @@ impl Span {
     #[track_caller]
     pub fn copy_prefetching(self, source: Self, upcoming: Self) {
         assert!(self.length == source.length);
+        // With nothing to come, the loop still beats `memcpy`, whose string instruction is slow on misses.
+        let upcoming = if upcoming.is_empty() { source } else { upcoming };
         let lines = self.length.min(upcoming.length) / CACHE_LINE;
         #[cfg(target_arch = "x86_64")]
         if std::is_x86_feature_detected!("avx2") {
@@ -190,12 +192,11 @@ impl Span {
         self.copy_from(source);
     }
 
-    /// Asks for every cache line of the span. Keep it to a few hundred bytes.
+    /// Asks for the first cache line, and with it the page's address translation. Translations overlap only
+    /// when they are asked for close together.
     #[inline]
     pub fn prefetch(self) {
-        for offset in (0..self.length).step_by(CACHE_LINE) {
-            prefetch(self.as_ptr().wrapping_add(offset));
-        }
+        prefetch(self.as_ptr());
     }
 
     #[inline]
@@ -285,12 +286,13 @@ fn copy_lines(target: Span, source: Span, upcoming: Span, lines: usize) {
     }
 }
 
+/// Into the second-level cache, which keeps more misses in flight than the first.
 #[inline(always)]
 fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch is only a hint, and never faults.
     unsafe {
-        std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T0);
+        std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T1);
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;

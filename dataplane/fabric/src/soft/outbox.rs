@@ -148,6 +148,7 @@ impl Outbox {
 
     /// Copies the payloads that are still outside, and computes the ICRCs.
     pub fn seal(&mut self) {
+        self.unsealed.iter().filter(|packet| !packet.payload.is_empty()).for_each(|it| it.payload.prefetch());
         for (index, packet) in self.unsealed.iter().enumerate() {
             let length = packet.payload.len();
             if !packet.payload.is_empty() {

@@ -126,7 +126,8 @@ impl Port {
                     (0..count).filter_map(|index| self.inbox.datagram(index)).map(|it| it.length).sum();
                 self.slots_wanted = (RECEIVE_BYTES * count / bytes.max(1)).clamp(1, SLOTS);
             }
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            // What ends a silence is likely to be alone, and looking for a second would delay it.
+            Err(error) if error.kind() == ErrorKind::WouldBlock => self.slots_wanted = 1,
             Err(_) => counters.add(Counter::ReceiveErrors, 1),
         }
     }

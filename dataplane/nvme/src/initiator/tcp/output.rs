@@ -10,9 +10,9 @@ use zerocopy::{Immutable, IntoBytes};
 const STAGING_BYTES: usize = 16 << 10;
 /// The most that one PDU stages: a header padded to the largest offset, and the data's digest.
 const STAGED_PDU_MAX: usize = u8::MAX as usize + DIGEST_SIZE;
-const PARTS_MAX: usize = 128;
+const PARTS_MAX: usize = 256;
 /// A batch ends once it is this long, so that completions are read between one send and the next.
-const BATCH_BYTES: usize = 128 << 10;
+const BATCH_BYTES: usize = 1 << 20;
 
 pub(super) struct Output {
     staging: Mapping,

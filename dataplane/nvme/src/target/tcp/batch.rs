@@ -9,8 +9,11 @@ use rocewell_wire::nvme::tcp::{Common, DIGEST_SIZE, Digests};
 use crate::target::Held;
 use crate::target::limits::TRANSFER_MAX;
 
-/// A batch is sent once it has this much, so that the host works while we make the next.
-const FULL_BYTES: usize = 128 << 10;
+/// A batch is sent once it has staged this much. That is thirty replies of 4 KiB, which fill two of the
+/// kernel's 64 KiB packets: a few more would cost a third.
+const STAGED_FULL_BYTES: usize = 120 << 10;
+/// Large data ends in a short packet whatever we do, so much of it goes in one call.
+const FULL_BYTES: usize = 1 << 20;
 /// Smaller data is copied in beside its headers: with prefetching, that beats a gather list.
 const COPY_MAX: usize = 16 << 10;
 /// What one reply adds beside its data: two headers, padding and digests.
@@ -43,7 +46,7 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub const STAGING_BYTES: usize = FULL_BYTES + COPY_MAX + OVERHEAD_MAX;
+    pub const STAGING_BYTES: usize = STAGED_FULL_BYTES + COPY_MAX + OVERHEAD_MAX;
 
     pub fn new(staging: Span) -> Self {
         let (payloads, parts) = (Vec::with_capacity(PAYLOADS_MAX), Vec::with_capacity(2 * PAYLOADS_MAX + 1));
@@ -57,7 +60,7 @@ impl Batch {
 
     #[inline]
     pub fn is_full(&self) -> bool {
-        self.bytes >= FULL_BYTES || self.payloads.len() == PAYLOADS_MAX
+        self.staged >= STAGED_FULL_BYTES || self.bytes >= FULL_BYTES || self.payloads.len() == PAYLOADS_MAX
     }
 
     #[inline]
@@ -85,8 +88,6 @@ impl Batch {
             self.reserve(padding).fill(0);
         }
         let payload = Payload { data, held, offset: self.staged, digest: digests.data };
-        // One line now brings in the page's address translation.
-        data.first(1).prefetch();
         if payload.is_copied() {
             self.staged += data.len();
         }
@@ -118,6 +119,7 @@ impl Batch {
     }
 
     fn assemble(&mut self) {
+        self.payloads.iter().for_each(|payload| payload.data.prefetch());
         let mut listed = 0;
         for (index, payload) in self.payloads.iter().enumerate() {
             let (placed, digest_offset) = if payload.is_copied() {

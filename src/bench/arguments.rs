@@ -79,7 +79,7 @@ pub struct Arguments {
     /// TCP: protect data with CRC32C
     #[arg(long)]
     pub(super) data_digest: bool,
-    /// The longest write to send inside its command [default: the target's limit]
+    /// The longest write to send inside its command [default: the target's limit; on soft RoCE beyond depth 4, 0]
     #[arg(long, value_name = "SIZE")]
     pub(super) in_capsule: Option<Size>,
     /// The longest wait for a connection or a command

@@ -17,6 +17,7 @@ use super::arguments::Transport;
 use super::{Arguments, Error};
 
 const LOOPBACK_ATTEMPTS: usize = 16;
+const SOFT_IN_CAPSULE_DEPTH_MAX: usize = 4;
 
 /// Also returns the transport in words.
 pub fn connect(arguments: &Arguments) -> Result<(Initiator, String), Error> {
@@ -30,7 +31,7 @@ pub fn connect(arguments: &Arguments) -> Result<(Initiator, String), Error> {
     let source = match arguments.source {
         Some(source) => source,
         None if target.is_loopback() && arguments.provider != Provider::Verbs => {
-            return connect_rdma(&options, open_on_loopback(arguments, &options)?);
+            return connect_rdma(&for_soft(arguments, &options), open_on_loopback(arguments, &options)?);
         }
         None => select::source_for(target).map_err(|source| Error::NoRoute { target, source })?,
     };
@@ -42,8 +43,17 @@ pub fn connect(arguments: &Arguments) -> Result<(Initiator, String), Error> {
     match provider {
         ProviderKind::Verbs => connect_rdma(&options, open::<Verbs>(arguments, &options, source)?),
         ProviderKind::Soft if source == target => Err(shared_address(target)),
-        ProviderKind::Soft => connect_rdma(&options, open::<Soft>(arguments, &options, source)?),
+        ProviderKind::Soft => {
+            connect_rdma(&for_soft(arguments, &options), open::<Soft>(arguments, &options, source)?)
+        }
     }
+}
+
+/// A capsule with data ends in a short packet, and that ends a batch of UDP segments. Data that the target
+/// fetches comes in equal packets, which is worth the round trip once there are enough of them.
+fn for_soft(arguments: &Arguments, options: &Options) -> Options {
+    let fetches = arguments.in_capsule.is_none() && arguments.in_flight() > SOFT_IN_CAPSULE_DEPTH_MAX;
+    Options { in_capsule_max: if fetches { 0 } else { options.in_capsule_max }, ..options.clone() }
 }
 
 fn options(arguments: &Arguments) -> Options {

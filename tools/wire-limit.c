@@ -41,6 +41,7 @@ enum {
     BATCH_MAX = 64, // The most segments that every kernel takes in one GSO send.
     LOOPBACK_MTU = 65536,
     PREFETCH_BYTES = 8192,
+    SECOND_LEVEL = 2, // The cache to prefetch into.
     CACHE_LINE = 64,
     HUGE_PAGE = 2 << 20,
     RECEIVE_BYTES = 1 << 18,
@@ -157,12 +158,13 @@ static char *next_payload(void) {
 VECTORISED static void gather(long count) {
     const long payload = packet.payload, distance = packet.prefetch_distance;
     char *from[BATCH_MAX];
-    for (long i = 0; i < count; i++) __builtin_prefetch(from[i] = next_payload());
+    for (long i = 0; i < count; i++) from[i] = next_payload();
+    for (long i = 0; i < count; i++) __builtin_prefetch(from[i], 0, SECOND_LEVEL);
     for (long i = 0; i < count; i++) {
         char *to = target.out + i * packet.bytes + HEADER;
         const char *source = from[i], *ahead = from[i + distance < count ? i + distance : i];
         for (long at = 0; at < payload; at += CACHE_LINE) {
-            __builtin_prefetch(ahead + at);
+            __builtin_prefetch(ahead + at, 0, SECOND_LEVEL);
             memcpy(to + at, source + at, CACHE_LINE);
         }
     }

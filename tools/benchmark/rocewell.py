@@ -77,7 +77,9 @@ class Rocewell(Target):
         config.write_text(self._config(lab, config.parent, f"{address}:{port}", admin_port, volume))
         lab.reserve(volume + ARENA)
         command = [*lab.network(self.link).prefix, *wrapper, lab.settings.binary, "serve", "--config", config]
-        return Appliance(cleanup.enter_context(Child(command)), address, port, admin_port, config.parent)
+        # The kernel's I/O workers would otherwise run on the initiator's core.
+        cpu = lab.settings.target_cpu if self.backend == "file" and not self.home else None
+        return Appliance(cleanup.enter_context(Child(command, cpu)), address, port, admin_port, config.parent)
 
     def _config(self, lab: Lab, directory: Path, address: str, admin_port: int, volume: int) -> str:
         path = f"path = {json.dumps(str(volume_file(lab)))}" if self.backend == "file" else ""

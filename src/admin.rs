@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use clap::Args;
 use rocewell_config::default_state_dir;
-use rocewell_control::TOKEN_FILE;
+use rocewell_control::{TOKEN_FILE, names_loopback};
 use serde_json::Value;
 use ureq::Agent;
-use ureq::http::{Request, StatusCode};
+use ureq::http::{Request, StatusCode, Uri};
 use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 
 use crate::Failure;
@@ -24,7 +24,7 @@ pub struct Api {
     /// The appliance's admin API
     #[arg(long, global = true, value_name = "URL", default_value = "http://127.0.0.1:9420")]
     admin: String,
-    /// The file that holds its token [default: admin.token in the default state directory]
+    /// The file that holds its token [default, on loopback only: admin.token in the default state directory]
     #[arg(long, global = true, value_name = "FILE")]
     token_file: Option<PathBuf>,
     /// For https: trust the certificates in this PEM file, and no others
@@ -80,11 +80,18 @@ impl Api {
     }
 
     fn token(&self) -> Result<String, String> {
-        let path = self.token_file.clone().unwrap_or_else(|| default_state_dir().join(TOKEN_FILE));
+        let path = self.token_path().ok_or("an appliance that is not on loopback needs --token-file")?;
         let token = fs::read_to_string(&path).map_err(|error| {
             format!("cannot read the token in {}: {error}; see --token-file", path.display())
         })?;
         Ok(token.trim().to_owned())
+    }
+
+    /// This machine's token is not for another machine to see.
+    fn token_path(&self) -> Option<PathBuf> {
+        let is_local = |uri: Uri| uri.authority().is_some_and(|it| names_loopback(it.as_str().as_bytes()));
+        let default = || self.admin.parse().is_ok_and(is_local).then(|| default_state_dir().join(TOKEN_FILE));
+        self.token_file.clone().or_else(default)
     }
 
     /// The token goes to the appliance alone: through no proxy, and after no redirect.
@@ -112,4 +119,23 @@ fn refusal(status: StatusCode, answer: &Value) -> String {
     let field = answer.get("field").map(|field| format!("{}: ", cell(field))).unwrap_or_default();
     let lines = answer["error"].as_str().unwrap_or("no cause was given").lines();
     format!("{status}: {field}{}", lines.map(|line| cell(&line.into())).collect::<Vec<_>>().join("\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_token_stays_on_this_machine() {
+        for (admin, is_sent) in [
+            ("http://127.0.0.1:9420", true),
+            ("https://[::1]:9420/", true),
+            ("localhost:9420", true),
+            ("http://192.0.2.1:9420", false),
+            ("http://localhost@example.com", false),
+        ] {
+            let api = Api { admin: admin.into(), token_file: None, ca_file: None, json: false };
+            assert_eq!(api.token_path().is_some(), is_sent, "{admin}");
+        }
+    }
 }

@@ -89,9 +89,9 @@ fn read_or_make_token(path: &Path) -> Result<Vec<u8>, StateError> {
     Ok(token)
 }
 
-/// A web page can have its own name resolve to 127.0.0.1, but the browser then sends that name.
-fn names_loopback(header: &HeaderValue) -> bool {
-    Authority::try_from(header.as_bytes()).is_ok_and(|authority| {
+/// Whether `HOST[:PORT]` is loopback whatever DNS says.
+pub fn names_loopback(authority: &[u8]) -> bool {
+    Authority::try_from(authority).is_ok_and(|authority| {
         let host = authority.host().trim_matches(['[', ']']);
         host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
     })
@@ -99,7 +99,8 @@ fn names_loopback(header: &HeaderValue) -> bool {
 
 pub async fn check(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> Response {
     let headers = request.headers();
-    if gate.is_on_loopback && !headers.get_all(HOST).iter().all(names_loopback) {
+    // A web page can have its own name resolve to 127.0.0.1, but the browser then sends that name.
+    if gate.is_on_loopback && !headers.get_all(HOST).iter().all(|host| names_loopback(host.as_bytes())) {
         let cause = "the Host header must be localhost or a loopback address";
         return ApiError::new(StatusCode::FORBIDDEN, cause).into_response();
     }

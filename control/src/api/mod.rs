@@ -32,7 +32,7 @@ use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-pub use auth::{TOKEN_FILE, read_token};
+pub use auth::{TOKEN_FILE, names_loopback, read_token};
 pub use error::ApiError;
 pub use reload::Reloader;
 pub use tls::{TlsError, acceptor as tls_acceptor, crypto_provider};

@@ -18,6 +18,8 @@ use crate::target::{CloseReason, Transport};
 /// then kept short, so that the next large payload is received in place too.
 const IN_PLACE_MIN: usize = 16 << 10;
 const BEHIND_BYTES: usize = 1024;
+/// While large payloads are waiting, their replies share a send. After this much, other connections have a turn.
+const TURN_BYTES: usize = 1 << 20;
 
 /// Whose payload is arriving.
 #[derive(Clone, Copy, Debug)]
@@ -34,22 +36,34 @@ impl From<Violation> for CloseReason {
 }
 
 impl Session<'_, Tcp> {
-    /// One receive, so that no connection keeps the core from the others. Returns whether it got anything.
+    /// One turn at receiving. Returns whether it got anything.
     #[inline]
     pub(super) fn read_socket(&mut self) -> Result<bool, CloseReason> {
         let (socket, buffer) = (self.link.socket.as_fd(), self.transport.input);
-        let (received, in_place) = match self.link.reader.destination() {
-            Some(place) if place.len() >= IN_PLACE_MIN => {
-                let received = stream::receive(socket, [place, buffer.first(BEHIND_BYTES)])?;
-                self.link.reader.advance(received.min(place.len()));
-                (received, received.min(place.len()))
-            }
-            _ => (stream::receive(socket, [buffer])?, 0),
-        };
-        if received == 0 {
-            return Ok(false);
+        if self.destination().is_none() {
+            let received = stream::receive(socket, [buffer])?;
+            return self.take_input(buffer.first(received)).map(|()| received > 0);
         }
-        let mut input = buffer.first(received - in_place);
+        let mut total = 0;
+        while let Some(place) = self.destination().filter(|_| total < TURN_BYTES) {
+            let received = stream::receive(self.link.socket.as_fd(), [place, buffer.first(BEHIND_BYTES)])?;
+            let in_place = received.min(place.len());
+            self.link.reader.advance(in_place);
+            self.take_input(buffer.first(received - in_place))?;
+            total += received;
+            if received < place.len() + BEHIND_BYTES {
+                break;
+            }
+        }
+        Ok(total > 0)
+    }
+
+    #[inline]
+    fn destination(&self) -> Option<Span> {
+        self.link.reader.destination().filter(|place| place.len() >= IN_PLACE_MIN)
+    }
+
+    fn take_input(&mut self, mut input: Span) -> Result<(), CloseReason> {
         while let Some(event) = self.link.reader.next(&mut input)? {
             if let Event::Pdu { payload: Payload::Whole { .. }, .. } = event
                 && let Some(next) = input.get(Common::SIZE, Command::SIZE)
@@ -64,7 +78,7 @@ impl Session<'_, Tcp> {
                 Tcp::flush(self)?;
             }
         }
-        Ok(true)
+        Ok(())
     }
 
     #[inline(always)]

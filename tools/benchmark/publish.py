@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .chart import chart
 from .record import Record
-from .report import HEADINGS, LEGEND, cells, omissions
+from .report import HEADINGS, LEGEND, cells, omissions, ratios
 from .results import Figure, Result
 from .rows import THROUGHPUT, all_rows
 from .system import KIB, Failure
@@ -78,9 +78,10 @@ def score(results: Sequence[Result]) -> str:
         if comparison.goal.bound is not None
     ]
     targets = sum(goal.bound is not None for row in all_rows() for goal in row.goals)
-    met, short = verdicts.count("met"), verdicts.count("SHORT")
-    unknown = f", and {targets - met - short} have no figure" * (met + short < targets)
-    return f"Of {targets} targets, {met} are met and {short} fall short{unknown}."
+    met, unclear, short = map(verdicts.count, ("met", "unclear", "SHORT"))
+    absent = targets - met - unclear - short
+    unknown = f" {absent} have no figure." * (absent > 0)
+    return f"Of {targets} targets, {met} are met, {unclear} are unclear and {short} fall short.{unknown}"
 
 
 def headline(results: Sequence[Result], setup: Mapping[str, str]) -> str:
@@ -88,14 +89,15 @@ def headline(results: Sequence[Result], setup: Mapping[str, str]) -> str:
     for result in results:
         spdk, metric = result.comparisons[0], result.row.metric
         if result.row.key in HEADLINE and isinstance(result.ours, Figure):
-            peer = ["-", "-"]
+            peer = ["-", "-", "-"]
             if isinstance(spdk.theirs, Figure):
-                peer = [metric.quantity(spdk.theirs.median), f"{spdk.ratio:.2f} x"]
+                peer = [metric.quantity(spdk.theirs.median), *ratios(spdk)]
             lines.append([result.row.title, metric.quantity(result.ours.median), *peer])
     return paragraphs(
         f"One core each side, on loopback. {setup['Machine']}; {setup['SPDK']}.",
-        table(["Work", "Rocewell", "SPDK, NVMe/TCP", "Ratio"], lines),
-        f"{score(results)} [Performance]({PAGE}) has them all.",
+        table(["Work", "Rocewell", "SPDK, NVMe/TCP", "Ratio of medians", "Of the fast quartiles"], lines),
+        f"Where the two ratios differ, the machine's noise is the cause. {score(results)} "
+        f"[Performance]({PAGE}) has them all.",
     )
 
 

@@ -4,8 +4,15 @@ from collections.abc import Mapping, Sequence
 
 from .results import Comparison, Figure, Metric, Missing, Result
 
-HEADINGS = ["Rocewell", "Against", "Its figure", "Ratio", "Target", "Verdict"]
-LEGEND = "Figures are medians, with the least and the greatest sample in brackets. Ratios are of medians."
+HEADINGS = ["Rocewell", "Against", "Its figure", "Ratio", "When fast", "Target", "Verdict"]
+LEGEND = (
+    "Figures are medians, with the least and the greatest sample in brackets. Ratio is of the medians, "
+    "and When fast is of each side's better quartile. A target is met only if both say so."
+)
+
+
+def ratios(comparison: Comparison) -> list[str]:
+    return ["" if it is None else f"{it:.2f} x" for it in (comparison.ratio, comparison.quartile_ratio)]
 
 
 def show(figure: Figure | Missing | None, metric: Metric) -> str:
@@ -34,7 +41,7 @@ def cells(result: Result, label: str) -> list[list[str]]:
             "" if index else show(result.ours, metric),
             comparison.goal.against.name if comparison.goal.against else "",
             show(comparison.theirs, metric),
-            "" if comparison.ratio is None else f"{comparison.ratio:.2f} x",
+            *ratios(comparison),
             target(comparison, metric),
             comparison.verdict,
         ]

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from .lab import Probe
@@ -60,6 +60,8 @@ class Figure:
     median: float
     least: float
     most: float
+    # The sample a quarter of the way down from the best.
+    quartile: float
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,8 @@ class Comparison:
     theirs: Figure | Missing | None
     ratio: float | None
     verdict: str
+    # A virtual machine can have two speeds, and two medians may then be one from each.
+    quartile_ratio: float | None = None
 
 
 @dataclass(frozen=True)
@@ -97,12 +101,14 @@ def figure(side: Side, metric: Metric, series: Mapping[Probe, Series]) -> Figure
         if taken.obstacle:
             obstacles.append(taken.obstacle)
         else:
-            values = [sample[metric.key] for sample in taken.samples]
-            figures.append(Figure(str(probe), statistics.median(values), min(values), max(values)))
+            values = sorted((sample[metric.key] for sample in taken.samples), reverse=metric.higher_is_better)
+            median, quartile = statistics.median(values), values[len(values) // 4]
+            figures.append(Figure(str(probe), median, min(values), max(values), quartile))
     if not figures or (obstacles and side.pick == "worst"):
         return Missing("not run", obstacles[0])
     choose = max if metric.higher_is_better == (side.pick == "best") else min
-    return choose(figures, key=lambda candidate: candidate.median)
+    chosen = choose(figures, key=lambda candidate: candidate.median)
+    return replace(chosen, quartile=choose(candidate.quartile for candidate in figures))
 
 
 def compare(ours: Figure | Missing, goal: Goal, metric: Metric, series: Mapping[Probe, Series]) -> Comparison:
@@ -111,9 +117,14 @@ def compare(ours: Figure | Missing, goal: Goal, metric: Metric, series: Mapping[
         return Comparison(goal, theirs, None, ours.verdict)
     if isinstance(theirs, Missing):
         return Comparison(goal, theirs, None, theirs.verdict)
-    ratio = ours.median / theirs.median if theirs else None
+    if theirs is None:
+        return Comparison(goal, None, None, verdict([ours.median], goal, metric))
+    ratio, quartile_ratio = ours.median / theirs.median, ours.quartile / theirs.quartile
+    return Comparison(goal, theirs, ratio, verdict([ratio, quartile_ratio], goal, metric), quartile_ratio)
+
+
+def verdict(values: Sequence[float], goal: Goal, metric: Metric) -> str:
     if goal.bound is None:
-        return Comparison(goal, theirs, ratio, "published")
-    value = ours.median if ratio is None else ratio
-    met = value >= goal.bound if metric.higher_is_better else value <= goal.bound
-    return Comparison(goal, theirs, ratio, "met" if met else "SHORT")
+        return "published"
+    met = [value >= goal.bound if metric.higher_is_better else value <= goal.bound for value in values]
+    return "met" if all(met) else "unclear" if any(met) else "SHORT"

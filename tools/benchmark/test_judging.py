@@ -37,8 +37,12 @@ def compare(
 
 class Verdicts(unittest.TestCase):
     def test_the_peer_gets_its_best_median_not_its_best_sample(self) -> None:
-        result = compare(RATE, taken(1, 30, 31), [taken(9, 10, 99), taken(19, 20, 21)], 1.4)
+        result = compare(RATE, taken(1, 30, 31), [taken(8, 9, 10, 11, 99), taken(19, 20, 21)], 1.4)
         self.assertEqual((result.ratio, result.verdict), (1.5, "met"))
+
+    def test_medians_from_two_speeds_of_the_machine_prove_nothing(self) -> None:
+        result = compare(RATE, taken(10, 10, 20, 20, 20), [taken(10, 10, 10, 20, 20), taken(11)], 1.4)
+        self.assertEqual((result.ratio, result.quartile_ratio, result.verdict), (20 / 11, 1, "unclear"))
 
     def test_lower_is_better_for_latency(self) -> None:
         result = compare(LATENCY, taken(19), [taken(20), taken(40)], 0.9)

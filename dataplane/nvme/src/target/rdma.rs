@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 
-use rocewell_engine::{Mapping, MemoryError, Rest, Span, Time};
+use rocewell_engine::{Counters, Mapping, MemoryError, Rest, Span, Time};
 use rocewell_fabric::{
     Access, Completion, Extra, Fabric, FabricError, Handle, Kind, Local, Offer, Operation, Payload,
     PostError, QueuePairShape, Receives, Region, Remote, Work, Worker,
@@ -229,22 +229,25 @@ impl<F: Fabric> Rdma<F> {
     }
 
     #[inline]
-    fn repost_shared(&mut self, id: u32) -> Result<(), PostError> {
-        self.worker.post_shared_receive(id, self.receives.buffer(id))
+    fn repost_shared(&mut self, id: u32, buffer: Local, counters: &Counters<TargetCounter>) {
+        if self.worker.post_shared_receive(id, buffer).is_err() {
+            counters.add(TargetCounter::LostReceives, 1);
+        }
     }
 
+    /// It may take more completions from the front of `later`.
     #[inline]
     fn handle(
         port: &mut Port<Self>,
         &Completion { tag, id, kind }: &Completion,
-        later: &[Completion],
+        later: &mut &[Completion],
         resources: &mut Resources,
         now: Time,
     ) {
         let key = Key(tag);
         let outcome = match kind {
             Kind::Received { length, .. } => {
-                port.session(key, resources).map(|mut session| session.take_capsule(id, length, later))
+                port.session(key, resources).map(|mut session| session.take_capsules(id, length, later))
             }
             Kind::Done => port.session(key, resources).map(|mut session| session.work_done(id)),
             Kind::Written { .. } => Some(Err(CloseReason::NotACapsule)),
@@ -255,11 +258,12 @@ impl<F: Fabric> Rdma<F> {
                 Ok(())
             }),
         };
-        if matches!(kind, Kind::Received { .. } | Kind::Written { .. } | Kind::Returned)
-            && id & OWN_RECEIVE == 0
-            && port.transport.repost_shared(id).is_err()
-        {
-            port.counters.add(TargetCounter::LostReceives, 1);
+        let is_unused = match kind {
+            Kind::Received { .. } => outcome.is_none(),
+            _ => matches!(kind, Kind::Written { .. } | Kind::Returned),
+        };
+        if is_unused && id & OWN_RECEIVE == 0 {
+            port.transport.repost_shared(id, port.transport.receives.buffer(id), &port.counters);
         }
         match outcome {
             Some(Ok(())) => port.wake(key),
@@ -270,21 +274,48 @@ impl<F: Fabric> Rdma<F> {
 }
 
 impl<F: Fabric> Session<'_, Rdma<F>> {
+    /// Takes one capsule, and those of the same connection that directly follow. Each receive is posted again.
     #[inline]
-    fn take_capsule(&mut self, id: u32, length: u32, later: &[Completion]) -> Result<(), CloseReason> {
-        let buffer =
-            self.link.own_receives.as_ref().unwrap_or(&self.transport.receives).buffer(id & !OWN_RECEIVE);
+    fn take_capsules(
+        &mut self,
+        mut id: u32,
+        mut length: u32,
+        later: &mut &[Completion],
+    ) -> Result<(), CloseReason> {
+        if let Some(pool) = &self.link.own_receives {
+            let buffer = pool.buffer(id & !OWN_RECEIVE);
+            self.take_capsule(buffer.span, length, &[])?;
+            return self
+                .transport
+                .worker
+                .post_receive(self.link.handle, id, buffer)
+                .map_err(CloseReason::Post);
+        }
+        loop {
+            let buffer = self.transport.receives.buffer(id);
+            let taken = self.take_capsule(buffer.span, length, later);
+            self.transport.repost_shared(id, buffer, self.counters);
+            taken?;
+            match *later {
+                [Completion { tag, id: next, kind: Kind::Received { length: bytes, .. } }, rest @ ..]
+                    if *tag == self.queue.key.0 =>
+                {
+                    (id, length, *later) = (*next, *bytes, rest);
+                }
+                _ => return Ok(()),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn take_capsule(&mut self, capsule: Span, length: u32, later: &[Completion]) -> Result<(), CloseReason> {
         let data_length = (length as usize).checked_sub(Command::SIZE).ok_or(CloseReason::NotACapsule)?;
         if data_length > 0
             && let [Completion { id: next @ ..SHARED_RECEIVES, kind: Kind::Received { .. }, .. }, ..] = later
         {
             self.expect(&self.transport.receives.buffer(*next).span.read(0));
         }
-        self.receive(&buffer.span.read(0), buffer.span.slice(Command::SIZE, data_length))?;
-        if id & OWN_RECEIVE != 0 {
-            self.transport.worker.post_receive(self.link.handle, id, buffer).map_err(CloseReason::Post)?;
-        }
-        Ok(())
+        self.receive(&capsule.read(0), capsule.slice(Command::SIZE, data_length))
     }
 
     fn work_done(&mut self, id: u32) -> Result<(), CloseReason> {
@@ -337,7 +368,7 @@ impl<F: Fabric> Transport for Rdma<F> {
             let mut completions = std::mem::take(&mut port.transport.completions);
             let mut later = &completions[..];
             while let Some(completion) = later.split_off_first() {
-                Self::handle(port, completion, later, resources, now);
+                Self::handle(port, completion, &mut later, resources, now);
             }
             completions.clear();
             port.transport.completions = completions;

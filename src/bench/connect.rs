@@ -3,13 +3,13 @@
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr};
 
+use rocewell_block::initiator::{Initiator, Options};
 use rocewell_config::Provider;
 use rocewell_engine::Idle;
 use rocewell_fabric::select::{self, ProviderKind};
 use rocewell_fabric::soft::Soft;
 use rocewell_fabric::verbs::Verbs;
 use rocewell_fabric::{Fabric, FabricError, Opened};
-use rocewell_nvme::initiator::{Initiator, Options};
 use rocewell_wire::nvme::tcp::Digests;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use rocewell_block::initiator::{Done, Initiator};
 use rocewell_engine::{Span, Time};
-use rocewell_nvme::initiator::{Done, Initiator};
 use rocewell_wire::nvme::{Command, opcode};
 
 use super::plan::{Layout, Operation, Plan};

@@ -10,9 +10,9 @@ mod verify;
 
 use std::time::Duration;
 
+use rocewell_block::initiator::{self, Initiator};
 use rocewell_config::Size;
 use rocewell_engine::{MemoryError, cpu};
-use rocewell_nvme::initiator::{self, Initiator};
 use rocewell_wire::nvme::{Command, Status, opcode};
 
 pub use self::arguments::Arguments;

@@ -1,7 +1,7 @@
 //! Which operation comes next.
 
+use rocewell_block::initiator::Namespace;
 use rocewell_config::Size;
-use rocewell_nvme::initiator::Namespace;
 
 use super::arguments::Pattern;
 use super::verify::Verifier;

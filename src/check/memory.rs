@@ -2,14 +2,14 @@
 
 use std::fs;
 
+use rocewell_block::target::Resources;
+use rocewell_block::target::limits::SHARED_RECEIVES;
+use rocewell_block::target::rdma::Rdma;
+use rocewell_block::target::tcp::Tcp;
 use rocewell_boundary::CONNECTIONS_MAX;
 use rocewell_config::{Backend, Config, Hugepages, Key, Problem};
 use rocewell_engine::{mapping, memory_limit};
 use rocewell_fabric::soft::Soft;
-use rocewell_nvme::target::Resources;
-use rocewell_nvme::target::limits::SHARED_RECEIVES;
-use rocewell_nvme::target::rdma::Rdma;
-use rocewell_nvme::target::tcp::Tcp;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 

@@ -3,12 +3,12 @@
 use std::sync::mpsc;
 use std::thread;
 
+use rocewell_block::target::tcp::Tcp;
+use rocewell_block::target::{Connection, Key, Order, Port, Resources, Transport};
 use rocewell_boundary::{CONNECTIONS_MAX, Settings, VOLUMES_MAX};
 use rocewell_engine::progress::CONTEXTS_MAX;
 use rocewell_engine::ring::{self, Receiver, Sender};
 use rocewell_engine::{Board, ContextId, Engine, Mapping, Scope, Span, Time, cpu};
-use rocewell_nvme::target::tcp::Tcp;
-use rocewell_nvme::target::{Connection, Key, Order, Port, Resources, Transport};
 use rocewell_volume::{Owner, Volumes};
 
 use crate::DataplaneError;

@@ -7,15 +7,15 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use rocewell_block::target::limits::SHARED_RECEIVES;
+use rocewell_block::target::rdma::{Proposal, Rdma, SetupError};
+use rocewell_block::target::{Connection, Key, Port};
 use rocewell_boundary::{CONNECTIONS_MAX, Hugepages, Provider, Tuning, VOLUMES_MAX};
 use rocewell_engine::{Board, Mapping, Rest, Span, Time};
 use rocewell_fabric::select::{self, Choice, ProviderKind};
 use rocewell_fabric::soft::Soft;
 use rocewell_fabric::verbs::Verbs;
 use rocewell_fabric::{Access, ConnectionId, Event, Fabric, FabricError, Manager, Opened, Options, Region};
-use rocewell_nvme::target::limits::SHARED_RECEIVES;
-use rocewell_nvme::target::rdma::{Proposal, Rdma, SetupError};
-use rocewell_nvme::target::{Connection, Key, Port};
 use rocewell_volume::{Volume, VolumeId};
 
 use crate::background::Background;

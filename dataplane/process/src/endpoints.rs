@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use rocewell_block::target::rdma::SetupError;
 use rocewell_boundary::{ListenerSpec, ListenerState, Provider, Transport, Tuning};
 use rocewell_engine::Time;
 use rocewell_fabric::Options;
 use rocewell_fabric::select::{self, LocalAddress};
-use rocewell_nvme::target::rdma::SetupError;
 
 use crate::cores::PortId;
 use crate::endpoint::{self, Endpoint, Recipe};

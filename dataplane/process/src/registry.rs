@@ -6,10 +6,10 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 
+use rocewell_block::target::Key;
+use rocewell_block::target::admin::Origin;
 use rocewell_boundary::{CONNECTIONS_MAX, ConnectionCounter, ConnectionId, ConnectionView};
 use rocewell_engine::{Counters, Slab, Time};
-use rocewell_nvme::target::Key;
-use rocewell_nvme::target::admin::Origin;
 
 use crate::cores::{PortId, Route};
 use crate::retransmissions::WatchedSocket;

@@ -6,10 +6,10 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use rocewell_block::target::Namespace;
+use rocewell_block::target::admin::NamespaceEntry;
 use rocewell_boundary::{Backend, Hugepages, Service, VOLUMES_MAX, VolumeSpec, VolumeState, VolumeView};
 use rocewell_engine::{Scope, Time};
-use rocewell_nvme::target::Namespace;
-use rocewell_nvme::target::admin::NamespaceEntry;
 use rocewell_volume::{AddError, OpenError, Place, Volume, VolumeId};
 use uuid::Uuid;
 

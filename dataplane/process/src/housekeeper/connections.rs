@@ -4,12 +4,12 @@ use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
+use rocewell_block::target::admin::{Origin, Output};
+use rocewell_block::target::rdma::Proposal;
+use rocewell_block::target::tcp::Tcp;
+use rocewell_block::target::{CloseReason, Connection, Key, Order, Remains};
 use rocewell_boundary::{ConnectionCounter, ConnectionId, Event, Transport};
 use rocewell_fabric::{self as fabric, Ending, Offer};
-use rocewell_nvme::target::admin::{Origin, Output};
-use rocewell_nvme::target::rdma::Proposal;
-use rocewell_nvme::target::tcp::Tcp;
-use rocewell_nvme::target::{CloseReason, Connection, Key, Order, Remains};
 use rocewell_wire::nvme::rdma::Reject;
 use zerocopy::IntoBytes;
 

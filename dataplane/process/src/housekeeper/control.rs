@@ -4,8 +4,8 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use rocewell_block::target::CloseReason;
 use rocewell_boundary::{Channel, ChannelError, Command, Event, ToSupervisor};
-use rocewell_nvme::target::CloseReason;
 use uuid::Uuid;
 
 use super::{BATCH, Housekeeper, Notice};

@@ -1,10 +1,10 @@
 //! What the housekeeper logs about hosts and cores.
 
 use log::Level;
+use rocewell_block::target::CloseReason;
 use rocewell_boundary::ConnectionView;
 use rocewell_engine::progress::EngineCounter;
 use rocewell_engine::{Board, Scope};
-use rocewell_nvme::target::CloseReason;
 
 /// An admin queue stands for its host. The many I/O queues are detail.
 fn routine_level(view: &ConnectionView) -> Level {

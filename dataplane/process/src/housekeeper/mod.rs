@@ -9,10 +9,10 @@ mod publish;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use rocewell_block::target::admin::AdminPlane;
 use rocewell_boundary::{Channel, Command, Desired, Event, Hugepages, Settings, ToChild, View};
 use rocewell_engine::ring::{self, Receiver};
 use rocewell_engine::{Board, Counters, Rest, Scope, Time};
-use rocewell_nvme::target::admin::AdminPlane;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 pub use self::notices::Notice;

@@ -5,12 +5,12 @@ use std::cell::LazyCell;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use rocewell_block::target::admin::{Request, Usage};
+use rocewell_block::target::rdma::SetupError;
+use rocewell_block::target::{Key, Report};
 use rocewell_boundary::Hugepages;
 use rocewell_engine::{Board, CounterSet, Scope};
 use rocewell_fabric::FabricError;
-use rocewell_nvme::target::admin::{Request, Usage};
-use rocewell_nvme::target::rdma::SetupError;
-use rocewell_nvme::target::{Key, Report};
 use rocewell_volume::{AddError, GrowError, OpenError, Volume, VolumeCounter, VolumeId};
 use uuid::Uuid;
 

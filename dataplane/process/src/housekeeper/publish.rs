@@ -2,9 +2,9 @@
 
 use std::net::SocketAddr;
 
+use rocewell_block::target::CloseReason;
+use rocewell_block::target::admin::{Catalog, Listener, ListenerKind, Subsystem};
 use rocewell_boundary::{Event, ExportSpec, ListenerSpec, ListenerState, ListenerView, Transport, View};
-use rocewell_nvme::target::CloseReason;
-use rocewell_nvme::target::admin::{Catalog, Listener, ListenerKind, Subsystem};
 
 use super::Housekeeper;
 use crate::registry::Entry;

@@ -1,4 +1,7 @@
 //! Byte formats only: no state, no I/O and no unsafe code.
+pub mod blob;
 pub mod cm;
+pub mod direct;
 pub mod nvme;
 pub mod roce;
+pub mod sbc;

@@ -1,0 +1,48 @@
+//! Direct block sessions: the formats of DOCA's storage target, and our additions. All is big-endian.
+//! `docs/direct.md` specifies them.
+
+mod control;
+mod io;
+#[cfg(test)]
+mod tests;
+
+pub use control::{
+    Envelope, FRAME_MAX, FrameError, Hello, Init, LENGTH_BYTES, Link, Reply, Request, Role, VERSION, Welcome,
+    frame_length,
+};
+pub use io::{Cause, Message, kind};
+
+/// Blocks are multiples of 2 to this power.
+pub const BLOCK_UNIT_SHIFT: u8 = 6;
+
+/// Shortcuts that a hello can ask for. Each saves a round trip.
+pub mod feature {
+    /// A read's data goes over the control queue pair, and its immediate value may stand for the reply.
+    pub const MERGED_READS: u32 = 1;
+    /// A short write's data may follow its message, in the same SEND.
+    pub const INLINE_WRITES: u32 = 2;
+    pub const ALL: u32 = MERGED_READS | INLINE_WRITES;
+}
+
+/// A result, numbered as `doca_error_t`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Code(pub u32);
+
+impl Code {
+    pub const SUCCESS: Self = Self(0);
+    pub const NOT_PERMITTED: Self = Self(2);
+    pub const IN_USE: Self = Self(3);
+    pub const NOT_SUPPORTED: Self = Self(4);
+    pub const AGAIN: Self = Self(5);
+    pub const INVALID_VALUE: Self = Self(6);
+    pub const INITIALIZATION: Self = Self(8);
+    pub const TIME_OUT: Self = Self(9);
+    pub const CONNECTION_ABORTED: Self = Self(12);
+    pub const NOT_FOUND: Self = Self(16);
+    pub const IO_FAILED: Self = Self(17);
+    pub const BAD_STATE: Self = Self(18);
+    pub const UNSUPPORTED_VERSION: Self = Self(19);
+    pub const UNEXPECTED: Self = Self(22);
+    pub const FULL: Self = Self(24);
+    pub const TOO_BIG: Self = Self(27);
+}

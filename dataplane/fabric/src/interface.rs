@@ -12,16 +12,18 @@
 //! |---|---|
 //! | Passive | [`Event::Request`], create, [`Manager::bind`], attach, post receives, [`Manager::accept`], [`Event::Established`] |
 //! | Active | create, [`Manager::connect`], [`Event::Reply`], [`Manager::bind`], attach, post receives, [`Manager::establish`] |
-//! | By blobs | create, swap [`QueuePair::endpoint`]s, [`QueuePair::connect`], attach, post receives |
-//! | Ending | [`Manager::disconnect`] and [`Worker::close`] in either order, [`Kind::Drained`], [`Worker::detach`], drop |
+//! | By blobs | the [`handshake`](crate::handshake), attach, post receives |
+//! | Ending | [`Manager::disconnect`] and [`Worker::close`] in either order, [`Kind::Drained`], [`Worker::detach`], [`QueuePair::destroy`] or drop |
 //!
 //! A peer's data may arrive before [`Event::Established`], and may be answered at once.
 
+use std::any::Any;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 
 use rocewell_engine::{Board, Rest, Span, Time};
+use serde::{Deserialize, Serialize};
 
 use crate::Tuning;
 
@@ -184,12 +186,35 @@ pub struct Endpoint {
     /// In payload bytes. The connection uses the smaller of the two sides'.
     pub mtu: u32,
     pub reads: ReadDepths,
+    /// Whether it is known to be the soft provider's. Either way the traffic is plain RoCE.
+    pub is_soft: bool,
 }
 
-/// Once the drop has returned, the provider touches none of the memory that was posted to it.
-pub trait QueuePair: Send + 'static {
+/// All that tells a queue pair's packets from those for an earlier one: its number, and the first sequence
+/// number that it expects.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Incarnation {
+    pub number: u32,
+    pub psn: u32,
+}
+
+pub trait QueuePair: Any + Send {
     fn endpoint(&self) -> Endpoint;
+
     fn connect(&mut self, peer: &Endpoint) -> Result<(), FabricError>;
+
+    /// `None` until it is connected.
+    fn incarnation(&self) -> Option<Incarnation>;
+
+    /// Once this has succeeded, the provider touches none of the memory that was posted to it. Dropping does
+    /// the same, but cannot report a failure.
+    fn destroy(self: Box<Self>) -> Result<(), Undestroyed>;
+}
+
+/// A queue pair that its device would not let go of.
+pub struct Undestroyed {
+    pub queue_pair: Box<dyn QueuePair>,
+    pub error: FabricError,
 }
 
 /// Local memory, with its region's local key.

@@ -1,5 +1,6 @@
 //! One verbs-shaped RDMA interface, and its two providers.
 
+pub mod handshake;
 mod interface;
 mod rules;
 pub mod select;

@@ -35,6 +35,11 @@ pub struct Choice {
     pub reason: String,
 }
 
+/// The interfaces of the RDMA device that has this name or PCI address.
+pub fn interfaces_of(device: &str) -> Vec<String> {
+    sysfs::interfaces_of(Path::new("/sys/class"), device)
+}
+
 /// What `provider = "auto"` means for one local address.
 ///
 /// [`FabricError::Unavailable`] says what is being waited for: ask again later. A NIC that can do RDMA

@@ -45,6 +45,21 @@ pub(super) fn support(class: &Path, interface: &str, address: IpAddr) -> Support
     }
 }
 
+pub(super) fn interfaces_of(class: &Path, device: &str) -> Vec<String> {
+    let is_it = |(name, path): &(String, PathBuf)| {
+        let link = fs::read_link(path.join("device")).unwrap_or_default();
+        let address = link.file_name().and_then(|address| address.to_str());
+        // The first part, the domain, is usually left out.
+        name == device
+            || address
+                .is_some_and(|address| [Some(address), address.strip_prefix("0000:")].contains(&Some(device)))
+    };
+    let ports =
+        entries(&class.join("infiniband")).filter(is_it).flat_map(|(_, path)| entries(&path.join("ports")));
+    let gids = ports.flat_map(|(_, port)| entries(&port.join("gid_attrs/ndevs")));
+    gids.filter_map(|(_, gid)| Some(fs::read_to_string(gid).ok()?.trim().to_owned())).collect()
+}
+
 fn roce_gids(port: &Path, interface: &str) -> Vec<Ipv6Addr> {
     let read =
         |table: &str, index: &str| fs::read_to_string(port.join(table).join(index)).unwrap_or_default();
@@ -106,6 +121,19 @@ mod tests {
         assert_eq!(support_with_gid(MAPPED, "RoCE v2\n", "eth0"), Support::Owned { device: "mlx5_0".into() });
         assert_eq!(support_with_gid(MAPPED, "IB/RoCE v1\n", "eth0"), Support::None);
         assert_eq!(support_with_gid(MAPPED, "RoCE v2\n", "eth1"), Support::None);
+    }
+
+    #[test]
+    fn a_device_is_found_by_its_name_or_its_pci_address() {
+        let class = tempfile::tempdir().unwrap();
+        let device = class.path().join("infiniband/mlx5_0");
+        fs::create_dir_all(device.join("ports/1/gid_attrs/ndevs")).unwrap();
+        fs::write(device.join("ports/1/gid_attrs/ndevs/0"), "eth0\n").unwrap();
+        std::os::unix::fs::symlink("../../../0000:3b:00.0", device.join("device")).unwrap();
+        for name in ["mlx5_0", "0000:3b:00.0", "3b:00.0"] {
+            assert_eq!(interfaces_of(class.path(), name), ["eth0"]);
+        }
+        assert!(interfaces_of(class.path(), "mlx5_1").is_empty());
     }
 
     #[test]

@@ -112,8 +112,8 @@ impl crate::Manager for Manager {
     }
 
     fn bind(&mut self, id: ConnectionId, queue_pair: &mut QueuePair) -> Result<(), FabricError> {
-        let (peer, peer_is_soft) = self.connections.bind(id, own(queue_pair))?;
-        queue_pair.connect_to(&peer, Introduction::Manager { peer_is_soft })
+        let peer = self.connections.bind(id, own(queue_pair))?;
+        queue_pair.connect_to(&peer, Introduction::Manager)
     }
 
     fn accept(&mut self, id: ConnectionId, private_data: &[u8]) -> Result<(), FabricError> {

@@ -10,7 +10,7 @@ use super::outbox::Route;
 use super::rc::{Link, Machine};
 use super::regions::Domain;
 use crate::rules::{agree_reads, check_endpoint};
-use crate::{Endpoint, FabricError, QueuePairShape, ReadDepths, Tuning};
+use crate::{Endpoint, FabricError, Incarnation, QueuePairShape, ReadDepths, Tuning, Undestroyed};
 
 pub const READS_MAX: ReadDepths = ReadDepths { initiator: 128, responder: 128 };
 const DEPTH_MAX: u32 = 1 << 20;
@@ -62,7 +62,7 @@ pub enum Introduction {
     /// Each states the first PSN that it sends.
     Blobs,
     /// Each states the first PSN that it *expects*.
-    Manager { peer_is_soft: bool },
+    Manager,
 }
 
 pub struct QueuePair {
@@ -84,8 +84,14 @@ impl QueuePair {
             return Err(FabricError::Limit("a queue's depth"));
         }
         let (qpn, first_psn) = (numbers.take()?, Psn::new(super::random() as u32));
-        let endpoint =
-            Endpoint { address, queue_pair_number: qpn, first_psn: first_psn.get(), mtu, reads: READS_MAX };
+        let endpoint = Endpoint {
+            address,
+            queue_pair_number: qpn,
+            first_psn: first_psn.get(),
+            mtu,
+            reads: READS_MAX,
+            is_soft: true,
+        };
         let identity = Box::new(Identity { endpoint, domain, numbers: numbers.clone() });
         Ok(Self { identity, machine: Box::new(Machine::new(qpn, shape)) })
     }
@@ -105,16 +111,16 @@ impl QueuePair {
             return Err(FabricError::Invalid("the queue pair is connected already"));
         }
         check_endpoint(own.address, peer)?;
-        let (send_psn, receive_psn, peer_is_soft) = match introduction {
-            Introduction::Blobs => (own.first_psn, peer.first_psn, false),
-            Introduction::Manager { peer_is_soft } => (peer.first_psn, own.first_psn, peer_is_soft),
+        let (send_psn, receive_psn) = match introduction {
+            Introduction::Blobs => (own.first_psn, peer.first_psn),
+            Introduction::Manager => (peer.first_psn, own.first_psn),
         };
         self.machine.connect(Link {
             route: Route::new(own.address, address, peer.queue_pair_number),
             peer_qpn: peer.queue_pair_number,
             send_psn: Psn::new(send_psn),
             receive_psn: Psn::new(receive_psn),
-            peer_is_soft,
+            peer_is_soft: peer.is_soft,
             mtu: own.mtu.min(peer.mtu),
             reads: agree_reads(own.reads, peer.reads),
             domain: self.identity.domain,
@@ -130,5 +136,13 @@ impl crate::QueuePair for QueuePair {
 
     fn connect(&mut self, peer: &Endpoint) -> Result<(), FabricError> {
         self.connect_to(peer, Introduction::Blobs)
+    }
+
+    fn incarnation(&self) -> Option<Incarnation> {
+        Some(Incarnation { number: self.machine.qpn, psn: self.machine.first_expected()?.get() })
+    }
+
+    fn destroy(self: Box<Self>) -> Result<(), Undestroyed> {
+        Ok(())
     }
 }

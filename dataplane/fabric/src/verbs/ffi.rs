@@ -19,7 +19,8 @@ pub fn library() -> Result<&'static Rdma, FabricError> {
 /// An object of the libraries, destroyed on drop. Declare it before whatever must outlive it.
 pub struct Owned<T> {
     object: NonNull<T>,
-    destroy: unsafe extern "C" fn(*mut T) -> c_int,
+    /// `None` once it has been used.
+    destroy: Option<unsafe extern "C" fn(*mut T) -> c_int>,
 }
 
 // SAFETY: libibverbs and librdmacm are thread-safe, and their objects belong to no thread.
@@ -33,20 +34,36 @@ impl<T> Owned<T> {
     /// # Safety
     /// `object` must be null, or a new object that `destroy` destroys.
     pub unsafe fn new(object: *mut T, destroy: unsafe extern "C" fn(*mut T) -> c_int) -> io::Result<Self> {
-        NonNull::new(object).map(|object| Self { object, destroy }).ok_or_else(io::Error::last_os_error)
+        NonNull::new(object)
+            .map(|object| Self { object, destroy: Some(destroy) })
+            .ok_or_else(io::Error::last_os_error)
     }
 
     #[inline]
     pub fn raw(&self) -> *mut T {
         self.object.as_ptr()
     }
+
+    /// # Safety
+    /// If this succeeds, the object must not be used again.
+    pub unsafe fn destroy(&mut self) -> io::Result<()> {
+        let Some(destroy) = self.destroy else { return Ok(()) };
+        // SAFETY: `new` was promised that this destroys the object, which still exists.
+        match check(unsafe { destroy(self.raw()) }) {
+            // With these the device has been removed, and the kernel has released the object already.
+            Err(error) if !matches!(error.raw_os_error(), Some(libc::EIO | libc::ENODEV)) => {
+                return Err(error);
+            }
+            _ => self.destroy = None,
+        }
+        Ok(())
+    }
 }
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
-        // SAFETY: `new` was promised that this destroys the object. It fails only once the device has
-        // been removed, when the kernel has released the object already.
-        unsafe { (self.destroy)(self.raw()) };
+        // SAFETY: nothing follows a drop.
+        let _ = unsafe { self.destroy() };
     }
 }
 

@@ -15,8 +15,8 @@ use super::queues::{ENTRY_BYTES, Queues, Reservation};
 use super::ticket::{Purpose, Ticket};
 use crate::rules::{NUMBER_MAX, agree_reads, check_endpoint};
 use crate::{
-    Access, Endpoint, FabricError, Failure, INLINE_MAX, Local, QueuePair, QueuePairShape, ReadDepths,
-    Receives, Region, Tuning,
+    Access, Endpoint, FabricError, Failure, INLINE_MAX, Incarnation, Local, QueuePair, QueuePairShape,
+    ReadDepths, Receives, Region, Tuning, Undestroyed,
 };
 
 /// Send queue entries beyond the caller's: one drain marker and one failure notice.
@@ -52,7 +52,8 @@ pub struct VerbsQueuePair {
     pub(super) endpoint: Endpoint,
     /// Zero until it is connected.
     pub(super) reads_allowed: u8,
-    connected: bool,
+    /// Once it is connected.
+    first_expected: Option<u32>,
     pub(super) reservation: Reservation,
     domain: VerbsDomain,
 }
@@ -88,6 +89,7 @@ impl VerbsQueuePair {
             first_psn: fastrand::u32(..=NUMBER_MAX),
             mtu: device.mtu()?,
             reads: device.reads_max(),
+            is_soft: false,
         };
         reservation.record_number(endpoint.queue_pair_number);
         let domain = domain.clone();
@@ -98,7 +100,7 @@ impl VerbsQueuePair {
             shape,
             endpoint,
             reads_allowed: 0,
-            connected: false,
+            first_expected: None,
             reservation,
             domain,
         };
@@ -126,7 +128,7 @@ impl VerbsQueuePair {
         (mut send, send_mask): Transition,
         reads: ReadDepths,
     ) -> Result<(), FabricError> {
-        if self.connected {
+        if self.first_expected.is_some() {
             return Err(FabricError::Invalid("the queue pair is connected already"));
         }
         let (tuning, path) = (self.domain.device().tuning, &mut receive.ah_attr);
@@ -139,7 +141,7 @@ impl VerbsQueuePair {
         (send.retry_cnt, send.rnr_retry) = (tuning.retry_count(), tuning.rnr_retry_count());
         let ours = IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
         self.modify((send, send_mask | ours)).map_err(cannot("make a queue pair ready to send"))?;
-        (self.connected, self.reads_allowed) = (true, reads.initiator);
+        (self.first_expected, self.reads_allowed) = (Some(receive.rq_psn & NUMBER_MAX), reads.initiator);
         Ok(())
     }
 
@@ -227,6 +229,18 @@ impl QueuePair for VerbsQueuePair {
             (send, IBV_QP_STATE | IBV_QP_SQ_PSN),
             agree_reads(ours.reads, peer.reads),
         )
+    }
+
+    fn incarnation(&self) -> Option<Incarnation> {
+        Some(Incarnation { number: self.endpoint.queue_pair_number, psn: self.first_expected? })
+    }
+
+    fn destroy(mut self: Box<Self>) -> Result<(), Undestroyed> {
+        // SAFETY: if it succeeds, all that is left to happen to `self` is its drop.
+        match unsafe { self.raw.destroy() } {
+            Ok(()) => Ok(()),
+            Err(error) => Err(Undestroyed { queue_pair: self, error: cannot("destroy a queue pair")(error) }),
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! What the fabric interface promises, as scenarios that every provider must pass.
 
 pub mod connections;
+pub mod handshakes;
 pub mod limits;
 pub mod pair;
 pub mod receives;
@@ -41,6 +42,11 @@ macro_rules! run_on {
                 a_shallow_responder_limits_reads,
                 many_connections_keep_their_own_traffic,
                 a_second_worker_gets_its_own_connection,
+            ]
+            handshakes: [
+                blobs_connect_and_the_result_can_be_destroyed,
+                a_retired_incarnation_is_passed_over,
+                a_blob_may_not_name_a_third_party,
             ]
             transfers: [
                 sends_of_every_length_arrive_whole,

@@ -206,8 +206,8 @@ impl Connections {
         Ok(id)
     }
 
-    /// Returns what to connect the queue pair to, and whether that is a soft peer.
-    pub fn bind(&mut self, id: ConnectionId, own: Own) -> Result<(Endpoint, bool), FabricError> {
+    /// Returns what to connect the queue pair to.
+    pub fn bind(&mut self, id: ConnectionId, own: Own) -> Result<Endpoint, FabricError> {
         let connection = self.live(id)?;
         if !matches!(connection.state, State::RequestReceived | State::ReplyReceived) {
             return Err(FabricError::Invalid("only a request or a reply that is unanswered can be bound"));
@@ -217,14 +217,14 @@ impl Connections {
         }
         connection.reads.initiator = connection.reads.initiator.min(own.endpoint.reads.initiator);
         connection.own = Some(own);
-        let peer = Endpoint {
+        Ok(Endpoint {
             address: connection.peer,
             queue_pair_number: connection.remote.qpn,
             first_psn: connection.remote.first_psn.get(),
             mtu: connection.mtu,
             reads: agree_reads(reads_of(&connection.remote), connection.reads),
-        };
-        Ok((peer, connection.remote.guid >> 32 == GUID_PREFIX))
+            is_soft: connection.remote.guid >> 32 == GUID_PREFIX,
+        })
     }
 
     pub fn accept(&mut self, now: Time, id: ConnectionId, private: &[u8]) -> Result<(), FabricError> {

@@ -75,6 +75,10 @@ impl Machine {
         self.link.is_some()
     }
 
+    pub fn first_expected(&self) -> Option<Psn> {
+        self.link.map(|link| link.receive_psn)
+    }
+
     pub fn connect(&mut self, link: Link) {
         self.requester.connect(link.send_psn);
         self.responder.connect(link.receive_psn, link.reads.responder);

@@ -23,8 +23,14 @@ fn address(side: usize) -> IpAddr {
 
 fn own(side: usize, qpn: u32) -> Own {
     let reads = ReadDepths { initiator: 128, responder: 128 };
-    let endpoint =
-        Endpoint { address: address(side), queue_pair_number: qpn, first_psn: qpn + 1, mtu: 4096, reads };
+    let endpoint = Endpoint {
+        address: address(side),
+        queue_pair_number: qpn,
+        first_psn: qpn + 1,
+        mtu: 4096,
+        reads,
+        is_soft: true,
+    };
     Own { endpoint, heard: Arc::default() }
 }
 
@@ -92,9 +98,9 @@ impl Peers {
 
     /// Returns what the passive side's queue pair is connected to.
     fn accept(&mut self, id: ConnectionId) -> Endpoint {
-        let (peer, is_soft) =
+        let peer =
             self.sides[PASSIVE].bind(id, Own { heard: self.heard.clone(), ..own(PASSIVE, 20) }).unwrap();
-        assert_eq!((peer.queue_pair_number, peer.first_psn, is_soft), (10, 11, true));
+        assert_eq!((peer.queue_pair_number, peer.first_psn, peer.is_soft), (10, 11, true));
         self.sides[PASSIVE].accept(self.now, id, b"welcome").unwrap();
         peer
     }
@@ -105,7 +111,7 @@ impl Peers {
             (&offer.private_data[..7], offer.reads),
             (&b"welcome"[..], ReadDepths { initiator: 128, responder: 3 })
         );
-        let (peer, _) = self.sides[ACTIVE].bind(id, own(ACTIVE, 10)).unwrap();
+        let peer = self.sides[ACTIVE].bind(id, own(ACTIVE, 10)).unwrap();
         assert_eq!((peer.queue_pair_number, peer.first_psn), (20, 21));
         self.sides[ACTIVE].establish(id).unwrap();
     }

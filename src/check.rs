@@ -12,6 +12,7 @@ use std::path::Path;
 use rocewell_config::{Config, Cores, Key, Problem, Size, Source, Volume};
 use rocewell_control::StateError;
 use rocewell_engine::cpu;
+use rocewell_volume::Image;
 use rustix::fs::{Access, access};
 
 use crate::Failure;
@@ -104,6 +105,12 @@ pub fn obstacles(config: &Config) -> Result<Vec<Problem>, StateError> {
         problems.push(key.field("cores").problem(cause));
     }
     problems.extend(memory::obstacle(config));
+    problems.extend(config.volumes.iter().enumerate().filter_map(|(index, volume)| {
+        let fits =
+            |image: Image| image.check(volume.size.map_or(0, |size| size.0), volume.block_size.0 as u32);
+        let error = Image::open(volume.preload.as_ref()?).and_then(fits).err()?;
+        Some(Key::new("volume").index(index).field("preload").problem(error))
+    }));
     Ok(problems)
 }
 

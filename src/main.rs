@@ -3,6 +3,7 @@
 mod admin;
 mod bench;
 mod check;
+mod flags;
 mod logger;
 mod manage;
 mod manual;
@@ -35,7 +36,12 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run the appliance
-    Serve(ConfigFile),
+    Serve {
+        #[command(flatten)]
+        file: ConfigFile,
+        #[command(flatten)]
+        flags: flags::Flags,
+    },
     /// Validate the config and the machine
     Check(ConfigFile),
     /// Check the config with the installed binary, then move the running appliance to it, keeping RAM volumes
@@ -65,7 +71,7 @@ struct ConfigFile {
 
 fn run(command: Command) -> Result<(), Failure> {
     match command {
-        Command::Serve(file) => serve::run(file.config.as_deref()),
+        Command::Serve { file, flags } => serve::run(file.config.as_deref(), &flags),
         Command::Check(file) => check::run(file.config.as_deref()),
         Command::Manage(command) => command.run(),
         Command::Completions { shell } => manual::completions(shell, Cli::command()),

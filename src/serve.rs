@@ -4,13 +4,14 @@ use std::fs::{DirBuilder, File, Metadata, TryLockError};
 use std::io;
 use std::net::SocketAddr;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rocewell_boundary::{Hugepages, Idle, Settings};
-use rocewell_config::{self as config, Config, Key, Problem, Protocol, Source};
+use rocewell_config::{self as config, Config, Key, Problem, Protocol, Size, Source};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use crate::flags::{Flags, Resolved};
 use crate::supervisor::handover::{self, Inheritance};
 use crate::supervisor::restarts::Restarts;
 use crate::supervisor::{Plan, Supervisor};
@@ -20,20 +21,40 @@ use crate::{Failure, check, logger};
 const PREDECESSOR_PATIENCE: Duration = Duration::from_secs(3);
 const PREDECESSOR_POLL: Duration = Duration::from_millis(5);
 
-pub fn run(path: Option<&Path>) -> Result<(), Failure> {
+pub fn run(path: Option<&Path>, flags: &Flags) -> Result<(), Failure> {
     let Inheritance { kept, mut lock, requester } = handover::inherit()?;
     logger::install("supervisor")?;
-    let plan = match prepare(path, &mut lock) {
+    let written = flags.resolve()?.map(|flags| write_flags(&flags, &mut lock)).transpose()?;
+    let is_configured = path.is_some();
+    let path = written.as_deref().or(path);
+    let plan = match prepare(path, &mut lock, is_configured) {
         // After `rocewell restart`, nothing else holds the RAM volumes, so the supervisor stays.
         Err(failure) if requester.is_none() => return Err(failure),
         plan => plan,
     };
+    if let Some(path) = &written {
+        log::warn!(
+            "any host that can reach it may read and write the volume; {} has the config",
+            path.display()
+        );
+    }
     let restarts = Restarts::new(lock.expect("it was inherited or taken"), path, requester)?;
     Ok(Supervisor::new(kept, restarts)?.run(plan)?)
 }
 
+/// Returns the config file that stands for the flags. A restart goes on with the one that there is.
+fn write_flags(flags: &Resolved, held: &mut Option<File>) -> Result<PathBuf, Failure> {
+    if held.is_none() {
+        let text = flags.config_text()?;
+        let locked = lock(&flags.state_dir);
+        *held = Some(locked.map_err(|error| format!("cannot use {}: {error}", flags.state_dir.display()))?);
+        flags.write_config(&text)?;
+    }
+    Ok(flags.config_path())
+}
+
 /// Locks the state directory, unless `held` is a lock already.
-fn prepare(path: Option<&Path>, held: &mut Option<File>) -> Result<Plan, Failure> {
+fn prepare(path: Option<&Path>, held: &mut Option<File>, is_configured: bool) -> Result<Plan, Failure> {
     let source = Source::read(path)?;
     let config = source.parse()?;
     source.refuse(check::obstacles(&config)?)?;
@@ -58,7 +79,7 @@ fn prepare(path: Option<&Path>, held: &mut Option<File>) -> Result<Plan, Failure
         settings: settings(&config),
         for_control: rocewell_control::inheritance(&config, admin)?,
         admin: address,
-        greeting: if path.is_none() { suggestions(&config) } else { String::new() },
+        greeting: if is_configured { String::new() } else { suggestions(&config) },
     })
 }
 
@@ -142,6 +163,11 @@ fn suggestions(config: &Config) -> String {
             Protocol::NvmeRdma => format!(
                 "Measure it over RoCE:\n  {program} bench nvme+rdma://{address}/{nqn} \
                  --pattern randread --size 4KiB --depth 128 --seconds 5\n"
+            ),
+            Protocol::Direct => format!(
+                "Measure it by a direct session:\n  {program} bench direct://{address}/{} --size {}\n",
+                export.name,
+                config.volumes.first().map_or(Size(4096), |volume| volume.block_size)
             ),
             Protocol::NvmeTcp => format!(
                 "Attach it as a disk (as root, after modprobe nvme-tcp):\n  nvme connect -t tcp -a {} -s {} -n {nqn}\n",

@@ -96,7 +96,7 @@ fn the_json_report_has_its_fields_and_they_agree() {
     let mut fields: Vec<_> = report.as_object().unwrap().keys().map(String::as_str).collect();
     fields.sort_unstable();
     let expected = "allocations bytes_per_second controllers depth errors idle_queues iops latency_us \
-                    operations pattern queues seconds size";
+                    operations pattern queues seconds setup_us size";
     assert_eq!(fields.join(" "), expected);
 
     let number = |pointer: &str| report.pointer(pointer).unwrap().as_f64().unwrap();

@@ -86,7 +86,10 @@ fn the_figures_agree_with_the_bench() {
             assert!(get("latency_seconds_sum", "") > 0.0);
         }
         let stats = stats_when(&appliance, |stats| stats["connections"] == json!([]));
-        assert!(number(&stats["transports"][format!("nvme-{transport}")]["commands"]) > 3 * 512);
+        assert!(
+            number(&stats["transports"][if transport == "tcp" { "nvme-tcp" } else { "rdma" }]["commands"])
+                > 3 * 512
+        );
         assert_eq!(number(&stats["transports"]["soft"]["packets_sent"]) > 0, transport == "rdma");
 
         let totals = output(&site, &["stats"]);

@@ -5,7 +5,9 @@ use std::fmt::Display;
 use std::hash::Hash;
 use std::net::SocketAddr;
 
-use crate::{Backend, Config, Export, Key, Listener, Name, Problem, Protocol, Size, Volume, tuning};
+use crate::{
+    Backend, Config, Export, Key, Listener, Name, Namespace, Problem, Protocol, Size, Volume, tuning,
+};
 
 /// The highest NSID, and so the most volumes in one export.
 pub const NSID_MAX: u32 = 1024;
@@ -16,6 +18,7 @@ const EXPORTS_MAX: usize = 1024;
 const HOSTS_MAX: usize = 1024;
 /// Of hosts and volumes in all exports together, so that the whole fits in one message to the dataplane.
 const REFERENCES_MAX: usize = 32_768;
+const BLOCK_SIZE_MAX: Size = Size(1 << 20);
 pub const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
 
 /// All that is wrong with the values of `config` together.
@@ -96,14 +99,14 @@ impl Rules<'_> {
 
     fn listener_address(&mut self, key: &Key, listener: &Listener, earlier: &[Listener]) {
         let address = listener.address.0;
-        let clashes =
-            |other: &&Listener| other.protocol == listener.protocol && overlap(other.address.0, address);
+        let clashes = |other: &&Listener| {
+            other.protocol.uses_tcp() == listener.protocol.uses_tcp() && overlap(other.address.0, address)
+        };
         if let Some(other) = earlier.iter().find(clashes) {
             let cause = format!("{address} overlaps the address of listener \"{}\"", other.name());
             self.problems.push(key.field("address").problem(cause));
         }
-        let takes_admin =
-            listener.protocol == Protocol::NvmeTcp && overlap(self.config.admin.listen.0, address);
+        let takes_admin = listener.protocol.uses_tcp() && overlap(self.config.admin.listen.0, address);
         self.require(
             !takes_admin,
             key.field("address"),
@@ -112,23 +115,31 @@ impl Rules<'_> {
     }
 
     fn listener_options(&mut self, key: &Key, listener: &Listener) {
-        let in_capsule_max = match listener.protocol {
-            // Listeners share a core's receive pool, whose buffers have one size.
-            Protocol::NvmeRdma => Size(4 << 10),
-            Protocol::NvmeTcp => {
-                let invalidate = listener.send_with_invalidate.is_some();
-                for (field, set) in
-                    [("provider", listener.provider.is_some()), ("send_with_invalidate", invalidate)]
-                {
-                    self.require(
-                        !set,
-                        key.field(field),
-                        format_args!("{field} is for nvme-rdma listeners only"),
-                    );
-                }
-                Size(16 << 10)
-            }
-        };
+        let protocol = listener.protocol;
+        for (field, is_misplaced, kind) in [
+            ("provider", listener.provider.is_some() && !protocol.uses_rdma(), "RDMA"),
+            (
+                "send_with_invalidate",
+                listener.send_with_invalidate.is_some() && protocol != Protocol::NvmeRdma,
+                "nvme-rdma",
+            ),
+            ("default_export", listener.default_export.is_some() && protocol != Protocol::Direct, "direct"),
+        ] {
+            self.require(
+                !is_misplaced,
+                key.field(field),
+                format_args!("{field} is for {kind} listeners only"),
+            );
+        }
+        if let Some(name) = &listener.default_export {
+            self.require(
+                self.config.exports.iter().any(|export| export.name == *name && export.is_on(listener)),
+                key.field("default_export"),
+                format_args!("there is no export named \"{name}\" on listener \"{}\"", listener.name()),
+            );
+        }
+        // RDMA listeners share a core's receive pool, whose buffers have one size.
+        let in_capsule_max = Size(if protocol.uses_rdma() { 4 << 10 } else { 16 << 10 });
         self.require(
             listener.in_capsule_size <= in_capsule_max && listener.in_capsule_size.0.is_multiple_of(16),
             key.field("in_capsule_size"),
@@ -174,14 +185,25 @@ impl Rules<'_> {
                 format_args!("a {backend} volume needs a size"),
             );
         }
-        if matches!(block_size, 512 | 4096) {
+        self.require(
+            volume
+                .preload
+                .as_ref()
+                .is_none_or(|path| backend == Backend::Ram && !path.as_os_str().is_empty()),
+            key.field("preload"),
+            "preload is the path of an image for a ram volume",
+        );
+        if (1..=BLOCK_SIZE_MAX.0).contains(&block_size) && block_size.is_multiple_of(64) {
             self.require(
                 volume.size.is_none_or(|Size(size)| size > 0 && size.is_multiple_of(block_size)),
                 key.field("size"),
                 format_args!("size must be one or more whole blocks of {block_size} bytes"),
             );
         } else {
-            self.problems.push(key.field("block_size").problem("block_size must be 512 or 4096"));
+            let cause = format!(
+                "block_size must be 512 or 4096 for NVMe; direct takes any multiple of 64 up to {BLOCK_SIZE_MAX}"
+            );
+            self.problems.push(key.field("block_size").problem(cause));
         }
         self.require(
             volume.uuid.is_none_or(|uuid| !uuid.is_nil()),
@@ -195,6 +217,9 @@ impl Rules<'_> {
         self.at_most("export", exports.len(), EXPORTS_MAX);
         let volumes: HashSet<_> = self.config.volumes.iter().map(|volume| &volume.name).collect();
         let listeners: HashSet<_> = self.config.listeners.iter().map(Listener::name).collect();
+        let is_odd_sized = |volume: &&Volume| !matches!(volume.block_size, Size(512 | 4096));
+        let odd_sized: HashSet<_> =
+            self.config.volumes.iter().filter(is_odd_sized).map(|volume| &volume.name).collect();
         let mut references = 0;
         for (index, export) in exports.iter().enumerate() {
             let (key, hosts) = (array.index(index), export.hosts.listed().len());
@@ -205,6 +230,7 @@ impl Rules<'_> {
             let cause = format_args!("an export may list at most {HOSTS_MAX} hosts");
             self.require(hosts <= HOSTS_MAX, key.field("hosts"), cause);
             self.namespaces(&key.field("volumes"), export, &volumes);
+            self.nvme_block_sizes(&key.field("volumes"), export, &odd_sized);
             for (index, name) in export.listeners.iter().flatten().enumerate() {
                 let cause = format_args!("there is no listener named \"{name}\"");
                 self.require(listeners.contains(name), key.field("listeners").index(index), cause);
@@ -218,6 +244,20 @@ impl Rules<'_> {
         self.unique(&array, exports, "name", |export| Some(export.name.clone()));
         self.unique(&array, exports, "nqn", |export| Some(export.nqn()));
         self.unique(&array, exports, "serial", |export| export.serial.clone());
+    }
+
+    fn nvme_block_sizes(&mut self, array: &Key, export: &Export, odd_sized: &HashSet<&Name>) {
+        let is_nvme = |listener: &&Listener| listener.protocol != Protocol::Direct && export.is_on(listener);
+        let odd =
+            export.volumes.iter().enumerate().filter(|(_, namespace)| odd_sized.contains(&namespace.name));
+        for (index, Namespace { name, .. }) in odd {
+            let Some(listener) = self.config.listeners.iter().find(is_nvme) else { return };
+            self.problems.push(array.index(index).problem(format!(
+                "the block_size of volume \"{name}\" must be 512 or 4096, as export \"{}\" is on the NVMe listener \"{}\"",
+                export.name,
+                listener.name()
+            )));
+        }
     }
 
     fn namespaces(&mut self, array: &Key, export: &Export, volumes: &HashSet<&Name>) {

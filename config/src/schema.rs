@@ -84,6 +84,8 @@ pub struct Listener {
     pub cores: Option<Cores>,
     #[serde(default = "four_kib")]
     pub in_capsule_size: Size,
+    /// For `direct`: the export of a session that names none.
+    pub default_export: Option<Name>,
     pub(crate) send_with_invalidate: Option<bool>,
     pub(crate) dscp: Option<u32>,
     /// The DSCP and the two ECN bits, in place of `dscp`. This and all below are for RDMA only.
@@ -143,6 +145,9 @@ pub struct Volume {
     /// Present for `file` only.
     #[schema(value_type = Option<String>)]
     pub path: Option<PathBuf>,
+    /// For `ram`: an image to fill it with. Only the config file may name one.
+    #[schema(ignore, value_type = Option<String>)]
+    pub preload: Option<PathBuf>,
     #[serde(default = "four_kib")]
     pub block_size: Size,
     #[serde(default)]

@@ -63,7 +63,8 @@ impl Source {
         let mut config = Config::deserialize(Deserializer::from(document)).map_err(|error| {
             self.error([(error.span().map(|span| span.start), with_suggestion(error.message()))])
         })?;
-        let files = config.volumes.iter_mut().filter_map(|volume| volume.path.as_mut());
+        let files =
+            config.volumes.iter_mut().flat_map(|volume| volume.path.iter_mut().chain(&mut volume.preload));
         let files = files.chain(&mut config.admin.tls_cert_file).chain(&mut config.admin.tls_key_file);
         for path in files
             .chain(&mut config.data_dirs)

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use crate::{Key, Listener, Problem, Protocol};
+use crate::{Key, Listener, Problem};
 
 const DEFAULT_PARTITION: u32 = 0xffff;
 
@@ -35,9 +35,9 @@ pub(crate) fn problems(key: &Key, listener: &Listener, earlier: &[Listener]) -> 
             refuse(field, &format!("{field} must be from {} to {}", range.start(), range.end()));
         }
     }
-    if listener.protocol != Protocol::NvmeRdma {
+    if !listener.protocol.uses_rdma() {
         for (field, _) in set.into_iter().filter(|&(field, is_set)| is_set && field != "dscp") {
-            refuse(field, &format!("{field} is for nvme-rdma listeners only"));
+            refuse(field, &format!("{field} is for RDMA listeners only"));
         }
         return problems;
     }
@@ -50,7 +50,7 @@ pub(crate) fn problems(key: &Key, listener: &Listener, earlier: &[Listener]) -> 
         refuse("partition_key", cause);
     }
     if listener.reset_on_failure == Some(false) {
-        let cause = "reset_on_failure must be true: NVMe cannot go on over a queue pair that has failed, \
+        let cause = "reset_on_failure must be true: a host cannot go on over a queue pair that has failed, \
                      so it is always destroyed and the host connects afresh";
         refuse("reset_on_failure", cause);
     }
@@ -70,7 +70,7 @@ pub(crate) fn problems(key: &Key, listener: &Listener, earlier: &[Listener]) -> 
 fn shares_endpoint(listener: &Listener, other: &Listener) -> bool {
     let (ours, theirs) = (listener.address.0.ip(), other.address.0.ip());
     let is_covered = (ours.is_unspecified() || theirs.is_unspecified()) && ours.is_ipv4() == theirs.is_ipv4();
-    other.protocol == Protocol::NvmeRdma && (ours == theirs || is_covered)
+    other.protocol.uses_rdma() && (ours == theirs || is_covered)
 }
 
 fn difference(listener: &Listener, other: &Listener) -> Option<&'static str> {

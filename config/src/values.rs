@@ -94,11 +94,22 @@ fn unknown_word(word: &str, known: &[&str], unsupported: &[&str]) -> String {
     }
 }
 
-keywords!(Protocol { NvmeRdma = "nvme-rdma", NvmeTcp = "nvme-tcp" } unsupported ["direct", "s3"]);
+keywords!(Protocol { NvmeRdma = "nvme-rdma", NvmeTcp = "nvme-tcp", Direct = "direct" } unsupported ["s3"]);
 keywords!(Backend { Ram = "ram", Null = "null", File = "file" } unsupported ["rbd"]);
 keywords!(#[derive(Default)] Provider { #[default] Auto = "auto", Verbs = "verbs", Soft = "soft" } unsupported []);
 keywords!(#[derive(Default)] Hugepages { #[default] Auto = "auto", Require = "require", Off = "off" } unsupported []);
 keywords!(#[derive(Default)] Idle { #[default] Sleep = "sleep", Spin = "spin" } unsupported []);
+
+impl Protocol {
+    pub fn uses_rdma(self) -> bool {
+        self != Self::NvmeTcp
+    }
+
+    /// Whether its address is a TCP port.
+    pub fn uses_tcp(self) -> bool {
+        self != Self::NvmeRdma
+    }
+}
 
 /// A string that has passed `$check`.
 macro_rules! checked_string {

@@ -107,9 +107,7 @@ fn unknown_and_unsupported_things_are_refused() {
     for table in ["bucket", "access_key"] {
         refused(&[RAM, &format!("[[{table}]]\nname = 'x'")], 5, "not supported");
     }
-    for protocol in ["direct", "s3"] {
-        refused(&[&TCP.replace("nvme-tcp", protocol)], 2, "not supported");
-    }
+    refused(&[&TCP.replace("nvme-tcp", "s3")], 2, "not supported");
     refused(&[&RAM.replace("ram", "rbd")], 3, "not supported");
     refused(&[RAM, "pool = 'p'"], 5, "not supported");
 }
@@ -131,7 +129,7 @@ fn roce_settings_have_ranges() {
         for bad in least.checked_sub(1).into_iter().chain([most + 1]) {
             refused(&[RDMA, &line(bad)], 4, &format!("{key} must be from {least} to {most}"));
         }
-        refused(&[TCP, &line(least)], 4, "nvme-rdma listeners only");
+        refused(&[TCP, &line(least)], 4, "RDMA listeners only");
     }
     parse(&[RDMA, "partition_key = 0xffff\nreset_on_failure = true"].concat());
     refused(&[RDMA, "partition_key = 0x8001"], 4, "default partition");
@@ -155,12 +153,26 @@ fn bad_listeners() {
     refused(&[RDMA, &RDMA.replace("192.0.2.1", "0.0.0.0")], 6, "overlaps");
     refused(&[&TCP.replace("192.0.2.1:4420", "0.0.0.0:9420")], 3, "admin address");
     refused(&[TCP, "name = 'n'\n", RDMA, "name = 'n'"], 8, "used twice");
-    refused(&[TCP, "provider = 'soft'"], 4, "nvme-rdma listeners only");
+    refused(&[TCP, "provider = 'soft'"], 4, "RDMA listeners only");
     refused(&[TCP, "in_capsule_size = 100"], 4, "multiple of 16");
     refused(&[TCP, "in_capsule_size = '32KiB'"], 4, "at most 16KiB");
     refused(&[RDMA, "in_capsule_size = '8KiB'"], 4, "at most 4KiB");
     refused(&[RDMA, "dscp = 64"], 4, "0 to 63");
     assert_eq!(parse(&[RDMA, "in_capsule_size = 0"].concat()).listeners[0].in_capsule_size, Size(0));
+}
+
+#[test]
+fn direct_listeners_take_a_tcp_port_an_rdma_address_and_odd_blocks() {
+    let direct = &TCP.replace("nvme-tcp", "direct");
+    let odd = "[[volume]]\nname = 'a'\nbackend = 'ram'\nsize = 1920\nblock_size = 192\n";
+    parse(&[direct, "default_export = 'e'\n", odd, EXPORT, "volumes = ['a']"].concat());
+    refused(&[direct, RDMA, odd, EXPORT, "volumes = ['a']"], 15, "must be 512 or 4096, as export \"e\"");
+    refused(&[TCP, direct], 6, "overlaps");
+    refused(&[RDMA, direct, "provider = 'soft'"], 7, "provider differs");
+    refused(&[direct, "send_with_invalidate = true"], 4, "nvme-rdma listeners only");
+    refused(&[direct, "default_export = 'e'"], 4, "no export named \"e\"");
+    refused(&[TCP, "default_export = 'e'\n", EXPORT], 4, "direct listeners only");
+    refused(&[&RAM.replace("ram", "null"), "preload = 'x'"], 5, "for a ram volume");
 }
 
 #[test]

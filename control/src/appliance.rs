@@ -1,16 +1,15 @@
 //! All that control knows, and what it decides from that. Its messages leave through two outboxes.
 
+mod admission;
 mod changes;
 
 use std::collections::{HashMap, HashSet};
-use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use rocewell_boundary::{
-    Command, ConnectionId, ConnectionView, Desired, Event, Group, ListenerState, Service, ToSupervisor, View,
-    VolumeState,
+    Command, Desired, Event, Group, ListenerState, RegistryView, Service, ToSupervisor, View, VolumeState,
 };
 use rocewell_config::{Config, Listener, Name, Protocol, Volume};
 use rocewell_engine::Board;
@@ -19,18 +18,28 @@ use uuid::Uuid;
 
 pub use self::changes::{ChangeError, never_shrinks};
 use crate::connections::Connections;
+use crate::direct::{News, Sessions};
 use crate::identity::{self, Objection, Store};
 use crate::state::{SavedVolume, State, StateError};
-use crate::tcp::Accepted;
 use crate::{ControlError, desired, inventory, topology};
 
 /// A volume that takes longer to open no longer holds back the appliance's health.
 const OPENING_GRACE: Duration = Duration::from_secs(10);
 
+/// Control opens a listener's TCP socket, and the dataplane its RDMA endpoint.
+#[derive(Clone, Copy)]
+pub enum Half {
+    Rdma,
+    Tcp,
+}
+
 pub struct ListenerEntry {
     pub config: Listener,
     pub name: Name,
+    /// The worse of its halves'.
     pub state: ListenerState,
+    /// By [`Half`]. `None` for one that its protocol does without.
+    halves: [Option<ListenerState>; 2],
     pub cores: Vec<usize>,
 }
 
@@ -40,6 +49,7 @@ pub struct Dataplane {
     pub board: Board,
     pub counters: Vec<Group>,
     pub notices: Vec<String>,
+    pub registry: RegistryView,
     volumes: HashMap<String, VolumeState>,
     draining: Vec<String>,
     has_reported: bool,
@@ -76,6 +86,7 @@ pub struct Appliance {
     pub state: State,
     pub listeners: Vec<ListenerEntry>,
     pub connections: Connections,
+    pub sessions: Sessions,
     pub dataplane: Option<Dataplane>,
     /// Why each offline volume is so.
     pub offline: HashMap<Name, String>,
@@ -106,6 +117,7 @@ impl Appliance {
             cores,
             state,
             connections: Connections::default(),
+            sessions: Sessions::default(),
             dataplane: None,
             offline: HashMap::new(),
             to_dataplane: Vec::new(),
@@ -124,8 +136,9 @@ impl Appliance {
         self.to_dataplane.clear();
         self.requests.clear();
         self.connections.unlink();
-        for listener in self.listeners.iter_mut().filter(|each| each.config.protocol == Protocol::NvmeRdma) {
-            listener.state = ListenerState::Opening;
+        self.sessions.unlink();
+        for name in Vec::from_iter(self.listeners.iter().map(|listener| listener.name.clone())) {
+            self.set_listener_state(name.as_str(), Half::Rdma, ListenerState::Opening);
         }
     }
 
@@ -138,6 +151,7 @@ impl Appliance {
                     board: Board::open(descriptors.pop().ok_or(ControlError::NoDescriptor("the counters"))?)?,
                     counters: Vec::new(),
                     notices: Vec::new(),
+                    registry: RegistryView::default(),
                     volumes: HashMap::new(),
                     draining: Vec::new(),
                     has_reported: false,
@@ -152,6 +166,12 @@ impl Appliance {
             Event::Adopted(connection) => self.connections.end_adoption(connection),
             Event::Connection(connection) => self.connections.update(connection),
             Event::Closed { connection, reason } => self.connections.close(connection, reason),
+            Event::Stepped { session, outcome } => self.sessions.tell(session, News::Stepped(outcome)),
+            Event::SessionEnded { session, cause } => self.sessions.tell(session, News::Ended(cause)),
+            Event::SessionKept { session, listener, peer } => match descriptors.pop() {
+                Some(socket) => self.sessions.arrive(Some(session), listener, peer, socket),
+                None => self.to_dataplane.push((Command::EndSession { session }, Vec::new())),
+            },
             Event::Done { request, outcome } => {
                 drop(self.requests.remove(&request).map(|reply| reply.send(outcome)))
             }
@@ -161,19 +181,29 @@ impl Appliance {
 
     fn see(&mut self, view: View) {
         for listener in view.listeners {
-            self.set_listener_state(&listener.name, listener.state);
+            self.set_listener_state(&listener.name, Half::Rdma, listener.state);
         }
         let Some(dataplane) = &mut self.dataplane else { return };
         let volumes = view.volumes.into_iter().map(|volume| (volume.name, volume.state)).collect();
         self.unreviewed |= dataplane.volumes != volumes;
         (dataplane.volumes, dataplane.counters, dataplane.notices) = (volumes, view.counters, view.notices);
-        (dataplane.draining, dataplane.has_reported) = (view.draining, true);
+        (dataplane.draining, dataplane.registry, dataplane.has_reported) =
+            (view.draining, view.registry, true);
     }
 
-    pub fn set_listener_state(&mut self, name: &str, state: ListenerState) {
-        let changed =
-            |listener: &&mut ListenerEntry| listener.name.as_str() == name && listener.state != state;
-        let Some(listener) = self.listeners.iter_mut().find(changed) else { return };
+    pub fn set_listener_state(&mut self, name: &str, half: Half, state: ListenerState) {
+        let Some(listener) = self.listeners.iter_mut().find(|each| each.name.as_str() == name) else {
+            return;
+        };
+        if let Some(half) = &mut listener.halves[half as usize] {
+            *half = state;
+        }
+        let worst = listener.halves.iter().flatten().min_by_key(|state| match state {
+            ListenerState::Pending { .. } => 0,
+            ListenerState::Opening => 1,
+            ListenerState::Listening { .. } => 2,
+        });
+        let Some(state) = worst.filter(|state| **state != listener.state).cloned() else { return };
         match &state {
             ListenerState::Opening => {}
             ListenerState::Pending { reason } => log::warn!("listener {name} is pending: {reason}"),
@@ -189,43 +219,6 @@ impl Appliance {
     /// Has the supervisor hold a descriptor for the next control.
     pub fn keep(&mut self, name: String, descriptor: OwnedFd) {
         self.to_supervisor.push((ToSupervisor::Keep { name }, vec![descriptor]));
-    }
-
-    fn place(&mut self, listener: &str, peer: SocketAddr) -> Option<usize> {
-        let entry = self.listeners.iter().find(|entry| entry.name.as_str() == listener)?;
-        self.connections.place(listener, peer, &entry.cores)
-    }
-
-    fn admit(&mut self, id: ConnectionId, listener: String, peer: SocketAddr, queue: u16) {
-        let command = match self.place(&listener, peer) {
-            Some(core) => {
-                let (queue, host, subsystem) = (Some(queue), None, None);
-                self.connections.update(ConnectionView {
-                    id,
-                    listener,
-                    peer,
-                    core,
-                    queue,
-                    host,
-                    subsystem,
-                    counters: None,
-                });
-                Command::Admit { connection: id, core }
-            }
-            None => Command::Refuse { connection: id },
-        };
-        self.to_dataplane.push((command, Vec::new()));
-    }
-
-    pub fn can_adopt(&self) -> bool {
-        self.has_report() && self.connections.can_adopt()
-    }
-
-    pub fn adopt(&mut self, Accepted { listener, peer, socket }: Accepted) {
-        if let Some(core) = self.place(&listener, peer) {
-            self.connections.begin_adoption(core);
-            self.to_dataplane.push((Command::Adopt { listener, core }, vec![socket]));
-        }
     }
 
     /// Called about once a second.

@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::time::SystemTime;
 
-use rocewell_boundary::{CONNECTIONS_MAX, ConnectionId, ConnectionView};
+use rocewell_boundary::{CONNECTIONS_MAX, ConnectionId, ConnectionState, ConnectionView};
 use serde::Serialize;
 
 const DISCONNECTS_KEPT: usize = 64;
@@ -45,6 +45,11 @@ impl Connections {
         self.live.values()
     }
 
+    /// Without those that have closed, and stay only because their teardown failed.
+    pub fn open(&self) -> impl Iterator<Item = &ConnectionView> {
+        self.views().filter(|view| view.standing.state != ConnectionState::Poisoned)
+    }
+
     pub fn io_queues(&self, core: usize) -> usize {
         self.io_queues.get(&core).copied().unwrap_or(0)
     }
@@ -66,6 +71,11 @@ impl Connections {
             return None;
         }
         cores.iter().copied().min_by_key(|&core| self.io_queues(core))
+    }
+
+    /// For a peer that never had a connection.
+    pub fn note_refusal(&mut self, listener: String, peer: SocketAddr, reason: String) {
+        self.note(listener, peer, reason);
     }
 
     pub fn can_adopt(&self) -> bool {

@@ -35,7 +35,9 @@ pub fn desired(config: &Config, state: &State, service: impl Fn(&Volume) -> Serv
 fn volume(volume: &Volume, state: &State, service: Service, confined_to: Option<PathBuf>) -> VolumeSpec {
     let size = volume.size.map(|size| size.0);
     let backend = match volume.backend {
-        config::Backend::Ram => Backend::Ram { size: size.unwrap_or_default() },
+        config::Backend::Ram => {
+            Backend::Ram { size: size.unwrap_or_default(), preload: volume.preload.clone() }
+        }
         config::Backend::Null => Backend::Null { size: size.unwrap_or_default() },
         config::Backend::File => Backend::File {
             path: volume.path.clone().unwrap_or_default(),
@@ -83,10 +85,12 @@ fn listener(listener: &Listener) -> ListenerSpec {
                 send_with_invalidate: listener.send_with_invalidate(),
                 tuning: tuning(listener),
             },
+            Protocol::Direct => Transport::Direct { provider, tuning: tuning(listener) },
             Protocol::NvmeTcp => Transport::Tcp,
         },
         address: listener.address.0,
         in_capsule_size: listener.in_capsule_size.0 as u32,
+        default_export: listener.default_export.as_ref().map(ToString::to_string),
         is_pending: false,
     }
 }

@@ -6,6 +6,7 @@ mod api;
 mod appliance;
 mod connections;
 mod desired;
+mod direct;
 mod exports;
 mod identity;
 mod inventory;

@@ -16,7 +16,7 @@ use tokio::time::{MissedTickBehavior, interval};
 use crate::appliance::Appliance;
 use crate::link::Link;
 use crate::tcp::{Accepted, Acceptors};
-use crate::{ControlError, api};
+use crate::{ControlError, api, direct};
 
 pub const CONFIG: &str = "the config";
 const ADMIN: &str = "the admin socket";
@@ -95,6 +95,7 @@ struct Process {
     supervisor: Link<ToSupervisor, ToChild>,
     dataplane: Option<Link<Command, Event>>,
     unlinked_since: Instant,
+    handle: Handle,
     calls: mpsc::Receiver<Call>,
     accepted: mpsc::Receiver<Accepted>,
     acceptors: Acceptors,
@@ -116,13 +117,14 @@ impl Process {
             &appliance.config,
             &handle,
         )?;
-        let acceptors = Acceptors::new(handle, acceptor, kept);
+        let acceptors = Acceptors::new(handle.clone(), acceptor, kept);
         let supervisor = Link::new(supervisor)?;
         Ok(Self {
             appliance,
             supervisor,
             dataplane: None,
             unlinked_since: Instant::now(),
+            handle,
             calls,
             accepted,
             acceptors,
@@ -156,6 +158,9 @@ impl Process {
                 _ = ticks.tick() => self.tick(),
             };
             self.acceptors.follow(&mut self.appliance);
+            for arrival in self.appliance.sessions.arrivals.drain(..) {
+                tokio::spawn(direct::run(arrival, self.handle.clone()));
+            }
             match outcome.and_then(|()| self.command_dataplane()) {
                 Err(ControlError::Channel(ChannelError::Closed)) => self.unlink(),
                 other => other?,

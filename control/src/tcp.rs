@@ -1,4 +1,4 @@
-//! Listening TCP sockets: the admin API's, and those of NVMe/TCP listeners.
+//! Listening TCP sockets: the admin API's, and those of NVMe/TCP and direct listeners.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use rocewell_boundary::{ListenerState, ToSupervisor};
-use rocewell_config::{Listener, Protocol};
+use rocewell_config::Listener;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use tokio::net::{TcpListener, TcpStream};
@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
-use crate::appliance::Appliance;
+use crate::appliance::{Appliance, Half};
 use crate::process::Handle;
 
 const BIND_RETRY: Duration = Duration::from_millis(250);
@@ -40,7 +40,7 @@ pub fn bind_admin(address: SocketAddr) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-fn bind_nvme(listener: &Listener) -> io::Result<OwnedFd> {
+fn bind_listener(listener: &Listener) -> io::Result<OwnedFd> {
     // Accepted sockets inherit it.
     let traffic_class = listener.traffic_class().unwrap_or(0);
     listen(listener.address.0, |socket| match listener.address.0 {
@@ -88,7 +88,7 @@ pub async fn accept(socket: &TcpListener) -> (TcpStream, SocketAddr) {
 
 const SOCKET_PREFIX: &str = "listener/";
 
-/// Keeps a task running for each NVMe/TCP listener.
+/// Keeps a task running for each listener that has a TCP port.
 pub struct Acceptors {
     appliance: Handle,
     accepted: mpsc::Sender<Accepted>,
@@ -107,7 +107,7 @@ impl Acceptors {
     }
 
     pub fn follow(&mut self, appliance: &mut Appliance) {
-        let wanted = appliance.config.listeners.iter().filter(|each| each.protocol == Protocol::NvmeTcp);
+        let wanted = appliance.config.listeners.iter().filter(|each| each.protocol.uses_tcp());
         let mut unwanted = Vec::new();
         for (listener, task) in
             self.running.extract_if(.., |(running, _)| wanted.clone().all(|each| each != running))
@@ -130,7 +130,7 @@ impl Acceptors {
     }
 }
 
-/// One NVMe/TCP listener's task.
+/// One listener's task.
 struct Acceptor {
     listener: Listener,
     appliance: Handle,
@@ -162,7 +162,8 @@ impl Acceptor {
     }
 
     async fn open(&self, inherited: Option<OwnedFd>) -> io::Result<TcpListener> {
-        let socket = TcpListener::from_std(inherited.map_or_else(|| bind_nvme(&self.listener), Ok)?.into())?;
+        let socket =
+            TcpListener::from_std(inherited.map_or_else(|| bind_listener(&self.listener), Ok)?.into())?;
         let (name, copy) = (socket_name(&self.listener), socket.as_fd().try_clone_to_owned()?);
         self.if_current(|appliance| appliance.keep(name, copy)).await;
         Ok(socket)
@@ -191,7 +192,7 @@ impl Acceptor {
 
     async fn report(&self, state: ListenerState) {
         let name = self.listener.name();
-        self.if_current(move |appliance| appliance.set_listener_state(name.as_str(), state)).await;
+        self.if_current(move |appliance| appliance.set_listener_state(name.as_str(), Half::Tcp, state)).await;
     }
 
     /// A call may still be in the queue when its listener is removed or changed.

@@ -31,17 +31,8 @@ fn ask(control: &mut Control, id: usize, queue: u16) -> Option<usize> {
 }
 
 fn view(id: u64, core: usize, queue: Option<u16>) -> ConnectionView {
-    let (id, listener) = (ConnectionId(id), "tcp".into());
-    ConnectionView {
-        id,
-        listener,
-        peer: peer(),
-        core,
-        queue,
-        host: Some("nqn.host".into()),
-        subsystem: None,
-        counters: None,
-    }
+    let new = ConnectionView::new(rocewell_boundary::Protocol::NvmeTcp, "tcp".into(), peer());
+    ConnectionView { id: ConnectionId(id), core, queue, host: Some("nqn.host".into()), ..new }
 }
 
 #[test]

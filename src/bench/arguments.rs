@@ -1,12 +1,11 @@
 //! The command line.
 
-use std::net::{IpAddr, SocketAddr};
-use std::str::FromStr;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum, value_parser};
-use rocewell_config::{Address, Nqn, Provider, Size};
-use rocewell_wire::nvme::fabrics::NQN_LENGTH_MAX;
+use rocewell::block::{Protocol, Url};
+use rocewell_config::{Nqn, Provider, Size};
 use serde::Serialize;
 
 use super::Error;
@@ -17,7 +16,7 @@ const BUFFERS_MAX: Size = Size(16 << 30);
 
 #[derive(Args, Debug)]
 pub struct Arguments {
-    /// nvme+rdma://IP:PORT/NQN or nvme+tcp://IP:PORT/NQN
+    /// direct://IP:PORT/EXPORT, nvme+rdma://IP:PORT/NQN or nvme+tcp://IP:PORT/NQN
     pub(super) url: Url,
     /// write, randwrite and mixed destroy the volume's data
     #[arg(long, value_enum, default_value = "randread")]
@@ -82,6 +81,9 @@ pub struct Arguments {
     /// The longest write to send inside its command [default: the target's limit; on soft RoCE beyond depth 4, 0]
     #[arg(long, value_name = "SIZE")]
     pub(super) in_capsule: Option<Size>,
+    /// Direct: move all data over the data queue pair, as DOCA's target does
+    #[arg(long)]
+    pub(super) no_shortcuts: bool,
     /// The longest wait for a connection or a command
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = positive_seconds)]
     pub(super) timeout: Duration,
@@ -99,17 +101,19 @@ impl Arguments {
 
     /// What can be checked before connecting, and is beyond clap.
     pub(super) fn check(&self) -> Result<(), Error> {
-        let is_tcp = self.url.transport == Transport::Tcp;
-        let problem = if self.size.0 == 0 || !self.size.0.is_multiple_of(512) || self.size.0 > SIZE_MAX.0 {
-            format!("--size must be a multiple of 512 bytes, up to {SIZE_MAX}")
+        let is_tcp = self.url.protocol() == Protocol::NvmeTcp;
+        let is_direct = self.url.protocol() == Protocol::Direct;
+        let unit = if is_direct { 64 } else { 512 };
+        let problem = if self.size.0 == 0 || !self.size.0.is_multiple_of(unit) || self.size.0 > SIZE_MAX.0 {
+            format!("--size must be a multiple of {unit} bytes, up to {SIZE_MAX}")
         } else if self.size.0 * self.in_flight() as u64 > BUFFERS_MAX.0 {
             format!("--size, --depth and --queues together need more than {BUFFERS_MAX} of buffers")
         } else if !is_tcp && (self.header_digest || self.data_digest) {
             "--header-digest and --data-digest need an nvme+tcp:// URL".to_owned()
         } else if is_tcp && self.mtu.is_some() {
-            "--mtu needs an nvme+rdma:// URL".to_owned()
-        } else if self.source.is_some_and(|source| source.is_ipv4() != self.url.address.is_ipv4()) {
-            "--source and the URL must both be IPv4 or both be IPv6".to_owned()
+            "--mtu needs an nvme+rdma:// URL, or a direct:// one".to_owned()
+        } else if self.no_shortcuts && !is_direct {
+            "--no-shortcuts needs a direct:// URL".to_owned()
         } else {
             return Ok(());
         };
@@ -138,40 +142,6 @@ impl Pattern {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Transport {
-    Rdma,
-    Tcp,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Url {
-    pub transport: Transport,
-    pub address: SocketAddr,
-    pub nqn: String,
-}
-
-impl FromStr for Url {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        const FORMS: &str = "use nvme+rdma://IP:PORT/NQN or nvme+tcp://IP:PORT/NQN";
-        let (transport, rest) = match text.split_once("://") {
-            Some(("nvme+rdma", rest)) => (Transport::Rdma, rest),
-            Some(("nvme+tcp", rest)) => (Transport::Tcp, rest),
-            Some((scheme, _)) => return Err(format!("{scheme:?} is not supported; {FORMS}")),
-            None => return Err(FORMS.to_owned()),
-        };
-        let (address, nqn) = rest.split_once('/').unwrap_or((rest, ""));
-        let Address::<4420>(address) = address.parse()?;
-        // Other targets allow names that are not well-formed NQNs.
-        if !(1..=NQN_LENGTH_MAX).contains(&nqn.len()) {
-            return Err(format!("the subsystem's NQN must have 1 to {NQN_LENGTH_MAX} bytes; {FORMS}"));
-        }
-        Ok(Self { transport, address, nqn: nqn.to_owned() })
-    }
-}
-
 fn seconds(text: &str) -> Result<Duration, &'static str> {
     let parsed = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     parsed.ok_or("use a number of seconds, such as 5 or 0.5")
@@ -184,22 +154,4 @@ fn positive_seconds(text: &str) -> Result<Duration, &'static str> {
 fn path_mtu(text: &str) -> Result<u32, &'static str> {
     let parsed = text.parse().ok().filter(|mtu| [256, 512, 1024, 2048, 4096].contains(mtu));
     parsed.ok_or("use 256, 512, 1024, 2048 or 4096; an Ethernet MTU of 1500 carries 1024")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn urls() {
-        let url: Url = "nvme+rdma://[2001:db8::1]:99/nqn.2026-12.a:b/c".parse().unwrap();
-        let address = "[2001:db8::1]:99".parse().unwrap();
-        assert_eq!(url, Url { transport: Transport::Rdma, address, nqn: "nqn.2026-12.a:b/c".to_owned() });
-        assert_eq!("nvme+tcp://192.0.2.1/x".parse::<Url>().unwrap().address.port(), 4420);
-        for bad in
-            ["192.0.2.1:4420/x", "iscsi://192.0.2.1/x", "nvme+tcp://host/x", "nvme+tcp://192.0.2.1:4420/"]
-        {
-            assert!(bad.parse::<Url>().is_err(), "{bad}");
-        }
-    }
 }

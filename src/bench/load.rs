@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use rocewell_block::initiator::{Done, Initiator};
-use rocewell_engine::{Span, Time};
-use rocewell_wire::nvme::{Command, opcode};
+use rocewell::block::{Completion, Request, Session};
+use rocewell::{Buffer, Memory};
+use rocewell_engine::Time;
 
 use super::plan::{Layout, Operation, Plan};
 use super::report::{self, Progress, Tally};
@@ -13,7 +13,8 @@ use super::{Arguments, Error};
 
 struct Task {
     queue: usize,
-    buffer: Span,
+    /// The session has it while an operation is in flight.
+    buffer: Buffer,
     /// The part of the buffer that the operation uses.
     length: usize,
     operation: Operation,
@@ -21,38 +22,36 @@ struct Task {
 }
 
 pub struct Load<'a> {
-    initiator: &'a mut Initiator,
+    session: &'a mut Session,
     layout: Layout,
     verifier: Option<Verifier>,
     tasks: Vec<Task>,
-    in_flight: usize,
     errors: u64,
     first_error: Option<Error>,
 }
 
 impl<'a> Load<'a> {
     pub fn new(
-        initiator: &'a mut Initiator,
+        session: &'a mut Session,
+        memory: &Memory,
         arguments: &Arguments,
         layout: Layout,
         verifier: Option<Verifier>,
-    ) -> Self {
+    ) -> Result<Self, Error> {
         let mut count = arguments.in_flight();
         if verifier.is_some() && layout.units() < count as u64 {
             count = layout.units() as usize;
             report::note(format_args!("only {count} operations fit in flight without overlapping"));
         }
-        let mut content = vec![0; arguments.size.0 as usize];
         let task = |index| {
-            let buffer = initiator.buffer(index);
+            let mut buffer = memory.buffer(arguments.size.0 as usize)?;
             // Neither compressible nor sparse, and every page is there before the clock starts.
-            fastrand::fill(&mut content);
-            buffer.write(0, &content[..]);
+            fastrand::fill(&mut buffer);
             let queue = index % arguments.queues();
-            Task { queue, buffer, length: 0, operation: Operation::default(), started: Time::default() }
+            Ok(Task { queue, buffer, length: 0, operation: Operation::default(), started: Time::default() })
         };
-        let tasks = (0..count).map(task).collect();
-        Self { initiator, layout, verifier, tasks, in_flight: 0, errors: 0, first_error: None }
+        let tasks = (0..count).map(task).collect::<Result<_, Error>>()?;
+        Ok(Self { session, layout, verifier, tasks, errors: 0, first_error: None })
     }
 
     /// Operations that failed or did not verify.
@@ -65,7 +64,7 @@ impl<'a> Load<'a> {
     }
 
     pub fn flush(&mut self) -> Result<(), Error> {
-        Ok(self.initiator.flush()?)
+        execute(self.session, "Flush", Request::flush())
     }
 
     /// Runs until the plan or the time is used up or an operation fails, and then until none is in flight.
@@ -76,25 +75,19 @@ impl<'a> Load<'a> {
         limit: Duration,
         tally: &mut Tally,
     ) -> Result<(), Error> {
-        let mut done = Vec::with_capacity(self.tasks.len());
+        let mut completions = Vec::with_capacity(self.tasks.len());
         let start = Time::now();
         let (end, mut progress) = (start + limit, Progress::new(phase, start));
-        (0..self.tasks.len() as u32).for_each(|tag| self.submit(tag, &mut plan, start));
-        while self.in_flight > 0 {
-            if let Err(error) = self.initiator.poll(&mut done, Time::NEVER) {
-                self.errors += self.in_flight as u64;
-                self.first_error.get_or_insert(error.into());
-                break;
-            }
-            if done.is_empty() {
-                continue;
-            }
+        (0..self.tasks.len()).for_each(|index| self.submit(index, &mut plan, start));
+        while self.session.in_flight() > 0 {
+            self.session.poll(&mut completions, Duration::MAX);
             // One reading of the clock ends a batch of operations, and starts those that replace them.
             let now = Time::now();
-            for finished in &done {
-                self.finish(finished, now, tally);
+            for completion in completions.drain(..) {
+                let index = completion.tag as usize;
+                self.finish(completion, now, tally);
                 if now < end && self.errors == 0 {
-                    self.submit(finished.tag, &mut plan, now);
+                    self.submit(index, &mut plan, now);
                 }
             }
             tally.elapsed = now - start;
@@ -104,37 +97,41 @@ impl<'a> Load<'a> {
     }
 
     #[inline]
-    fn submit(&mut self, tag: u32, plan: &mut Plan, now: Time) {
+    fn submit(&mut self, index: usize, plan: &mut Plan, now: Time) {
         let Some(operation) = plan.next(self.verifier.as_ref()) else { return };
-        let (task, blocks) = (&mut self.tasks[tag as usize], self.layout.blocks_in(operation.unit));
+        let (task, blocks) = (&mut self.tasks[index], self.layout.blocks_in(operation.unit));
         (task.operation, task.length, task.started) =
             (operation, blocks as usize * self.layout.block_size, now);
-        let data = task.buffer.first(task.length);
+        let mut buffer = std::mem::take(&mut task.buffer);
         if let Some(verifier) = &mut self.verifier {
-            verifier.start(operation, data);
+            verifier.start(operation, &mut buffer[..task.length]);
         }
-        let opcode = if operation.writes { opcode::nvm::WRITE } else { opcode::nvm::READ };
-        let command =
-            Command::io(opcode, self.initiator.namespace().nsid, self.layout.lba(operation.unit), blocks);
-        self.initiator.submit(task.queue, command, data, tag);
-        self.in_flight += 1;
+        let offset = self.layout.lba(operation.unit) * self.layout.block_size as u64;
+        let request =
+            if operation.writes { Request::write(offset, buffer) } else { Request::read(offset, buffer) };
+        if let Err(refused) =
+            self.session.submit(request.length(task.length).queue(task.queue).tag(index as u64))
+        {
+            task.buffer = refused.buffer;
+            self.fail(refused.error.into());
+        }
     }
 
     #[inline]
-    fn finish(&mut self, done: &Done, now: Time, tally: &mut Tally) {
-        self.in_flight -= 1;
-        let Task { queue, buffer, length, operation, started } = self.tasks[done.tag as usize];
-        let status = done.completion.status();
-        if !status.is_success() {
+    fn finish(&mut self, Completion { tag, buffer, result, .. }: Completion, now: Time, tally: &mut Tally) {
+        let task = &mut self.tasks[tag as usize];
+        task.buffer = buffer;
+        let Task { queue, length, operation, started, .. } = *task;
+        if let Err(source) = result {
             let lba = self.layout.lba(operation.unit);
             return self.fail(Error::Io {
                 operation: if operation.writes { "write" } else { "read" },
                 lba,
-                status,
+                source,
             });
         }
         if let Some(verifier) = &mut self.verifier
-            && let Err(mismatch) = verifier.finish(operation, buffer.first(length))
+            && let Err(mismatch) = verifier.finish(operation, &task.buffer[..length])
         {
             return self.fail(mismatch.into());
         }
@@ -146,4 +143,12 @@ impl<'a> Load<'a> {
         self.errors += 1;
         self.first_error.get_or_insert(error);
     }
+}
+
+/// Runs one request to success, while no other is in flight.
+pub fn execute(session: &mut Session, what: &'static str, request: Request) -> Result<(), Error> {
+    let mut completions = Vec::new();
+    session.submit(request).map_err(rocewell::Error::from)?;
+    session.poll(&mut completions, Duration::MAX);
+    completions.into_iter().try_for_each(|each| each.result).map_err(|source| Error::Request { what, source })
 }

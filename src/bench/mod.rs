@@ -10,33 +10,31 @@ mod verify;
 
 use std::time::Duration;
 
-use rocewell_block::initiator::{self, Initiator};
+use rocewell::Memory;
+use rocewell::block::{Request, Session};
 use rocewell_config::Size;
-use rocewell_engine::{MemoryError, cpu};
-use rocewell_wire::nvme::{Command, Status, opcode};
+use rocewell_engine::{MemoryError, Time, cpu};
 
 pub use self::arguments::Arguments;
 use self::load::Load;
 use self::plan::{Layout, Plan};
-use self::report::{Report, Tally};
+use self::report::{Report, Setup, Tally};
 use self::verify::Verifier;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]
     Usage(String),
-    #[error("cannot reach {target}: {source}")]
-    NoRoute { target: std::net::IpAddr, source: std::io::Error },
     #[error(transparent)]
     Pin(#[from] cpu::PinError),
     #[error(transparent)]
     Memory(#[from] MemoryError),
     #[error(transparent)]
-    Fabric(#[from] rocewell_fabric::FabricError),
-    #[error(transparent)]
-    Initiator(#[from] initiator::Error),
-    #[error("a {operation} of block {lba} failed: {status}")]
-    Io { operation: &'static str, lba: u64, status: Status },
+    Session(#[from] rocewell::Error),
+    #[error("a {operation} of block {lba} failed: {source}")]
+    Io { operation: &'static str, lba: u64, source: rocewell::Error },
+    #[error("{what} failed: {source}")]
+    Request { what: &'static str, source: rocewell::Error },
     #[error("verification failed: {0}")]
     Mismatch(#[from] verify::Mismatch),
     #[error(
@@ -53,24 +51,26 @@ pub fn run(arguments: &Arguments) -> Result<(), Error> {
     if let Some(cpu) = arguments.cpu {
         cpu::pin_this_thread(cpu)?;
     }
-    let (mut initiator, transport) = connect::connect(arguments)?;
-    let namespace = initiator.namespace();
-    let layout = Layout::new(arguments, namespace)?;
+    let began = Time::now();
+    let (mut session, memory) = connect::connect(arguments)?;
+    let (volume, setup) =
+        (session.volume(), Setup { time: Time::now() - began, controllers: session.controllers() });
+    let layout = Layout::new(arguments, volume)?;
     let verifier =
         arguments.verify.then(|| Verifier::new(layout, !arguments.pattern.writes())).transpose()?;
-    let size = Size(namespace.blocks * u64::from(namespace.block_size));
-    report::note(format_args!("connected by {transport}: namespace {} has {size}", namespace.nsid));
+    let (transport, size) = (session.transport(), Size(volume.size));
+    report::note(format_args!("connected by {transport}: namespace {} has {size}", volume.nsid));
 
-    let controllers = initiator.controllers();
-    let mut load = Load::new(&mut initiator, arguments, layout, verifier);
+    let mut load = Load::new(&mut session, &memory, arguments, layout, verifier)?;
     let mut tally = Tally::new(arguments.queues());
     let mut outcome = exercise(&mut load, arguments, layout, &mut tally);
     let (errors, verification) = (load.errors(), load.verifier().map(Verifier::summary));
+    drop(load);
     if outcome.is_ok() {
-        outcome = prove_idle_queues(&mut initiator, arguments).and_then(|()| Ok(initiator.shut_down()?));
+        outcome = prove_idle_queues(&mut session, &memory, arguments).and_then(|()| Ok(session.close()?));
     }
     let errors = errors.max(outcome.is_err().into());
-    let printed = Report::new(arguments, &tally, errors, controllers, verification).print(arguments.json);
+    let printed = Report::new(arguments, &tally, errors, setup, verification).print(arguments.json);
     outcome.and(printed.map_err(Error::from))
 }
 
@@ -102,16 +102,10 @@ fn exercise(
 }
 
 /// Reads a block on each idle queue: one that the target had dropped would not have been a load on it.
-fn prove_idle_queues(initiator: &mut Initiator, arguments: &Arguments) -> Result<(), Error> {
-    let namespace = initiator.namespace();
-    let (read, data) = (Command::io(opcode::nvm::READ, namespace.nsid, 0, 1), initiator.buffer(0));
+fn prove_idle_queues(session: &mut Session, memory: &Memory, arguments: &Arguments) -> Result<(), Error> {
     for queue in (arguments.queues()..).take(arguments.idle_queues.into()) {
-        initiator.execute(
-            queue,
-            "a read on an idle queue",
-            read,
-            data.first(namespace.block_size as usize),
-        )?;
+        let read = Request::read(0, memory.buffer(session.volume().block_size)?).queue(queue);
+        load::execute(session, "a read on an idle queue", read)?;
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Which operation comes next.
 
-use rocewell_block::initiator::Namespace;
+use rocewell::block::Volume;
 use rocewell_config::Size;
 
 use super::arguments::Pattern;
@@ -17,14 +17,15 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn new(arguments: &Arguments, namespace: Namespace) -> Result<Self, Error> {
-        let (size, block_size) = (arguments.size, u64::from(namespace.block_size));
-        let (capacity, unit_blocks) = (namespace.blocks * block_size, size.0 / block_size);
+    pub fn new(arguments: &Arguments, volume: Volume) -> Result<Self, Error> {
+        let (size, block_size) = (arguments.size, volume.block_size as u64);
+        let (capacity, unit_blocks) = (volume.size, size.0 / block_size);
+        let transfer_max = Size(volume.transfer_max as u64);
         let span = arguments.span.map_or(capacity, |span| span.0);
         let problem = if !size.0.is_multiple_of(block_size) {
             format!("--size {size} is not a multiple of the namespace's {block_size}-byte blocks")
-        } else if size.0 > namespace.transfer_max {
-            format!("--size {size} is more than the target's limit of {}", Size(namespace.transfer_max))
+        } else if size > transfer_max {
+            format!("--size {size} is more than the target's limit of {transfer_max}")
         } else if span > capacity {
             format!("--span {} is more than the namespace's {}", Size(span), Size(capacity))
         } else if span < size.0 {

@@ -21,6 +21,13 @@ pub fn note(line: fmt::Arguments<'_>) {
     let _ = writeln!(io::stderr(), "{line}");
 }
 
+/// What connecting took.
+#[derive(Clone, Copy)]
+pub struct Setup {
+    pub time: Duration,
+    pub controllers: usize,
+}
+
 /// The operations that succeeded in one phase.
 pub struct Tally {
     pub elapsed: Duration,
@@ -133,6 +140,7 @@ pub struct Report<'a> {
     queues: &'a [QueueReport],
     idle_queues: u16,
     controllers: usize,
+    setup_us: f64,
     allocations: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     verify: Option<Summary>,
@@ -143,7 +151,7 @@ impl<'a> Report<'a> {
         arguments: &Arguments,
         tally: &'a Tally,
         errors: u64,
-        controllers: usize,
+        setup: Setup,
         verify: Option<Summary>,
     ) -> Self {
         let seconds = tally.elapsed.as_secs_f64();
@@ -169,7 +177,8 @@ impl<'a> Report<'a> {
             latency_us,
             queues: &tally.queues,
             idle_queues: arguments.idle_queues,
-            controllers,
+            controllers: setup.controllers,
+            setup_us: setup.time.as_secs_f64() * 1e6,
             allocations: tally.allocations,
             verify,
         }

@@ -1,6 +1,6 @@
 //! What `--verify` writes in a block: a header, and a body in which every word depends on that header.
 
-use rocewell_engine::Span;
+use zerocopy::transmute;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"ROCEWELL");
 /// A read's buffer is filled with this first, so that bytes which never arrived show.
@@ -35,12 +35,16 @@ pub enum Content {
 }
 
 impl Stamp {
-    pub fn write(self, block: Span) {
+    pub fn write(self, block: &mut [u8]) {
         let seed = self.seed();
-        block.write(0, &self.header(seed));
-        for index in 1..block.len() / LINE_BYTES {
-            block.write(index * LINE_BYTES, &body(seed, index));
+        for (index, line) in block.as_chunks_mut::<LINE_BYTES>().0.iter_mut().enumerate() {
+            *line = transmute!(self.line(seed, index));
         }
+    }
+
+    #[inline]
+    fn line(self, seed: u64, index: usize) -> Line {
+        if index == 0 { self.header(seed) } else { body(seed, index) }
     }
 
     fn seed(self) -> u64 {
@@ -63,8 +67,10 @@ fn body(seed: u64, index: usize) -> Line {
 }
 
 impl Content {
-    pub fn of(block: Span) -> Self {
-        let [magic, lba, run, generation, settled, ..] = block.read::<Line>(0).map(u64::from_le);
+    pub fn of(block: &[u8]) -> Self {
+        let lines = block.as_chunks::<LINE_BYTES>().0;
+        let header: Line = transmute!(lines[0]);
+        let [magic, lba, run, generation, settled, ..] = header.map(u64::from_le);
         let poison = || words(block).position(|word| word == POISON_WORD).map(|word| Self::Unmoved(word * 8));
         if magic != MAGIC {
             let zeros = words(block).fold(0, |bits, word| bits | word) == 0;
@@ -72,9 +78,8 @@ impl Content {
         }
         let stamp = Stamp { lba, run, generation, settled };
         let seed = stamp.seed();
-        for index in 0..block.len() / LINE_BYTES {
-            let expected = if index == 0 { stamp.header(seed) } else { body(seed, index) };
-            let found: Line = block.read(index * LINE_BYTES);
+        for (index, line) in lines.iter().enumerate() {
+            let (found, expected): (Line, Line) = (transmute!(*line), stamp.line(seed, index));
             if found != expected {
                 let word =
                     found.iter().zip(expected).take_while(|&(&found, expected)| found == expected).count();
@@ -85,6 +90,6 @@ impl Content {
     }
 }
 
-fn words(block: Span) -> impl Iterator<Item = u64> {
-    (0..block.len() / 8).map(move |word| block.read(word * 8))
+fn words(block: &[u8]) -> impl Iterator<Item = u64> {
+    block.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word))
 }

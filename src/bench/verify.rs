@@ -7,7 +7,7 @@
 use std::time::SystemTime;
 
 use rocewell_config::Size;
-use rocewell_engine::{Mapping, Span};
+use rocewell_engine::Mapping;
 use serde::Serialize;
 
 use super::Error;
@@ -98,7 +98,7 @@ impl Verifier {
     }
 
     /// Stamps or poisons the buffer of an operation that is about to be submitted.
-    pub fn start(&mut self, Operation { unit, writes }: Operation, data: Span) {
+    pub fn start(&mut self, Operation { unit, writes }: Operation, data: &mut [u8]) {
         let state = self.state(unit);
         assert!(state & BUSY == 0, "operations in flight never overlap");
         self.set_state(unit, state | BUSY);
@@ -106,18 +106,18 @@ impl Verifier {
             return data.fill(POISON);
         }
         let (generation, settled) = (next_generation(state).into(), self.layout.lba(self.settled_units));
-        for (lba, block) in blocks(self.layout, unit, data) {
+        for (lba, block) in (self.layout.lba(unit)..).zip(data.chunks_mut(self.layout.block_size)) {
             Stamp { lba, run: self.run, generation, settled }.write(block);
         }
     }
 
     /// Records a write that succeeded, or checks a read that did.
-    pub fn finish(&mut self, Operation { unit, writes }: Operation, data: Span) -> Result<(), Mismatch> {
+    pub fn finish(&mut self, Operation { unit, writes }: Operation, data: &[u8]) -> Result<(), Mismatch> {
         let generation = self.state(unit) & !BUSY;
         self.set_state(unit, if writes { next_generation(generation) } else { generation });
         if !writes {
-            return blocks(self.layout, unit, data)
-                .try_for_each(|(lba, block)| self.check(lba, generation, block));
+            let mut blocks = (self.layout.lba(unit)..).zip(data.chunks(self.layout.block_size));
+            return blocks.try_for_each(|(lba, block)| self.check(lba, generation, block));
         }
         while self.settled_units < self.layout.units() && self.has_written(self.settled_units) {
             self.settled_units += 1;
@@ -125,7 +125,7 @@ impl Verifier {
         Ok(())
     }
 
-    fn check(&mut self, lba: u64, generation: u32, block: Span) -> Result<(), Mismatch> {
+    fn check(&mut self, lba: u64, generation: u32, block: &[u8]) -> Result<(), Mismatch> {
         match Content::of(block) {
             Content::Unmoved(offset) => Err(Mismatch::Unmoved { lba, offset }),
             Content::Damaged(offset) => Err(Mismatch::Damaged { lba, offset }),
@@ -177,9 +177,4 @@ impl Verifier {
 /// Wraps round below `BUSY`, and skips zero.
 fn next_generation(generation: u32) -> u32 {
     generation % (BUSY - 1) + 1
-}
-
-fn blocks(layout: Layout, unit: u64, data: Span) -> impl Iterator<Item = (u64, Span)> {
-    let offsets = (0..data.len()).step_by(layout.block_size);
-    (layout.lba(unit)..).zip(offsets.map(move |offset| data.slice(offset, layout.block_size)))
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
 
-use rocewell_config::{Config, Key, Listener, Protocol, Provider, Size};
+use rocewell_config::{Config, Key, Listener, Provider, Size};
 use rocewell_fabric::select::{self, LocalAddress, ProviderKind};
 use rocewell_fabric::{FabricError, Options, soft, verbs};
 use rocewell_wire::roce::{MTU_MAX, UDP_PORT};
@@ -34,13 +34,13 @@ pub fn examine(config: &Config, is_running: bool, findings: &mut Findings) -> st
             let cause = format!("no interface that is up has the address {}; {cure}", address.ip());
             findings.problem(key.field("address"), cause);
         }
-        if listener.protocol == Protocol::NvmeTcp && !is_running {
+        if listener.protocol.uses_tcp() && !is_running {
             probe_tcp(address, key.field("address"), findings);
         }
         for place in places {
             findings.detail(format!("{} is on {}, link MTU {}", place.address, place.interface, place.mtu));
             placement(config, listener, &place, findings);
-            if listener.protocol == Protocol::NvmeRdma {
+            if listener.protocol.uses_rdma() {
                 match rdma(listener, &key, &place, is_running, findings) {
                     Ok(queue_bytes) => {
                         endpoints

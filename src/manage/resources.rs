@@ -234,7 +234,7 @@ pub enum ListenerAction {
 
 #[derive(Args, Serialize)]
 pub struct ListenerFields {
-    /// nvme-rdma or nvme-tcp
+    /// nvme-rdma, nvme-tcp or direct
     #[arg(long)]
     protocol: Option<Protocol>,
     /// Such as 192.0.2.1:4420

@@ -12,7 +12,7 @@ pub const EXPORTS: Columns = &["name", "owner", "nqn", "volumes", "listeners", "
 pub const HOSTS: Columns = &["nqn", "owner", "connections", "exports"];
 pub const LISTENERS: Columns =
     &["name", "owner", "protocol", "address", "cores", "state", "provider", "reason"];
-pub const CONNECTIONS: Columns = &["id", "listener", "peer", "core", "queue", "host", "subsystem"];
+pub const CONNECTIONS: Columns = &["id", "listener", "peer", "core", "queue", "state", "host", "subsystem"];
 pub const DISCONNECTS: Columns = &["time", "listener", "peer", "queue", "host", "reason"];
 
 pub fn table(columns: Columns, rows: &[Value]) -> String {

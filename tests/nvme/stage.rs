@@ -59,7 +59,7 @@ pub fn counter(appliance: &Appliance<'_>, group: &str, member: &str, name: &str)
 }
 
 pub fn target_counter(appliance: &Appliance<'_>, transport: Transport, name: &str) -> u64 {
-    counter(appliance, "transports", &format!("nvme-{}", transport.name()), name)
+    counter(appliance, "transports", if transport == Transport::Tcp { "nvme-tcp" } else { "rdma" }, name)
 }
 
 /// Waits until the status says that a connection over this transport ended for this reason.

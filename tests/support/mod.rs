@@ -3,6 +3,7 @@
 //! Declare it as `pub mod support;`, so that a test need not use all of it.
 #![allow(unsafe_code)]
 
+pub mod example;
 pub mod host;
 
 use std::fs::{self, File};

@@ -3,7 +3,8 @@
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use rocewell_boundary::{ConnectionId, ConnectionView};
+use rocewell_boundary::{ConnectionId, ConnectionState, ConnectionView};
+use rocewell_config::Protocol;
 use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa_axum::router::OpenApiRouter;
@@ -19,28 +20,116 @@ use crate::process::Handle;
 pub fn routes() -> OpenApiRouter<Handle> {
     OpenApiRouter::new()
         .routes(routes!(list_connections))
+        .routes(routes!(get_registry))
         .routes(routes!(get_connection, drop_connection))
         .routes(routes!(list_disconnects))
 }
 
-/// One NVMe queue.
+/// One NVMe queue, or one core of a direct session.
 #[derive(Serialize, ToSchema)]
 struct Connection {
     /// Counted from 1 again when the dataplane restarts.
     id: u64,
+    protocol: Protocol,
     listener: String,
+    /// The cores of a direct session all have the same.
     peer: String,
     core: usize,
-    /// Zero for an admin queue. This and the next two are null until the host has said.
+    /// Zero for an admin queue; a direct session's cores count from 1. This and the next two are null until
+    /// the host has said.
     queue: Option<u16>,
     host: Option<String>,
     subsystem: Option<String>,
+    /// `reserved`, `live`, `lingering` or `poisoned`.
+    state: &'static str,
+    queue_pairs: Vec<QueuePair>,
+    /// Why its teardown has failed, if it has.
+    teardown_error: Option<String>,
+    teardown_attempts: u32,
+}
+
+#[derive(Serialize, ToSchema)]
+struct QueuePair {
+    number: u32,
+    /// The first sequence number that it expected.
+    psn: u32,
 }
 
 impl From<&ConnectionView> for Connection {
     fn from(view: &ConnectionView) -> Self {
-        let ConnectionView { id, listener, peer, core, queue, host, subsystem, .. } = view.clone();
-        Self { id: id.0, listener, peer: peer.to_string(), core, queue, host, subsystem }
+        let ConnectionView { id, protocol, listener, peer, core, queue, host, subsystem, standing, .. } =
+            view.clone();
+        Self {
+            id: id.0,
+            protocol: match protocol {
+                rocewell_boundary::Protocol::NvmeRdma => Protocol::NvmeRdma,
+                rocewell_boundary::Protocol::NvmeTcp => Protocol::NvmeTcp,
+                rocewell_boundary::Protocol::Direct => Protocol::Direct,
+            },
+            listener,
+            peer: peer.to_string(),
+            core,
+            queue,
+            host,
+            subsystem,
+            state: match standing.state {
+                ConnectionState::Reserved => "reserved",
+                ConnectionState::Live => "live",
+                ConnectionState::Lingering => "lingering",
+                ConnectionState::Poisoned => "poisoned",
+            },
+            queue_pairs: standing
+                .queue_pairs
+                .iter()
+                .map(|each| QueuePair { number: each.number, psn: each.psn })
+                .collect(),
+            teardown_attempts: standing.poison.as_ref().map_or(0, |poison| poison.attempts),
+            teardown_error: standing.poison.map(|poison| poison.cause),
+        }
+    }
+}
+
+/// How much of the connection registry is in use.
+#[derive(Serialize, ToSchema)]
+struct Registry {
+    capacity: usize,
+    reserved: usize,
+    live: usize,
+    lingering: usize,
+    poisoned: usize,
+    /// Those that have no connection yet, or no longer, included.
+    direct_sessions: usize,
+    retired_ring: RetiredRing,
+}
+
+/// Keeps a queue pair's number and first sequence number from reuse. These figures may be a second old.
+#[derive(Serialize, ToSchema)]
+struct RetiredRing {
+    capacity: usize,
+    /// Places promised to the connections that exist.
+    reserved: usize,
+    retired: usize,
+    seconds: u64,
+}
+
+impl From<&Appliance> for Registry {
+    fn from(appliance: &Appliance) -> Self {
+        let view = appliance.dataplane.as_ref().map(|dataplane| dataplane.registry).unwrap_or_default();
+        let count = |state| appliance.connections.views().filter(|each| each.standing.state == state).count();
+        Self {
+            capacity: view.capacity,
+            reserved: count(ConnectionState::Reserved),
+            live: count(ConnectionState::Live),
+            lingering: count(ConnectionState::Lingering),
+            poisoned: count(ConnectionState::Poisoned),
+            direct_sessions: appliance.sessions.count(),
+            retired_ring: RetiredRing {
+                capacity: view.retired_capacity,
+                reserved: view.retired_reserved,
+                retired: view.retired,
+                seconds: view.quarantine_seconds,
+            },
+        }
     }
 }
 
@@ -53,7 +142,7 @@ fn find(appliance: &Appliance, id: u64) -> Result<Connection, ApiError> {
 pub async fn close(change: &Change, ids: Vec<ConnectionId>) -> bool {
     let doomed = ids.clone();
     change.appliance.call(|appliance| doomed.into_iter().for_each(|id| appliance.close_connection(id))).await;
-    change.until(move |appliance| appliance.connections.views().all(|view| !ids.contains(&view.id))).await
+    change.until(move |appliance| appliance.connections.open().all(|view| !ids.contains(&view.id))).await
 }
 
 /// List the connections
@@ -65,6 +154,12 @@ async fn list_connections(State(appliance): State<Handle>) -> Json<Vec<Connectio
     Json(all)
 }
 
+/// Show how much of the connection registry is in use
+#[utoipa::path(get, path = "/api/v1/connections/registry", responses((status = OK, body = Registry)))]
+async fn get_registry(State(appliance): State<Handle>) -> Json<Registry> {
+    Json(appliance.call(|appliance| Registry::from(&*appliance)).await)
+}
+
 /// Show a connection
 #[utoipa::path(get, path = "/api/v1/connections/{id}", params(("id" = u64, Path)), responses((status = OK, body = Connection)))]
 async fn get_connection(
@@ -74,7 +169,7 @@ async fn get_connection(
     appliance.call(move |appliance| find(appliance, id)).await.map(Json)
 }
 
-/// Drop a connection. An admin queue takes its I/O queues with it. The host may connect again
+/// Drop a connection. An admin queue takes its I/O queues with it, and a direct one its session. The host may connect again
 #[utoipa::path(delete, path = "/api/v1/connections/{id}", params(("id" = u64, Path)), responses((status = NO_CONTENT)))]
 async fn drop_connection(change: Change, Path(id): Path<u64>) -> Result<StatusCode, ApiError> {
     change.appliance.call(move |appliance| find(appliance, id)).await?;

@@ -41,6 +41,8 @@ pub struct VolumeStatus {
     backend: Backend,
     #[schema(value_type = Option<String>)]
     path: Option<PathBuf>,
+    #[schema(value_type = Option<String>)]
+    preload: Option<PathBuf>,
     /// In bytes, once it is open.
     size: Option<u64>,
     block_size: u64,
@@ -65,6 +67,7 @@ fn describe(appliance: &Appliance, volume: &Volume) -> VolumeStatus {
         owner: volume.owner(&appliance.file),
         backend: volume.backend,
         path: volume.path.clone(),
+        preload: volume.preload.clone(),
         size: open_size(appliance, volume),
         block_size: volume.block_size.0,
         read_only: volume.read_only,
@@ -136,6 +139,7 @@ async fn alone<T>(
 }
 
 async fn create(change: &Change, mut volume: Volume) -> Result<bool, ApiError> {
+    refuse_preload(&volume)?;
     let asked = volume.clone();
     change.appliance.call(move |appliance| change::require_new(appliance, &asked)).await?;
     let has_file = locate(change, &mut volume).await?;
@@ -152,6 +156,12 @@ async fn create(change: &Change, mut volume: Volume) -> Result<bool, ApiError> {
     let outcome = change.appliance.call(undo).await;
     let is_settled = change.settle().await;
     outcome.map(|()| is_decided && is_settled)
+}
+
+/// It would show any file of the machine to hosts.
+fn refuse_preload(volume: &Volume) -> Result<(), ApiError> {
+    let refusal = |_| ApiError::invalid("preload", "only the config file may name an image to preload");
+    volume.preload.as_ref().map(refusal).map_or(Ok(()), Err)
 }
 
 /// Makes a file volume's path absolute, and says whether its file exists.
@@ -230,6 +240,7 @@ async fn change_volume(
         let read =
             move |appliance: &mut Appliance| change::patched(&change::own::<Volume>(appliance, &id)?, patch);
         let mut volume = change.appliance.call(read).await?;
+        refuse_preload(&volume)?;
         if sets_path {
             locate(&change, &mut volume).await?;
         }

@@ -119,7 +119,7 @@ impl Appliance {
                     export.is_on(listener) && (is_listed || export.hosts == Hosts::Any)
                 })
         };
-        self.connections.views().filter(|view| !is_allowed(view)).map(|view| view.id).collect()
+        self.connections.open().filter(|view| !is_allowed(view)).map(|view| view.id).collect()
     }
 
     /// Sends a command that is answered, after all that has been decided so far. The answer is dropped if the
@@ -154,10 +154,13 @@ pub fn never_shrinks(size: Size) -> String {
 
 impl ListenerEntry {
     pub(super) fn new(listener: &Listener, cores: &[usize]) -> Self {
+        let protocol = listener.protocol;
         Self {
             config: listener.clone(),
             name: listener.name(),
             state: ListenerState::Opening,
+            halves: [protocol.uses_rdma(), protocol.uses_tcp()]
+                .map(|has| has.then_some(ListenerState::Opening)),
             cores: topology::listener_cores(listener, cores),
         }
     }

@@ -1,8 +1,11 @@
 //! What the supervisor, control and the dataplane say to each other.
 
 mod channel;
-
-pub use channel::{Channel, ChannelError, DESCRIPTORS_MAX};
+mod connections;
+mod direct;
 mod messages;
 
+pub use channel::{Channel, ChannelError, DESCRIPTORS_MAX};
+pub use connections::*;
+pub use direct::*;
 pub use messages::*;

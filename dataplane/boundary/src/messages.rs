@@ -12,6 +12,8 @@ pub use rocewell_fabric::Tuning;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use crate::{ConnectionId, ConnectionView, Progress, Refusal, RegistryView, SessionId, Step};
+
 /// The most volumes, and the most connections, that one appliance serves.
 pub const VOLUMES_MAX: usize = 1024;
 pub const CONNECTIONS_MAX: usize = 4096;
@@ -82,6 +84,15 @@ pub enum Command {
     Close {
         connection: ConnectionId,
     },
+    /// Answered with [`Event::Stepped`] or [`Event::SessionEnded`].
+    Step {
+        session: SessionId,
+        step: Step,
+    },
+    /// The client has gone. It is not answered.
+    EndSession {
+        session: SessionId,
+    },
     /// Makes an open volume at least this large, or as large as its file or device has become. It is answered
     /// with [`Event::Done`].
     Grow {
@@ -100,19 +111,46 @@ pub enum Command {
 pub enum Event {
     /// With one descriptor: the counters' `Board`. A `View` and a `Connection` for each live
     /// connection follow, and unanswered requests are asked again.
-    Hello { pid: u32 },
+    Hello {
+        pid: u32,
+    },
     /// Sent after every `Apply`, and whenever it changes.
     View(View),
     /// An RDMA host wants to connect.
-    Asked { connection: ConnectionId, listener: String, peer: SocketAddr, queue: u16 },
+    Asked {
+        connection: ConnectionId,
+        listener: String,
+        peer: SocketAddr,
+        queue: u16,
+    },
     /// `None` if the socket was already dead, or could not be taken.
     Adopted(Option<ConnectionView>),
-    /// A connection is admitted, or has named its host and export.
+    /// A connection is admitted, has named its host and export, or has changed its standing.
     Connection(ConnectionView),
     /// Also for one that was only asked about.
-    Closed { connection: ConnectionId, reason: String },
+    Closed {
+        connection: ConnectionId,
+        reason: String,
+    },
+    Stepped {
+        session: SessionId,
+        outcome: Result<Progress, Refusal>,
+    },
+    SessionEnded {
+        session: SessionId,
+        cause: Refusal,
+    },
+    /// After `Hello`, with one descriptor: the socket of a session that an earlier control started.
+    SessionKept {
+        session: SessionId,
+        listener: String,
+        peer: SocketAddr,
+    },
     /// A `View` that shows the outcome comes first.
-    Done { request: Uuid, outcome: Result<(), String> },
+    Done {
+        request: Uuid,
+        outcome: Result<(), String>,
+    },
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -138,6 +176,8 @@ pub enum Backend {
     /// Changing the size of this or of `Null` does not reopen the volume: see [`Command::Grow`].
     Ram {
         size: u64,
+        /// An image to fill it with when it is made.
+        preload: Option<std::path::PathBuf>,
     },
     Null {
         size: u64,
@@ -182,13 +222,16 @@ pub struct NamespaceSpec {
     pub volume: String,
 }
 
-/// The dataplane opens RDMA listeners itself. It knows of TCP ones for discovery and their settings.
+/// The dataplane opens RDMA listeners itself, and the RDMA half of direct ones. It knows of TCP ones for
+/// discovery and their settings.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ListenerSpec {
     pub name: String,
     pub transport: Transport,
     pub address: SocketAddr,
     pub in_capsule_size: u32,
+    /// For a direct session that names no export.
+    pub default_export: Option<String>,
     /// A TCP listener whose socket control cannot open. Discovery leaves it out.
     pub is_pending: bool,
 }
@@ -196,7 +239,20 @@ pub struct ListenerSpec {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Transport {
     Rdma { provider: Provider, send_with_invalidate: bool, tuning: Tuning },
+    Direct { provider: Provider, tuning: Tuning },
     Tcp,
+}
+
+impl Transport {
+    /// What it needs of the RDMA endpoint on its address, if it needs one.
+    pub fn fabric(self) -> Option<(Provider, Tuning)> {
+        match self {
+            Self::Rdma { provider, tuning, .. } | Self::Direct { provider, tuning } => {
+                Some((provider, tuning))
+            }
+            Self::Tcp => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -213,8 +269,9 @@ pub struct View {
     pub volumes: Vec<VolumeView>,
     /// Volumes that are no longer served, and still have commands with their backends.
     pub draining: Vec<String>,
-    /// RDMA listeners only.
+    /// Those that use RDMA, and only that half of them.
     pub listeners: Vec<ListenerView>,
+    pub registry: RegistryView,
     pub counters: Vec<Group>,
     /// What an operator should hear once, such as running without huge pages. Already logged.
     pub notices: Vec<String>,
@@ -251,30 +308,4 @@ pub enum ListenerState {
         provider: String,
         reason: String,
     },
-}
-
-/// Never reused by one dataplane.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct ConnectionId(pub u64);
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ConnectionView {
-    pub id: ConnectionId,
-    pub listener: String,
-    pub peer: SocketAddr,
-    pub core: usize,
-    /// Zero for an admin queue. On TCP it is unknown until Connect.
-    pub queue: Option<u16>,
-    /// The host's and the subsystem's NQN, once Connect has succeeded. The host chose this text.
-    pub host: Option<String>,
-    pub subsystem: Option<String>,
-    /// The slot on the board of its [`ConnectionCounter`]s and its meter, once it is on a core.
-    pub counters: Option<usize>,
-}
-
-rocewell_engine::counter_set! {
-    pub enum ConnectionCounter {
-        /// Its [`ConnectionId`]: a slot can be reused before control has heard that the connection closed.
-        Id = "id",
-    }
 }

@@ -35,6 +35,7 @@ impl Buffer {
 #[derive(Debug)]
 pub struct Buffers {
     classes: Vec<(usize, Vec<Span>)>,
+    count: usize,
 }
 
 impl Buffers {
@@ -54,7 +55,14 @@ impl Buffers {
             free.reverse();
             (class.size, free)
         };
-        Self { classes: classes.iter().map(&mut cut).collect() }
+        Self {
+            classes: classes.iter().map(&mut cut).collect(),
+            count: classes.iter().map(|class| class.count).sum(),
+        }
+    }
+
+    pub fn in_use(&self) -> usize {
+        self.count - self.classes.iter().map(|(_, free)| free.len()).sum::<usize>()
     }
 
     /// The smallest class that holds `length` bytes.

@@ -51,6 +51,8 @@ macro_rules! counter_set {
 pub enum Scope {
     /// By CPU number.
     Core(usize),
+    /// A core's, by CPU number. These are levels, not counts.
+    Pools(usize),
     Volume(String),
     Transport(String),
 }

@@ -52,7 +52,7 @@ impl Rest {
 }
 
 /// A source of work on a core. `Shared` is the state that all of the core's contexts use.
-pub trait Context<Shared>: Any {
+pub trait Context<Shared>: Any + Send {
     /// Does a bounded amount of what is ready, and returns how many operations that was.
     fn progress(&mut self, shared: &mut Shared, now: Time) -> usize;
 
@@ -167,6 +167,17 @@ impl<Shared: 'static> Engine<Shared> {
         self.counters.add(EngineCounter::Operations, operations as u64);
         self.counters.set(EngineCounter::Allocations, allocations::on_this_thread());
         self.last_pass_hit
+    }
+
+    /// Offers every hot context a rest now, for a caller that is about to leave the engine alone.
+    pub fn settle(&mut self) {
+        for (_, attached) in self.contexts.iter_mut() {
+            if let Heat::Hot { .. } = attached.heat
+                && let Rest::Until(until) = attached.context.rest(&mut self.shared, self.now)
+            {
+                (attached.heat, self.any_resting) = (Heat::Resting { until }, true);
+            }
+        }
     }
 
     /// Call after a miss. If every context rests, sleeps until one has work or `deadline` comes.

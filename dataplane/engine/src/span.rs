@@ -1,9 +1,9 @@
 //! A range of mapped memory that a NIC, the kernel or another core may also be using.
 //!
 //! Rust references cannot describe such memory, so a [`Span`] hands out none that outlive a call:
-//! bytes are copied in and out. Every span comes from a [`Mapping`](crate::Mapping), whose addresses
-//! stay mapped for the life of the process. Using a span after its owner has moved on is therefore a
-//! logic error, which gives wrong bytes, and never touches the heap or a stack.
+//! bytes are copied in and out. Every span but a [borrowed](Span::borrowed) one comes from a
+//! [`Mapping`](crate::Mapping), whose addresses stay mapped for the life of the process. Using it after its
+//! owner has moved on is therefore a logic error, which gives wrong bytes, and never touches the heap or a stack.
 #![allow(unsafe_code)]
 
 use std::ptr::{self, NonNull};
@@ -39,6 +39,15 @@ impl Span {
     /// The range must stay mapped, readable and writable, and hold no Rust object, for ever.
     pub(crate) unsafe fn new(start: NonNull<u8>, length: usize) -> Self {
         Self { start, length }
+    }
+
+    /// For memory that a program brings.
+    ///
+    /// # Safety
+    /// The caller must see to it that the bytes outlive every use of the span and of its parts, and that no
+    /// part is used while there is a reference to it.
+    pub unsafe fn borrowed(bytes: &mut [u8]) -> Self {
+        Self { length: bytes.len(), start: NonNull::from(bytes).cast() }
     }
 
     #[inline]

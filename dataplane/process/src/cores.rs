@@ -1,6 +1,7 @@
 //! The pinned threads, and the housekeeper's handle on them.
 
-use std::sync::mpsc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
 use std::thread;
 
 use rocewell_block::target::tcp::Tcp;
@@ -100,6 +101,13 @@ pub struct Route {
     obey: fn(&mut Core, PortId, Key, Order),
 }
 
+#[cfg(test)]
+impl Route {
+    pub fn nowhere() -> Self {
+        Self { core: 0, port: PortId::TCP, obey: |_, _, _, _| () }
+    }
+}
+
 /// What the housekeeper knows of a running core.
 #[derive(Clone, Copy)]
 pub struct CoreFacts {
@@ -155,6 +163,24 @@ impl Cores {
         (0..self.count()).for_each(|core| self.send(core, task.clone()));
     }
 
+    /// The notice comes once each of these cores has run all its earlier tasks.
+    pub fn notify_after(
+        &mut self,
+        cores: impl IntoIterator<Item = usize, IntoIter: ExactSizeIterator>,
+        notice: impl Fn() -> Notice + Copy + Send + 'static,
+    ) {
+        let cores = cores.into_iter();
+        let behind = Arc::new(AtomicUsize::new(cores.len()));
+        for index in cores {
+            let behind = behind.clone();
+            self.send(index, move |core| {
+                if behind.fetch_sub(1, Ordering::AcqRel) == 1 {
+                    core.notify(notice());
+                }
+            });
+        }
+    }
+
     /// The core answers with [`Notice::Attached`].
     pub fn attach<T: Transport>(
         &mut self,
@@ -194,7 +220,8 @@ fn set_up(
     let arena = Mapping::arena(Resources::ARENA_BYTES, settings.hugepages)?;
     let facts = CoreFacts { cpu, arena: arena.span(), on_hugepages: arena.on_hugepages() };
     let volumes = Volumes::new(index, &[arena.span()], &settings.cores)?;
-    let resources = Resources::new(volumes, &mut arena.span(), VOLUMES_MAX);
+    let resources =
+        Resources::new(volumes, &mut arena.span(), VOLUMES_MAX, board.counters(Scope::Pools(cpu)));
     let volume_context = resources.volume_context()?;
     let engine = Engine::new(resources, settings.idle, board.counters(Scope::Core(cpu)));
     let mut core = Core { engine, ports: [None; PortId::COUNT as usize], notices, _arena: arena };

@@ -8,19 +8,24 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rocewell_block::target::limits::SHARED_RECEIVES;
-use rocewell_block::target::rdma::{Proposal, Rdma, SetupError};
-use rocewell_block::target::{Connection, Key, Port};
+use rocewell_block::target::rdma::{Proposal, Rdma, SetupError, Terms};
+use rocewell_block::target::{Connection, Port};
 use rocewell_boundary::{CONNECTIONS_MAX, Hugepages, Provider, Tuning, VOLUMES_MAX};
 use rocewell_engine::{Board, Mapping, Rest, Span, Time};
+use rocewell_fabric::handshake::{self, HandshakeError};
 use rocewell_fabric::select::{self, Choice, ProviderKind};
 use rocewell_fabric::soft::Soft;
 use rocewell_fabric::verbs::Verbs;
-use rocewell_fabric::{Access, ConnectionId, Event, Fabric, FabricError, Manager, Opened, Options, Region};
+use rocewell_fabric::{
+    Access, ConnectionId, Event, Fabric, FabricError, Manager, Opened, Options, QueuePair, Region,
+};
 use rocewell_volume::{Volume, VolumeId};
+use rocewell_wire::direct::Role;
 
 use crate::background::Background;
-use crate::cores::{Cores, PortId, Route, new_port};
+use crate::cores::{Cores, PortId, new_port};
 use crate::housekeeper::Notice;
+use crate::registry::{RegistryError, Reserved};
 
 /// All that opening an endpoint takes.
 pub struct Recipe {
@@ -48,9 +53,25 @@ type Ticket = u64;
 
 static NEXT_TICKET: AtomicU64 = AtomicU64::new(0);
 
+#[derive(Debug, thiserror::Error)]
+pub enum AdmitError {
+    #[error(transparent)]
+    Setup(#[from] SetupError),
+    #[error(transparent)]
+    Handshake(#[from] HandshakeError),
+    #[error(transparent)]
+    Registry(#[from] RegistryError),
+}
+
+#[derive(Clone, Copy)]
+pub struct DirectLane {
+    pub core: usize,
+    pub queue_id: u16,
+    pub terms: Terms,
+}
+
 pub struct Admission {
     pub id: ConnectionId,
-    pub key: Key,
     pub proposal: Proposal,
     pub core: usize,
     pub may_invalidate: bool,
@@ -74,7 +95,23 @@ pub trait Endpoint: Send {
     fn uninstall(&mut self, cores: &mut Cores);
 
     /// Makes a queue pair for a request, and sends it to its core.
-    fn admit(&mut self, admission: Admission, cores: &mut Cores) -> Result<Route, SetupError>;
+    fn admit(
+        &mut self,
+        entry: Reserved<'_>,
+        admission: Admission,
+        cores: &mut Cores,
+    ) -> Result<(), AdmitError>;
+
+    /// Answers one of a direct lane's handshakes with our blob. The data queue pair waits in the entry, and
+    /// goes to the core with the control queue pair.
+    fn connect_direct(
+        &mut self,
+        entry: Reserved<'_>,
+        lane: &DirectLane,
+        role: Role,
+        peer: &rocewell_fabric::Endpoint,
+        cores: &mut Cores,
+    ) -> Result<Vec<u8>, AdmitError>;
 
     /// Starts registering a RAM volume, if the provider needs that. It ends in [`Notice::Registered`].
     fn register(&mut self, id: VolumeId, volume: &Arc<Volume>, background: &Background);
@@ -127,7 +164,7 @@ impl<F: Fabric> On<F> {
         for (worker, arena) in workers.into_iter().zip(recipe.arenas) {
             let receives = Mapping::arena(Rdma::<F>::RECEIVE_POOL_BYTES, recipe.hugepages)?;
             let transport = Rdma::new(&fabric, worker, arena, receives, VOLUMES_MAX)?;
-            ports.push(*new_port(transport, recipe.port, "nvme-rdma", &recipe.board));
+            ports.push(*new_port(transport, recipe.port, "rdma", &recipe.board));
         }
         let choice = Choice { reason: format!("{} ({})", choice.reason, fabric.describe()), ..choice };
         Ok(Self {
@@ -199,12 +236,43 @@ impl<F: Fabric> Endpoint for On<F> {
         });
     }
 
-    fn admit(&mut self, admission: Admission, cores: &mut Cores) -> Result<Route, SetupError> {
-        let Admission { id, key, proposal, core, may_invalidate } = admission;
+    fn admit(
+        &mut self,
+        mut entry: Reserved<'_>,
+        admission: Admission,
+        cores: &mut Cores,
+    ) -> Result<(), AdmitError> {
+        let (Admission { id, proposal, core, may_invalidate }, key) = (admission, entry.key());
         let mut connection =
             Connection::<Rdma<F>>::for_proposal(&self.fabric, key, proposal, core, may_invalidate)?;
-        self.manager.bind(id, connection.queue_pair())?;
-        Ok(cores.attach(core, self.port, key, connection))
+        self.manager.bind(id, connection.queue_pair()).map_err(SetupError::from)?;
+        entry.record(connection.queue_pair())?;
+        entry.place(cores.attach(core, self.port, key, connection));
+        Ok(())
+    }
+
+    fn connect_direct(
+        &mut self,
+        mut entry: Reserved<'_>,
+        &DirectLane { core, queue_id, terms }: &DirectLane,
+        role: Role,
+        peer: &rocewell_fabric::Endpoint,
+        cores: &mut Cores,
+    ) -> Result<Vec<u8>, AdmitError> {
+        let (domain, shape) = (self.fabric.shared_domain(), terms.shape(role, core));
+        let queue_pair = handshake::answer(&self.fabric, domain, shape, peer, |each| entry.may_use(each))?;
+        entry.record(&queue_pair)?;
+        let blob = handshake::blob_of(&queue_pair);
+        if role == Role::Data {
+            entry.keep(Box::new(queue_pair));
+            return Ok(blob);
+        }
+        let data: Box<dyn Any> = entry.take_kept().expect("control has checked the order");
+        let data = *data.downcast().expect("an endpoint outlives the entries on its port");
+        let (key, mtu) = (entry.key(), queue_pair.endpoint().mtu.min(peer.mtu));
+        let connection = Connection::<Rdma<F>>::direct(key, queue_id, terms, [data, queue_pair], mtu);
+        entry.place(cores.attach(core, self.port, key, connection.map_err(SetupError::from)?));
+        Ok(blob)
     }
 
     fn register(&mut self, id: VolumeId, volume: &Arc<Volume>, background: &Background) {

@@ -1,7 +1,7 @@
 //! Keeps an RDMA endpoint open on each address that a listener wants and the machine has.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use rocewell_block::target::rdma::SetupError;
@@ -87,11 +87,11 @@ impl Endpoints {
     ) {
         let mut wanted: BTreeMap<IpAddr, (Terms, BTreeSet<u16>)> = BTreeMap::new();
         for listener in listeners {
-            let Transport::Rdma { provider, tuning, .. } = listener.transport else { continue };
+            let Some((provider, tuning)) = listener.transport.fabric() else { continue };
             for address in self.expand(listener.address.ip()) {
                 let mtu = self.local.iter().find(|local| local.address == address).map(|local| local.mtu);
                 let terms = Terms { provider, tuning, mtu };
-                wanted.entry(address).or_insert((terms, BTreeSet::new())).1.insert(listener.address.port());
+                wanted.entry(address).or_insert((terms, BTreeSet::new())).1.extend(managed_port(listener));
             }
         }
         self.sites.retain(|address, site| {
@@ -156,9 +156,15 @@ impl Endpoints {
         self.sites.values_mut().find(|site| site.port == port)?.endpoint()
     }
 
-    pub fn is_listening(&self, address: SocketAddr) -> bool {
-        let state = self.sites.get(&address.ip()).map(|site| &site.state);
-        matches!(state, Some(State::Open { listening, .. }) if listening.contains(&address.port()))
+    /// The port of the endpoint that is open on this address.
+    pub fn open_port(&self, address: IpAddr) -> Option<PortId> {
+        self.sites.get(&address).filter(|site| matches!(site.state, State::Open { .. })).map(|site| site.port)
+    }
+
+    /// The endpoint on this address, if it is doing all that the listener needs of it.
+    pub fn serving(&self, listener: &ListenerSpec, address: IpAddr) -> Option<&dyn Endpoint> {
+        let State::Open { endpoint, listening } = &self.sites.get(&address)?.state else { return None };
+        managed_port(listener).is_none_or(|port| listening.contains(&port)).then_some(endpoint.as_ref())
     }
 
     /// A wildcard listener is listening if it is on any address.
@@ -167,9 +173,7 @@ impl Endpoints {
         let (mut providers, mut reasons, mut is_opening) = (BTreeSet::new(), Vec::new(), false);
         for address in &addresses {
             let reason = match self.sites.get(address) {
-                Some(Site { state: State::Open { endpoint, listening }, .. })
-                    if listening.contains(&listener.address.port()) =>
-                {
+                _ if let Some(endpoint) = self.serving(listener, *address) => {
                     providers.insert(endpoint.choice().kind.to_string());
                     endpoint.choice().reason.clone()
                 }
@@ -193,6 +197,11 @@ impl Endpoints {
             (true, reason) => ListenerState::Pending { reason },
         }
     }
+}
+
+/// Where the connection manager must listen. Direct sessions do without it.
+fn managed_port(listener: &ListenerSpec) -> Option<u16> {
+    matches!(listener.transport, Transport::Rdma { .. }).then_some(listener.address.port())
 }
 
 impl Site {

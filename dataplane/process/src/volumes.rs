@@ -10,7 +10,7 @@ use rocewell_block::target::Namespace;
 use rocewell_block::target::admin::NamespaceEntry;
 use rocewell_boundary::{Backend, Hugepages, Service, VOLUMES_MAX, VolumeSpec, VolumeState, VolumeView};
 use rocewell_engine::{Scope, Time};
-use rocewell_volume::{AddError, OpenError, Place, Volume, VolumeId};
+use rocewell_volume::{AddError, Image, OpenError, Place, Volume, VolumeId};
 use uuid::Uuid;
 
 use crate::housekeeper::{Notice, Services};
@@ -29,13 +29,13 @@ enum State {
     Open(Open),
 }
 
-struct Open {
-    id: VolumeId,
+pub struct Open {
+    pub id: VolumeId,
     name: String,
-    volume: Arc<Volume>,
+    pub volume: Arc<Volume>,
     fingerprint: String,
     /// As the cores have been told it.
-    size: u64,
+    pub size: u64,
     is_growing: bool,
     /// Cores that have yet to take it on.
     joining: usize,
@@ -279,21 +279,27 @@ impl VolumeTable {
         })
     }
 
-    pub fn namespace(&self, name: &str) -> Option<NamespaceEntry> {
+    /// The volume, if hosts may use it.
+    pub fn served(&self, name: &str) -> Option<&Open> {
         let entry = self.entries.get(name)?;
-        let (State::Open(open), Service::Online { fingerprint, size_min, uuid, nguid }) =
+        let (State::Open(open), Service::Online { fingerprint, size_min, .. }) =
             (&entry.state, &entry.spec.service)
         else {
             return None;
         };
-        let Open { id, volume, .. } = open;
+        (open.joining == 0 && open.fingerprint == *fingerprint && open.size >= *size_min).then_some(open)
+    }
+
+    /// The config keeps volumes whose block size NVMe cannot state off NVMe's listeners.
+    pub fn namespace(&self, name: &str) -> Option<NamespaceEntry> {
+        let Open { id, volume, size, .. } = self.served(name)?;
+        let Service::Online { uuid, nguid, .. } = self.entries[name].spec.service else { return None };
         let (block_shift, read_only) = (volume.block_size().ilog2() as u8, volume.read_only());
-        let is_known = open.fingerprint == *fingerprint && open.size >= *size_min;
-        (open.joining == 0 && is_known).then(|| NamespaceEntry {
-            namespace: Namespace { volume: *id, block_shift, read_only, blocks: open.size >> block_shift },
+        Some(NamespaceEntry {
+            namespace: Namespace { volume: *id, block_shift, read_only, blocks: size >> block_shift },
             volume_name: name.to_owned(),
             uuid: uuid.into_bytes(),
-            nguid: *nguid,
+            nguid,
             deallocated_reads_zeroes: volume.discard_reads_zeroes(),
         })
     }
@@ -305,7 +311,7 @@ impl VolumeTable {
             State::Failed { .. } | State::Opening => {
                 entry.failure.as_ref().is_none_or(|failure| failure.is_busy)
             }
-            State::Open(_) => self.namespace(name).is_none(),
+            State::Open(_) => self.served(name).is_none(),
         })
     }
 
@@ -313,7 +319,7 @@ impl VolumeTable {
         let view = |(name, entry): (&String, &Entry)| {
             let state = match (&entry.state, &entry.failure) {
                 (State::Open(open), _) if open.joining == 0 => {
-                    let (serving, block_size) = (self.namespace(name).is_some(), entry.spec.block_size);
+                    let (serving, block_size) = (self.served(name).is_some(), entry.spec.block_size);
                     VolumeState::Open {
                         fingerprint: open.fingerprint.clone(),
                         size: open.size,
@@ -355,8 +361,12 @@ fn start_opening(entry: &Entry, services: &Services) -> io::Result<()> {
 fn open(spec: &VolumeSpec, kept: Option<OwnedFd>, hugepages: Hugepages) -> Result<Volume, OpenError> {
     let VolumeSpec { block_size, read_only, .. } = *spec;
     match (&spec.backend, kept) {
-        (Backend::Ram { size }, Some(memfd)) => reopen_ram(&memfd, *size, spec),
-        (Backend::Ram { size }, None) => Volume::create_ram(*size, block_size, read_only, hugepages),
+        (Backend::Ram { size, .. }, Some(memfd)) => reopen_ram(&memfd, *size, spec),
+        (Backend::Ram { size, preload }, None) => {
+            let volume = Volume::create_ram(*size, block_size, read_only, hugepages)?;
+            preload.iter().try_for_each(|path| Image::open(path)?.load_into(&volume))?;
+            Ok(volume)
+        }
         (Backend::Null { size }, _) => Volume::null(*size, block_size, read_only),
         (Backend::File { path, create, confined_to }, _) => {
             let place =

@@ -67,6 +67,14 @@ pub enum OpenError {
     OtherFile(PathBuf),
     #[error("{path:?} has {size} bytes, less than one block")]
     TooSmall { path: PathBuf, size: u64 },
+    #[error("{path:?} is cut short: its header promises {promised} bytes of blocks, and {found} follow")]
+    ImageTruncated { path: PathBuf, promised: u64, found: u64 },
+    #[error("{path:?} holds {found} bytes, but the volume has {size}")]
+    ImageSize { path: PathBuf, found: u64, size: u64 },
+    #[error("{path:?} has blocks of {found} bytes, but the volume's have {block_size}")]
+    ImageBlockSize { path: PathBuf, found: u32, block_size: u32 },
+    #[error("the header of {path:?} is impossible: {count} blocks of {block_size} bytes")]
+    ImageHeader { path: PathBuf, block_size: u32, count: u32 },
     #[error("cannot {action} {path:?}: {source}")]
     File { action: &'static str, path: PathBuf, source: io::Error },
 }

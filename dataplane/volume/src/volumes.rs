@@ -138,6 +138,11 @@ impl Volumes {
         lane.is_stirred = true;
     }
 
+    /// How many loans are out.
+    pub fn loans(&self) -> u64 {
+        self.lanes.0.iter().flatten().map(|lane| u64::from(lane.loans)).sum()
+    }
+
     /// Whether a request is waiting for the loan. Then copy what is still needed, and give it back.
     pub fn is_wanted(&self, loan: &Loan) -> bool {
         self.lanes.get(loan.volume).is_some_and(|lane| lane.volume.guards.is_wanted(loan.stripes))

@@ -11,13 +11,11 @@ const LAYOUT: Layout = Layout { block_size: BLOCK, unit_blocks: 2, blocks: 2 * U
 struct Rig {
     verifier: Verifier,
     disk: Vec<u8>,
-    buffer: Mapping,
 }
 
 impl Rig {
     fn new() -> Self {
-        let (verifier, buffer) = (Verifier::new(LAYOUT, false).unwrap(), Mapping::anonymous(UNIT).unwrap());
-        Self { verifier, disk: vec![0; UNITS as usize * UNIT], buffer }
+        Self { verifier: Verifier::new(LAYOUT, false).unwrap(), disk: vec![0; UNITS as usize * UNIT] }
     }
 
     fn filled() -> Self {
@@ -36,9 +34,9 @@ impl Rig {
 
     /// The write is acknowledged, but only its first `stored` bytes reach the disk.
     fn write_partly(&mut self, unit: u64, stored: usize) {
-        let (write, buffer) = (Operation { unit, writes: true }, self.buffer.span());
+        let (write, buffer) = (Operation { unit, writes: true }, &mut [0; UNIT]);
         self.verifier.start(write, buffer);
-        buffer.first(stored).copy_to_slice(&mut self.unit(unit)[..stored]);
+        self.unit(unit)[..stored].copy_from_slice(&buffer[..stored]);
         self.verifier.finish(write, buffer).unwrap();
     }
 
@@ -48,9 +46,9 @@ impl Rig {
 
     /// The read succeeds, but only its first `moved` bytes reach the buffer.
     fn read_partly(&mut self, unit: u64, moved: usize) -> Result<(), Mismatch> {
-        let (read, buffer) = (Operation { unit, writes: false }, self.buffer.span());
+        let (read, buffer) = (Operation { unit, writes: false }, &mut [0; UNIT]);
         self.verifier.start(read, buffer);
-        buffer.write(0, &self.unit(unit)[..moved]);
+        buffer[..moved].copy_from_slice(&self.unit(unit)[..moved]);
         self.verifier.finish(read, buffer)
     }
 
@@ -146,7 +144,7 @@ fn only_a_run_that_writes_accepts_foreign_data() {
 fn reading_back_covers_what_was_written_but_nothing_in_flight() {
     let mut rig = Rig::new();
     [6, 1, 4].into_iter().for_each(|unit| rig.write(unit));
-    rig.verifier.start(Operation { unit: 4, writes: true }, rig.buffer.span());
+    rig.verifier.start(Operation { unit: 4, writes: true }, &mut [0; UNIT]);
     let mut plan = Plan::read_back(LAYOUT);
     let planned: Vec<_> = std::iter::from_fn(|| plan.next(Some(&rig.verifier))).collect();
     assert_eq!(planned, [1, 6].map(|unit| Operation { unit, writes: false }));

@@ -14,6 +14,11 @@ pub const CORE: Table = &[
     ("allocations", "Heap allocations by the core. It stands still in steady state."),
 ];
 
+pub const POOLS: Table = &[
+    ("buffers_in_use", "Staging buffers that commands hold."),
+    ("loans_in_use", "Ranges of RAM volumes that are being sent."),
+];
+
 pub const BACKEND: Table = &[
     ("reads", "Reads that the volume's backend carried out."),
     ("read_bytes", "Bytes read from the backend."),
@@ -35,10 +40,7 @@ pub const TRANSPORT: Table = &[
     ("waits", "Commands that waited for a buffer, a volume's task or room to send."),
     ("data_digest_errors", "Data that failed its digest."),
     ("protocol_errors", "Connections ended because the host broke the protocol."),
-    (
-        "timeouts",
-        "For NVMe, connections ended because the host fell silent. For soft, acknowledgements overdue.",
-    ),
+    ("timeouts", "Connections ended because the host fell silent. For soft, acknowledgements overdue."),
     ("lost_receives", "Shared receives that a device would not take back."),
     ("packets_sent", "RoCE packets sent."),
     ("packets_received", "RoCE packets received."),

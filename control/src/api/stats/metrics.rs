@@ -33,6 +33,7 @@ pub fn render(appliance: &Appliance) -> String {
     let cores: Vec<_> =
         stats.cores.iter().map(|(cpu, totals)| (label("cpu", &cpu.to_string()), totals)).collect();
     page.counters("core", help::CORE, &cores);
+    page.pools(&stats);
     page.volumes(appliance, &stats);
     page.connections(&stats.connections);
     page.transports(&stats);
@@ -62,6 +63,16 @@ struct Page {
 }
 
 impl Page {
+    fn pools(&mut self, stats: &Stats) {
+        for (name, help) in help::POOLS {
+            self.family(&format!("core_{name}"), "gauge", help);
+            for (cpu, levels) in &stats.pools {
+                let level = levels.0.iter().find(|(each, _)| each == name).map_or(0, |(_, level)| *level);
+                self.sample("", &[&label("cpu", &cpu.to_string())], level);
+            }
+        }
+    }
+
     fn volumes(&mut self, appliance: &Appliance, stats: &Stats) {
         self.family("volume_online", "gauge", "Whether the volume is being served.");
         for volume in &appliance.config.volumes {
@@ -85,7 +96,11 @@ impl Page {
         let mut active = all.iter().filter(has_done_io);
         let listed = active.by_ref().take(CONNECTIONS_LISTED_MAX);
         let listed: Vec<_> = listed.map(|each| (label("connection", &each.id.to_string()), each)).collect();
-        self.family("connections", "gauge", "Open connections. Each NVMe queue is one.");
+        self.family(
+            "connections",
+            "gauge",
+            "Open connections. Each NVMe queue, and each core of a direct session, is one.",
+        );
         self.sample("", &[], all.len() as u64);
         self.family(
             "connections_omitted",

@@ -23,6 +23,9 @@ pub struct Stats<'a> {
     /// By CPU number.
     #[schema(value_type = BTreeMap<String, BTreeMap<String, u64>>)]
     pub cores: BTreeMap<usize, Totals<'a>>,
+    /// What each core has lent out, by CPU number. These are levels, and may be half a second old.
+    #[schema(value_type = BTreeMap<String, BTreeMap<String, u64>>)]
+    pub pools: BTreeMap<usize, Totals<'a>>,
     #[schema(value_type = BTreeMap<String, VolumeStats>)]
     pub volumes: BTreeMap<&'a str, VolumeStats<'a>>,
     /// Oldest first.
@@ -86,6 +89,7 @@ impl<'a> Stats<'a> {
         for group in &dataplane.counters {
             match &group.scope {
                 Scope::Core(cpu) => stats.cores.entry(*cpu).or_default().add(board, group),
+                Scope::Pools(cpu) => stats.pools.entry(*cpu).or_default().add(board, group),
                 Scope::Transport(name) => stats.transports.entry(name).or_default().add(board, group),
                 Scope::Volume(name) => {
                     let volume = stats.volumes.entry(name).or_default();

@@ -10,7 +10,9 @@ use rocewell_wire::nvme::{Command, Sgl, Status, feature};
 use zerocopy::FromBytes;
 use zerocopy::little_endian::U32;
 
-use super::{Error, Initiator, KEEP_ALIVE_TIMEOUT, Namespace, Options, QueueSetup, Transport};
+use super::{
+    Answer, Error, INLINE_MAX, Initiator, KEEP_ALIVE_TIMEOUT, Namespace, Options, QueueSetup, Transport,
+};
 
 const STATUS_POLL_INTERVAL: Duration = Duration::from_millis(2);
 /// Queue identifiers have 16 bits, and 0xffff is reserved.
@@ -39,20 +41,14 @@ impl Initiator {
                 initiator.engine.context::<T>(context).expect("it was attached").0.open(setup)
             },
         };
-        self.engine.shared.done.reserve(options.buffers);
         while self.io_queues.len() < options.queues {
             self.add_controller(&opener)?;
         }
         Ok(self)
     }
 
-    /// Shuts every controller down, and disconnects. No command may be outstanding.
-    pub fn shut_down(mut self) -> Result<(), Error> {
+    pub(super) fn shut_controllers_down(&mut self) -> Result<(), Error> {
         let command = Property::set(property::CC, Configuration::ENABLED.with_shutdown().0);
-        // The target answers a shutdown by disconnecting these.
-        for &index in &self.io_queues {
-            self.engine.shared.get(index).is_open = false;
-        }
         // Taking them ends their keep-alives.
         for admin in std::mem::take(&mut self.admin_queues) {
             self.require(admin, "Shutdown", command, Span::EMPTY)?;
@@ -74,6 +70,7 @@ impl Initiator {
             let limit = 1u64.checked_shl(capabilities.page_shift_min() + u32::from(identity.mdts));
             let transfer_max = limit.filter(|_| identity.mdts != 0).unwrap_or(u64::MAX);
             self.namespace = self.find_namespace(admin, options.nsid, transfer_max)?;
+            self.address_shift = self.namespace.block_size.ilog2() as u8;
         }
 
         let maxcmd = Some(identity.maxcmd.get()).filter(|&count| count != 0).unwrap_or(u16::MAX);
@@ -90,7 +87,8 @@ impl Initiator {
         let granted =
             feature::queues_count(self.require(admin, "Set Features", command, Span::EMPTY)? as u32);
         for queue_id in 1..=granted.min(wanted.into()) as u16 {
-            let index = self.engine.shared.add(options.depth, in_capsule.min(options.in_capsule_max));
+            let index =
+                self.engine.shared.add(options.depth, in_capsule.min(options.in_capsule_max).min(INLINE_MAX));
             self.connect_queue(opener, QueueSetup { index, queue_id, controller_id: id, entries })?;
             self.io_queues.push(index);
         }
@@ -134,7 +132,7 @@ impl Initiator {
             // It lets an NVMe/TCP target complete a read with its data, in one PDU.
             connect.attributes = Connect::DISABLE_FLOW_CONTROL;
         }
-        let data = self.admin_buffer().first(ConnectData::SIZE);
+        let data = self.admin_buffer.span().first(ConnectData::SIZE);
         let (subsystem, host) = (&options.subsystem_nqn, &options.host_nqn);
         data.write(0, &ConnectData::new(options.host_id, setup.controller_id, subsystem, host));
         let completion = self.run(setup.index, connect.command(), data)?;
@@ -149,7 +147,7 @@ impl Initiator {
                 InvalidParameter::SUBSYSTEM_NQN => Error::NoSubsystem(subsystem.clone()),
                 parameter => Error::ConnectParameter(parameter.name()),
             }),
-            _ => Err(Error::Command { what: "Connect", status: completion.status() }),
+            _ => Err(Error::Command { what: "Connect", answer: Answer::Nvme(completion) }),
         }
     }
 
@@ -198,7 +196,13 @@ impl Initiator {
         let block_size = 1 << format.lbads;
         let describable = (u64::from(Command::BLOCKS_MAX) << format.lbads).min(Sgl::KEYED_LENGTH_MAX.into());
         let transfer_max = transfer_max.min(describable) / block_size * block_size;
-        Ok(Namespace { nsid, blocks, block_size: block_size as u32, transfer_max })
+        Ok(Namespace {
+            nsid,
+            blocks,
+            block_size: block_size as u32,
+            transfer_max,
+            read_only: identity.nsattr & 1 != 0,
+        })
     }
 
     /// The start of an Identify answer.
@@ -209,7 +213,7 @@ impl Initiator {
         cns: u8,
         nsid: u32,
     ) -> Result<T, Error> {
-        let answer = self.admin_buffer();
+        let answer = self.admin_buffer.span();
         answer.fill(0);
         self.require(admin, what, Command::identify(cns, nsid), answer)?;
         Ok(answer.read(0))

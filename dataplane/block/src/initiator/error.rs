@@ -6,10 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rocewell_engine::MemoryError;
+use rocewell_fabric::handshake::HandshakeError;
 use rocewell_fabric::{Ending, FabricError, Failure};
-use rocewell_wire::nvme::Status;
+use rocewell_wire::direct::{Code, FrameError};
 use rocewell_wire::nvme::rdma::Reject;
 use rocewell_wire::nvme::tcp::Violation;
+
+use super::Answer;
 
 /// Can be cloned, because every call after a transport error returns that error.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -46,6 +49,8 @@ pub enum Error {
     NoNamespace(u32),
     #[error("a depth of {depth} is more than the target's limit of {limit}")]
     Depth { depth: u16, limit: u32 },
+    #[error("{queues} queues are more than the target's limit of {limit}")]
+    Queues { queues: usize, limit: u32 },
     #[error("the target needs {0}, which this initiator lacks")]
     Unsupported(&'static str),
     #[error("the controller reports a fatal error")]
@@ -53,8 +58,15 @@ pub enum Error {
     #[error("the controller was not {state} within {timeout:?}")]
     ControllerTimeout { state: &'static str, timeout: Duration },
 
-    #[error("{what} failed: {status}")]
-    Command { what: &'static str, status: Status },
+    #[error("the target says: {text}")]
+    Refused { code: Code, text: String },
+    #[error("the target sent a bad frame: {0}")]
+    Frame(#[from] FrameError),
+    #[error("cannot connect to the target's queue pair: {0}")]
+    Handshake(Arc<HandshakeError>),
+
+    #[error("{what} failed: {answer}")]
+    Command { what: &'static str, answer: Answer },
     #[error("the target did not complete a command with opcode {opcode:#04x} within {timeout:?}")]
     CommandTimeout { opcode: u8, timeout: Duration },
     #[error("the target closed the connection")]
@@ -88,5 +100,11 @@ impl From<MemoryError> for Error {
 impl From<FabricError> for Error {
     fn from(error: FabricError) -> Self {
         Self::Fabric(Arc::new(error))
+    }
+}
+
+impl From<HandshakeError> for Error {
+    fn from(error: HandshakeError) -> Self {
+        Self::Handshake(Arc::new(error))
     }
 }

@@ -1,11 +1,12 @@
-//! An NVMe over Fabrics host for one namespace, on the calling thread.
+//! A client of one volume, by NVMe over Fabrics or by a direct session, on the calling thread.
 //!
 //! [`Initiator`] owns an engine whose shared state is the table of [`queues`] and whose one context is a
 //! transport. Callers [`submit`](Initiator::submit) as much as they have and then
-//! [`poll`](Initiator::poll), which sends all of it at once and returns after one batch of completions, so
+//! [`step`](Initiator::step), which sends all of it at once and returns after one batch of completions, so
 //! that the target has new work while the next batch is on its way. Any transport error is final.
 
 mod controller;
+mod direct;
 mod error;
 mod queues;
 mod rdma;
@@ -16,17 +17,17 @@ mod tests;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use rocewell_engine::{Context, Counters, Engine, Hugepages, Idle, Mapping, Span, Time};
+use rocewell_engine::{Context, Counters, Engine, Idle, Mapping, Span, Time};
 use rocewell_fabric::{Fabric, Opened};
 use rocewell_wire::nvme::tcp::Digests;
 use rocewell_wire::nvme::{Command, Completion, identify, opcode};
 
 pub use error::Error;
-pub use queues::Done;
 use queues::Queues;
+pub use queues::{Answer, Done};
 
-/// Room before each buffer, so that a command and its in-capsule data can be one piece of memory.
-const HEADROOM: usize = Command::SIZE;
+/// No longer write goes with its command, whatever the target allows: on RDMA each needs room to be copied to.
+const INLINE_MAX: u32 = 128 << 10;
 /// How often deadlines are checked.
 const TICK: Duration = Duration::from_millis(250);
 const KEEP_ALIVE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -38,6 +39,7 @@ const TAG_EXECUTE: u32 = u32::MAX - 1;
 #[derive(Clone, Debug)]
 pub struct Options {
     pub target: SocketAddr,
+    /// A direct session also takes an export's name, or nothing.
     pub subsystem_nqn: String,
     pub host_nqn: String,
     pub host_id: [u8; 16],
@@ -47,8 +49,6 @@ pub struct Options {
     pub queues: usize,
     /// The most commands outstanding on one I/O queue.
     pub depth: u16,
-    pub buffers: usize,
-    pub buffer_size: usize,
     /// The longest write to send in its command's capsule, if the target allows as much.
     pub in_capsule_max: u32,
     /// The longest wait for a connection or a command.
@@ -63,6 +63,14 @@ pub struct Namespace {
     pub block_size: u32,
     /// The most bytes that one command can move.
     pub transfer_max: u64,
+    pub read_only: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Read,
+    Write,
+    Flush,
 }
 
 /// What a transport is told of a new queue.
@@ -88,9 +96,9 @@ pub struct Initiator {
     io_queues: Vec<u32>,
     timeout: Duration,
     next_tick: Time,
-    /// One buffer for admin commands, then the caller's.
-    memory: Mapping,
-    buffer_size: usize,
+    /// Commands address the volume in units of 2 to this power.
+    address_shift: u8,
+    admin_buffer: Mapping,
 }
 
 impl Initiator {
@@ -98,24 +106,30 @@ impl Initiator {
         Self::unconnected(options)?.connect(options, tcp::Tcp::new(options.target, source, digests)?)
     }
 
-    /// Uses the fabric's first worker.
-    pub fn connect_rdma<F: Fabric>(options: &Options, fabric: Opened<F>) -> Result<Self, Error> {
+    /// All data must lie in `memory`, which the target can reach until the initiator is dropped.
+    pub fn connect_rdma<F: Fabric>(
+        options: &Options,
+        memory: Span,
+        fabric: Opened<F>,
+    ) -> Result<Self, Error> {
         let initiator = Self::unconnected(options)?;
-        let transport = rdma::Rdma::new(fabric, options.target, initiator.memory.span())?;
+        let transport =
+            rdma::Capsules::transport(fabric, options.target, memory, initiator.admin_buffer.span())?;
         initiator.connect(options, transport)
     }
 
     fn unconnected(options: &Options) -> Result<Self, Error> {
-        let length = buffer_offset(options.buffers, options.buffer_size);
+        let mut queues = Queues::default();
+        queues.done.reserve(options.queues * usize::from(options.depth));
         Ok(Self {
-            engine: Engine::new(Queues::default(), options.idle, Counters::unlisted()),
+            engine: Engine::new(queues, options.idle, Counters::unlisted()),
             namespace: Namespace::default(),
             admin_queues: Vec::new(),
             io_queues: Vec::new(),
             timeout: options.timeout,
             next_tick: Time::now() + TICK,
-            memory: Mapping::arena(length, Hugepages::Auto)?,
-            buffer_size: options.buffer_size,
+            address_shift: 0,
+            admin_buffer: Mapping::anonymous(identify::LENGTH)?,
         })
     }
 
@@ -123,51 +137,70 @@ impl Initiator {
         self.namespace
     }
 
+    /// None for a direct session.
     pub fn controllers(&self) -> usize {
         self.admin_queues.len()
     }
 
-    /// One of the [`Options::buffers`].
+    /// Queues an operation for the next [`Self::step`], on an I/O queue that is not yet at its depth. A read
+    /// or a write is whole blocks, up to [`Namespace::transfer_max`]. `tag` is below 2^31.
     #[inline]
-    pub fn buffer(&self, index: usize) -> Span {
-        self.memory.span().slice(buffer_offset(index, self.buffer_size), self.buffer_size)
-    }
-
-    /// Queues a command for the next [`Self::poll`], on an I/O queue that is not yet at its depth. `data` is
-    /// empty or the start of a [`Self::buffer`], and `tag` is below 2^31.
-    #[inline]
-    pub fn submit(&mut self, queue: usize, command: Command, data: Span, tag: u32) {
+    pub fn submit(&mut self, queue: usize, operation: Operation, offset: u64, data: Span, tag: u32) {
+        let (nsid, shift) = (self.namespace.nsid, self.address_shift);
+        let io = |opcode| Command::io(opcode, nsid, offset >> shift, (data.len() >> shift) as u32);
+        let command = match operation {
+            Operation::Read => io(opcode::nvm::READ),
+            Operation::Write => io(opcode::nvm::WRITE),
+            Operation::Flush => Command::new(opcode::nvm::FLUSH, nsid),
+        };
         self.engine.shared.submit(self.io_queues[queue], command, data, tag);
     }
 
-    /// Sends what was submitted, and replaces the content of `done` with a batch of completions. If all has
-    /// been quiet for a while it sleeps, but not beyond `deadline`.
+    /// What has completed, for the caller to take. That includes what completed before a failure.
     #[inline]
-    pub fn poll(&mut self, done: &mut Vec<Done>, deadline: Time) -> Result<(), Error> {
-        done.clear();
-        self.step(deadline)?;
-        std::mem::swap(done, &mut self.engine.shared.done);
-        Ok(())
+    pub fn done(&mut self) -> &mut Vec<Done> {
+        &mut self.engine.shared.done
     }
 
-    /// Runs one command on an I/O queue to success, while no other is outstanding.
-    pub fn execute(
-        &mut self,
-        queue: usize,
-        what: &'static str,
-        command: Command,
-        data: Span,
-    ) -> Result<(), Error> {
-        self.require(self.io_queues[queue], what, command, data).map(drop)
-    }
-
-    /// Makes durable every write that has completed. No command may be outstanding.
-    pub fn flush(&mut self) -> Result<(), Error> {
-        self.execute(0, "Flush", Command::new(opcode::nvm::FLUSH, self.namespace.nsid), Span::EMPTY)
-    }
-
+    /// When the latest step began or woke.
     #[inline]
-    fn step(&mut self, deadline: Time) -> Result<(), Error> {
+    pub fn now(&self) -> Time {
+        self.engine.now()
+    }
+
+    /// Does what is due, in at most so many steps, and never sleeps.
+    pub fn catch_up(&mut self, steps_max: usize) -> Result<(), Error> {
+        for _ in 0..steps_max {
+            if !self.engine.progress() {
+                break;
+            }
+        }
+        self.step(Time::default()).map(|()| self.settle())
+    }
+
+    /// Whether no command is outstanding.
+    pub fn is_idle(&self) -> bool {
+        self.engine.shared.oldest().is_none()
+    }
+
+    /// Sends the acknowledgements that are waiting for a command to travel with.
+    pub fn settle(&mut self) {
+        self.engine.settle();
+    }
+
+    /// Ends the session or shuts every controller down, and disconnects. No command may be outstanding.
+    pub fn shut_down(mut self) -> Result<(), Error> {
+        // The target answers by disconnecting these.
+        for &index in &self.io_queues {
+            self.engine.shared.get(index).is_open = false;
+        }
+        if self.admin_queues.is_empty() { self.stop_direct() } else { self.shut_controllers_down() }
+    }
+
+    /// Sends what was submitted, and adds a batch of completions to [`Self::done`]. If all has been quiet for
+    /// a while it sleeps, but not beyond `deadline`.
+    #[inline]
+    pub fn step(&mut self, deadline: Time) -> Result<(), Error> {
         if !self.engine.progress() {
             self.engine.wait(deadline.min(self.next_tick));
         }
@@ -210,8 +243,8 @@ impl Initiator {
         self.engine.shared.submit(queue, command, data, TAG_EXECUTE);
         loop {
             self.step(Time::NEVER)?;
-            if let Some(done) = self.engine.shared.done.drain(..).find(|done| done.tag == TAG_EXECUTE) {
-                return Ok(done.completion);
+            if let Some(Done { answer: Answer::Nvme(completion), .. }) = self.done().pop() {
+                return Ok(completion);
             }
         }
     }
@@ -227,16 +260,7 @@ impl Initiator {
         let completion = self.run(queue, command, data)?;
         match completion.status() {
             status if status.is_success() => Ok(completion.result.get()),
-            status => Err(Error::Command { what, status }),
+            _ => Err(Error::Command { what, answer: Answer::Nvme(completion) }),
         }
     }
-
-    fn admin_buffer(&self) -> Span {
-        self.memory.span().slice(HEADROOM, identify::LENGTH)
-    }
-}
-
-#[inline]
-fn buffer_offset(index: usize, size: usize) -> usize {
-    HEADROOM + identify::LENGTH + index * (HEADROOM + size.next_multiple_of(HEADROOM)) + HEADROOM
 }

@@ -1,8 +1,10 @@
 //! The commands that are outstanding: what the initiator and its transport share.
 
 use std::collections::VecDeque;
+use std::fmt;
 
 use rocewell_engine::{Slab, Span};
+use rocewell_wire::direct::{Cause, Code};
 use rocewell_wire::nvme::{Command, Completion};
 
 use super::{Error, TAG_KEEP_ALIVE};
@@ -11,7 +13,33 @@ use super::{Error, TAG_KEEP_ALIVE};
 #[derive(Clone, Copy, Debug)]
 pub struct Done {
     pub tag: u32,
-    pub completion: Completion,
+    pub answer: Answer,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Answer {
+    Nvme(Completion),
+    Direct(Code, Option<Cause>),
+}
+
+impl Answer {
+    #[inline]
+    pub fn is_success(&self) -> bool {
+        match self {
+            Self::Nvme(completion) => completion.status().is_success(),
+            Self::Direct(code, _) => *code == Code::SUCCESS,
+        }
+    }
+}
+
+impl fmt::Display for Answer {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Nvme(completion) => completion.status().fmt(formatter),
+            Self::Direct(_, Some(cause)) => cause.fmt(formatter),
+            Self::Direct(Code(code), None) => write!(formatter, "result code {code}"),
+        }
+    }
 }
 
 /// An outstanding command. Its key in the queue is its command identifier.
@@ -65,6 +93,11 @@ pub(super) struct Queues {
     pub done: Vec<Done>,
     pub failure: Option<Error>,
     pub ticks: u32,
+    /// A queue has opened or a session has ended, so the engine must not go to sleep on it.
+    pub has_news: bool,
+    /// A direct session is to stop and shut down, and has.
+    pub wants_farewell: bool,
+    pub has_said_farewell: bool,
 }
 
 impl Queues {
@@ -117,16 +150,16 @@ impl Queues {
     }
 
     #[inline]
-    pub fn complete(&mut self, index: u32, completion: Completion) -> Result<(), Error> {
-        let (queue, cid) = (self.get(index), completion.cid.get());
+    pub fn complete(&mut self, index: u32, cid: u16, answer: Answer) -> Result<(), Error> {
+        let queue = self.get(index);
         let Some(&mut Slot { tag, .. }) = queue.sent(cid) else {
             return Err(Error::Protocol("it completed a command that is not outstanding"));
         };
         queue.slots.remove(cid.into());
         if tag != TAG_KEEP_ALIVE {
-            self.done.push(Done { tag, completion });
-        } else if !completion.status().is_success() {
-            return Err(Error::Command { what: "Keep Alive", status: completion.status() });
+            self.done.push(Done { tag, answer });
+        } else if !answer.is_success() {
+            return Err(Error::Command { what: "Keep Alive", answer });
         }
         Ok(())
     }

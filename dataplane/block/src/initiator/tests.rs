@@ -91,8 +91,6 @@ fn options(target: SocketAddr) -> Options {
         nsid: None,
         queues: 1,
         depth: 4,
-        buffers: 1,
-        buffer_size: LENGTH as usize,
         in_capsule_max: u32::MAX,
         timeout: PATIENCE,
         idle: Idle::Sleep,
@@ -117,8 +115,11 @@ fn connect<T: Send + 'static>(
     (Initiator::connect_tcp(&options, None, DIGESTS).unwrap(), target)
 }
 
+thread_local!(static BUFFER: Mapping = Mapping::anonymous(LENGTH as usize).unwrap());
+
 fn transfer(initiator: &mut Initiator, opcode: u8) -> Result<(), Error> {
-    initiator.execute(0, "it", Command::io(opcode, 64, 0, LENGTH / 512), initiator.buffer(0))
+    let (queue, command) = (initiator.io_queues[0], Command::io(opcode, 64, 0, LENGTH / 512));
+    initiator.require(queue, "it", command, BUFFER.with(Mapping::span)).map(drop)
 }
 
 /// The error after `answer`, and what the initiator's termination request said.
@@ -145,7 +146,7 @@ fn a_read_may_come_in_pieces_and_end_without_a_response() {
     });
     assert_eq!(initiator.namespace().nsid, 64);
     transfer(&mut initiator, READ).unwrap();
-    assert_eq!(initiator.buffer(0).to_vec(), content());
+    assert_eq!(BUFFER.with(Mapping::span).to_vec(), content());
     initiator.shut_down().unwrap();
 }
 
@@ -169,7 +170,7 @@ fn a_write_follows_the_targets_requests_limit_and_alignment() {
         io.respond(cid, 0);
         (written, io)
     });
-    initiator.buffer(0).write(0, &content()[..]);
+    BUFFER.with(Mapping::span).write(0, &content()[..]);
     transfer(&mut initiator, WRITE).unwrap();
     assert_eq!(target.join().unwrap().0, content());
 }

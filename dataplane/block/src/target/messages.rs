@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rocewell_engine::Span;
 use rocewell_engine::meter::Meter;
-use rocewell_fabric::{Failure, PostError};
+use rocewell_fabric::{Failure, PostError, QueuePair};
 use rocewell_volume::VolumeId;
 use rocewell_wire::nvme::log::ErrorEntry;
 use rocewell_wire::nvme::tcp::Violation;
@@ -68,7 +68,7 @@ pub enum Order {
     Confirm(u64),
     /// Restarts the keep-alive timer with this time-out. Zero stops it.
     KeepAlive(Duration),
-    /// Takes no new command, and closes once those in flight have been answered.
+    /// Takes no new command, and closes for [`CloseReason::Stopping`] once those in flight have been answered.
     Drain,
     Close(CloseReason),
 }
@@ -81,15 +81,24 @@ pub enum Report {
     /// For the error log.
     Failed(ErrorEntry),
     /// The connection has closed, but a volume still has commands of it. This is what need not wait for that.
-    Lingering(Box<dyn Remains>),
+    Lingering { reason: CloseReason, parts: Parts },
     /// No command of this connection will ever reach a volume again.
     Closed { reason: CloseReason, remains: Box<dyn Remains> },
 }
 
-/// A closed connection. Ending it can block, so that is not done on the core.
+/// A closed connection. Taking it apart allocates and can block, so that is not done on the core.
 pub trait Remains: Send {
-    /// Ends the connection. Only then is the memory that it held free: give it back to its core.
-    fn destroy(self: Box<Self>) -> Vec<Held>;
+    fn dismantle(self: Box<Self>) -> Parts;
+}
+
+/// What a closed connection leaves. A device may reach its memory until the queue pairs are destroyed.
+#[derive(Default)]
+pub struct Parts {
+    pub queue_pairs: Vec<Box<dyn QueuePair>>,
+    /// Of memory that is the connection's alone.
+    pub owners: Vec<Box<dyn Send>>,
+    /// To be given back to its core.
+    pub held: Vec<Held>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -110,6 +119,8 @@ pub enum CloseReason {
     Terminated(Violation),
     #[error("the host sent something that is not a command capsule")]
     NotACapsule,
+    #[error("the host sent less than the 64 bytes of a message")]
+    NotAMessage,
     #[error("the host sent more commands than its queue holds")]
     QueueOverrun,
     #[error("the host did not complete Connect in time")]
@@ -124,6 +135,8 @@ pub enum CloseReason {
     ControllerGone,
     #[error("the export is no longer offered to this host here")]
     AccessRevoked,
+    #[error("its session ended")]
+    SessionEnded,
     #[error("an operator dropped it")]
     Dropped,
     #[error("the listener closed")]

@@ -1,4 +1,4 @@
-//! The NVMe over Fabrics target.
+//! The block target.
 //!
 //! A core runs [`Port`]s: each joins the connections of one transport ([`rdma`] or [`tcp`]) to the one
 //! command layer. A core answers I/O commands and Keep Alive itself. All else is rare, and goes as a
@@ -18,6 +18,6 @@ mod session;
 mod stopwatch;
 pub mod tcp;
 
-pub use messages::{Attachment, CloseReason, Key, Namespace, Order, Remains, Report, Role};
+pub use messages::{Attachment, CloseReason, Key, Namespace, Order, Parts, Remains, Report, Role};
 pub use port::{Connection, Port, Transport};
-pub use resources::{Held, Resources, TargetCounter};
+pub use resources::{Held, PoolGauge, Resources, TargetCounter};

@@ -14,10 +14,10 @@ use super::limits::{self, SWEEP};
 use super::plan::Descriptors;
 use super::queue::{Queue, State, Step};
 use super::session::{Reply, Session};
-use super::{CloseReason, Held, Key, Order, Remains, Report, Resources, TargetCounter};
+use super::{CloseReason, Held, Key, Order, Parts, Remains, Report, Resources, TargetCounter};
 
 /// How commands and data travel. One value serves all of a port's connections.
-pub trait Transport: Sized + 'static {
+pub trait Transport: Sized + Send + 'static {
     /// What the transport keeps for each connection.
     type Link: Send + 'static;
 
@@ -55,9 +55,8 @@ pub trait Transport: Sized + 'static {
     /// After `close`: whether the link can leave the core.
     fn is_closed(link: &Self::Link) -> bool;
 
-    /// Once it is closed: takes from the link all that the host can see or that holds memory, which is added
-    /// to `held`. Dropping the result ends the link, and only then is that memory free.
-    fn sever(link: &mut Self::Link, held: &mut Vec<Held>) -> Box<dyn Send>;
+    /// Once it is closed: moves to `parts` all that the host can see or that holds memory.
+    fn sever(link: &mut Self::Link, parts: &mut Parts);
 
     fn rest(&mut self, now: Time) -> Rest;
 
@@ -85,9 +84,9 @@ impl<T: Transport> Connection<T> {
 
     /// A closed connection waits for a stalled volume. Its host, and other volumes' memory, must not.
     #[cold]
-    fn salvage(&mut self) -> Option<Salvage> {
+    fn salvage(&mut self) -> Option<Parts> {
         let slots = &mut self.queue.slots;
-        let mut held = Vec::new();
+        let mut parts = Parts::default();
         for key in slots.key_range() {
             let Some(slot) = slots.get(key) else { continue };
             let is_executing = |key: u32| slots[key].step == Step::Executing;
@@ -95,34 +94,23 @@ impl<T: Transport> Connection<T> {
                 && !is_executing(key)
                 && !slot.partner.is_some_and(is_executing)
             {
-                held.push(std::mem::take(&mut slots[key].held));
+                parts.held.push(std::mem::take(&mut slots[key].held));
             }
         }
         let is_first = !std::mem::replace(&mut self.is_severed, true);
-        let link = is_first.then(|| T::sever(&mut self.link, &mut held));
-        (is_first || !held.is_empty()).then_some(Salvage { link, held })
-    }
-}
-
-struct Salvage {
-    link: Option<Box<dyn Send>>,
-    held: Vec<Held>,
-}
-
-impl Remains for Salvage {
-    fn destroy(self: Box<Self>) -> Vec<Held> {
-        drop(self.link);
-        self.held
+        if is_first {
+            T::sever(&mut self.link, &mut parts);
+        }
+        (is_first || !parts.held.is_empty()).then_some(parts)
     }
 }
 
 impl<T: Transport> Remains for Connection<T> {
-    fn destroy(self: Box<Self>) -> Vec<Held> {
-        let Self { mut queue, mut link, .. } = *self;
-        let mut held = Vec::new();
-        drop(T::sever(&mut link, &mut held));
-        held.extend(queue.slots.iter_mut().map(|(_, slot)| std::mem::take(&mut slot.held)));
-        held
+    fn dismantle(mut self: Box<Self>) -> Parts {
+        let mut parts = Parts::default();
+        T::sever(&mut self.link, &mut parts);
+        parts.held.extend(self.queue.slots.iter_mut().map(|(_, slot)| std::mem::take(&mut slot.held)));
+        parts
     }
 }
 
@@ -242,10 +230,12 @@ impl<T: Transport> Port<T> {
     /// Commands that have not started are dropped. Those with a volume run to their end first.
     #[cold]
     pub(super) fn close(&mut self, key: Key, reason: CloseReason, resources: &mut Resources, now: Time) {
-        use CloseReason::{ConnectTimeout, KeepAliveExpired, NotACapsule, QueueOverrun, Stalled, Violation};
+        use CloseReason::{
+            ConnectTimeout, KeepAliveExpired, NotACapsule, NotAMessage, QueueOverrun, Stalled, Violation,
+        };
         let Some(session) = self.session(key, resources) else { return };
         match reason {
-            Violation(_) | NotACapsule | QueueOverrun => {
+            Violation(_) | NotACapsule | NotAMessage | QueueOverrun => {
                 session.counters.add(TargetCounter::ProtocolErrors, 1)
             }
             ConnectTimeout | KeepAliveExpired | Stalled => session.counters.add(TargetCounter::Timeouts, 1),
@@ -331,6 +321,7 @@ impl<T: Transport> Port<T> {
 
     fn sweep(&mut self, resources: &mut Resources, now: Time) {
         self.next_sweep = now + SWEEP;
+        resources.publish_pools();
         for key in (0..self.connections.len() as u32).map(Key) {
             if let Some(session) = self.session(key, resources)
                 && let Err(reason) =
@@ -339,10 +330,11 @@ impl<T: Transport> Port<T> {
                 self.close(key, reason, resources, now);
             } else if let Some(connection) = &mut self.connections[key.0 as usize]
                 // One that is ready is about to be reported whole.
-                && connection.queue.is_closing() && !connection.is_ready && connection.is_link_closed()
-                && let Some(salvage) = connection.salvage()
+                && !connection.is_ready && connection.is_link_closed()
+                && let State::Closing(reason) = connection.queue.state
+                && let Some(parts) = connection.salvage()
             {
-                resources.reports.push_back((key, Report::Lingering(Box::new(salvage))));
+                resources.reports.push_back((key, Report::Lingering { reason, parts }));
             }
         }
     }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rocewell_engine::{Buffer, Buffers, Context, Rest, Span, Time, counter_set};
+use rocewell_engine::{Buffer, Buffers, Context, Counters, Rest, Span, Time, counter_set};
 use rocewell_volume::{Loan, VolumeId, Volumes};
 
 use super::limits::{ADMIN_BUFFERS, CLASSES, IO_BUFFERS, QUEUE_ENTRIES_MAX};
@@ -25,6 +25,14 @@ counter_set! {
         Timeouts = "timeouts",
         /// Shared receives that a device would not take back.
         LostReceives = "lost_receives",
+    }
+}
+
+counter_set! {
+    /// What a core has lent out, as of its last sweep or the last connection to end.
+    pub enum PoolGauge {
+        Buffers = "buffers_in_use",
+        Loans = "loans_in_use",
     }
 }
 
@@ -85,13 +93,14 @@ pub struct Resources {
     /// Changes whenever something that a command may be waiting for has been freed.
     pub(super) releases: u64,
     pub(super) stopwatch: Stopwatch,
+    gauges: Counters<PoolGauge>,
 }
 
 impl Resources {
     pub const ARENA_BYTES: usize = Buffers::bytes_for(&IO_BUFFERS) + Buffers::bytes_for(&ADMIN_BUFFERS);
 
     /// Takes [`Self::ARENA_BYTES`] from the front of `arena`. Volume ids stay below `volumes_max`.
-    pub fn new(volumes: Volumes, arena: &mut Span, volumes_max: usize) -> Self {
+    pub fn new(volumes: Volumes, arena: &mut Span, volumes_max: usize, gauges: Counters<PoolGauge>) -> Self {
         Self {
             volumes,
             reports: VecDeque::with_capacity(1024),
@@ -100,7 +109,13 @@ impl Resources {
             held_by_volume: vec![[0; CLASSES]; volumes_max],
             releases: 0,
             stopwatch: Stopwatch::new(),
+            gauges,
         }
+    }
+
+    pub fn publish_pools(&self) {
+        self.gauges.set(PoolGauge::Buffers, (self.io_buffers.in_use() + self.admin_buffers.in_use()) as u64);
+        self.gauges.set(PoolGauge::Loans, self.volumes.loans());
     }
 
     /// Each holder's limit is a multiple of what is still free, so no holder can take everything: a
@@ -216,7 +231,8 @@ mod tests {
     #[test]
     fn neither_slow_hosts_nor_a_stalled_volume_take_every_buffer() {
         let arena = Mapping::anonymous(Resources::ARENA_BYTES).unwrap();
-        let mut resources = Resources::new(Volumes::new(0, &[], &[]).unwrap(), &mut arena.span(), 2);
+        let mut resources =
+            Resources::new(Volumes::new(0, &[], &[]).unwrap(), &mut arena.span(), 2, Counters::unlisted());
         let mut accounts: Vec<_> = (0..40).map(|_| Account::new()).collect();
         let mut held: Vec<_> =
             accounts.iter_mut().map(|account| take_all(&mut resources, account, 0)).collect();

@@ -1,4 +1,4 @@
-//! A connection's life: asked about, placed on a core, closed, destroyed.
+//! A connection's arrival: asked about, placed on a core, and given orders.
 
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -7,21 +7,23 @@ use std::time::Duration;
 use rocewell_block::target::admin::{Origin, Output};
 use rocewell_block::target::rdma::Proposal;
 use rocewell_block::target::tcp::Tcp;
-use rocewell_block::target::{CloseReason, Connection, Key, Order, Remains};
-use rocewell_boundary::{ConnectionCounter, ConnectionId, Event, Transport};
+use rocewell_block::target::{CloseReason, Connection, Key, Order};
+use rocewell_boundary::{
+    ConnectionCounter, ConnectionId, ConnectionState, ConnectionView, Protocol, Transport,
+};
+use rocewell_engine::Time;
 use rocewell_fabric::{self as fabric, Ending, Offer};
 use rocewell_wire::nvme::rdma::Reject;
 use zerocopy::IntoBytes;
 
-use super::control::describe;
 use super::{BATCH, Housekeeper, Stage, journal};
-use crate::cores::{PortId, Route};
+use crate::cores::PortId;
 use crate::endpoint::Admission;
-use crate::registry::{Entry, ManagerId, Phase};
+use crate::registry::{Carrier, Entry, ManagerId, State};
 use crate::retransmissions::WatchedSocket;
 
-/// How long a request waits for control. Hosts give up sooner.
-const ASK_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long an entry may stay off the cores. Hosts, and control's direct sessions, give up sooner.
+const RESERVATION_TIMEOUT: Duration = Duration::from_secs(20);
 
 impl Housekeeper {
     /// Returns whether there may be more.
@@ -73,43 +75,52 @@ impl Housekeeper {
             let address = listener.address;
             let is_here = address.ip() == local.ip()
                 || address.ip().is_unspecified() && address.is_ipv4() == local.is_ipv4();
-            listener.transport != Transport::Tcp && address.port() == local.port() && is_here
+            matches!(listener.transport, Transport::Rdma { .. }) && address.port() == local.port() && is_here
         });
         let listener = listeners.min_by_key(|listener| listener.address.ip().is_unspecified());
         let listener = listener.filter(|_| self.stage == Stage::Serving).ok_or(Reject::NO_RESOURCES)?;
         let origin = Origin { listener: listener.name.clone(), local: local.ip(), proposal: Some(proposal) };
-        let key = self
-            .registry
-            .insert(origin, peer, Some(id), self.now + ASK_TIMEOUT)
-            .ok_or(Reject::NO_RESOURCES)?;
-        self.tell_control(&describe(&self.registry[key]));
+        let view = ConnectionView {
+            queue: Some(proposal.queue_id),
+            ..ConnectionView::new(Protocol::NvmeRdma, listener.name.clone(), peer)
+        };
+        let key = self.registry.reserve(view, origin, Carrier::Managed(id), self.reservation_deadline());
+        self.describe(key.map_err(|_| Reject::NO_RESOURCES)?);
         Ok(())
     }
 
-    fn reject(&mut self, (port, id): ManagerId, reject: Reject) {
+    pub(super) fn reservation_deadline(&self) -> Time {
+        self.now + RESERVATION_TIMEOUT
+    }
+
+    pub(super) fn reject(&mut self, (port, id): ManagerId, reject: Reject) {
         self.endpoints.get(port).into_iter().for_each(|endpoint| endpoint.reject(id, reject.as_bytes()));
     }
 
     /// Takes control's answer: the CPU for the connection, or `None` to refuse it.
     pub(super) fn admit(&mut self, connection: ConnectionId, cpu: Option<usize>) {
         let Some(key) = self.registry.find(connection) else { return };
-        let Entry { phase: Phase::Asked { .. }, rdma: Some((port, id)), origin, .. } = &self.registry[key]
+        let entry = &self.registry[key];
+        let (ConnectionState::Reserved, Carrier::Managed((port, id))) = (entry.state(), entry.carrier())
         else {
             return;
         };
-        let transport = self.listener_spec(&origin.listener).map(|listener| listener.transport);
+        let transport = self.listener_spec(&entry.origin.listener).map(|listener| listener.transport);
         let may_invalidate = matches!(transport, Some(Transport::Rdma { send_with_invalidate: true, .. }));
         let core = cpu.and_then(|cpu| self.services.cores.index_of(cpu));
-        let (Some(core), Some(proposal), Some(endpoint)) = (core, origin.proposal, self.endpoints.get(*port))
+        let (Some(core), Some(proposal), Some(endpoint), Some(reserved)) =
+            (core, entry.origin.proposal, self.endpoints.get(port), self.registry.reserved(key))
         else {
             return self.turn_away(key, "it was refused".into());
         };
-        match endpoint
-            .admit(Admission { id: *id, key, proposal, core, may_invalidate }, &mut self.services.cores)
-        {
-            Ok(route) => {
-                self.place(key, route);
-                self.tell_control(&describe(&self.registry[key]));
+        match endpoint.admit(
+            reserved,
+            Admission { id, proposal, core, may_invalidate },
+            &mut self.services.cores,
+        ) {
+            Ok(()) => {
+                self.placed(key);
+                self.describe(key);
             }
             Err(error) => self.turn_away(key, error.to_string()),
         }
@@ -121,40 +132,48 @@ impl Housekeeper {
         let socket = TcpStream::from(socket);
         let (local, peer) = (socket.local_addr().ok()?.ip(), socket.peer_addr().ok()?);
         socket.set_nodelay(true).ok()?;
-        let key = self.registry.insert(
-            Origin { listener, local: local.to_canonical(), proposal: None },
-            peer,
-            None,
-            self.now,
-        )?;
-        self.registry[key].tcp = Some(WatchedSocket::new(socket.as_raw_fd()));
+        let view = ConnectionView::new(Protocol::NvmeTcp, listener.clone(), peer);
+        let origin = Origin { listener, local: local.to_canonical(), proposal: None };
+        let key = self.registry.reserve(view, origin, Carrier::Tcp, self.now).ok()?;
+        let watched = WatchedSocket::new(socket.as_raw_fd());
         match Connection::<Tcp>::for_socket(key, socket.into(), in_capsule) {
             Ok(connection) => {
-                let route = self.services.cores.attach(core, PortId::TCP, key, connection);
-                self.place(key, route);
+                self.registry[key].tcp = Some(watched);
+                self.registry.reserved(key)?.place(self.services.cores.attach(
+                    core,
+                    PortId::TCP,
+                    key,
+                    connection,
+                ));
+                self.placed(key);
                 Some(key)
             }
             Err(error) => {
-                self.registry.remove(key);
+                self.turn_away(key, error.to_string());
                 self.announce(format!("a connection was refused: {error}"));
                 None
             }
         }
     }
 
-    fn place(&mut self, key: Key, route: Route) {
+    /// For a connection that has just been sent to its core.
+    pub(super) fn placed(&mut self, key: Key) {
+        let Some(State::Placed(placed)) = self.registry.state(key) else { return };
+        let route = placed.route();
         let entry = &mut self.registry[key];
-        (entry.phase, entry.view.core) = (Phase::Placed(route), self.services.cores.facts[route.core].cpu);
+        entry.view.core = self.services.cores.facts[route.core].cpu;
         let counters = entry.counters.insert(self.services.board.unnamed_counters());
         counters.set(ConnectionCounter::Id, entry.view.id.0);
         entry.view.counters = counters.slot();
         self.services.cores.order(route, key, Order::Count(counters.meter()));
-        self.admin.handle_opened(key, entry.origin.clone());
+        if entry.view.protocol != Protocol::Direct {
+            self.admin.handle_opened(key, entry.origin.clone());
+        }
     }
 
     pub(super) fn accept(&mut self, key: Key) {
         let entry = &self.registry[key];
-        if let (Some((port, id)), Some(proposal)) = (entry.rdma, entry.origin.proposal)
+        if let (Carrier::Managed((port, id)), Some(proposal)) = (entry.carrier(), entry.origin.proposal)
             && self
                 .endpoints
                 .get(port)
@@ -172,7 +191,7 @@ impl Housekeeper {
                     let view = &mut self.registry[key].view;
                     (view.queue, view.host, view.subsystem) = (Some(queue_id), Some(host), Some(subsystem));
                     journal::connected(view);
-                    self.tell_control(&describe(&self.registry[key]));
+                    self.describe(key);
                     if self.stage != Stage::Serving {
                         self.order(key, Order::Drain);
                     }
@@ -181,11 +200,13 @@ impl Housekeeper {
         }
     }
 
-    fn order(&mut self, key: Key, order: Order) {
-        match (self.registry[key].phase, order) {
-            (Phase::Placed(route), order) => self.services.cores.order(route, key, order),
-            (Phase::Asked { .. }, Order::Close(reason)) => self.turn_away(key, reason.to_string()),
-            (Phase::Asked { .. }, _) => self.turn_away(key, CloseReason::Stopping.to_string()),
+    /// The entry may have just gone, with another lane of its session.
+    pub(super) fn order(&mut self, key: Key, order: Order) {
+        match (self.registry.state(key), order) {
+            (Some(State::Placed(placed)), order) => self.services.cores.order(placed.route(), key, order),
+            (Some(State::Reserved(_)), Order::Close(reason)) => self.turn_away(key, reason.to_string()),
+            (Some(State::Reserved(_)), _) => self.turn_away(key, CloseReason::Stopping.to_string()),
+            (Some(State::Poisoned(_)) | None, _) => {}
         }
     }
 
@@ -195,56 +216,5 @@ impl Housekeeper {
 
     pub(super) fn drain(&mut self, chosen: impl Fn(&Entry) -> bool) {
         self.registry.keys_where(chosen).into_iter().for_each(|key| self.order(key, Order::Drain));
-    }
-
-    pub(super) fn expire_requests(&mut self) {
-        for key in self
-            .registry
-            .keys_where(|entry| matches!(entry.phase, Phase::Asked { until } if self.now >= until))
-        {
-            self.turn_away(key, "control did not answer in time".into());
-        }
-    }
-
-    /// Ends a request that never reached a core.
-    fn turn_away(&mut self, key: Key, reason: String) {
-        let entry = self.registry.remove(key);
-        log::warn!(listener = entry.view.listener, peer:% = entry.view.peer, reason; "connection refused");
-        entry.rdma.into_iter().for_each(|id| self.reject(id, Reject::NO_RESOURCES));
-        self.tell_control(&Event::Closed { connection: entry.view.id, reason });
-    }
-
-    /// Tells the peer, and gives the memory back to its core.
-    pub(super) fn destroy(&mut self, key: Key, remains: Box<dyn Remains>) {
-        self.disconnect(key);
-        if let Some(mut socket) = self.registry[key].tcp.take() {
-            socket.count_in(&self.tcp_counters);
-        }
-        let held = remains.destroy();
-        if let Phase::Placed(route) = self.registry[key].phase {
-            self.services
-                .cores
-                .send(route.core, |core| held.into_iter().for_each(|held| core.resources().release(held)));
-        }
-    }
-
-    pub(super) fn closed(&mut self, key: Key, reason: CloseReason, remains: Box<dyn Remains>) {
-        self.destroy(key, remains);
-        let entry = self.registry.remove(key);
-        journal::closed(&entry.view, reason);
-        self.admin.handle_closed(key);
-        // Its endpoint may have been waiting for this to close.
-        self.is_stale |= reason == CloseReason::ListenerGone;
-        self.tell_control(&Event::Closed { connection: entry.view.id, reason: reason.to_string() });
-    }
-
-    fn disconnect(&mut self, key: Key) {
-        if let Some((port, id)) = self.registry[key].rdma {
-            self.endpoints.get(port).into_iter().for_each(|endpoint| endpoint.disconnect(id));
-        }
-    }
-
-    pub(super) fn disconnect_all(&mut self) {
-        self.registry.keys_where(|_| true).into_iter().for_each(|key| self.disconnect(key));
     }
 }

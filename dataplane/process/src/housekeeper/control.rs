@@ -1,15 +1,13 @@
 //! The link to the control process. While there is none, I/O goes on and new connections wait.
 
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
-use rocewell_block::target::CloseReason;
-use rocewell_boundary::{Channel, ChannelError, Command, Event, ToSupervisor};
+use rocewell_block::target::{CloseReason, Key};
+use rocewell_boundary::{Channel, ChannelError, Command, ConnectionState, Event, ToSupervisor};
 use uuid::Uuid;
 
 use super::{BATCH, Housekeeper, Notice};
-use crate::registry::{Entry, Phase};
+use crate::registry::Carrier;
 
 impl Housekeeper {
     /// Tells a new control process all that there is to know.
@@ -18,15 +16,29 @@ impl Housekeeper {
         let board = self.services.board.descriptor().try_clone_to_owned().into_iter().collect();
         self.send_to_control(&Event::Hello { pid: std::process::id() }, board);
         self.publish_view();
-        let events: Vec<_> = self.registry.iter().map(|(_, entry)| describe(entry)).collect();
-        events.iter().for_each(|event| self.tell_control(event));
+        self.registry.keys_where(|_| true).into_iter().for_each(|key| self.describe(key));
+        self.hand_sessions_back();
+    }
+
+    /// Tells control how a connection stands, or asks whether to admit it.
+    pub(super) fn describe(&mut self, key: Key) {
+        let view = self.registry[key].report();
+        self.tell_control(&match (view.standing.state, self.registry[key].carrier()) {
+            (ConnectionState::Reserved, Carrier::Managed(_)) => Event::Asked {
+                connection: view.id,
+                listener: view.listener,
+                peer: view.peer,
+                queue: view.queue.unwrap_or(0),
+            },
+            _ => Event::Connection(view),
+        });
     }
 
     pub(super) fn tell_control(&mut self, event: &Event) {
         self.send_to_control(event, Vec::new());
     }
 
-    fn send_to_control(&mut self, event: &Event, descriptors: Vec<OwnedFd>) {
+    pub(super) fn send_to_control(&mut self, event: &Event, descriptors: Vec<OwnedFd>) {
         if let Some(Err(error)) = self.control.as_mut().map(|control| control.send(event, descriptors)) {
             self.unlink(&error);
         }
@@ -68,42 +80,28 @@ impl Housekeeper {
             Command::Refuse { connection } => self.admit(connection, None),
             Command::Adopt { listener, core } => {
                 let key = descriptor.and_then(|socket| self.adopt(socket, listener, core));
-                self.tell_control(&Event::Adopted(key.map(|key| self.registry[key].view.clone())));
+                self.tell_control(&Event::Adopted(key.map(|key| self.registry[key].report())));
             }
             Command::Close { connection } => self
                 .registry
                 .find(connection)
                 .into_iter()
                 .for_each(|key| self.close(key, CloseReason::Dropped)),
+            Command::Step { session, step } => self.take_step(session, step, descriptor),
+            Command::EndSession { session } => self.forget_session(session, CloseReason::HostLeft),
             Command::Grow { request, volume, size } => {
                 if let Err(cause) = self.volumes.start_growing(&volume, size, request, &self.services) {
                     self.finish(request, Err(cause));
                 }
             }
             Command::Sync { request } => {
-                let behind = Arc::new(AtomicUsize::new(self.services.cores.count()));
-                self.services.cores.send_to_all(move |core| {
-                    if behind.fetch_sub(1, Ordering::AcqRel) == 1 {
-                        core.notify(Notice::Synced(request));
-                    }
-                });
+                let all = 0..self.services.cores.count();
+                self.services.cores.notify_after(all, move || Notice::Synced(request));
             }
         }
     }
 
     pub(super) fn finish(&mut self, request: Uuid, outcome: Result<(), String>) {
         self.tell_control(&Event::Done { request, outcome });
-    }
-}
-
-pub(super) fn describe(Entry { view, phase, .. }: &Entry) -> Event {
-    match phase {
-        Phase::Placed(_) => Event::Connection(view.clone()),
-        Phase::Asked { .. } => Event::Asked {
-            connection: view.id,
-            listener: view.listener.clone(),
-            peer: view.peer,
-            queue: view.queue.unwrap_or(0),
-        },
     }
 }

@@ -2,13 +2,14 @@
 
 use log::Level;
 use rocewell_block::target::CloseReason;
-use rocewell_boundary::ConnectionView;
+use rocewell_boundary::{ConnectionView, Poison, Protocol};
 use rocewell_engine::progress::EngineCounter;
 use rocewell_engine::{Board, Scope};
 
-/// An admin queue stands for its host. The many I/O queues are detail.
+/// An admin queue, or a direct session's first core, stands for its host. The many others are detail.
 fn routine_level(view: &ConnectionView) -> Level {
-    if view.queue == Some(0) && view.host.is_some() { Level::Info } else { Level::Debug }
+    let first = u16::from(view.protocol == Protocol::Direct);
+    if view.queue == Some(first) && view.host.is_some() { Level::Info } else { Level::Debug }
 }
 
 /// A macro, so that each use is a statement with its own allowance in the log.
@@ -35,15 +36,25 @@ pub fn connected(view: &ConnectionView) {
 }
 
 pub fn closed(view: &ConnectionView, reason: CloseReason) {
-    use CloseReason::{AccessRevoked, ControllerGone, ControllerReset, HostLeft, ListenerGone, Stopping};
+    use CloseReason::{
+        AccessRevoked, ControllerGone, ControllerReset, HostLeft, ListenerGone, SessionEnded, Stopping,
+    };
     match (reason, routine_level(view)) {
-        (HostLeft | ControllerReset | ControllerGone | AccessRevoked | ListenerGone | Stopping, level) => {
-            match level {
-                Level::Info => about!(view, level, "host disconnected", reason = reason),
-                _ => about!(view, level, "connection closed", reason = reason),
-            }
-        }
+        (
+            HostLeft | ControllerReset | ControllerGone | AccessRevoked | ListenerGone | SessionEnded
+            | Stopping,
+            level,
+        ) => match level {
+            Level::Info => about!(view, level, "host disconnected", reason = reason),
+            _ => about!(view, level, "connection closed", reason = reason),
+        },
         _ => about!(view, Level::Warn, "connection failed", reason = reason),
+    }
+}
+
+pub fn poisoned(view: &ConnectionView) {
+    if let Some(Poison { cause, attempts: 1 }) = &view.standing.poison {
+        about!(view, Level::Error, "a connection's teardown failed, and will be tried again", reason = cause);
     }
 }
 

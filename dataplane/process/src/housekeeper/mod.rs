@@ -2,15 +2,19 @@
 
 mod connections;
 mod control;
+mod direct;
 mod journal;
 mod notices;
 mod publish;
+mod teardown;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use rocewell_block::target::admin::AdminPlane;
-use rocewell_boundary::{Channel, Command, Desired, Event, Hugepages, Settings, ToChild, View};
+use rocewell_boundary::{
+    CONNECTIONS_MAX, Channel, Command, Desired, Event, Hugepages, SessionId, Settings, ToChild, View,
+};
 use rocewell_engine::ring::{self, Receiver};
 use rocewell_engine::{Board, Counters, Rest, Scope, Time};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -20,7 +24,7 @@ use crate::DataplaneError;
 use crate::background::Background;
 use crate::cores::Cores;
 use crate::endpoints::Endpoints;
-use crate::registry::Registry;
+use crate::registry::{RETIRED_MAX, Registry};
 use crate::retransmissions::TcpCounter;
 use crate::supervisor::Supervisor;
 use crate::volumes::VolumeTable;
@@ -64,6 +68,7 @@ pub struct Housekeeper {
     endpoints: Endpoints,
     registry: Registry,
     admin: AdminPlane,
+    sessions: HashMap<SessionId, direct::Session>,
     tcp_counters: Counters<TcpCounter>,
     /// Things that an operator has been told once.
     announced: BTreeSet<String>,
@@ -91,7 +96,8 @@ impl Housekeeper {
             desired: Desired::default(),
             volumes: VolumeTable::default(),
             endpoints: Endpoints::default(),
-            registry: Registry::new(),
+            registry: Registry::new(CONNECTIONS_MAX, RETIRED_MAX),
+            sessions: HashMap::new(),
             admin: AdminPlane::new(fastrand::u32(..)),
             announced: BTreeSet::new(),
             view: None,
@@ -180,7 +186,7 @@ impl Housekeeper {
         self.next_look = self.now + TICK;
         self.endpoints.look_at_interfaces();
         self.volumes.keep_sync_failures(&mut self.services);
-        self.expire_requests();
+        self.tend_registry();
         self.registry.sockets().for_each(|socket| socket.count_in(&self.tcp_counters));
         self.is_stale = true;
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rocewell_block::target::admin::{Request, Usage};
 use rocewell_block::target::rdma::SetupError;
 use rocewell_block::target::{Key, Report};
-use rocewell_boundary::Hugepages;
+use rocewell_boundary::{Hugepages, SessionId};
 use rocewell_engine::{Board, CounterSet, Scope};
 use rocewell_fabric::FabricError;
 use rocewell_volume::{AddError, GrowError, OpenError, Volume, VolumeCounter, VolumeId};
@@ -39,6 +39,8 @@ pub enum Notice {
     },
     /// From the last core to reach this request's place in its ring.
     Synced(Uuid),
+    /// Every core of the session has its volume.
+    SessionStarted(SessionId),
     EndpointOpened(IpAddr, Result<Box<dyn Endpoint>, SetupError>),
     Registered(PortId, VolumeId, Result<Registration, FabricError>),
     PortRemoved(PortId, Box<dyn Any + Send>),
@@ -46,7 +48,8 @@ pub enum Notice {
 
 impl Housekeeper {
     pub(super) fn handle_notice(&mut self, notice: Notice) {
-        self.is_stale |= !matches!(notice, Notice::Report(..) | Notice::Attached(_));
+        self.is_stale |=
+            !matches!(notice, Notice::Report(..) | Notice::Attached(_) | Notice::SessionStarted(_));
         match notice {
             Notice::Report(key, report) => self.handle_report(key, report),
             Notice::Attached(key) => self.accept(key),
@@ -76,6 +79,7 @@ impl Housekeeper {
                 self.finish(request, result.map(drop).map_err(|error| error.to_string()));
             }
             Notice::Synced(request) => self.finish(request, Ok(())),
+            Notice::SessionStarted(session) => self.session_started(session),
             Notice::EndpointOpened(address, result) => {
                 if let Some(endpoint) = self.endpoints.opened(address, result, &mut self.services, self.now) {
                     self.volumes
@@ -129,8 +133,8 @@ impl Housekeeper {
                 self.volumes.keep_sync_failures(&mut self.services);
                 self.admin.handle_failure(key, entry);
             }
-            Report::Lingering(remains) => self.destroy(key, remains),
-            Report::Closed { reason, remains } => self.closed(key, reason, remains),
+            Report::Lingering { reason, parts } => self.closed(key, reason, || parts, false),
+            Report::Closed { reason, remains } => self.closed(key, reason, || remains.dismantle(), true),
         }
         // At once: a later report may close the connection that these are for.
         self.pass_on_admin_outputs();

@@ -1,26 +1,25 @@
 //! Brings what exists towards what is desired, and tells the admin plane and control the result.
 
-use std::net::SocketAddr;
-
 use rocewell_block::target::CloseReason;
 use rocewell_block::target::admin::{Catalog, Listener, ListenerKind, Subsystem};
 use rocewell_boundary::{Event, ExportSpec, ListenerSpec, ListenerState, ListenerView, Transport, View};
 
 use super::Housekeeper;
-use crate::registry::Entry;
+use crate::registry::{Carrier, Entry};
 
 impl Housekeeper {
     pub(super) fn reconcile(&mut self) {
         self.next_look = self.next_look.min(self.volumes.open_due(&mut self.services, self.now));
-        let is_in_use =
-            |port| self.registry.iter().any(|(_, entry)| entry.rdma.is_some_and(|(used, _)| used == port));
+        let is_in_use = |port| self.registry.iter().any(|(_, entry)| entry.carrier().port() == Some(port));
         self.endpoints.reconcile(&self.desired.listeners, &mut self.services, is_in_use, self.now);
         for key in self.registry.keys_where(|entry| !self.is_still_listened_for(entry)) {
             self.close(key, CloseReason::ListenerGone);
         }
+        self.review_sessions();
 
         let subsystems = self.desired.exports.iter().map(|export| self.subsystem(export)).collect();
-        let listeners = self.desired.listeners.iter().map(|listener| self.listener(listener)).collect();
+        let listeners =
+            self.desired.listeners.iter().filter_map(|listener| self.listener(listener)).collect();
         self.admin.handle_catalog(Catalog { subsystems, listeners }, self.now);
         self.pass_on_admin_outputs();
         self.volumes.retire_leaving(&mut self.services);
@@ -33,8 +32,13 @@ impl Housekeeper {
 
     fn is_still_listened_for(&self, entry: &Entry) -> bool {
         self.listener_spec(&entry.origin.listener).is_some_and(|listener| {
-            entry.rdma.is_none()
-                || self.endpoints.is_listening(SocketAddr::new(entry.origin.local, listener.address.port()))
+            let is_served = || self.endpoints.serving(listener, entry.origin.local).is_some();
+            match (entry.carrier(), listener.transport) {
+                (Carrier::Tcp, Transport::Tcp) => true,
+                (Carrier::Managed(_), Transport::Rdma { .. })
+                | (Carrier::Direct(..), Transport::Direct { .. }) => is_served(),
+                _ => false,
+            }
         })
     }
 
@@ -53,8 +57,10 @@ impl Housekeeper {
         }
     }
 
-    fn listener(&self, spec: &ListenerSpec) -> Listener {
+    /// `None` unless it is for NVMe.
+    fn listener(&self, spec: &ListenerSpec) -> Option<Listener> {
         let (kind, is_up) = match spec.transport {
+            Transport::Direct { .. } => return None,
             Transport::Tcp => {
                 (ListenerKind::Tcp, !spec.is_pending && !self.endpoints.expand(spec.address.ip()).is_empty())
             }
@@ -62,13 +68,13 @@ impl Housekeeper {
                 (ListenerKind::Rdma, matches!(self.endpoints.state_of(spec), ListenerState::Listening { .. }))
             }
         };
-        Listener {
+        Some(Listener {
             name: spec.name.clone(),
             kind,
             address: spec.address,
             in_capsule: spec.in_capsule_size,
             is_up,
-        }
+        })
     }
 
     pub(super) fn publish_view(&mut self) {
@@ -79,6 +85,7 @@ impl Housekeeper {
             listeners: rdma
                 .map(|spec| ListenerView { name: spec.name.clone(), state: self.endpoints.state_of(spec) })
                 .collect(),
+            registry: self.registry.view(),
             counters: self.services.board.groups(),
             notices: self.announced.iter().cloned().collect(),
         };

@@ -1,92 +1,209 @@
 //! Every connection of the appliance, from a host's first request until its memory is free again.
 //!
 //! An entry is the one claim on a connection's resources. It is made before any of them, so the limit on
-//! entries limits them all, and it is removed only after the last has been destroyed.
+//! entries limits them all, and it is removed only after the last has been destroyed. It changes only through
+//! the handles in [`phases`]. It reads no clock.
+
+mod phases;
+mod retired;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
 
-use rocewell_block::target::Key;
 use rocewell_block::target::admin::Origin;
-use rocewell_boundary::{CONNECTIONS_MAX, ConnectionCounter, ConnectionId, ConnectionView};
+use rocewell_block::target::{Key, Parts};
+use rocewell_boundary::{
+    ConnectionCounter, ConnectionId, ConnectionState, ConnectionView, Poison, RegistryView, SessionId,
+    Standing,
+};
 use rocewell_engine::{Counters, Slab, Time};
 
+pub use self::phases::{Reserved, State, Teardown};
+use self::retired::{Places, RetiredRing};
 use crate::cores::{PortId, Route};
 use crate::retransmissions::WatchedSocket;
+
+/// Enough for 17,000 new queue pairs a second without a pause, which is more than one housekeeper can make.
+pub const RETIRED_MAX: usize = 1 << 20;
 
 /// A connection as its RDMA endpoint's manager knows it.
 pub type ManagerId = (PortId, rocewell_fabric::ConnectionId);
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RegistryError {
+    #[error("the limit is {0} connections")]
+    Full(usize),
+    #[error("the limit is {0} new queue pairs in a minute")]
+    RingFull(usize),
+    #[error("its queue pair's numbers were in use less than a minute ago")]
+    Retired,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Carrier {
+    Tcp,
+    /// One queue pair, through the connection manager.
+    Managed(ManagerId),
+    /// One core of a direct session: two queue pairs, by the handshake.
+    Direct(PortId, SessionId),
+}
+
+impl Carrier {
+    /// Of its RDMA endpoint.
+    pub fn port(self) -> Option<PortId> {
+        match self {
+            Self::Tcp => None,
+            Self::Managed((port, _)) | Self::Direct(port, _) => Some(port),
+        }
+    }
+
+    fn queue_pairs(self) -> usize {
+        match self {
+            Self::Tcp => 0,
+            Self::Managed(_) => 1,
+            Self::Direct(..) => 2,
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
-pub enum Phase {
-    /// Control has been asked. Nothing has been made for it yet.
-    Asked { until: Time },
+enum Phase {
+    Reserved {
+        until: Time,
+    },
     /// On a core, which reports when it has closed and drained.
-    Placed(Route),
+    Live(Route),
+    /// Closed, but a volume still has commands of it.
+    Lingering(Route),
+    /// No core has it, and a queue pair would not be destroyed. The route says whose memory it holds.
+    Poisoned(Option<Route>),
 }
 
 pub struct Entry {
+    /// Its standing is filled in by [`Self::report`].
     pub view: ConnectionView,
     pub origin: Origin,
-    pub phase: Phase,
-    pub rdma: Option<ManagerId>,
     pub tcp: Option<WatchedSocket>,
     /// Its core writes to them for as long as it is placed.
     pub counters: Option<Counters<ConnectionCounter>>,
+    /// Why it was closed or turned away.
+    pub ending: String,
+    carrier: Carrier,
+    phase: Phase,
+    places: Places,
+    /// The queue pairs that no core has, and the memory that they could still reach.
+    parts: Parts,
+    poison: Option<Poison>,
+}
+
+impl Entry {
+    pub fn carrier(&self) -> Carrier {
+        self.carrier
+    }
+
+    pub fn state(&self) -> ConnectionState {
+        match self.phase {
+            Phase::Reserved { .. } => ConnectionState::Reserved,
+            Phase::Live(_) => ConnectionState::Live,
+            Phase::Lingering(_) => ConnectionState::Lingering,
+            Phase::Poisoned(_) => ConnectionState::Poisoned,
+        }
+    }
+
+    pub fn is_overdue(&self, now: Time) -> bool {
+        matches!(self.phase, Phase::Reserved { until } if now >= until)
+    }
+
+    pub fn awaits_retry(&self) -> bool {
+        self.poison.is_some()
+    }
+
+    pub fn report(&self) -> ConnectionView {
+        let (state, queue_pairs) = (self.state(), self.places.taken().to_vec());
+        ConnectionView {
+            standing: Standing { state, queue_pairs, poison: self.poison.clone() },
+            ..self.view.clone()
+        }
+    }
 }
 
 pub struct Registry {
     entries: Slab<Entry>,
+    capacity: usize,
+    retired: RetiredRing,
     by_id: HashMap<ConnectionId, Key>,
     by_manager_id: HashMap<ManagerId, Key>,
     last_id: u64,
 }
 
 impl Registry {
-    pub fn new() -> Self {
+    pub fn new(capacity: usize, retired_max: usize) -> Self {
         Self {
-            entries: Slab::new(CONNECTIONS_MAX),
+            entries: Slab::new(capacity),
+            capacity,
+            retired: RetiredRing::new(retired_max),
             by_id: HashMap::new(),
             by_manager_id: HashMap::new(),
             last_id: 0,
         }
     }
 
-    /// `None` when there are too many.
-    pub fn insert(
-        &mut self,
-        origin: Origin,
-        peer: SocketAddr,
-        rdma: Option<ManagerId>,
-        until: Time,
-    ) -> Option<Key> {
-        let id = ConnectionId(self.last_id + 1);
-        let (listener, queue) = (origin.listener.clone(), origin.proposal.map(|proposal| proposal.queue_id));
-        let view = ConnectionView {
-            id,
-            listener,
-            peer,
-            core: 0,
-            queue,
-            host: None,
-            subsystem: None,
-            counters: None,
-        };
-        let entry = Entry { view, origin, phase: Phase::Asked { until }, rdma, tcp: None, counters: None };
-        let key = Key(self.entries.insert(entry).ok()?);
-        self.last_id = id.0;
-        self.by_id.insert(id, key);
-        self.by_manager_id.extend(rdma.map(|manager_id| (manager_id, key)));
-        Some(key)
+    pub fn has_room_for(&self, entries: usize, carrier: Carrier) -> Result<(), RegistryError> {
+        if self.entries.len() + entries > self.capacity {
+            Err(RegistryError::Full(self.capacity))
+        } else if entries * carrier.queue_pairs() > self.retired.room() {
+            Err(RegistryError::RingFull(self.retired.capacity()))
+        } else {
+            Ok(())
+        }
     }
 
-    pub fn remove(&mut self, key: Key) -> Entry {
-        let entry = self.entries.remove(key.0).expect("a connection is removed once");
-        self.by_id.remove(&entry.view.id);
-        if let Some(manager_id) = entry.rdma {
-            self.by_manager_id.remove(&manager_id);
+    /// Makes an entry, which gives the view its id. It is overdue if it is not on a core by `until`.
+    pub fn reserve(
+        &mut self,
+        view: ConnectionView,
+        origin: Origin,
+        carrier: Carrier,
+        until: Time,
+    ) -> Result<Key, RegistryError> {
+        self.has_room_for(1, carrier)?;
+        let places = self.retired.reserve(carrier.queue_pairs());
+        self.last_id += 1;
+        let id = ConnectionId(self.last_id);
+        let inserted = self.entries.insert(Entry {
+            view: ConnectionView { id, ..view },
+            origin,
+            tcp: None,
+            counters: None,
+            ending: String::new(),
+            carrier,
+            phase: Phase::Reserved { until },
+            places,
+            parts: Parts::default(),
+            poison: None,
+        });
+        let key = Key(inserted.ok().expect("there was room"));
+        self.by_id.insert(id, key);
+        if let Carrier::Managed(manager_id) = carrier {
+            self.by_manager_id.insert(manager_id, key);
         }
-        entry
+        Ok(key)
+    }
+
+    /// Ends the quarantines that are over.
+    pub fn expire(&mut self, now: Time) {
+        self.retired.expire(now);
+    }
+
+    pub fn view(&self) -> RegistryView {
+        RegistryView {
+            capacity: self.capacity,
+            retired_capacity: self.retired.capacity(),
+            retired_reserved: self.retired.reserved(),
+            retired: self.retired.retired(),
+            quarantine_seconds: retired::QUARANTINE.as_secs(),
+        }
     }
 
     pub fn find(&self, id: ConnectionId) -> Option<Key> {
@@ -125,27 +242,5 @@ impl std::ops::Index<Key> for Registry {
 impl std::ops::IndexMut<Key> for Registry {
     fn index_mut(&mut self, key: Key) -> &mut Entry {
         &mut self.entries[key.0]
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn it_is_bounded_and_a_reused_key_never_answers_to_an_old_id() {
-        let peer: SocketAddr = "127.0.0.1:1".parse().unwrap();
-        let origin = Origin { listener: "l".into(), local: peer.ip(), proposal: None };
-        let manager_id = |n| (PortId(1), rocewell_fabric::ConnectionId(n));
-        let mut registry = Registry::new();
-        let keys: Vec<_> = (0..)
-            .map_while(|n| registry.insert(origin.clone(), peer, Some(manager_id(n)), Time::NEVER))
-            .collect();
-        assert_eq!(keys.len(), CONNECTIONS_MAX);
-
-        let old = registry.remove(keys[7]).view.id;
-        assert_eq!(registry.insert(origin, peer, None, Time::NEVER), Some(keys[7]));
-        assert_eq!((registry.find(old), registry.find_rdma(manager_id(7))), (None, None));
-        assert_eq!(registry.find(registry[keys[7]].view.id), Some(keys[7]));
     }
 }

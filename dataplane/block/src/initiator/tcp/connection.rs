@@ -16,7 +16,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use super::output::Output;
-use crate::initiator::{Error, QueueSetup, Queues};
+use crate::initiator::{Answer, Error, QueueSetup, Queues};
 use crate::pdu_reader::{Event, Payload, PduReader};
 
 /// From this length, a system call for each payload costs less than copying it out of the shared buffer.
@@ -50,6 +50,26 @@ pub(super) struct Connection {
     pub is_active: bool,
 }
 
+/// Until it has connected the socket takes no bytes, like any full one.
+pub(in crate::initiator) fn start_connecting(
+    target: SocketAddr,
+    source: Option<IpAddr>,
+) -> Result<OwnedFd, Error> {
+    let family = if target.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket =
+        net::socket_with(family, SocketType::STREAM, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC, None)
+            .map_err(Error::system("create a socket"))?;
+    net::sockopt::set_tcp_nodelay(&socket, true).map_err(Error::system("set TCP_NODELAY"))?;
+    if let Some(source) = source {
+        net::bind(&socket, &SocketAddr::new(source, 0)).map_err(Error::system("use the source address"))?;
+    }
+    match net::connect(&socket, &target) {
+        Ok(()) | Err(Errno::INPROGRESS) => {}
+        Err(errno) => return Err(Error::Connect { target, source: Arc::new(errno.into()) }),
+    }
+    Ok(socket)
+}
+
 impl AsFd for Connection {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
@@ -57,26 +77,13 @@ impl AsFd for Connection {
 }
 
 impl Connection {
-    /// Starts to connect. Until that is done the socket takes no bytes, like any full one.
     pub fn open(
         setup: QueueSetup,
         target: SocketAddr,
         source: Option<IpAddr>,
         digests: Digests,
     ) -> Result<Self, Error> {
-        let family = if target.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-        let socket =
-            net::socket_with(family, SocketType::STREAM, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC, None)
-                .map_err(Error::system("create a socket"))?;
-        net::sockopt::set_tcp_nodelay(&socket, true).map_err(Error::system("set TCP_NODELAY"))?;
-        if let Some(source) = source {
-            net::bind(&socket, &SocketAddr::new(source, 0))
-                .map_err(Error::system("use the source address"))?;
-        }
-        match net::connect(&socket, &target) {
-            Ok(()) | Err(Errno::INPROGRESS) => {}
-            Err(errno) => return Err(Error::Connect { target, source: Arc::new(errno.into()) }),
-        }
+        let socket = start_connecting(target, source)?;
         let mut output = Output::new()?;
         output.stage(&IcReq::new(digests));
         Ok(Self {
@@ -266,7 +273,7 @@ impl Connection {
         {
             return Err(Error::Protocol("it reported success before it had moved the data"));
         }
-        queues.complete(self.index, completion)
+        queues.complete(self.index, completion.cid.get(), Answer::Nvme(completion))
     }
 
     /// Tells the target what it did wrong, unless a PDU is half sent.

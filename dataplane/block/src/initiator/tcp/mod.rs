@@ -14,6 +14,7 @@ use rocewell_wire::nvme::tcp::Digests;
 use rustix::event::epoll;
 
 use self::connection::Connection;
+pub(super) use self::connection::start_connecting;
 use super::{Error, QueueSetup, Queues, Transport};
 
 /// One receive's worth: small enough to stay in the cache, and to let the target have new commands while

@@ -1,26 +1,32 @@
-//! The RDMA transport (NVMe over RDMA specification), over either provider.
+//! The RDMA transport, over either provider. Its connections speak NVMe ([`capsules`]) or [`direct`], and
+//! share one worker and its receives.
 //!
 //! A batch's data goes out first and its responses after it, with only the last signalled: the provider
 //! sees long runs of equal work, and one completion frees all that the batch held.
 
-use std::collections::VecDeque;
+mod capsules;
+mod direct;
+mod pipe;
+
 use std::os::fd::BorrowedFd;
 
 use rocewell_engine::{Counters, Mapping, MemoryError, Rest, Span, Time};
 use rocewell_fabric::{
-    Access, Completion, Extra, Fabric, FabricError, Handle, Kind, Local, Offer, Operation, Payload,
-    PostError, QueuePairShape, Receives, Region, Remote, Work, Worker,
+    Access, Completion, Extra, Fabric, FabricError, Kind, Local, Operation, Payload, Region, Remote, Worker,
 };
 use rocewell_volume::VolumeId;
-use rocewell_wire::nvme::rdma::{Accept, Reject, Request};
-use rocewell_wire::nvme::{self, Command, Sgl};
-use zerocopy::{FromBytes, IntoBytes};
+use rocewell_wire::nvme::{self, Command, Sgl, Status};
+use zerocopy::IntoBytes;
 
-use super::limits::{IO_QUEUES_MAX, QUEUE_ENTRIES_MAX, RDMA_IN_CAPSULE_MAX, SHARED_RECEIVES};
+pub use self::capsules::Proposal;
+use self::direct::Direct;
+pub use self::direct::Terms;
+use self::pipe::{Awaiting, Pipe};
+use super::limits::{RDMA_IN_CAPSULE_MAX, SHARED_RECEIVES};
 use super::plan::Descriptors;
-use super::queue::{Queue, StallWatch, Step};
+use super::queue::Step;
 use super::session::{Reply, Session};
-use super::{CloseReason, Connection, Held, Key, Port, Resources, TargetCounter, Transport};
+use super::{CloseReason, Held, Key, Parts, Port, Resources, TargetCounter, Transport};
 
 const RECEIVE_BYTES: usize = Command::SIZE + RDMA_IN_CAPSULE_MAX as usize;
 const COMPLETIONS_MAX: usize = 256;
@@ -28,40 +34,14 @@ const COMPLETIONS_MAX: usize = 256;
 const BATCH_BYTES: usize = 120 << 10;
 /// Marks the ids of an admin queue's own receives.
 const OWN_RECEIVE: u32 = 1 << 31;
+/// Marks the tag of a direct connection's data queue pair.
+const DATA_PIPE: u32 = 1 << 31;
 /// A reply is a WRITE and a SEND.
 const WORK_PER_REPLY: u32 = 2;
 
-/// What a host's connection request asks for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Proposal {
-    pub queue_id: u16,
-    pub entries: u16,
-}
-
-impl Proposal {
-    pub fn parse(offer: &Offer) -> Result<Self, Reject> {
-        let (request, _) =
-            Request::read_from_prefix(&offer.private_data).map_err(|_| Reject::INVALID_LENGTH)?;
-        let (queue_id, send_size) = (request.queue_id.get(), request.host_send_size.get());
-        if request.format.get() != 0 {
-            Err(Reject::INVALID_FORMAT)
-        } else if queue_id > IO_QUEUES_MAX {
-            Err(Reject::INVALID_QUEUE_ID)
-        // Some hosts send the entries here, and not one less.
-        } else if !(1..=QUEUE_ENTRIES_MAX).contains(&send_size) {
-            Err(Reject::INVALID_HOST_SEND_SIZE)
-        } else if request.host_receive_size.get() == 0 {
-            Err(Reject::INVALID_HOST_RECEIVE_SIZE)
-        } else if offer.reads.responder == 0 {
-            Err(Reject::INVALID_IRD)
-        } else {
-            Ok(Self { queue_id, entries: (send_size + 1).min(QUEUE_ENTRIES_MAX) })
-        }
-    }
-
-    pub fn accept(self) -> Accept {
-        Accept::new(self.entries)
-    }
+/// A host may use a response before we learn that it has arrived, hence the room for half as much again.
+fn send_depth(entries: u32) -> u32 {
+    entries * WORK_PER_REPLY * 3 / 2
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -95,68 +75,46 @@ impl<F: Fabric> ReceivePool<F> {
     }
 }
 
-/// What is waiting for a piece of work to complete.
-enum Awaiting {
-    Release(Held),
-    Data { slot: u32 },
-}
-
 pub struct Link<F: Fabric> {
-    handle: Handle,
-    /// Work is numbered as it is posted, and completes in order.
-    posted: u32,
-    completed: u32,
-    send_depth: u32,
+    control: Pipe<F>,
+    /// For work on `control`, less a place for each reply that waits for its data to arrive.
+    room: u32,
     batch_bytes: usize,
     may_invalidate: bool,
-    failure: Option<PostError>,
     responses: Vec<(nvme::Completion, Extra)>,
-    ledger: VecDeque<(u32, Awaiting)>,
-    /// Here until it is attached, and again once it has drained.
-    queue_pair: Option<F::QueuePair>,
+    direct: Option<Box<Direct<F>>>,
     /// An admin queue's, so that I/O never keeps a Keep Alive out.
     own_receives: Option<ReceivePool<F>>,
-    watch: StallWatch,
 }
 
-impl<F: Fabric> Connection<Rdma<F>> {
-    /// A connection for worker `worker`. Bind its queue pair, then attach it.
-    pub fn for_proposal(
-        fabric: &F,
-        key: Key,
-        proposal: Proposal,
-        worker: usize,
-        may_invalidate: bool,
-    ) -> Result<Box<Self>, SetupError> {
-        let entries = u32::from(proposal.entries);
-        let own_receives = match proposal.queue_id {
-            0 => Some(ReceivePool::new(fabric, Mapping::anonymous(entries as usize * RECEIVE_BYTES)?)?),
-            _ => None,
-        };
-        let receives = if own_receives.is_some() { Receives::Own(entries) } else { Receives::Shared };
-        // A host may use a response before we learn that it has arrived, hence the room for half as much again.
-        let send_depth = entries * WORK_PER_REPLY * 3 / 2;
-        let queue_pair = fabric
-            .create_queue_pair(fabric.shared_domain(), QueuePairShape { worker, send_depth, receives })?;
-        let link = Link {
-            handle: Handle(0),
-            posted: 0,
-            completed: 0,
-            send_depth,
+impl<F: Fabric> Link<F> {
+    fn new(queue_pair: F::QueuePair, room: u32) -> Self {
+        Self {
+            control: Pipe::new(queue_pair, room + 1),
+            room,
             batch_bytes: 0,
-            may_invalidate,
-            failure: None,
-            responses: Vec::with_capacity(send_depth as usize),
-            ledger: VecDeque::with_capacity(send_depth as usize),
-            queue_pair: Some(queue_pair),
-            own_receives,
-            watch: StallWatch::default(),
-        };
-        Ok(Self::new(Queue::new(key, RDMA_IN_CAPSULE_MAX)?, link))
+            may_invalidate: false,
+            responses: Vec::with_capacity(room as usize),
+            direct: None,
+            own_receives: None,
+        }
     }
 
-    pub fn queue_pair(&mut self) -> &mut F::QueuePair {
-        self.link.queue_pair.as_mut().expect("it has not been attached")
+    /// The data queue pair if it is asked for and there is one.
+    #[inline]
+    fn pipe(&mut self, wants_data: bool) -> &mut Pipe<F> {
+        match &mut self.direct {
+            Some(direct) if wants_data => &mut direct.data,
+            _ => &mut self.control,
+        }
+    }
+
+    fn pipes(&self) -> impl Iterator<Item = &Pipe<F>> {
+        [&self.control].into_iter().chain(self.direct.as_ref().map(|direct| &direct.data))
+    }
+
+    fn pipes_mut(&mut self) -> impl Iterator<Item = &mut Pipe<F>> {
+        [&mut self.control].into_iter().chain(self.direct.as_mut().map(|direct| &mut direct.data))
     }
 }
 
@@ -209,23 +167,25 @@ impl<F: Fabric> Rdma<F> {
         Local { span, key }
     }
 
-    #[inline(always)]
-    fn post(worker: &mut F::Worker, link: &mut Link<F>, operation: Operation<'_>, signalled: bool) {
-        link.posted = link.posted.wrapping_add(1);
-        if let Err(error) = worker.post(link.handle, Work { id: link.posted, operation, signalled }) {
-            link.failure.get_or_insert(error);
-        }
-    }
-
     fn post_responses(&mut self, link: &mut Link<F>) {
-        let mut responses = std::mem::take(&mut link.responses);
-        for (index, (completion, extra)) in responses.iter().enumerate() {
-            let operation =
-                Operation::Send { payload: Payload::Inline(completion.as_bytes()), extra: *extra };
-            Self::post(&mut self.worker, link, operation, index + 1 == responses.len());
+        let Link { control, responses, direct, .. } = link;
+        let (worker, count) = (&mut self.worker, responses.len());
+        if let Some(direct) = direct {
+            direct.post_last_read(worker, control, count == 0);
+            for (number, (completion, _)) in (1..).zip(&*responses) {
+                let message = direct.answer(completion);
+                let send =
+                    Operation::Send { payload: Payload::Inline(message.as_bytes()), extra: Extra::None };
+                control.post(worker, send, number == count);
+            }
+        } else {
+            for (number, (completion, extra)) in (1..).zip(&*responses) {
+                let send = Operation::Send { payload: Payload::Inline(completion.as_bytes()), extra: *extra };
+                control.post(worker, send, number == count);
+            }
         }
         responses.clear();
-        (link.responses, link.batch_bytes) = (responses, 0);
+        link.batch_bytes = 0;
     }
 
     #[inline]
@@ -244,17 +204,21 @@ impl<F: Fabric> Rdma<F> {
         resources: &mut Resources,
         now: Time,
     ) {
-        let key = Key(tag);
+        let (key, is_data) = (Key(tag & !DATA_PIPE), tag & DATA_PIPE != 0);
         let outcome = match kind {
             Kind::Received { length, .. } => {
-                port.session(key, resources).map(|mut session| session.take_capsules(id, length, later))
+                port.session(key, resources).map(|mut session| session.take_received(id, length, later))
             }
-            Kind::Done => port.session(key, resources).map(|mut session| session.work_done(id)),
+            Kind::Done => port.session(key, resources).map(|mut session| {
+                session.work_done(is_data, id);
+                Ok(())
+            }),
             Kind::Written { .. } => Some(Err(CloseReason::NotACapsule)),
             Kind::Failed(failure) => Some(Err(CloseReason::Fabric(failure))),
             Kind::Returned => None,
             Kind::Drained => port.any_session(key, resources).map(|session| {
-                session.link.queue_pair = Some(session.transport.worker.detach(session.link.handle));
+                let pipe = session.link.pipe(is_data);
+                pipe.queue_pair = Some(session.transport.worker.detach(pipe.handle));
                 Ok(())
             }),
         };
@@ -274,26 +238,34 @@ impl<F: Fabric> Rdma<F> {
 }
 
 impl<F: Fabric> Session<'_, Rdma<F>> {
-    /// Takes one capsule, and those of the same connection that directly follow. Each receive is posted again.
     #[inline]
-    fn take_capsules(
+    fn take_received(&mut self, id: u32, length: u32, later: &mut &[Completion]) -> Result<(), CloseReason> {
+        if let Some(pool) = &self.link.own_receives {
+            let buffer = pool.buffer(id & !OWN_RECEIVE);
+            self.take_capsule(buffer.span, length, &[])?;
+            self.transport
+                .worker
+                .post_receive(self.link.control.handle, id, buffer)
+                .map_err(CloseReason::Post)
+        } else if self.link.direct.is_some() {
+            self.take_run(id, length, later, Self::take_message)
+        } else {
+            self.take_run(id, length, later, Self::take_capsule)
+        }
+    }
+
+    /// Takes one shared receive, and those of the same connection that directly follow. Each is posted again.
+    #[inline(never)]
+    fn take_run(
         &mut self,
         mut id: u32,
         mut length: u32,
         later: &mut &[Completion],
+        take: impl Fn(&mut Self, Span, u32, &[Completion]) -> Result<(), CloseReason>,
     ) -> Result<(), CloseReason> {
-        if let Some(pool) = &self.link.own_receives {
-            let buffer = pool.buffer(id & !OWN_RECEIVE);
-            self.take_capsule(buffer.span, length, &[])?;
-            return self
-                .transport
-                .worker
-                .post_receive(self.link.handle, id, buffer)
-                .map_err(CloseReason::Post);
-        }
         loop {
             let buffer = self.transport.receives.buffer(id);
-            let taken = self.take_capsule(buffer.span, length, later);
+            let taken = take(self, buffer.span, length, later);
             self.transport.repost_shared(id, buffer, self.counters);
             taken?;
             match *later {
@@ -307,32 +279,24 @@ impl<F: Fabric> Session<'_, Rdma<F>> {
         }
     }
 
-    #[inline(always)]
-    fn take_capsule(&mut self, capsule: Span, length: u32, later: &[Completion]) -> Result<(), CloseReason> {
-        let data_length = (length as usize).checked_sub(Command::SIZE).ok_or(CloseReason::NotACapsule)?;
-        if data_length > 0
-            && let [Completion { id: next @ ..SHARED_RECEIVES, kind: Kind::Received { .. }, .. }, ..] = later
-        {
-            self.expect(&self.transport.receives.buffer(*next).span.read(0));
-        }
-        self.receive(&capsule.read(0), capsule.slice(Command::SIZE, data_length))
-    }
-
-    fn work_done(&mut self, id: u32) -> Result<(), CloseReason> {
-        self.link.completed = id;
-        let is_done = |(work, _): &mut (u32, Awaiting)| id.wrapping_sub(*work) as i32 >= 0;
-        while let Some((_, awaiting)) = self.link.ledger.pop_front_if(is_done) {
+    fn work_done(&mut self, is_data: bool, id: u32) {
+        while let Some(awaiting) = self.link.pipe(is_data).next_done(id) {
             match awaiting {
                 Awaiting::Release(held) => self.release(held),
                 Awaiting::Data { slot } => {
-                    if let Some((_, Awaiting::Data { slot: next })) = self.link.ledger.front() {
-                        self.expect(&self.queue.slots[*next].command);
+                    if let Some(&Awaiting::Data { slot: next }) = self.link.pipe(is_data).upcoming() {
+                        self.expect(&self.queue.slots[next].command);
                     }
                     self.proceed(slot, Step::Execute);
                 }
+                Awaiting::Reply { cid } => {
+                    self.link.room += 1;
+                    self.link
+                        .responses
+                        .push((nvme::Completion::new(cid, Status::SUCCESS, 0, 0, 0), Extra::None));
+                }
             }
         }
-        Ok(())
     }
 }
 
@@ -353,11 +317,13 @@ impl<F: Fabric> Transport for Rdma<F> {
     const DESCRIPTORS: Descriptors = Descriptors::Keyed;
 
     fn attach(&mut self, key: Key, link: &mut Link<F>) -> Result<(), CloseReason> {
-        link.handle = self.worker.attach(link.queue_pair.take().expect("it is attached once"), key.0);
+        for (pipe, tag) in link.pipes_mut().zip([key.0, key.0 | DATA_PIPE]) {
+            pipe.attach(&mut self.worker, tag);
+        }
         let Some(pool) = &link.own_receives else { return Ok(()) };
         (0..pool.len())
             .try_for_each(|index| {
-                self.worker.post_receive(link.handle, index | OWN_RECEIVE, pool.buffer(index))
+                self.worker.post_receive(link.control.handle, index | OWN_RECEIVE, pool.buffer(index))
             })
             .map_err(CloseReason::Post)
     }
@@ -378,8 +344,7 @@ impl<F: Fabric> Transport for Rdma<F> {
 
     #[inline]
     fn has_room(&self, link: &Link<F>) -> bool {
-        link.posted.wrapping_sub(link.completed) + link.responses.len() as u32 + WORK_PER_REPLY
-            <= link.send_depth
+        link.control.in_flight() + link.responses.len() as u32 + WORK_PER_REPLY <= link.room
     }
 
     #[inline]
@@ -388,21 +353,12 @@ impl<F: Fabric> Transport for Rdma<F> {
     }
 
     #[inline(always)]
-    fn reply(&mut self, link: &mut Link<F>, Reply { command, completion, data, held }: Reply<'_>) {
-        let mut extra = Extra::None;
-        if let Some((to, invalidate)) = remote(command) {
-            if !data.is_empty() {
-                let payload = Payload::Registered(self.local(data, &held));
-                Self::post(&mut self.worker, link, Operation::Write { payload, to, immediate: None }, false);
-                link.ledger.push_back((link.posted, Awaiting::Release(held)));
-                link.batch_bytes += data.len();
-            }
-            // After a failure the key may be anything, and a wrong one would cost the host its connection.
-            if invalidate && link.may_invalidate && completion.status().is_success() {
-                extra = Extra::Invalidate(to.key);
-            }
+    fn reply(&mut self, link: &mut Link<F>, reply: Reply<'_>) {
+        if link.direct.is_some() {
+            self.reply_directly(link, reply);
+        } else {
+            self.reply_by_capsule(link, reply);
         }
-        link.responses.push((completion, extra));
         if link.batch_bytes >= BATCH_BYTES {
             self.post_responses(link);
         }
@@ -410,18 +366,14 @@ impl<F: Fabric> Transport for Rdma<F> {
 
     fn fetch(&mut self, link: &mut Link<F>, slot: u32, command: &Command, into: Span) {
         let (from, _) = remote(command).expect("the plan checked the descriptor");
-        let into = self.local(into, &Held::Nothing);
-        Self::post(&mut self.worker, link, Operation::Read { into, from }, true);
-        link.ledger.push_back((link.posted, Awaiting::Data { slot }));
+        let (into, pipe) = (self.local(into, &Held::Nothing), link.pipe(true));
+        pipe.post(&mut self.worker, Operation::Read { into, from }, true);
+        pipe.then(Awaiting::Data { slot });
     }
 
     fn flush(session: &mut Session<'_, Self>) -> Result<(), CloseReason> {
         session.transport.post_responses(session.link);
-        match session.link.failure {
-            // The queue pair has failed, and its own report will say why.
-            None | Some(PostError::Closed) => Ok(()),
-            Some(error) => Err(CloseReason::Post(error)),
-        }
+        session.link.pipes().try_for_each(Pipe::check)
     }
 
     fn end_pass(&mut self, now: Time) {
@@ -429,29 +381,27 @@ impl<F: Fabric> Transport for Rdma<F> {
     }
 
     fn is_idle(link: &Link<F>) -> bool {
-        link.posted == link.completed
+        link.pipes().all(|pipe| pipe.in_flight() == 0)
     }
 
     fn sweep(link: &mut Link<F>, resources: &Resources) -> Result<(), CloseReason> {
-        let is_wanted = |(_, awaiting): &(u32, Awaiting)| matches!(awaiting, Awaiting::Release(Held::Loan(loan)) if resources.volumes.is_wanted(loan));
-        link.watch
-            .sweep((!Self::is_idle(link)).then_some(link.completed), || link.ledger.iter().any(is_wanted))
+        link.pipes_mut().try_for_each(|pipe| pipe.sweep(resources))
     }
 
     fn close(&mut self, _: Key, link: &mut Link<F>, _: CloseReason, now: Time) {
-        self.worker.close(link.handle, now);
+        link.pipes().for_each(|pipe| self.worker.close(pipe.handle, now));
     }
 
     fn is_closed(link: &Link<F>) -> bool {
-        link.queue_pair.is_some()
+        link.pipes().all(|pipe| pipe.queue_pair.is_some())
     }
 
-    fn sever(link: &mut Link<F>, held: &mut Vec<Held>) -> Box<dyn Send> {
-        held.extend(link.ledger.drain(..).filter_map(|(_, awaiting)| match awaiting {
-            Awaiting::Release(held) => Some(held),
-            Awaiting::Data { .. } => None,
-        }));
-        Box::new(link.queue_pair.take())
+    fn sever(link: &mut Link<F>, parts: &mut Parts) {
+        link.pipes_mut().for_each(|pipe| pipe.sever(parts));
+        parts.held.extend(link.direct.as_mut().and_then(|direct| Some(direct.last_read.take()?.held)));
+        if let Some(pool) = link.own_receives.take() {
+            parts.owners.push(Box::new(pool));
+        }
     }
 
     fn rest(&mut self, now: Time) -> Rest {
@@ -460,40 +410,5 @@ impl<F: Fabric> Transport for Rdma<F> {
 
     fn descriptor(&self) -> BorrowedFd<'_> {
         self.worker.descriptor()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use rocewell_fabric::ReadDepths;
-
-    use super::*;
-
-    fn offer(change: impl FnOnce(&mut Request), responder: u8) -> Offer {
-        let (host_receive_size, host_send_size) = (32.into(), 31.into());
-        let mut request = Request { host_receive_size, host_send_size, ..Request::default() };
-        change(&mut request);
-        Offer { private_data: request.as_bytes().to_vec(), reads: ReadDepths { initiator: 1, responder } }
-    }
-
-    #[test]
-    fn a_read_depth_of_one_is_accepted_as_esxi_needs() {
-        assert_eq!(Proposal::parse(&offer(|_| (), 1)), Ok(Proposal { queue_id: 0, entries: 32 }));
-    }
-
-    #[test]
-    fn each_bad_request_gets_its_own_status() {
-        let short = Offer { private_data: vec![0; 8], ..offer(|_| (), 1) };
-        for (offer, reject) in [
-            (short, Reject::INVALID_LENGTH),
-            (offer(|request| request.format = 1.into(), 1), Reject::INVALID_FORMAT),
-            (offer(|request| request.queue_id = 129.into(), 1), Reject::INVALID_QUEUE_ID),
-            (offer(|request| request.host_send_size = 0.into(), 1), Reject::INVALID_HOST_SEND_SIZE),
-            (offer(|request| request.host_send_size = u16::MAX.into(), 1), Reject::INVALID_HOST_SEND_SIZE),
-            (offer(|request| request.host_receive_size = 0.into(), 1), Reject::INVALID_HOST_RECEIVE_SIZE),
-            (offer(|_| (), 0), Reject::INVALID_IRD),
-        ] {
-            assert_eq!(Proposal::parse(&offer), Err(reject));
-        }
     }
 }

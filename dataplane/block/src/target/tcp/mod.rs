@@ -22,7 +22,7 @@ use self::sockets::{Readiness, Sockets};
 use super::plan::Descriptors;
 use super::queue::{Queue, StallWatch};
 use super::session::{Reply, Session};
-use super::{CloseReason, Connection, Held, Key, Port, Resources, Transport};
+use super::{CloseReason, Connection, Key, Parts, Port, Resources, Transport};
 use crate::pdu_reader::PduReader;
 
 const INPUT_BYTES: usize = 256 << 10;
@@ -234,10 +234,9 @@ impl Transport for Tcp {
         true
     }
 
-    fn sever(link: &mut Link, _: &mut Vec<Held>) -> Box<dyn Send> {
+    fn sever(link: &mut Link, _: &mut Parts) {
         // With unread input, closing would reset the connection, and could overtake our last PDUs.
         let _ = rustix::net::shutdown(&link.socket, rustix::net::Shutdown::Write);
-        Box::new(())
     }
 
     fn rest(&mut self, _: Time) -> Rest {

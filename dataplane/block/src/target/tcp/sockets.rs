@@ -5,11 +5,11 @@
 //! simply read on every pass.
 
 use std::io;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rocewell_engine::{Rest, Time};
-use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 
@@ -35,7 +35,7 @@ impl Readiness {
 
 pub struct Sockets {
     epoll: OwnedFd,
-    events: Vec<Event>,
+    events: Vec<(Key, Readiness)>,
     /// With when it was last active.
     favourite: Option<(Key, Time)>,
     streak: (Key, u32),
@@ -113,8 +113,14 @@ impl Sockets {
         }
         self.last_wait = now;
         self.events.clear();
+        let mut room = [MaybeUninit::uninit(); EVENTS_MAX];
         // Only a signal makes it fail, and then there are no events.
-        let _ = epoll::wait(&self.epoll, spare_capacity(&mut self.events), Some(&Timespec::default()));
+        if let Ok((events, _)) = epoll::wait(&self.epoll, &mut room, Some(&Timespec::default())) {
+            self.events.extend(events.iter().map(|&Event { flags, data, .. }| {
+                let readable = flags.intersects(EventFlags::IN | EventFlags::HUP | EventFlags::ERR);
+                (Key(data.u64() as u32), Readiness { readable, writable: flags.contains(EventFlags::OUT) })
+            }));
+        }
         if !self.events.is_empty() {
             self.last_event = now;
         }
@@ -122,9 +128,7 @@ impl Sockets {
     }
 
     pub fn event(&self, index: usize) -> (Key, Readiness) {
-        let Event { flags, data, .. } = self.events[index];
-        let readable = flags.intersects(EventFlags::IN | EventFlags::HUP | EventFlags::ERR);
-        (Key(data.u64() as u32), Readiness { readable, writable: flags.contains(EventFlags::OUT) })
+        self.events[index]
     }
 
     pub fn rest(&mut self) -> Rest {

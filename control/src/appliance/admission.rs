@@ -1,0 +1,52 @@
+//! Whether a new connection is let in, and on which core.
+
+use std::net::SocketAddr;
+
+use rocewell_boundary::{Command, ConnectionId, ConnectionView};
+use rocewell_config::Protocol;
+
+use super::{Appliance, ListenerEntry};
+use crate::tcp::Accepted;
+
+impl Appliance {
+    fn listener(&self, name: &str) -> Option<&ListenerEntry> {
+        self.listeners.iter().find(|entry| entry.name.as_str() == name)
+    }
+
+    fn place(&mut self, listener: &str, peer: SocketAddr) -> Option<usize> {
+        let cores = self.listener(listener)?.cores.clone();
+        self.connections.place(listener, peer, &cores)
+    }
+
+    /// CPUs for a direct session's cores: each of the listener's in turn, from the least busy.
+    pub fn spread(&self, listener: &str, count: usize) -> Vec<usize> {
+        let mut cpus = self.listener(listener).map_or(&self.cores, |entry| &entry.cores).clone();
+        cpus.sort_by_key(|cpu| self.connections.io_queues(*cpu));
+        cpus.into_iter().cycle().take(count).collect()
+    }
+
+    pub(super) fn admit(&mut self, id: ConnectionId, listener: String, peer: SocketAddr, queue: u16) {
+        let command = match self.place(&listener, peer) {
+            Some(core) => {
+                let view = ConnectionView::new(rocewell_boundary::Protocol::NvmeRdma, listener, peer);
+                self.connections.update(ConnectionView { id, core, queue: Some(queue), ..view });
+                Command::Admit { connection: id, core }
+            }
+            None => Command::Refuse { connection: id },
+        };
+        self.to_dataplane.push((command, Vec::new()));
+    }
+
+    pub fn can_adopt(&self) -> bool {
+        self.has_report() && self.connections.can_adopt()
+    }
+
+    pub fn adopt(&mut self, Accepted { listener, peer, socket }: Accepted) {
+        if self.listener(&listener).is_some_and(|entry| entry.config.protocol == Protocol::Direct) {
+            self.sessions.arrive(None, listener, peer, socket);
+        } else if let Some(core) = self.place(&listener, peer) {
+            self.connections.begin_adoption(core);
+            self.to_dataplane.push((Command::Adopt { listener, core }, vec![socket]));
+        }
+    }
+}

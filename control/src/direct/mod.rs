@@ -1,0 +1,67 @@
+//! Control's half of direct sessions: a task for each, which talks to the client over TCP.
+
+mod lifecycle;
+mod session;
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+
+use rocewell_boundary::{CONNECTIONS_MAX, Progress, Refusal, SessionId};
+use tokio::sync::mpsc;
+
+pub use self::session::run;
+
+/// Sessions that have not started hold no connection, so they need a bound of their own.
+const SESSIONS_MAX: usize = CONNECTIONS_MAX;
+
+/// From the dataplane to a session's task.
+pub enum News {
+    Stepped(Result<Progress, Refusal>),
+    Ended(Refusal),
+}
+
+/// A session that needs its task.
+pub struct Arrival {
+    id: SessionId,
+    listener: String,
+    peer: SocketAddr,
+    socket: OwnedFd,
+    is_started: bool,
+    /// `None` if there are too many sessions. It closes when the link to the dataplane does.
+    news: Option<mpsc::Receiver<News>>,
+}
+
+#[derive(Default)]
+pub struct Sessions {
+    tasks: HashMap<SessionId, mpsc::Sender<News>>,
+    pub arrivals: Vec<Arrival>,
+}
+
+impl Sessions {
+    pub fn count(&self) -> usize {
+        self.tasks.len()
+    }
+
+    /// `kept` names a session that an earlier control started.
+    pub fn arrive(&mut self, kept: Option<SessionId>, listener: String, peer: SocketAddr, socket: OwnedFd) {
+        let (id, is_started) = (kept.unwrap_or_else(|| SessionId(uuid::Uuid::new_v4())), kept.is_some());
+        let news = (is_started || self.tasks.len() < SESSIONS_MAX).then(|| {
+            // One step is outstanding at a time, and a session ends once.
+            let (sender, news) = mpsc::channel(2);
+            self.tasks.insert(id, sender);
+            news
+        });
+        self.arrivals.push(Arrival { id, listener, peer, socket, is_started, news });
+    }
+
+    pub fn tell(&mut self, id: SessionId, news: News) {
+        // It fails only for a task that is ending.
+        let _ = self.tasks.get(&id).map(|task| task.try_send(news));
+    }
+
+    /// The tasks close their sockets and say nothing: if the dataplane lives, it hands the sockets back.
+    pub fn unlink(&mut self) {
+        self.tasks.clear();
+    }
+}

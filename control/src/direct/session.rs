@@ -1,0 +1,314 @@
+//! One direct session's TCP channel. A request is answered before the next is read.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use rocewell_boundary::{
+    Caller, Command, DIRECT_CORES_MAX, DIRECT_TASKS_MAX, DirectVolume, Progress, Refusal, SessionId, Step,
+};
+use rocewell_wire::direct::{
+    self as wire, Code, Envelope, FrameError, Hello, Link, Reply, Request, Role, Welcome, feature,
+};
+use rustix::net::sockopt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::lifecycle::{Lifecycle, Misstep};
+use super::{Arrival, News, SESSIONS_MAX};
+use crate::appliance::Appliance;
+use crate::process::Handle;
+
+/// From accepting a client to its start, from its stop to its shutdown, and for one frame either way.
+const PATIENCE: Duration = Duration::from_secs(15);
+/// For the dataplane's part of a step. A stop waits for the requests in flight.
+const STEP_PATIENCE: Duration = Duration::from_secs(60);
+const OPENING_RETRY: Duration = Duration::from_millis(20);
+/// For the client to read our last words: closing a socket with unread input would discard them.
+const LINGER: Duration = Duration::from_secs(1);
+/// A started session may be silent for ever, so the kernel asks whether its client's machine is still there.
+const PROBE_INTERVAL: Duration = Duration::from_secs(10);
+const VANISHED_AFTER: Duration = Duration::from_secs(30);
+
+#[derive(Debug, thiserror::Error)]
+enum Fault {
+    #[error(transparent)]
+    Frame(#[from] FrameError),
+    #[error(transparent)]
+    Misstep(#[from] Misstep),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("timed out waiting for {0}")]
+    Silent(&'static str),
+    #[error("the limit is {SESSIONS_MAX} sessions")]
+    TooMany,
+}
+
+impl Fault {
+    fn reply(&self) -> Reply {
+        let code = match self {
+            Self::Frame(error) => error.code(),
+            Self::Misstep(misstep) => misstep.code(),
+            Self::Silent(_) => Code::TIME_OUT,
+            Self::TooMany | Self::Refused(Refusal::Full(_)) => Code::FULL,
+            Self::Refused(Refusal::NoDefaultExport) => Code::UNEXPECTED,
+            Self::Refused(Refusal::NoExport(_) | Refusal::NoVolume) => Code::NOT_FOUND,
+            Self::Refused(Refusal::HostNotAllowed(_)) => Code::NOT_PERMITTED,
+            Self::Refused(Refusal::Offline | Refusal::Opening | Refusal::NoFabric(_)) => Code::AGAIN,
+            Self::Refused(Refusal::Blob(_)) => Code::INVALID_VALUE,
+            Self::Refused(Refusal::Setup(_)) => Code::INITIALIZATION,
+            Self::Refused(Refusal::Ended(_)) => Code::CONNECTION_ABORTED,
+        };
+        Reply::Error { code, text: self.to_string() }
+    }
+}
+
+/// Why a request has no ordinary reply.
+enum Failure {
+    /// The session goes on as it was.
+    Refused(Fault),
+    Fatal(Fault),
+    ClientGone,
+    Unlinked,
+}
+
+impl From<io::Error> for Failure {
+    fn from(_: io::Error) -> Self {
+        Self::ClientGone
+    }
+}
+
+struct Session {
+    id: SessionId,
+    listener: String,
+    peer: SocketAddr,
+    stream: TcpStream,
+    news: mpsc::Receiver<News>,
+    appliance: Handle,
+    lifecycle: Lifecycle,
+    /// It does not apply while the session is started.
+    deadline: Instant,
+    /// Of the request that is being answered.
+    envelope: Envelope,
+}
+
+pub async fn run(arrival: Arrival, appliance: Handle) {
+    let Arrival { id, listener, peer, socket, is_started, news } = arrival;
+    let outcome = match (prepare(socket), news) {
+        (Err(error), _) => Err(error.into()),
+        (Ok(mut stream), None) => {
+            // It does not linger, so that a flood holds no descriptors.
+            let _ =
+                timeout(LINGER, stream.write_all(&Fault::TooMany.reply().encode(Envelope::default()))).await;
+            return log::warn!(listener, peer:%; "session refused: there are too many");
+        }
+        (Ok(stream), Some(news)) => {
+            let lifecycle = if is_started { Lifecycle::Started } else { Lifecycle::New };
+            let (appliance, deadline, envelope) =
+                (appliance.clone(), Instant::now() + PATIENCE, Envelope::default());
+            Session { id, listener, peer, stream, news, appliance, lifecycle, deadline, envelope }.run().await
+        }
+    };
+    if !matches!(outcome, Err(Failure::Unlinked)) {
+        appliance.call(move |appliance| appliance.end_session(id)).await;
+    }
+}
+
+fn prepare(socket: OwnedFd) -> io::Result<TcpStream> {
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    sockopt::set_socket_keepalive(&socket, true)?;
+    sockopt::set_tcp_keepidle(&socket, PROBE_INTERVAL)?;
+    sockopt::set_tcp_keepintvl(&socket, PROBE_INTERVAL)?;
+    sockopt::set_tcp_user_timeout(&socket, VANISHED_AFTER.as_millis() as u32)?;
+    TcpStream::from_std(socket.into())
+}
+
+impl Session {
+    async fn run(mut self) -> Result<(), Failure> {
+        while self.lifecycle != Lifecycle::Over {
+            match self.serve_request().await {
+                Ok(reply) => self.send(&reply).await?,
+                Err(Failure::Refused(fault)) => {
+                    log::debug!(listener = self.listener, peer:% = self.peer, reason:% = fault; "request refused");
+                    self.send(&fault.reply()).await?;
+                }
+                Err(Failure::Fatal(fault)) => return self.fail(fault).await,
+                Err(failure) => return Err(failure),
+            }
+        }
+        Ok(())
+    }
+
+    async fn fail(mut self, fault: Fault) -> Result<(), Failure> {
+        let (listener, peer, reason) = (self.listener.clone(), self.peer, fault.to_string());
+        // One that has connections is in the log through them.
+        if matches!(self.lifecycle, Lifecycle::New | Lifecycle::Open) || !matches!(fault, Fault::Refused(_)) {
+            log::warn!(listener, peer:%, reason; "session failed");
+            self.appliance
+                .call(move |appliance| appliance.connections.note_refusal(listener, peer, reason))
+                .await;
+        }
+        self.send(&fault.reply()).await?;
+        self.stream.shutdown().await?;
+        let _ =
+            timeout(LINGER, tokio::io::copy(&mut self.stream.take(1 << 20), &mut tokio::io::sink())).await;
+        Ok(())
+    }
+
+    async fn send(&mut self, reply: &Reply) -> Result<(), Failure> {
+        let frame = reply.encode(std::mem::take(&mut self.envelope));
+        Ok(timeout(PATIENCE, self.stream.write_all(&frame)).await.map_err(|_| Failure::ClientGone)??)
+    }
+
+    async fn serve_request(&mut self) -> Result<Reply, Failure> {
+        let deadline = (self.lifecycle != Lifecycle::Started).then_some(self.deadline);
+        let frame = tokio::select! {
+            biased;
+            news = self.news.recv() => return Err(ending(news)),
+            frame = read_frame(&mut self.stream, deadline, self.lifecycle.expected()) => frame?,
+        };
+        let (envelope, request) = Request::decode(&frame);
+        self.envelope = envelope;
+        let request = request.map_err(|error| Failure::Refused(error.into()))?;
+        let next = self.lifecycle.after(&request).map_err(|misstep| Failure::Refused(misstep.into()))?;
+        if self.lifecycle == Lifecycle::New && !matches!(request, Request::Hello(_)) {
+            self.open(Hello { features: 0, nsid: 0, export: String::new(), host: String::new() }).await?;
+        }
+        let reply = self.carry_out(request).await?;
+        self.lifecycle = next;
+        Ok(reply)
+    }
+
+    async fn carry_out(&mut self, request: Request) -> Result<Reply, Failure> {
+        Ok(match request {
+            Request::Hello(hello) => Reply::Hello(self.open(hello).await?),
+            Request::Query => {
+                let DirectVolume { size, block_size, .. } =
+                    volume_in(self.step(|_| Step::Query, None).await?);
+                Reply::Query { size, block_size }
+            }
+            Request::Init(init) => {
+                let (listener, tasks) = (self.listener.clone(), init.task_count as u16);
+                let step = move |appliance: &Appliance| Step::Init {
+                    tasks,
+                    cpus: appliance.spread(&listener, init.core_count as usize),
+                    memory: init.memory,
+                };
+                self.step(step, None).await.map(|_| Reply::Init)?
+            }
+            Request::Connect(Link { context, role, blob }) => {
+                let step = Step::Connect { context, is_control: role == Role::Control, blob };
+                let Progress::Blob(blob) = self.step(|_| step, None).await? else {
+                    unreachable!("a connection is answered with a blob")
+                };
+                Reply::Connect(Link { context, role, blob })
+            }
+            Request::Start => {
+                let socket = self.stream.as_fd().try_clone_to_owned();
+                let socket =
+                    socket.map_err(|error| Failure::Refused(Refusal::Setup(error.to_string()).into()))?;
+                self.step(|_| Step::Start, Some(socket)).await.map(|_| Reply::Start)?
+            }
+            Request::Stop => {
+                self.step(|_| Step::Stop, None).await?;
+                self.deadline = Instant::now() + PATIENCE;
+                Reply::Stop
+            }
+            Request::Shutdown => Reply::Shutdown,
+        })
+    }
+
+    /// A caller that is refused gets no second guess.
+    async fn open(&mut self, Hello { features, nsid, export, host }: Hello) -> Result<Welcome, Failure> {
+        let (listener, peer, features) = (self.listener.clone(), self.peer, features & feature::ALL);
+        let local: IpAddr = self.stream.local_addr()?.ip().to_canonical();
+        let step = Step::Open(Caller { listener, peer, local, export, host, nsid, features });
+        let volume = loop {
+            let step = step.clone();
+            match self.step(|_| step, None).await {
+                Ok(progress) => break volume_in(progress),
+                Err(Failure::Refused(Fault::Refused(Refusal::Opening))) if Instant::now() < self.deadline => {
+                    sleep(OPENING_RETRY).await;
+                }
+                Err(Failure::Refused(fault)) => return Err(Failure::Fatal(fault)),
+                Err(failure) => return Err(failure),
+            }
+        };
+        self.lifecycle = Lifecycle::Open;
+        Ok(Welcome {
+            features,
+            nsid: volume.nsid,
+            is_read_only: volume.read_only,
+            transfer_max: volume.transfer_max,
+            inline_max: volume.inline_max,
+            task_count_max: DIRECT_TASKS_MAX.into(),
+            core_count_max: DIRECT_CORES_MAX.into(),
+        })
+    }
+
+    async fn step(
+        &mut self,
+        step: impl FnOnce(&Appliance) -> Step + Send + 'static,
+        socket: Option<OwnedFd>,
+    ) -> Result<Progress, Failure> {
+        let session = self.id;
+        let send = move |appliance: &mut Appliance| {
+            if appliance.sessions.tasks.contains_key(&session) {
+                let command = Command::Step { session, step: step(appliance) };
+                appliance.to_dataplane.push((command, Vec::from_iter(socket)));
+            }
+        };
+        self.appliance.call(send).await;
+        match timeout(STEP_PATIENCE, self.news.recv()).await {
+            Ok(Some(News::Stepped(outcome))) => outcome.map_err(|refusal| Failure::Refused(refusal.into())),
+            Ok(news) => Err(ending(news)),
+            Err(_) => Err(Failure::Fatal(Fault::Silent("the dataplane or the volume"))),
+        }
+    }
+}
+
+impl Appliance {
+    fn end_session(&mut self, session: SessionId) {
+        if self.sessions.tasks.remove(&session).is_some() {
+            self.to_dataplane.push((Command::EndSession { session }, Vec::new()));
+        }
+    }
+}
+
+fn ending(news: Option<News>) -> Failure {
+    match news {
+        Some(News::Ended(cause)) => Failure::Fatal(cause.into()),
+        Some(News::Stepped(_)) => unreachable!("each step is answered once"),
+        None => Failure::Unlinked,
+    }
+}
+
+fn volume_in(progress: Progress) -> DirectVolume {
+    let Progress::Volume(volume) = progress else { unreachable!("that step is answered with its volume") };
+    volume
+}
+
+/// It takes nothing beyond the frame from the socket, which the next control may have to go on with.
+async fn read_frame(
+    stream: &mut TcpStream,
+    deadline: Option<Instant>,
+    expected: &'static str,
+) -> Result<Vec<u8>, Failure> {
+    let (deadline, awaited) = match deadline {
+        // A client that never pauses would never time out by itself.
+        Some(deadline) if Instant::now() >= deadline => return Err(Failure::Fatal(Fault::Silent(expected))),
+        Some(deadline) => (deadline, expected),
+        None => stream.peek(&mut [0]).await.map(|_| (Instant::now() + PATIENCE, "the rest of a frame"))?,
+    };
+    let read = async {
+        let mut prefix = [0; wire::LENGTH_BYTES];
+        stream.read_exact(&mut prefix).await?;
+        let mut frame = vec![0; wire::frame_length(prefix).map_err(|error| Failure::Fatal(error.into()))?];
+        stream.read_exact(&mut frame).await?;
+        Ok(frame)
+    };
+    timeout_at(deadline, read).await.unwrap_or(Err(Failure::Fatal(Fault::Silent(awaited))))
+}

@@ -1,0 +1,110 @@
+//! The client's end of a direct session's TCP channel.
+
+use std::io::{ErrorKind, Read};
+use std::net::{IpAddr, Shutdown, SocketAddr, TcpStream};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rocewell_engine::Time;
+use rocewell_wire::direct::{self as wire, Envelope, Reply, Request};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::initiator::Error;
+use crate::initiator::tcp::start_connecting;
+
+pub(super) struct Line {
+    stream: TcpStream,
+    target: SocketAddr,
+    timeout: Duration,
+    /// Less than two frames.
+    input: Vec<u8>,
+    sent: u32,
+    has_heard: bool,
+}
+
+impl Line {
+    pub fn open(target: SocketAddr, source: IpAddr, timeout: Duration) -> Result<Self, Error> {
+        let stream = start_connecting(target, Some(source))?.into();
+        Ok(Self { stream, target, timeout, input: Vec::new(), sent: 0, has_heard: false })
+    }
+
+    /// All at once, so that the target need not wait for us between them.
+    pub fn send(&mut self, requests: &[Request]) -> Result<(), Error> {
+        let mut output = Vec::new();
+        for request in requests {
+            self.sent += 1;
+            output.extend(request.encode(Envelope { message_id: self.sent, correlation_id: 0 }));
+        }
+        let (mut left, deadline) = (&output[..], Time::now() + self.timeout);
+        while !left.is_empty() {
+            // A write would raise SIGPIPE in a program that does not ignore it.
+            match rustix::net::send(&self.stream, left, rustix::net::SendFlags::NOSIGNAL) {
+                Ok(sent) => left = &left[sent..],
+                Err(errno) => self.bear(errno.into()).and_then(|()| self.wait(PollFlags::OUT, deadline))?,
+            }
+        }
+        Ok(())
+    }
+
+    pub fn receive(&mut self) -> Result<Reply, Error> {
+        let deadline = Time::now() + self.timeout;
+        loop {
+            match self.try_receive()? {
+                Some(reply) => return Ok(reply),
+                None => self.wait(PollFlags::IN, deadline)?,
+            }
+        }
+    }
+
+    /// An error reply is an error.
+    pub fn try_receive(&mut self) -> Result<Option<Reply>, Error> {
+        loop {
+            if let Some((prefix, rest)) = self.input.split_first_chunk()
+                && let Some(frame) = rest.get(..wire::frame_length(*prefix)?)
+            {
+                let (length, reply) = (prefix.len() + frame.len(), Reply::decode(frame).1?);
+                self.input.drain(..length);
+                return match reply {
+                    Reply::Error { code, text } => {
+                        Err(Error::Refused { code, text: text.replace(char::is_control, " ") })
+                    }
+                    reply => Ok(Some(reply)),
+                };
+            }
+            let mut piece = [0; wire::FRAME_MAX];
+            match self.stream.read(&mut piece) {
+                Ok(0) => return Err(Error::Closed),
+                Ok(length) => {
+                    self.has_heard = true;
+                    self.input.extend(&piece[..length]);
+                }
+                Err(error) => return self.bear(error).map(|()| None),
+            }
+        }
+    }
+
+    pub fn close(&mut self) {
+        // It fails only if the target has closed it already.
+        let _ = self.stream.shutdown(Shutdown::Both);
+    }
+
+    /// Succeeds if the error only means "not yet".
+    fn bear(&self, error: std::io::Error) -> Result<(), Error> {
+        match error.kind() {
+            ErrorKind::WouldBlock | ErrorKind::Interrupted => Ok(()),
+            ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => Err(Error::Closed),
+            _ if !self.has_heard => Err(Error::Connect { target: self.target, source: Arc::new(error) }),
+            _ => Err(Error::system("use the connection")(error)),
+        }
+    }
+
+    fn wait(&self, events: PollFlags, deadline: Time) -> Result<(), Error> {
+        let left = deadline - Time::now();
+        if left.is_zero() {
+            return Err(Error::ConnectTimeout { target: self.target, timeout: self.timeout });
+        }
+        // A signal only ends the wait early.
+        let _ = poll(&mut [PollFd::new(&self.stream, events)], Timespec::try_from(left).ok().as_ref());
+        Ok(())
+    }
+}

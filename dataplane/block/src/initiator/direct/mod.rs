@@ -1,0 +1,203 @@
+//! The client's end of a direct session: set up over TCP, then 64-byte messages over RDMA.
+
+mod line;
+
+use std::net::IpAddr;
+
+use rocewell_engine::{Span, Time};
+use rocewell_fabric::handshake::{self, Preconnection};
+use rocewell_fabric::{Fabric, Kind, Opened, QueuePairShape, Receives, Region};
+use rocewell_wire::blob::MemoryBlob;
+use rocewell_wire::direct::{
+    BLOCK_UNIT_SHIFT, Cause, Code, Hello, Init, Link, Message, Reply, Request, Role, Welcome, feature, kind,
+};
+use rocewell_wire::nvme::Command;
+use rocewell_wire::nvme::opcode::nvm;
+use zerocopy::IntoBytes;
+
+use self::line::Line;
+use super::queues::Queue;
+use super::rdma::{Channels, Dialect, REQUEST_BYTES, Rdma};
+use super::{Answer, Error, INLINE_MAX, Initiator, Namespace, Options, Queues};
+
+const OUT_OF_TURN: Error = Error::Protocol("it sent a reply that was not asked for");
+/// Only the target posts to a data queue pair.
+const DATA_SHAPE: QueuePairShape = QueuePairShape { worker: 0, send_depth: 1, receives: Receives::Own(0) };
+
+struct Direct {
+    line: Line,
+    /// Where buffer offsets count from.
+    base: u64,
+    is_stopping: bool,
+}
+
+impl Initiator {
+    /// `source` is the fabric's address. Without `shortcuts` the data moves exactly as with DOCA's target.
+    pub fn connect_direct<F: Fabric>(
+        options: &Options,
+        memory: Span,
+        Opened { fabric, workers, .. }: Opened<F>,
+        source: IpAddr,
+        shortcuts: bool,
+    ) -> Result<Self, Error> {
+        let mut line = Line::open(options.target, source, options.timeout)?;
+        let hello = Hello {
+            features: if shortcuts { feature::ALL } else { 0 },
+            nsid: options.nsid.unwrap_or(0),
+            export: options.subsystem_nqn.clone(),
+            host: options.host_nqn.clone(),
+        };
+        line.send(&[Request::Hello(hello), Request::Query])?;
+        let mut channels = Channels::new(fabric, workers, memory)?;
+        let (Reply::Hello(welcome), Reply::Query { size, block_size }) = (line.receive()?, line.receive()?)
+        else {
+            return Err(OUT_OF_TURN);
+        };
+        let mut initiator = Self::unconnected(options)?;
+        (initiator.namespace, initiator.address_shift) =
+            (namespace(options, &welcome, size, block_size)?, BLOCK_UNIT_SHIFT);
+
+        let memory_blob =
+            MemoryBlob::new(memory.address(), memory.len() as u64, channels.region.remote_key());
+        let (task_count, core_count) = (options.depth.into(), options.queues as u32);
+        let mut requests =
+            vec![Request::Init(Init { task_count, core_count, memory: memory_blob.as_bytes().to_vec() })];
+        let mut offers = Vec::new();
+        for context in 0..core_count {
+            let mut offer = |role, shape| {
+                let offer = Preconnection::new(&channels.fabric, &channels.domain, shape)?;
+                requests.push(Request::Connect(Link { context, role, blob: offer.blob() }));
+                Ok::<_, Error>(offer)
+            };
+            offers.push((
+                offer(Role::Data, DATA_SHAPE)?,
+                offer(Role::Control, Channels::<F>::shape(options.depth))?,
+            ));
+        }
+        requests.push(Request::Start);
+        line.send(&requests)?;
+
+        let Reply::Init = line.receive()? else { return Err(OUT_OF_TURN) };
+        let inline_max = welcome.inline_max.min(options.in_capsule_max).min(INLINE_MAX);
+        for (data, control) in offers {
+            let mut finish = |offer: Preconnection<F::QueuePair>| {
+                let Reply::Connect(link) = line.receive()? else { return Err(OUT_OF_TURN) };
+                Ok(offer.finish(&handshake::read_blob(&link.blob, options.target.ip())?)?)
+            };
+            let (data, control) = (finish(data)?, finish(control)?);
+            channels.attach::<Direct>((control, Some(data)), options.depth, inline_max)?;
+            let index = initiator.engine.shared.add(options.depth, inline_max);
+            initiator.engine.shared.get(index).is_open = true;
+            initiator.io_queues.push(index);
+        }
+        let Reply::Start = line.receive()? else { return Err(OUT_OF_TURN) };
+        let transport = Rdma::new(channels, Direct { line, base: memory.address(), is_stopping: false });
+        initiator.engine.attach(Box::new(transport)).expect("the engine is empty");
+        Ok(initiator)
+    }
+
+    /// The engine runs meanwhile, as the target's stop waits for our last acknowledgements.
+    pub(super) fn stop_direct(&mut self) -> Result<(), Error> {
+        self.engine.shared.wants_farewell = true;
+        let deadline = Time::now() + self.timeout;
+        while !self.engine.shared.has_said_farewell {
+            if self.engine.now() >= deadline {
+                return Err(Error::ControllerTimeout { state: "shut down", timeout: self.timeout });
+            }
+            self.step(deadline)?;
+        }
+        Ok(())
+    }
+}
+
+fn namespace(options: &Options, welcome: &Welcome, size: u64, block_size: u32) -> Result<Namespace, Error> {
+    let transfer_max = welcome.transfer_max.min(Command::BLOCKS_MAX << BLOCK_UNIT_SHIFT);
+    if u32::from(options.depth) > welcome.task_count_max {
+        Err(Error::Depth { depth: options.depth, limit: welcome.task_count_max })
+    } else if options.queues > welcome.core_count_max as usize {
+        Err(Error::Queues { queues: options.queues, limit: welcome.core_count_max })
+    } else if !(1..=transfer_max).contains(&block_size) || !block_size.is_multiple_of(1 << BLOCK_UNIT_SHIFT) {
+        Err(Error::Protocol("the volume's block size is impossible"))
+    } else {
+        let (blocks, transfer_max) =
+            (size / u64::from(block_size), (transfer_max / block_size * block_size).into());
+        Ok(Namespace {
+            nsid: welcome.nsid,
+            blocks,
+            block_size,
+            transfer_max,
+            read_only: welcome.is_read_only,
+        })
+    }
+}
+
+impl<F: Fabric> Dialect<F> for Direct {
+    const RESPONSE_BYTES: usize = Message::SIZE;
+
+    #[inline]
+    fn request(&self, command: &Command, data: Span, _: bool) -> [u8; REQUEST_BYTES] {
+        let (kind, buffer_offset) = match command.opcode {
+            nvm::READ => (kind::READ, data.address() - self.base),
+            nvm::WRITE => (kind::WRITE, data.address() - self.base),
+            _ => (kind::FLUSH, 0),
+        };
+        zerocopy::transmute!(Message {
+            kind: kind.into(),
+            correlation: u32::from(command.cid.get()).into(),
+            length: (data.len() as u32).into(),
+            buffer_offset: buffer_offset.into(),
+            storage_offset: (command.lba() << BLOCK_UNIT_SHIFT).into(),
+            ..Message::default()
+        })
+    }
+
+    #[inline]
+    fn response(queue: &mut Queue, kind: Kind, buffer: Span) -> Result<(u16, Answer), Error> {
+        let cid = |correlation: u32| correlation.try_into().unwrap_or(u16::MAX);
+        match kind {
+            Kind::Written { length, immediate }
+                if let Some(slot) = queue.sent(cid(immediate))
+                    && (slot.command.opcode, slot.data.len()) == (nvm::READ, length as usize) =>
+            {
+                Ok((cid(immediate), Answer::Direct(Code::SUCCESS, None)))
+            }
+            Kind::Received { length, .. }
+                if length as usize == Message::SIZE
+                    && let reply = buffer.read::<Message>(0)
+                    && reply.kind == kind::RESULT =>
+            {
+                let answer = Answer::Direct(Code(reply.code.get()), Cause::from_number(reply.cause.get()));
+                Ok((cid(reply.correlation.get()), answer))
+            }
+            _ => Err(Error::Protocol("it sent something other than a result")),
+        }
+    }
+
+    #[cold]
+    fn watch(&mut self, _: &mut Channels<F>, queues: &mut Queues, _: Time) -> Result<bool, Error> {
+        if std::mem::take(&mut queues.wants_farewell) {
+            self.line.send(&[Request::Stop, Request::Shutdown])?;
+            self.is_stopping = true;
+        }
+        while !queues.has_said_farewell
+            && let Some(reply) = self.line.try_receive()?
+        {
+            match reply {
+                Reply::Stop if self.is_stopping => {}
+                Reply::Shutdown if self.is_stopping => {
+                    (queues.has_said_farewell, queues.has_news) = (true, true)
+                }
+                _ => return Err(OUT_OF_TURN),
+            }
+        }
+        Ok(self.is_stopping)
+    }
+
+    fn hang_up(&mut self) {
+        self.line.close();
+    }
+
+    fn has_hung_up(&mut self, _: Time) -> bool {
+        true
+    }
+}

@@ -1,0 +1,105 @@
+//! The RDMA transport: a queue pair for each queue, on either provider, speaking one [`Dialect`].
+//!
+//! The caller's memory is one region, registered once and open to the target for as long as the initiator
+//! lives. It has a protection domain of its own, so no other peer of the fabric can reach it.
+
+mod capsules;
+mod channels;
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use rocewell_engine::{Context, Rest, Span, Time};
+use rocewell_fabric::{Fabric, Kind, Worker};
+use rocewell_wire::nvme::Command;
+
+pub(super) use self::capsules::Capsules;
+pub(super) use self::channels::Channels;
+use super::queues::Queue;
+use super::{Answer, Error, Queues};
+
+/// How often a dialect's other channel is looked at while it is awaited, and otherwise. A descriptor in the
+/// engine's set would cost a busy initiator a system call every few commands.
+const WATCH_INTERVAL_AWAITED: Duration = Duration::from_micros(100);
+const WATCH_INTERVAL: Duration = Duration::from_millis(20);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub(super) const REQUEST_BYTES: usize = 64;
+
+/// What is said over the queue pairs, and how they are set up and taken down.
+pub(super) trait Dialect<F: Fabric>: Send + 'static {
+    const RESPONSE_BYTES: usize;
+
+    /// If `is_inline`, the data follows the request in its SEND.
+    fn request(&self, command: &Command, data: Span, is_inline: bool) -> [u8; REQUEST_BYTES];
+
+    /// Reads a used receive. Returns the id of the command that it answers.
+    fn response(queue: &mut Queue, kind: Kind, buffer: Span) -> Result<(u16, Answer), Error>;
+
+    /// Takes the news of the channel that set-up uses. Returns whether more is awaited.
+    fn watch(&mut self, channels: &mut Channels<F>, queues: &mut Queues, now: Time) -> Result<bool, Error>;
+
+    /// Tells the target that the queue pairs are about to go.
+    fn hang_up(&mut self);
+
+    fn has_hung_up(&mut self, now: Time) -> bool;
+}
+
+pub(super) struct Rdma<F: Fabric, D: Dialect<F>> {
+    // The queue pairs go before any memory that the dialect has.
+    channels: Channels<F>,
+    dialect: D,
+    watch_due: Time,
+}
+
+impl<F: Fabric, D: Dialect<F>> Rdma<F, D> {
+    pub fn new(channels: Channels<F>, dialect: D) -> Self {
+        Self { channels, dialect, watch_due: Time::default() }
+    }
+
+    #[inline]
+    fn exchange(&mut self, queues: &mut Queues, now: Time) -> Result<usize, Error> {
+        let operations = self.channels.exchange(&self.dialect, queues, now)?;
+        if now >= self.watch_due || queues.wants_farewell {
+            let is_awaited = self.dialect.watch(&mut self.channels, queues, now)?;
+            self.watch_due = now + if is_awaited { WATCH_INTERVAL_AWAITED } else { WATCH_INTERVAL };
+        }
+        Ok(operations + usize::from(std::mem::take(&mut queues.has_news)))
+    }
+}
+
+impl<F: Fabric, D: Dialect<F>> Context<Queues> for Rdma<F, D> {
+    fn progress(&mut self, queues: &mut Queues, now: Time) -> usize {
+        self.exchange(queues, now).unwrap_or_else(|error| queues.fail(error))
+    }
+
+    fn rest(&mut self, _: &mut Queues, now: Time) -> Rest {
+        self.channels.worker.flush(now);
+        self.channels.worker.rest(now).min(Rest::Until(self.watch_due))
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.channels.worker.descriptor())
+    }
+
+    fn is_wanted(&self, queues: &Queues) -> bool {
+        queues.any_ready() || queues.wants_farewell
+    }
+}
+
+/// Tells the target, which would otherwise keep the queues until it timed out.
+impl<F: Fabric, D: Dialect<F>> Drop for Rdma<F, D> {
+    fn drop(&mut self) {
+        let deadline = Time::now() + CLOSE_TIMEOUT;
+        self.channels.worker.flush(Time::now());
+        self.dialect.hang_up();
+        self.channels.close();
+        loop {
+            let now = Time::now();
+            if self.channels.has_drained(now) & self.dialect.has_hung_up(now) || now >= deadline {
+                break;
+            }
+            std::thread::sleep(WATCH_INTERVAL_AWAITED);
+        }
+    }
+}

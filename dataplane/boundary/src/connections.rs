@@ -1,0 +1,91 @@
+//! Connections, as the dataplane's registry shows them to control.
+
+use std::net::SocketAddr;
+
+use rocewell_fabric::Incarnation;
+use serde::{Deserialize, Serialize};
+
+/// Never reused by one dataplane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ConnectionId(pub u64);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ConnectionView {
+    pub id: ConnectionId,
+    pub protocol: Protocol,
+    pub listener: String,
+    pub peer: SocketAddr,
+    pub core: usize,
+    /// Zero for an admin queue. On TCP it is unknown until Connect. A direct session's cores count from 1.
+    pub queue: Option<u16>,
+    /// The host's and the subsystem's NQN, once Connect has succeeded. The host chose this text.
+    pub host: Option<String>,
+    pub subsystem: Option<String>,
+    /// The slot on the board of its [`ConnectionCounter`]s and its meter, once it is on a core.
+    pub counters: Option<usize>,
+    pub standing: Standing,
+}
+
+impl ConnectionView {
+    pub fn new(protocol: Protocol, listener: String, peer: SocketAddr) -> Self {
+        Self {
+            id: ConnectionId(0),
+            protocol,
+            listener,
+            peer,
+            core: 0,
+            queue: None,
+            host: None,
+            subsystem: None,
+            counters: None,
+            standing: Standing::default(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Protocol {
+    NvmeRdma,
+    NvmeTcp,
+    Direct,
+}
+
+/// What the registry knows of a connection.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Standing {
+    pub state: ConnectionState,
+    pub queue_pairs: Vec<Incarnation>,
+    pub poison: Option<Poison>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ConnectionState {
+    #[default]
+    Reserved,
+    Live,
+    Lingering,
+    Poisoned,
+}
+
+/// Why a queue pair could not be destroyed, and how often that has been tried.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Poison {
+    pub cause: String,
+    pub attempts: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RegistryView {
+    pub capacity: usize,
+    pub retired_capacity: usize,
+    pub retired_reserved: usize,
+    pub retired: usize,
+    pub quarantine_seconds: u64,
+}
+
+rocewell_engine::counter_set! {
+    pub enum ConnectionCounter {
+        /// Its [`ConnectionId`]: a slot can be reused before control has heard that the connection closed.
+        Id = "id",
+    }
+}

@@ -1,0 +1,289 @@
+//! The dataplane's half of direct sessions. Each core of a session, a *lane*, is an entry in the registry.
+
+use std::collections::BTreeSet;
+use std::os::fd::OwnedFd;
+
+use rocewell_block::target::admin::Origin;
+use rocewell_block::target::limits::{IO_QUEUES_MAX, QUEUE_ENTRIES_MAX, TRANSFER_MAX};
+use rocewell_block::target::rdma::Terms;
+use rocewell_block::target::{Attachment, CloseReason, Key, Order};
+use rocewell_boundary::{
+    Caller, ConnectionView, DIRECT_CORES_MAX, DIRECT_TASKS_MAX, DirectVolume, Event, ListenerState, Progress,
+    Protocol, Refusal, SessionId, Step, Transport,
+};
+use rocewell_fabric::FabricError;
+use rocewell_fabric::handshake::{self, HandshakeError};
+use rocewell_volume::VolumeId;
+use rocewell_wire::blob::MemoryBlob;
+use rocewell_wire::direct::{Role, feature};
+
+use super::{Housekeeper, Notice, Stage, journal};
+use crate::endpoint::{AdmitError, DirectLane};
+use crate::registry::Carrier;
+
+const _: () = assert!(DIRECT_TASKS_MAX <= QUEUE_ENTRIES_MAX && DIRECT_CORES_MAX <= IO_QUEUES_MAX);
+
+pub(super) struct Session {
+    /// With the export and the NSID that it was given.
+    caller: Caller,
+    grant: Grant,
+    /// By context index. A lane that has closed is `None`.
+    lanes: Vec<Option<(Key, DirectLane)>>,
+    /// From the start to the stop, so that the session outlives a crash of control.
+    socket: Option<OwnedFd>,
+    is_stopping: bool,
+}
+
+/// What a caller may reach.
+#[derive(Clone, PartialEq, Eq)]
+struct Grant {
+    nqn: String,
+    id: VolumeId,
+    volume: DirectVolume,
+}
+
+/// `None` if the step is answered later.
+type Outcome = Result<Option<Progress>, Refusal>;
+
+impl Session {
+    fn keys(&self) -> Vec<Key> {
+        self.lanes.iter().flatten().map(|(key, _)| *key).collect()
+    }
+
+    fn attachment(&self) -> Attachment {
+        Attachment::direct(self.grant.id, self.grant.volume.size, self.grant.volume.read_only)
+    }
+}
+
+impl Housekeeper {
+    pub(super) fn take_step(&mut self, session: SessionId, step: Step, socket: Option<OwnedFd>) {
+        let outcome = match step {
+            _ if self.stage != Stage::Serving => Err(Refusal::Ended(CloseReason::Stopping.to_string())),
+            Step::Open(caller) => self.open_session(session, caller),
+            // Control has been told that it ended.
+            _ if !self.sessions.contains_key(&session) => Ok(None),
+            Step::Query => Ok(Some(Progress::Volume(self.sessions[&session].grant.volume))),
+            Step::Init { tasks, cpus, memory } => self.reserve_lanes(session, tasks, &cpus, &memory),
+            Step::Connect { context, is_control, blob } => self.connect_lane(
+                session,
+                context,
+                if is_control { Role::Control } else { Role::Data },
+                &blob,
+            ),
+            Step::Start => self.start_session(session, socket),
+            Step::Stop => self.stop_session(session),
+        };
+        if let Some(outcome) = outcome.transpose() {
+            self.tell_control(&Event::Stepped { session, outcome });
+        }
+    }
+
+    fn session(&mut self, id: SessionId) -> &mut Session {
+        self.sessions.get_mut(&id).expect("a step is for a session that exists")
+    }
+
+    /// The same check lets a caller in, and cuts it off later.
+    fn grant(&self, caller: &Caller) -> Result<Grant, Refusal> {
+        let listener = self.listener_spec(&caller.listener);
+        let listener = listener.filter(|listener| matches!(listener.transport, Transport::Direct { .. }));
+        let listener = listener.ok_or_else(|| Refusal::Ended(CloseReason::ListenerGone.to_string()))?;
+        let wanted =
+            Some(&caller.export).filter(|name| !name.is_empty()).or(listener.default_export.as_ref());
+        let wanted = wanted.ok_or(Refusal::NoDefaultExport)?;
+        let export =
+            self.desired.exports.iter().find(|export| export.nqn == *wanted || export.name == *wanted);
+        let export = export.filter(|export| export.listeners.contains(&listener.name));
+        let export = export.ok_or_else(|| Refusal::NoExport(wanted.clone()))?;
+        if export.hosts.as_ref().is_some_and(|hosts| !hosts.contains(&caller.host)) {
+            return Err(Refusal::HostNotAllowed(caller.host.clone()));
+        }
+        let namespaces = export.namespaces.iter().filter(|each| [0, each.nsid].contains(&caller.nsid));
+        let namespace = namespaces.min_by_key(|each| each.nsid).ok_or(Refusal::NoVolume)?;
+        let Some(served) = self.volumes.served(&namespace.volume) else {
+            let is_settling = self.volumes.is_settling(&namespace.volume, self.now);
+            return Err(if is_settling { Refusal::Opening } else { Refusal::Offline });
+        };
+        if self.endpoints.open_port(caller.local).is_none() {
+            let is_opening = self.endpoints.state_of(listener) == ListenerState::Opening;
+            return Err(if is_opening { Refusal::Opening } else { Refusal::NoFabric(caller.local) });
+        }
+        let volume = DirectVolume {
+            nsid: namespace.nsid,
+            size: served.size,
+            block_size: served.volume.block_size(),
+            read_only: served.volume.read_only(),
+            transfer_max: TRANSFER_MAX / served.volume.block_size() * served.volume.block_size(),
+            inline_max: if caller.features & feature::INLINE_WRITES == 0 {
+                0
+            } else {
+                listener.in_capsule_size
+            },
+        };
+        Ok(Grant { nqn: export.nqn.clone(), id: served.id, volume })
+    }
+
+    fn open_session(&mut self, id: SessionId, caller: Caller) -> Outcome {
+        let grant = self.grant(&caller)?;
+        let (volume, caller) =
+            (grant.volume, Caller { export: grant.nqn.clone(), nsid: grant.volume.nsid, ..caller });
+        self.sessions
+            .insert(id, Session { caller, grant, lanes: Vec::new(), socket: None, is_stopping: false });
+        Ok(Some(Progress::Volume(volume)))
+    }
+
+    fn reserve_lanes(&mut self, id: SessionId, tasks: u16, cpus: &[usize], memory: &[u8]) -> Outcome {
+        let memory = MemoryBlob::parse(memory);
+        let memory =
+            memory.map_err(|error| Refusal::Blob(format!("the memory blob is unusable: {error}")))?;
+        let Session { caller, grant, .. } = &self.sessions[&id];
+        let DirectVolume { block_size, inline_max, .. } = grant.volume;
+        let terms = Terms { tasks, memory, block_size, features: caller.features, inline_max };
+        let port = self.endpoints.open_port(caller.local).ok_or(Refusal::NoFabric(caller.local))?;
+        self.registry
+            .has_room_for(cpus.len(), Carrier::Direct(port, id))
+            .map_err(|error| Refusal::Full(error.to_string()))?;
+        let mut lanes = Vec::new();
+        for (queue_id, &cpu) in (1..).zip(cpus) {
+            let view = ConnectionView {
+                core: cpu,
+                queue: Some(queue_id),
+                host: Some(caller.host.clone()),
+                subsystem: Some(grant.nqn.clone()),
+                ..ConnectionView::new(Protocol::Direct, caller.listener.clone(), caller.peer)
+            };
+            let origin = Origin { listener: caller.listener.clone(), local: caller.local, proposal: None };
+            let key =
+                self.registry.reserve(view, origin, Carrier::Direct(port, id), self.reservation_deadline());
+            let core = self.services.cores.index_of(cpu).expect("control has the same settings");
+            lanes.push(Some((key.expect("there was room"), DirectLane { core, queue_id, terms })));
+        }
+        self.session(id).lanes = lanes;
+        self.sessions[&id].keys().into_iter().for_each(|key| self.describe(key));
+        Ok(Some(Progress::Done))
+    }
+
+    fn connect_lane(&mut self, id: SessionId, context: u32, role: Role, blob: &[u8]) -> Outcome {
+        let session = &self.sessions[&id];
+        let peer = handshake::read_blob(blob, session.caller.peer.ip());
+        let peer = peer.map_err(|error| Refusal::Blob(error.to_string()))?;
+        if role == Role::Data && peer.reads.responder == 0 {
+            return Err(Refusal::Blob("a data queue pair must be able to answer at least one READ".into()));
+        }
+        let lane = session.lanes.get(context as usize).copied().flatten();
+        let (key, lane) = lane.expect("control has checked the index");
+        let endpoint = self.registry[key].carrier().port().and_then(|port| self.endpoints.get(port));
+        let endpoint = endpoint.ok_or(Refusal::NoFabric(session.caller.local))?;
+        let reserved = self.registry.reserved(key).expect("control has checked the order");
+        let blob = match endpoint.connect_direct(reserved, &lane, role, &peer, &mut self.services.cores) {
+            Ok(blob) => blob,
+            Err(AdmitError::Handshake(
+                error @ (HandshakeError::Retired | HandshakeError::Fabric(FabricError::Invalid(_))),
+            )) => {
+                return Err(Refusal::Blob(error.to_string()));
+            }
+            Err(AdmitError::Handshake(error)) => return Err(Refusal::Setup(error.to_string())),
+            // The lane has lost its data queue pair too.
+            Err(error) => {
+                self.end_session(id, Refusal::Setup(error.to_string()));
+                return Ok(None);
+            }
+        };
+        if role == Role::Control {
+            self.placed(key);
+        }
+        self.describe(key);
+        Ok(Some(Progress::Blob(blob)))
+    }
+
+    fn start_session(&mut self, id: SessionId, socket: Option<OwnedFd>) -> Outcome {
+        let session = self.session(id);
+        session.socket = Some(socket.ok_or(Refusal::Setup("the dataplane is out of descriptors".into()))?);
+        let (keys, attachment) = (session.keys(), session.attachment());
+        let cores: BTreeSet<_> = session.lanes.iter().flatten().map(|(_, lane)| lane.core).collect();
+        for key in keys {
+            journal::connected(&self.registry[key].view);
+            self.order(key, Order::Attach(attachment.clone()));
+        }
+        self.services.cores.notify_after(cores, move || Notice::SessionStarted(id));
+        Ok(None)
+    }
+
+    pub(super) fn session_started(&mut self, session: SessionId) {
+        if self.sessions.contains_key(&session) {
+            self.tell_control(&Event::Stepped { session, outcome: Ok(Progress::Done) });
+        }
+    }
+
+    fn stop_session(&mut self, id: SessionId) -> Outcome {
+        let session = self.session(id);
+        (session.is_stopping, session.socket) = (true, None);
+        session.keys().into_iter().for_each(|key| self.order(key, Order::Drain));
+        Ok(None)
+    }
+
+    /// A lane that fails takes its session with it. One that has drained waits for the others.
+    pub(super) fn lane_ended(&mut self, id: SessionId, key: Key, has_drained: bool, reason: String) {
+        let Some(session) = self.sessions.get_mut(&id) else { return };
+        if session.lanes.iter_mut().find_map(|lane| lane.take_if(|(own, _)| *own == key)).is_none() {
+            return;
+        }
+        match (has_drained, session.keys().is_empty()) {
+            (true, false) => {}
+            (true, true) if session.is_stopping => {
+                self.tell_control(&Event::Stepped { session: id, outcome: Ok(Progress::Done) });
+            }
+            _ => self.end_session(id, Refusal::Ended(reason)),
+        }
+    }
+
+    fn end_session(&mut self, session: SessionId, cause: Refusal) {
+        self.tell_control(&Event::SessionEnded { session, cause });
+        self.forget_session(session, CloseReason::SessionEnded);
+    }
+
+    pub(super) fn forget_session(&mut self, id: SessionId, reason: CloseReason) {
+        let keys = self.sessions.remove(&id).map(|session| session.keys()).unwrap_or_default();
+        keys.into_iter().for_each(|key| self.close(key, reason));
+    }
+
+    /// Cuts off the sessions that have lost their access, and tells the rest if their volume has grown.
+    pub(super) fn review_sessions(&mut self) {
+        let verdicts = self.sessions.iter().map(|(id, session)| (*id, session, self.grant(&session.caller)));
+        let changed = verdicts.filter(|(_, session, verdict)| verdict.as_ref() != Ok(&session.grant));
+        for (id, verdict) in Vec::from_iter(changed.map(|(id, _, verdict)| (id, verdict))) {
+            let session = self.session(id);
+            match verdict {
+                Ok(grant) if grant.id == session.grant.id => {
+                    session.grant = grant;
+                    let (keys, attachment) = (session.keys(), session.attachment());
+                    if session.socket.is_some() {
+                        keys.into_iter().for_each(|key| self.order(key, Order::Attach(attachment.clone())));
+                    }
+                }
+                verdict => {
+                    let cause = verdict.err().unwrap_or(Refusal::NoVolume);
+                    self.tell_control(&Event::SessionEnded { session: id, cause });
+                    self.forget_session(id, CloseReason::AccessRevoked);
+                }
+            }
+        }
+    }
+
+    /// A new control takes over the sessions that are running. It could not know how far the others had got.
+    pub(super) fn hand_sessions_back(&mut self) {
+        for id in Vec::from_iter(self.sessions.keys().copied()) {
+            let Session { caller, socket, .. } = &self.sessions[&id];
+            match socket.as_ref().and_then(|socket| socket.try_clone().ok()) {
+                Some(socket) => {
+                    let event = Event::SessionKept {
+                        session: id,
+                        listener: caller.listener.clone(),
+                        peer: caller.peer,
+                    };
+                    self.send_to_control(&event, vec![socket]);
+                }
+                None => self.forget_session(id, CloseReason::SessionEnded),
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! From a URL to a connected initiator.
+
+use std::net::IpAddr;
+
+use rocewell_block::initiator::{self, Initiator};
+use rocewell_engine::{Idle, Span};
+use rocewell_fabric::{Fabric, Opened};
+use rocewell_wire::nvme::fabrics::NQN_LENGTH_MAX;
+
+use super::{Options, Protocol, Url};
+use crate::Error;
+use crate::client::fabric::{self, AnyFabric};
+
+/// Queue and command identifiers have 16 bits, and the highest is reserved.
+const COUNT_MAX: usize = 0xfffe;
+const IN_FLIGHT_MAX: usize = 1 << 22;
+/// A request with data ends in a short packet, and that ends a batch of UDP segments. Data that the target
+/// fetches comes in equal packets, which is worth the round trip once there are enough of them.
+const SOFT_INLINE_DEPTH_MAX: usize = 4;
+
+/// Also returns the transport in words.
+pub(super) fn connect(url: &Url, memory: Span, options: &Options) -> Result<(Initiator, String), Error> {
+    check(url, memory, options)?;
+    let mut settings = settings(url, options);
+    if url.protocol() == Protocol::NvmeTcp {
+        let initiator = Initiator::connect_tcp(&settings, options.fabric.source, options.digests);
+        return Ok((initiator.map_err(Error::of_initiator)?, "TCP".to_owned()));
+    }
+    // Each queue has a data queue pair, or at worst a controller and an admin queue of its own.
+    match fabric::open(options.fabric, url.address().ip(), 2 * options.queues as u32)? {
+        (AnyFabric::Verbs(opened), source) => over_rdma(url, memory, options, &settings, *opened, source),
+        (AnyFabric::Soft(opened), source) => {
+            if options.inline_max.is_none() && options.queues * options.depth > SOFT_INLINE_DEPTH_MAX {
+                settings.in_capsule_max = 0;
+            }
+            over_rdma(url, memory, options, &settings, *opened, source)
+        }
+    }
+}
+
+fn over_rdma<F: Fabric>(
+    url: &Url,
+    memory: Span,
+    options: &Options,
+    settings: &initiator::Options,
+    opened: Opened<F>,
+    source: IpAddr,
+) -> Result<(Initiator, String), Error> {
+    let transport = format!("RDMA ({}: {})", F::NAME, opened.fabric.describe());
+    let initiator = match url.protocol() {
+        Protocol::Direct => Initiator::connect_direct(settings, memory, opened, source, options.shortcuts),
+        _ => Initiator::connect_rdma(settings, memory, opened),
+    };
+    Ok((initiator.map_err(Error::of_initiator)?, transport))
+}
+
+fn check(url: &Url, memory: Span, options: &Options) -> Result<(), Error> {
+    let Options { queues, depth, .. } = *options;
+    Err(Error::invalid(if !(1..=COUNT_MAX).contains(&queues) || !(1..=COUNT_MAX).contains(&depth) {
+        format!("the queues and the depth must each be from 1 to {COUNT_MAX}")
+    } else if queues * depth > IN_FLIGHT_MAX {
+        format!("the queues together may hold at most {IN_FLIGHT_MAX} requests")
+    } else if options.host.len() > NQN_LENGTH_MAX {
+        format!("a host's NQN has at most {NQN_LENGTH_MAX} bytes")
+    } else if matches!(options.nsid, Some(0 | u32::MAX)) {
+        "an NSID is from 1 to 4294967294".to_owned()
+    } else if options.fabric.source.is_some_and(|source| source.is_ipv4() != url.address().is_ipv4()) {
+        "the source and the URL must both be IPv4 or both be IPv6".to_owned()
+    } else if memory.is_empty() {
+        "the session's memory is empty".to_owned()
+    } else {
+        return Ok(());
+    }))
+}
+
+fn settings(url: &Url, options: &Options) -> initiator::Options {
+    initiator::Options {
+        target: url.address(),
+        subsystem_nqn: url.export().to_owned(),
+        host_nqn: options.host.clone(),
+        host_id: host_id(&options.host),
+        nsid: options.nsid,
+        queues: options.queues,
+        depth: options.depth as u16,
+        in_capsule_max: options.inline_max.and_then(|bytes| bytes.try_into().ok()).unwrap_or(u32::MAX),
+        timeout: options.timeout,
+        idle: if options.spins { Idle::Spin } else { Idle::Sleep },
+    }
+}
+
+/// The same for every run under one name, since a target may insist that they go together.
+fn host_id(host_nqn: &str) -> [u8; 16] {
+    let seed =
+        host_nqn.bytes().fold(0, |seed, byte| fastrand::Rng::with_seed(seed ^ u64::from(byte)).u64(..));
+    fastrand::Rng::with_seed(seed).u128(1..).to_le_bytes()
+}

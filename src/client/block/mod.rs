@@ -1,0 +1,15 @@
+//! Reading and writing a volume's blocks.
+
+mod connect;
+mod disk;
+mod minder;
+mod options;
+mod request;
+mod session;
+mod url;
+
+pub use disk::Disk;
+pub use options::Options;
+pub use request::{Completion, Refused, Request};
+pub use session::{Session, Volume};
+pub use url::{Protocol, Url};

@@ -1,0 +1,119 @@
+use std::net::IpAddr;
+use std::time::Duration;
+
+use rocewell_wire::nvme::tcp::Digests;
+
+use crate::Provider;
+use crate::client::fabric::Wishes;
+
+/// How to connect. A protocol ignores the options that mean nothing to it.
+///
+/// ```
+/// let options = rocewell::block::Options::new().host("nqn.2026-12.com.example:app1").depth(128);
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Options {
+    pub(super) host: String,
+    pub(super) nsid: Option<u32>,
+    pub(super) queues: usize,
+    pub(super) depth: usize,
+    pub(super) timeout: Duration,
+    pub(super) spins: bool,
+    pub(super) inline_max: Option<usize>,
+    pub(super) digests: Digests,
+    pub(super) shortcuts: bool,
+    pub(super) fabric: Wishes,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            host: "nqn.2026-12.io.rocewell:client".to_owned(),
+            nsid: None,
+            queues: 1,
+            depth: 32,
+            timeout: Duration::from_secs(30),
+            spins: false,
+            inline_max: None,
+            digests: Digests::default(),
+            shortcuts: true,
+            fabric: Wishes::default(),
+        }
+    }
+}
+
+impl Options {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The NQN that an export's `hosts` knows this host by. The default is `nqn.2026-12.io.rocewell:client`.
+    pub fn host(self, nqn: impl Into<String>) -> Self {
+        Self { host: nqn.into(), ..self }
+    }
+
+    /// Which of the export's volumes. The default is the one with the lowest NSID.
+    pub fn nsid(self, nsid: u32) -> Self {
+        Self { nsid: Some(nsid), ..self }
+    }
+
+    /// How many queues, which the target spreads over its cores. The default is 1.
+    pub fn queues(self, queues: usize) -> Self {
+        Self { queues, ..self }
+    }
+
+    /// The most requests in flight on each queue. The default is 32, and Rocewell allows 256.
+    pub fn depth(self, depth: usize) -> Self {
+        Self { depth, ..self }
+    }
+
+    /// The longest wait for a step of connecting or for a request, after which the session fails. The default
+    /// is 30 seconds.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Whether waiting keeps the CPU busy throughout. By default it sleeps after 200 µs of quiet.
+    pub fn spin(self, spins: bool) -> Self {
+        Self { spins, ..self }
+    }
+
+    /// The longest write to send along with its request, which saves a round trip. The default is the target's
+    /// limit, except on [`Provider::Soft`] with more than 4 requests in flight, where fetching is faster.
+    pub fn inline_max(self, bytes: usize) -> Self {
+        Self { inline_max: Some(bytes), ..self }
+    }
+
+    /// NVMe/TCP: whether CRC32C protects headers. The default is not.
+    pub fn header_digest(self, header: bool) -> Self {
+        Self { digests: Digests { header, ..self.digests }, ..self }
+    }
+
+    /// NVMe/TCP: whether CRC32C protects data. The default is not.
+    pub fn data_digest(self, data: bool) -> Self {
+        Self { digests: Digests { data, ..self.digests }, ..self }
+    }
+
+    /// Direct: whether data may travel with its request or its reply, as it does by default. If not, all of it
+    /// goes over the data queue pair, and takes a round trip of its own.
+    pub fn shortcuts(self, shortcuts: bool) -> Self {
+        Self { shortcuts, ..self }
+    }
+
+    /// The local address. The default is the route's.
+    pub fn source(self, source: IpAddr) -> Self {
+        Self { fabric: Wishes { source: Some(source), ..self.fabric }, ..self }
+    }
+
+    /// RDMA: what speaks RoCE.
+    pub fn provider(self, provider: Provider) -> Self {
+        Self { fabric: Wishes { provider, ..self.fabric }, ..self }
+    }
+
+    /// RDMA: a bound on the path MTU, from 256 to 4096 bytes. The link's own always applies.
+    pub fn mtu_max(self, bytes: u32) -> Self {
+        Self { fabric: Wishes { mtu_max: Some(bytes), ..self.fabric }, ..self }
+    }
+}

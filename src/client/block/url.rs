@@ -1,0 +1,121 @@
+use std::fmt;
+use std::net::SocketAddr;
+use std::str::FromStr;
+
+use rocewell_wire::nvme::fabrics::NQN_LENGTH_MAX;
+
+use crate::Error;
+
+const DEFAULT_PORT: u16 = 4420;
+const FORMS: &str = "use direct://IP:PORT/EXPORT, nvme+rdma://IP:PORT/NQN or nvme+tcp://IP:PORT/NQN";
+const SCHEMES: [(&str, Protocol); 3] =
+    [("direct", Protocol::Direct), ("nvme+rdma", Protocol::NvmeRdma), ("nvme+tcp", Protocol::NvmeTcp)];
+
+/// What a [`Url`]'s scheme stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Protocol {
+    /// `direct://`
+    Direct,
+    /// `nvme+rdma://`
+    NvmeRdma,
+    /// `nvme+tcp://`
+    NvmeTcp,
+}
+
+/// A target's URL, for a program that wants to check one before it connects.
+///
+/// The port is 4420 if it is left out, and an IPv6 address goes in brackets. `direct://` takes an export's name or
+/// its NQN, or neither for the listener's default export.
+///
+/// ```
+/// use rocewell::block::{Protocol, Url};
+///
+/// let url: Url = "direct://[2001:db8::1]/scratch".parse()?;
+/// assert_eq!((url.protocol(), url.address().port(), url.export()), (Protocol::Direct, 4420, "scratch"));
+/// # Ok::<(), rocewell::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Url {
+    protocol: Protocol,
+    address: SocketAddr,
+    export: String,
+}
+
+impl Url {
+    /// From its scheme.
+    pub fn protocol(&self) -> Protocol {
+        self.protocol
+    }
+
+    /// Where the target listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// All that follows the address and its slash.
+    pub fn export(&self) -> &str {
+        &self.export
+    }
+}
+
+impl FromStr for Url {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let bad = |problem: String| Error::invalid(format!("{problem}; {FORMS}"));
+        let (scheme, rest) = text.split_once("://").ok_or_else(|| bad(format!("{text:?} is not a URL")))?;
+        let known = SCHEMES.iter().find(|(known, _)| known.eq_ignore_ascii_case(scheme));
+        let &(_, protocol) = known.ok_or_else(|| bad(format!("{scheme:?} is not supported")))?;
+        let (place, export) = rest.split_once('/').unwrap_or((rest, ""));
+        let parsed = place.parse().or_else(|_| format!("{place}:{DEFAULT_PORT}").parse::<SocketAddr>());
+        let mut address = parsed.map_err(|_| bad(format!("{place:?} is not an IP address and port")))?;
+        address.set_ip(address.ip().to_canonical());
+        if address.port() == 0 || address.ip().is_multicast() || address.ip().is_unspecified() {
+            return Err(bad(format!("{address} is not one port of one machine")));
+        }
+        // Other targets allow names that are not well-formed NQNs.
+        let least = usize::from(protocol != Protocol::Direct);
+        if !(least..=NQN_LENGTH_MAX).contains(&export.len()) {
+            return Err(bad(format!("the export's name or NQN must have 1 to {NQN_LENGTH_MAX} bytes")));
+        }
+        Ok(Self { protocol, address, export: export.to_owned() })
+    }
+}
+
+impl fmt::Display for Url {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (scheme, _) =
+            SCHEMES.iter().find(|(_, protocol)| *protocol == self.protocol).ok_or(fmt::Error)?;
+        write!(formatter, "{scheme}://{}/{}", self.address, self.export)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn urls() {
+        for (text, whole) in [
+            (
+                "nvme+rdma://[2001:db8::1]:99/nqn.2026-12.a:b/c",
+                "nvme+rdma://[2001:db8::1]:99/nqn.2026-12.a:b/c",
+            ),
+            ("NVMe+TCP://192.0.2.1/x", "nvme+tcp://192.0.2.1:4420/x"),
+            ("direct://192.0.2.1:1", "direct://192.0.2.1:1/"),
+        ] {
+            assert_eq!(text.parse::<Url>().unwrap().to_string(), whole);
+        }
+        for bad in [
+            "192.0.2.1:4420/x",
+            "iscsi://192.0.2.1/x",
+            "nvme+tcp://host/x",
+            "nvme+tcp://192.0.2.1:4420/",
+            "direct://192.0.2.1:0/x",
+            "direct://0.0.0.0/x",
+        ] {
+            assert!(bad.parse::<Url>().is_err(), "{bad}");
+        }
+    }
+}

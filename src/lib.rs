@@ -1,0 +1,35 @@
+//! Blocks from a Rocewell appliance, or any NVMe over Fabrics target, with no kernel driver.
+//!
+//! | URL | Protocol |
+//! |---|---|
+//! | `direct://IP:PORT/EXPORT` | Rocewell's direct sessions, over RoCE |
+//! | `nvme+rdma://IP:PORT/NQN` | NVMe over RoCE |
+//! | `nvme+tcp://IP:PORT/NQN` | NVMe over TCP |
+//!
+//! RoCE uses an RDMA device if the local address has one, and UDP sockets if not.
+//!
+//! A [`block::Disk`] is the simple way in. Each call blocks, and copies:
+//!
+//! ```
+//! # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/example.rs")); }
+//! # let (_appliance, url) = example::start();
+//! let mut disk = rocewell::block::Disk::open(&url)?;
+//! disk.write_at(&[7; 4096], 8192)?;
+//! disk.flush()?;
+//!
+//! let mut block = [0; 4096];
+//! disk.read_at(&mut block, 8192)?;
+//! assert_eq!(block, [7; 4096]);
+//! disk.close()?;
+//! # Ok::<(), rocewell::Error>(())
+//! ```
+//!
+//! A [`block::Session`] keeps many requests in flight, and moves their data straight to and from [`Memory`].
+//!
+//! Depend on this crate with `default-features = false`. The default feature, `appliance`, builds the
+//! `rocewell` program, and brings in an async runtime and a web server that the library has no use for.
+#![warn(missing_docs)]
+
+mod client;
+
+pub use client::{Buffer, Error, ErrorKind, Host, Memory, Provider, block};

@@ -21,6 +21,7 @@ ARENA = 128 * MIB
 @dataclass
 class Appliance(Server):
     admin_port: int
+    direct_port: int
     home: Path
 
     def get(self, route: str) -> bytes:
@@ -73,15 +74,19 @@ class Rocewell(Target):
         """Starts the appliance without waiting for it."""
         address = self.device_address or loopback_address()
         port, admin_port = free_port(address), free_port("127.0.0.1")
+        direct_port = next(other for other in iter(lambda: free_port(address), None) if other != port)
         config = (self.home or lab.directory()) / "rocewell.toml"
-        config.write_text(self._config(lab, config.parent, f"{address}:{port}", admin_port, volume))
+        config.write_text(self._config(lab, config.parent, address, (port, direct_port, admin_port), volume))
         lab.reserve(volume + ARENA)
         command = [*lab.network(self.link).prefix, *wrapper, lab.settings.binary, "serve", "--config", config]
         # The kernel's I/O workers would otherwise run on the initiator's core.
         cpu = lab.settings.target_cpu if self.backend == "file" and not self.home else None
-        return Appliance(cleanup.enter_context(Child(command, cpu)), address, port, admin_port, config.parent)
+        child = cleanup.enter_context(Child(command, cpu))
+        return Appliance(child, address, port, admin_port, direct_port, config.parent)
 
-    def _config(self, lab: Lab, directory: Path, address: str, admin_port: int, volume: int) -> str:
+    def _config(self, lab: Lab, directory: Path, address: str, ports: tuple[int, int, int], volume: int) -> str:
+        port, direct_port, admin_port = ports
+        provider = "verbs" if self.device_address else "soft"
         path = f"path = {json.dumps(str(volume_file(lab)))}" if self.backend == "file" else ""
         return f"""
             state_dir = {json.dumps(str(directory / "state"))}
@@ -95,12 +100,17 @@ class Rocewell(Target):
 
             [[listener]]
             protocol = "nvme-tcp"
-            address = "{address}"
+            address = "{address}:{port}"
 
             [[listener]]
             protocol = "nvme-rdma"
-            address = "{address}"
-            provider = "{"verbs" if self.device_address else "soft"}"
+            address = "{address}:{port}"
+            provider = "{provider}"
+
+            [[listener]]
+            protocol = "direct"
+            address = "{address}:{direct_port}"
+            provider = "{provider}"
 
             [[volume]]
             name = "bench"
@@ -127,6 +137,8 @@ def volume_file(lab: Lab) -> Path:
 
 
 def url(server: Server, transport: Transport) -> str:
+    if transport == "direct" and isinstance(server, Appliance):
+        return f"direct://{server.address}:{server.direct_port}/bench"
     return f"nvme+{transport}://{server.address}:{server.port}/{NQN}"
 
 
@@ -157,7 +169,7 @@ class RocewellBench(Initiator):
         command += ["--queues", work.queues, "--idle-queues", work.idle_queues]
         # spdk_nvme_perf can warm up only for whole seconds, so no contender does.
         command += ["--seconds", seconds, "--warmup", 0, "--cpu", lab.settings.initiator_cpu]
-        command += ["--provider", self.provider] if transport == "rdma" else []
+        command += ["--provider", self.provider] if transport != "tcp" else []
         command += ["--header-digest", "--data-digest"] if work.digests else []
         return Child(command)
 
@@ -172,6 +184,7 @@ def figures(bench: Child, lab: Lab) -> Sample:
         "iops": report["iops"],
         "bytes_per_second": report["bytes_per_second"],
         "operations": sum(operations),
+        "setup_us": report["setup_us"],
         "fairness": min(operations) * len(operations) / sum(operations),
         **{f"{name}_us": report["latency_us"][name] for name in ("mean", "p99", "max")},
     }

@@ -122,6 +122,20 @@ def roce_rows() -> Iterator[Row]:
         yield Row(f"roce-{key(work)}", f"Soft RoCE {work}", THROUGHPUT, ours(load("rdma", work)), goals)
 
 
+def direct_rows() -> Iterator[Row]:
+    def against_nvme(work: Work) -> list[Goal]:
+        return [Goal(Side("NVMe, soft RoCE", [load("rdma", work)]), 1)]
+
+    for direction in DIRECTIONS:
+        deep, single = small(direction), replace(ONE_AT_A_TIME, direction=direction)
+        for name, work in (("", deep), ("-single", single)):
+            direct = ours(load("direct", work))
+            yield Row(f"direct-{key(work)}{name}", f"Direct, soft RoCE {work}", IOPS, direct, against_nvme(work))
+    setup, direct = Metric("setup_us", " ms", 1e3), ours(load("direct", ONE_AT_A_TIME))
+    goals = [Goal(bound=5000), replace(against_nvme(ONE_AT_A_TIME)[0], bound=None)]
+    yield Row("direct-setup", "Direct, soft RoCE: setting a session up", setup, direct, goals)
+
+
 def bad_link_rows() -> Iterator[Row]:
     def on(link: Link, work: Work) -> Load:
         return load("rdma", work, Rocewell(link))
@@ -216,5 +230,5 @@ def guest_rows() -> Iterator[Row]:
 
 
 def all_rows() -> list[Row]:
-    groups = (tcp_rows, roce_rows, bad_link_rows, file_rows, queue_rows, footprint_rows)
+    groups = (tcp_rows, roce_rows, direct_rows, bad_link_rows, file_rows, queue_rows, footprint_rows)
     return [row for group in (*groups, admin_rows, instruction_rows, guest_rows) for row in group()]

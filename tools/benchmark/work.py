@@ -9,7 +9,7 @@ from .lab import Lab, Probe, Sample, Server, Settings, Target
 from .system import KIB
 
 Direction = Literal["read", "write"]
-Transport = Literal["tcp", "rdma"]
+Transport = Literal["tcp", "rdma", "direct"]
 DIRECTIONS: tuple[Direction, ...] = ("read", "write")
 
 

@@ -84,7 +84,9 @@ class Rocewell(Target):
         child = cleanup.enter_context(Child(command, cpu))
         return Appliance(child, address, port, admin_port, direct_port, config.parent)
 
-    def _config(self, lab: Lab, directory: Path, address: str, ports: tuple[int, int, int], volume: int) -> str:
+    def _config(
+        self, lab: Lab, directory: Path, address: str, ports: tuple[int, int, int], volume: int
+    ) -> str:
         port, direct_port, admin_port = ports
         provider = "verbs" if self.device_address else "soft"
         path = f"path = {json.dumps(str(volume_file(lab)))}" if self.backend == "file" else ""

@@ -130,7 +130,9 @@ def direct_rows() -> Iterator[Row]:
         deep, single = small(direction), replace(ONE_AT_A_TIME, direction=direction)
         for name, work in (("", deep), ("-single", single)):
             direct = ours(load("direct", work))
-            yield Row(f"direct-{key(work)}{name}", f"Direct, soft RoCE {work}", IOPS, direct, against_nvme(work))
+            yield Row(
+                f"direct-{key(work)}{name}", f"Direct, soft RoCE {work}", IOPS, direct, against_nvme(work)
+            )
     setup, direct = Metric("setup_us", " ms", 1e3), ours(load("direct", ONE_AT_A_TIME))
     goals = [Goal(bound=5000), replace(against_nvme(ONE_AT_A_TIME)[0], bound=None)]
     yield Row("direct-setup", "Direct, soft RoCE: setting a session up", setup, direct, goals)

@@ -171,7 +171,7 @@ impl Initiator {
     /// Does what is due, in at most so many steps, and never sleeps.
     pub fn catch_up(&mut self, steps_max: usize) -> Result<(), Error> {
         for _ in 0..steps_max {
-            if !self.engine.progress() {
+            if self.engine.shared.failure.is_some() || !self.engine.progress() {
                 break;
             }
         }
@@ -201,7 +201,8 @@ impl Initiator {
     /// a while it sleeps, but not beyond `deadline`.
     #[inline]
     pub fn step(&mut self, deadline: Time) -> Result<(), Error> {
-        if !self.engine.progress() {
+        // After a failure the transport's state means nothing: it could take damaged data for good.
+        if self.engine.shared.failure.is_none() && !self.engine.progress() {
             self.engine.wait(deadline.min(self.next_tick));
         }
         if let Some(failure) = &self.engine.shared.failure {

@@ -215,6 +215,33 @@ fn a_false_success_is_an_error() {
 }
 
 #[test]
+fn a_response_that_follows_damaged_data_is_never_taken() {
+    let (go_on, told) = std::sync::mpsc::channel();
+    let (mut initiator, target) = connect(move |mut io, cid| {
+        let mut pdu = c2h_data(cid, 0, &content(), flag::LAST);
+        pdu[999] ^= 1;
+        io.send(&pdu);
+        told.recv().unwrap();
+        io.respond(cid, 0);
+        io
+    });
+    assert!(matches!(transfer(&mut initiator, READ), Err(Error::DataDigest)));
+    go_on.send(()).unwrap();
+    let _io = target.join().unwrap();
+    assert!(initiator.catch_up(10).is_err() && initiator.step(Time::default()).is_err());
+    assert!(initiator.done().is_empty());
+}
+
+#[test]
+fn a_write_that_ends_while_its_data_is_still_to_be_sent_ends_the_connection() {
+    let (error, _) = failure(WRITE, |cid| {
+        let refusal = FRAMING.response(Completion::new(cid, Status::WRITE_FAULT, 0, 0, 0));
+        [FRAMING.r2t(cid, 0, 0, LENGTH).as_bytes(), refusal.as_bytes()].concat()
+    });
+    assert!(error.contains("whose data it had asked for"), "{error}");
+}
+
+#[test]
 fn a_termination_request_is_reported() {
     let (error, _) =
         failure(READ, |_| TermReq::new(Side::Controller, Violation::SEQUENCE, 0).as_bytes().to_vec());

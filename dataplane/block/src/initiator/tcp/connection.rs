@@ -16,6 +16,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use super::output::Output;
+use crate::initiator::queues::Slot;
 use crate::initiator::{Answer, Error, QueueSetup, Queues};
 use crate::pdu_reader::{Event, Payload, PduReader};
 
@@ -268,10 +269,16 @@ impl Connection {
 
     #[inline]
     fn complete(&mut self, queues: &mut Queues, completion: Completion) -> Result<(), Error> {
-        let slot = queues.get(self.index).sent(completion.cid.get());
-        if completion.status().is_success() && slot.is_some_and(|slot| slot.moved as usize != slot.data.len())
-        {
-            return Err(Error::Protocol("it reported success before it had moved the data"));
+        if let Some(&mut Slot { data, moved, .. }) = queues.get(self.index).sent(completion.cid.get()) {
+            if completion.status().is_success() && moved as usize != data.len() {
+                return Err(Error::Protocol("it reported success before it had moved the data"));
+            }
+            // The buffer is about to be its owner's again.
+            if self.solicited.iter().any(|each| each.cid == completion.cid.get()) || self.output.needs(data) {
+                return Err(Error::Protocol(
+                    "it completed a write whose data it had asked for, and not yet got",
+                ));
+            }
         }
         queues.complete(self.index, completion.cid.get(), Answer::Nvme(completion))
     }

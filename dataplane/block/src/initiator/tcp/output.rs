@@ -43,6 +43,12 @@ impl Output {
             && self.data_bytes < BATCH_BYTES
     }
 
+    /// Whether any of `data` has yet to be sent.
+    #[inline]
+    pub fn needs(&self, data: Span) -> bool {
+        self.parts[self.first..].iter().any(|part| data.contains(*part))
+    }
+
     /// Adds a PDU, with the digests and padding that its header calls for. `data` must stay unchanged
     /// until it has been sent.
     #[inline]

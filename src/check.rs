@@ -20,7 +20,7 @@ use crate::Failure;
 #[derive(Default)]
 pub struct Findings {
     facts: String,
-    /// What works, but slower than it could.
+    /// What works, but not as well as it could.
     advice: Vec<String>,
     pub problems: Vec<Problem>,
 }
@@ -83,6 +83,12 @@ fn examine_machine(config: &Config, findings: &mut Findings) -> Result<(), Failu
     examine_cores(config, findings);
     let endpoints = listeners::examine(config, is_running, findings)?;
     examine_volumes(config, findings)?;
+    for problem in image_problems(config, |_| false) {
+        match is_running {
+            true => findings.advise(format!("the next start from a stop will be refused: {}", problem.cause)),
+            false => findings.problems.push(problem),
+        }
+    }
     for export in &config.exports {
         findings.fact("export", format_args!("{}: {}", export.name, export.nqn()));
     }
@@ -105,13 +111,18 @@ pub fn obstacles(config: &Config) -> Result<Vec<Problem>, StateError> {
         problems.push(key.field("cores").problem(cause));
     }
     problems.extend(memory::obstacle(config));
-    problems.extend(config.volumes.iter().enumerate().filter_map(|(index, volume)| {
+    Ok(problems)
+}
+
+/// A volume whose memory `is_kept` from before a restart does not read its image.
+pub fn image_problems(config: &Config, is_kept: impl Fn(&Volume) -> bool) -> Vec<Problem> {
+    let problem = |(index, volume): (usize, &Volume)| {
         let fits =
             |image: Image| image.check(volume.size.map_or(0, |size| size.0), volume.block_size.0 as u32);
         let error = Image::open(volume.preload.as_ref()?).and_then(fits).err()?;
         Some(Key::new("volume").index(index).field("preload").problem(error))
-    }));
-    Ok(problems)
+    };
+    config.volumes.iter().enumerate().filter(|(_, volume)| !is_kept(volume)).filter_map(problem).collect()
 }
 
 /// The dataplane's CPUs. The default is the last, which the system's own work tends to reach least.

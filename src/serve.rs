@@ -7,8 +7,8 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use rocewell_boundary::{Hugepages, Idle, Settings};
-use rocewell_config::{self as config, Config, Key, Problem, Protocol, Size, Source};
+use rocewell_boundary::{Hugepages, Idle, Settings, ram_name};
+use rocewell_config::{self as config, Config, Key, Problem, Protocol, Size, Source, Volume};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::flags::{Flags, Resolved};
@@ -27,7 +27,9 @@ pub fn run(path: Option<&Path>, flags: &Flags) -> Result<(), Failure> {
     let written = flags.resolve()?.map(|flags| write_flags(&flags, &mut lock)).transpose()?;
     let is_configured = path.is_some();
     let path = written.as_deref().or(path);
-    let plan = match prepare(path, &mut lock, is_configured) {
+    let plan = match prepare(path, &mut lock, is_configured, |volume| {
+        kept.contains_key(&ram_name(volume.name.as_str()))
+    }) {
         // After `rocewell restart`, nothing else holds the RAM volumes, so the supervisor stays.
         Err(failure) if requester.is_none() => return Err(failure),
         plan => plan,
@@ -54,10 +56,15 @@ fn write_flags(flags: &Resolved, held: &mut Option<File>) -> Result<PathBuf, Fai
 }
 
 /// Locks the state directory, unless `held` is a lock already.
-fn prepare(path: Option<&Path>, held: &mut Option<File>, is_configured: bool) -> Result<Plan, Failure> {
+fn prepare(
+    path: Option<&Path>,
+    held: &mut Option<File>,
+    is_configured: bool,
+    is_kept: impl Fn(&Volume) -> bool,
+) -> Result<Plan, Failure> {
     let source = Source::read(path)?;
     let config = source.parse()?;
-    source.refuse(check::obstacles(&config)?)?;
+    source.refuse([check::obstacles(&config)?, check::image_problems(&config, is_kept)].concat())?;
     if config.listeners.is_empty() {
         log::warn!("the config has no listener, so no host can connect");
     }

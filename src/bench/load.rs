@@ -112,7 +112,7 @@ impl<'a> Load<'a> {
         if let Err(refused) =
             self.session.submit(request.length(task.length).queue(task.queue).tag(index as u64))
         {
-            task.buffer = refused.buffer;
+            task.buffer = refused.request.into_buffer();
             self.fail(refused.error.into());
         }
     }

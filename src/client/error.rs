@@ -33,7 +33,8 @@ pub enum ErrorKind {
     Unavailable,
     /// The target did not answer in time.
     TimedOut,
-    /// The session is over. A write that was in flight may or may not have happened.
+    /// The connection has ended. Errors of other kinds can end a session too: see
+    /// [`Session::failure`](crate::block::Session::failure).
     Disconnected,
     /// The volume's backing store is full.
     StorageFull,

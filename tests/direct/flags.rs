@@ -78,7 +78,7 @@ fn an_image_fills_the_volume_and_a_containers_header_overrides_the_flags() {
 }
 
 #[test]
-fn the_config_preloads_a_volume_once_and_a_crash_does_not_undo_writes() {
+fn the_config_preloads_a_volume_once_and_neither_a_crash_nor_a_restart_undoes_writes() {
     let site = direct_site(&[&SCRATCH.replace("'16MiB'", "'8KiB'\npreload = 'image'")]);
     let mut content = pattern(1, 8192);
     fs::write(site.path("image"), sbc(4096, 2, &content)).unwrap();
@@ -86,6 +86,9 @@ fn the_config_preloads_a_volume_once_and_a_crash_does_not_undo_writes() {
     content[..4096].fill(1);
     Disk::open(&direct_url(&site, "scratch")).unwrap().write_at(&content[..4096], 0).unwrap();
     appliance.crash("dataplane");
+    fs::remove_file(site.path("image")).unwrap();
+    let restarted = site.command("restart").output().unwrap();
+    assert!(restarted.status.success(), "{restarted:?}");
     assert!(content_of(&site.url("tcp", "scratch")).1 == content);
     appliance.stop();
 

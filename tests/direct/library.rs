@@ -86,8 +86,8 @@ fn a_request_that_cannot_be_sent_comes_straight_back() {
         (Request::read(0, buffer(4096)).queue(1), "no queue 1"),
     ] {
         let refused = session.submit(request).unwrap_err();
-        assert!(refused.error.kind() == ErrorKind::InvalidInput && !refused.buffer.is_empty());
         assert!(refused.to_string().contains(cause), "{refused}");
+        assert!(refused.error.kind() == ErrorKind::InvalidInput && !refused.request.into_buffer().is_empty());
     }
     assert_eq!(session.poll(&mut Vec::new(), Duration::MAX), 0, "there is nothing to wait for");
     session.submit(Request::read(SCRATCH_BYTES, buffer(4096))).unwrap();
@@ -139,7 +139,7 @@ fn a_session_that_fails_gives_every_buffer_back() {
             "{url}"
         );
         assert_eq!(session.submit(Request::flush()).unwrap_err().error.kind(), ErrorKind::Disconnected);
-        assert!(session.close().is_err());
+        assert!(session.failure().is_some() && session.close().is_err());
         appliance.status_when("every listener", |status| {
             status["listeners"].as_array().unwrap().iter().all(|listener| listener["state"] == "listening")
         });

@@ -170,7 +170,7 @@ fn silence_ends_a_session_unless_it_is_started() {
 }
 
 #[test]
-fn sessions_beyond_the_registrys_capacity_are_refused_until_some_end() {
+fn sessions_beyond_their_share_of_the_registry_are_refused_until_some_end() {
     let site = direct_site(&[SCRATCH]);
     let appliance = serve(&site);
     let (baseline, request) = (Holdings::baseline(&appliance), init(1, 128, &memory_blob(1, 1, 1)));
@@ -179,10 +179,11 @@ fn sessions_beyond_the_registrys_capacity_are_refused_until_some_end() {
         line.call(HELLO, &hello(0, 0, "scratch", "")).unwrap();
         line
     };
-    let mut lines = Vec::from_iter(std::iter::repeat_with(greeted).take(32));
+    let mut lines = Vec::from_iter(std::iter::repeat_with(greeted).take(16));
     lines.iter_mut().for_each(|line| drop(line.call(INIT, &request).unwrap()));
     let mut late = greeted();
-    late.expect_refusal(INIT, &request, 24, "the limit is 4096 connections");
+    late.expect_refusal(INIT, &request, 24, "the limit is 2048 cores of direct sessions");
+    Host::new(&site, Transport::Rdma).connect("scratch").io_queue().read(1, 0, 1);
     drop(lines);
     wait_for("room", || late.call(INIT, &request).ok());
     drop(late);

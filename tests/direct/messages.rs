@@ -45,6 +45,12 @@ fn shortcuts_are_taken_only_as_agreed() {
     let _line = nic.session(&site, "scratch", 0, 4);
     assert_eq!(nic.request(0, &inline_write), (6, 6));
     assert_eq!(nic.request(0, &message(READ, 4096, 0, 0)), (0, 0));
+
+    nic.reset();
+    let _line = nic.session(&site, "scratch", 4, 4);
+    nic.send(0, &message(WRITE, 4096, 0, 0));
+    assert_eq!(nic.reply(), Reply::Message(message(0, 0, 0, 0)[..16].to_vec()));
+    assert_eq!(nic.request(0, &message(WRITE, 1, 0, 0)), (6, 2));
 }
 
 #[test]

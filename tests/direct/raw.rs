@@ -263,7 +263,9 @@ impl Nic {
             };
             let reply = match kind {
                 Kind::Done => continue,
-                Kind::Received { length: 64, .. } => Reply::Message(self.receive_buffer(tag, id).to_vec()),
+                Kind::Received { length, .. } => {
+                    Reply::Message(self.receive_buffer(tag, id).first(length as usize).to_vec())
+                }
                 Kind::Written { immediate, .. } => Reply::Merged(immediate),
                 _ => panic!("{kind:?}"),
             };

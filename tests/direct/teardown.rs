@@ -202,3 +202,40 @@ fn a_stale_packet_for_a_retired_queue_pair_is_ignored() {
     send_write(live, 0x60);
     wait_for("the write", || (count("volumes", "scratch", "writes") == 1).then_some(()));
 }
+
+#[test]
+fn a_number_that_comes_round_again_is_not_used_with_the_same_sequence_number() {
+    with_disk(|disk| {
+        let site = direct_site(&[&SCRATCH.replace("'ram'", "'file'\npath = 'file'")]);
+        let appliance = serve(&site);
+        // A stalled write keeps the entry, and so the quarantine, for as long as this takes.
+        let mut nic = Nic::new();
+        let line = nic.session(&site, "scratch", 3, 1);
+        let pairs = connections(&appliance)[0]["queue_pairs"].clone();
+        let [data, control] =
+            [0, 1].map(|role| ["number", "psn"].map(|key| pairs[role][key].as_u64().unwrap() as u32));
+        disk.set(Mood::Stalled);
+        nic.send(0, &[message(WRITE, 4096, 0, 0), vec![1; 4096]].concat());
+        disk.wait_for_stalled_call();
+        kill(line, false);
+        wait_for("it to linger", || (connections(&appliance)[0]["state"] == "lingering").then_some(()));
+
+        let initialised = || {
+            let mut line = Line::open(&site);
+            line.call(HELLO, &hello(0, 0, "scratch", "")).unwrap();
+            line.call(INIT, &init(1, 2, &memory_blob(1, 1, 1))).unwrap();
+            line
+        };
+        // The soft provider counts 16 bits round, and a connection that is refused uses a number up.
+        let unusable = connect(0, DATA, &connection_blob(loopback_address(), 1, 0));
+        for batch in [(); (1 << 16) - 2].chunks(500) {
+            let mut line = initialised();
+            batch.iter().for_each(|()| line.send(CONNECT, &unusable));
+            batch.iter().for_each(|()| assert_eq!(word(&line.frame().unwrap(), 12), 6));
+        }
+        let request = connect(0, DATA, &connection_blob(loopback_address(), 9, data[1]));
+        let number = word(&initialised().call(CONNECT, &request).unwrap(), 20);
+        assert_eq!(number, control[0], "it passes over {}, and takes the next, whose PSN differs", data[0]);
+        disk.set(Mood::Working);
+    });
+}

@@ -21,9 +21,16 @@ pub enum News {
     Ended(Refusal),
 }
 
+/// Tells a session's task from the one that it had over an earlier link to the dataplane.
+#[derive(Clone, Copy)]
+struct Ticket {
+    session: SessionId,
+    link: u64,
+}
+
 /// A session that needs its task.
 pub struct Arrival {
-    id: SessionId,
+    ticket: Ticket,
     listener: String,
     peer: SocketAddr,
     socket: OwnedFd,
@@ -35,6 +42,7 @@ pub struct Arrival {
 #[derive(Default)]
 pub struct Sessions {
     tasks: HashMap<SessionId, mpsc::Sender<News>>,
+    link: u64,
     pub arrivals: Vec<Arrival>,
 }
 
@@ -52,7 +60,14 @@ impl Sessions {
             self.tasks.insert(id, sender);
             news
         });
-        self.arrivals.push(Arrival { id, listener, peer, socket, is_started, news });
+        self.arrivals.push(Arrival {
+            ticket: Ticket { session: id, link: self.link },
+            listener,
+            peer,
+            socket,
+            is_started,
+            news,
+        });
     }
 
     pub fn tell(&mut self, id: SessionId, news: News) {
@@ -63,5 +78,6 @@ impl Sessions {
     /// The tasks close their sockets and say nothing: if the dataplane lives, it hands the sockets back.
     pub fn unlink(&mut self) {
         self.tasks.clear();
+        self.link += 1;
     }
 }

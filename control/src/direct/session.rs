@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use rocewell_boundary::{
-    Caller, Command, DIRECT_CORES_MAX, DIRECT_TASKS_MAX, DirectVolume, Progress, Refusal, SessionId, Step,
+    Caller, Command, DIRECT_CORES_MAX, DIRECT_TASKS_MAX, DirectVolume, Progress, Refusal, Step,
 };
 use rocewell_wire::direct::{
     self as wire, Code, Envelope, FrameError, Hello, Link, Reply, Request, Role, Welcome, feature,
@@ -18,7 +18,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::lifecycle::{Lifecycle, Misstep};
-use super::{Arrival, News, SESSIONS_MAX};
+use super::{Arrival, News, SESSIONS_MAX, Ticket};
 use crate::appliance::Appliance;
 use crate::process::Handle;
 
@@ -82,7 +82,7 @@ impl From<io::Error> for Failure {
 }
 
 struct Session {
-    id: SessionId,
+    ticket: Ticket,
     listener: String,
     peer: SocketAddr,
     stream: TcpStream,
@@ -96,7 +96,7 @@ struct Session {
 }
 
 pub async fn run(arrival: Arrival, appliance: Handle) {
-    let Arrival { id, listener, peer, socket, is_started, news } = arrival;
+    let Arrival { ticket, listener, peer, socket, is_started, news } = arrival;
     let outcome = match (prepare(socket), news) {
         (Err(error), _) => Err(error.into()),
         (Ok(mut stream), None) => {
@@ -109,11 +109,13 @@ pub async fn run(arrival: Arrival, appliance: Handle) {
             let lifecycle = if is_started { Lifecycle::Started } else { Lifecycle::New };
             let (appliance, deadline, envelope) =
                 (appliance.clone(), Instant::now() + PATIENCE, Envelope::default());
-            Session { id, listener, peer, stream, news, appliance, lifecycle, deadline, envelope }.run().await
+            Session { ticket, listener, peer, stream, news, appliance, lifecycle, deadline, envelope }
+                .run()
+                .await
         }
     };
     if !matches!(outcome, Err(Failure::Unlinked)) {
-        appliance.call(move |appliance| appliance.end_session(id)).await;
+        appliance.call(move |appliance| appliance.end_session(ticket)).await;
     }
 }
 
@@ -254,9 +256,9 @@ impl Session {
         step: impl FnOnce(&Appliance) -> Step + Send + 'static,
         socket: Option<OwnedFd>,
     ) -> Result<Progress, Failure> {
-        let session = self.id;
+        let Ticket { session, link } = self.ticket;
         let send = move |appliance: &mut Appliance| {
-            if appliance.sessions.tasks.contains_key(&session) {
+            if appliance.sessions.link == link {
                 let command = Command::Step { session, step: step(appliance) };
                 appliance.to_dataplane.push((command, Vec::from_iter(socket)));
             }
@@ -271,8 +273,8 @@ impl Session {
 }
 
 impl Appliance {
-    fn end_session(&mut self, session: SessionId) {
-        if self.sessions.tasks.remove(&session).is_some() {
+    fn end_session(&mut self, Ticket { session, link }: Ticket) {
+        if self.sessions.link == link && self.sessions.tasks.remove(&session).is_some() {
             self.to_dataplane.push((Command::EndSession { session }, Vec::new()));
         }
     }
@@ -281,7 +283,7 @@ impl Appliance {
 fn ending(news: Option<News>) -> Failure {
     match news {
         Some(News::Ended(cause)) => Failure::Fatal(cause.into()),
-        Some(News::Stepped(_)) => unreachable!("each step is answered once"),
+        Some(News::Stepped(_)) => Failure::Fatal(Refusal::Ended("a step was answered twice".into()).into()),
         None => Failure::Unlinked,
     }
 }

@@ -18,6 +18,13 @@ use crate::{ConnectionId, ConnectionView, Progress, Refusal, RegistryView, Sessi
 pub const VOLUMES_MAX: usize = 1024;
 pub const CONNECTIONS_MAX: usize = 4096;
 
+pub const RAM_PREFIX: &str = "ram:";
+
+/// The name under which the supervisor keeps a RAM volume's memory.
+pub fn ram_name(volume: &str) -> String {
+    format!("{RAM_PREFIX}{volume}")
+}
+
 /// From the supervisor to a child.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToChild {

@@ -154,7 +154,8 @@ impl<F: Fabric> On<F> {
         let Opened { fabric, manager, workers } = F::open(&Options {
             workers: recipe.arenas.len(),
             shared_receives: SHARED_RECEIVES,
-            queue_pairs_max: CONNECTIONS_MAX as u32,
+            // A direct lane has two, and a handshake may try a few more.
+            queue_pairs_max: 2 * CONNECTIONS_MAX as u32,
             tuning: recipe.tuning,
             board: Some(recipe.board.clone()),
             surviving: Some(surviving.span()),

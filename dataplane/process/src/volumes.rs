@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use rocewell_block::target::Namespace;
 use rocewell_block::target::admin::NamespaceEntry;
-use rocewell_boundary::{Backend, Hugepages, Service, VOLUMES_MAX, VolumeSpec, VolumeState, VolumeView};
+use rocewell_boundary::{
+    Backend, Hugepages, RAM_PREFIX, Service, VOLUMES_MAX, VolumeSpec, VolumeState, VolumeView, ram_name,
+};
 use rocewell_engine::{Scope, Time};
 use rocewell_volume::{AddError, Image, OpenError, Place, Volume, VolumeId};
 use uuid::Uuid;
@@ -21,7 +23,6 @@ const RETRY: Duration = Duration::from_secs(1);
 const RETRY_BUSY: Duration = Duration::from_millis(50);
 /// How long hosts are kept from an export for the sake of one volume that is slow to open.
 const SETTLING: Duration = Duration::from_secs(30);
-const RAM_PREFIX: &str = "ram:";
 
 enum State {
     Opening,
@@ -354,7 +355,7 @@ fn opens_alike(old: &VolumeSpec, new: &VolumeSpec) -> bool {
 
 fn start_opening(entry: &Entry, services: &Services) -> io::Result<()> {
     let (spec, serial, hugepages) = (entry.spec.clone(), entry.serial, services.settings.hugepages);
-    let kept = services.supervisor.kept(&format!("{RAM_PREFIX}{}", spec.name))?;
+    let kept = services.supervisor.kept(&ram_name(&spec.name))?;
     services.background.run(move || Notice::VolumeOpened(serial, Box::new(open(&spec, kept, hugepages))))
 }
 
@@ -403,7 +404,7 @@ fn make_it_survive(name: &str, volume: &Volume, services: &mut Services) -> io::
     {
         volume.inherit_sync_failure(errno);
     }
-    volume.descriptor().map_or(Ok(()), |memfd| services.supervisor.keep(format!("{RAM_PREFIX}{name}"), memfd))
+    volume.descriptor().map_or(Ok(()), |memfd| services.supervisor.keep(ram_name(name), memfd))
 }
 
 fn sync_failure_prefix(volume: &Volume) -> String {

@@ -35,6 +35,11 @@ impl Disk {
         self.session.volume()
     }
 
+    /// Why every call now fails, if the connection has. Open the disk again.
+    pub fn failure(&self) -> Option<&Error> {
+        self.session.failure()
+    }
+
     /// Fills all of `into` from this offset.
     pub fn read_at(&mut self, into: &mut [u8], mut offset: u64) -> Result<(), Error> {
         for chunk in into.chunks_mut(self.chunk_bytes(into.len(), offset)?) {
@@ -65,7 +70,7 @@ impl Disk {
         self.session.close()
     }
 
-    /// Checks the whole range first, so that a mistake in it changes nothing.
+    /// Checks first that the last chunk too is whole blocks.
     fn chunk_bytes(&self, length: usize, offset: u64) -> Result<usize, Error> {
         let Volume { block_size, transfer_max, .. } = self.volume();
         if !length.is_multiple_of(block_size) || !offset.is_multiple_of(block_size as u64) {
@@ -78,7 +83,7 @@ impl Disk {
 
     fn run(&mut self, request: impl FnOnce(Buffer) -> Request) -> Result<(), Error> {
         let (staging, result) = match self.session.submit(request(std::mem::take(&mut self.staging))) {
-            Err(refused) => (refused.buffer, Err(refused.error)),
+            Err(refused) => (refused.request.buffer, Err(refused.error)),
             Ok(()) => {
                 self.session.poll(&mut self.completions, Duration::MAX);
                 self.session.settle();

@@ -58,6 +58,11 @@ impl<Place> Request<Place> {
     pub fn queue(self, queue: usize) -> Self {
         Self { queue, ..self }
     }
+
+    /// Gives the request up.
+    pub fn into_buffer(self) -> Buffer<Place> {
+        self.buffer
+    }
 }
 
 /// The end of a [`Request`].
@@ -78,8 +83,8 @@ pub struct Completion<Place = Host> {
 pub struct Refused<Place = Host> {
     /// Why.
     pub error: Error,
-    /// The request's.
-    pub buffer: Buffer<Place>,
+    /// As it was, to submit again or to take the buffer from.
+    pub request: Request<Place>,
 }
 
 impl<Place> fmt::Display for Refused<Place> {

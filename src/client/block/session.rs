@@ -130,11 +130,17 @@ impl Session {
         self.requests.len()
     }
 
+    /// Why the session is over, once [`Self::poll`] has found that it is. Whatever the error's kind, a write that
+    /// was in flight then may or may not have happened.
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
+    }
+
     /// Queues a request for the next [`Self::poll`] to send.
     #[inline]
     pub fn submit(&mut self, request: Request) -> Result<(), Refused> {
         if !self.is_acceptable(&request) {
-            return Err(Refused { error: self.explain_refusal(&request), buffer: request.buffer });
+            return Err(Refused { error: self.explain_refusal(&request), request });
         }
         self.room[request.queue] -= 1;
         self.unsent.push(self.requests.insert(request).expect("its queue had room"));

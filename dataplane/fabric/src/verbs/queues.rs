@@ -15,7 +15,7 @@ use crate::{FabricError, Options};
 
 /// Many devices cannot resize a completion queue, so it is made large at the start: this many entries
 /// for each queue pair that the worker may have, and at least `COMPLETIONS_MIN`.
-const COMPLETIONS_PER_QUEUE_PAIR: u64 = 64;
+const COMPLETIONS_PER_QUEUE_PAIR: u64 = 32;
 const COMPLETIONS_MIN: u64 = 1 << 15;
 /// Roughly what a device pins for one entry of any queue, for error messages.
 pub const ENTRY_BYTES: usize = 64;

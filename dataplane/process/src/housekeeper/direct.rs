@@ -31,6 +31,8 @@ pub(super) struct Session {
     lanes: Vec<Option<(Key, DirectLane)>>,
     /// From the start to the stop, so that the session outlives a crash of control.
     socket: Option<OwnedFd>,
+    /// Whether control has been told that it started.
+    is_started: bool,
     is_stopping: bool,
 }
 
@@ -126,8 +128,10 @@ impl Housekeeper {
         let grant = self.grant(&caller)?;
         let (volume, caller) =
             (grant.volume, Caller { export: grant.nqn.clone(), nsid: grant.volume.nsid, ..caller });
-        self.sessions
-            .insert(id, Session { caller, grant, lanes: Vec::new(), socket: None, is_stopping: false });
+        self.sessions.insert(
+            id,
+            Session { caller, grant, lanes: Vec::new(), socket: None, is_started: false, is_stopping: false },
+        );
         Ok(Some(Progress::Volume(volume)))
     }
 
@@ -209,7 +213,8 @@ impl Housekeeper {
     }
 
     pub(super) fn session_started(&mut self, session: SessionId) {
-        if self.sessions.contains_key(&session) {
+        if let Some(started) = self.sessions.get_mut(&session) {
+            started.is_started = true;
             self.tell_control(&Event::Stepped { session, outcome: Ok(Progress::Done) });
         }
     }
@@ -272,8 +277,8 @@ impl Housekeeper {
     /// A new control takes over the sessions that are running. It could not know how far the others had got.
     pub(super) fn hand_sessions_back(&mut self) {
         for id in Vec::from_iter(self.sessions.keys().copied()) {
-            let Session { caller, socket, .. } = &self.sessions[&id];
-            match socket.as_ref().and_then(|socket| socket.try_clone().ok()) {
+            let Session { caller, socket, is_started, .. } = &self.sessions[&id];
+            match socket.as_ref().filter(|_| *is_started).and_then(|socket| socket.try_clone().ok()) {
                 Some(socket) => {
                     let event = Event::SessionKept {
                         session: id,

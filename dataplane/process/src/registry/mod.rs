@@ -34,6 +34,8 @@ pub type ManagerId = (PortId, rocewell_fabric::ConnectionId);
 pub enum RegistryError {
     #[error("the limit is {0} connections")]
     Full(usize),
+    #[error("the limit is {0} cores of direct sessions")]
+    DirectFull(usize),
     #[error("the limit is {0} new queue pairs in a minute")]
     RingFull(usize),
     #[error("its queue pair's numbers were in use less than a minute ago")]
@@ -131,6 +133,7 @@ impl Entry {
 pub struct Registry {
     entries: Slab<Entry>,
     capacity: usize,
+    direct: usize,
     retired: RetiredRing,
     by_id: HashMap<ConnectionId, Key>,
     by_manager_id: HashMap<ManagerId, Key>,
@@ -142,6 +145,7 @@ impl Registry {
         Self {
             entries: Slab::new(capacity),
             capacity,
+            direct: 0,
             retired: RetiredRing::new(retired_max),
             by_id: HashMap::new(),
             by_manager_id: HashMap::new(),
@@ -149,9 +153,12 @@ impl Registry {
         }
     }
 
+    /// One frame reserves many direct entries, so those may take only half, and NVMe hosts are never shut out.
     pub fn has_room_for(&self, entries: usize, carrier: Carrier) -> Result<(), RegistryError> {
         if self.entries.len() + entries > self.capacity {
             Err(RegistryError::Full(self.capacity))
+        } else if matches!(carrier, Carrier::Direct(..)) && self.direct + entries > self.capacity / 2 {
+            Err(RegistryError::DirectFull(self.capacity / 2))
         } else if entries * carrier.queue_pairs() > self.retired.room() {
             Err(RegistryError::RingFull(self.retired.capacity()))
         } else {
@@ -185,8 +192,10 @@ impl Registry {
         });
         let key = Key(inserted.ok().expect("there was room"));
         self.by_id.insert(id, key);
-        if let Carrier::Managed(manager_id) = carrier {
-            self.by_manager_id.insert(manager_id, key);
+        match carrier {
+            Carrier::Tcp => {}
+            Carrier::Managed(manager_id) => drop(self.by_manager_id.insert(manager_id, key)),
+            Carrier::Direct(..) => self.direct += 1,
         }
         Ok(key)
     }

@@ -32,6 +32,7 @@ const _: () = assert!(size_of::<Message>() == Message::SIZE);
 
 impl Message {
     pub const SIZE: usize = 64;
+    pub const SHORT_SIZE: usize = std::mem::offset_of!(Self, code);
 
     /// The reply to this request.
     #[inline]

@@ -15,13 +15,15 @@ pub use io::{Cause, Message, kind};
 /// Blocks are multiples of 2 to this power.
 pub const BLOCK_UNIT_SHIFT: u8 = 6;
 
-/// Shortcuts that a hello can ask for. Each saves a round trip.
+/// Shortcuts that a hello can ask for.
 pub mod feature {
     /// A read's data goes over the control queue pair, and its immediate value may stand for the reply.
     pub const MERGED_READS: u32 = 1;
     /// A short write's data may follow its message, in the same SEND.
     pub const INLINE_WRITES: u32 = 2;
-    pub const ALL: u32 = MERGED_READS | INLINE_WRITES;
+    /// A reply of success ends after its user data. It is then as long as a READ request, and shares its batch.
+    pub const SHORT_RESULTS: u32 = 4;
+    pub const ALL: u32 = MERGED_READS | INLINE_WRITES | SHORT_RESULTS;
 }
 
 /// A result, numbered as `doca_error_t`.

@@ -40,6 +40,8 @@ impl Initiator {
         source: IpAddr,
         shortcuts: bool,
     ) -> Result<Self, Error> {
+        // Pinning much memory takes long, and the target times a session from its first moment.
+        let mut channels = Channels::new(fabric, workers, memory)?;
         let mut line = Line::open(options.target, source, options.timeout)?;
         let hello = Hello {
             features: if shortcuts { feature::ALL } else { 0 },
@@ -48,7 +50,6 @@ impl Initiator {
             host: options.host_nqn.clone(),
         };
         line.send(&[Request::Hello(hello), Request::Query])?;
-        let mut channels = Channels::new(fabric, workers, memory)?;
         let (Reply::Hello(welcome), Reply::Query { size, block_size }) = (line.receive()?, line.receive()?)
         else {
             return Err(OUT_OF_TURN);
@@ -162,11 +163,16 @@ impl<F: Fabric> Dialect<F> for Direct {
                 Ok((cid(immediate), Answer::Direct(Code::SUCCESS, None)))
             }
             Kind::Received { length, .. }
-                if length as usize == Message::SIZE
-                    && let reply = buffer.read::<Message>(0)
-                    && reply.kind == kind::RESULT =>
+                if let reply = buffer.read::<Message>(0)
+                    && reply.kind == kind::RESULT
+                    && let Message::SIZE | Message::SHORT_SIZE = length as usize =>
             {
-                let answer = Answer::Direct(Code(reply.code.get()), Cause::from_number(reply.cause.get()));
+                let answer = match length as usize {
+                    Message::SIZE => {
+                        Answer::Direct(Code(reply.code.get()), Cause::from_number(reply.cause.get()))
+                    }
+                    _ => Answer::Direct(Code::SUCCESS, None),
+                };
                 Ok((cid(reply.correlation.get()), answer))
             }
             _ => Err(Error::Protocol("it sent something other than a result")),

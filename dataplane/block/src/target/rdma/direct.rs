@@ -7,7 +7,7 @@ use rocewell_fabric::{
 };
 use rocewell_volume::VolumeId;
 use rocewell_wire::blob::MemoryBlob;
-use rocewell_wire::direct::{BLOCK_UNIT_SHIFT, Cause, Message, Role, feature, kind};
+use rocewell_wire::direct::{BLOCK_UNIT_SHIFT, Cause, Code, Message, Role, feature, kind};
 use rocewell_wire::nvme::opcode::nvm;
 use rocewell_wire::nvme::{self, Command, Sgl, Status};
 
@@ -154,6 +154,12 @@ impl<F: Fabric> Direct<F> {
         let (message, refusal) =
             self.requests.remove(completion.cid.get().into()).expect("it is outstanding");
         message.answered(refusal.or_else(|| cause_of(completion.status())))
+    }
+
+    #[inline]
+    pub fn reply_length(&self, reply: &Message) -> usize {
+        let is_short = self.terms.features & feature::SHORT_RESULTS != 0 && reply.code == Code::SUCCESS.0;
+        if is_short { Message::SHORT_SIZE } else { Message::SIZE }
     }
 
     #[inline(always)]

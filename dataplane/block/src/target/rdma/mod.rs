@@ -174,8 +174,8 @@ impl<F: Fabric> Rdma<F> {
             direct.post_last_read(worker, control, count == 0);
             for (number, (completion, _)) in (1..).zip(&*responses) {
                 let message = direct.answer(completion);
-                let send =
-                    Operation::Send { payload: Payload::Inline(message.as_bytes()), extra: Extra::None };
+                let payload = Payload::Inline(&message.as_bytes()[..direct.reply_length(&message)]);
+                let send = Operation::Send { payload, extra: Extra::None };
                 control.post(worker, send, number == count);
             }
         } else {

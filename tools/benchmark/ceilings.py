@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Hashable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -11,7 +12,7 @@ from typing import Literal
 from .lab import Lab, Probe, Sample, Settings
 from .network import Link
 from .rocewell import Rocewell, volume_file
-from .system import MIB, Failure, run
+from .system import MIB, Child, Failure, run
 from .work import Work
 
 
@@ -58,9 +59,11 @@ class Fio(Probe):
     """fio on the target's core, on the file behind the file volume."""
 
     work: Work
+    # A virtual disk can share its host's processors with ours, and then slows when an initiator polls.
+    beside_busy_cpu: bool = False
 
     def __str__(self) -> str:
-        return f"local fio: {self.work}"
+        return f"local fio{' beside a busy cpu' * self.beside_busy_cpu}: {self.work}"
 
     def obstacle(self, settings: Settings) -> str | None:
         return None if shutil.which("fio") else "needs fio"
@@ -78,6 +81,11 @@ class Fio(Probe):
         command += ["--iodepth_batch_submit=32", f"--iodepth_batch_complete_max={work.depth}"]
         command += ["--norandommap", "--randrepeat=0", "--gtod_reduce=1", "--allow_file_create=0"]
         command += ["--time_based", f"--runtime={round(lab.settings.seconds * 1000)}ms"]
-        output = run(command, lab.settings.patience, lab.settings.target_cpu)
+        with ExitStack() as meanwhile:
+            if self.beside_busy_cpu:
+                meanwhile.enter_context(
+                    Child(["sh", "-c", "while :; do :; done"], lab.settings.initiator_cpu)
+                )
+            output = run(command, lab.settings.patience, lab.settings.target_cpu)
         job = json.loads(output[output.index("{") :])["jobs"][0][work.direction]
         return {"iops": job["iops"], "bytes_per_second": job["bw_bytes"]}

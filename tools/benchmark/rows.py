@@ -165,9 +165,8 @@ def file_rows() -> Iterator[Row]:
         for transport, (prefix, name) in TRANSPORTS.items():
             limit = Side("Lower of fio and RAM", [Fio(work), load(transport, work)], "worst")
             file = ours(load(transport, work, Rocewell(backend="file")))
-            yield Row(
-                f"file-{prefix}-{key(work)}", f"File volume, {name} {work}", IOPS, file, [Goal(limit, 0.9)]
-            )
+            goals = [Goal(limit, 0.9), Goal(Side("fio beside a busy cpu", [Fio(work, True)]))]
+            yield Row(f"file-{prefix}-{key(work)}", f"File volume, {name} {work}", IOPS, file, goals)
 
 
 def queue_rows() -> Iterator[Row]:

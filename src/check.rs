@@ -9,7 +9,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
-use rocewell_config::{Config, Cores, Key, Problem, Size, Source, Volume};
+use rocewell_config::{Bucket, Config, Cores, Key, Problem, Size, Source, Volume};
 use rocewell_control::StateError;
 use rocewell_engine::cpu;
 use rocewell_volume::Image;
@@ -91,6 +91,16 @@ fn examine_machine(config: &Config, findings: &mut Findings) -> Result<(), Failu
     }
     for export in &config.exports {
         findings.fact("export", format_args!("{}: {}", export.name, export.nqn()));
+    }
+    for (index, Bucket { name, path }) in config.buckets.iter().enumerate() {
+        findings.fact("bucket", format_args!("{name}: {}", path.display()));
+        let parent = path.parent().unwrap_or(path);
+        let absent = || Err(format!("{} does not exist; make or mount it", parent.display()));
+        if let Err(cause) =
+            if parent.exists() || config.state_dir.starts_with(parent) { can_fill(path) } else { absent() }
+        {
+            findings.problem(Key::new("bucket").index(index).field("path"), cause);
+        }
     }
     memory::examine(config, &endpoints, is_running, findings);
     Ok(())

@@ -176,6 +176,7 @@ fn suggestions(config: &Config) -> String {
                 export.name,
                 config.volumes.first().map_or(Size(4096), |volume| volume.block_size)
             ),
+            Protocol::S3 => continue,
             Protocol::NvmeTcp => format!(
                 "Attach it as a disk (as root, after modprobe nvme-tcp):\n  nvme connect -t tcp -a {} -s {} -n {nqn}\n",
                 address.ip(),

@@ -23,7 +23,7 @@ fn a_bad_config_gets_file_line_and_cause_and_nothing_starts() {
         ("[dataplane]\ncore = [0]", 5, "unknown field `core`"),
         ("[dataplane]\nidle = sleep", 5, "quoted"),
         ("[dataplane]\ncores = [1023]", 5, "core 1023 is not available"),
-        ("[[bucket]]\nname = 'models'", 4, "`bucket` is not supported"),
+        ("[[bucket]]\nname = 'models'", 4, "missing field `path`"),
         ("[[export]]\nname = 'e'\nhosts = 'any'\nvolumes = ['gone']", 7, "no volume named \"gone\""),
     ] {
         let site = Site::new(&[text]);

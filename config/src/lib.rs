@@ -16,10 +16,12 @@ mod values;
 pub use key::{Key, Problem};
 pub use rules::{DISCOVERY_NQN, LISTENERS_MAX, NSID_MAX, overlap, problems};
 pub use schema::{
-    Admin, Config, Dataplane, Export, Host, Hosts, Listener, Namespace, Volume, default_state_dir,
+    AccessKey, Admin, Bucket, Config, Dataplane, Export, Host, Hosts, Listener, Namespace, Volume,
+    default_state_dir,
 };
 pub use source::{ConfigError, Source};
 pub use spelling::with_suggestion;
 pub use values::{
-    Address, Backend, Cores, Hugepages, Idle, Name, Nguid, Nqn, Protocol, Provider, Serial, Size,
+    Access, Address, Backend, BucketName, Cores, Hugepages, Idle, Name, Nguid, Nqn, Protocol, Provider,
+    Serial, Size,
 };

@@ -4,7 +4,7 @@ use utoipa::openapi::RefOr;
 use utoipa::openapi::schema::{AnyOfBuilder, ArrayBuilder, ObjectBuilder, Schema, Type};
 use utoipa::{PartialSchema, ToSchema};
 
-use crate::{Cores, Hosts, NSID_MAX, Name, Namespace, Nguid, Nqn, Serial, Size};
+use crate::{BucketName, Cores, Hosts, NSID_MAX, Name, Namespace, Nguid, Nqn, Serial, Size};
 
 fn text(pattern: &str) -> ObjectBuilder {
     ObjectBuilder::new().schema_type(Type::String).pattern(Some(pattern))
@@ -36,6 +36,7 @@ macro_rules! describe {
 
 describe! {
     Name => text("^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$");
+    BucketName => text("^[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]$");
     Nqn => text(r"^nqn\.[0-9]{4}-[0-9]{2}\.\S+$").max_length(Some(223));
     Serial => text("^[!-~]{1,20}$");
     Nguid => text("^[0-9A-Fa-f]{32}$");

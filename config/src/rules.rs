@@ -1,10 +1,13 @@
 //! The rules that relate one value to another.
 
+mod objects;
+
 use std::collections::HashSet;
 use std::fmt::Display;
 use std::hash::Hash;
 use std::net::SocketAddr;
 
+pub(crate) use self::objects::of_the_file_alone;
 use crate::{
     Backend, Config, Export, Key, Listener, Name, Namespace, Problem, Protocol, Size, Volume, tuning,
 };
@@ -30,6 +33,8 @@ pub fn problems(config: &Config) -> Vec<Problem> {
     rules.listeners();
     rules.volumes();
     rules.exports();
+    rules.buckets();
+    rules.access_keys();
     rules.problems
 }
 
@@ -124,6 +129,7 @@ impl Rules<'_> {
                 "nvme-rdma",
             ),
             ("default_export", listener.default_export.is_some() && protocol != Protocol::Direct, "direct"),
+            ("cores", listener.cores.is_some() && protocol == Protocol::S3, "NVMe and direct"),
         ] {
             self.require(
                 !is_misplaced,
@@ -216,7 +222,13 @@ impl Rules<'_> {
         let (array, exports) = (Key::new("export"), &self.config.exports);
         self.at_most("export", exports.len(), EXPORTS_MAX);
         let volumes: HashSet<_> = self.config.volumes.iter().map(|volume| &volume.name).collect();
-        let listeners: HashSet<_> = self.config.listeners.iter().map(Listener::name).collect();
+        let listeners: HashSet<_> = self
+            .config
+            .listeners
+            .iter()
+            .filter(|each| each.protocol != Protocol::S3)
+            .map(Listener::name)
+            .collect();
         let is_odd_sized = |volume: &&Volume| !matches!(volume.block_size, Size(512 | 4096));
         let odd_sized: HashSet<_> =
             self.config.volumes.iter().filter(is_odd_sized).map(|volume| &volume.name).collect();
@@ -232,7 +244,7 @@ impl Rules<'_> {
             self.namespaces(&key.field("volumes"), export, &volumes);
             self.nvme_block_sizes(&key.field("volumes"), export, &odd_sized);
             for (index, name) in export.listeners.iter().flatten().enumerate() {
-                let cause = format_args!("there is no listener named \"{name}\"");
+                let cause = format_args!("there is no listener named \"{name}\" that serves exports");
                 self.require(listeners.contains(name), key.field("listeners").index(index), cause);
             }
             self.require(

@@ -1,5 +1,6 @@
 //! The tables of the config file, and their defaults.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
@@ -10,7 +11,10 @@ use serde::{Deserialize, Serialize, Serializer};
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-use crate::{Address, Backend, Cores, Hugepages, Idle, Name, Nguid, Nqn, Protocol, Provider, Serial, Size};
+use crate::{
+    Access, Address, Backend, BucketName, Cores, Hugepages, Idle, Name, Nguid, Nqn, Protocol, Provider,
+    Serial, Size,
+};
 
 /// A whole config. One that comes from [`Source::parse`](crate::Source::parse) is valid.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -36,6 +40,10 @@ pub struct Config {
     pub exports: Vec<Export>,
     #[serde(default, rename = "host")]
     pub hosts: Vec<Host>,
+    #[serde(default, rename = "bucket")]
+    pub buckets: Vec<Bucket>,
+    #[serde(default, rename = "access_key")]
+    pub access_keys: Vec<AccessKey>,
 }
 
 /// The system's state directory for root, and the XDG one for other users.
@@ -182,7 +190,8 @@ impl Export {
     }
 
     pub fn is_on(&self, listener: &Listener) -> bool {
-        self.listeners.as_ref().is_none_or(|names| names.contains(&listener.name()))
+        listener.protocol != Protocol::S3
+            && self.listeners.as_ref().is_none_or(|names| names.contains(&listener.name()))
     }
 }
 
@@ -190,6 +199,27 @@ impl Export {
 #[serde(deny_unknown_fields, expecting = "a [[host]] table")]
 pub struct Host {
     pub nqn: Nqn,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, expecting = "a [[bucket]] table")]
+pub struct Bucket {
+    pub name: BucketName,
+    /// A directory that holds this bucket and nothing else.
+    #[schema(value_type = String)]
+    pub path: PathBuf,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, expecting = "an [[access_key]] table")]
+pub struct AccessKey {
+    pub id: Name,
+    /// Present for the config file's keys only. The admin API makes the secrets of its own.
+    #[schema(ignore, value_type = Option<String>)]
+    pub secret_file: Option<PathBuf>,
+    #[serde(default)]
+    #[schema(value_type = BTreeMap<String, Access>)]
+    pub buckets: BTreeMap<BucketName, Access>,
 }
 
 /// A volume in an export, written as `"db"` or `{ name = "db", nsid = 7 }`.

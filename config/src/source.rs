@@ -15,8 +15,7 @@ use crate::{Config, Key, Problem, rules, with_suggestion};
 
 const BUILT_IN: &str = "built-in config";
 const FILE_BYTES_MAX: u64 = 4 << 20;
-/// Keys that have a meaning but do not work: of the file itself, and of its arrays of tables.
-const UNSUPPORTED_KEYS: [&str; 2] = ["bucket", "access_key"];
+/// Keys that have a meaning but do not work, by their array of tables.
 const UNSUPPORTED_TABLE_KEYS: [(&str, &[&str]); 2] =
     [("volume", &["pool", "image", "ceph_config"]), ("host", &["secret_file"])];
 
@@ -66,7 +65,9 @@ impl Source {
         let files =
             config.volumes.iter_mut().flat_map(|volume| volume.path.iter_mut().chain(&mut volume.preload));
         let files = files.chain(&mut config.admin.tls_cert_file).chain(&mut config.admin.tls_key_file);
+        let files = files.chain(config.access_keys.iter_mut().flat_map(|key| &mut key.secret_file));
         for path in files
+            .chain(config.buckets.iter_mut().map(|bucket| &mut bucket.path))
             .chain(&mut config.data_dirs)
             .chain([&mut config.state_dir])
             .filter(|path| !path.as_os_str().is_empty())
@@ -75,7 +76,7 @@ impl Source {
             *path = std::path::absolute(&joined).unwrap_or(joined);
         }
         config.origin = std::path::absolute(&self.path).ok().filter(|_| self.path != Path::new(BUILT_IN));
-        self.refuse(rules::problems(&config))?;
+        self.refuse([rules::problems(&config), rules::of_the_file_alone(&config)].concat())?;
         Ok(config)
     }
 
@@ -130,7 +131,6 @@ fn unsupported_keys(root: &DeTable) -> Vec<(Option<usize>, String)> {
         let items = root.get(array).and_then(|items| items.get_ref().as_array()).into_iter().flatten();
         items.filter_map(move |item| Some((item.get_ref().as_table()?, names)))
     });
-    let tables = tables.chain([(root, &UNSUPPORTED_KEYS[..])]);
     let mut found: Vec<_> = tables
         .flat_map(|(table, names)| table.keys().filter(|key| names.contains(&key.get_ref().as_ref())))
         .map(|key| (Some(key.span().start), format!("`{}` is not supported by this version", key.get_ref())))

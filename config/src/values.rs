@@ -94,7 +94,8 @@ fn unknown_word(word: &str, known: &[&str], unsupported: &[&str]) -> String {
     }
 }
 
-keywords!(Protocol { NvmeRdma = "nvme-rdma", NvmeTcp = "nvme-tcp", Direct = "direct" } unsupported ["s3"]);
+keywords!(Protocol { NvmeRdma = "nvme-rdma", NvmeTcp = "nvme-tcp", Direct = "direct", S3 = "s3" } unsupported []);
+keywords!(Access { Read = "read", ReadWrite = "read-write" } unsupported []);
 keywords!(Backend { Ram = "ram", Null = "null", File = "file" } unsupported ["rbd"]);
 keywords!(#[derive(Default)] Provider { #[default] Auto = "auto", Verbs = "verbs", Soft = "soft" } unsupported []);
 keywords!(#[derive(Default)] Hugepages { #[default] Auto = "auto", Require = "require", Off = "off" } unsupported []);
@@ -102,7 +103,7 @@ keywords!(#[derive(Default)] Idle { #[default] Sleep = "sleep", Spin = "spin" } 
 
 impl Protocol {
     pub fn uses_rdma(self) -> bool {
-        self != Self::NvmeTcp
+        matches!(self, Self::NvmeRdma | Self::Direct)
     }
 
     /// Whether its address is a TCP port.
@@ -144,8 +145,12 @@ macro_rules! checked_string {
 }
 
 checked_string!(
-    /// The name of a listener, volume or export. It is safe in a URL, an NQN and a log line.
+    /// The name of a listener, volume, export or access key. It is safe in a URL, an NQN and a log line.
     Name, "a name", check_name
+);
+checked_string!(
+    /// A name that S3 clients take for a bucket's.
+    BucketName, "a bucket's name", check_bucket_name
 );
 checked_string!(
     /// An NVMe Qualified Name.
@@ -161,6 +166,21 @@ fn check_name(text: &str) -> Result<(), &'static str> {
         && text.starts_with(|first: char| first.is_ascii_alphanumeric())
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
     valid.then_some(()).ok_or("use 1 to 64 letters, digits, '.', '_' or '-', starting with a letter or digit")
+}
+
+fn check_bucket_name(text: &str) -> Result<(), &'static str> {
+    let is_label = |label: &str| {
+        !label.is_empty()
+            && label.trim_matches('-') == label
+            && label.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+    };
+    if !(3..=63).contains(&text.len()) || !text.split('.').all(is_label) {
+        Err("use 3 to 63 lower-case letters and digits, with '-' or single dots between them")
+    } else if text.parse::<IpAddr>().is_ok() || text.starts_with("xn--") {
+        Err("it may not look like an IP address, or start with xn--")
+    } else {
+        Ok(())
+    }
 }
 
 /// NVMe Base 2.0, section 4.5.

@@ -104,10 +104,6 @@ fn unknown_and_unsupported_things_are_refused() {
     refused(&["[[host]]\nnqn = 'nqn.2026-12.a:b'\nsecret_file = 'x'"], 3, "not supported");
     refused(&[RAM, "Size = 4096"], 4, "another letter case");
     refused(&["[admin]\ntls_key_file = 'x'"], 1, "both");
-    for table in ["bucket", "access_key"] {
-        refused(&[RAM, &format!("[[{table}]]\nname = 'x'")], 5, "not supported");
-    }
-    refused(&[&TCP.replace("nvme-tcp", "s3")], 2, "not supported");
     refused(&[&RAM.replace("ram", "rbd")], 3, "not supported");
     refused(&[RAM, "pool = 'p'"], 5, "not supported");
 }
@@ -204,4 +200,26 @@ fn bad_exports() {
     refused(&[EXPORT, "nqn = 'nqn.2014-08.org.nvmexpress.discovery'"], 4, "discovery");
     refused(&[EXPORT, "serial = '123456789012345678901'"], 4, "1 to 20");
     refused(&[EXPORT, &EXPORT.replace("'e'", "'f'"), "nqn = 'nqn.2026-12.io.rocewell:e'"], 7, "used twice");
+}
+
+#[test]
+fn buckets_and_keys_are_checked() {
+    const BUCKET: &str = "[[bucket]]\nname = 'models'\npath = '/srv/models'\n";
+    const KEY: &str = "[[access_key]]\nid = 'loader'\nsecret_file = '/etc/loader'\n";
+    let config = parse(&[BUCKET, KEY, "buckets = { models = 'Read-Write' }"].concat());
+    assert_eq!(config.access_keys[0].buckets[&config.buckets[0].name].to_string(), "read-write");
+    for name in ["ab", "Models", "a..b", "-ab", "a_b", "192.0.2.1", "xn--a"] {
+        refused(&[&BUCKET.replace("'models'", &format!("'{name}'"))], 2, "is not a bucket's name");
+    }
+    refused(&[BUCKET, "[[bucket]]\nname = 'inner'\npath = '/srv/models/in'"], 6, "overlaps");
+    refused(&[BUCKET, "[[bucket]]\nname = 'outer'\npath = '/srv'"], 6, "overlaps");
+    refused(
+        &[BUCKET, "[[volume]]\nname = 'v'\nbackend = 'file'\npath = '/srv/models/v'"],
+        7,
+        "inside bucket",
+    );
+    refused(&[KEY, "buckets = { models = 'read' }"], 4, "no bucket named");
+    refused(&[BUCKET, KEY, "buckets = { models = 'write' }"], 7, "read-write");
+    refused(&["[[access_key]]\nid = 'loader'"], 1, "needs a secret_file");
+    refused(&[KEY, KEY], 5, "twice");
 }

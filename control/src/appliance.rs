@@ -20,6 +20,7 @@ pub use self::changes::{ChangeError, never_shrinks};
 use crate::connections::Connections;
 use crate::direct::{News, Sessions};
 use crate::identity::{self, Objection, Store};
+use crate::objects::{BucketState, Objects};
 use crate::state::{SavedVolume, State, StateError};
 use crate::{ControlError, desired, inventory, topology};
 
@@ -87,6 +88,7 @@ pub struct Appliance {
     pub listeners: Vec<ListenerEntry>,
     pub connections: Connections,
     pub sessions: Sessions,
+    pub objects: Objects,
     pub dataplane: Option<Dataplane>,
     /// Why each offline volume is so.
     pub offline: HashMap<Name, String>,
@@ -118,6 +120,7 @@ impl Appliance {
             state,
             connections: Connections::default(),
             sessions: Sessions::default(),
+            objects: Objects::default(),
             dataplane: None,
             offline: HashMap::new(),
             to_dataplane: Vec::new(),
@@ -231,9 +234,11 @@ impl Appliance {
         if std::mem::take(&mut self.unreviewed) {
             self.review_identities();
             let mut desired = desired::desired(&self.config, &self.state, |volume| self.service(volume));
-            for (spec, entry) in desired.listeners.iter_mut().zip(&self.listeners) {
-                spec.is_pending = entry.config.protocol == Protocol::NvmeTcp
-                    && matches!(entry.state, ListenerState::Pending { .. });
+            for spec in &mut desired.listeners {
+                spec.is_pending = self.listener(&spec.name).is_some_and(|entry| {
+                    entry.config.protocol == Protocol::NvmeTcp
+                        && matches!(entry.state, ListenerState::Pending { .. })
+                });
             }
             if self.applied.as_ref() != Some(&desired) {
                 self.to_dataplane.push((Command::Apply(desired.clone()), Vec::new()));
@@ -343,7 +348,10 @@ impl Appliance {
         let is_opening =
             |volume: &&Volume| !self.is_serving(volume) && !self.offline.contains_key(&volume.name);
         let volume = self.config.volumes.iter().find(is_opening);
+        let bucket =
+            self.config.buckets.iter().find(|bucket| self.objects.state(bucket) == &BucketState::Opening);
         let opening = listener.map(|listener| &listener.name).or(volume.map(|volume| &volume.name));
+        let opening = opening.map(Name::as_str).or(bucket.map(|bucket| bucket.name.as_str()));
         opening.filter(|_| dataplane.since.elapsed() < OPENING_GRACE).map(|name| format!("{name} is opening"))
     }
 

@@ -28,7 +28,7 @@ pub fn desired(config: &Config, state: &State, service: impl Fn(&Volume) -> Serv
             .map(|each| volume(each, state, service(each), confinement(each)))
             .collect(),
         exports: config.exports.iter().map(|each| export(each, &config.listeners, state)).collect(),
-        listeners: config.listeners.iter().map(listener).collect(),
+        listeners: config.listeners.iter().filter_map(listener).collect(),
     }
 }
 
@@ -71,13 +71,14 @@ fn export(export: &Export, listeners: &[Listener], state: &State) -> ExportSpec 
     }
 }
 
-fn listener(listener: &Listener) -> ListenerSpec {
+/// `None` for one that control serves by itself.
+fn listener(listener: &Listener) -> Option<ListenerSpec> {
     let provider = match listener.provider() {
         config::Provider::Auto => Provider::Auto,
         config::Provider::Verbs => Provider::Verbs,
         config::Provider::Soft => Provider::Soft,
     };
-    ListenerSpec {
+    Some(ListenerSpec {
         name: listener.name().to_string(),
         transport: match listener.protocol {
             Protocol::NvmeRdma => Transport::Rdma {
@@ -87,12 +88,13 @@ fn listener(listener: &Listener) -> ListenerSpec {
             },
             Protocol::Direct => Transport::Direct { provider, tuning: tuning(listener) },
             Protocol::NvmeTcp => Transport::Tcp,
+            Protocol::S3 => return None,
         },
         address: listener.address.0,
         in_capsule_size: listener.in_capsule_size.0 as u32,
         default_export: listener.default_export.as_ref().map(ToString::to_string),
         is_pending: false,
-    }
+    })
 }
 
 /// A listener's RoCE settings. The config has checked their ranges.

@@ -3,7 +3,9 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use rocewell_config::{Backend, Config, Export, Host, Key, Listener, Problem, Volume};
+use rocewell_config::{
+    AccessKey, Backend, Bucket, Config, Export, Host, Key, Listener, Problem, Protocol, Volume,
+};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -19,6 +21,8 @@ pub struct Made {
     pub volumes: Vec<Volume>,
     pub exports: Vec<Export>,
     pub hosts: Vec<Host>,
+    pub buckets: Vec<Bucket>,
+    pub access_keys: Vec<AccessKey>,
 }
 
 /// Whose a resource is. The API changes only its own.
@@ -77,6 +81,8 @@ resource!(Listener, "listener", listeners, name());
 resource!(Volume, "volume", volumes, name);
 resource!(Export, "export", exports, name);
 resource!(Host, "host", hosts, nqn);
+resource!(Bucket, "bucket", buckets, name);
+resource!(AccessKey, "access_key", access_keys, id);
 
 /// All that is to be served: the file's resources, then the API's. Serials and NSIDs are added to `state`.
 pub fn resolve(file: &Config, state: &mut State) -> Result<Config, Vec<Problem>> {
@@ -86,7 +92,12 @@ pub fn resolve(file: &Config, state: &mut State) -> Result<Config, Vec<Problem>>
         taken(file, &made.volumes),
         taken(file, &made.exports),
         taken(file, &made.hosts),
-        stranded(file, &made.volumes),
+        taken(file, &made.buckets),
+        taken(file, &made.access_keys),
+        stranded(file, &made.volumes, |volume| {
+            volume.path.as_ref().filter(|_| volume.backend == Backend::File)
+        }),
+        stranded(file, &made.buckets, |bucket| Some(&bucket.path)),
     ]
     .concat();
     let config = merge(file, made);
@@ -95,22 +106,30 @@ pub fn resolve(file: &Config, state: &mut State) -> Result<Config, Vec<Problem>>
     }
     if problems.is_empty() {
         problems = exports::assign(&config, state);
+        state.buckets.retain(|path, _| config.buckets.iter().any(|bucket| bucket.path == *path));
     }
     if problems.is_empty() { Ok(config) } else { Err(problems) }
 }
 
-/// An export of the API's does without what the file no longer declares, until that returns.
+/// An export or access key of the API's does without what the file no longer declares, until that returns.
 pub fn merge(file: &Config, made: &Made) -> Config {
     let mut config = file.clone();
     config.listeners.extend_from_slice(&made.listeners);
     config.volumes.extend_from_slice(&made.volumes);
     config.hosts.extend_from_slice(&made.hosts);
     let volumes: HashSet<_> = config.volumes.iter().map(|volume| &volume.name).collect();
-    let listeners: HashSet<_> = config.listeners.iter().map(Listener::name).collect();
+    let listeners: HashSet<_> =
+        config.listeners.iter().filter(|each| each.protocol != Protocol::S3).map(Listener::name).collect();
     for mut export in made.exports.iter().cloned() {
         export.volumes.retain(|namespace| volumes.contains(&namespace.name));
         export.listeners.iter_mut().for_each(|names| names.retain(|name| listeners.contains(name)));
         config.exports.push(export);
+    }
+    config.buckets.extend_from_slice(&made.buckets);
+    let buckets: HashSet<_> = config.buckets.iter().map(|bucket| &bucket.name).collect();
+    for mut key in made.access_keys.iter().cloned() {
+        key.buckets.retain(|name, _| buckets.contains(name));
+        config.access_keys.push(key);
     }
     config
 }
@@ -125,14 +144,11 @@ fn taken<R: Resource>(file: &Config, made: &[R]) -> Vec<Problem> {
     R::all(file).iter().map(R::id).enumerate().filter_map(problem).collect()
 }
 
-fn stranded(file: &Config, made: &[Volume]) -> Vec<Problem> {
-    let problem = |volume: &Volume| {
-        let path = volume
-            .path
-            .as_ref()
-            .filter(|path| volume.backend == Backend::File && data_dir_of(file, path).is_none())?;
-        let cause =
-            format!("the admin API's volume \"{}\" is at {path:?}, which data_dirs must cover", volume.name);
+fn stranded<R: Resource>(file: &Config, made: &[R], path: impl Fn(&R) -> Option<&PathBuf>) -> Vec<Problem> {
+    let problem = |resource: &R| {
+        let path = path(resource).filter(|path| data_dir_of(file, path).is_none())?;
+        let (table, id) = (R::TABLE, resource.id());
+        let cause = format!("the admin API's {table} {id:?} is at {path:?}, which data_dirs must cover");
         Some(Key::new("data_dirs").problem(cause))
     };
     made.iter().filter_map(problem).collect()
@@ -157,6 +173,8 @@ pub fn blame_file(file: &Config, merged: Vec<Problem>, made: &Made) -> Vec<Probl
             .or_else(|| blame(file, &made.volumes, &problem))
             .or_else(|| blame(file, &made.exports, &problem))
             .or_else(|| blame(file, &made.hosts, &problem))
+            .or_else(|| blame(file, &made.buckets, &problem))
+            .or_else(|| blame(file, &made.access_keys, &problem))
             .unwrap_or(problem)
     };
     merged.into_iter().map(refit).collect()

@@ -4,6 +4,7 @@
 
 mod api;
 mod appliance;
+mod blocking;
 mod connections;
 mod desired;
 mod direct;
@@ -11,7 +12,9 @@ mod exports;
 mod identity;
 mod inventory;
 mod link;
+mod objects;
 mod process;
+mod secrets;
 mod state;
 mod tcp;
 mod topology;
@@ -46,13 +49,14 @@ pub enum ControlError {
     Io(#[from] io::Error),
 }
 
-/// Where `config` conflicts with the saved state, or names TLS keys that do not work. Nothing is written.
+/// Where `config` conflicts with the saved state, or names TLS keys or secrets that do not work. Nothing is written.
 pub fn state_problems(config: &Config) -> Result<Vec<Problem>, StateError> {
     let mut state = state::State::load(&config.state_dir)?;
     api::read_token(&config.state_dir.join(TOKEN_FILE))?;
     let conflicts = inventory::resolve(config, &mut state).err().unwrap_or_default();
     let mut problems = inventory::blame_file(config, conflicts, &state.made);
     problems.extend(api::tls_acceptor(&config.admin).err().map(|error| Key::new("admin").problem(error)));
+    problems.extend(secrets::problems(config));
     Ok(problems)
 }
 

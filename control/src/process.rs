@@ -15,6 +15,7 @@ use tokio::time::{MissedTickBehavior, interval};
 
 use crate::appliance::Appliance;
 use crate::link::Link;
+use crate::objects::Openers;
 use crate::tcp::{Accepted, Acceptors};
 use crate::{ControlError, api, direct};
 
@@ -99,6 +100,7 @@ struct Process {
     calls: mpsc::Receiver<Call>,
     accepted: mpsc::Receiver<Accepted>,
     acceptors: Acceptors,
+    openers: Openers,
     reloader: api::Reloader,
 }
 
@@ -117,13 +119,15 @@ impl Process {
             &appliance.config,
             &handle,
         )?;
-        let acceptors = Acceptors::new(handle.clone(), acceptor, kept);
+        let s3 = rocewell_objects::Server::start(appliance.objects.catalog.clone())?;
+        let acceptors = Acceptors::new(handle.clone(), acceptor, s3, kept);
         let supervisor = Link::new(supervisor)?;
         Ok(Self {
             appliance,
             supervisor,
             dataplane: None,
             unlinked_since: Instant::now(),
+            openers: Openers::new(handle.clone()),
             handle,
             calls,
             accepted,
@@ -157,6 +161,7 @@ impl Process {
                 }
                 _ = ticks.tick() => self.tick(),
             };
+            self.openers.follow(&mut self.appliance);
             self.acceptors.follow(&mut self.appliance);
             for arrival in self.appliance.sessions.arrivals.drain(..) {
                 tokio::spawn(direct::run(arrival, self.handle.clone()));

@@ -36,6 +36,9 @@ pub struct State {
     format: u32,
     pub volumes: BTreeMap<Name, SavedVolume>,
     pub exports: BTreeMap<Name, SavedExport>,
+    /// Which bucket each directory holds. These go with their place in the config.
+    #[serde(default)]
+    pub buckets: BTreeMap<PathBuf, Uuid>,
     #[serde(default)]
     pub made: Made,
 }
@@ -64,7 +67,13 @@ pub struct SavedExport {
 
 impl Default for State {
     fn default() -> Self {
-        Self { format: FORMAT, volumes: BTreeMap::new(), exports: BTreeMap::new(), made: Made::default() }
+        Self {
+            format: FORMAT,
+            volumes: BTreeMap::new(),
+            exports: BTreeMap::new(),
+            buckets: BTreeMap::new(),
+            made: Made::default(),
+        }
     }
 }
 

@@ -1,18 +1,20 @@
-//! Listening TCP sockets: the admin API's, and those of NVMe/TCP and direct listeners.
+//! Listening TCP sockets: the admin API's, and those of NVMe/TCP, direct and S3 listeners.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rocewell_boundary::{ListenerState, ToSupervisor};
-use rocewell_config::Listener;
+use rocewell_config::{Listener, Protocol};
+use rocewell_objects::Server;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
-use tokio::task::JoinHandle;
+use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use crate::appliance::{Appliance, Half};
@@ -92,6 +94,7 @@ const SOCKET_PREFIX: &str = "listener/";
 pub struct Acceptors {
     appliance: Handle,
     accepted: mpsc::Sender<Accepted>,
+    s3: Arc<Server>,
     inherited: BTreeMap<String, OwnedFd>,
     running: Vec<(Listener, JoinHandle<()>)>,
 }
@@ -100,10 +103,11 @@ impl Acceptors {
     pub fn new(
         appliance: Handle,
         accepted: mpsc::Sender<Accepted>,
+        s3: Server,
         mut inherited: BTreeMap<String, OwnedFd>,
     ) -> Self {
         inherited.retain(|name, _| name.starts_with(SOCKET_PREFIX));
-        Self { appliance, accepted, inherited, running: Vec::new() }
+        Self { appliance, accepted, s3: Arc::new(s3), inherited, running: Vec::new() }
     }
 
     pub fn follow(&mut self, appliance: &mut Appliance) {
@@ -118,7 +122,7 @@ impl Acceptors {
         for listener in wanted {
             if self.running.iter().all(|(running, _)| running != listener) {
                 let (appliance, accepted) = (self.appliance.clone(), self.accepted.clone());
-                let task = Acceptor { listener: listener.clone(), appliance, accepted };
+                let task = Acceptor { listener: listener.clone(), appliance, accepted, s3: self.s3.clone() };
                 let inherited = self.inherited.remove(&socket_name(listener));
                 self.running.push((listener.clone(), tokio::spawn(task.run(inherited))));
             }
@@ -135,6 +139,7 @@ struct Acceptor {
     listener: Listener,
     appliance: Handle,
     accepted: mpsc::Sender<Accepted>,
+    s3: Arc<Server>,
 }
 
 impl Acceptor {
@@ -150,12 +155,17 @@ impl Acceptor {
         // A bound socket works again by itself when its address returns, so only the status has to follow.
         let mut address_check = interval(ADDRESS_CHECK);
         address_check.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        // They end with the listener.
+        let mut s3_clients = JoinSet::new();
         while let Ok(place) = self.accepted.reserve().await {
             tokio::select! {
                 biased;
                 _ = address_check.tick() => self.report(self.bound_state()).await,
-                (stream, peer) = accept(&socket) => if let Ok(stream) = stream.into_std() {
-                    place.send(Accepted { listener: self.listener.name().to_string(), peer, socket: stream.into() });
+                Some(_) = s3_clients.join_next() => {}
+                (stream, peer) = accept(&socket), if s3_clients.len() < Server::CONNECTIONS_MAX => match stream.into_std() {
+                    Ok(stream) if self.listener.protocol == Protocol::S3 => self.s3.serve(stream, &mut s3_clients),
+                    Ok(stream) => place.send(Accepted { listener: self.listener.name().to_string(), peer, socket: stream.into() }),
+                    Err(_) => {}
                 },
             }
         }

@@ -1,5 +1,6 @@
 //! The commands that show and change a running appliance.
 
+mod objects;
 mod resources;
 mod stats;
 mod table;
@@ -9,9 +10,10 @@ use std::io::{self, Write};
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
+use self::objects::{AccessKeyAction, BucketAction};
 use self::resources::{ExportAction, HostAction, ListenerAction, VolumeAction};
 pub use self::table::cell;
-use self::table::{CONNECTIONS, Columns, DISCONNECTS, EXPORTS, LISTENERS, VOLUMES, table};
+use self::table::{BUCKETS, CONNECTIONS, Columns, DISCONNECTS, EXPORTS, LISTENERS, VOLUMES, table};
 use crate::Failure;
 use crate::admin::Api;
 
@@ -31,6 +33,10 @@ pub enum Command {
     Host(Scoped<HostAction>),
     /// Manage the addresses that hosts connect to
     Listener(Scoped<ListenerAction>),
+    /// List, create and delete S3 buckets
+    Bucket(Scoped<BucketAction>),
+    /// Manage the keys that S3 clients sign with, and their rights
+    AccessKey(Scoped<AccessKeyAction>),
     /// Read the config file again, as SIGHUP does, and say what is wrong with it
     Reload(Api),
     /// Show or change how much the appliance logs
@@ -121,6 +127,8 @@ impl Command {
             Self::Export(Scoped { action, api }) => action.call().run(&api),
             Self::Host(Scoped { action, api }) => action.call().run(&api),
             Self::Listener(Scoped { action, api }) => action.call().run(&api),
+            Self::Bucket(Scoped { action, api }) => action.call().run(&api),
+            Self::AccessKey(Scoped { action, api }) => action.call().run(&api),
             Self::Reload(api) => Call::new("POST", "reload", &[]).run(&api),
         }
     }
@@ -143,6 +151,9 @@ fn summary(status: &Value) -> String {
     text.extend(failures.map(|line| format!("last reload  {}\n", cell(&line.into()))));
     for (name, columns) in [("listeners", LISTENERS), ("volumes", VOLUMES), ("exports", EXPORTS)] {
         text += &format!("\n{name}\n{}", table(columns, rows(name)));
+    }
+    if !rows("buckets").is_empty() {
+        text += &format!("\nbuckets\n{}", table(BUCKETS, rows("buckets")));
     }
     text
 }

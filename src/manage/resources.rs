@@ -145,7 +145,7 @@ pub struct ExportFields {
     serial: Option<String>,
 }
 
-fn items(list: &str) -> impl Iterator<Item = &str> {
+pub(super) fn items(list: &str) -> impl Iterator<Item = &str> {
     list.split(',').map(str::trim).filter(|item| !item.is_empty())
 }
 
@@ -234,7 +234,7 @@ pub enum ListenerAction {
 
 #[derive(Args, Serialize)]
 pub struct ListenerFields {
-    /// nvme-rdma, nvme-tcp or direct
+    /// nvme-rdma, nvme-tcp, direct or s3
     #[arg(long)]
     protocol: Option<Protocol>,
     /// Such as 192.0.2.1:4420

@@ -12,6 +12,9 @@ pub const EXPORTS: Columns = &["name", "owner", "nqn", "volumes", "listeners", "
 pub const HOSTS: Columns = &["nqn", "owner", "connections", "exports"];
 pub const LISTENERS: Columns =
     &["name", "owner", "protocol", "address", "cores", "state", "provider", "reason"];
+pub const BUCKETS: Columns = &["name", "owner", "state", "path", "access_keys", "reason"];
+pub const ACCESS_KEYS: Columns = &["id", "owner", "buckets", "reason"];
+pub const NEW_ACCESS_KEY: Columns = &["id", "secret", "buckets"];
 pub const CONNECTIONS: Columns = &["id", "listener", "peer", "core", "queue", "state", "host", "subsystem"];
 pub const DISCONNECTS: Columns = &["time", "listener", "peer", "queue", "host", "reason"];
 
@@ -42,7 +45,12 @@ pub fn cell(value: &Value) -> String {
         Value::String(text) => text.chars().map(escape).collect(),
         Value::Array(items) if items.is_empty() => "-".to_owned(),
         Value::Array(items) => items.iter().map(cell).collect::<Vec<_>>().join(","),
-        Value::Object(_) => format!("{}={}", cell(&value["name"]), cell(&value["nsid"])),
+        Value::Object(_) if value["nsid"].is_number() => {
+            format!("{}={}", cell(&value["name"]), value["nsid"])
+        }
+        Value::Object(fields) => {
+            cell(&fields.iter().map(|(name, value)| format!("{name}={}", cell(value))).collect())
+        }
         other => other.to_string(),
     }
 }

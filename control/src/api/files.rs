@@ -10,7 +10,7 @@ use rocewell_volume::{OpenError, Place};
 
 use super::{ApiError, TOKEN_FILE};
 use crate::process::Handle;
-use crate::{inventory, state};
+use crate::{blocking, inventory, secrets, state};
 
 const PATH_BYTES_MAX: usize = 1024;
 
@@ -50,7 +50,7 @@ impl DataPath {
         let path = self.path.clone();
         let look = self.with_place(move |place| {
             let real = resolve(&path);
-            Ok((place.is_occupied()?, own.iter().any(|own| resolve(own) == real)))
+            Ok((place.is_occupied()?, own.iter().any(|own| real.starts_with(resolve(own)))))
         });
         match look.await? {
             Ok((exists, false)) => Ok(exists),
@@ -65,11 +65,8 @@ impl DataPath {
         job: impl FnOnce(Place) -> Result<T, OpenError> + Send + 'static,
     ) -> Result<Result<T, OpenError>, ApiError> {
         let Self { root, path } = self.clone();
-        let (reply, answer) = tokio::sync::oneshot::channel();
         let unavailable = |cause: String| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, cause).at("path");
-        // Not on tokio's pool, which the process would wait for when it stops.
-        std::thread::Builder::new()
-            .spawn(move || drop(reply.send(Place::beneath(&root, &path).and_then(job))))
+        let answer = blocking::spawn(move || Place::beneath(&root, &path).and_then(job))
             .map_err(|error| unavailable(format!("cannot start a thread: {error}")))?;
         let answer = tokio::time::timeout(super::server::READ_TIME_MAX, answer).await;
         answer.ok().and_then(Result::ok).ok_or_else(|| unavailable("its filesystem does not answer".into()))
@@ -87,6 +84,8 @@ fn own_files(config: &Config) -> Vec<PathBuf> {
     let saved = [state::FILE, TOKEN_FILE].map(|name| config.state_dir.join(name));
     let drafts = saved.iter().map(|path| state::draft_of(path));
     let named = [&config.admin.tls_cert_file, &config.admin.tls_key_file].into_iter().flatten().cloned();
+    let secrets = config.access_keys.iter().filter_map(|key| key.secret_file.clone());
+    let named = named.chain(secrets).chain([secrets::directory(config)]);
     drafts.chain(saved.clone()).chain(named).chain(config.origin.clone()).collect()
 }
 

@@ -65,7 +65,7 @@ fn describe(appliance: &Appliance, entry: &ListenerEntry) -> ListenerStatus {
         owner: entry.config.owner(&appliance.file),
         protocol: entry.config.protocol,
         address: entry.config.address.to_string(),
-        cores: entry.cores.clone(),
+        cores: if entry.config.protocol == Protocol::S3 { Vec::new() } else { entry.cores.clone() },
         state,
         provider,
         reason,

@@ -1,6 +1,8 @@
 //! The admin API: its server and its routes.
 
+mod access_keys;
 mod auth;
+mod buckets;
 mod change;
 mod connections;
 mod error;
@@ -53,6 +55,8 @@ fn management() -> OpenApiRouter<Handle> {
     OpenApiRouter::new()
         .routes(routes!(status::get_status))
         .routes(routes!(reload::reload))
+        .merge(access_keys::routes())
+        .merge(buckets::routes())
         .merge(connections::routes())
         .merge(exports::routes())
         .merge(hosts::routes())

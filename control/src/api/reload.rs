@@ -20,7 +20,7 @@ pub struct Reloader {
     pub(super) gate: Arc<Gate>,
 }
 
-/// Read the config file, the token and the TLS keys again. If any is bad, nothing changes
+/// Read the config file, the token, the TLS keys and the secrets again. If any is bad, nothing changes
 #[utoipa::path(post, path = "/api/v1/reload", tag = "appliance", responses((status = NO_CONTENT)))]
 pub async fn reload(Extension(reloader): Extension<Reloader>) -> Result<StatusCode, ApiError> {
     Ok(change::status(reloader.reload().await?, StatusCode::NO_CONTENT))
@@ -53,7 +53,8 @@ impl Reloader {
                 None => is_settled = false,
             }
         }
-        is_settled &= change.settle().await;
+        is_settled &=
+            change.settle().await && change.until(|appliance| appliance.objects.have_opened()).await;
         if failures.is_empty() { Ok(is_settled) } else { Err(change::conflict(failures.join("\n"))) }
     }
 }
@@ -67,6 +68,7 @@ fn apply(appliance: &mut Appliance, gate: &Gate) -> Result<Vec<(String, u64)>, A
     let source = Source::read(appliance.file.origin.as_deref()).map_err(refused)?;
     let file = source.parse().map_err(refused)?;
     source.refuse(restart_only(&appliance.file, &file)).map_err(refused)?;
+    source.refuse(crate::secrets::problems(&file)).map_err(refused)?;
     let keys = Keys::load(&file).map_err(refused)?;
     let copy = process::config_copy(&file)
         .map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
@@ -78,6 +80,7 @@ fn apply(appliance: &mut Appliance, gate: &Gate) -> Result<Vec<(String, u64)>, A
         ChangeError::State(error) => ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error),
     })?;
     appliance.keep(process::CONFIG.to_owned(), copy);
+    appliance.objects.forget_secrets();
     gate.replace(keys);
     Ok(growth)
 }

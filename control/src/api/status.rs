@@ -5,6 +5,7 @@ use axum::extract::State;
 use serde::Serialize;
 use utoipa::ToSchema;
 
+use super::buckets::{self, BucketStatus};
 use super::exports::{self, ExportStatus};
 use super::listeners::{self, ListenerStatus};
 use super::volumes::{self, VolumeStatus};
@@ -21,6 +22,7 @@ pub struct Status {
     listeners: Vec<ListenerStatus>,
     volumes: Vec<VolumeStatus>,
     exports: Vec<ExportStatus>,
+    buckets: Vec<BucketStatus>,
     connections: usize,
     recent_disconnects: Vec<Disconnect>,
     notices: Vec<String>,
@@ -65,6 +67,7 @@ fn status(appliance: &Appliance) -> Status {
         listeners: listeners::all(appliance),
         volumes: volumes::all(appliance),
         exports: exports::all(appliance),
+        buckets: buckets::all(appliance),
         reload_error: appliance.reload_error.clone(),
         connections: connections.count(),
         recent_disconnects: connections.disconnects(),

@@ -9,7 +9,7 @@ use super::{Appliance, ListenerEntry};
 use crate::tcp::Accepted;
 
 impl Appliance {
-    fn listener(&self, name: &str) -> Option<&ListenerEntry> {
+    pub(super) fn listener(&self, name: &str) -> Option<&ListenerEntry> {
         self.listeners.iter().find(|entry| entry.name.as_str() == name)
     }
 

@@ -33,6 +33,7 @@ impl Appliance {
         };
         self.listeners = config.listeners.iter().map(entry).collect();
         (self.file, self.config, self.unreviewed) = (file, config, true);
+        self.objects.is_current = false;
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! Where a volume's file is, pinned by a descriptor of its directory.
+//! Where a volume's file or a bucket is, pinned by a descriptor of its directory.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -98,6 +98,22 @@ impl Place {
             fs::flock(&file, FlockOperation::NonBlockingLockExclusive).map_err(refused)?;
         }
         Ok(file.into())
+    }
+
+    /// The directory that is in this place. One that is absent is made durably, if it `may_be_made`.
+    pub fn directory(&self, may_be_made: bool) -> Result<OwnedFd, OpenError> {
+        let mut flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        flags.set(OFlags::NOFOLLOW, !self.follows_links);
+        let open = || fs::openat(&self.directory, &self.name, flags, Mode::empty());
+        match open() {
+            Err(Errno::NOENT) if may_be_made => {
+                fs::mkdirat(&self.directory, &self.name, Mode::RWXU).map_err(failed("make", &self.path))?;
+                self.sync_directory().map_err(failed("make", &self.path))?;
+                open()
+            }
+            opened => opened,
+        }
+        .map_err(failed("open the directory", &self.path))
     }
 
     /// The file gets its name only once it has its size, so a crash cannot leave an empty one there.

@@ -1,0 +1,65 @@
+//! The rules for buckets and access keys.
+
+use std::collections::HashSet;
+
+use super::{REFERENCES_MAX, Rules};
+use crate::{Config, Key, Problem};
+
+/// Each has a few descriptors and a cache of its index.
+const BUCKETS_MAX: usize = 256;
+const ACCESS_KEYS_MAX: usize = 1024;
+
+/// What only the admin API's resources may do without.
+pub(crate) fn of_the_file_alone(config: &Config) -> Vec<Problem> {
+    let secretless = config.access_keys.iter().enumerate().filter(|(_, key)| key.secret_file.is_none());
+    secretless
+        .map(|(index, _)| Key::new("access_key").index(index).problem("an access key needs a secret_file"))
+        .collect()
+}
+
+impl Rules<'_> {
+    pub(super) fn buckets(&mut self) {
+        let (array, Config { buckets, volumes, state_dir, .. }) = (Key::new("bucket"), self.config);
+        self.at_most("bucket", buckets.len(), BUCKETS_MAX);
+        self.unique(&array, buckets, "name", |bucket| Some(bucket.name.clone()));
+        for (index, bucket) in buckets.iter().enumerate().take(BUCKETS_MAX) {
+            let (key, path) = (array.index(index).field("path"), &bucket.path);
+            if path.as_os_str().is_empty() {
+                self.problems.push(key.problem("the path is empty"));
+                continue;
+            }
+            self.require(!state_dir.starts_with(path), key.clone(), "a bucket may not hold the state_dir");
+            let mut earlier = buckets[..index].iter();
+            if let Some(other) =
+                earlier.find(|other| other.path.starts_with(path) || path.starts_with(&other.path))
+            {
+                self.problems
+                    .push(key.problem(format!("the path overlaps that of bucket \"{}\"", other.name)));
+            }
+            for (index, volume) in volumes.iter().enumerate() {
+                self.require(
+                    !volume.path.as_ref().is_some_and(|file| file.starts_with(path)),
+                    Key::new("volume").index(index).field("path"),
+                    format_args!("volume \"{}\" would be inside bucket \"{}\"", volume.name, bucket.name),
+                );
+            }
+        }
+    }
+
+    pub(super) fn access_keys(&mut self) {
+        let (array, Config { access_keys, buckets, .. }) = (Key::new("access_key"), self.config);
+        self.at_most("access_key", access_keys.len(), ACCESS_KEYS_MAX);
+        self.unique(&array, access_keys, "id", |key| Some(key.id.clone()));
+        let buckets: HashSet<_> = buckets.iter().map(|bucket| &bucket.name).collect();
+        let mut references = 0;
+        for (index, access_key) in access_keys.iter().enumerate() {
+            let key = array.index(index).field("buckets");
+            references += access_key.buckets.len();
+            let cause = format_args!("access keys may list at most {REFERENCES_MAX} buckets in all");
+            self.require(references <= REFERENCES_MAX, key.clone(), cause);
+            if let Some(name) = access_key.buckets.keys().find(|name| !buckets.contains(name)) {
+                self.problems.push(key.problem(format!("there is no bucket named \"{name}\"")));
+            }
+        }
+    }
+}

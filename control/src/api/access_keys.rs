@@ -1,0 +1,131 @@
+//! `/api/v1/access-keys`
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use rocewell_config::{Access, AccessKey, Bucket, BucketName, Name};
+use serde::Serialize;
+use utoipa::ToSchema;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::ApiError;
+use super::change::{self, Change};
+use super::extract::{Body, Fields, Path};
+use crate::appliance::Appliance;
+use crate::inventory::{Owner, Resource};
+use crate::process::Handle;
+use crate::secrets;
+
+pub fn routes() -> OpenApiRouter<Handle> {
+    OpenApiRouter::new().routes(routes!(list_access_keys, create_access_key)).routes(routes!(
+        get_access_key,
+        change_access_key,
+        delete_access_key
+    ))
+}
+
+#[derive(Serialize, ToSchema)]
+struct AccessKeyStatus {
+    id: Name,
+    owner: Owner,
+    #[schema(value_type = BTreeMap<String, Access>)]
+    buckets: BTreeMap<BucketName, Access>,
+    /// Why it cannot be used, if that is so.
+    reason: Option<String>,
+    /// Only in the reply that creates it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    secret: Option<String>,
+}
+
+fn describe(appliance: &Appliance, key: &AccessKey) -> AccessKeyStatus {
+    AccessKeyStatus {
+        id: key.id.clone(),
+        owner: key.owner(&appliance.file),
+        buckets: key.buckets.clone(),
+        reason: appliance.objects.fault(key).cloned(),
+        secret: None,
+    }
+}
+
+/// The rules never see a bucket that does not exist: it is dropped from the API's keys before them.
+fn check(appliance: &Appliance, key: &AccessKey) -> Result<(), ApiError> {
+    if key.secret_file.is_some() {
+        return Err(ApiError::invalid(
+            "secret_file",
+            "only the config file may name one; the API makes a secret",
+        ));
+    }
+    match key.buckets.keys().find(|name| Bucket::find(&appliance.config, name.as_str()).is_none()) {
+        Some(name) => Err(ApiError::invalid("buckets", format!("there is no bucket named \"{name}\""))),
+        None => Ok(()),
+    }
+}
+
+/// List the access keys
+#[utoipa::path(get, path = "/api/v1/access-keys", responses((status = OK, body = [AccessKeyStatus])))]
+async fn list_access_keys(State(appliance): State<Handle>) -> Json<Vec<AccessKeyStatus>> {
+    let all = |appliance: &mut Appliance| {
+        appliance.config.access_keys.iter().map(|key| describe(appliance, key)).collect()
+    };
+    Json(appliance.call(all).await)
+}
+
+/// Show an access key
+#[utoipa::path(get, path = "/api/v1/access-keys/{id}", params(("id" = Name, Path)), responses((status = OK, body = AccessKeyStatus)))]
+async fn get_access_key(
+    State(appliance): State<Handle>,
+    Path(id): Path<String>,
+) -> Result<Json<AccessKeyStatus>, ApiError> {
+    appliance
+        .call(move |appliance| change::find(appliance, &id).map(|key| describe(appliance, key)))
+        .await
+        .map(Json)
+}
+
+/// Create an access key. Only this reply holds its secret
+#[utoipa::path(post, path = "/api/v1/access-keys", request_body = AccessKey, responses((status = CREATED, body = AccessKeyStatus)))]
+async fn create_access_key(
+    change: Change,
+    Body(key): Body<AccessKey>,
+) -> Result<(StatusCode, Json<AccessKeyStatus>), ApiError> {
+    let create = move |appliance: &mut Appliance| {
+        change::require_new(appliance, &key)?;
+        check(appliance, &key)?;
+        let secret = secrets::make(&appliance.config, &key)
+            .map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
+        change::put(appliance, key.clone(), appliance.state.clone())
+            .inspect_err(|_| secrets::discard(&appliance.config, &key))?;
+        Ok::<_, ApiError>(AccessKeyStatus { secret: Some(secret), ..describe(appliance, &key) })
+    };
+    Ok((StatusCode::CREATED, Json(change.appliance.call(create).await?)))
+}
+
+/// Change a key's rights. They hold from the next request
+#[utoipa::path(patch, path = "/api/v1/access-keys/{id}", params(("id" = Name, Path)), request_body = AccessKey,
+    responses((status = OK, body = AccessKeyStatus)))]
+async fn change_access_key(
+    change: Change,
+    Path(id): Path<String>,
+    Body(patch): Body<Fields>,
+) -> Result<Json<AccessKeyStatus>, ApiError> {
+    let edit = move |appliance: &mut Appliance| {
+        let key: AccessKey = change::patched(&change::own(appliance, &id)?, patch)?;
+        check(appliance, &key)?;
+        change::put(appliance, key.clone(), appliance.state.clone()).map(|()| describe(appliance, &key))
+    };
+    change.appliance.call(edit).await.map(Json)
+}
+
+/// Delete an access key. No later request is accepted with it, a presigned one included
+#[utoipa::path(delete, path = "/api/v1/access-keys/{id}", params(("id" = Name, Path)), responses((status = NO_CONTENT)))]
+async fn delete_access_key(change: Change, Path(id): Path<String>) -> Result<StatusCode, ApiError> {
+    let remove = move |appliance: &mut Appliance| {
+        let key: AccessKey = change::own(appliance, &id)?;
+        change::remove::<AccessKey>(appliance, &id, appliance.state.clone())
+            .map(|()| secrets::discard(&appliance.config, &key))
+    };
+    change.appliance.call(remove).await.map(|()| StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,53 @@
+//! Which buckets are served, and to whom. Every request looks afresh, so a change holds from the next.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use crate::Bucket;
+
+pub struct AccessKey {
+    pub secret: String,
+    /// Whether it may write, for each bucket that it may read.
+    pub buckets: BTreeMap<String, bool>,
+}
+
+#[derive(Default)]
+pub struct Catalog(RwLock<Entries>);
+
+#[derive(Default)]
+pub(crate) struct Entries {
+    pub keys: HashMap<String, AccessKey>,
+    /// `None` while it is offline.
+    pub buckets: BTreeMap<String, Option<Arc<Bucket>>>,
+}
+
+impl Catalog {
+    pub fn set_keys(&self, keys: HashMap<String, AccessKey>) {
+        self.write().keys = keys;
+    }
+
+    pub fn set_bucket(&self, name: &str, bucket: Option<Arc<Bucket>>) {
+        let old = self.write().buckets.insert(name.to_owned(), bucket);
+        dispose(old);
+    }
+
+    pub fn remove_bucket(&self, name: &str) {
+        let old = self.write().buckets.remove(name);
+        dispose(old);
+    }
+
+    pub(crate) fn read(&self) -> RwLockReadGuard<'_, Entries> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn write(&self) -> RwLockWriteGuard<'_, Entries> {
+        self.0.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Closing a bucket writes to its disk. If no thread can be had, it is closed here after all.
+fn dispose(bucket: Option<Option<Arc<Bucket>>>) {
+    if let Some(bucket) = bucket.flatten() {
+        let _ = std::thread::Builder::new().name("bucket".into()).spawn(move || drop(bucket));
+    }
+}

@@ -1,0 +1,161 @@
+//! What is refused before s3s sees it, and the bounds on a body that s3s lacks.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE, EXPECT, HeaderMap, HeaderValue};
+use hyper::{Method, Request, Uri};
+use percent_encoding::percent_decode_str;
+use s3s::service::S3Service;
+use s3s::{HttpResponse, S3Error, S3Result, s3_error};
+use tokio::time::{Sleep, sleep};
+
+use super::STALL_TIME_MAX;
+use super::access::signed_headers;
+
+/// s3s holds a whole XML body, and each whole chunk of a chunked one.
+pub const XML_BYTES_MAX: usize = 4 << 20;
+const HELD_BYTES_MAX: usize = 16 << 20;
+/// A shorter frame is copied, or it could pin a whole read buffer.
+const SHARED_FRAME_BYTES_MIN: usize = 64 << 10;
+/// What it costs to hold a frame, beside its bytes.
+const FRAME_OVERHEAD: usize = 64;
+const HIPOBJ_ROUTES: &str = "/.hipobj-rc/";
+const CUOBJECT_HEADERS: [&str; 2] = ["x-amz-rdma-token", "x-cuobj-rdma-descr"];
+
+pub async fn answer(service: S3Service, request: Request<Incoming>) -> io::Result<HttpResponse> {
+    let (mut head, incoming) = request.into_parts();
+    let (awaits_continue, is_empty) = (head.headers.contains_key(EXPECT), incoming.is_end_stream());
+    let held = Held { count: Arc::default(), posted: (head.method == Method::POST).then(Arc::default) };
+    let mut response = match refusal(&head.method, &head.uri, &head.headers) {
+        Err(error) => error.to_http_response().map_err(io::Error::other)?,
+        Ok(()) => {
+            head.extensions.insert(held.clone());
+            let body = s3s::Body::http_body(Bounded { incoming, held, stall: None });
+            service
+                .call(Request::from_parts(head, body))
+                .await
+                .map_err(|error| io::Error::other(format!("{error:?}")))?
+        }
+    };
+    // Whether such a client then sends its body cannot be known, so nor can where its next request starts.
+    // And hyper sends no 100 for an empty body, after which botocore misreads the connection's next answer.
+    if awaits_continue && (is_empty || !response.status().is_success()) {
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    Ok(response)
+}
+
+/// Decoded.
+pub fn query(uri: &Uri) -> impl Iterator<Item = (String, String)> {
+    let decode = |text: &str| percent_decode_str(&text.replace('+', " ")).decode_utf8_lossy().into_owned();
+    let pairs =
+        uri.query().unwrap_or_default().split('&').map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+    pairs.map(move |(name, value)| (decode(name), decode(value)))
+}
+
+fn refusal(method: &Method, uri: &Uri, headers: &HeaderMap) -> S3Result<()> {
+    let declined = |name: &'static str, value| {
+        let mut error: S3Error =
+            s3_error!(NotImplemented, "this server moves no objects by RDMA; use plain HTTP");
+        let xml = (CONTENT_TYPE, HeaderValue::from_static("application/xml"));
+        error.set_headers(
+            [xml, (name.parse().expect("it is a name"), HeaderValue::from_static(value))]
+                .into_iter()
+                .collect(),
+        );
+        Err(error)
+    };
+    let starts_with = |value: &HeaderValue, start: &str| {
+        value.as_bytes().get(..start.len()).is_some_and(|found| found.eq_ignore_ascii_case(start.as_bytes()))
+    };
+    if uri.path().starts_with(HIPOBJ_ROUTES) {
+        declined("x-amz-rdma-protocol-status", "unsupported")
+    // Never with a status of success: a client takes that for a PUT that has moved its data.
+    } else if CUOBJECT_HEADERS.iter().any(|name| headers.contains_key(*name)) {
+        declined("x-amz-rdma-reply", "501")
+    } else if headers.get_all(AUTHORIZATION).iter().any(|value| !starts_with(value, "AWS4-"))
+        || query(uri).any(|(name, _)| name == "Signature")
+    {
+        Err(s3_error!(InvalidRequest, "only Signature Version 4 is accepted; use AWS4-HMAC-SHA256"))
+    } else if method == Method::POST
+        && headers.get_all(CONTENT_TYPE).iter().any(|value| starts_with(value, "multipart/form-data"))
+    {
+        Err(s3_error!(NotImplemented, "uploads by HTML form are not implemented; use a presigned PUT"))
+    } else {
+        signed_headers(headers, uri).map(drop)
+    }
+}
+
+#[derive(Clone)]
+pub struct Held {
+    /// How many bytes have come since the request's handler last took some.
+    count: Arc<AtomicUsize>,
+    /// The body of a POST, which s3s parses without checking it.
+    posted: Option<Arc<Mutex<Vec<u8>>>>,
+}
+
+impl Held {
+    pub fn clear(&self) {
+        self.count.store(0, Ordering::Relaxed);
+    }
+
+    pub fn take_posted(&self) -> Vec<u8> {
+        let take = |posted: &Arc<Mutex<_>>| {
+            std::mem::take(&mut *posted.lock().unwrap_or_else(PoisonError::into_inner))
+        };
+        self.posted.as_ref().map(take).unwrap_or_default()
+    }
+
+    fn add(&self, data: Bytes) -> io::Result<Bytes> {
+        if self.count.fetch_add(data.len() + FRAME_OVERHEAD, Ordering::Relaxed) > HELD_BYTES_MAX {
+            return Err(io::Error::other(format!("a chunk is over {} MiB", HELD_BYTES_MAX >> 20)));
+        }
+        if let Some(posted) = &self.posted {
+            posted.lock().unwrap_or_else(PoisonError::into_inner).extend_from_slice(&data);
+        }
+        Ok(if data.len() < SHARED_FRAME_BYTES_MIN { Bytes::copy_from_slice(&data) } else { data })
+    }
+}
+
+struct Bounded {
+    incoming: Incoming,
+    held: Held,
+    stall: Option<Pin<Box<Sleep>>>,
+}
+
+impl Body for Bounded {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        let Poll::Ready(frame) = Pin::new(&mut self.incoming).poll_frame(context) else {
+            ready!(self.stall.get_or_insert_with(|| Box::pin(sleep(STALL_TIME_MAX))).as_mut().poll(context));
+            return Poll::Ready(Some(Err(io::Error::new(
+                io::ErrorKind::TimedOut,
+                "the client stopped sending",
+            ))));
+        };
+        self.stall = None;
+        Poll::Ready(frame.map(|frame| match frame.map_err(io::Error::other)?.into_data() {
+            Ok(data) => self.held.add(data).map(Frame::data),
+            Err(trailers) => Ok(trailers),
+        }))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.incoming.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.incoming.size_hint()
+    }
+}

@@ -1,0 +1,178 @@
+//! The four ways to list a bucket.
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use s3s::dto::*;
+use s3s::{S3Request, S3Response, S3Result, s3_error};
+
+use super::buckets::owner;
+use super::headers::{etag, timestamp};
+use crate::Bucket;
+use crate::store::{Query, Summary};
+
+const PAGE_MAX: usize = 1000;
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+
+pub fn page_length(asked: Option<i32>) -> S3Result<usize> {
+    let length = asked.map_or(Ok(PAGE_MAX), usize::try_from);
+    Ok(length.map_err(|_| s3_error!(InvalidArgument, "a page's length cannot be negative"))?.min(PAGE_MAX))
+}
+
+/// How keys are written in an answer. XML cannot carry every character, so clients ask for escapes.
+#[derive(Clone, Copy)]
+struct Encoding(bool);
+
+impl Encoding {
+    fn asked(encoding: Option<&EncodingType>) -> S3Result<Self> {
+        match encoding.map(EncodingType::as_str) {
+            None | Some(EncodingType::URL) => Ok(Self(encoding.is_some())),
+            Some(_) => Err(s3_error!(InvalidArgument, "the only encoding type is url")),
+        }
+    }
+
+    fn text(self, text: &str) -> Option<String> {
+        Some(if self.0 { utf8_percent_encode(text, ESCAPED).to_string() } else { text.to_owned() })
+    }
+
+    /// Left out if it is empty.
+    fn given(self, text: &str) -> Option<String> {
+        self.text(text).filter(|text| !text.is_empty())
+    }
+
+    fn prefixes(self, prefixes: &[String]) -> Option<Vec<CommonPrefix>> {
+        Some(prefixes.iter().map(|prefix| CommonPrefix { prefix: self.text(prefix) }).collect())
+    }
+
+    fn objects(self, entries: &[(String, Summary)], has_owner: bool) -> Option<Vec<Object>> {
+        let object = |(key, summary): &(String, Summary)| Object {
+            key: self.text(key),
+            size: Some(summary.size as i64),
+            e_tag: etag(&summary.etag),
+            last_modified: Some(timestamp(summary.modified)),
+            storage_class: Some(ObjectStorageClass::from_static(ObjectStorageClass::STANDARD)),
+            owner: owner().filter(|_| has_owner),
+            ..Default::default()
+        };
+        Some(entries.iter().map(object).collect())
+    }
+}
+
+fn query<'a>([prefix, delimiter, after]: [&'a Option<String>; 3], most: Option<i32>) -> S3Result<Query<'a>> {
+    let [prefix, delimiter, after] =
+        [prefix, delimiter, after].map(|text| text.as_deref().unwrap_or_default());
+    Ok(Query { prefix, delimiter, after, most: page_length(most)? })
+}
+
+pub fn objects(
+    bucket: &Bucket,
+    request: S3Request<ListObjectsInput>,
+) -> S3Result<S3Response<ListObjectsOutput>> {
+    let input = request.input;
+    let query = query([&input.prefix, &input.delimiter, &input.marker], input.max_keys)?;
+    let (encoding, page) = (Encoding::asked(input.encoding_type.as_ref())?, bucket.list(query)?);
+    Ok(S3Response::new(ListObjectsOutput {
+        // Alone among these, clients take it as it is.
+        prefix: Some(query.prefix.to_owned()),
+        marker: encoding.text(query.after),
+        delimiter: encoding.given(query.delimiter),
+        max_keys: Some(query.most as i32),
+        is_truncated: Some(page.next.is_some()),
+        next_marker: page.next.and_then(|next| encoding.text(&next)),
+        contents: encoding.objects(&page.entries, true),
+        common_prefixes: encoding.prefixes(&page.prefixes),
+        name: Some(input.bucket),
+        encoding_type: input.encoding_type,
+        ..Default::default()
+    }))
+}
+
+pub fn objects_v2(
+    bucket: &Bucket,
+    request: S3Request<ListObjectsV2Input>,
+) -> S3Result<S3Response<ListObjectsV2Output>> {
+    let (input, tokens) = (request.input, base64_simd::URL_SAFE_NO_PAD);
+    let resumed = input.continuation_token.as_ref().filter(|token| !token.is_empty()).map(|token| {
+        let after = tokens.decode_to_vec(token).ok().and_then(|after| String::from_utf8(after).ok());
+        after.ok_or_else(|| s3_error!(InvalidArgument, "the continuation token is not one of ours"))
+    });
+    let after = resumed.transpose()?.or_else(|| input.start_after.clone());
+    let query = query([&input.prefix, &input.delimiter, &after], input.max_keys)?;
+    let (encoding, page) = (Encoding::asked(input.encoding_type.as_ref())?, bucket.list(query)?);
+    Ok(S3Response::new(ListObjectsV2Output {
+        prefix: encoding.text(query.prefix),
+        delimiter: encoding.given(query.delimiter),
+        start_after: input.start_after.and_then(|after| encoding.text(&after)),
+        max_keys: Some(query.most as i32),
+        key_count: Some((page.entries.len() + page.prefixes.len()) as i32),
+        is_truncated: Some(page.next.is_some()),
+        next_continuation_token: page.next.map(|next| tokens.encode_to_string(next)),
+        contents: encoding.objects(&page.entries, input.fetch_owner == Some(true)),
+        common_prefixes: encoding.prefixes(&page.prefixes),
+        name: Some(input.bucket),
+        continuation_token: input.continuation_token,
+        encoding_type: input.encoding_type,
+        ..Default::default()
+    }))
+}
+
+/// As in any bucket without versioning, each object is its one version, `null`.
+pub fn versions(
+    bucket: &Bucket,
+    request: S3Request<ListObjectVersionsInput>,
+) -> S3Result<S3Response<ListObjectVersionsOutput>> {
+    let input = request.input;
+    let query = query([&input.prefix, &input.delimiter, &input.key_marker], input.max_keys)?;
+    let (encoding, page) = (Encoding::asked(input.encoding_type.as_ref())?, bucket.list(query)?);
+    let version = |Object { key, size, e_tag, last_modified, owner, .. }| {
+        let (is_latest, version_id) = (Some(true), Some("null".to_owned()));
+        ObjectVersion { key, size, e_tag, last_modified, owner, is_latest, version_id, ..Default::default() }
+    };
+    Ok(S3Response::new(ListObjectVersionsOutput {
+        prefix: encoding.text(query.prefix),
+        key_marker: encoding.text(query.after),
+        delimiter: encoding.given(query.delimiter),
+        max_keys: Some(query.most as i32),
+        is_truncated: Some(page.next.is_some()),
+        next_version_id_marker: page.next.as_ref().map(|_| "null".to_owned()),
+        next_key_marker: page.next.and_then(|next| encoding.text(&next)),
+        versions: encoding
+            .objects(&page.entries, true)
+            .map(|objects| objects.into_iter().map(version).collect()),
+        common_prefixes: encoding.prefixes(&page.prefixes),
+        name: Some(input.bucket),
+        encoding_type: input.encoding_type,
+        ..Default::default()
+    }))
+}
+
+pub fn uploads(
+    bucket: &Bucket,
+    request: S3Request<ListMultipartUploadsInput>,
+) -> S3Result<S3Response<ListMultipartUploadsOutput>> {
+    let input = request.input;
+    let query = query([&input.prefix, &input.delimiter, &input.key_marker], input.max_uploads)?;
+    let encoding = Encoding::asked(input.encoding_type.as_ref())?;
+    let page = bucket.list_uploads(query, input.upload_id_marker.as_deref().unwrap_or_default())?;
+    let last = page.entries.last().filter(|(key, _)| Some(key) == page.next.as_ref());
+    let uploads = page.entries.iter().map(|(key, (id, upload))| MultipartUpload {
+        key: encoding.text(key),
+        upload_id: Some(id.clone()),
+        initiated: Some(timestamp(upload.initiated)),
+        owner: owner(),
+        ..Default::default()
+    });
+    Ok(S3Response::new(ListMultipartUploadsOutput {
+        prefix: encoding.text(query.prefix),
+        key_marker: encoding.text(query.after),
+        delimiter: encoding.given(query.delimiter),
+        max_uploads: Some(query.most as i32),
+        is_truncated: Some(page.next.is_some()),
+        next_upload_id_marker: last.map(|(_, (id, _))| id.clone()),
+        next_key_marker: page.next.as_ref().and_then(|next| encoding.text(next)),
+        uploads: Some(uploads.collect()),
+        common_prefixes: encoding.prefixes(&page.prefixes),
+        bucket: Some(input.bucket),
+        upload_id_marker: input.upload_id_marker,
+        encoding_type: input.encoding_type,
+        ..Default::default()
+    }))
+}

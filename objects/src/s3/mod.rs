@@ -1,0 +1,105 @@
+//! S3 over HTTP. A request passes the [`gate`], s3s's signature check and [`access`], and is then carried out on a
+//! thread that may block.
+
+mod access;
+mod buckets;
+mod conditions;
+mod gate;
+mod headers;
+mod intake;
+mod listing;
+mod multipart;
+mod reading;
+mod service;
+mod writing;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use rustix::net::sockopt;
+use s3s::config::{S3Config, StaticConfigProvider};
+use s3s::service::{S3Service, S3ServiceBuilder};
+use s3s::{S3Error, S3ErrorCode};
+use tokio::runtime::{Builder, Handle};
+use tokio::task::JoinSet;
+
+use self::access::Guard;
+use self::service::Service;
+use crate::{Catalog, StoreError};
+
+const HEAD_BYTES_MAX: usize = 256 << 10;
+/// For a request's head, and so for a connection to be idle.
+const HEAD_TIME_MAX: Duration = Duration::from_secs(30);
+/// For a client to send more of a body, or to take more of one.
+const STALL_TIME_MAX: Duration = Duration::from_secs(60);
+/// A request takes one at a time, so this bounds only what a stalled disk can gather.
+const THREADS_MAX: usize = 1024;
+
+/// It has a thread of its own, so that no load on it delays the rest of control.
+pub struct Server {
+    runtime: Handle,
+    service: S3Service,
+}
+
+impl Server {
+    /// For each listener.
+    pub const CONNECTIONS_MAX: usize = 256;
+
+    pub fn start(catalog: Arc<Catalog>) -> io::Result<Self> {
+        let runtime = Builder::new_current_thread()
+            .enable_all()
+            .max_blocking_threads(THREADS_MAX)
+            .thread_name("s3")
+            .build()?;
+        let mut config = S3Config::default();
+        config.xml_max_body_size = gate::XML_BYTES_MAX;
+        let mut builder = S3ServiceBuilder::new(Service(catalog.clone()));
+        builder.set_config(Arc::new(StaticConfigProvider::new(config.into())));
+        builder.set_auth(Guard(catalog.clone()));
+        builder.set_access(Guard(catalog));
+        let server = Self { runtime: runtime.handle().clone(), service: builder.build() };
+        std::thread::Builder::new()
+            .name("s3".into())
+            .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+        Ok(server)
+    }
+
+    /// Serves a connection until it ends, or `tasks` is dropped.
+    pub fn serve(&self, stream: std::net::TcpStream, tasks: &mut JoinSet<()>) {
+        let service = self.service.clone();
+        let connection = async move {
+            stream.set_nodelay(true)?;
+            sockopt::set_tcp_user_timeout(&stream, STALL_TIME_MAX.as_millis() as u32)?;
+            let (stream, service) = (tokio::net::TcpStream::from_std(stream)?, &service);
+            let mut builder = http1::Builder::new();
+            builder.max_buf_size(HEAD_BYTES_MAX).timer(TokioTimer::new()).header_read_timeout(HEAD_TIME_MAX);
+            let answer = service_fn(|request| gate::answer(service.clone(), request));
+            builder.serve_connection(TokioIo::new(stream), answer).await.map_err(io::Error::other)
+        };
+        let task = async {
+            if let Err(error) = connection.await {
+                log::debug!("an S3 connection failed: {error}");
+            }
+        };
+        tasks.spawn_on(task, &self.runtime);
+    }
+}
+
+impl From<StoreError> for S3Error {
+    fn from(error: StoreError) -> Self {
+        log::error!("an S3 request failed: {error}");
+        if !error.is_full() {
+            return Self::with_message(S3ErrorCode::InternalError, format!("the bucket failed: {error}"));
+        }
+        let mut full = Self::with_message(
+            S3ErrorCode::Custom("InsufficientStorage".into()),
+            "the bucket's disk is full",
+        );
+        full.set_status_code(hyper::StatusCode::INSUFFICIENT_STORAGE);
+        full
+    }
+}

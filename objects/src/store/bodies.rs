@@ -1,0 +1,175 @@
+//! The files that hold objects' bytes: `data/XX/ID`, where XX is the id's last byte.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustix::fs::{self, AtFlags, Mode, OFlags};
+use rustix::io::Errno;
+use s3s::crypto::{Checksum as _, Md5};
+use uuid::Uuid;
+
+use super::directory::{names, open_directory, open_file};
+use super::records::{Body, BodyId, Part, now};
+use super::{StoreError, cannot};
+use crate::digest::{self, Algorithm, Hasher};
+
+pub const DIRECTORY: &str = "data";
+/// Left free for the index, which needs room even to delete.
+const RESERVE_BYTES: u64 = 16 << 20;
+
+pub fn make(bucket: &OwnedFd) -> Result<(), StoreError> {
+    make_directory(bucket, DIRECTORY).map_err(cannot("make the data directory"))
+}
+
+fn make_directory(parent: impl std::os::fd::AsFd, name: &str) -> Result<(), Errno> {
+    match fs::mkdirat(&parent, name, Mode::RWXU) {
+        Ok(()) | Err(Errno::EXIST) => fs::fsync(parent),
+        failed => failed,
+    }
+}
+
+pub struct Bodies {
+    directory: File,
+    /// Keeps the bucket locked for as long as a body is read or written.
+    _lock: OwnedFd,
+    /// The high half of the ids that this opening gives out, so that a sweep can leave those alone.
+    run: u64,
+    next: AtomicU64,
+    /// A bit for each shard that is known to be durably there.
+    made: [AtomicU64; 4],
+}
+
+impl Bodies {
+    pub fn open(bucket: &OwnedFd) -> Result<Self, StoreError> {
+        let directory = open_directory(bucket, DIRECTORY).map_err(cannot("open the data directory"))?;
+        let (high, low) = Uuid::new_v4().as_u64_pair();
+        let _lock = bucket.try_clone().map_err(cannot("hold the directory"))?;
+        Ok(Self { directory, _lock, run: high ^ low, next: AtomicU64::new(0), made: Default::default() })
+    }
+
+    fn shard(&self, shard: u8) -> Result<File, Errno> {
+        open_directory(&self.directory, &format!("{shard:02x}"))
+    }
+
+    pub fn require_room(&self) -> Result<(), StoreError> {
+        require_room(&self.directory, 0)
+    }
+
+    pub fn draft(self: &Arc<Self>) -> Result<Draft, StoreError> {
+        self.require_room()?;
+        let id = BodyId::from_u64_pair(self.run, self.next.fetch_add(1, Ordering::Relaxed));
+        let create = || {
+            let (word, bit) = (&self.made[usize::from(shard_of(id) / 64)], 1 << (shard_of(id) % 64));
+            if word.load(Ordering::Acquire) & bit == 0 {
+                make_directory(&self.directory, &format!("{:02x}", shard_of(id)))?;
+                word.fetch_or(bit, Ordering::Release);
+            }
+            open_file(self.shard(shard_of(id))?, &name_of(id), OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)
+        };
+        let file = create().map_err(cannot("make a body's file"))?;
+        let unnamed = Unnamed(Some((self.clone(), id)));
+        Ok(Draft { file, id, size: 0, md5: Md5::new(), hasher: Hasher::new(Algorithm::Crc64nvme), unnamed })
+    }
+
+    pub fn read(&self, id: BodyId) -> Result<File, StoreError> {
+        let open = |shard| open_file(shard, &name_of(id), OFlags::RDONLY);
+        self.shard(shard_of(id)).and_then(open).map_err(cannot("open a body's file"))
+    }
+
+    /// If this fails, the next opening's sweep tries again.
+    pub fn delete(&self, id: BodyId) {
+        match self.shard(shard_of(id)).and_then(|shard| fs::unlinkat(shard, name_of(id), AtFlags::empty())) {
+            Ok(()) | Err(Errno::NOENT) => {}
+            Err(error) => log::warn!("cannot delete the body {}: {error}", name_of(id)),
+        }
+    }
+
+    pub fn of_earlier_runs(&self, shard: u8) -> Result<Vec<BodyId>, StoreError> {
+        let found = match self.shard(shard).and_then(names) {
+            Err(Errno::NOENT) => Vec::new(),
+            found => found.map_err(cannot("list the bodies"))?,
+        };
+        let ids = found.iter().filter_map(|name| BodyId::try_parse(name).ok());
+        Ok(ids.filter(|id| id.as_u64_pair().0 != self.run).collect())
+    }
+}
+
+/// Some filesystems state no size.
+fn require_room(beside: &File, bytes: u64) -> Result<(), StoreError> {
+    let is_short = |disk: fs::StatVfs| {
+        disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < RESERVE_BYTES + bytes
+    };
+    if fs::fstatvfs(beside).is_ok_and(is_short) { Err(cannot("store more")(Errno::NOSPC)) } else { Ok(()) }
+}
+
+fn shard_of(id: BodyId) -> u8 {
+    id.as_u128() as u8
+}
+
+fn name_of(id: BodyId) -> String {
+    id.simple().to_string()
+}
+
+/// A body that is being written. Dropping it deletes it.
+pub struct Draft {
+    file: File,
+    id: BodyId,
+    size: u64,
+    md5: Md5,
+    hasher: Hasher,
+    unnamed: Unnamed,
+}
+
+/// A body that is durable, and that nothing names yet. Dropping it deletes it.
+pub struct Sealed {
+    pub part: Part,
+    unnamed: Unnamed,
+}
+
+struct Unnamed(Option<(Arc<Bodies>, BodyId)>);
+
+impl Drop for Unnamed {
+    fn drop(&mut self) {
+        if let Some((bodies, id)) = &self.0 {
+            bodies.delete(*id);
+        }
+    }
+}
+
+impl Draft {
+    /// Before the first write. The default is CRC64NVME.
+    pub fn checksummed(self, algorithm: Algorithm) -> Self {
+        Self { hasher: Hasher::new(algorithm), ..self }
+    }
+
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<(), StoreError> {
+        require_room(&self.file, bytes.len() as u64)?;
+        self.md5.update(bytes);
+        self.hasher.update(bytes);
+        self.size += bytes.len() as u64;
+        self.file.write_all(bytes).map_err(cannot("write a body"))
+    }
+
+    pub fn seal(self) -> Result<Sealed, StoreError> {
+        let Self { file, id, size, md5, hasher, unnamed } = self;
+        let (bodies, _) = unnamed.0.as_ref().expect("a draft has no name");
+        file.sync_data().map_err(cannot("sync a body"))?;
+        bodies.shard(shard_of(id)).and_then(fs::fsync).map_err(cannot("sync a body's directory"))?;
+        let (etag, checksum) = (digest::etag(&md5.finalize()), hasher.finish());
+        Ok(Sealed { part: Part { body: Body { id, size }, etag, checksum, modified: now() }, unnamed })
+    }
+}
+
+impl Sealed {
+    /// Call it before a commit that names the body. One that fails may have happened.
+    pub(super) fn keep(&mut self) {
+        self.unnamed.0 = None;
+    }
+}

@@ -1,0 +1,118 @@
+//! Keeps an object's bodies on disk while it is read, even if it is replaced meanwhile.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::bodies::Bodies;
+use super::records::{Body, BodyId, Object};
+use super::{StoreError, cannot};
+
+pub struct Leases {
+    bodies: Arc<Bodies>,
+    leased: Mutex<HashMap<BodyId, Lease>>,
+}
+
+#[derive(Default)]
+struct Lease {
+    readers: usize,
+    is_doomed: bool,
+}
+
+impl Leases {
+    pub fn new(bodies: Arc<Bodies>) -> Arc<Self> {
+        Arc::new(Self { bodies, leased: Mutex::default() })
+    }
+
+    fn lock(&self) -> MutexGuard<'_, HashMap<BodyId, Lease>> {
+        self.leased.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The lock is held while `look_up` runs, so what it finds cannot be deleted before it is leased.
+    pub fn take(
+        self: &Arc<Self>,
+        look_up: impl FnOnce() -> Result<Option<Object>, StoreError>,
+    ) -> Result<Option<Reader>, StoreError> {
+        let mut leased = self.lock();
+        Ok(look_up()?.map(|object| {
+            object.bodies.iter().for_each(|body| leased.entry(body.id).or_default().readers += 1);
+            Reader { object, open: None, leases: self.clone() }
+        }))
+    }
+
+    /// False for a body that is being read, and otherwise what `judge` says.
+    pub fn unless_leased(
+        &self,
+        body: BodyId,
+        judge: impl FnOnce() -> Result<bool, StoreError>,
+    ) -> Result<bool, StoreError> {
+        let leased = self.lock();
+        Ok(!leased.contains_key(&body) && judge()?)
+    }
+
+    /// For bodies that have just lost their names. Each is deleted now, or by its last reader.
+    pub fn doom(&self, bodies: &[Body]) {
+        let mut leased = self.lock();
+        let is_unread = |body: &&Body| leased.get_mut(&body.id).map(|lease| lease.is_doomed = true).is_none();
+        let unread = Vec::from_iter(bodies.iter().filter(is_unread));
+        drop(leased);
+        unread.into_iter().for_each(|body| self.bodies.delete(body.id));
+    }
+}
+
+/// One version of an object. Dropping it can block.
+pub struct Reader {
+    object: Object,
+    /// The body that was read last, and its place in the object.
+    open: Option<(File, Range<u64>)>,
+    leases: Arc<Leases>,
+}
+
+impl Reader {
+    pub fn object(&self) -> &Object {
+        &self.object
+    }
+
+    /// Each body's place in the object.
+    pub fn places(&self) -> impl Iterator<Item = Range<u64>> {
+        self.object.bodies.iter().scan(0, |end, body| Some(std::mem::replace(end, *end + body.size)..*end))
+    }
+
+    /// Takes up to `most` bytes off the front of `range`, which lies in the object. `None` once it is empty.
+    pub fn next_chunk(&mut self, range: &mut Range<u64>, most: usize) -> Result<Option<Vec<u8>>, StoreError> {
+        if range.is_empty() {
+            return Ok(None);
+        }
+        let (file, place) = match self.open.take().filter(|(_, place)| place.contains(&range.start)) {
+            Some(open) => open,
+            None => {
+                let found =
+                    self.places().zip(&self.object.bodies).find(|(place, _)| place.contains(&range.start));
+                let (place, body) = found.ok_or(StoreError::Damaged("an object's list of bodies"))?;
+                (self.leases.bodies.read(body.id)?, place)
+            }
+        };
+        let mut chunk = vec![0; (range.end.min(place.end) - range.start).min(most as u64) as usize];
+        file.read_exact_at(&mut chunk, range.start - place.start).map_err(cannot("read a body"))?;
+        range.start += chunk.len() as u64;
+        self.open = Some((file, place));
+        Ok(Some(chunk))
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        let (mut leased, mut doomed) = (self.leases.lock(), Vec::new());
+        for Body { id, .. } in &self.object.bodies {
+            let lease = leased.get_mut(id).expect("it was leased");
+            lease.readers -= 1;
+            if lease.readers == 0 && leased.remove(id).is_some_and(|lease| lease.is_doomed) {
+                doomed.push(*id);
+            }
+        }
+        drop(leased);
+        doomed.into_iter().for_each(|id| self.leases.bodies.delete(id));
+    }
+}

@@ -1,0 +1,153 @@
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::fs::{self, File};
+use std::path::Path;
+
+use super::*;
+
+fn open(path: &Path, known: Option<Uuid>) -> Result<Arc<Bucket>, StoreError> {
+    Bucket::open(File::open(path).unwrap().into(), known).map(Arc::new)
+}
+
+fn body(bucket: &Bucket, content: &[u8]) -> Sealed {
+    let mut draft = bucket.draft().unwrap();
+    draft.write(content).unwrap();
+    draft.seal().unwrap()
+}
+
+fn put(bucket: &Bucket, key: &str, content: &[u8]) {
+    bucket.put(key, body(bucket, content), Vec::new(), |_| Ok::<_, Infallible>(())).unwrap().unwrap();
+}
+
+fn content(reader: &mut Reader) -> Vec<u8> {
+    let mut range = 0..reader.object().summary.size;
+    std::iter::from_fn(|| reader.next_chunk(&mut range, 2).unwrap()).flatten().collect()
+}
+
+fn files(path: &Path) -> usize {
+    let shards = fs::read_dir(path.join("data")).unwrap();
+    shards.map(|shard| fs::read_dir(shard.unwrap().path()).unwrap().count()).sum()
+}
+
+fn upload() -> Upload {
+    Upload { initiated: now(), headers: Vec::new(), algorithm: None, is_composite: false }
+}
+
+#[test]
+fn a_reader_keeps_its_version_and_nothing_else_stays() {
+    let directory = tempfile::tempdir().unwrap();
+    let bucket = open(directory.path(), None).unwrap();
+    let id = bucket.begin_upload("key", &upload()).unwrap();
+    for (number, part) in [(1, "replaced"), (1, "one"), (2, "unused"), (3, "three")] {
+        assert!(bucket.put_part("key", &id, number, body(&bucket, part.as_bytes())).unwrap());
+    }
+    let complete = |_, parts: &Parts, _: Option<&Summary>| {
+        let (mut object, bodies) =
+            (Object::of_one(&parts[&1], Vec::new()), vec![parts[&1].body, parts[&3].body]);
+        (object.summary.size, object.bodies) = (8, bodies);
+        Ok::<_, Infallible>(Some(object))
+    };
+    bucket.end_upload("key", &id, complete).unwrap().unwrap();
+    assert!(!bucket.put_part("key", &id, 4, body(&bucket, b"late")).unwrap());
+    assert_eq!(
+        bucket.put("key", body(&bucket, b"refused"), Vec::new(), |old| Err(old.unwrap().size)).unwrap(),
+        Err(8)
+    );
+    drop(bucket.draft().unwrap());
+    assert_eq!(files(directory.path()), 2);
+
+    let mut reader = bucket.get("key").unwrap().unwrap();
+    put(&bucket, "key", b"new");
+    assert_eq!(content(&mut reader), b"onethree");
+    drop(reader);
+    assert_eq!(
+        (content(&mut bucket.get("key").unwrap().unwrap()), files(directory.path())),
+        (b"new".to_vec(), 1)
+    );
+    bucket.delete(&["absent", "key"], |_, _| true).unwrap();
+    assert!(bucket.get("key").unwrap().is_none() && files(directory.path()) == 0);
+}
+
+#[test]
+fn a_sweep_takes_what_a_crash_left_and_nothing_that_is_wanted() {
+    let directory = tempfile::tempdir().unwrap();
+    let bucket = open(directory.path(), None).unwrap();
+    ["kept", "being read"].into_iter().for_each(|key| put(&bucket, key, key.as_bytes()));
+    let id = bucket.begin_upload("key", &upload()).unwrap();
+    bucket.put_part("key", &id, 1, body(&bucket, b"a part")).unwrap();
+    body(&bucket, b"never named").keep();
+    drop(bucket);
+
+    let bucket = open(directory.path(), None).unwrap();
+    let (mut reader, _under_way) = (bucket.get("being read").unwrap().unwrap(), bucket.draft().unwrap());
+    bucket.delete(&["being read"], |_, _| true).unwrap();
+    assert_eq!((bucket.clone().sweep().unwrap(), files(directory.path())), (1, 4));
+    assert_eq!(content(&mut reader), b"being read");
+    assert_eq!(content(&mut bucket.get("kept").unwrap().unwrap()), b"kept");
+}
+
+#[test]
+fn a_directory_that_is_not_the_bucket_is_refused_and_left_alone() {
+    let directory = tempfile::tempdir().unwrap();
+    let (path, refusal) =
+        (directory.path(), |known| open(directory.path(), known).err().unwrap().to_string());
+    assert!(refusal(Some(Uuid::nil())).contains("mount or restore"));
+    fs::write(path.join("index.redb"), "somebody's").unwrap();
+    assert!(refusal(None).contains("not empty"));
+    // As a crash while the bucket was being made leaves it.
+    fs::write(path.join("bucket.json.new"), "").unwrap();
+    let bucket = open(path, None).unwrap();
+    put(&bucket, "key", b"content");
+    assert!(refusal(None).contains("in use"));
+    let id = bucket.id();
+    drop(bucket);
+
+    assert!(refusal(Some(Uuid::nil())).contains("no longer holds"));
+    for (name, damaged, cause) in [
+        ("bucket.json", Some(r#"{"format": 2}"#), "format 2"),
+        ("bucket.json", Some("{"), "damaged"),
+        ("bucket.json", None, "not empty"),
+        ("index.redb", Some(""), "damaged"),
+        ("index.redb", None, "index.redb"),
+    ] {
+        let whole = fs::read(path.join(name)).unwrap();
+        damaged
+            .map_or_else(|| fs::remove_file(path.join(name)), |text| fs::write(path.join(name), text))
+            .unwrap();
+        assert!(refusal(None).contains(cause), "{}", refusal(None));
+        fs::write(path.join(name), whole).unwrap();
+    }
+    assert_eq!(content(&mut open(path, Some(id)).unwrap().get("key").unwrap().unwrap()), b"content");
+}
+
+#[test]
+fn pages_together_are_what_a_plain_walk_gives() {
+    let (directory, mut rng) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(1));
+    let bucket = open(directory.path(), None).unwrap();
+    let mut text = |lengths| {
+        String::from_iter((0..rng.usize(lengths)).map(|_| rng.choice(['a', '/', '\0', 'é']).unwrap()))
+    };
+    let keys = BTreeSet::from_iter((0..60).map(|_| text(1..5)));
+    keys.iter().for_each(|key| put(&bucket, key, b""));
+    for round in 0..500 {
+        let (prefix, delimiter, most) = (text(0..3), text(0..3), 1 + round % 5);
+        let rolled_up = keys.iter().filter_map(|key| {
+            let rest = key.strip_prefix(&prefix)?;
+            Some(match rest.split_once(&delimiter).filter(|_| !delimiter.is_empty()) {
+                Some((head, _)) => format!("{prefix}{head}{delimiter}"),
+                None => key.clone(),
+            })
+        });
+        let (mut found, mut next) = (Vec::new(), Some(String::new()));
+        while let Some(after) = next {
+            let page =
+                bucket.list(Query { prefix: &prefix, delimiter: &delimiter, after: &after, most }).unwrap();
+            let names =
+                BTreeSet::from_iter(page.entries.into_iter().map(|(key, _)| key).chain(page.prefixes));
+            assert!(names.len() == most || page.next.is_none());
+            found.extend(names);
+            next = page.next;
+        }
+        assert_eq!(found, Vec::from_iter(BTreeSet::from_iter(rolled_up)), "{prefix:?} {delimiter:?}");
+    }
+}

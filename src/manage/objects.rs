@@ -1,0 +1,86 @@
+//! From the command line of `bucket` and `access-key` to a request.
+
+use clap::Subcommand;
+use rocewell_config::{Access, BucketName, Name};
+use serde_json::{Value, json};
+
+use super::Call;
+use super::resources::items;
+use super::table::{ACCESS_KEYS, BUCKETS, NEW_ACCESS_KEY};
+
+#[derive(Subcommand)]
+pub enum BucketAction {
+    /// List the buckets
+    List,
+    /// Show one bucket
+    Show { name: BucketName },
+    /// Create a bucket, or serve one that a directory holds already
+    Create {
+        name: BucketName,
+        /// A directory inside the appliance's data_dirs. A relative path starts at the first of those [default: NAME]
+        #[arg(long)]
+        path: Option<String>,
+    },
+    /// Stop serving a bucket. Its directory and objects stay
+    Delete { name: BucketName },
+}
+
+impl BucketAction {
+    pub(super) fn call(self) -> Call {
+        let call = |method, rest: String| Call::new(method, format!("buckets{rest}"), BUCKETS);
+        match self {
+            Self::List => call("GET", String::new()),
+            Self::Show { name } => call("GET", format!("/{name}")),
+            Self::Create { name, path } => call("POST", String::new())
+                .with(json!({ "name": name, "path": path.as_deref().unwrap_or(name.as_str()) })),
+            Self::Delete { name } => call("DELETE", format!("/{name}")),
+        }
+    }
+}
+
+#[derive(Subcommand)]
+pub enum AccessKeyAction {
+    /// List the access keys
+    List,
+    /// Show one access key
+    Show { id: Name },
+    /// Create an access key, and print its secret this once
+    Create {
+        id: Name,
+        /// Rights with commas between, such as models=read,logs=read-write
+        #[arg(long, value_name = "RIGHTS", value_parser = rights, default_value = "", hide_default_value = true)]
+        buckets: Value,
+    },
+    /// Replace a key's rights
+    Set {
+        id: Name,
+        /// Rights with commas between, such as models=read,logs=read-write
+        #[arg(long, value_name = "RIGHTS", value_parser = rights)]
+        buckets: Value,
+    },
+    /// Delete an access key
+    Delete { id: Name },
+}
+
+fn rights(list: &str) -> Result<Value, String> {
+    let right = |item: &str| {
+        let (name, access) = item.split_once('=').ok_or("write BUCKET=read or BUCKET=read-write")?;
+        Ok((name.trim().parse::<BucketName>()?.to_string(), json!(access.parse::<Access>()?)))
+    };
+    items(list).map(right).collect()
+}
+
+impl AccessKeyAction {
+    pub(super) fn call(self) -> Call {
+        let call = |method, rest: String| Call::new(method, format!("access-keys{rest}"), ACCESS_KEYS);
+        match self {
+            Self::List => call("GET", String::new()),
+            Self::Show { id } => call("GET", format!("/{id}")),
+            Self::Create { id, buckets } => {
+                Call::new("POST", "access-keys", NEW_ACCESS_KEY).with(json!({ "id": id, "buckets": buckets }))
+            }
+            Self::Set { id, buckets } => call("PATCH", format!("/{id}")).with(json!({ "buckets": buckets })),
+            Self::Delete { id } => call("DELETE", format!("/{id}")),
+        }
+    }
+}

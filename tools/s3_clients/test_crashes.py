@@ -1,0 +1,86 @@
+"""kill -9, a full disk, and a directory that goes missing."""
+
+import itertools
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+from botocore.exceptions import BotoCoreError, ClientError
+
+from .stage import MIB, Stage, wait_for
+
+
+class Crashes(Stage):
+    def test_a_put_that_is_cut_off_leaves_the_old_object_and_no_garbage(self):
+        self.put("key")
+        self.begin("PUT", self.presigned("put_object", "key"), {"Content-Length": 2 * MIB}).send(bytes(MIB))
+        wait_for("a part of the body", lambda: self.stored_bytes() > 3)
+        self.kill()
+        self.start()
+        self.s3 = self.client("writer")
+        self.assertEqual(self.get("key"), b"old")
+        wait_for("the sweep", lambda: self.stored_bytes() == 3)
+
+    def test_no_acknowledged_put_is_lost_or_torn(self):
+        acknowledged = dict.fromkeys("abcd", 0)
+
+        def body(version):
+            return version.to_bytes(4) * 20_000
+
+        def overwrite(key):
+            for version in itertools.count(acknowledged[key] + 1):
+                self.put(key, body(version))
+                acknowledged[key] = version
+
+        for _ in range(10):
+            with ThreadPoolExecutor(len(acknowledged)) as pool:
+                goal = max(acknowledged.values()) + 3
+                writers = [pool.submit(overwrite, key) for key in acknowledged]
+                try:
+                    wait_for("some writes", lambda goal=goal: min(acknowledged.values()) >= goal)
+                finally:
+                    self.kill()
+            for writer in writers:
+                self.assertIsInstance(writer.exception(), BotoCoreError)
+            self.start()
+            self.s3 = self.client("writer")
+            for key, version in acknowledged.items():
+                self.assertIn(self.get(key), [body(version), body(version + 1)])
+        wait_for("the sweep", lambda: self.stored_bytes() == len(acknowledged) * len(body(0)))
+
+    def test_a_full_disk_loses_nothing_and_can_be_emptied(self):
+        data = self.directory / "data"
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=24m", "none", data], check=True)
+        self.addCleanup(subprocess.run, ["umount", "--lazy", data], check=True)
+        self.manage("bucket", "create", "small")
+        app = self.client(
+            "app", self.manage("access-key", "create", "app", "--buckets", "small=read-write")["secret"]
+        )
+        stored = {}
+        for size in [MIB, 16 << 10, 1]:
+            with self.assertRaises(ClientError) as full:
+                while len(stored) < 10_000:
+                    app.put_object(Bucket="small", Key=(key := f"{len(stored):01000}"), Body=b"x" * size)
+                    stored[key] = size
+            self.assertEqual(full.exception.response["Error"]["Code"], "InsufficientStorage")
+        for key, size in stored.items():
+            self.assertEqual(app.get_object(Bucket="small", Key=key)["Body"].read(), b"x" * size)
+            app.delete_object(Bucket="small", Key=key)
+        self.assertEqual(list(data.glob("small/data/*/*")), [])
+        app.put_object(Bucket="small", Key="again", Body=bytes(MIB))
+
+    def test_an_unmounted_bucket_is_offline_and_not_empty(self):
+        self.put("key")
+        self.kill()
+        bucket, away = self.directory / "models", self.directory / "away"
+        bucket.rename(away)
+        bucket.mkdir()
+        self.start()
+        self.s3 = self.client("writer")
+        wait_for(
+            "the reason", lambda: "mount or restore" in str(self.manage("bucket", "show", "models")["reason"])
+        )
+        with self.refused("ServiceUnavailable"):
+            self.get("key")
+        away.rename(bucket)
+        wait_for("its return", lambda: self.manage("bucket", "show", "models")["state"] == "online")
+        self.assertEqual(self.get("key"), b"old")

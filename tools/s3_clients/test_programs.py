@@ -1,0 +1,68 @@
+"""awscli and rclone, unmodified."""
+
+import filecmp
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from .stage import MIB, SECRET, Stage
+
+SIZES = {"empty": 0, "one": 1, "a dir/é +.bin": 4097, "a dir/deep/parts": 20 * MIB + 1}
+
+
+class Programs(Stage):
+    def run_program(self, *words):
+        environment = {
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "HOME": str(self.directory),
+            "LANG": "C.UTF-8",
+            "AWS_ACCESS_KEY_ID": "writer",
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "RCLONE_S3_PROVIDER": "Other",
+            "RCLONE_S3_ENDPOINT": self.endpoint,
+            "RCLONE_S3_ACCESS_KEY_ID": "writer",
+            "RCLONE_S3_SECRET_ACCESS_KEY": SECRET,
+            "RCLONE_S3_UPLOAD_CUTOFF": "8M",
+        }
+        result = subprocess.run(
+            words, cwd=self.directory, env=environment, capture_output=True, text=True, timeout=600
+        )
+        self.assertEqual(result.returncode, 0, result.stderr)
+        return result.stdout
+
+    def make_tree(self, sizes):
+        for name, size in sizes.items():
+            path = self.directory / "tree" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(os.urandom(size))
+
+    def assert_copied(self, copy, sizes):
+        same, _, _ = filecmp.cmpfiles(self.directory / "tree", self.directory / copy, sizes, shallow=False)
+        self.assertEqual(same, list(sizes))
+
+    def test_what_awscli_writes_the_others_read(self):
+        self.make_tree(sizes := SIZES | {"large": 256 * MIB})
+        self.run_program("aws", "s3", "sync", "tree", "s3://models/first")
+        self.run_program("aws", "s3", "mv", "--recursive", "s3://models/first", "s3://models/tree")
+        self.run_program("aws", "s3", "cp", "--recursive", "s3://models/tree", "by-aws")
+        self.run_program("rclone", "copy", ":s3:models/tree", "by-rclone")
+        self.s3.download_file("models", "tree/large", str(self.directory / "large"))
+        self.assert_copied("by-aws", sizes)
+        self.assert_copied("by-rclone", sizes)
+        self.assert_copied(".", ["large"])
+        self.run_program("aws", "s3", "rm", "--recursive", "s3://models")
+        self.assertEqual(self.s3.list_objects_v2(Bucket="models")["KeyCount"], 0)
+
+    def test_what_rclone_writes_the_others_read(self):
+        self.make_tree(SIZES)
+        self.run_program("rclone", "sync", "tree", ":s3:models/tree")
+        self.run_program("rclone", "check", "tree", ":s3:models/tree")
+        self.run_program("aws", "s3", "sync", "s3://models/tree", "by-aws")
+        self.assert_copied("by-aws", SIZES)
+        self.assertEqual(self.get("tree/one"), (self.directory / "tree/one").read_bytes())
+        self.run_program("rclone", "delete", ":s3:models/tree")
+        self.assertEqual(self.s3.list_objects_v2(Bucket="models")["KeyCount"], 0)

@@ -226,7 +226,7 @@ impl Rules<'_> {
             .config
             .listeners
             .iter()
-            .filter(|each| each.protocol != Protocol::S3)
+            .filter(|each| each.protocol.serves_exports())
             .map(Listener::name)
             .collect();
         let is_odd_sized = |volume: &&Volume| !matches!(volume.block_size, Size(512 | 4096));

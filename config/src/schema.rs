@@ -190,7 +190,7 @@ impl Export {
     }
 
     pub fn is_on(&self, listener: &Listener) -> bool {
-        listener.protocol != Protocol::S3
+        listener.protocol.serves_exports()
             && self.listeners.as_ref().is_none_or(|names| names.contains(&listener.name()))
     }
 }

@@ -106,6 +106,10 @@ impl Protocol {
         matches!(self, Self::NvmeRdma | Self::Direct)
     }
 
+    pub fn serves_exports(self) -> bool {
+        self != Self::S3
+    }
+
     /// Whether its address is a TCP port.
     pub fn uses_tcp(self) -> bool {
         self != Self::NvmeRdma

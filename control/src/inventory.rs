@@ -3,9 +3,7 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use rocewell_config::{
-    AccessKey, Backend, Bucket, Config, Export, Host, Key, Listener, Problem, Protocol, Volume,
-};
+use rocewell_config::{AccessKey, Backend, Bucket, Config, Export, Host, Key, Listener, Problem, Volume};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -119,7 +117,7 @@ pub fn merge(file: &Config, made: &Made) -> Config {
     config.hosts.extend_from_slice(&made.hosts);
     let volumes: HashSet<_> = config.volumes.iter().map(|volume| &volume.name).collect();
     let listeners: HashSet<_> =
-        config.listeners.iter().filter(|each| each.protocol != Protocol::S3).map(Listener::name).collect();
+        config.listeners.iter().filter(|each| each.protocol.serves_exports()).map(Listener::name).collect();
     for mut export in made.exports.iter().cloned() {
         export.volumes.retain(|namespace| volumes.contains(&namespace.name));
         export.listeners.iter_mut().for_each(|names| names.retain(|name| listeners.contains(name)));

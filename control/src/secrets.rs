@@ -55,12 +55,17 @@ pub fn problems(file: &Config) -> Vec<Problem> {
     file.access_keys.iter().enumerate().filter_map(problem).collect()
 }
 
+/// For an access key, or the admin token.
+pub fn random() -> String {
+    format!("{}{}", Uuid::new_v4().simple(), Uuid::new_v4().simple())
+}
+
 /// Durably gives a key of the admin API's a new secret.
 pub fn make(config: &Config, key: &AccessKey) -> Result<String, StateError> {
     let made = DirBuilder::new().recursive(true).mode(0o700).create(directory(config));
     made.and_then(|()| File::open(&config.state_dir)?.sync_all())
         .map_err(|source| StateError::Save { path: directory(config), source })?;
-    let secret = format!("{}{}", Uuid::new_v4().simple(), Uuid::new_v4().simple());
+    let secret = random();
     state::replace_file(&path(config, key), &secret)?;
     Ok(secret)
 }

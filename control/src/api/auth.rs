@@ -15,11 +15,10 @@ use axum::response::{IntoResponse, Response};
 use rocewell_config::Config;
 use subtle::ConstantTimeEq;
 use tokio_rustls::TlsAcceptor;
-use uuid::Uuid;
 
 use super::{ApiError, tls};
-use crate::ControlError;
 use crate::state::{self, StateError};
+use crate::{ControlError, secrets};
 
 /// The token's file in the state directory.
 pub const TOKEN_FILE: &str = "admin.token";
@@ -76,7 +75,7 @@ pub fn read_token(path: &Path) -> Result<Option<Vec<u8>>, StateError> {
 
 fn read_or_make_token(path: &Path) -> Result<Vec<u8>, StateError> {
     let Some(token) = read_token(path)? else {
-        let token = format!("{}{}", Uuid::new_v4().simple(), Uuid::new_v4().simple());
+        let token = secrets::random();
         state::replace_file(path, &token)?;
         return Ok(token.into_bytes());
     };

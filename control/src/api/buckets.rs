@@ -17,7 +17,7 @@ use crate::appliance::Appliance;
 use crate::inventory::{Owner, Resource};
 use crate::objects::BucketState;
 use crate::process::Handle;
-use crate::secrets;
+use crate::{secrets, state};
 
 pub fn routes() -> OpenApiRouter<Handle> {
     OpenApiRouter::new()
@@ -63,14 +63,19 @@ fn find(appliance: &Appliance, name: &str) -> Result<BucketStatus, ApiError> {
     change::find(appliance, name).map(|bucket| describe(appliance, bucket))
 }
 
-/// Keys lose their rights in it, so that they get none in a later bucket of the same name.
-fn remove(appliance: &mut Appliance, name: &str) -> Result<(), ApiError> {
-    let bucket: Bucket = change::own(appliance, name)?;
+/// The saved state, in which no key has rights in the bucket.
+fn without_rights(appliance: &Appliance, bucket: &Bucket) -> state::State {
     let mut next = appliance.state.clone();
     for key in &mut next.made.access_keys {
         key.buckets.remove(&bucket.name);
     }
-    change::remove::<Bucket>(appliance, name, next)
+    next
+}
+
+/// Keys lose their rights in it, so that they get none in a later bucket of the same name.
+fn remove(appliance: &mut Appliance, name: &str) -> Result<(), ApiError> {
+    let bucket: Bucket = change::own(appliance, name)?;
+    change::remove::<Bucket>(appliance, name, without_rights(appliance, &bucket))
 }
 
 /// List the buckets
@@ -101,11 +106,7 @@ async fn create_bucket(
             return Err(ApiError::invalid("path", "that is the appliance's own directory"));
         }
         // A key's rights may still name a bucket that has left the config file.
-        let mut next = appliance.state.clone();
-        for key in &mut next.made.access_keys {
-            key.buckets.remove(&bucket.name);
-        }
-        change::put(appliance, bucket.clone(), next).map(|()| bucket)
+        change::put(appliance, bucket.clone(), without_rights(appliance, &bucket)).map(|()| bucket)
     };
     let bucket = change.appliance.call(save).await?;
     let name = bucket.id();

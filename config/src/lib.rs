@@ -16,7 +16,7 @@ mod values;
 pub use key::{Key, Problem};
 pub use rules::{DISCOVERY_NQN, LISTENERS_MAX, NSID_MAX, overlap, problems};
 pub use schema::{
-    AccessKey, Admin, Bucket, Config, Dataplane, Export, Host, Hosts, Listener, Namespace, Volume,
+    AccessKey, Admin, Bucket, Config, Dataplane, Export, Host, Hosts, Listener, Namespace, Transfers, Volume,
     default_state_dir,
 };
 pub use source::{ConfigError, Source};

@@ -35,6 +35,7 @@ pub fn problems(config: &Config) -> Vec<Problem> {
     rules.exports();
     rules.buckets();
     rules.access_keys();
+    rules.transfers();
     rules.problems
 }
 
@@ -122,19 +123,34 @@ impl Rules<'_> {
     fn listener_options(&mut self, key: &Key, listener: &Listener) {
         let protocol = listener.protocol;
         for (field, is_misplaced, kind) in [
-            ("provider", listener.provider.is_some() && !protocol.uses_rdma(), "RDMA"),
+            ("provider", listener.provider.is_some() && listener.rdma_ip().is_none(), "RDMA"),
             (
                 "send_with_invalidate",
                 listener.send_with_invalidate.is_some() && protocol != Protocol::NvmeRdma,
                 "nvme-rdma",
             ),
             ("default_export", listener.default_export.is_some() && protocol != Protocol::Direct, "direct"),
-            ("cores", listener.cores.is_some() && protocol == Protocol::S3, "NVMe and direct"),
+            ("rdma", listener.rdma.is_some() && protocol != Protocol::S3, "s3"),
+            ("rdma_address", listener.rdma_address.is_some() && protocol != Protocol::S3, "s3"),
         ] {
             self.require(
                 !is_misplaced,
                 key.field(field),
                 format_args!("{field} is for {kind} listeners only"),
+            );
+        }
+        if let Some(address) = listener.rdma_address {
+            let is_one =
+                !address.is_unspecified() && !address.is_multicast() && address == address.to_canonical();
+            self.require(
+                is_one,
+                key.field("rdma_address"),
+                "rdma_address must be one address of this machine",
+            );
+            self.require(
+                listener.rdma != Some(false),
+                key.field("rdma"),
+                "rdma_address is set, and RDMA is off",
             );
         }
         if let Some(name) = &listener.default_export {
@@ -145,7 +161,7 @@ impl Rules<'_> {
             );
         }
         // RDMA listeners share a core's receive pool, whose buffers have one size.
-        let in_capsule_max = Size(if protocol.uses_rdma() { 4 << 10 } else { 16 << 10 });
+        let in_capsule_max = Size(if protocol.needs_rdma() { 4 << 10 } else { 16 << 10 });
         self.require(
             listener.in_capsule_size <= in_capsule_max && listener.in_capsule_size.0.is_multiple_of(16),
             key.field("in_capsule_size"),

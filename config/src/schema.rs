@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
@@ -32,6 +32,8 @@ pub struct Config {
     pub admin: Admin,
     #[serde(default)]
     pub dataplane: Dataplane,
+    #[serde(default)]
+    pub transfers: Transfers,
     #[serde(default, rename = "listener")]
     pub listeners: Vec<Listener>,
     #[serde(default, rename = "volume")]
@@ -80,6 +82,35 @@ pub struct Dataplane {
     pub idle: Idle,
 }
 
+/// The quotas for objects by RDMA.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default, expecting = "a [transfers] table")]
+pub struct Transfers {
+    pub max_sessions: u32,
+    pub max_sessions_per_key: u32,
+    pub max_channels: u32,
+    pub max_channels_per_key: u32,
+    pub max_staging: Size,
+    pub max_staging_per_key: Size,
+    pub session_timeout_seconds: u32,
+    pub channel_idle_seconds: u32,
+}
+
+impl Default for Transfers {
+    fn default() -> Self {
+        Self {
+            max_sessions: 512,
+            max_sessions_per_key: 64,
+            max_channels: 512,
+            max_channels_per_key: 256,
+            max_staging: Size(2 << 30),
+            max_staging_per_key: Size(1 << 30),
+            session_timeout_seconds: 60,
+            channel_idle_seconds: 300,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, expecting = "a [[listener]] table")]
 pub struct Listener {
@@ -94,6 +125,11 @@ pub struct Listener {
     pub in_capsule_size: Size,
     /// For `direct`: the export of a session that names none.
     pub default_export: Option<Name>,
+    /// For `s3`: whether objects may move by RDMA. They may by default.
+    pub(crate) rdma: Option<bool>,
+    /// For `s3`: where RDMA is open, if that is not the listener's own address.
+    #[schema(value_type = Option<String>, example = "192.0.2.1")]
+    pub rdma_address: Option<IpAddr>,
     pub(crate) send_with_invalidate: Option<bool>,
     pub(crate) dscp: Option<u32>,
     /// The DSCP and the two ECN bits, in place of `dscp`. This and all below are for RDMA only.
@@ -127,6 +163,12 @@ impl Listener {
     /// The same, with a name that stays when its address changes.
     pub fn named(self) -> Self {
         Self { name: Some(self.name()), ..self }
+    }
+
+    /// Where it has RDMA open, if it uses any. This may be a wildcard.
+    pub fn rdma_ip(&self) -> Option<IpAddr> {
+        let uses_rdma = self.protocol != Protocol::NvmeTcp && self.rdma != Some(false);
+        uses_rdma.then(|| self.rdma_address.unwrap_or(self.address.0.ip()))
     }
 
     pub fn provider(&self) -> Provider {

@@ -35,7 +35,7 @@ pub(crate) fn problems(key: &Key, listener: &Listener, earlier: &[Listener]) -> 
             refuse(field, &format!("{field} must be from {} to {}", range.start(), range.end()));
         }
     }
-    if !listener.protocol.uses_rdma() {
+    if listener.rdma_ip().is_none() {
         for (field, _) in set.into_iter().filter(|&(field, is_set)| is_set && field != "dscp") {
             refuse(field, &format!("{field} is for RDMA listeners only"));
         }
@@ -67,10 +67,24 @@ pub(crate) fn problems(key: &Key, listener: &Listener, earlier: &[Listener]) -> 
     problems
 }
 
+impl Listener {
+    /// Whether it takes its RDMA settings from the other listeners on its address, for it has none of its own.
+    pub fn follows_others(&self) -> bool {
+        !self.protocol.needs_rdma()
+            && self.provider.is_none()
+            && self.traffic_class().is_none()
+            && numbers(self).iter().all(|(_, value, _)| value.is_none())
+    }
+}
+
 fn shares_endpoint(listener: &Listener, other: &Listener) -> bool {
-    let (ours, theirs) = (listener.address.0.ip(), other.address.0.ip());
+    let [Some(ours), Some(theirs)] =
+        [listener, other].map(|each| each.rdma_ip().filter(|_| !each.follows_others()))
+    else {
+        return false;
+    };
     let is_covered = (ours.is_unspecified() || theirs.is_unspecified()) && ours.is_ipv4() == theirs.is_ipv4();
-    other.protocol.uses_rdma() && (ours == theirs || is_covered)
+    ours == theirs || is_covered
 }
 
 fn difference(listener: &Listener, other: &Listener) -> Option<&'static str> {

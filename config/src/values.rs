@@ -102,7 +102,8 @@ keywords!(#[derive(Default)] Hugepages { #[default] Auto = "auto", Require = "re
 keywords!(#[derive(Default)] Idle { #[default] Sleep = "sleep", Spin = "spin" } unsupported []);
 
 impl Protocol {
-    pub fn uses_rdma(self) -> bool {
+    /// Whether it is of no use without RDMA.
+    pub fn needs_rdma(self) -> bool {
         matches!(self, Self::NvmeRdma | Self::Direct)
     }
 

@@ -37,7 +37,6 @@ pub enum Half {
 pub struct ListenerEntry {
     pub config: Listener,
     pub name: Name,
-    /// The worse of its halves'.
     pub state: ListenerState,
     /// By [`Half`]. `None` for one that its protocol does without.
     halves: [Option<ListenerState>; 2],
@@ -140,6 +139,7 @@ impl Appliance {
         self.requests.clear();
         self.connections.unlink();
         self.sessions.unlink();
+        self.objects.transfers.unlink();
         for name in Vec::from_iter(self.listeners.iter().map(|listener| listener.name.clone())) {
             self.set_listener_state(name.as_str(), Half::Rdma, ListenerState::Opening);
         }
@@ -175,6 +175,9 @@ impl Appliance {
                 Some(socket) => self.sessions.arrive(Some(session), listener, peer, socket),
                 None => self.to_dataplane.push((Command::EndSession { session }, Vec::new())),
             },
+            Event::ConduitStepped { request, outcome } => self.objects.transfers.stepped(request, outcome),
+            Event::ConduitEnded { conduit, reason } => self.objects.transfers.ended(conduit, &reason),
+            Event::ConduitFreed { conduit } => self.objects.transfers.freed(conduit),
             Event::Done { request, outcome } => {
                 drop(self.requests.remove(&request).map(|reply| reply.send(outcome)))
             }
@@ -183,6 +186,7 @@ impl Appliance {
     }
 
     fn see(&mut self, view: View) {
+        self.objects.transfers.link();
         for listener in view.listeners {
             self.set_listener_state(&listener.name, Half::Rdma, listener.state);
         }
@@ -201,12 +205,7 @@ impl Appliance {
         if let Some(half) = &mut listener.halves[half as usize] {
             *half = state;
         }
-        let worst = listener.halves.iter().flatten().min_by_key(|state| match state {
-            ListenerState::Pending { .. } => 0,
-            ListenerState::Opening => 1,
-            ListenerState::Listening { .. } => 2,
-        });
-        let Some(state) = worst.filter(|state| **state != listener.state).cloned() else { return };
+        let Some(state) = listener.combined_state().filter(|state| *state != listener.state) else { return };
         match &state {
             ListenerState::Opening => {}
             ListenerState::Pending { reason } => log::warn!("listener {name} is pending: {reason}"),
@@ -227,6 +226,7 @@ impl Appliance {
     /// Called about once a second.
     pub fn tick(&mut self) {
         self.unreviewed |= self.save_failed;
+        self.objects.transfers.expire(Instant::now());
     }
 
     /// Acts on all that has changed. Called after each batch of input, so that one save covers many volumes.

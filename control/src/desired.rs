@@ -21,6 +21,9 @@ pub fn desired(config: &Config, state: &State, service: impl Fn(&Volume) -> Serv
         let path = volume.path.as_ref().filter(|_| made.contains(&volume.name))?;
         Some(inventory::data_dir_of(config, path).cloned().unwrap_or_default())
     };
+    // The first listener on an address sets the terms of its RDMA.
+    let mut listeners = Vec::from_iter(&config.listeners);
+    listeners.sort_by_key(|each| each.protocol == Protocol::S3 && each.follows_others());
     Desired {
         volumes: config
             .volumes
@@ -28,7 +31,7 @@ pub fn desired(config: &Config, state: &State, service: impl Fn(&Volume) -> Serv
             .map(|each| volume(each, state, service(each), confinement(each)))
             .collect(),
         exports: config.exports.iter().map(|each| export(each, &config.listeners, state)).collect(),
-        listeners: config.listeners.iter().filter_map(listener).collect(),
+        listeners: listeners.into_iter().filter_map(listener).collect(),
     }
 }
 
@@ -88,9 +91,13 @@ fn listener(listener: &Listener) -> Option<ListenerSpec> {
             },
             Protocol::Direct => Transport::Direct { provider, tuning: tuning(listener) },
             Protocol::NvmeTcp => Transport::Tcp,
-            Protocol::S3 => return None,
+            Protocol::S3 => {
+                listener.rdma_ip().map(|_| Transport::S3 { provider, tuning: tuning(listener) })?
+            }
         },
-        address: listener.address.0,
+        address: listener
+            .rdma_address
+            .map_or(listener.address.0, |ip| (ip, listener.address.0.port()).into()),
         in_capsule_size: listener.in_capsule_size.0 as u32,
         default_export: listener.default_export.as_ref().map(ToString::to_string),
         is_pending: false,

@@ -1,4 +1,4 @@
-//! Keeps the S3 service's buckets and keys in step with the config.
+//! Keeps the S3 service's buckets, keys and quotas in step with the config.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rocewell_config::{Access, AccessKey, Bucket, BucketName, Config, Name};
-use rocewell_objects::{self as store, Catalog, StoreError};
+use rocewell_config::{Access, AccessKey, Bucket, BucketName, Config, Name, Size};
+use rocewell_objects::{self as store, Catalog, Limits, StoreError, Transfers, Usage};
 use rocewell_volume::{OpenError, Place};
 use tokio::task::JoinHandle;
 use uuid::Uuid;
@@ -45,6 +45,7 @@ enum BucketError {
 #[derive(Default)]
 pub struct Objects {
     pub catalog: Arc<Catalog>,
+    pub transfers: Arc<Transfers>,
     /// Whether the rest follows from the present config.
     pub is_current: bool,
     buckets: BTreeMap<BucketName, BucketState>,
@@ -88,6 +89,7 @@ impl Objects {
             }
             self.secrets.insert(key.id.clone(), secret);
         }
+        self.transfers.configure(limits(&config.transfers), keys.keys().cloned().collect());
         self.catalog.set_keys(keys);
     }
 
@@ -99,6 +101,20 @@ impl Objects {
             BucketState::Offline { reason } => log::warn!("bucket {name} is offline: {reason}"),
         }
         self.buckets.insert(name.clone(), state);
+    }
+}
+
+fn limits(table: &rocewell_config::Transfers) -> Limits {
+    let usage = |sessions: u32, channels: u32, Size(staging_bytes)| Usage {
+        sessions: sessions.into(),
+        channels: channels.into(),
+        staging_bytes,
+    };
+    Limits {
+        overall: usage(table.max_sessions, table.max_channels, table.max_staging),
+        per_key: usage(table.max_sessions_per_key, table.max_channels_per_key, table.max_staging_per_key),
+        session_timeout: Duration::from_secs(table.session_timeout_seconds.into()),
+        channel_idle: Duration::from_secs(table.channel_idle_seconds.into()),
     }
 }
 

@@ -119,7 +119,10 @@ impl Process {
             &appliance.config,
             &handle,
         )?;
-        let s3 = rocewell_objects::Server::start(appliance.objects.catalog.clone())?;
+        let s3 = rocewell_objects::Server::start(
+            appliance.objects.catalog.clone(),
+            appliance.objects.transfers.clone(),
+        )?;
         let acceptors = Acceptors::new(handle.clone(), acceptor, s3, kept);
         let supervisor = Link::new(supervisor)?;
         Ok(Self {
@@ -139,6 +142,7 @@ impl Process {
     async fn run(mut self) -> Result<(), ControlError> {
         let mut ticks = interval(Duration::from_secs(1));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let transfers = self.appliance.objects.transfers.clone();
         loop {
             let outcome = tokio::select! {
                 received = self.supervisor.receive() => match received? {
@@ -159,6 +163,7 @@ impl Process {
                     call(&mut self.appliance);
                     Ok(())
                 }
+                () = transfers.has_commands() => Ok(()),
                 _ = ticks.tick() => self.tick(),
             };
             self.openers.follow(&mut self.appliance);
@@ -210,6 +215,7 @@ impl Process {
     fn command_dataplane(&mut self) -> Result<(), ControlError> {
         let Some(link) = &mut self.dataplane else { return Ok(()) };
         self.appliance.reconcile();
+        self.appliance.relay_transfers();
         for (command, descriptors) in self.appliance.to_dataplane.drain(..) {
             link.channel().send(&command, descriptors)?;
         }

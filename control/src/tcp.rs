@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use rocewell_boundary::{ListenerState, ToSupervisor};
 use rocewell_config::{Listener, Protocol};
-use rocewell_objects::Server;
+use rocewell_objects::{Origin, Rdma, Server};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use tokio::net::{TcpListener, TcpStream};
@@ -163,12 +163,21 @@ impl Acceptor {
                 _ = address_check.tick() => self.report(self.bound_state()).await,
                 Some(_) = s3_clients.join_next() => {}
                 (stream, peer) = accept(&socket), if s3_clients.len() < Server::CONNECTIONS_MAX => match stream.into_std() {
-                    Ok(stream) if self.listener.protocol == Protocol::S3 => self.s3.serve(stream, &mut s3_clients),
+                    Ok(stream) if self.listener.protocol == Protocol::S3 => self.serve_s3(stream, peer, &mut s3_clients),
                     Ok(stream) => place.send(Accepted { listener: self.listener.name().to_string(), peer, socket: stream.into() }),
                     Err(_) => {}
                 },
             }
         }
+    }
+
+    fn serve_s3(&self, stream: std::net::TcpStream, peer: SocketAddr, clients: &mut JoinSet<()>) {
+        let rdma = match (self.listener.rdma_ip(), self.listener.rdma_address, stream.local_addr()) {
+            (Some(_), Some(apart), _) => Rdma::Apart(apart),
+            (Some(_), None, Ok(local)) => Rdma::Beside(local.ip()),
+            _ => Rdma::Off,
+        };
+        self.s3.serve(stream, Origin { listener: self.listener.name().to_string(), peer, rdma }, clients);
     }
 
     async fn open(&self, inherited: Option<OwnedFd>) -> io::Result<TcpListener> {

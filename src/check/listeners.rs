@@ -37,19 +37,34 @@ pub fn examine(config: &Config, is_running: bool, findings: &mut Findings) -> st
         if listener.protocol.uses_tcp() && !is_running {
             probe_tcp(address, key.field("address"), findings);
         }
+        let mut examine_rdma = |place: &LocalAddress, findings: &mut Findings| {
+            let mut failures = Vec::new();
+            match rdma(listener, &key, place, is_running, findings, &mut failures) {
+                Ok(queue_bytes) => {
+                    endpoints.0.entry(place.address).or_insert(Endpoint { key: key.clone(), queue_bytes });
+                }
+                Err(error) => failures.push((key.field("provider"), error.to_string())),
+            }
+            for (key, cause) in failures {
+                if listener.protocol.needs_rdma() {
+                    findings.problem(key, cause);
+                } else {
+                    findings.advise(format!("objects on {} will move by HTTP only: {cause}", place.address));
+                }
+            }
+        };
         for place in places {
             findings.detail(format!("{} is on {}, link MTU {}", place.address, place.interface, place.mtu));
             placement(config, listener, &place, findings);
-            if listener.protocol.uses_rdma() {
-                match rdma(listener, &key, &place, is_running, findings) {
-                    Ok(queue_bytes) => {
-                        endpoints
-                            .0
-                            .entry(place.address)
-                            .or_insert(Endpoint { key: key.clone(), queue_bytes });
-                    }
-                    Err(error) => findings.problem(key.field("provider"), error),
-                }
+            if listener.rdma_ip() == Some(address.ip()) {
+                examine_rdma(&place, findings);
+            }
+        }
+        if let Some(apart) = listener.rdma_address.filter(|apart| *apart != address.ip()) {
+            match self::places(apart, &local).first() {
+                Some(place) => examine_rdma(place, findings),
+                None => findings
+                    .problem(key.field("rdma_address"), format!("no interface that is up has {apart}")),
             }
         }
     }
@@ -108,6 +123,7 @@ fn rdma(
     place: &LocalAddress,
     is_running: bool,
     findings: &mut Findings,
+    failures: &mut Vec<(Key, String)>,
 ) -> Result<Option<u64>, FabricError> {
     let (kind, reason) = match listener.provider() {
         Provider::Auto => select::choose(place.address).map(|choice| (choice.kind, choice.reason))?,
@@ -123,7 +139,7 @@ fn rdma(
             findings.detail(format!("device {device} port {port}, GID {gid_index} ({gid}, RoCE v2)"));
             if !found.is_active {
                 let cause = format!("the link of {device} is down; see to its cable and its switch port");
-                findings.problem(key.field("address"), cause);
+                failures.push((key.field("address"), cause));
             }
             (found.mtu, Some(found.queue_bytes))
         }
@@ -135,7 +151,7 @@ fn rdma(
                 let cure =
                     "stop what holds it, or use provider = \"verbs\" if that is the kernel's Soft-RoCE";
                 let cause = format!("cannot bind UDP port {UDP_PORT} on {}: {error}; {cure}", place.address);
-                findings.problem(key.field("address"), cause);
+                failures.push((key.field("address"), cause));
             }
             (found.mtu, None)
         }

@@ -182,7 +182,7 @@ fn sessions_beyond_their_share_of_the_registry_are_refused_until_some_end() {
     let mut lines = Vec::from_iter(std::iter::repeat_with(greeted).take(16));
     lines.iter_mut().for_each(|line| drop(line.call(INIT, &request).unwrap()));
     let mut late = greeted();
-    late.expect_refusal(INIT, &request, 24, "the limit is 2048 cores of direct sessions");
+    late.expect_refusal(INIT, &request, 24, "the limit is 2048 connections that are not NVMe");
     Host::new(&site, Transport::Rdma).connect("scratch").io_queue().read(1, 0, 1);
     drop(lines);
     wait_for("room", || late.call(INIT, &request).ok());

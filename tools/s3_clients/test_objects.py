@@ -190,12 +190,10 @@ class Objects(Stage):
         with self.refused("InvalidArgument"):
             self.put("key", Metadata={"note": "=?="})
 
-    def test_rdma_is_declined_and_stores_nothing(self):
+    def test_a_foreign_malformed_or_unsigned_token_stores_nothing(self):
         self.put("key")
-        answer = self.request("PUT", self.presigned("put_object", "key"), headers={"x-amz-rdma-token": "00"})
-        self.assertEqual((answer.status, answer.getheader("x-amz-rdma-reply")), (501, "501"))
-        answer = self.request("POST", "/.hipobj-rc/prepare")
-        self.assertEqual(
-            (answer.status, answer.getheader("x-amz-rdma-protocol-status")), (501, "unsupported")
-        )
+        cuobject = "0102030405060708:01020304:01020304:0102:010203:1:0102030405060708090a0b0c0d0e0f10"
+        for token, expected in [(cuobject, (501, "501")), ("00", (400, None)), ("rc:1:1:1:1", (403, None))]:
+            answer = self.request("PUT", self.presigned("put_object", "key"), headers={"x-amz-rdma-token": token})
+            self.assertEqual((answer.status, answer.getheader("x-amz-rdma-reply")), expected)
         self.assertEqual(self.get("key"), b"old")

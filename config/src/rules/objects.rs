@@ -1,4 +1,4 @@
-//! The rules for buckets and access keys.
+//! The rules for buckets, access keys and transfers.
 
 use std::collections::HashSet;
 
@@ -8,6 +8,7 @@ use crate::{Config, Key, Problem};
 /// Each has a few descriptors and a cache of its index.
 const BUCKETS_MAX: usize = 256;
 const ACCESS_KEYS_MAX: usize = 1024;
+const WAIT_SECONDS_MAX: u32 = 24 * 3600;
 
 /// What only the admin API's resources may do without.
 pub(crate) fn of_the_file_alone(config: &Config) -> Vec<Problem> {
@@ -43,6 +44,21 @@ impl Rules<'_> {
                     format_args!("volume \"{}\" would be inside bucket \"{}\"", volume.name, bucket.name),
                 );
             }
+        }
+    }
+
+    pub(super) fn transfers(&mut self) {
+        let transfers = &self.config.transfers;
+        for (field, seconds) in [
+            ("session_timeout_seconds", transfers.session_timeout_seconds),
+            ("channel_idle_seconds", transfers.channel_idle_seconds),
+        ] {
+            let cause = format_args!("{field} must be from 1 to {WAIT_SECONDS_MAX}");
+            self.require(
+                (1..=WAIT_SECONDS_MAX).contains(&seconds),
+                Key::new("transfers").field(field),
+                cause,
+            );
         }
     }
 

@@ -25,7 +25,7 @@ pub fn routes() -> OpenApiRouter<Handle> {
         .routes(routes!(list_disconnects))
 }
 
-/// One NVMe queue, or one core of a direct session.
+/// One NVMe queue, one core of a direct session, or one RDMA session or channel of S3, whose `host` is its key.
 #[derive(Serialize, ToSchema)]
 struct Connection {
     /// Counted from 1 again when the dataplane restarts.
@@ -65,6 +65,7 @@ impl From<&ConnectionView> for Connection {
                 rocewell_boundary::Protocol::NvmeRdma => Protocol::NvmeRdma,
                 rocewell_boundary::Protocol::NvmeTcp => Protocol::NvmeTcp,
                 rocewell_boundary::Protocol::Direct => Protocol::Direct,
+                rocewell_boundary::Protocol::S3 => Protocol::S3,
             },
             listener,
             peer: peer.to_string(),

@@ -65,7 +65,10 @@ fn describe(appliance: &Appliance, entry: &ListenerEntry) -> ListenerStatus {
         owner: entry.config.owner(&appliance.file),
         protocol: entry.config.protocol,
         address: entry.config.address.to_string(),
-        cores: if entry.config.protocol == Protocol::S3 { Vec::new() } else { entry.cores.clone() },
+        cores: match entry.config.protocol {
+            Protocol::S3 if entry.config.rdma_ip().is_none() => Vec::new(),
+            _ => entry.cores.clone(),
+        },
         state,
         provider,
         reason,

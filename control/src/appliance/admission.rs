@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use rocewell_boundary::{Command, ConnectionId, ConnectionView};
+use rocewell_boundary::{Command, ConduitStep, ConnectionId, ConnectionView};
 use rocewell_config::Protocol;
 
 use super::{Appliance, ListenerEntry};
@@ -35,6 +35,16 @@ impl Appliance {
             None => Command::Refuse { connection: id },
         };
         self.to_dataplane.push((command, Vec::new()));
+    }
+
+    /// Passes on what the S3 service wants of the dataplane, and gives each new conduit its core.
+    pub fn relay_transfers(&mut self) {
+        for (mut command, descriptors) in self.objects.transfers.take_commands() {
+            if let Command::Conduit { step: ConduitStep::Open(spec), .. } = &mut command {
+                spec.cpu = self.spread(&spec.listener, 1)[0];
+            }
+            self.to_dataplane.push((command, descriptors));
+        }
     }
 
     pub fn can_adopt(&self) -> bool {

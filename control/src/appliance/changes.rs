@@ -155,14 +155,30 @@ pub fn never_shrinks(size: Size) -> String {
 
 impl ListenerEntry {
     pub(super) fn new(listener: &Listener, cores: &[usize]) -> Self {
-        let protocol = listener.protocol;
         Self {
             config: listener.clone(),
             name: listener.name(),
             state: ListenerState::Opening,
-            halves: [protocol.uses_rdma(), protocol.uses_tcp()]
+            halves: [listener.rdma_ip().is_some(), listener.protocol.uses_tcp()]
                 .map(|has| has.then_some(ListenerState::Opening)),
             cores: topology::listener_cores(listener, cores),
         }
+    }
+
+    /// The worse of its halves' states, unless it can do without the RDMA half.
+    pub(super) fn combined_state(&self) -> Option<ListenerState> {
+        use ListenerState::{Listening, Opening, Pending};
+        if let [Some(Pending { reason }), Some(Listening { provider, .. })] = &self.halves
+            && !self.config.protocol.needs_rdma()
+        {
+            let reason = format!("objects move by HTTP only: {reason}");
+            return Some(Listening { provider: provider.clone(), reason });
+        }
+        let rank = |state: &&ListenerState| match state {
+            Pending { .. } => 0,
+            Opening => 1,
+            Listening { .. } => 2,
+        };
+        self.halves.iter().flatten().min_by_key(rank).cloned()
     }
 }

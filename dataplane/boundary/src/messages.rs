@@ -12,7 +12,10 @@ pub use rocewell_fabric::Tuning;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{ConnectionId, ConnectionView, Progress, Refusal, RegistryView, SessionId, Step};
+use crate::{
+    ConduitError, ConduitProgress, ConduitStep, ConnectionId, ConnectionView, Progress, Refusal,
+    RegistryView, SessionId, Step,
+};
 
 /// The most volumes, and the most connections, that one appliance serves.
 pub const VOLUMES_MAX: usize = 1024;
@@ -100,6 +103,16 @@ pub enum Command {
     EndSession {
         session: SessionId,
     },
+    /// Answered with [`Event::ConduitStepped`], unless [`Event::ConduitEnded`] comes first.
+    Conduit {
+        conduit: SessionId,
+        request: u64,
+        step: ConduitStep,
+    },
+    CloseConduit {
+        conduit: SessionId,
+        was_idle: bool,
+    },
     /// Makes an open volume at least this large, or as large as its file or device has become. It is answered
     /// with [`Event::Done`].
     Grow {
@@ -152,6 +165,19 @@ pub enum Event {
         session: SessionId,
         listener: String,
         peer: SocketAddr,
+    },
+    ConduitStepped {
+        request: u64,
+        outcome: Result<ConduitProgress, ConduitError>,
+    },
+    /// It reaches its peer no more. It may come again.
+    ConduitEnded {
+        conduit: SessionId,
+        reason: String,
+    },
+    /// Its memory is free. Each `Open` leads to this in the end. No conduit outlives its link.
+    ConduitFreed {
+        conduit: SessionId,
     },
     /// A `View` that shows the outcome comes first.
     Done {
@@ -229,7 +255,7 @@ pub struct NamespaceSpec {
     pub volume: String,
 }
 
-/// The dataplane opens RDMA listeners itself, and the RDMA half of direct ones. It knows of TCP ones for
+/// The dataplane opens RDMA listeners itself, and the RDMA half of direct and S3 ones. It knows of TCP ones for
 /// discovery and their settings.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ListenerSpec {
@@ -247,6 +273,7 @@ pub struct ListenerSpec {
 pub enum Transport {
     Rdma { provider: Provider, send_with_invalidate: bool, tuning: Tuning },
     Direct { provider: Provider, tuning: Tuning },
+    S3 { provider: Provider, tuning: Tuning },
     Tcp,
 }
 
@@ -254,9 +281,9 @@ impl Transport {
     /// What it needs of the RDMA endpoint on its address, if it needs one.
     pub fn fabric(self) -> Option<(Provider, Tuning)> {
         match self {
-            Self::Rdma { provider, tuning, .. } | Self::Direct { provider, tuning } => {
-                Some((provider, tuning))
-            }
+            Self::Rdma { provider, tuning, .. }
+            | Self::Direct { provider, tuning }
+            | Self::S3 { provider, tuning } => Some((provider, tuning)),
             Self::Tcp => None,
         }
     }

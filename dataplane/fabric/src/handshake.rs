@@ -11,12 +11,12 @@
 
 use std::net::IpAddr;
 
-use rocewell_wire::blob::{BlobError, ConnectionBlob};
+use rocewell_wire::blob::{BlobError, ConnectionBlob, is_sender};
 use zerocopy::IntoBytes;
 
 use crate::{Endpoint, Fabric, FabricError, Incarnation, QueuePair, QueuePairShape, ReadDepths};
 
-/// How many queue pairs [`answer`] makes in search of one that may be used.
+/// How many queue pairs are made in search of one that may be used.
 const ATTEMPTS: usize = 8;
 
 #[derive(Debug, thiserror::Error)]
@@ -43,6 +43,28 @@ impl<Q: QueuePair> Preconnection<Q> {
         fabric.create_queue_pair(domain, shape).map(Self)
     }
 
+    /// One whose incarnation `admit` accepts, given the first sequence number that the peer will send.
+    pub fn admitted<F: Fabric<QueuePair = Q>>(
+        fabric: &F,
+        domain: &F::Domain,
+        shape: QueuePairShape,
+        psn: u32,
+        admit: impl Fn(Incarnation) -> bool,
+    ) -> Result<Self, HandshakeError> {
+        // Kept until the end, or a device could hand the same number out again.
+        let mut refused = Vec::new();
+        while refused.len() < ATTEMPTS {
+            let candidate = Self::new(fabric, domain, shape)?;
+            let own = candidate.0.endpoint();
+            // To hipObject's clients, a first sequence number of zero is none.
+            if own.first_psn != 0 && admit(Incarnation { number: own.queue_pair_number, psn }) {
+                return Ok(candidate);
+            }
+            refused.push(candidate);
+        }
+        Err(HandshakeError::Retired)
+    }
+
     pub fn blob(&self) -> Vec<u8> {
         blob_of(&self.0)
     }
@@ -61,16 +83,7 @@ pub fn answer<F: Fabric>(
     peer: &Endpoint,
     admit: impl Fn(Incarnation) -> bool,
 ) -> Result<F::QueuePair, HandshakeError> {
-    // Kept until the end, or a device could hand the same number out again.
-    let mut refused = Vec::new();
-    while refused.len() < ATTEMPTS {
-        let queue_pair = Preconnection::new(fabric, domain, shape)?;
-        if admit(Incarnation { number: queue_pair.0.endpoint().queue_pair_number, psn: peer.first_psn }) {
-            return queue_pair.finish(peer);
-        }
-        refused.push(queue_pair);
-    }
-    Err(HandshakeError::Retired)
+    Preconnection::admitted(fabric, domain, shape, peer.first_psn, admit)?.finish(peer)
 }
 
 pub fn blob_of(queue_pair: &dyn QueuePair) -> Vec<u8> {
@@ -83,15 +96,18 @@ pub fn blob_of(queue_pair: &dyn QueuePair) -> Vec<u8> {
     blob.as_bytes().to_vec()
 }
 
-/// Reads a blob that came from `sender`. It may name no other machine, or anyone could aim us at one.
+/// Reads a blob that came from `sender`, and may name no other machine.
 pub fn read_blob(blob: &[u8], sender: IpAddr) -> Result<Endpoint, HandshakeError> {
-    let (blob, sender) = (ConnectionBlob::parse(blob)?, sender.to_canonical());
-    let named = blob.address();
-    if named != sender && !(named.is_loopback() && sender.is_loopback()) {
-        return Err(HandshakeError::ThirdParty { named, sender });
+    match read_any_blob(blob)? {
+        peer if is_sender(peer.address, sender) => Ok(peer),
+        peer => Err(HandshakeError::ThirdParty { named: peer.address, sender: sender.to_canonical() }),
     }
+}
+
+pub fn read_any_blob(blob: &[u8]) -> Result<Endpoint, HandshakeError> {
+    let blob = ConnectionBlob::parse(blob)?;
     Ok(Endpoint {
-        address: named,
+        address: blob.address(),
         queue_pair_number: blob.queue_pair_number.get(),
         first_psn: blob.first_psn.get(),
         mtu: blob.mtu.get(),

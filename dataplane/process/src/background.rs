@@ -1,7 +1,7 @@
 //! Work that can block for as long as a disk or a driver likes.
 //!
 //! Each job has a thread of its own, so a hung one delays nothing else. Their number is bounded by their
-//! callers: one for each volume, address, or pair of the two.
+//! callers: one for each volume, address, pair of the two, or transfer.
 
 use std::io;
 use std::thread;
@@ -28,7 +28,18 @@ impl Background {
 
     /// If no thread can be had, the value is dropped here after all.
     pub fn dispose(&self, value: impl Send + 'static) {
-        let _ = spawn(move || drop(value));
+        drop(Disposable(Some(value)));
+    }
+}
+
+/// Holds something that can take long to drop, and drops it on a thread of its own.
+pub struct Disposable<T: Send + 'static>(pub Option<T>);
+
+impl<T: Send> Drop for Disposable<T> {
+    fn drop(&mut self) {
+        if let Some(value) = self.0.take() {
+            let _ = spawn(move || drop(value));
+        }
     }
 }
 

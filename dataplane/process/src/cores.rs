@@ -4,12 +4,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread;
 
+use rocewell_block::target::rdma::{Premises, Rdma, Seat, Tenant};
 use rocewell_block::target::tcp::Tcp;
 use rocewell_block::target::{Connection, Key, Order, Port, Resources, Transport};
 use rocewell_boundary::{CONNECTIONS_MAX, Settings, VOLUMES_MAX};
 use rocewell_engine::progress::CONTEXTS_MAX;
 use rocewell_engine::ring::{self, Receiver, Sender};
 use rocewell_engine::{Board, ContextId, Engine, Mapping, Scope, Span, Time, cpu};
+use rocewell_fabric::Fabric;
 use rocewell_volume::{Owner, Volumes};
 
 use crate::DataplaneError;
@@ -26,6 +28,11 @@ pub struct PortId(pub u16);
 impl PortId {
     pub const TCP: Self = Self(0);
     pub const COUNT: u16 = CONTEXTS_MAX as u16 - 1;
+
+    /// Whose the completions of a tenant on this port are.
+    pub fn owner(self, seat: Seat) -> Owner {
+        Owner(seat.number() * CONTEXTS_MAX as u16 + self.0)
+    }
 }
 
 /// Work for a core, made by the housekeeper.
@@ -61,6 +68,12 @@ impl Core {
     pub fn port<T: Transport>(&mut self, id: PortId) -> (&mut Port<T>, &mut Resources) {
         let context = self.ports[usize::from(id.0)].and_then(|context| self.engine.context(context));
         context.expect("tasks come in order, so the port is there")
+    }
+
+    pub fn tenant<F: Fabric, T: Tenant<F>>(&mut self, id: PortId) -> (&mut T, Premises<'_, F>) {
+        let now = self.engine.now();
+        let (port, resources) = self.port::<Rdma<F>>(id);
+        port.transport().tenant(resources, now)
     }
 
     fn obey<T: Transport>(&mut self, port: PortId, key: Key, order: Order) {
@@ -101,8 +114,16 @@ pub struct Route {
     obey: fn(&mut Core, PortId, Key, Order),
 }
 
-#[cfg(test)]
 impl Route {
+    pub fn to_tenant<F: Fabric, T: Tenant<F>>(core: usize, port: PortId) -> Self {
+        let obey = |core: &mut Core, port, key, order| {
+            let (tenant, mut premises) = core.tenant::<F, T>(port);
+            tenant.obey(key, order, &mut premises);
+        };
+        Self { core, port, obey }
+    }
+
+    #[cfg(test)]
     pub fn nowhere() -> Self {
         Self { core: 0, port: PortId::TCP, obey: |_, _, _, _| () }
     }

@@ -18,7 +18,7 @@ mod volumes;
 
 pub use counters::VolumeCounter;
 pub use error::{AddError, GrowError, OpenError, VolumeError};
-pub use file::{Place, RingRefusal};
+pub use file::{FileAction, FileAnswer, FileCall, Place, RingRefusal};
 pub use image::Image;
 pub use lane::TASKS_PER_VOLUME;
 pub use request::{Completion, Loan, Operation, Owner, Request, Submitted, VolumeId};

@@ -9,7 +9,7 @@ use rocewell_engine::{Counters, Rest, Span, Time};
 
 use crate::completions::Completions;
 use crate::counters::{count_read, count_write};
-use crate::file::Issuer;
+use crate::file::{FileAnswer, FileCall, Issuer, LooseFiles};
 use crate::guard::Mode;
 use crate::lane::{Backend, Lane, Lanes};
 use crate::task::{Stage, TaskKey};
@@ -29,6 +29,7 @@ pub struct Volumes {
     lanes: Lanes,
     completions: Completions,
     issuer: Issuer,
+    loose: LooseFiles,
     core_index: usize,
     /// Lanes that have parked tasks.
     waiting: Vec<VolumeId>,
@@ -45,6 +46,7 @@ impl Volumes {
             lanes: Lanes::default(),
             completions: Completions::new(),
             issuer: Issuer::new(registered, polling_cpus)?,
+            loose: LooseFiles::new(),
             core_index,
             waiting: Vec::new(),
             retiring: Vec::new(),
@@ -205,6 +207,21 @@ impl Volumes {
         }
     }
 
+    /// Like a request, it starts in the next `progress`. False if it cannot be taken just now.
+    #[must_use]
+    pub fn call_file(&mut self, call: FileCall<'_>) -> bool {
+        self.loose.issue(call, &mut self.issuer)
+    }
+
+    #[inline]
+    pub fn has_file_answers(&self, owner: Owner) -> bool {
+        self.loose.has_answers(owner)
+    }
+
+    pub fn next_file_answer(&mut self, owner: Owner) -> Option<FileAnswer> {
+        self.loose.next_answer(owner)
+    }
+
     /// Completes as `Cancelled`, at once, the owner's chosen requests that have not started. A long Discard or
     /// Zero stops likewise after its current step. The rest complete as usual.
     pub fn cancel(&mut self, owner: Owner, mut chosen: impl FnMut(u64) -> bool) {
@@ -221,13 +238,16 @@ impl Volumes {
         let mut operations = self.issuer.exchange();
         for _ in 0..ANSWERS_MAX {
             let Some((key, answer)) = self.issuer.next_answer() else { break };
+            operations += 1;
+            if self.loose.absorb(key, answer) {
+                continue;
+            }
             let lane = self.lanes.held(key.volume);
             let is_over = lane.absorb(key.slot, answer, &mut self.issuer);
             watch(&mut self.waiting, key.volume, lane);
             if is_over {
                 self.completions.push(&mut self.lanes, key);
             }
-            operations += 1;
         }
         self.waiting.retain(|&id| {
             let lane = self.lanes.held(id);

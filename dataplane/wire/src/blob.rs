@@ -23,6 +23,19 @@ pub enum BlobError {
     Range,
 }
 
+/// A RoCEv2 GID is the IPv6 address, or the IPv4 address mapped into IPv6.
+pub fn gid_of(address: IpAddr) -> [u8; 16] {
+    match address {
+        IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+        IpAddr::V6(address) => address.octets(),
+    }
+}
+
+/// Whether a peer that names a machine is that machine. If it could name any, it could aim us at one.
+pub fn is_sender(named: IpAddr, sender: IpAddr) -> bool {
+    named == sender.to_canonical() || named.is_loopback() && sender.to_canonical().is_loopback()
+}
+
 /// One end of a reliable connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -44,14 +57,10 @@ impl ConnectionBlob {
     pub const SOFT: u8 = 1;
 
     pub fn new(address: IpAddr) -> Self {
-        let gid = match address {
-            IpAddr::V4(address) => address.to_ipv6_mapped(),
-            IpAddr::V6(address) => address,
-        };
         Self {
             magic: CONNECTION_MAGIC,
             version: VERSION,
-            gid: gid.octets(),
+            gid: gid_of(address),
             ..zerocopy::FromZeros::new_zeroed()
         }
     }

@@ -4,4 +4,6 @@ pub mod cm;
 pub mod direct;
 pub mod nvme;
 pub mod roce;
+pub mod s3rdma;
 pub mod sbc;
+pub mod sigv4;

@@ -157,6 +157,7 @@ fn is_honoured(name: &str, value: &HeaderValue, operation: &str) -> bool {
         // There are no tags to copy, and no other owner.
         "tagging-directive" => true,
         "acl" => value == "private" || value == "bucket-owner-full-control",
+        "rdma-token" => ["GetObject", "PutObject", "UploadPart"].contains(&operation),
         "storage-class" => value == "STANDARD",
         "copy-source" | "copy-source-range" => operation.contains("Copy"),
         "copy-source-if-match" | "copy-source-if-none-match" => true,

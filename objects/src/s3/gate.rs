@@ -17,6 +17,7 @@ use tokio::time::{Sleep, sleep};
 
 use super::STALL_TIME_MAX;
 use super::access::signed_headers;
+use super::rdma::{self, Class, Client};
 
 /// s3s holds a whole XML body, and each whole chunk of a chunked one.
 pub const XML_BYTES_MAX: usize = 4 << 20;
@@ -25,24 +26,32 @@ const HELD_BYTES_MAX: usize = 16 << 20;
 const SHARED_FRAME_BYTES_MIN: usize = 64 << 10;
 /// What it costs to hold a frame, beside its bytes.
 const FRAME_OVERHEAD: usize = 64;
-const HIPOBJ_ROUTES: &str = "/.hipobj-rc/";
-const CUOBJECT_HEADERS: [&str; 2] = ["x-amz-rdma-token", "x-cuobj-rdma-descr"];
 
-pub async fn answer(service: S3Service, request: Request<Incoming>) -> io::Result<HttpResponse> {
+pub async fn answer(
+    service: S3Service,
+    client: Arc<Client>,
+    request: Request<Incoming>,
+) -> io::Result<HttpResponse> {
     let (mut head, incoming) = request.into_parts();
     let (awaits_continue, is_empty) = (head.headers.contains_key(EXPECT), incoming.is_end_stream());
     let held = Held { count: Arc::default(), posted: (head.method == Method::POST).then(Arc::default) };
-    let mut response = match refusal(&head.method, &head.uri, &head.headers) {
-        Err(error) => error.to_http_response().map_err(io::Error::other)?,
-        Ok(()) => {
+    let admitted = refusal(&head.method, &head.uri, &head.headers);
+    let outcome = match admitted.and_then(|()| rdma::classify(&client, &head, is_empty)) {
+        Err(error) => Err(error),
+        Ok(Class::Route) => rdma::answer(client, head).await,
+        Ok(Class::S3(buffer)) => {
             head.extensions.insert(held.clone());
+            if let Some(buffer) = &buffer {
+                head.extensions.insert(buffer.clone());
+            }
             let body = s3s::Body::http_body(Bounded { incoming, held, stall: None });
-            service
-                .call(Request::from_parts(head, body))
-                .await
-                .map_err(|error| io::Error::other(format!("{error:?}")))?
+            let response = service.call(Request::from_parts(head, body)).await;
+            let mut response = response.map_err(|error| io::Error::other(format!("{error:?}")))?;
+            buffer.inspect(|buffer| buffer.acknowledge(&mut response));
+            Ok(response)
         }
     };
+    let mut response = outcome.or_else(S3Error::to_http_response).map_err(io::Error::other)?;
     // Whether such a client then sends its body cannot be known, so nor can where its next request starts.
     // And hyper sends no 100 for an empty body, after which botocore misreads the connection's next answer.
     if awaits_continue && (is_empty || !response.status().is_success()) {
@@ -60,26 +69,10 @@ pub fn query(uri: &Uri) -> impl Iterator<Item = (String, String)> {
 }
 
 fn refusal(method: &Method, uri: &Uri, headers: &HeaderMap) -> S3Result<()> {
-    let declined = |name: &'static str, value| {
-        let mut error: S3Error =
-            s3_error!(NotImplemented, "this server moves no objects by RDMA; use plain HTTP");
-        let xml = (CONTENT_TYPE, HeaderValue::from_static("application/xml"));
-        error.set_headers(
-            [xml, (name.parse().expect("it is a name"), HeaderValue::from_static(value))]
-                .into_iter()
-                .collect(),
-        );
-        Err(error)
-    };
     let starts_with = |value: &HeaderValue, start: &str| {
         value.as_bytes().get(..start.len()).is_some_and(|found| found.eq_ignore_ascii_case(start.as_bytes()))
     };
-    if uri.path().starts_with(HIPOBJ_ROUTES) {
-        declined("x-amz-rdma-protocol-status", "unsupported")
-    // Never with a status of success: a client takes that for a PUT that has moved its data.
-    } else if CUOBJECT_HEADERS.iter().any(|name| headers.contains_key(*name)) {
-        declined("x-amz-rdma-reply", "501")
-    } else if headers.get_all(AUTHORIZATION).iter().any(|value| !starts_with(value, "AWS4-"))
+    if headers.get_all(AUTHORIZATION).iter().any(|value| !starts_with(value, "AWS4-"))
         || query(uri).any(|(name, _)| name == "Signature")
     {
         Err(s3_error!(InvalidRequest, "only Signature Version 4 is accepted; use AWS4-HMAC-SHA256"))

@@ -3,23 +3,26 @@
 use std::ops::Range;
 
 use futures::StreamExt;
+use hyper::StatusCode;
 use hyper::header::HeaderMap;
 use s3s::crypto::{Checksum as _, Md5};
 use s3s::dto::StreamingBlob;
-use s3s::{S3Error, S3ErrorCode, S3Request, S3Result, s3_error};
+use s3s::{S3Error, S3Request, S3Result, s3_error};
 use tokio::runtime::Handle;
 
+use super::custom_error;
 use super::gate::Held;
 use super::headers::text;
+use super::rdma::Buffer;
 use super::reading::CHUNK_BYTES;
 use crate::Bucket;
 use crate::digest::{self, Algorithm};
-use crate::store::{Reader, Sealed};
+use crate::store::{Draft, Reader, Sealed};
 
 /// Of one PUT, part or copy.
 const BODY_BYTES_MAX: u64 = 5 << 30;
 
-fn check_length(length: u64) -> S3Result<u64> {
+pub fn check_length(length: u64) -> S3Result<u64> {
     match length {
         ..=BODY_BYTES_MAX => Ok(length),
         _ => Err(s3_error!(EntityTooLarge, "one request may store 5 GiB; use a multipart upload")),
@@ -52,7 +55,7 @@ pub fn algorithm(headers: &HeaderMap) -> S3Result<Option<Algorithm>> {
 pub fn receive<T>(
     bucket: &Bucket,
     request: &S3Request<T>,
-    mut body: Option<StreamingBlob>,
+    body: Option<StreamingBlob>,
     required: Option<Algorithm>,
 ) -> S3Result<Sealed> {
     let headers = &request.headers;
@@ -61,7 +64,9 @@ pub fn receive<T>(
     let length =
         length.map(|text| text.parse().map_err(|_| s3_error!(InvalidArgument, "the length is not a number")));
     let length = length.transpose()?.map(check_length).transpose()?;
-    if length.is_none() && !headers.contains_key("transfer-encoding") {
+    let is_described =
+        headers.contains_key("transfer-encoding") || request.extensions.get::<Buffer>().is_some();
+    if length.is_none() && !is_described {
         return Err(s3_error!(MissingContentLength, "the request needs a Content-Length"));
     }
     let md5 =
@@ -76,19 +81,10 @@ pub fn receive<T>(
         (named, _) => named.or(required).unwrap_or(Algorithm::Crc64nvme),
     };
 
-    let mut draft = bucket.draft()?.checksummed(algorithm);
-    while let Some(chunk) = body.as_mut().and_then(|body| Handle::current().block_on(body.next())) {
-        let chunk = chunk.map_err(|error| broken(&error.to_string()))?;
-        request.extensions.get::<Held>().inspect(|held| held.clear());
-        if check_length(draft.size() + chunk.len() as u64)? > length.unwrap_or(u64::MAX) {
-            return Err(s3_error!(IncompleteBody, "the body is longer than the request says"));
-        }
-        draft.write(&chunk)?;
-    }
-    if let Some(length) = length.filter(|length| *length != draft.size()) {
-        return Err(s3_error!(IncompleteBody, "the body has {} of its {length} bytes", draft.size()));
-    }
-    let sealed = draft.seal()?;
+    let sealed = match request.extensions.get::<Buffer>() {
+        Some(buffer) => buffer.receive(bucket, request.credentials.as_ref(), algorithm)?,
+        None => write_body(bucket.draft()?.checksummed(algorithm), request.extensions.get(), body, length)?,
+    };
     if md5.is_some_and(|md5| digest::etag(&md5) != sealed.part.etag) {
         return Err(s3_error!(BadDigest, "the body does not match its Content-MD5"));
     }
@@ -104,6 +100,26 @@ pub fn receive<T>(
     }
 }
 
+fn write_body(
+    mut draft: Draft,
+    held: Option<&Held>,
+    mut body: Option<StreamingBlob>,
+    length: Option<u64>,
+) -> S3Result<Sealed> {
+    while let Some(chunk) = body.as_mut().and_then(|body| Handle::current().block_on(body.next())) {
+        let chunk = chunk.map_err(|error| broken(&error.to_string()))?;
+        held.inspect(|held| held.clear());
+        if check_length(draft.size() + chunk.len() as u64)? > length.unwrap_or(u64::MAX) {
+            return Err(s3_error!(IncompleteBody, "the body is longer than the request says"));
+        }
+        draft.write(&chunk)?;
+    }
+    if let Some(length) = length.filter(|length| *length != draft.size()) {
+        return Err(s3_error!(IncompleteBody, "the body has {} of its {length} bytes", draft.size()));
+    }
+    Ok(draft.seal()?)
+}
+
 /// Holds the XML of a POST to its checksums, and refuses what s3s would read as other text.
 pub fn check_posted<T>(request: &S3Request<T>) -> S3Result<()> {
     let (headers, body) =
@@ -116,11 +132,7 @@ pub fn check_posted<T>(request: &S3Request<T>) -> S3Result<()> {
     }
     let differs =
         |name, found: &dyn Fn() -> String| text(headers, name).is_some_and(|stated| stated != found());
-    let checksum = |algorithm| {
-        let mut hasher = digest::Hasher::new(algorithm);
-        hasher.update(&body);
-        hasher.finish().value
-    };
+    let checksum = |algorithm| digest::Checksum::of(algorithm, &body).value;
     if differs("content-md5", &|| base64_simd::STANDARD.encode_to_string(Md5::checksum(&body)))
         || Algorithm::ALL.into_iter().any(|algorithm| differs(algorithm.header(), &|| checksum(algorithm)))
     {
@@ -132,10 +144,8 @@ pub fn check_posted<T>(request: &S3Request<T>) -> S3Result<()> {
 /// s3s does not export the types of these errors.
 fn broken(cause: &str) -> S3Error {
     if cause.contains("Sha256Mismatch") {
-        let code = S3ErrorCode::Custom("XAmzContentSHA256Mismatch".into());
-        let mut error = S3Error::with_message(code, "the body does not match x-amz-content-sha256");
-        error.set_status_code(hyper::StatusCode::BAD_REQUEST);
-        error
+        let message = "the body does not match x-amz-content-sha256";
+        custom_error(StatusCode::BAD_REQUEST, "XAmzContentSHA256Mismatch", message)
     } else if cause.contains("SignatureMismatch") {
         s3_error!(SignatureDoesNotMatch, "a chunk does not match its signature")
     } else {

@@ -9,6 +9,7 @@ mod headers;
 mod intake;
 mod listing;
 mod multipart;
+mod rdma;
 mod reading;
 mod service;
 mod writing;
@@ -17,6 +18,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hyper::StatusCode;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -28,8 +30,9 @@ use tokio::runtime::{Builder, Handle};
 use tokio::task::JoinSet;
 
 use self::access::Guard;
+use self::rdma::Client;
 use self::service::Service;
-use crate::{Catalog, StoreError};
+use crate::{Catalog, Origin, StoreError, Transfers};
 
 const HEAD_BYTES_MAX: usize = 256 << 10;
 /// For a request's head, and so for a connection to be idle.
@@ -43,13 +46,15 @@ const THREADS_MAX: usize = 1024;
 pub struct Server {
     runtime: Handle,
     service: S3Service,
+    catalog: Arc<Catalog>,
+    transfers: Arc<Transfers>,
 }
 
 impl Server {
     /// For each listener.
     pub const CONNECTIONS_MAX: usize = 256;
 
-    pub fn start(catalog: Arc<Catalog>) -> io::Result<Self> {
+    pub fn start(catalog: Arc<Catalog>, transfers: Arc<Transfers>) -> io::Result<Self> {
         let runtime = Builder::new_current_thread()
             .enable_all()
             .max_blocking_threads(THREADS_MAX)
@@ -60,8 +65,8 @@ impl Server {
         let mut builder = S3ServiceBuilder::new(Service(catalog.clone()));
         builder.set_config(Arc::new(StaticConfigProvider::new(config.into())));
         builder.set_auth(Guard(catalog.clone()));
-        builder.set_access(Guard(catalog));
-        let server = Self { runtime: runtime.handle().clone(), service: builder.build() };
+        builder.set_access(Guard(catalog.clone()));
+        let server = Self { runtime: runtime.handle().clone(), service: builder.build(), catalog, transfers };
         std::thread::Builder::new()
             .name("s3".into())
             .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
@@ -69,15 +74,17 @@ impl Server {
     }
 
     /// Serves a connection until it ends, or `tasks` is dropped.
-    pub fn serve(&self, stream: std::net::TcpStream, tasks: &mut JoinSet<()>) {
+    pub fn serve(&self, stream: std::net::TcpStream, origin: Origin, tasks: &mut JoinSet<()>) {
         let service = self.service.clone();
+        let client =
+            Arc::new(Client { catalog: self.catalog.clone(), transfers: self.transfers.clone(), origin });
         let connection = async move {
             stream.set_nodelay(true)?;
             sockopt::set_tcp_user_timeout(&stream, STALL_TIME_MAX.as_millis() as u32)?;
             let (stream, service) = (tokio::net::TcpStream::from_std(stream)?, &service);
             let mut builder = http1::Builder::new();
             builder.max_buf_size(HEAD_BYTES_MAX).timer(TokioTimer::new()).header_read_timeout(HEAD_TIME_MAX);
-            let answer = service_fn(|request| gate::answer(service.clone(), request));
+            let answer = service_fn(|request| gate::answer(service.clone(), client.clone(), request));
             builder.serve_connection(TokioIo::new(stream), answer).await.map_err(io::Error::other)
         };
         let task = async {
@@ -95,11 +102,13 @@ impl From<StoreError> for S3Error {
         if !error.is_full() {
             return Self::with_message(S3ErrorCode::InternalError, format!("the bucket failed: {error}"));
         }
-        let mut full = Self::with_message(
-            S3ErrorCode::Custom("InsufficientStorage".into()),
-            "the bucket's disk is full",
-        );
-        full.set_status_code(hyper::StatusCode::INSUFFICIENT_STORAGE);
-        full
+        custom_error(StatusCode::INSUFFICIENT_STORAGE, "InsufficientStorage", "the bucket's disk is full")
     }
+}
+
+/// One with a code that s3s does not know.
+fn custom_error(status: StatusCode, code: &'static str, message: impl ToString) -> S3Error {
+    let mut error = S3Error::with_message(S3ErrorCode::Custom(code.into()), message.to_string());
+    error.set_status_code(status);
+    error
 }

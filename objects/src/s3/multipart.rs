@@ -47,16 +47,25 @@ pub fn create(
     }))
 }
 
+/// Gives the part's number, and the upload's algorithm.
+pub fn check_part(
+    bucket: &Bucket,
+    (key, id, number): (&str, &str, i32),
+) -> S3Result<(u16, Option<Algorithm>)> {
+    let number = u16::try_from(number).ok().filter(|number| (1..=PART_NUMBER_MAX).contains(number));
+    let number =
+        number.ok_or_else(|| s3_error!(InvalidArgument, "a part's number is from 1 to {PART_NUMBER_MAX}"))?;
+    Ok((number, bucket.upload(key, id)?.ok_or_else(no_upload)?.algorithm))
+}
+
 /// `make` is given the upload's algorithm.
-fn store_part(
+pub fn store_part(
     bucket: &Bucket,
     (key, id, number): (&str, &str, i32),
     make: impl FnOnce(Option<Algorithm>) -> S3Result<Sealed>,
 ) -> S3Result<store::Part> {
-    let number = u16::try_from(number).ok().filter(|number| (1..=PART_NUMBER_MAX).contains(number));
-    let number =
-        number.ok_or_else(|| s3_error!(InvalidArgument, "a part's number is from 1 to {PART_NUMBER_MAX}"))?;
-    let body = make(bucket.upload(key, id)?.ok_or_else(no_upload)?.algorithm)?;
+    let (number, algorithm) = check_part(bucket, (key, id, number))?;
+    let body = make(algorithm)?;
     let part = body.part.clone();
     if bucket.put_part(key, id, number, body)? { Ok(part) } else { Err(no_upload()) }
 }

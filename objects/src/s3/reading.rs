@@ -12,12 +12,13 @@ use super::access::Right;
 use super::conditions::{self, OF_SOURCE, OWN};
 use super::gate::query;
 use super::headers::{self, etag, timestamp};
+use super::rdma::Buffer;
 use crate::store::Reader;
 use crate::{Bucket, Catalog};
 
 pub const CHUNK_BYTES: usize = 256 << 10;
 
-fn open(bucket: &Bucket, key: &str) -> S3Result<Reader> {
+pub fn open(bucket: &Bucket, key: &str) -> S3Result<Reader> {
     bucket.get(key)?.ok_or_else(|| s3_error!(NoSuchKey, "there is no such key"))
 }
 
@@ -100,14 +101,18 @@ pub fn get(bucket: &Bucket, request: S3Request<GetObjectInput>) -> S3Result<S3Re
     let GetObjectInput { key, range, part_number, .. } = &request.input;
     let Selection { reader, range, content_range, parts_count, headers } =
         select(bucket, &request, key, *range, *part_number)?;
-    let summary = &reader.object().summary;
+    let summary = reader.object().summary.clone();
+    let (length, body) = match request.extensions.get::<Buffer>() {
+        Some(buffer) => buffer.send(request.credentials.as_ref(), &reader, range).map(|()| (0, None))?,
+        None => (range.end - range.start, Some(stream(reader, range)?)),
+    };
     let output = GetObjectOutput {
-        content_length: Some((range.end - range.start) as i64),
+        content_length: Some(length as i64),
         e_tag: etag(&summary.etag),
         last_modified: Some(timestamp(summary.modified)),
         content_range,
         parts_count,
-        body: Some(stream(reader, range)?),
+        body,
         ..Default::default()
     };
     Ok(S3Response::with_headers(output, headers))

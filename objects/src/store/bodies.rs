@@ -8,13 +8,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::fs::{self, AtFlags, Mode, OFlags};
 use rustix::io::Errno;
-use s3s::crypto::{Checksum as _, Md5};
 use uuid::Uuid;
 
 use super::directory::{names, open_directory, open_file};
 use super::records::{Body, BodyId, Part, now};
 use super::{StoreError, cannot};
-use crate::digest::{self, Algorithm, Hasher};
+use crate::digest::{Algorithm, Digester, Digests};
 
 pub const DIRECTORY: &str = "data";
 /// Left free for the index, which needs room even to delete.
@@ -67,11 +66,11 @@ impl Bodies {
                 make_directory(&self.directory, &format!("{:02x}", shard_of(id)))?;
                 word.fetch_or(bit, Ordering::Release);
             }
-            open_file(self.shard(shard_of(id))?, &name_of(id), OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)
+            open_file(self.shard(shard_of(id))?, &name_of(id), OFlags::RDWR | OFlags::CREATE | OFlags::EXCL)
         };
         let file = create().map_err(cannot("make a body's file"))?;
         let unnamed = Unnamed(Some((self.clone(), id)));
-        Ok(Draft { file, id, size: 0, md5: Md5::new(), hasher: Hasher::new(Algorithm::Crc64nvme), unnamed })
+        Ok(Draft { file, id, size: 0, digester: Digester::new(Algorithm::Crc64nvme), unnamed })
     }
 
     pub fn read(&self, id: BodyId) -> Result<File, StoreError> {
@@ -118,8 +117,7 @@ pub struct Draft {
     file: File,
     id: BodyId,
     size: u64,
-    md5: Md5,
-    hasher: Hasher,
+    digester: Digester,
     unnamed: Unnamed,
 }
 
@@ -142,7 +140,7 @@ impl Drop for Unnamed {
 impl Draft {
     /// Before the first write. The default is CRC64NVME.
     pub fn checksummed(self, algorithm: Algorithm) -> Self {
-        Self { hasher: Hasher::new(algorithm), ..self }
+        Self { digester: Digester::new(algorithm), ..self }
     }
 
     pub fn size(&self) -> u64 {
@@ -151,19 +149,38 @@ impl Draft {
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), StoreError> {
         require_room(&self.file, bytes.len() as u64)?;
-        self.md5.update(bytes);
-        self.hasher.update(bytes);
+        self.digester.update(bytes);
         self.size += bytes.len() as u64;
         self.file.write_all(bytes).map_err(cannot("write a body"))
     }
 
     pub fn seal(self) -> Result<Sealed, StoreError> {
-        let Self { file, id, size, md5, hasher, unnamed } = self;
+        let Self { file, id, size, digester, unnamed } = self;
+        Self::make_durable(&file, Body { id, size }, digester.finish(), unnamed)
+    }
+
+    /// In place of writing: `fill` is given the empty file, writes `size` bytes to it, and returns their digests.
+    pub fn seal_filled<E: From<StoreError>>(
+        self,
+        size: u64,
+        fill: impl FnOnce(File) -> Result<Digests, E>,
+    ) -> Result<Sealed, E> {
+        require_room(&self.file, size)?;
+        let digests = fill(self.file.try_clone().map_err(cannot("lend a body's file"))?)?;
+        Ok(Self::make_durable(&self.file, Body { id: self.id, size }, digests, self.unnamed)?)
+    }
+
+    fn make_durable(
+        file: &File,
+        body: Body,
+        digests: Digests,
+        unnamed: Unnamed,
+    ) -> Result<Sealed, StoreError> {
         let (bodies, _) = unnamed.0.as_ref().expect("a draft has no name");
         file.sync_data().map_err(cannot("sync a body"))?;
-        bodies.shard(shard_of(id)).and_then(fs::fsync).map_err(cannot("sync a body's directory"))?;
-        let (etag, checksum) = (digest::etag(&md5.finalize()), hasher.finish());
-        Ok(Sealed { part: Part { body: Body { id, size }, etag, checksum, modified: now() }, unnamed })
+        bodies.shard(shard_of(body.id)).and_then(fs::fsync).map_err(cannot("sync a body's directory"))?;
+        let Digests { etag, checksum } = digests;
+        Ok(Sealed { part: Part { body, etag, checksum, modified: now() }, unnamed })
     }
 }
 

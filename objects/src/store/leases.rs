@@ -80,6 +80,22 @@ impl Reader {
         self.object.bodies.iter().scan(0, |end, body| Some(std::mem::replace(end, *end + body.size)..*end))
     }
 
+    fn body_at(&self, offset: u64) -> Result<(File, Range<u64>), StoreError> {
+        let found = self.places().zip(&self.object.bodies).find(|(place, _)| place.contains(&offset));
+        let (place, body) = found.ok_or(StoreError::Damaged("an object's list of bodies"))?;
+        Ok((self.leases.bodies.read(body.id)?, place))
+    }
+
+    /// Takes off the front of `range` all that one file holds, and gives that file and the place in it.
+    pub fn next_extent(&self, range: &mut Range<u64>) -> Result<Option<(File, Range<u64>)>, StoreError> {
+        if range.is_empty() {
+            return Ok(None);
+        }
+        let (file, place) = self.body_at(range.start)?;
+        let start = std::mem::replace(&mut range.start, range.end.min(place.end));
+        Ok(Some((file, start - place.start..range.start - place.start)))
+    }
+
     /// Takes up to `most` bytes off the front of `range`, which lies in the object. `None` once it is empty.
     pub fn next_chunk(&mut self, range: &mut Range<u64>, most: usize) -> Result<Option<Vec<u8>>, StoreError> {
         if range.is_empty() {
@@ -87,12 +103,7 @@ impl Reader {
         }
         let (file, place) = match self.open.take().filter(|(_, place)| place.contains(&range.start)) {
             Some(open) => open,
-            None => {
-                let found =
-                    self.places().zip(&self.object.bodies).find(|(place, _)| place.contains(&range.start));
-                let (place, body) = found.ok_or(StoreError::Damaged("an object's list of bodies"))?;
-                (self.leases.bodies.read(body.id)?, place)
-            }
+            None => self.body_at(range.start)?,
         };
         let mut chunk = vec![0; (range.end.min(place.end) - range.start).min(most as u64) as usize];
         file.read_exact_at(&mut chunk, range.start - place.start).map_err(cannot("read a body"))?;

@@ -1,5 +1,7 @@
 //! What `/metrics` says of each counter.
 
+use rocewell_objects::{Counts, Usage};
+
 pub type Table = &'static [(&'static str, &'static str)];
 
 pub const LATENCY: &str =
@@ -61,6 +63,26 @@ pub const TRANSPORT: Table = &[
     ("discarded_completions", "Completions of queue pairs that had failed or closed."),
     ("drain_timeouts", "Queue pairs whose work the device did not flush in time."),
     ("device_errors", "Calls that the driver refused."),
+];
+
+/// A name, its help, and where its value is.
+type Figures<T> = &'static [(&'static str, &'static str, fn(&T) -> u64)];
+
+pub const TRANSFER_USAGE: Figures<Usage> = &[
+    ("sessions", "Open hipobj-rc-v2 sessions.", |usage| usage.sessions),
+    ("channels", "Open channels.", |usage| usage.channels),
+    ("staging_bytes", "Staging memory that sessions and channels hold.", |usage| usage.staging_bytes),
+];
+
+pub const TRANSFERS: Figures<Counts> = &[
+    ("opened", "Sessions or channels that were opened.", |counts| counts.opened),
+    ("refused", "Sessions or channels that a quota refused.", |counts| counts.refused),
+    ("expired", "Sessions or channels that their clients abandoned.", |counts| counts.expired),
+    ("gets", "Objects or ranges sent by RDMA.", |counts| counts.gets),
+    ("get_bytes", "Bytes sent by RDMA.", |counts| counts.get_bytes),
+    ("puts", "Objects or parts received by RDMA.", |counts| counts.puts),
+    ("put_bytes", "Bytes received by RDMA.", |counts| counts.put_bytes),
+    ("failures", "Transfers that began and failed.", |counts| counts.failures),
 ];
 
 pub fn find(table: Table, name: &str) -> &'static str {

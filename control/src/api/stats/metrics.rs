@@ -7,6 +7,8 @@ use std::sync::LazyLock;
 
 use rocewell_engine::meter::{Activity, BOUNDS_NANOSECONDS, Reading};
 
+use rocewell_objects::TransferStats;
+
 use super::help;
 use super::snapshot::{Commands, ConnectionStats, Stats, Totals};
 use crate::appliance::Appliance;
@@ -37,6 +39,7 @@ pub fn render(appliance: &Appliance) -> String {
     page.volumes(appliance, &stats);
     page.connections(&stats.connections);
     page.transports(&stats);
+    page.transfers(&stats.transfers);
     page.text
 }
 
@@ -99,7 +102,7 @@ impl Page {
         self.family(
             "connections",
             "gauge",
-            "Open connections. Each NVMe queue, and each core of a direct session, is one.",
+            "Open connections. Each NVMe queue, core of a direct session, and RDMA session or channel of S3 is one.",
         );
         self.sample("", &[], all.len() as u64);
         self.family(
@@ -140,6 +143,24 @@ impl Page {
         }
         let rest: Vec<_> = rest.iter().map(|(labels, others)| (labels, others)).collect();
         self.counters("transport", help::TRANSPORT, &rest);
+    }
+
+    fn transfers(&mut self, stats: &TransferStats) {
+        for (name, help, level) in help::TRANSFER_USAGE {
+            self.family(&format!("transfer_{name}"), "gauge", help);
+            self.sample("", &[], level(&stats.usage));
+            self.family(&format!("transfer_key_{name}"), "gauge", help);
+            for (key, usage) in &stats.keys {
+                self.sample("", &[&label("access_key", key)], level(usage));
+            }
+        }
+        for (name, help, count) in help::TRANSFERS {
+            self.family(&format!("transfer_{name}_total"), "counter", help);
+            self.sample("", &["by=\"session\""], count(&stats.by_session));
+            self.sample("", &["by=\"channel\""], count(&stats.by_channel));
+        }
+        self.family("transfer_declined_total", "counter", "RDMA requests that were told to use HTTP.");
+        self.sample("", &[], stats.declined);
     }
 
     /// A metric for each name that any of the members has.

@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use rocewell_boundary::{ConnectionCounter, ConnectionView, Group};
 use rocewell_engine::meter::{Activity, BOUNDS_NANOSECONDS, Meter, Reading};
 use rocewell_engine::{Board, Scope, Time};
+use rocewell_objects::TransferStats;
 use serde::{Serialize, Serializer};
 use utoipa::ToSchema;
 
@@ -32,6 +33,7 @@ pub struct Stats<'a> {
     pub connections: Vec<ConnectionStats<'a>>,
     #[schema(value_type = BTreeMap<String, BTreeMap<String, u64>>)]
     pub transports: BTreeMap<&'a str, Totals<'a>>,
+    pub transfers: TransferStats,
 }
 
 /// Beside `commands` are the backend's counters, by name.
@@ -82,7 +84,8 @@ pub struct Commands(pub [Reading; Activity::ALL.len()]);
 impl<'a> Stats<'a> {
     pub fn read(appliance: &'a Appliance) -> Self {
         let (time_nanoseconds, latency_bounds_nanoseconds) = (Time::now().0, &BOUNDS_NANOSECONDS);
-        let mut stats = Self { time_nanoseconds, latency_bounds_nanoseconds, ..Self::default() };
+        let transfers = appliance.objects.transfers.stats();
+        let mut stats = Self { time_nanoseconds, latency_bounds_nanoseconds, transfers, ..Self::default() };
         let Some(dataplane) = &appliance.dataplane else { return stats };
         let board = &dataplane.board;
         stats.dataplane = Some(dataplane.pid);

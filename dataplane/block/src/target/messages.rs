@@ -80,6 +80,8 @@ pub enum Report {
     Confirmed(u64),
     /// For the error log.
     Failed(ErrorEntry),
+    /// Work that a tenant was given, and has finished.
+    Returned(Box<dyn std::any::Any + Send>),
     /// The connection has closed, but a volume still has commands of it. This is what need not wait for that.
     Lingering { reason: CloseReason, parts: Parts },
     /// No command of this connection will ever reach a volume again.
@@ -129,12 +131,18 @@ pub enum CloseReason {
     KeepAliveExpired,
     #[error("the host stopped moving data")]
     Stalled,
+    #[error("the disk stopped answering")]
+    DiskStalled,
     #[error("the controller was reset or shut down")]
     ControllerReset,
     #[error("the controller's admin queue closed")]
     ControllerGone,
     #[error("the export is no longer offered to this host here")]
     AccessRevoked,
+    #[error("the host sent something other than the transfer that it had announced")]
+    Unannounced,
+    #[error("it was idle for too long")]
+    Idle,
     #[error("its session ended")]
     SessionEnded,
     #[error("an operator dropped it")]

@@ -60,6 +60,11 @@ pub trait Transport: Sized + Send + 'static {
 
     fn rest(&mut self, now: Time) -> Rest;
 
+    /// As `Context::is_wanted`, for work that is not the port's.
+    fn is_wanted(&self, _: &Resources) -> bool {
+        false
+    }
+
     fn descriptor(&self) -> BorrowedFd<'_>;
 }
 
@@ -376,5 +381,6 @@ impl<T: Transport> Context<Resources> for Port<T> {
         !self.ready.is_empty()
             || resources.volumes.has_completions(self.owner)
             || !self.blocked.is_empty() && self.releases_seen != resources.releases
+            || self.transport.is_wanted(resources)
     }
 }

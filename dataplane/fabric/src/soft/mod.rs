@@ -25,6 +25,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use rocewell_engine::{MemoryError, Slab, Span};
 use rocewell_wire::roce::{MTU_MAX, OVERHEAD_MAX};
+use rustix::net::netdevice::name_to_index;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
 
 use crate::rules::check_receives;
@@ -203,6 +204,9 @@ impl Fabric for Soft {
             self.0.numbers.get(shape.worker).ok_or(FabricError::Invalid("there is no such worker"))?;
         check_receives(shape.receives, self.0.shared_receives, domain == self.shared_domain())?;
         let mut queue_pair = QueuePair::new(self.0.address, self.mtu(), *domain, numbers, &shape)?;
+        if self.0.address.is_ipv6() {
+            queue_pair.identity.scope = name_to_index(&self.0.inquirer, &self.0.interface).unwrap_or(0);
+        }
         queue_pair.tune(&self.0.tuning, self.reads_max());
         Ok(queue_pair)
     }

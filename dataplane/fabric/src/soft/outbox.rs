@@ -25,14 +25,25 @@ const PREFETCH_BYTES: usize = 8192;
 #[derive(Clone, Copy, Debug)]
 pub struct Route {
     pub peer: IpAddr,
+    /// The index of the interface, which a link-local peer needs. Zero leaves it to the routing table.
+    pub scope: u32,
     /// A soft peer steers a whole datagram by its first packet's lane.
     pub lane: u8,
     flow: Flow,
 }
 
 impl Route {
+    pub fn scoped(self, scope: u32) -> Self {
+        Self { scope, ..self }
+    }
+
     pub fn new(local: IpAddr, peer: IpAddr, qpn: u32) -> Self {
-        Self { peer, lane: super::lane(qpn), flow: Flow::new(SocketAddr::new(local, UDP_PORT), peer) }
+        Self {
+            peer,
+            scope: 0,
+            lane: super::lane(qpn),
+            flow: Flow::new(SocketAddr::new(local, UDP_PORT), peer),
+        }
     }
 }
 
@@ -133,7 +144,10 @@ impl Outbox {
     #[inline]
     fn add_segment(&mut self, route: &Route, length: usize) -> u8 {
         if !self.joins(route, length) {
-            let peer = SocketAddr::new(route.peer, UDP_PORT);
+            let peer = match route.peer {
+                IpAddr::V4(ip) => SocketAddr::from((ip, UDP_PORT)),
+                IpAddr::V6(ip) => std::net::SocketAddrV6::new(ip, UDP_PORT, 0, route.scope).into(),
+            };
             self.datagrams.push(Datagram { peer, start: self.used, length: 0, segment: length });
             (self.lane, self.segments, self.vacancies) = (route.lane, 0, self.segments_max);
         }

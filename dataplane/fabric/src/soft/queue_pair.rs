@@ -46,6 +46,8 @@ impl Numbers {
 pub struct Identity {
     endpoint: Endpoint,
     domain: Domain,
+    /// The index of its interface.
+    pub(super) scope: u32,
     numbers: Arc<Numbers>,
 }
 
@@ -92,7 +94,7 @@ impl QueuePair {
             reads: READS_MAX,
             is_soft: true,
         };
-        let identity = Box::new(Identity { endpoint, domain, numbers: numbers.clone() });
+        let identity = Box::new(Identity { endpoint, domain, scope: 0, numbers: numbers.clone() });
         Ok(Self { identity, machine: Box::new(Machine::new(qpn, shape)) })
     }
 
@@ -116,7 +118,7 @@ impl QueuePair {
             Introduction::Manager => (peer.first_psn, own.first_psn),
         };
         self.machine.connect(Link {
-            route: Route::new(own.address, address, peer.queue_pair_number),
+            route: Route::new(own.address, address, peer.queue_pair_number).scoped(self.identity.scope),
             peer_qpn: peer.queue_pair_number,
             send_psn: Psn::new(send_psn),
             receive_psn: Psn::new(receive_psn),

@@ -174,16 +174,17 @@ impl Parts {
 
     #[inline]
     fn address_to(&mut self, peer: SocketAddr) {
-        match peer.ip() {
-            IpAddr::V4(ip) => {
+        match peer {
+            SocketAddr::V4(peer) => {
                 self.address.v4.sin_family = libc::AF_INET as _;
                 self.address.v4.sin_port = peer.port().to_be();
-                self.address.v4.sin_addr.s_addr = u32::from_ne_bytes(ip.octets());
+                self.address.v4.sin_addr.s_addr = u32::from_ne_bytes(peer.ip().octets());
             }
-            IpAddr::V6(ip) => {
+            SocketAddr::V6(peer) => {
                 self.address.v6.sin6_family = libc::AF_INET6 as _;
                 self.address.v6.sin6_port = peer.port().to_be();
-                self.address.v6.sin6_addr.s6_addr = ip.octets();
+                self.address.v6.sin6_addr.s6_addr = peer.ip().octets();
+                self.address.v6.sin6_scope_id = peer.scope_id();
             }
         }
     }

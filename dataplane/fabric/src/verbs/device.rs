@@ -3,12 +3,13 @@
 
 use std::ffi::CStr;
 use std::io;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use rocewell_engine::Span;
 use rocewell_verbs_sys::*;
+use rocewell_wire::blob::gid_of;
 
 use super::cm::Id;
 use super::ffi::{self, Owned, cannot, cannot_pin, check};
@@ -173,15 +174,6 @@ impl Device {
         unsafe { self.rdma.ibv_ack_async_event(&mut event) };
         Ok(meaning)
     }
-}
-
-/// A RoCEv2 GID is the IPv6 address, or the IPv4 address mapped into IPv6.
-pub fn gid_of(address: IpAddr) -> [u8; 16] {
-    let address: Ipv6Addr = match address {
-        IpAddr::V4(v4) => v4.to_ipv6_mapped(),
-        IpAddr::V6(v6) => v6,
-    };
-    address.octets()
 }
 
 #[derive(Clone)]

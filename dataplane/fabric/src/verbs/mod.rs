@@ -60,7 +60,7 @@ pub fn survey(options: &Options) -> Result<Survey, FabricError> {
         port: device.port,
         is_active: device.port_attributes()?.state == rocewell_verbs_sys::IBV_PORT_ACTIVE,
         gid_index: device.gid_index,
-        gid: device::gid_of(device.address).into(),
+        gid: rocewell_wire::blob::gid_of(device.address).into(),
         mtu: device.mtu()?,
         queue_bytes: u64::from(queues::completion_queue_size(options, &device)) * queues::ENTRY_BYTES as u64,
     })

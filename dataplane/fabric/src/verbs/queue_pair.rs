@@ -8,8 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use rocewell_engine::Mapping;
 use rocewell_verbs_sys::*;
+use rocewell_wire::blob::gid_of;
 
-use super::device::{VerbsDomain, VerbsRegion, gid_of};
+use super::device::{VerbsDomain, VerbsRegion};
 use super::ffi::{Owned, cannot, cannot_pin, check};
 use super::queues::{ENTRY_BYTES, Queues, Reservation};
 use super::ticket::{Purpose, Ticket};

@@ -166,7 +166,7 @@ impl Housekeeper {
         counters.set(ConnectionCounter::Id, entry.view.id.0);
         entry.view.counters = counters.slot();
         self.services.cores.order(route, key, Order::Count(counters.meter()));
-        if entry.view.protocol != Protocol::Direct {
+        if matches!(entry.view.protocol, Protocol::NvmeRdma | Protocol::NvmeTcp) {
             self.admin.handle_opened(key, entry.origin.clone());
         }
     }

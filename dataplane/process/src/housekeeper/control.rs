@@ -18,6 +18,9 @@ impl Housekeeper {
         self.publish_view();
         self.registry.keys_where(|_| true).into_iter().for_each(|key| self.describe(key));
         self.hand_sessions_back();
+        for conduit in Vec::from_iter(self.conduits.keys().copied()) {
+            self.close_conduit(conduit, CloseReason::SessionEnded);
+        }
     }
 
     /// Tells control how a connection stands, or asks whether to admit it.
@@ -89,6 +92,11 @@ impl Housekeeper {
                 .for_each(|key| self.close(key, CloseReason::Dropped)),
             Command::Step { session, step } => self.take_step(session, step, descriptor),
             Command::EndSession { session } => self.forget_session(session, CloseReason::HostLeft),
+            Command::Conduit { conduit, request, step } => {
+                self.take_conduit_step(conduit, request, step, descriptor)
+            }
+            Command::CloseConduit { conduit, was_idle } => self
+                .close_conduit(conduit, if was_idle { CloseReason::Idle } else { CloseReason::SessionEnded }),
             Command::Grow { request, volume, size } => {
                 if let Err(cause) = self.volumes.start_growing(&volume, size, request, &self.services) {
                     self.finish(request, Err(cause));

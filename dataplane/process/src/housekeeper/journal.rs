@@ -37,11 +37,11 @@ pub fn connected(view: &ConnectionView) {
 
 pub fn closed(view: &ConnectionView, reason: CloseReason) {
     use CloseReason::{
-        AccessRevoked, ControllerGone, ControllerReset, HostLeft, ListenerGone, SessionEnded, Stopping,
+        AccessRevoked, ControllerGone, ControllerReset, HostLeft, Idle, ListenerGone, SessionEnded, Stopping,
     };
     match (reason, routine_level(view)) {
         (
-            HostLeft | ControllerReset | ControllerGone | AccessRevoked | ListenerGone | SessionEnded
+            HostLeft | ControllerReset | ControllerGone | AccessRevoked | ListenerGone | SessionEnded | Idle
             | Stopping,
             level,
         ) => match level {

@@ -1,5 +1,6 @@
 //! The dataplane's main thread. It owns every live object, and never waits on a backend.
 
+mod conduits;
 mod connections;
 mod control;
 mod direct;
@@ -69,6 +70,7 @@ pub struct Housekeeper {
     registry: Registry,
     admin: AdminPlane,
     sessions: HashMap<SessionId, direct::Session>,
+    conduits: HashMap<SessionId, conduits::Record>,
     tcp_counters: Counters<TcpCounter>,
     /// Things that an operator has been told once.
     announced: BTreeSet<String>,
@@ -98,6 +100,7 @@ impl Housekeeper {
             endpoints: Endpoints::default(),
             registry: Registry::new(CONNECTIONS_MAX, RETIRED_MAX),
             sessions: HashMap::new(),
+            conduits: HashMap::new(),
             admin: AdminPlane::new(fastrand::u32(..)),
             announced: BTreeSet::new(),
             view: None,

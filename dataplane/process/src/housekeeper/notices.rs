@@ -9,6 +9,7 @@ use rocewell_block::target::admin::{Request, Usage};
 use rocewell_block::target::rdma::SetupError;
 use rocewell_block::target::{Key, Report};
 use rocewell_boundary::{Hugepages, SessionId};
+use rocewell_digest::Digests;
 use rocewell_engine::{Board, CounterSet, Scope};
 use rocewell_fabric::FabricError;
 use rocewell_volume::{AddError, GrowError, OpenError, Volume, VolumeCounter, VolumeId};
@@ -16,7 +17,7 @@ use uuid::Uuid;
 
 use super::Housekeeper;
 use crate::cores::PortId;
-use crate::endpoint::{Endpoint, Registration};
+use crate::endpoint::{AnyStaging, Endpoint, Registration};
 
 pub enum Notice {
     Report(Key, Report),
@@ -41,6 +42,12 @@ pub enum Notice {
     Synced(Uuid),
     /// Every core of the session has its volume.
     SessionStarted(SessionId),
+    Staged {
+        conduit: SessionId,
+        request: u64,
+        staging: Result<AnyStaging, SetupError>,
+    },
+    Digested(u64, std::io::Result<Digests>),
     EndpointOpened(IpAddr, Result<Box<dyn Endpoint>, SetupError>),
     Registered(PortId, VolumeId, Result<Registration, FabricError>),
     PortRemoved(PortId, Box<dyn Any + Send>),
@@ -48,8 +55,14 @@ pub enum Notice {
 
 impl Housekeeper {
     pub(super) fn handle_notice(&mut self, notice: Notice) {
-        self.is_stale |=
-            !matches!(notice, Notice::Report(..) | Notice::Attached(_) | Notice::SessionStarted(_));
+        self.is_stale |= !matches!(
+            notice,
+            Notice::Report(..)
+                | Notice::Attached(_)
+                | Notice::SessionStarted(_)
+                | Notice::Staged { .. }
+                | Notice::Digested(..)
+        );
         match notice {
             Notice::Report(key, report) => self.handle_report(key, report),
             Notice::Attached(key) => self.accept(key),
@@ -80,6 +93,8 @@ impl Housekeeper {
             }
             Notice::Synced(request) => self.finish(request, Ok(())),
             Notice::SessionStarted(session) => self.session_started(session),
+            Notice::Staged { conduit, request, staging } => self.staged(conduit, request, staging),
+            Notice::Digested(request, digests) => self.digested(request, digests),
             Notice::EndpointOpened(address, result) => {
                 if let Some(endpoint) = self.endpoints.opened(address, result, &mut self.services, self.now) {
                     self.volumes
@@ -133,6 +148,7 @@ impl Housekeeper {
                 self.volumes.keep_sync_failures(&mut self.services);
                 self.admin.handle_failure(key, entry);
             }
+            Report::Returned(job) => self.job_returned(job),
             Report::Lingering { reason, parts } => self.closed(key, reason, || parts, false),
             Report::Closed { reason, remains } => self.closed(key, reason, || remains.dismantle(), true),
         }

@@ -36,7 +36,8 @@ impl Housekeeper {
             match (entry.carrier(), listener.transport) {
                 (Carrier::Tcp, Transport::Tcp) => true,
                 (Carrier::Managed(_), Transport::Rdma { .. })
-                | (Carrier::Direct(..), Transport::Direct { .. }) => is_served(),
+                | (Carrier::Direct(..), Transport::Direct { .. })
+                | (Carrier::Conduit(..), Transport::S3 { .. }) => is_served(),
                 _ => false,
             }
         })
@@ -60,7 +61,7 @@ impl Housekeeper {
     /// `None` unless it is for NVMe.
     fn listener(&self, spec: &ListenerSpec) -> Option<Listener> {
         let (kind, is_up) = match spec.transport {
-            Transport::Direct { .. } => return None,
+            Transport::Direct { .. } | Transport::S3 { .. } => return None,
             Transport::Tcp => {
                 (ListenerKind::Tcp, !spec.is_pending && !self.endpoints.expand(spec.address.ip()).is_empty())
             }

@@ -5,6 +5,7 @@ use rocewell_boundary::Event;
 use rocewell_wire::nvme::rdma::Reject;
 
 use super::{Housekeeper, Stage, journal};
+use crate::background::Disposable;
 use crate::registry::{Carrier, Entry, State, Teardown};
 
 impl Housekeeper {
@@ -19,10 +20,10 @@ impl Housekeeper {
         let carrier = entry.carrier();
         if let Some(reserved) = self.registry.reserved(key) {
             let teardown = reserved.abandon(self.now);
-            self.conclude(key, teardown);
+            self.conclude(key, carrier, teardown);
         }
         match carrier {
-            Carrier::Tcp => {}
+            Carrier::Tcp | Carrier::Conduit(..) => {}
             Carrier::Managed(id) => self.reject(id, Reject::NO_RESOURCES),
             Carrier::Direct(_, session) => self.lane_ended(session, key, false, reason),
         }
@@ -53,9 +54,12 @@ impl Housekeeper {
         let Some(State::Placed(placed)) = self.registry.state(key) else {
             unreachable!("only a core reports, and its last report is the whole one")
         };
-        let teardown =
-            if is_whole { placed.closed(dismantle(), self.now) } else { placed.linger(dismantle()) };
-        self.conclude(key, teardown);
+        let mut parts = dismantle();
+        if let Carrier::Conduit(..) = carrier {
+            parts.owners = vec![Box::new(Disposable(Some(parts.owners).filter(|owners| !owners.is_empty())))];
+        }
+        let teardown = if is_whole { placed.closed(parts, self.now) } else { placed.linger(parts) };
+        self.conclude(key, carrier, teardown);
         // Its endpoint may have been waiting for this to close.
         self.is_stale |= matches!(reason, CloseReason::ListenerGone | CloseReason::AccessRevoked);
         if let Carrier::Direct(_, session) = carrier {
@@ -70,16 +74,21 @@ impl Housekeeper {
             self.turn_away(key, "it was not set up in time".into());
         }
         for key in self.registry.keys_where(Entry::awaits_retry) {
+            let carrier = self.registry[key].carrier();
             let teardown = match self.registry.state(key) {
                 Some(State::Poisoned(poisoned)) => poisoned.retry(self.now),
                 Some(State::Placed(placed)) => placed.linger(Parts::default()),
                 Some(State::Reserved(_)) | None => continue,
             };
-            self.conclude(key, teardown);
+            self.conclude(key, carrier, teardown);
         }
     }
 
-    fn conclude(&mut self, key: Key, Teardown { freed, gone }: Teardown) {
+    fn conclude(&mut self, key: Key, carrier: Carrier, Teardown { freed, gone }: Teardown) {
+        if let Carrier::Conduit(_, conduit) = carrier {
+            let reason = gone.as_ref().map_or_else(|| &self.registry[key].ending, |(_, reason)| reason);
+            self.conduit_ended(conduit, reason.clone(), gone.is_some());
+        }
         if let Some((route, held)) = freed {
             self.services.cores.send(route.core, |core| {
                 held.into_iter().for_each(|held| core.resources().release(held));

@@ -34,8 +34,8 @@ pub type ManagerId = (PortId, rocewell_fabric::ConnectionId);
 pub enum RegistryError {
     #[error("the limit is {0} connections")]
     Full(usize),
-    #[error("the limit is {0} cores of direct sessions")]
-    DirectFull(usize),
+    #[error("the limit is {0} connections that are not NVMe")]
+    ShareFull(usize),
     #[error("the limit is {0} new queue pairs in a minute")]
     RingFull(usize),
     #[error("its queue pair's numbers were in use less than a minute ago")]
@@ -49,6 +49,8 @@ pub enum Carrier {
     Managed(ManagerId),
     /// One core of a direct session: two queue pairs, by the handshake.
     Direct(PortId, SessionId),
+    /// One queue pair for objects, by the handshake.
+    Conduit(PortId, SessionId),
 }
 
 impl Carrier {
@@ -56,16 +58,20 @@ impl Carrier {
     pub fn port(self) -> Option<PortId> {
         match self {
             Self::Tcp => None,
-            Self::Managed((port, _)) | Self::Direct(port, _) => Some(port),
+            Self::Managed((port, _)) | Self::Direct(port, _) | Self::Conduit(port, _) => Some(port),
         }
     }
 
     fn queue_pairs(self) -> usize {
         match self {
             Self::Tcp => 0,
-            Self::Managed(_) => 1,
+            Self::Managed(_) | Self::Conduit(..) => 1,
             Self::Direct(..) => 2,
         }
+    }
+
+    fn is_nvme(self) -> bool {
+        matches!(self, Self::Tcp | Self::Managed(_))
     }
 }
 
@@ -133,7 +139,7 @@ impl Entry {
 pub struct Registry {
     entries: Slab<Entry>,
     capacity: usize,
-    direct: usize,
+    not_nvme: usize,
     retired: RetiredRing,
     by_id: HashMap<ConnectionId, Key>,
     by_manager_id: HashMap<ManagerId, Key>,
@@ -145,7 +151,7 @@ impl Registry {
         Self {
             entries: Slab::new(capacity),
             capacity,
-            direct: 0,
+            not_nvme: 0,
             retired: RetiredRing::new(retired_max),
             by_id: HashMap::new(),
             by_manager_id: HashMap::new(),
@@ -153,12 +159,12 @@ impl Registry {
         }
     }
 
-    /// One frame reserves many direct entries, so those may take only half, and NVMe hosts are never shut out.
+    /// Other protocols may take only half, so that NVMe hosts are never shut out.
     pub fn has_room_for(&self, entries: usize, carrier: Carrier) -> Result<(), RegistryError> {
         if self.entries.len() + entries > self.capacity {
             Err(RegistryError::Full(self.capacity))
-        } else if matches!(carrier, Carrier::Direct(..)) && self.direct + entries > self.capacity / 2 {
-            Err(RegistryError::DirectFull(self.capacity / 2))
+        } else if !carrier.is_nvme() && self.not_nvme + entries > self.capacity / 2 {
+            Err(RegistryError::ShareFull(self.capacity / 2))
         } else if entries * carrier.queue_pairs() > self.retired.room() {
             Err(RegistryError::RingFull(self.retired.capacity()))
         } else {
@@ -192,11 +198,10 @@ impl Registry {
         });
         let key = Key(inserted.ok().expect("there was room"));
         self.by_id.insert(id, key);
-        match carrier {
-            Carrier::Tcp => {}
-            Carrier::Managed(manager_id) => drop(self.by_manager_id.insert(manager_id, key)),
-            Carrier::Direct(..) => self.direct += 1,
+        if let Carrier::Managed(manager_id) = carrier {
+            self.by_manager_id.insert(manager_id, key);
         }
+        self.not_nvme += usize::from(!carrier.is_nvme());
         Ok(key)
     }
 

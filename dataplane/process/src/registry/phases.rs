@@ -148,11 +148,10 @@ impl Claim<'_> {
         let Self { registry, key } = self;
         let entry = registry.entries.remove(key.0).expect("a claim is on an entry");
         registry.by_id.remove(&entry.view.id);
-        match entry.carrier {
-            Carrier::Tcp => {}
-            Carrier::Managed(manager_id) => drop(registry.by_manager_id.remove(&manager_id)),
-            Carrier::Direct(..) => registry.direct -= 1,
+        if let Carrier::Managed(manager_id) = entry.carrier {
+            registry.by_manager_id.remove(&manager_id);
         }
+        registry.not_nvme -= usize::from(!entry.carrier.is_nvme());
         registry.retired.retire(entry.places, now);
         Teardown { freed: route.zip(Some(held)), gone: Some((entry.view, entry.ending)) }
     }

@@ -116,7 +116,7 @@ impl History<'_> {
             self.coverage.full += 1;
             return assert_eq!(outcome, Err(RegistryError::Full(CAPACITY)));
         } else if places == 2 && self.model.values().filter(|each| each.places == 2).count() == CAPACITY / 2 {
-            return assert_eq!(outcome, Err(RegistryError::DirectFull(CAPACITY / 2)));
+            return assert_eq!(outcome, Err(RegistryError::ShareFull(CAPACITY / 2)));
         } else if promised + self.quarantined().count() + places > RING {
             self.coverage.ring_full += 1;
             return assert_eq!(outcome, Err(RegistryError::RingFull(RING)));

@@ -18,10 +18,17 @@ const BLOCK_URING_CMD_DISCARD: u32 = 0x1200;
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Action {
     Read(Span),
+    /// Fails with `EAGAIN` or `EOPNOTSUPP` unless the page cache has some of it.
+    ReadCached(Span),
     Write(Span),
     Sync,
-    Allocate { mode: i32, length: u64 },
-    Discard { length: u64 },
+    Allocate {
+        mode: i32,
+        length: u64,
+    },
+    Discard {
+        length: u64,
+    },
 }
 
 /// Its lane keeps `descriptor` open, and the span untouched, until the answer comes.
@@ -45,6 +52,10 @@ impl Call {
                 }
                 None => opcode::Read::new(fd, span.as_ptr(), span.len() as u32).offset(offset).build(),
             },
+            Action::ReadCached(span) => opcode::Read::new(fd, span.as_ptr(), span.len() as u32)
+                .offset(offset)
+                .rw_flags(libc::RWF_NOWAIT)
+                .build(),
             Action::Write(span) => match registered(span) {
                 Some(index) => opcode::WriteFixed::new(fd, span.as_ptr(), span.len() as u32, index)
                     .offset(offset)
@@ -70,7 +81,9 @@ impl Call {
         // SAFETY: a span is mapped memory, the kernel stays inside it, and BLKDISCARD only reads its two numbers.
         let returned = unsafe {
             match self.action {
-                Action::Read(span) => libc::pread(fd, span.as_ptr().cast(), span.len(), offset),
+                Action::Read(span) | Action::ReadCached(span) => {
+                    libc::pread(fd, span.as_ptr().cast(), span.len(), offset)
+                }
                 Action::Write(span) => libc::pwrite(fd, span.as_ptr().cast(), span.len(), offset),
                 Action::Sync => libc::fdatasync(fd) as isize,
                 Action::Allocate { mode, length } => {

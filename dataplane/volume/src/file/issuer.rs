@@ -48,11 +48,16 @@ impl Issuer {
 
     /// Gets ready for one more file volume, and returns its threads if it needs any.
     pub(super) fn prepare(&mut self) -> io::Result<Option<Workers>> {
-        match &mut self.0 {
-            Way::Ring(ring) => {
-                ring.register_arenas();
-                Ok(None)
-            }
+        if let Way::Ring(ring) = &mut self.0 {
+            ring.register_arenas();
+        }
+        self.spawn_workers()
+    }
+
+    /// `None` if the ring needs none.
+    pub(super) fn spawn_workers(&self) -> io::Result<Option<Workers>> {
+        match &self.0 {
+            Way::Ring(_) => Ok(None),
             Way::Threads { cpus, sender, .. } => Workers::spawn(sender, *cpus).map(Some),
         }
     }

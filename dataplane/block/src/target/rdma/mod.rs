@@ -7,6 +7,7 @@
 mod capsules;
 mod direct;
 mod pipe;
+mod tenant;
 
 use std::os::fd::BorrowedFd;
 
@@ -22,6 +23,7 @@ pub use self::capsules::Proposal;
 use self::direct::Direct;
 pub use self::direct::Terms;
 use self::pipe::{Awaiting, Pipe};
+pub use self::tenant::{Premises, Seat, Tenant};
 use super::limits::{RDMA_IN_CAPSULE_MAX, SHARED_RECEIVES};
 use super::plan::Descriptors;
 use super::queue::Step;
@@ -126,6 +128,7 @@ pub struct Rdma<F: Fabric> {
     arena: F::Region,
     /// By volume id, where the provider needs them.
     volume_keys: Vec<Option<u32>>,
+    tenants: Vec<Box<dyn Tenant<F>>>,
 }
 
 impl<F: Fabric> Rdma<F> {
@@ -147,7 +150,14 @@ impl<F: Fabric> Rdma<F> {
             posted.map_err(|_| FabricError::Limit("shared receives"))?;
         }
         let completions = Vec::with_capacity(COMPLETIONS_MAX);
-        Ok(Self { worker, completions, receives, arena, volume_keys: vec![None; volumes_max] })
+        Ok(Self {
+            worker,
+            completions,
+            receives,
+            arena,
+            volume_keys: vec![None; volumes_max],
+            tenants: Vec::new(),
+        })
     }
 
     /// Until a volume's memory has a key, its reads are staged.
@@ -204,6 +214,10 @@ impl<F: Fabric> Rdma<F> {
         resources: &mut Resources,
         now: Time,
     ) {
+        if let Some((index, key)) = tenant::untag(tag).filter(|_| kind != Kind::Returned) {
+            let Self { worker, tenants, .. } = &mut port.transport;
+            return tenants[index].handle(key, id, kind, &mut Premises { worker, resources, now });
+        }
         let (key, is_data) = (Key(tag & !DATA_PIPE), tag & DATA_PIPE != 0);
         let outcome = match kind {
             Kind::Received { length, .. } => {
@@ -339,7 +353,9 @@ impl<F: Fabric> Transport for Rdma<F> {
             completions.clear();
             port.transport.completions = completions;
         }
-        handled
+        let Self { worker, tenants, .. } = &mut port.transport;
+        let mut premises = Premises { worker, resources, now };
+        tenants.iter_mut().fold(handled, |handled, tenant| handled + tenant.progress(&mut premises))
     }
 
     #[inline]
@@ -405,7 +421,12 @@ impl<F: Fabric> Transport for Rdma<F> {
     }
 
     fn rest(&mut self, now: Time) -> Rest {
-        self.worker.rest(now)
+        self.tenants.iter().map(|tenant| tenant.rest()).fold(self.worker.rest(now), Rest::min)
+    }
+
+    #[inline]
+    fn is_wanted(&self, resources: &Resources) -> bool {
+        self.tenants.iter().any(|tenant| tenant.is_wanted(resources))
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {

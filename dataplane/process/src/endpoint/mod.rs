@@ -1,5 +1,7 @@
 //! RDMA on one local address, with the provider's type out of the housekeeper's sight.
 
+mod conduits;
+
 use std::any::Any;
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -19,9 +21,11 @@ use rocewell_fabric::verbs::Verbs;
 use rocewell_fabric::{
     Access, ConnectionId, Event, Fabric, FabricError, Manager, Opened, Options, QueuePair, Region,
 };
+use rocewell_transfer::Transfers;
 use rocewell_volume::{Volume, VolumeId};
 use rocewell_wire::direct::Role;
 
+pub use self::conduits::{AnyStaging, Conduits};
 use crate::background::Background;
 use crate::cores::{Cores, PortId, new_port};
 use crate::housekeeper::Notice;
@@ -77,7 +81,7 @@ pub struct Admission {
     pub may_invalidate: bool,
 }
 
-pub trait Endpoint: Send {
+pub trait Endpoint: Conduits + Send {
     fn choice(&self) -> &Choice;
     fn listen(&mut self, port: u16) -> Result<(), FabricError>;
     fn stop_listening(&mut self, port: u16);
@@ -164,7 +168,8 @@ impl<F: Fabric> On<F> {
         let mut ports = Vec::new();
         for (worker, arena) in workers.into_iter().zip(recipe.arenas) {
             let receives = Mapping::arena(Rdma::<F>::RECEIVE_POOL_BYTES, recipe.hugepages)?;
-            let transport = Rdma::new(&fabric, worker, arena, receives, VOLUMES_MAX)?;
+            let mut transport = Rdma::new(&fabric, worker, arena, receives, VOLUMES_MAX)?;
+            transport.add_tenant(|seat| Transfers::new(seat, recipe.port.owner(seat), CONNECTIONS_MAX));
             ports.push(*new_port(transport, recipe.port, "rdma", &recipe.board));
         }
         let choice = Choice { reason: format!("{} ({})", choice.reason, fabric.describe()), ..choice };

@@ -2,8 +2,10 @@
 
 use base64_simd::STANDARD as BASE64;
 use crc_fast::CrcAlgorithm;
-use s3s::crypto::{Checksum as _, Md5, Sha1, Sha256};
+use md5::{Digest, Md5};
 use serde::{Deserialize, Serialize};
+use sha1::Sha1;
+use sha2::Sha256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -55,6 +57,12 @@ pub struct Checksum {
 }
 
 impl Checksum {
+    pub fn of(algorithm: Algorithm, bytes: &[u8]) -> Self {
+        let mut hasher = Hasher::new(algorithm);
+        hasher.update(bytes);
+        hasher.finish()
+    }
+
     pub fn is_composite(&self) -> bool {
         self.value.contains('-')
     }
@@ -82,10 +90,10 @@ enum State {
     Sha256(Sha256),
 }
 
-pub struct Hasher(Algorithm, State);
+struct Hasher(Algorithm, State);
 
 impl Hasher {
-    pub fn new(algorithm: Algorithm) -> Self {
+    fn new(algorithm: Algorithm) -> Self {
         let state = match algorithm.crc() {
             Some((crc, width)) => State::Crc(crc_fast::Digest::new(crc).into(), width),
             None if algorithm == Algorithm::Sha1 => State::Sha1(Sha1::new()),
@@ -94,7 +102,7 @@ impl Hasher {
         Self(algorithm, state)
     }
 
-    pub fn update(&mut self, bytes: &[u8]) {
+    fn update(&mut self, bytes: &[u8]) {
         match &mut self.1 {
             State::Crc(digest, _) => digest.update(bytes),
             State::Sha1(digest) => digest.update(bytes),
@@ -102,7 +110,7 @@ impl Hasher {
         }
     }
 
-    pub fn finish(self) -> Checksum {
+    fn finish(self) -> Checksum {
         let value = match self.1 {
             State::Crc(digest, width) => {
                 BASE64.encode_to_string(&digest.finalize().to_be_bytes()[8 - width..])
@@ -114,6 +122,30 @@ impl Hasher {
     }
 }
 
+/// All that is stored of one body's content.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Digests {
+    pub etag: String,
+    pub checksum: Checksum,
+}
+
+pub struct Digester(Md5, Hasher);
+
+impl Digester {
+    pub fn new(algorithm: Algorithm) -> Self {
+        Self(Md5::new(), Hasher::new(algorithm))
+    }
+
+    pub fn update(&mut self, bytes: &[u8]) {
+        self.0.update(bytes);
+        self.1.update(bytes);
+    }
+
+    pub fn finish(self) -> Digests {
+        Digests { etag: etag(&self.0.finalize()), checksum: self.1.finish() }
+    }
+}
+
 pub fn etag(md5: &[u8]) -> String {
     hex_simd::encode_to_string(md5, hex_simd::AsciiCase::Lower)
 }
@@ -121,19 +153,13 @@ pub fn etag(md5: &[u8]) -> String {
 /// The MD5 of the parts' MD5s, and their number.
 pub fn etag_of_parts<'a>(etags: impl ExactSizeIterator<Item = &'a str>) -> String {
     let (count, mut md5) = (etags.len(), Md5::new());
-    etags.for_each(|part| md5.update(&hex_simd::decode_to_vec(part).unwrap_or_default()));
+    etags.for_each(|part| md5.update(hex_simd::decode_to_vec(part).unwrap_or_default()));
     format!("{}-{count}", etag(&md5.finalize()))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn checksum(algorithm: Algorithm, bytes: &[u8]) -> Checksum {
-        let mut hasher = Hasher::new(algorithm);
-        hasher.update(bytes);
-        hasher.finish()
-    }
 
     #[test]
     fn crcs_have_their_check_values_whole_or_in_parts() {
@@ -142,9 +168,10 @@ mod tests {
             (Algorithm::Crc32c, "e3069283"),
             (Algorithm::Crc64nvme, "ae8b14860a799888"),
         ] {
-            let whole = checksum(algorithm, b"123456789");
+            let whole = Checksum::of(algorithm, b"123456789");
             assert_eq!(etag(&BASE64.decode_to_vec(&whole.value).unwrap()), check);
-            let [first, second, empty] = [&b"1234"[..], b"56789", b""].map(|part| checksum(algorithm, part));
+            let [first, second, empty] =
+                [&b"1234"[..], b"56789", b""].map(|part| Checksum::of(algorithm, part));
             assert_eq!(
                 Checksum::of_parts(algorithm, false, &[(4, &first), (5, &second), (0, &empty)]),
                 whole

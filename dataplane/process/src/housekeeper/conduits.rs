@@ -1,0 +1,230 @@
+//! The dataplane's half of object transfers. Each conduit is an entry in the registry.
+
+use std::any::Any;
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+
+use rocewell_block::target::admin::Origin;
+use rocewell_block::target::rdma::SetupError;
+use rocewell_block::target::{CloseReason, Key};
+use rocewell_boundary::{
+    ConduitError, ConduitProgress, ConduitSpec, ConduitStep, ConnectionState, ConnectionView, Event, Passage,
+    Place, Protocol, SessionId, Way,
+};
+use rocewell_digest::{Algorithm, Digester, Digests};
+use rocewell_engine::Time;
+use rocewell_fabric::handshake::{self, HandshakeError};
+use rocewell_fabric::{FabricError, Remote};
+use rocewell_transfer::{Course, Fault, Job};
+
+use super::{Housekeeper, Notice, Stage, journal};
+use crate::cores::PortId;
+use crate::endpoint::{AdmitError, AnyStaging};
+use crate::registry::Carrier;
+
+const DIGEST_CHUNK_BYTES: usize = 256 << 10;
+
+pub(super) struct Record {
+    key: Key,
+    port: PortId,
+    core: usize,
+    psn: u32,
+    /// From when it is opened until it is connected.
+    unconnected: Option<AnyStaging>,
+}
+
+/// What a job carries for us.
+struct Errand {
+    request: u64,
+    digest: Option<Algorithm>,
+}
+
+/// `None` if the step is answered later.
+type Outcome = Result<Option<ConduitProgress>, ConduitError>;
+
+impl Housekeeper {
+    pub(super) fn take_conduit_step(
+        &mut self,
+        id: SessionId,
+        request: u64,
+        step: ConduitStep,
+        file: Option<OwnedFd>,
+    ) {
+        let is_setup = !matches!(step, ConduitStep::Move(_));
+        let outcome = match step {
+            _ if self.stage != Stage::Serving => Err(ended(CloseReason::Stopping)),
+            ConduitStep::Open(spec) => self.open_conduit(id, request, spec),
+            _ if !self.conduits.contains_key(&id) => Err(ended("it has been closed")),
+            ConduitStep::Connect { blob } => self.connect_conduit(id, &blob),
+            ConduitStep::Move(passage) => self.start_passage(id, request, passage, file),
+        };
+        self.answer_step(request, outcome, is_setup.then_some(id));
+    }
+
+    /// `unfinished` names a conduit that is of no use if the step has failed.
+    fn answer_step(&mut self, request: u64, outcome: Outcome, unfinished: Option<SessionId>) {
+        let Some(outcome) = outcome.transpose() else { return };
+        let failure = unfinished.zip(outcome.as_ref().err().map(ToString::to_string));
+        self.tell_control(&Event::ConduitStepped { request, outcome });
+        let Some((conduit, reason)) = failure else { return };
+        match self.conduits.get(&conduit) {
+            Some(record) => self.turn_away(record.key, reason),
+            None => self.tell_control(&Event::ConduitFreed { conduit }),
+        }
+    }
+
+    fn open_conduit(&mut self, id: SessionId, request: u64, spec: ConduitSpec) -> Outcome {
+        let ConduitSpec { listener, peer, local, cpu, access_key, psn, landing } = spec;
+        let port = self.endpoints.open_port(local).ok_or(ConduitError::NoFabric(local))?;
+        let stager = self.endpoints.get(port).expect("it is open").stager(landing);
+        let view = ConnectionView {
+            core: cpu,
+            host: Some(access_key),
+            ..ConnectionView::new(Protocol::S3, listener.clone(), peer)
+        };
+        // Control gives it up if the peer never goes on.
+        let origin = Origin { listener, local, proposal: None };
+        let key =
+            self.registry.reserve(view, origin, Carrier::Conduit(port, id), Time::NEVER).map_err(full)?;
+        let core = self.services.cores.index_of(cpu).expect("control has the same settings");
+        self.conduits.insert(id, Record { key, port, core, psn, unconnected: None });
+        self.describe(key);
+        self.services
+            .background
+            .run(move || Notice::Staged { conduit: id, request, staging: stager() })
+            .map_err(full)?;
+        Ok(None)
+    }
+
+    pub(super) fn staged(&mut self, id: SessionId, request: u64, staging: Result<AnyStaging, SetupError>) {
+        let Some(record) = self.conduits.get_mut(&id) else { return };
+        let (Some(endpoint), Some(entry)) =
+            (self.endpoints.get(record.port), self.registry.reserved(record.key))
+        else {
+            return;
+        };
+        let opened = staging.map_err(AdmitError::from);
+        let opened = opened.and_then(|staging| endpoint.preconnect(entry, staging, record.core, record.psn));
+        let outcome = opened.map_err(refusal).map(|(unconnected, progress)| {
+            record.unconnected = Some(unconnected);
+            Some(progress)
+        });
+        self.answer_step(request, outcome, Some(id));
+    }
+
+    fn connect_conduit(&mut self, id: SessionId, blob: &[u8]) -> Outcome {
+        let peer = handshake::read_any_blob(blob).map_err(|error| refusal(error.into()))?;
+        let Record { key, port, core, ref mut unconnected, .. } =
+            *self.conduits.get_mut(&id).expect("it exists");
+        let (Some(unconnected), Some(endpoint), Some(entry)) =
+            (unconnected.take(), self.endpoints.get(port), self.registry.reserved(key))
+        else {
+            return Err(ended("it is not waiting to be connected"));
+        };
+        endpoint
+            .connect_conduit(entry, unconnected, &peer, core, &mut self.services.cores)
+            .map_err(refusal)?;
+        self.placed(key);
+        journal::connected(&self.registry[key].view);
+        self.describe(key);
+        Ok(Some(ConduitProgress::Done))
+    }
+
+    fn start_passage(
+        &mut self,
+        id: SessionId,
+        request: u64,
+        passage: Passage,
+        file: Option<OwnedFd>,
+    ) -> Outcome {
+        let file = file.ok_or_else(|| full("the dataplane is out of descriptors"))?;
+        let remote = |Place { address, key }| Remote { address, key };
+        let (course, digest) = match passage.way {
+            Way::Send { to, immediate, is_cached } => {
+                (Course::Send { to: remote(to), immediate, is_cached }, None)
+            }
+            Way::Fetch { from, algorithm } => (Course::Fetch { from: remote(from) }, Some(algorithm)),
+            Way::Land { immediate, algorithm } => (Course::Land { immediate }, Some(algorithm)),
+        };
+        let Record { key, port, core, .. } = self.conduits[&id];
+        let endpoint =
+            self.endpoints.get(port).filter(|_| self.registry[key].state() == ConnectionState::Live);
+        let endpoint = endpoint.ok_or_else(|| ended("it is not connected"))?;
+        let job = Job::new(
+            file.into(),
+            passage.offset,
+            passage.length,
+            course,
+            Box::new(Errand { request, digest }),
+        );
+        endpoint.submit(key, job, core, &mut self.services.cores);
+        Ok(None)
+    }
+
+    pub(super) fn job_returned(&mut self, job: Box<dyn Any + Send>) {
+        let job: Box<Job> = job.downcast().expect("tenants return only jobs");
+        let &Errand { request, digest } = job.errand.downcast_ref().expect("we made it");
+        let outcome = match (job.outcome, digest) {
+            (Ok(()), Some(algorithm)) => {
+                let digest = move || Notice::Digested(request, digest_of(&job.file, job.length, algorithm));
+                let started = self.services.background.run(digest);
+                return self.answer_step(request, started.map(|()| None).map_err(full), None);
+            }
+            (Ok(()), None) => Ok(Some(ConduitProgress::Done)),
+            (Err(Fault::Disk(errno)), _) => Err(ConduitError::Disk(errno)),
+            (Err(fault @ Fault::Crowded), _) => Err(full(fault)),
+            // The peer may take its buffer back on any answer, but nothing of this job has touched that.
+            (Err(fault @ Fault::Closed), _) => Err(ended(fault)),
+        };
+        self.answer_step(request, outcome, None);
+        self.services.background.dispose(job);
+    }
+
+    pub(super) fn digested(&mut self, request: u64, digests: io::Result<Digests>) {
+        let failed = |error: io::Error| ConduitError::Disk(error.raw_os_error().unwrap_or(libc::EIO));
+        self.answer_step(request, digests.map(ConduitProgress::Digested).map(Some).map_err(failed), None);
+    }
+
+    pub(super) fn close_conduit(&mut self, id: SessionId, reason: CloseReason) {
+        self.conduits.get(&id).map(|record| record.key).into_iter().for_each(|key| self.close(key, reason));
+    }
+
+    /// For one whose queue pair has been destroyed, or has at least stopped.
+    pub(super) fn conduit_ended(&mut self, conduit: SessionId, reason: String, is_freed: bool) {
+        self.tell_control(&Event::ConduitEnded { conduit, reason });
+        if is_freed && self.conduits.remove(&conduit).is_some() {
+            self.tell_control(&Event::ConduitFreed { conduit });
+        }
+    }
+}
+
+/// MD5 is far too slow for a polling core, so a body is read back from the page cache instead.
+fn digest_of(file: &File, length: u64, algorithm: Algorithm) -> io::Result<Digests> {
+    let (mut digester, mut chunk) =
+        (Digester::new(algorithm), vec![0; DIGEST_CHUNK_BYTES.min(length as usize)]);
+    for offset in (0..length).step_by(DIGEST_CHUNK_BYTES) {
+        let chunk = &mut chunk[..DIGEST_CHUNK_BYTES.min((length - offset) as usize)];
+        file.read_exact_at(chunk, offset)?;
+        digester.update(chunk);
+    }
+    Ok(digester.finish())
+}
+
+fn ended(reason: impl ToString) -> ConduitError {
+    ConduitError::Ended(reason.to_string())
+}
+
+fn full(reason: impl ToString) -> ConduitError {
+    ConduitError::Full(reason.to_string())
+}
+
+fn refusal(error: AdmitError) -> ConduitError {
+    match error {
+        AdmitError::Handshake(HandshakeError::Blob(_) | HandshakeError::Fabric(FabricError::Invalid(_))) => {
+            ConduitError::Invalid(error.to_string())
+        }
+        error => full(error),
+    }
+}

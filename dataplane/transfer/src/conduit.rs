@@ -1,0 +1,280 @@
+//! One queue pair's jobs, and the chunks that they move in.
+
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+
+use rocewell_block::target::limits::STALL_SWEEPS;
+use rocewell_block::target::rdma::Premises;
+use rocewell_block::target::{CloseReason, Key, Parts, Remains, Report};
+use rocewell_engine::meter::{Activity, Latency, Meter, Tally};
+use rocewell_engine::{Slab, Span};
+use rocewell_fabric::{
+    Fabric, Handle, Operation, Payload, PostError, QueuePairShape, Receives, Remote, Work, Worker,
+};
+use rocewell_volume::{FileAction, FileCall, Owner};
+
+use crate::{Course, Fault, Job, Staging};
+
+/// The longest that the core copies for at a time, which block I/O must wait out.
+const CHUNK_BYTES: usize = 256 << 10;
+pub(crate) const CHUNKS: u32 = 8;
+/// The staging memory of a conduit without a landing.
+pub const CHUNKED_BYTES: usize = CHUNKS as usize * CHUNK_BYTES;
+pub const JOBS_MAX: usize = 64;
+/// Each call to a stalled disk holds a kernel thread.
+const FILE_CALLS_MAX: u32 = 2;
+
+struct Chunk {
+    job: u32,
+    /// From the job's start.
+    at: u64,
+    span: Span,
+    /// How much the disk has done.
+    filed: usize,
+    /// Whether its last call was for cached bytes only.
+    was_hopeful: bool,
+}
+
+pub struct Conduit<F: Fabric> {
+    pub(crate) key: Key,
+    pub(crate) handle: Handle,
+    /// Here until it is attached, and again once it has drained.
+    pub(crate) queue_pair: Option<F::QueuePair>,
+    staging: Staging<F>,
+    jobs: Slab<Box<Job>>,
+    /// The jobs that have unissued bytes, oldest first.
+    backlog: VecDeque<u32>,
+    chunks: Slab<Chunk>,
+    /// The chunks that wait for a call, and how many have one.
+    for_disk: VecDeque<u32>,
+    pub(crate) file_calls: u32,
+    /// The immediate of the WRITE that filled the landing.
+    landed: Option<u32>,
+    sweeps_without_progress: u32,
+    pub(crate) meter: Option<Meter>,
+    pub(crate) is_draining: bool,
+    pub(crate) closing: Option<CloseReason>,
+    pub(crate) has_drained: bool,
+}
+
+impl<F: Fabric> Conduit<F> {
+    pub fn shape(staging: &Staging<F>, worker: usize) -> QueuePairShape {
+        QueuePairShape {
+            worker,
+            send_depth: CHUNKS,
+            receives: Receives::Own(staging.landing().is_some().into()),
+        }
+    }
+
+    /// The queue pair is connected, and has the staging's domain and [shape](Self::shape).
+    pub fn new(key: Key, queue_pair: F::QueuePair, staging: Staging<F>) -> Box<Self> {
+        Box::new(Self {
+            key,
+            handle: Handle(0),
+            queue_pair: Some(queue_pair),
+            staging,
+            jobs: Slab::new(JOBS_MAX),
+            backlog: VecDeque::with_capacity(JOBS_MAX),
+            chunks: Slab::new(CHUNKS as usize),
+            for_disk: VecDeque::with_capacity(CHUNKS as usize),
+            file_calls: 0,
+            landed: None,
+            sweeps_without_progress: 0,
+            meter: None,
+            is_draining: false,
+            closing: None,
+            has_drained: false,
+        })
+    }
+
+    pub(crate) fn attach(&mut self, worker: &mut F::Worker, tag: u32) -> Result<(), CloseReason> {
+        self.handle = worker.attach(self.queue_pair.take().expect("it is attached once"), tag);
+        match self.staging.landing() {
+            Some(_) => {
+                posted(worker.post_receive(self.handle, 0, self.staging.local(self.staging.span().first(1))))
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn take(&mut self, job: Box<Job>) -> Result<(), (Box<Job>, Fault)> {
+        if self.closing.is_some() || self.is_draining {
+            return Err((job, Fault::Closed));
+        }
+        self.backlog.push_back(self.jobs.insert(job).map_err(|job| (job, Fault::Crowded))?);
+        Ok(())
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.jobs.is_empty()
+    }
+
+    /// Starts all that can start. Returns whether a call must be tried again, with nothing to prompt that.
+    pub(crate) fn advance(
+        &mut self,
+        owner: Owner,
+        premises: &mut Premises<'_, F>,
+    ) -> Result<bool, CloseReason> {
+        while let (Some(&job), Some(index)) = (self.backlog.front(), self.chunks.next_key())
+            && self.issue(job, index, premises.worker)?
+        {}
+        while let Some(&index) = self.for_disk.front().filter(|_| self.file_calls < FILE_CALLS_MAX) {
+            let chunk = &mut self.chunks[index];
+            let (job, rest) = (&self.jobs[chunk.job], chunk.span.after(chunk.filed));
+            let action = match job.course {
+                Course::Send { is_cached: true, .. } => FileAction::ReadCached(rest),
+                Course::Send { .. } => FileAction::Read(rest),
+                Course::Fetch { .. } | Course::Land { .. } => FileAction::Write(rest),
+            };
+            chunk.was_hopeful = matches!(action, FileAction::ReadCached(_));
+            let (offset, tag) =
+                (job.offset + chunk.at + chunk.filed as u64, (self.key.0 * CHUNKS + index) as u16);
+            if !premises.resources.volumes.call_file(FileCall {
+                file: job.file.as_fd(),
+                offset,
+                action,
+                owner,
+                tag,
+            }) {
+                return Ok(true);
+            }
+            self.for_disk.pop_front();
+            self.file_calls += 1;
+        }
+        Ok(false)
+    }
+
+    /// Gives a job's next bytes the free chunk `index`. False if they have not come yet.
+    fn issue(&mut self, key: u32, index: u32, worker: &mut F::Worker) -> Result<bool, CloseReason> {
+        let job = &mut self.jobs[key];
+        let (at, length) = (job.length - job.unissued, job.unissued.min(CHUNK_BYTES as u64) as usize);
+        let start = match (job.course, self.landed) {
+            (Course::Land { .. }, None) => return Ok(false),
+            (Course::Land { immediate }, Some(landed)) if landed != immediate => {
+                return Err(CloseReason::Unannounced);
+            }
+            (Course::Land { .. }, _) => at as usize,
+            _ => index as usize * CHUNK_BYTES,
+        };
+        let span = self.staging.span().slice(start, length);
+        _ = self.chunks.insert(Chunk { job: key, at, span, filed: 0, was_hopeful: false });
+        (job.unissued, job.chunks) = (job.unissued - length as u64, job.chunks + 1);
+        if job.unissued == 0 {
+            self.backlog.pop_front();
+        }
+        match job.course {
+            Course::Fetch { from } => self.post(
+                worker,
+                index,
+                Operation::Read { into: self.staging.local(span), from: past(from, at) },
+            )?,
+            _ => self.for_disk.push_back(index),
+        }
+        Ok(true)
+    }
+
+    fn post(&self, worker: &mut F::Worker, id: u32, operation: Operation<'_>) -> Result<(), CloseReason> {
+        posted(worker.post(self.handle, Work { id, operation, signalled: true }))
+    }
+
+    pub(crate) fn handle_landing(&mut self, length: u32, immediate: u32) -> Result<(), CloseReason> {
+        (self.landed, self.sweeps_without_progress) = (Some(immediate), 0);
+        if length as usize == self.staging.span().len() { Ok(()) } else { Err(CloseReason::Unannounced) }
+    }
+
+    /// A chunk's WRITE or READ has completed.
+    pub(crate) fn handle_work(&mut self, index: u32, premises: &mut Premises<'_, F>) {
+        self.sweeps_without_progress = 0;
+        match self.jobs[self.chunks[index].job].course {
+            Course::Fetch { .. } => self.for_disk.push_back(index),
+            _ => self.release(index, premises),
+        }
+    }
+
+    pub(crate) fn handle_file_answer(
+        &mut self,
+        index: u32,
+        answer: Result<u32, i32>,
+        premises: &mut Premises<'_, F>,
+    ) -> Result<(), CloseReason> {
+        self.sweeps_without_progress = 0;
+        let chunk = &mut self.chunks[index];
+        let job = &mut self.jobs[chunk.job];
+        match (answer, &mut job.course) {
+            (Ok(moved @ 1..), _) => chunk.filed += moved as usize,
+            (_, Course::Send { is_cached, .. }) if chunk.was_hopeful => *is_cached = false,
+            (Err(libc::EINTR), _) => {}
+            // With nothing moved, the file is shorter than its index says.
+            (answer, _) => {
+                (job.outcome, job.unissued) = (Err(Fault::Disk(answer.err().unwrap_or(libc::EIO))), 0);
+                self.backlog.retain(|waiting| *waiting != chunk.job);
+            }
+        }
+        match job.course {
+            _ if job.outcome.is_err() => self.release(index, premises),
+            _ if chunk.filed < chunk.span.len() => self.for_disk.push_front(index),
+            Course::Send { to, immediate, .. } => {
+                job.unsent -= chunk.span.len() as u64;
+                let (payload, to) = (Payload::Registered(self.staging.local(chunk.span)), past(to, chunk.at));
+                let immediate = immediate.filter(|_| job.unsent == 0);
+                self.post(premises.worker, index, Operation::Write { payload, to, immediate })?;
+            }
+            _ => self.release(index, premises),
+        }
+        Ok(())
+    }
+
+    /// Frees a chunk, and returns its job if that was the last.
+    fn release(&mut self, index: u32, premises: &mut Premises<'_, F>) {
+        let key = self.chunks.remove(index).expect("it was in use").job;
+        self.jobs[key].chunks -= 1;
+        if self.jobs[key].chunks > 0 || self.jobs[key].unissued > 0 {
+            return;
+        }
+        let job = self.jobs.remove(key).expect("it was there");
+        if let Some(meter) = self.meter {
+            let activity =
+                if matches!(job.course, Course::Send { .. }) { Activity::Read } else { Activity::Write };
+            let (errors, bytes) = if job.outcome.is_ok() { (0, job.length) } else { (1, 0) };
+            meter.record(
+                activity,
+                Tally { operations: 1, errors, bytes },
+                Latency::new(premises.now.nanos_since(job.began)),
+            );
+        }
+        premises.resources.reports.push_back((self.key, Report::Returned(job)));
+    }
+
+    pub(crate) fn sweep(&mut self) -> Result<(), CloseReason> {
+        self.sweeps_without_progress = if self.is_idle() { 0 } else { self.sweeps_without_progress + 1 };
+        match (self.sweeps_without_progress < STALL_SWEEPS, self.file_calls) {
+            (true, _) => Ok(()),
+            (false, 0) => Err(CloseReason::Stalled),
+            (false, _) => Err(CloseReason::DiskStalled),
+        }
+    }
+
+    pub(crate) fn sever(&mut self) -> Parts {
+        let mut parts = Parts::default();
+        if let Some(queue_pair) = self.queue_pair.take() {
+            parts.queue_pairs.push(Box::new(queue_pair));
+        }
+        parts
+    }
+}
+
+impl<F: Fabric> Remains for Conduit<F> {
+    fn dismantle(mut self: Box<Self>) -> Parts {
+        let parts = self.sever();
+        Parts { owners: vec![self], ..parts }
+    }
+}
+
+fn past(start: Remote, bytes: u64) -> Remote {
+    Remote { address: start.address.wrapping_add(bytes), ..start }
+}
+
+/// A queue pair that has failed reports why by itself.
+fn posted(outcome: Result<(), PostError>) -> Result<(), CloseReason> {
+    outcome.or_else(|error| if error == PostError::Closed { Ok(()) } else { Err(CloseReason::Post(error)) })
+}

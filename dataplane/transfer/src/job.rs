@@ -1,0 +1,69 @@
+//! One range of one file, to be moved.
+
+use std::any::Any;
+use std::fs::File;
+use std::io;
+
+use rocewell_engine::Time;
+use rocewell_fabric::Remote;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Course {
+    /// By WRITEs, of which the last carries `immediate`. While the file `is_cached`, the core reads it itself.
+    Send { to: Remote, immediate: Option<u32>, is_cached: bool },
+    /// By READs.
+    Fetch { from: Remote },
+    /// From the staging memory, once the peer has filled all of it by one WRITE with this immediate.
+    Land { immediate: u32 },
+}
+
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub enum Fault {
+    #[error("{}", io::Error::from_raw_os_error(*.0))]
+    Disk(i32),
+    #[error("a channel takes at most {} transfers at a time", crate::JOBS_MAX)]
+    Crowded,
+    #[error("the channel is closing")]
+    Closed,
+}
+
+/// It comes back as a `Report::Returned`, unless its conduit closes first. Dropping it can block.
+pub struct Job {
+    pub file: File,
+    pub offset: u64,
+    /// More than zero.
+    pub length: u64,
+    pub course: Course,
+    /// The giver's own.
+    pub errand: Box<dyn Any + Send>,
+    pub outcome: Result<(), Fault>,
+    pub(crate) began: Time,
+    /// Bytes that have no chunk yet, and those that are not on the wire yet.
+    pub(crate) unissued: u64,
+    pub(crate) unsent: u64,
+    pub(crate) chunks: u32,
+}
+
+impl Job {
+    pub fn new(
+        file: File,
+        offset: u64,
+        length: u64,
+        course: Course,
+        errand: Box<dyn Any + Send>,
+    ) -> Box<Self> {
+        let (began, unissued, unsent) = (Time(0), length, length);
+        Box::new(Self {
+            file,
+            offset,
+            length,
+            course,
+            errand,
+            outcome: Ok(()),
+            began,
+            unissued,
+            unsent,
+            chunks: 0,
+        })
+    }
+}

@@ -1,0 +1,15 @@
+//! The transfer engine: it moves objects' bytes between files and peers' memory, on a core.
+//!
+//! A [`Conduit`] is one queue pair with staging memory of its own, so that a stalled one holds nothing that another
+//! needs. It takes [`Job`]s, and moves each in chunks, with the disk and the wire working side by side. A lasting
+//! channel is a conduit, and so is a hipobj-rc-v2 session.
+
+mod conduit;
+mod job;
+mod staging;
+mod transfers;
+
+pub use conduit::{CHUNKED_BYTES, Conduit, JOBS_MAX};
+pub use job::{Course, Fault, Job};
+pub use staging::Staging;
+pub use transfers::Transfers;

@@ -1,0 +1,92 @@
+//! Single calls on files that are not volumes, such as objects' bodies. They need no guard and no sync.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use rocewell_engine::Span;
+
+use super::Issuer;
+use super::call::{Action, Answer, Call};
+use super::workers::Workers;
+use crate::task::TaskKey;
+use crate::{Owner, VolumeId};
+
+/// In a task's key, marks the volume as an owner.
+const LOOSE: u16 = 1 << 15;
+/// The most that are out, or answered and not taken.
+const CALLS_MAX: usize = 4096;
+
+#[derive(Clone, Copy, Debug)]
+pub enum FileAction {
+    Read(Span),
+    /// Done on the core itself, so it fails unless the page cache has some of the bytes.
+    ReadCached(Span),
+    Write(Span),
+}
+
+/// The caller keeps the file open, and the span untouched, until the answer comes.
+#[derive(Clone, Copy, Debug)]
+pub struct FileCall<'a> {
+    pub file: BorrowedFd<'a>,
+    pub offset: u64,
+    pub action: FileAction,
+    pub owner: Owner,
+    pub tag: u16,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct FileAnswer {
+    pub tag: u16,
+    /// Bytes moved, which may be fewer than asked for, or an errno.
+    pub result: Result<u32, i32>,
+}
+
+pub(crate) struct LooseFiles {
+    /// Started by the first call.
+    workers: Option<Workers>,
+    calls: usize,
+    answers: VecDeque<(Owner, FileAnswer)>,
+}
+
+impl LooseFiles {
+    pub(crate) fn new() -> Self {
+        Self { workers: None, calls: 0, answers: VecDeque::with_capacity(CALLS_MAX) }
+    }
+
+    pub(crate) fn issue(&mut self, call: FileCall<'_>, issuer: &mut Issuer) -> bool {
+        if self.workers.is_none() {
+            self.workers = issuer.spawn_workers().unwrap_or_default();
+        }
+        let (action, may_sleep) = match call.action {
+            FileAction::Read(span) => (Action::Read(span), true),
+            FileAction::ReadCached(span) => (Action::ReadCached(span), false),
+            FileAction::Write(span) => (Action::Write(span), true),
+        };
+        let key = TaskKey { volume: VolumeId(LOOSE | call.owner.0), slot: call.tag };
+        let call = Call { descriptor: call.file.as_raw_fd(), offset: call.offset, action, may_sleep };
+        let is_issued = self.calls < CALLS_MAX && issuer.issue(self.workers.as_ref(), key, call);
+        self.calls += usize::from(is_issued);
+        is_issued
+    }
+
+    /// False if the answer is a volume's.
+    #[inline]
+    pub(crate) fn absorb(&mut self, key: TaskKey, result: Answer) -> bool {
+        let is_loose = key.volume.0 & LOOSE != 0;
+        if is_loose {
+            self.answers.push_back((Owner(key.volume.0 & !LOOSE), FileAnswer { tag: key.slot, result }));
+        }
+        is_loose
+    }
+
+    #[inline]
+    pub(crate) fn has_answers(&self, owner: Owner) -> bool {
+        self.answers.iter().any(|(own, _)| *own == owner)
+    }
+
+    pub(crate) fn next_answer(&mut self, owner: Owner) -> Option<FileAnswer> {
+        let (_, answer) = self.answers.remove(self.answers.iter().position(|(own, _)| *own == owner)?)?;
+        self.calls -= 1;
+        Some(answer)
+    }
+}

@@ -1,0 +1,103 @@
+//! Lasting channels: one queue pair, over which ordinary S3 requests move their bodies.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use hex_simd::AsciiCase;
+use hyper::StatusCode;
+use hyper::header::HeaderValue;
+use rocewell_boundary::{Place, Way};
+use rocewell_wire::blob::ConnectionBlob;
+use rocewell_wire::s3rdma::{Descriptor, header};
+use s3s::auth::Credentials;
+use s3s::{HttpResponse, S3Result};
+use zerocopy::IntoBytes;
+
+use super::call::{Call, blob_of_token, introduction, respond};
+use super::invalid;
+use crate::digest::Algorithm;
+use crate::s3::intake::check_length;
+use crate::store::{Reader, Sealed};
+use crate::transfers::{Conduit, Kind};
+use crate::{Bucket, Transfers};
+
+pub fn connect(call: &Call<'_>) -> S3Result<HttpResponse> {
+    let blob = |text: &str| ConnectionBlob::parse(&hex_simd::decode_to_vec(text).ok()?).ok();
+    let peer = match (call.optional(header::BLOB, blob)?, call.token()?) {
+        (Some(blob), _) => call.peer_address(Some(blob.address())).map(|_| blob)?,
+        (None, Some(token)) => {
+            blob_of_token(call.peer_address(token.address())?, token.queue_pair_number.get(), call.psn()?)?
+        }
+        (None, None) => return Err(invalid(format_args!("{} is missing", header::TOKEN))),
+    };
+    let (conduit, own) = call.open(peer.first_psn.get(), None)?;
+    conduit.connect(&peer)?;
+    let mut reply = introduction(&conduit, &own.blob);
+    reply.push((header::BLOB, hex_simd::encode_to_string(own.blob.as_bytes(), AsciiCase::Lower)));
+    Ok(respond(StatusCode::OK, reply))
+}
+
+pub fn disconnect(call: &Call<'_>) -> S3Result<HttpResponse> {
+    call.find(Kind::Channel)?.close();
+    Ok(respond(StatusCode::NO_CONTENT, Vec::new()))
+}
+
+/// The client's memory, which stands in for the body of a request or of its response.
+#[derive(Clone)]
+pub struct Buffer {
+    transfers: Arc<Transfers>,
+    descriptor: Descriptor,
+    moved: Arc<OnceLock<u64>>,
+}
+
+impl Buffer {
+    pub(super) fn new(transfers: Arc<Transfers>, descriptor: Descriptor) -> Self {
+        Self { transfers, descriptor, moved: Arc::default() }
+    }
+
+    fn channel(&self, caller: Option<&Credentials>) -> S3Result<Conduit<'_>> {
+        let owner = caller.map_or("", |caller| &caller.access_key);
+        Ok(self.transfers.find(Kind::Channel, self.descriptor.channel, owner)?)
+    }
+
+    fn place(&self) -> Place {
+        Place { address: self.descriptor.address, key: self.descriptor.key }
+    }
+
+    pub fn send(&self, caller: Option<&Credentials>, reader: &Reader, range: Range<u64>) -> S3Result<()> {
+        let (channel, length, room) = (self.channel(caller)?, range.end - range.start, self.descriptor.size);
+        if length > room {
+            return Err(invalid(format_args!(
+                "{length} bytes do not fit a buffer of {room}; ask for a range"
+            )));
+        }
+        channel.send(reader, range, self.place(), None)?;
+        _ = self.moved.set(length);
+        Ok(())
+    }
+
+    /// All of the buffer.
+    pub fn receive(
+        &self,
+        bucket: &Bucket,
+        caller: Option<&Credentials>,
+        algorithm: Algorithm,
+    ) -> S3Result<Sealed> {
+        let channel = self.channel(caller)?;
+        let sealed = match check_length(self.descriptor.size)? {
+            0 => bucket.draft()?.checksummed(algorithm).seal()?,
+            length => channel.receive(bucket, length, Way::Fetch { from: self.place(), algorithm })?,
+        };
+        _ = self.moved.set(self.descriptor.size);
+        Ok(sealed)
+    }
+
+    /// Says in a response that the data has moved, if it has.
+    pub fn acknowledge(&self, response: &mut HttpResponse) {
+        let status = response.status();
+        if let Some(&moved) = self.moved.get().filter(|_| status.is_success()) {
+            response.headers_mut().insert(header::REPLY, HeaderValue::from(status.as_u16()));
+            response.headers_mut().insert(header::BYTES, HeaderValue::from(moved));
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Signatures on the RDMA routes. s3s cannot check them: hipObject signs for a service of its own, and leaves
+//! out the payload's hash.
+
+use std::time::{Duration, SystemTime};
+
+use hyper::http::request::Parts;
+use rocewell_wire::sigv4::{Claim, EMPTY_PAYLOAD, Request, UNSIGNED_PAYLOAD};
+use s3s::auth::Credentials;
+use s3s::{S3Result, s3_error};
+
+use crate::Catalog;
+use crate::s3::access::signed_headers;
+use crate::s3::headers::text;
+
+const SERVICES: [&str; 2] = ["s3", "hipobj"];
+const SKEW_MAX: Duration = Duration::from_secs(15 * 60);
+
+/// Of a request without a body or a query.
+pub fn verify(catalog: &Catalog, Parts { method, uri, headers, .. }: &Parts) -> S3Result<Credentials> {
+    let authorization = text(headers, "authorization")
+        .ok_or_else(|| s3_error!(AccessDenied, "every request must be signed"))?;
+    let claim = Claim::parse(authorization).filter(|claim| SERVICES.contains(&claim.service));
+    let claim = claim
+        .ok_or_else(|| s3_error!(AuthorizationHeaderMalformed, "it is no signature for s3 or hipobj"))?;
+    let signed = signed_headers(headers, uri)?;
+    for name in headers.keys().map(|name| name.as_str()) {
+        let is_amazons = name.starts_with("x-amz-");
+        if (is_amazons && !signed.contains(name))
+            || (signed.contains(name) && headers.get_all(name).iter().count() > 1)
+        {
+            return Err(s3_error!(AccessDenied, "the header {name} is not signed, or comes twice"));
+        }
+        let is_known = ["x-amz-date", "x-amz-content-sha256", "x-amz-user-agent"].contains(&name);
+        if is_amazons && !is_known && !name.starts_with("x-amz-rdma-") {
+            return Err(s3_error!(NotImplemented, "the header {name} means nothing on this route"));
+        }
+    }
+    let time = text(headers, "x-amz-date").unwrap_or_default();
+    let payload_hash = text(headers, "x-amz-content-sha256").unwrap_or(EMPTY_PAYLOAD);
+    let mut covered =
+        Vec::from_iter(signed.iter().map(|name| (name.as_str(), text(headers, name).unwrap_or_default())));
+    covered.sort_unstable();
+    let Claim { region, service, .. } = claim;
+    let request = Request {
+        method: method.as_str(),
+        path: uri.path(),
+        query: "",
+        headers: &covered,
+        payload_hash,
+        time,
+        region,
+        service,
+    };
+    let secret = catalog.read().keys.get(claim.key).map(|key| key.secret.clone());
+    let secret = secret.ok_or_else(|| s3_error!(InvalidAccessKeyId, "there is no such access key"))?;
+    if !request.bears(&claim, &secret) || ![EMPTY_PAYLOAD, UNSIGNED_PAYLOAD].contains(&payload_hash) {
+        return Err(s3_error!(SignatureDoesNotMatch, "the signature is not that of this request and key"));
+    }
+    let skew = parse_time(time).map(|time| time.elapsed().unwrap_or_else(|ahead| ahead.duration()));
+    if skew.is_none_or(|skew| skew > SKEW_MAX) {
+        return Err(s3_error!(
+            RequestTimeTooSkewed,
+            "x-amz-date must be within 15 minutes of the server's time"
+        ));
+    }
+    Ok(Credentials { access_key: claim.key.to_owned(), secret_key: secret.into() })
+}
+
+/// Such as `20261225T120000Z`.
+fn parse_time(time: &str) -> Option<SystemTime> {
+    let parts = [
+        time.get(..4)?,
+        "-",
+        time.get(4..6)?,
+        "-",
+        time.get(6..11)?,
+        ":",
+        time.get(11..13)?,
+        ":",
+        time.get(13..)?,
+    ];
+    humantime::parse_rfc3339(&parts.concat()).ok()
+}

@@ -1,0 +1,232 @@
+//! One request's use of a session or a channel. Every call can block.
+
+use std::fs::File;
+use std::io::{self, IoSliceMut};
+use std::ops::Range;
+use std::sync::mpsc::{RecvTimeoutError, sync_channel};
+use std::time::{Duration, Instant};
+
+use rocewell_boundary::{
+    CONDUIT_STAGING_BYTES, Command, ConduitError, ConduitProgress, ConduitSpec, ConduitStep, Passage, Place,
+    SessionId, Way,
+};
+use rocewell_wire::blob::ConnectionBlob;
+use rustix::io::{ReadWriteFlags, preadv2};
+use uuid::Uuid;
+use zerocopy::IntoBytes;
+
+use super::{Entry, Kind, Origin, Plan, Rdma, Stage, TransferError, Transfers, Usage};
+use crate::digest::Digests;
+use crate::store::{Reader, Sealed};
+use crate::{Bucket, StoreError};
+
+/// The dataplane ends a conduit that stalls. These two end one that crawls.
+const PATIENCE: Duration = Duration::from_secs(60);
+const BYTES_A_SECOND_MIN: u64 = 1 << 20;
+/// So that a client that opens one after closing another finds its quota free.
+const CLOSING_PATIENCE: Duration = Duration::from_secs(1);
+
+/// It does not expire while this lasts.
+pub struct Conduit<'a> {
+    transfers: &'a Transfers,
+    id: SessionId,
+    kind: Kind,
+}
+
+/// Our end of a new conduit.
+pub struct Opened {
+    pub blob: ConnectionBlob,
+    pub landing: Option<Place>,
+}
+
+impl Transfers {
+    /// A session if it has a `plan`, and otherwise a channel. `psn` is the first that the client will send.
+    pub(crate) fn open(
+        &self,
+        origin: &Origin,
+        owner: &str,
+        psn: u32,
+        plan: Option<Plan>,
+    ) -> Result<(Conduit<'_>, Opened), TransferError> {
+        let (Rdma::Beside(local) | Rdma::Apart(local)) = origin.rdma else {
+            return Err(TransferError::NoFabric("RDMA is off on this listener".to_owned()));
+        };
+        let landing = plan.as_ref().filter(|plan| plan.is_put).map(|plan| plan.size);
+        let claim = Usage {
+            sessions: plan.is_some().into(),
+            channels: plan.is_none().into(),
+            staging_bytes: landing.map_or(CONDUIT_STAGING_BYTES, u64::from),
+        };
+        let (stage, last_used) = (Stage::Open, Instant::now());
+        let conduit = self.enter(Entry {
+            owner: owner.into(),
+            plan,
+            claim,
+            stage,
+            users: 1,
+            last_used,
+            watcher: None,
+        })?;
+        let (listener, peer, access_key) = (origin.listener.clone(), origin.peer, owner.to_owned());
+        // Control's loop chooses the CPU.
+        let spec = ConduitSpec { listener, peer, local, cpu: 0, access_key, psn, landing };
+        let ConduitProgress::Opened { blob, landing } = conduit.step(ConduitStep::Open(spec), None)? else {
+            unreachable!("that is how an opening is answered");
+        };
+        self.lock().counts(conduit.kind).opened += 1;
+        Ok((conduit, Opened { blob: ConnectionBlob::parse(&blob).expect("the dataplane made it"), landing }))
+    }
+
+    fn enter(&self, entry: Entry) -> Result<Conduit<'_>, TransferError> {
+        let (table, kind, id) = (&mut *self.lock(), entry.kind(), SessionId(Uuid::new_v4()));
+        if !table.is_linked {
+            return Err(TransferError::Unlinked);
+        }
+        table
+            .stats
+            .charge(&entry.owner, entry.claim, &table.limits)
+            .inspect_err(|_| table.counts(kind).refused += 1)?;
+        table.entries.insert(id, entry);
+        Ok(Conduit { transfers: self, id, kind })
+    }
+
+    /// Another's is as unknown as one that never was.
+    pub(crate) fn find(&self, kind: Kind, name: u128, owner: &str) -> Result<Conduit<'_>, TransferError> {
+        let (mut table, id) = (self.lock(), SessionId(Uuid::from_u128(name)));
+        let is_it = |entry: &&mut Entry| entry.owner == owner && entry.kind() == kind && !entry.is_closing();
+        table.entries.get_mut(&id).filter(is_it).ok_or(TransferError::Unknown)?.users += 1;
+        Ok(Conduit { transfers: self, id, kind })
+    }
+}
+
+impl Conduit<'_> {
+    /// What its client calls it.
+    pub fn name(&self) -> u128 {
+        self.id.0.as_u128()
+    }
+
+    /// Of a session.
+    pub fn plan(&self, cookie: Option<u32>) -> Result<Plan, TransferError> {
+        let plan = self.transfers.lock().entries.get(&self.id).and_then(|entry| entry.plan.clone());
+        let plan = plan.ok_or(TransferError::Unknown)?;
+        if cookie.is_none_or(|cookie| cookie == plan.cookie) {
+            Ok(plan)
+        } else {
+            Err(TransferError::WrongCookie)
+        }
+    }
+
+    /// Claims a session's one transfer.
+    pub fn spend(&self) -> Result<(), TransferError> {
+        let mut table = self.transfers.lock();
+        let entry = table.entries.get_mut(&self.id).filter(|entry| entry.stage == Stage::Open);
+        entry.ok_or(TransferError::Spent)?.stage = Stage::Spent;
+        Ok(())
+    }
+
+    pub fn connect(&self, peer: &ConnectionBlob) -> Result<(), TransferError> {
+        self.step(ConduitStep::Connect { blob: peer.as_bytes().to_vec() }, None).map(drop)
+    }
+
+    /// Writes a range of an object to the client's memory. The last WRITE carries `immediate`.
+    pub fn send(
+        &self,
+        reader: &Reader,
+        mut range: Range<u64>,
+        mut to: Place,
+        immediate: Option<u32>,
+    ) -> Result<(), TransferError> {
+        let bytes = range.end - range.start;
+        while let Some((file, Range { start: offset, end })) = reader.next_extent(&mut range)? {
+            let (length, immediate) = (end - offset, immediate.filter(|_| range.is_empty()));
+            let way = Way::Send { to, immediate, is_cached: is_cached(&file, offset) };
+            self.step(ConduitStep::Move(Passage { offset, length, way }), Some(file))?;
+            to.address = to.address.wrapping_add(length);
+        }
+        let mut table = self.transfers.lock();
+        let counts = table.counts(self.kind);
+        (counts.gets, counts.get_bytes) = (counts.gets + 1, counts.get_bytes + bytes);
+        Ok(())
+    }
+
+    /// Makes a durable body of `length` bytes, more than zero, that come in this way.
+    pub fn receive(&self, bucket: &Bucket, length: u64, way: Way) -> Result<Sealed, TransferError> {
+        let sealed = bucket.draft()?.seal_filled(length, |file| -> Result<Digests, TransferError> {
+            match self.step(ConduitStep::Move(Passage { offset: 0, length, way }), Some(file))? {
+                ConduitProgress::Digested(digests) => Ok(digests),
+                _ => unreachable!("what comes in is answered with its digests"),
+            }
+        })?;
+        let mut table = self.transfers.lock();
+        let counts = table.counts(self.kind);
+        (counts.puts, counts.put_bytes) = (counts.puts + 1, counts.put_bytes + length);
+        Ok(sealed)
+    }
+
+    /// At its owner's word, or because its work is done.
+    pub fn close(&self) {
+        let (watcher, freed) = sync_channel(0);
+        let mut table = self.transfers.lock();
+        table.close(self.id, false);
+        let Some(entry) = table.entries.get_mut(&self.id) else { return };
+        entry.watcher = Some(watcher);
+        drop(table);
+        self.transfers.bell.notify_one();
+        _ = freed.recv_timeout(CLOSING_PATIENCE);
+    }
+
+    fn step(&self, step: ConduitStep, file: Option<File>) -> Result<ConduitProgress, TransferError> {
+        let length = if let ConduitStep::Move(passage) = &step { passage.length } else { 0 };
+        let (waiter, answer) = sync_channel(1);
+        let mut table = self.transfers.lock();
+        if !table.entries.contains_key(&self.id) {
+            return Err(TransferError::Unknown);
+        }
+        let request = table.next_request;
+        table.next_request += 1;
+        table.pending.insert(request, (self.id, waiter));
+        let descriptors = Vec::from_iter(file.map(File::into));
+        table.commands.push((Command::Conduit { conduit: self.id, request, step }, descriptors));
+        drop(table);
+        self.transfers.bell.notify_one();
+        let error = match answer.recv_timeout(PATIENCE + Duration::from_secs(length / BYTES_A_SECOND_MIN)) {
+            Ok(Ok(progress)) => return Ok(progress),
+            Ok(Err(error)) => error.into(),
+            Err(RecvTimeoutError::Disconnected) => TransferError::Unlinked,
+            Err(RecvTimeoutError::Timeout) => {
+                self.close();
+                self.transfers.lock().pending.remove(&request);
+                TransferError::Failed("it took too long".to_owned())
+            }
+        };
+        self.transfers.lock().counts(self.kind).failures += u64::from(length > 0);
+        Err(error)
+    }
+}
+
+impl From<ConduitError> for TransferError {
+    fn from(error: ConduitError) -> Self {
+        match error {
+            ConduitError::NoFabric(_) => Self::NoFabric(error.to_string()),
+            ConduitError::Full(cause) => Self::Full(cause),
+            ConduitError::Invalid(cause) => Self::Invalid(cause),
+            ConduitError::Disk(errno) => {
+                StoreError::Io { action: "move a body", source: io::Error::from_raw_os_error(errno) }.into()
+            }
+            ConduitError::Ended(reason) => Self::Failed(reason),
+        }
+    }
+}
+
+impl Drop for Conduit<'_> {
+    fn drop(&mut self) {
+        if let Some(entry) = self.transfers.lock().entries.get_mut(&self.id) {
+            (entry.users, entry.last_used) = (entry.users - 1, Instant::now());
+        }
+    }
+}
+
+/// A hint, from one byte: whether the core can read the file without waiting.
+fn is_cached(file: &File, offset: u64) -> bool {
+    preadv2(file, &mut [IoSliceMut::new(&mut [0])], offset, ReadWriteFlags::NOWAIT) == Ok(1)
+}

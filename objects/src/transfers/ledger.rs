@@ -1,0 +1,94 @@
+//! What sessions and channels hold against the quotas, and what they have done.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::TransferError;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Limits {
+    pub overall: Usage,
+    pub per_key: Usage,
+    /// From a session's PREPARE to its READY.
+    pub session_timeout: Duration,
+    pub channel_idle: Duration,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, ToSchema)]
+pub struct Usage {
+    pub sessions: u64,
+    pub channels: u64,
+    pub staging_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, ToSchema)]
+pub struct Counts {
+    pub opened: u64,
+    /// By a quota.
+    pub refused: u64,
+    pub expired: u64,
+    pub gets: u64,
+    pub get_bytes: u64,
+    pub puts: u64,
+    pub put_bytes: u64,
+    pub failures: u64,
+}
+
+/// Objects by RDMA. These counters start from zero with the control process.
+#[derive(Clone, Debug, Default, Serialize, ToSchema)]
+pub struct TransferStats {
+    pub usage: Usage,
+    /// The access keys that hold anything.
+    pub keys: BTreeMap<String, Usage>,
+    pub by_session: Counts,
+    pub by_channel: Counts,
+    /// Requests that were told to use HTTP.
+    pub declined: u64,
+}
+
+impl Usage {
+    fn combine(self, other: Self, by: fn(u64, u64) -> u64) -> Self {
+        Self {
+            sessions: by(self.sessions, other.sessions),
+            channels: by(self.channels, other.channels),
+            staging_bytes: by(self.staging_bytes, other.staging_bytes),
+        }
+    }
+
+    /// `scope` ends the names of the config's keys.
+    fn with(self, claim: Self, limit: Self, scope: &str) -> Result<Self, TransferError> {
+        let sum = self.combine(claim, u64::saturating_add);
+        for (name, claimed, sum, limit) in [
+            ("max_sessions", claim.sessions, sum.sessions, limit.sessions),
+            ("max_channels", claim.channels, sum.channels, limit.channels),
+            ("max_staging", claim.staging_bytes, sum.staging_bytes, limit.staging_bytes),
+        ] {
+            if claimed > 0 && sum > limit {
+                return Err(TransferError::Full(format!(
+                    "{name}{scope} is {limit}, and this would make {sum}"
+                )));
+            }
+        }
+        Ok(sum)
+    }
+}
+
+impl TransferStats {
+    pub(super) fn charge(&mut self, key: &str, claim: Usage, limits: &Limits) -> Result<(), TransferError> {
+        let own = self.keys.get(key).copied().unwrap_or_default().with(claim, limits.per_key, "_per_key")?;
+        self.usage = self.usage.with(claim, limits.overall, "")?;
+        self.keys.insert(key.to_owned(), own);
+        Ok(())
+    }
+
+    pub(super) fn refund(&mut self, key: &str, claim: Usage) {
+        self.usage = self.usage.combine(claim, u64::saturating_sub);
+        let own = self.keys.remove(key).unwrap_or_default().combine(claim, u64::saturating_sub);
+        if own != Usage::default() {
+            self.keys.insert(key.to_owned(), own);
+        }
+    }
+}

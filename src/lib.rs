@@ -1,10 +1,12 @@
-//! Blocks from a Rocewell appliance, or any NVMe over Fabrics target, with no kernel driver.
+//! Blocks and objects from a Rocewell appliance, or any NVMe over Fabrics target, with no kernel driver.
 //!
 //! | URL | Protocol |
 //! |---|---|
 //! | `direct://IP:PORT/EXPORT` | Rocewell's direct sessions, over RoCE |
 //! | `nvme+rdma://IP:PORT/NQN` | NVMe over RoCE |
 //! | `nvme+tcp://IP:PORT/NQN` | NVMe over TCP |
+//! | `s3+rdma://HOST:PORT/BUCKET` | S3, with the data over RoCE if it can be |
+//! | `s3+http://HOST:PORT/BUCKET` | S3 |
 //!
 //! RoCE uses an RDMA device if the local address has one, and UDP sockets if not.
 //!
@@ -25,6 +27,7 @@
 //! ```
 //!
 //! A [`block::Session`] keeps many requests in flight, and moves their data straight to and from [`Memory`].
+//! An [`object::Bucket`] does the same for objects.
 //!
 //! Depend on this crate with `default-features = false`. The default feature, `appliance`, builds the
 //! `rocewell` program, and brings in an async runtime and a web server that the library has no use for.
@@ -32,4 +35,4 @@
 
 mod client;
 
-pub use client::{Buffer, Error, ErrorKind, Host, Memory, Provider, block};
+pub use client::{Buffer, Error, ErrorKind, Host, Memory, Provider, block, object};

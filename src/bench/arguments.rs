@@ -1,10 +1,12 @@
 //! The command line.
 
 use std::net::IpAddr;
+use std::str::FromStr;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum, value_parser};
-use rocewell::block::{Protocol, Url};
+use rocewell::block::{self, Protocol};
+use rocewell::object;
 use rocewell_config::{Nqn, Provider, Size};
 use serde::Serialize;
 
@@ -12,16 +14,37 @@ use super::Error;
 
 /// A keyed SGL cannot describe more.
 const SIZE_MAX: Size = Size(8 << 20);
+const OBJECT_SIZE_MAX: Size = Size(5 << 30);
+/// One channel takes no more.
+const OBJECT_DEPTH_MAX: u16 = 64;
 const BUFFERS_MAX: Size = Size(16 << 30);
+
+#[derive(Clone, Debug)]
+pub enum Url {
+    Block(block::Url),
+    Bucket(object::Url),
+}
+
+impl FromStr for Url {
+    type Err = rocewell::Error;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.get(..2).is_some_and(|start| start.eq_ignore_ascii_case("s3")) {
+            true => text.parse().map(Self::Bucket),
+            false => text.parse().map(Self::Block),
+        }
+    }
+}
 
 #[derive(Args, Debug)]
 pub struct Arguments {
-    /// direct://IP:PORT/EXPORT, nvme+rdma://IP:PORT/NQN or nvme+tcp://IP:PORT/NQN
+    /// direct://IP:PORT/EXPORT, nvme+rdma://IP:PORT/NQN, nvme+tcp://IP:PORT/NQN, s3+rdma://HOST:PORT/BUCKET or
+    /// s3+http://HOST:PORT/BUCKET. S3 takes AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY from the environment
     pub(super) url: Url,
     /// write, randwrite and mixed destroy the volume's data
     #[arg(long, value_enum, default_value = "randread")]
     pub(super) pattern: Pattern,
-    /// Bytes in one operation
+    /// Bytes in one operation, or in one object
     #[arg(long, default_value = "4KiB")]
     pub(super) size: Size,
     /// Operations in flight on each queue
@@ -36,7 +59,7 @@ pub struct Arguments {
     /// Cover the namespace one time instead of running for --seconds
     #[arg(long, conflicts_with = "seconds")]
     pub(super) once: bool,
-    /// Use only this much of the namespace, from its start
+    /// Use only this much of the namespace, from its start. S3: the objects together [default: one for each of --depth]
     #[arg(long, value_name = "SIZE")]
     pub(super) span: Option<Size>,
     /// The share of reads in the mixed pattern
@@ -94,6 +117,14 @@ impl Arguments {
         self.queues.into()
     }
 
+    pub(super) fn provider(&self) -> rocewell::Provider {
+        match self.provider {
+            Provider::Auto => rocewell::Provider::Auto,
+            Provider::Verbs => rocewell::Provider::Verbs,
+            Provider::Soft => rocewell::Provider::Soft,
+        }
+    }
+
     /// Operations in flight on all queues together.
     pub(super) fn in_flight(&self) -> usize {
         self.queues() * usize::from(self.depth)
@@ -101,11 +132,21 @@ impl Arguments {
 
     /// What can be checked before connecting, and is beyond clap.
     pub(super) fn check(&self) -> Result<(), Error> {
-        let is_tcp = self.url.protocol() == Protocol::NvmeTcp;
-        let is_direct = self.url.protocol() == Protocol::Direct;
-        let unit = if is_direct { 64 } else { 512 };
-        let problem = if self.size.0 == 0 || !self.size.0.is_multiple_of(unit) || self.size.0 > SIZE_MAX.0 {
-            format!("--size must be a multiple of {unit} bytes, up to {SIZE_MAX}")
+        let protocol = if let Url::Block(url) = &self.url { Some(url.protocol()) } else { None };
+        let (is_tcp, is_direct) = (protocol == Some(Protocol::NvmeTcp), protocol == Some(Protocol::Direct));
+        let (unit, size_max) = match protocol {
+            None => (64, OBJECT_SIZE_MAX),
+            Some(Protocol::Direct) => (64, SIZE_MAX),
+            Some(_) => (512, SIZE_MAX),
+        };
+        let is_for_blocks =
+            self.queues > 1 || self.idle_queues > 0 || self.nsid.is_some() || self.in_capsule.is_some();
+        let problem = if self.size.0 == 0 || !self.size.0.is_multiple_of(unit) || self.size > size_max {
+            format!("--size must be a multiple of {unit} bytes, up to {size_max}")
+        } else if protocol.is_none() && is_for_blocks {
+            "--queues, --idle-queues, --nsid and --in-capsule are not for S3".to_owned()
+        } else if protocol.is_none() && self.depth > OBJECT_DEPTH_MAX {
+            format!("--depth is at most {OBJECT_DEPTH_MAX} for S3")
         } else if self.size.0 * self.in_flight() as u64 > BUFFERS_MAX.0 {
             format!("--size, --depth and --queues together need more than {BUFFERS_MAX} of buffers")
         } else if !is_tcp && (self.header_digest || self.data_digest) {
@@ -135,6 +176,10 @@ pub enum Pattern {
 impl Pattern {
     pub fn writes(self) -> bool {
         !matches!(self, Self::Read | Self::RandRead)
+    }
+
+    pub fn reads(self) -> bool {
+        !matches!(self, Self::Write | Self::RandWrite)
     }
 
     pub fn is_random(self) -> bool {

@@ -1,24 +1,35 @@
-//! From the command line to a session.
+//! From the command line to a session or a bucket.
 
-use rocewell::block::{Options, Protocol, Session};
-use rocewell::{Memory, Provider};
+use rocewell::Memory;
+use rocewell::block::{Options, Protocol, Session, Url};
+use rocewell::object::{self, Bucket};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{Arguments, Error};
 
 /// The memory has a buffer for each operation in flight.
-pub fn connect(arguments: &Arguments) -> Result<(Session, Memory), Error> {
-    if arguments.url.protocol() == Protocol::NvmeTcp {
+pub fn connect(arguments: &Arguments, url: &Url) -> Result<(Session, Memory), Error> {
+    if url.protocol() == Protocol::NvmeTcp {
         allow_many_sockets();
     }
     let memory = Memory::new(arguments.in_flight() * arguments.size.0 as usize)?;
-    Ok((Session::connect(&arguments.url.to_string(), &memory, &options(arguments))?, memory))
+    Ok((Session::connect(&url.to_string(), &memory, &options(arguments))?, memory))
+}
+
+/// RDMA is required if the URL asks for it, or a figure could be HTTP's.
+pub fn open_bucket(arguments: &Arguments, url: &object::Url) -> Result<(Bucket, Memory), Error> {
+    let options = object::Options::from_env()?.timeout(arguments.timeout).require_rdma(url.wants_rdma());
+    let options = with(options.provider(arguments.provider()), arguments.source, object::Options::source);
+    let options = with(options, arguments.mtu, object::Options::mtu_max);
+    let memory = Memory::new(arguments.in_flight() * arguments.size.0 as usize)?;
+    Ok((Bucket::open(&url.to_string(), &memory, &options)?, memory))
+}
+
+fn with<O, T>(options: O, value: Option<T>, set: fn(O, T) -> O) -> O {
+    value.into_iter().fold(options, set)
 }
 
 fn options(arguments: &Arguments) -> Options {
-    fn with<T>(options: Options, value: Option<T>, set: fn(Options, T) -> Options) -> Options {
-        value.into_iter().fold(options, set)
-    }
     let options = Options::new()
         .host(arguments.hostnqn.as_str())
         .queues(arguments.queues() + usize::from(arguments.idle_queues))
@@ -28,11 +39,7 @@ fn options(arguments: &Arguments) -> Options {
         .header_digest(arguments.header_digest)
         .data_digest(arguments.data_digest)
         .shortcuts(!arguments.no_shortcuts)
-        .provider(match arguments.provider {
-            rocewell_config::Provider::Auto => Provider::Auto,
-            rocewell_config::Provider::Verbs => Provider::Verbs,
-            rocewell_config::Provider::Soft => Provider::Soft,
-        });
+        .provider(arguments.provider());
     let options = with(options, arguments.nsid, Options::nsid);
     let options = with(options, arguments.source, Options::source);
     let options = with(options, arguments.mtu, Options::mtu_max);

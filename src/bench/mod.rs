@@ -1,8 +1,9 @@
-//! `rocewell bench`: load and verification, from one thread.
+//! `rocewell bench`: load and verification. Blocks take one thread.
 
 mod arguments;
 mod connect;
 mod load;
+mod objects;
 mod plan;
 mod report;
 mod stamp;
@@ -11,11 +12,12 @@ mod verify;
 use std::time::Duration;
 
 use rocewell::Memory;
-use rocewell::block::{Request, Session};
+use rocewell::block::{self, Request, Session};
 use rocewell_config::Size;
 use rocewell_engine::{MemoryError, Time, cpu};
 
 pub use self::arguments::Arguments;
+use self::arguments::Url;
 use self::load::Load;
 use self::plan::{Layout, Plan};
 use self::report::{Report, Setup, Tally};
@@ -35,6 +37,10 @@ pub enum Error {
     Io { operation: &'static str, lba: u64, source: rocewell::Error },
     #[error("{what} failed: {source}")]
     Request { what: &'static str, source: rocewell::Error },
+    #[error("a {operation} of {key} failed: {source}")]
+    Object { operation: &'static str, key: String, source: rocewell::Error },
+    #[error("verification failed: {key} {fault}")]
+    WrongObject { key: String, fault: String },
     #[error("verification failed: {0}")]
     Mismatch(#[from] verify::Mismatch),
     #[error(
@@ -51,8 +57,15 @@ pub fn run(arguments: &Arguments) -> Result<(), Error> {
     if let Some(cpu) = arguments.cpu {
         cpu::pin_this_thread(cpu)?;
     }
+    match &arguments.url {
+        Url::Block(url) => run_on_blocks(arguments, url),
+        Url::Bucket(url) => objects::run(arguments, url),
+    }
+}
+
+fn run_on_blocks(arguments: &Arguments, url: &block::Url) -> Result<(), Error> {
     let began = Time::now();
-    let (mut session, memory) = connect::connect(arguments)?;
+    let (mut session, memory) = connect::connect(arguments, url)?;
     let (volume, setup) =
         (session.volume(), Setup { time: Time::now() - began, controllers: session.controllers() });
     let layout = Layout::new(arguments, volume)?;

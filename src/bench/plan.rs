@@ -89,6 +89,14 @@ impl Plan {
         Self::new(Order::Walk { next: 0, stride, left: layout.units() }, layout, read_percent(arguments))
     }
 
+    pub fn everything(layout: Layout, writes: bool) -> Self {
+        Self::new(
+            Order::Walk { next: 0, stride: 1, left: layout.units() },
+            layout,
+            if writes { 0 } else { 100 },
+        )
+    }
+
     pub fn read_back(layout: Layout) -> Self {
         Self::new(Order::Written { next: 0 }, layout, 100)
     }

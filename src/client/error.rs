@@ -23,9 +23,9 @@ pub struct Error {
 pub enum ErrorKind {
     /// A URL, an option or a request is wrong, as is a range that is not whole blocks inside the volume.
     InvalidInput,
-    /// The target has no such export or volume.
+    /// The target has no such export, volume, bucket or object.
     NotFound,
-    /// The target does not admit this host, or the volume is read-only.
+    /// The target does not admit this host or access key, or lets it only read.
     PermissionDenied,
     /// The queue already holds as many requests as its depth.
     QueueFull,
@@ -36,9 +36,9 @@ pub enum ErrorKind {
     /// The connection has ended. Errors of other kinds can end a session too: see
     /// [`Session::failure`](crate::block::Session::failure).
     Disconnected,
-    /// The volume's backing store is full.
+    /// The backing store is full.
     StorageFull,
-    /// The volume's backing store failed.
+    /// The backing store failed.
     Storage,
     /// Memory could not be mapped, registered or divided.
     OutOfMemory,

@@ -3,7 +3,8 @@
 //! No two buffers overlap, and each keeps the memory alive. A transfer takes its buffer by value, and a session
 //! gives it back only when its transfer is over or its transport is gone. So a reference made here is never written
 //! under, provided that an RDMA target keeps to the ranges that it is asked for. A late copy of its READ can still
-//! read a buffer that is back, as it would with a NIC; the target drops the answer.
+//! read a buffer that is back, as it would with a NIC; the target drops the answer. A bucket only borrows its
+//! buffer, but returns on the same terms, and runs none of the caller's code meanwhile.
 #![allow(unsafe_code)]
 
 use std::any::Any;

@@ -4,6 +4,7 @@ pub mod block;
 mod error;
 mod fabric;
 mod memory;
+pub mod object;
 
 pub use error::{Error, ErrorKind};
 pub use fabric::Provider;

@@ -6,9 +6,34 @@ use std::process::{Child, Command, Stdio};
 pub struct Appliance(Child, #[allow(dead_code)] tempfile::TempDir);
 
 /// Returns it once it is ready, with the URL of a volume of 128 blocks of 4096 bytes.
+#[allow(dead_code)]
 pub fn start() -> (Appliance, String) {
-    let ip = format!("127.{}.{}.{}", fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255));
-    let directory = tempfile::tempdir().unwrap();
+    let (ip, directory) = (address(), tempfile::tempdir().unwrap());
+    let appliance = serve(&["--device", &ip, "--admin-listen", &ip, "--state-dir", "."], directory);
+    (appliance, format!("direct://{ip}:4420"))
+}
+
+/// The same with a bucket's URL, an access key and its secret.
+#[allow(dead_code)]
+pub fn start_with_bucket() -> (Appliance, String, &'static str, &'static str) {
+    let (ip, directory, secret) = (address(), tempfile::tempdir().unwrap(), "a-secret-for-examples");
+    let config = format!(
+        "state_dir = 'state'\nadmin.listen = '{ip}'\nlistener = [{{ protocol = 's3', address = '{ip}:9000' }}]\n\
+         bucket = [{{ name = 'models', path = 'models' }}]\n\
+         access_key = [{{ id = 'app', secret_file = 'secret', buckets.models = 'read-write' }}]"
+    );
+    std::fs::write(directory.path().join("rocewell.toml"), config).unwrap();
+    std::fs::write(directory.path().join("secret"), secret).unwrap();
+    (serve(&["--config", "rocewell.toml"], directory), format!("s3+rdma://{ip}:9000/models"), "app", secret)
+}
+
+fn address() -> String {
+    format!("127.{}.{}.{}", fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255))
+}
+
+/// The last argument is a path in the directory.
+fn serve(arguments: &[&str], directory: tempfile::TempDir) -> Appliance {
+    let (path, flags) = arguments.split_last().unwrap();
     // Cargo does not tell an example where the program is, or even build it.
     let mut command = Command::new(env!("CARGO"));
     command.args([
@@ -18,11 +43,11 @@ pub fn start() -> (Appliance, String) {
         concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml"),
         "--",
     ]);
-    command.args(["serve", "--device", &ip, "--admin-listen", &ip, "--state-dir"]).arg(directory.path());
+    command.arg("serve").args(flags).arg(directory.path().join(path));
     let mut appliance = Appliance(command.stdout(Stdio::piped()).spawn().unwrap(), directory);
     let greeting = BufReader::new(appliance.0.stdout.as_mut().unwrap()).lines().next();
     assert!(greeting.is_some(), "the appliance did not start");
-    (appliance, format!("direct://{ip}:4420"))
+    appliance
 }
 
 impl Drop for Appliance {

@@ -1,0 +1,152 @@
+//! A lasting channel, and when to open another.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use hex_simd::AsciiCase;
+use rocewell_engine::Span;
+use rocewell_fabric::handshake::{self, Preconnection};
+use rocewell_fabric::{Access, Fabric, Opened, QueuePairShape, Receives, Region, Worker};
+use rocewell_wire::s3rdma::{Descriptor, header, hex_number, route};
+use ureq::http::Method;
+
+use super::http::{Call, Http, stated};
+use super::responder::Responder;
+use crate::client::fabric::{self, AnyFabric};
+use crate::{Error, ErrorKind, Memory};
+
+const PAUSE_MIN: Duration = Duration::from_secs(1);
+const PAUSE_MAX: Duration = Duration::from_secs(300);
+
+pub(super) struct Channel {
+    name: u128,
+    remote_key: u32,
+    pub transport: String,
+    responder: Responder,
+    /// Outlasts the responder.
+    _memory: Memory,
+}
+
+impl Channel {
+    fn open(http: &Http, memory: &Memory) -> Result<Self, Error> {
+        match fabric::open(http.options.fabric, http.address.ip(), 1)?.0 {
+            AnyFabric::Soft(opened) => Self::connect(http, memory, *opened),
+            AnyFabric::Verbs(opened) => Self::connect(http, memory, *opened),
+        }
+    }
+
+    fn connect<F: Fabric>(http: &Http, memory: &Memory, opened: Opened<F>) -> Result<Self, Error> {
+        let (Opened { fabric, mut workers, .. }, broken) =
+            (opened, |error| Error::new(ErrorKind::Protocol, error));
+        let (domain, shape) =
+            (fabric.shared_domain(), QueuePairShape { worker: 0, send_depth: 1, receives: Receives::Own(0) });
+        let region = fabric.register(domain, memory.span(), Access::REMOTE).map_err(Error::of_fabric)?;
+        let own = Preconnection::new(&fabric, domain, shape).map_err(Error::of_fabric)?;
+        let blob = hex_simd::encode_to_string(own.blob(), AsciiCase::Lower);
+        let reply = http.send(&Call::new(Method::POST, route::CONNECT).with(header::BLOB, blob))?;
+        let (name, remote_key) = (stated(&reply, header::SESSION, hex_number)?, region.remote_key());
+        let start = || {
+            let blob = stated(&reply, header::BLOB, |text| hex_simd::decode_to_vec(text).ok())?;
+            let mut worker = workers.remove(0);
+            worker.attach(
+                handshake::read_any_blob(&blob).and_then(|peer| own.finish(&peer)).map_err(broken)?,
+                0,
+            );
+            Responder::start::<F>(worker, region).map_err(|error| Error::new(ErrorKind::Unavailable, error))
+        };
+        let responder = start().inspect_err(|_| disconnect(http, name))?;
+        let transport = format!("RDMA ({}: {})", F::NAME, fabric.describe());
+        Ok(Self { name, remote_key, transport, responder, _memory: memory.clone() })
+    }
+
+    pub fn describe(&self, span: Span) -> Descriptor {
+        Descriptor {
+            channel: self.name,
+            address: span.address(),
+            size: span.len() as u64,
+            key: self.remote_key,
+        }
+    }
+
+    /// Once this has returned, the server reaches no buffer through it.
+    pub fn sever(&self) {
+        self.responder.sever();
+    }
+}
+
+/// If this fails, the channel expires.
+fn disconnect(http: &Http, name: u128) {
+    _ = http
+        .send(&Call::new(Method::POST, route::DISCONNECT).with(header::SESSION, format_args!("{name:032x}")));
+}
+
+/// A bucket's one channel at a time.
+#[derive(Default)]
+pub(super) struct Channels(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    current: Option<Arc<Channel>>,
+    /// Why RDMA is not used, and until when.
+    paused: Option<(Error, Instant)>,
+    last_pause: Duration,
+}
+
+impl State {
+    fn pause(&mut self, error: &Error) {
+        if self.paused.as_ref().is_none_or(|(_, until)| *until <= Instant::now()) {
+            self.last_pause = (2 * self.last_pause).clamp(PAUSE_MIN, PAUSE_MAX);
+            self.paused = Some((error.clone(), Instant::now() + self.last_pause));
+        }
+    }
+
+    fn close(&mut self, http: &Http) {
+        if let Some(channel) = self.current.take() {
+            channel.sever();
+            disconnect(http, channel.name);
+        }
+    }
+}
+
+impl Channels {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The one that is open, or a new one.
+    pub fn get(&self, http: &Http, memory: &Memory) -> Result<Arc<Channel>, Error> {
+        let mut state = self.lock();
+        match (&state.current, &state.paused) {
+            (_, Some((error, until))) if !http.options.requires_rdma && Instant::now() < *until => {
+                Err(error.clone())
+            }
+            (Some(channel), _) if channel.responder.is_alive() => Ok(channel.clone()),
+            _ => {
+                state.close(http);
+                let channel = Channel::open(http, memory).inspect_err(|error| state.pause(error))?;
+                state.paused = None;
+                Ok(state.current.insert(Arc::new(channel)).clone())
+            }
+        }
+    }
+
+    /// After a failure that another channel did not cure.
+    pub fn pause(&self, error: &Error) {
+        self.lock().pause(error);
+    }
+
+    pub fn note_success(&self) {
+        self.lock().last_pause = Duration::ZERO;
+    }
+
+    pub fn transport(&self) -> String {
+        match &*self.lock() {
+            State { paused: Some((error, _)), .. } => format!("HTTP, as RDMA failed: {error}"),
+            State { current, .. } => current.as_ref().map_or("HTTP", |channel| &channel.transport).to_owned(),
+        }
+    }
+
+    pub fn close(&self, http: &Http) {
+        self.lock().close(http);
+    }
+}

@@ -1,0 +1,211 @@
+//! Signed requests to one S3 server.
+
+use std::io;
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::time::{Duration, SystemTime};
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use rocewell_wire::sigv4::{self, UNSIGNED_PAYLOAD};
+use ureq::http::{Method, Request, Response};
+use ureq::{Agent, Body};
+
+use super::{Options, Url};
+use crate::{Error, ErrorKind};
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+const KEY_BYTES_MAX: usize = 1024;
+const CONNECTIONS_KEPT: usize = 64;
+/// A longer body waits for the server's word, or its refusal would be lost in a broken connection.
+const UNANNOUNCED_BYTES_MAX: usize = 64 << 10;
+const ERROR_BYTES_MAX: u64 = 64 << 10;
+const TIMEOUT_MAX: Duration = Duration::from_secs(u32::MAX as u64);
+
+pub(super) struct Http {
+    agent: Agent,
+    url: Url,
+    pub address: SocketAddr,
+    pub options: Options,
+}
+
+pub(super) struct Call<'a> {
+    pub method: Method,
+    /// Percent-encoded.
+    pub path: &'a str,
+    pub headers: Vec<(&'static str, String)>,
+    pub body: &'a [u8],
+    /// How many bytes it moves at most, by either way.
+    pub load: usize,
+}
+
+impl<'a> Call<'a> {
+    pub fn new(method: Method, path: &'a str) -> Self {
+        Self { method, path, headers: Vec::new(), body: &[], load: 0 }
+    }
+
+    pub fn with(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.headers.push((name, value.to_string()));
+        self
+    }
+}
+
+/// A request that did not succeed.
+pub(super) struct Failure {
+    pub error: Error,
+    /// The status and S3's code, if there was an answer.
+    pub answer: Option<(u16, String)>,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { error, answer: None }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        failure.error
+    }
+}
+
+impl Http {
+    /// It keeps to one of a name's addresses, since a channel leads to one machine.
+    pub fn new(url: Url, mut options: Options) -> Result<Self, Error> {
+        options.timeout = options.timeout.min(TIMEOUT_MAX);
+        let unknown = |cause: &dyn std::fmt::Display| {
+            Error::new(ErrorKind::Unavailable, format!("cannot reach {}: {cause}", url.host()))
+        };
+        let found =
+            Vec::from_iter((url.host(), url.port()).to_socket_addrs().map_err(|error| unknown(&error))?);
+        let answers = |address: &&SocketAddr| {
+            found.len() == 1 || TcpStream::connect_timeout(address, options.timeout).is_ok()
+        };
+        let address = *found.iter().find(answers).ok_or_else(|| unknown(&"none of its addresses answers"))?;
+        let config = Agent::config_builder()
+            .proxy(None)
+            .max_redirects(0)
+            .http_status_as_error(false)
+            .max_idle_connections(CONNECTIONS_KEPT)
+            .max_idle_connections_per_host(CONNECTIONS_KEPT)
+            .timeout_connect(Some(options.timeout));
+        Ok(Self { agent: config.build().new_agent(), url, address, options })
+    }
+
+    pub fn bucket_path(&self) -> String {
+        format!("/{}", self.url.bucket())
+    }
+
+    pub fn path_of(&self, key: &str) -> Result<String, Error> {
+        if !(1..=KEY_BYTES_MAX).contains(&key.len()) {
+            return Err(Error::invalid(format!("a key has from 1 to {KEY_BYTES_MAX} bytes")));
+        }
+        Ok(format!("/{}/{}", self.url.bucket(), utf8_percent_encode(key, ESCAPED)))
+    }
+
+    pub fn send(&self, call: &Call<'_>) -> Result<Response<Body>, Failure> {
+        let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':'], "");
+        let mut headers = vec![
+            ("host", self.url.authority.as_str()),
+            ("x-amz-content-sha256", UNSIGNED_PAYLOAD),
+            ("x-amz-date", &time),
+        ];
+        headers.extend(call.headers.iter().map(|(name, value)| (*name, value.as_str())));
+        headers.sort_unstable();
+        let Options { access_key, secret, region, timeout, .. } = &self.options;
+        let (method, path, payload_hash) = (call.method.as_str(), call.path, UNSIGNED_PAYLOAD);
+        let signed = sigv4::Request {
+            method,
+            path,
+            query: "",
+            headers: &headers,
+            payload_hash,
+            time: &time,
+            region,
+            service: "s3",
+        };
+        let mut request = Request::builder().method(method).uri(format!("http://{}{path}", self.address));
+        request = request.header("authorization", signed.authorization(access_key, secret));
+        headers.extend((call.body.len() > UNANNOUNCED_BYTES_MAX).then_some(("expect", "100-continue")));
+        request = headers.into_iter().fold(request, |request, (name, value)| request.header(name, value));
+        let patience = Some(*timeout + Duration::from_secs(call.load as u64 >> 20));
+        let response = match call.method {
+            Method::PUT | Method::POST => {
+                self.run(request.body(call.body).map_err(Error::invalid)?, patience)
+            }
+            _ => self.run(request.body(()).map_err(Error::invalid)?, patience),
+        };
+        match response.map_err(|error| self.broken(error.into_io()))? {
+            response if response.status().is_success() => Ok(response),
+            response => Err(refusal(response)),
+        }
+    }
+
+    /// With one limit on the whole, ureq would start a thread for each request.
+    fn run(
+        &self,
+        request: Request<impl ureq::AsSendBody>,
+        patience: Option<Duration>,
+    ) -> Result<Response<Body>, ureq::Error> {
+        let request =
+            self.agent.configure_request(request).timeout_send_request(patience).timeout_send_body(patience);
+        self.agent.run(request.timeout_recv_response(patience).timeout_recv_body(patience).build())
+    }
+
+    pub fn broken(&self, error: io::Error) -> Error {
+        let inner = error.get_ref().and_then(|inner| inner.downcast_ref());
+        let kind = match (error.kind(), inner) {
+            (io::ErrorKind::TimedOut, _) | (_, Some(ureq::Error::Timeout(_))) => ErrorKind::TimedOut,
+            (_, Some(ureq::Error::Protocol(_))) => ErrorKind::Protocol,
+            (
+                io::ErrorKind::ConnectionRefused
+                | io::ErrorKind::HostUnreachable
+                | io::ErrorKind::NetworkUnreachable,
+                _,
+            ) => ErrorKind::Unavailable,
+            _ => ErrorKind::Disconnected,
+        };
+        Error::new(kind, format!("the request to {} failed: {error}", self.address))
+    }
+}
+
+pub(super) fn text<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+/// A header that the answer must have.
+pub(super) fn stated<T>(
+    response: &Response<Body>,
+    name: &str,
+    parse: impl FnOnce(&str) -> Option<T>,
+) -> Result<T, Error> {
+    let found = text(response, name).and_then(parse);
+    found.ok_or_else(|| Error::new(ErrorKind::Protocol, format!("the server's {name} is missing or wrong")))
+}
+
+fn refusal(mut response: Response<Body>) -> Failure {
+    let status = response.status();
+    let body = response.body_mut().with_config().limit(ERROR_BYTES_MAX).read_to_string().unwrap_or_default();
+    let element = |name| {
+        Some(body.split_once(&format!("<{name}>"))?.1.split_once('<')?.0.replace(char::is_control, " "))
+    };
+    let code = element("Code").unwrap_or_else(|| status.to_string());
+    let kind = match status.as_u16() {
+        400 | 411..=416 => ErrorKind::InvalidInput,
+        401 | 403 => ErrorKind::PermissionDenied,
+        404 if !code.contains("Rdma") => ErrorKind::NotFound,
+        404 | 502 => ErrorKind::Disconnected,
+        429 | 501 | 503 => ErrorKind::Unavailable,
+        500 => ErrorKind::Storage,
+        507 => ErrorKind::StorageFull,
+        _ => ErrorKind::Protocol,
+    };
+    let message = element("Message").map(|message| format!(": {}", unescape(&message))).unwrap_or_default();
+    Failure {
+        error: Error::new(kind, format!("the server answered {code}{message}")),
+        answer: Some((status.as_u16(), code)),
+    }
+}
+
+fn unescape(xml: &str) -> String {
+    let entities = [("&apos;", "'"), ("&quot;", "\""), ("&lt;", "<"), ("&gt;", ">"), ("&amp;", "&")];
+    entities.into_iter().fold(xml.to_owned(), |text, (entity, character)| text.replace(entity, character))
+}

@@ -1,0 +1,80 @@
+use std::fmt;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use crate::client::fabric::Wishes;
+use crate::{Error, Provider};
+
+/// Who opens a bucket, and how.
+///
+/// ```
+/// let options = rocewell::object::Options::new("loader", "its-secret").require_rdma(true);
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Options {
+    pub(super) access_key: String,
+    pub(super) secret: String,
+    pub(super) region: String,
+    pub(super) timeout: Duration,
+    pub(super) requires_rdma: bool,
+    pub(super) fabric: Wishes,
+}
+
+impl Options {
+    /// An access key's id and its secret, and the defaults.
+    pub fn new(access_key: impl Into<String>, secret: impl Into<String>) -> Self {
+        Self {
+            access_key: access_key.into(),
+            secret: secret.into(),
+            region: "us-east-1".to_owned(),
+            timeout: Duration::from_secs(60),
+            requires_rdma: false,
+            fabric: Wishes::default(),
+        }
+    }
+
+    /// The same, from `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`.
+    pub fn from_env() -> Result<Self, Error> {
+        let read = |name| std::env::var(name).map_err(|error| Error::invalid(format!("{name}: {error}")));
+        Ok(Self::new(read("AWS_ACCESS_KEY_ID")?, read("AWS_SECRET_ACCESS_KEY")?))
+    }
+
+    /// The region to sign for. The default is `us-east-1`, and Rocewell takes any.
+    pub fn region(self, region: impl Into<String>) -> Self {
+        Self { region: region.into(), ..self }
+    }
+
+    /// The longest wait for a step of a request, to which each MiB of its data adds a second. The default is
+    /// 60 seconds.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Whether it is an error if RDMA does not work. By default the data then goes by HTTP.
+    pub fn require_rdma(self, requires_rdma: bool) -> Self {
+        Self { requires_rdma, ..self }
+    }
+
+    /// RDMA: the local address. The default is the one from which the URL's host is reached.
+    pub fn source(self, source: IpAddr) -> Self {
+        Self { fabric: Wishes { source: Some(source), ..self.fabric }, ..self }
+    }
+
+    /// RDMA: what speaks RoCE.
+    pub fn provider(self, provider: Provider) -> Self {
+        Self { fabric: Wishes { provider, ..self.fabric }, ..self }
+    }
+
+    /// RDMA: a bound on the path MTU, from 256 to 4096 bytes. The link's own always applies.
+    pub fn mtu_max(self, bytes: u32) -> Self {
+        Self { fabric: Wishes { mtu_max: Some(bytes), ..self.fabric }, ..self }
+    }
+}
+
+/// Without the secret.
+impl fmt::Debug for Options {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Options").field("access_key", &self.access_key).finish_non_exhaustive()
+    }
+}

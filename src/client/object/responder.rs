@@ -1,0 +1,78 @@
+//! The passive end of a channel. Soft RoCE has no NIC to take WRITEs and answer READs, so a thread does that.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::{Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+
+use rocewell_engine::ring::{self, Sender};
+use rocewell_engine::{Context, Counters, Engine, Idle, Rest, Time};
+use rocewell_fabric::{Completion, Fabric, Kind, Worker};
+
+const COMPLETIONS_MAX: usize = 8;
+
+pub(super) struct Responder {
+    stop: Sender<()>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+struct Polled<F: Fabric> {
+    _region: F::Region,
+    worker: F::Worker,
+    completions: Vec<Completion>,
+}
+
+/// The engine's shared state is whether the queue pair has failed.
+impl<F: Fabric> Context<bool> for Polled<F> {
+    fn progress(&mut self, has_failed: &mut bool, now: Time) -> usize {
+        let handled = self.worker.poll(now, &mut self.completions);
+        self.worker.flush(now);
+        *has_failed |= self.completions.drain(..).any(|each| matches!(each.kind, Kind::Failed(_)));
+        handled
+    }
+
+    fn rest(&mut self, _: &mut bool, now: Time) -> Rest {
+        self.worker.rest(now)
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.worker.descriptor())
+    }
+}
+
+impl Responder {
+    /// The worker has the queue pair.
+    pub fn start<F: Fabric>(worker: F::Worker, region: F::Region) -> io::Result<Self> {
+        let (stop, stopped) = ring::ring(1)?;
+        let polled =
+            Polled::<F> { _region: region, worker, completions: Vec::with_capacity(COMPLETIONS_MAX) };
+        let thread = thread::Builder::new().name("rocewell-rdma".into()).spawn(move || {
+            let mut engine = Engine::new(false, Idle::Sleep, Counters::unlisted());
+            engine.attach(Box::new(polled));
+            while stopped.is_empty() && !engine.shared {
+                if !engine.progress() {
+                    engine.wait_for_task(&stopped, Time::NEVER);
+                }
+            }
+        })?;
+        Ok(Self { stop, thread: Mutex::new(Some(thread)) })
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.thread.lock().is_ok_and(|thread| thread.as_ref().is_some_and(|thread| !thread.is_finished()))
+    }
+
+    /// Once this has returned, to any of its callers, the peer reaches no memory.
+    pub fn sever(&self) {
+        let mut thread = self.thread.lock().unwrap_or_else(PoisonError::into_inner);
+        _ = self.stop.try_send(());
+        // If it panicked, that has been reported.
+        _ = thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Drop for Responder {
+    fn drop(&mut self) {
+        self.sever();
+    }
+}

@@ -1,0 +1,14 @@
+//! Objects by RDMA, from the built binary.
+
+#[path = "../api/operator.rs"]
+pub mod operator;
+pub mod peer;
+#[path = "../support/mod.rs"]
+pub mod support;
+
+mod channels;
+mod library;
+mod lifecycle;
+mod paths;
+mod sessions;
+mod stage;

@@ -1,0 +1,362 @@
+//! A client of both protocols, written from `docs/s3-rdma.md`. It shares the provider and the signing with the
+//! appliance, but none of the tokens.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::time::{Duration, SystemTime};
+
+use hex_simd::AsciiCase;
+use rocewell_engine::{Mapping, Span, Time};
+use rocewell_fabric::*;
+use rocewell_wire::sigv4;
+
+pub const SECRET: &str = "a-secret-for-tests";
+pub const COOKIE: u32 = 0x1a2b_3c4d;
+const PATIENCE: Duration = Duration::from_secs(240);
+
+/// A name that begins with `-` is short for one that begins with `x-amz-rdma-`.
+#[derive(Clone, Debug, Default)]
+pub struct Headers(Vec<(String, String)>);
+
+fn whole(name: &str) -> String {
+    if name.starts_with('-') { format!("x-amz-rdma{name}") } else { name.to_owned() }
+}
+
+impl Headers {
+    pub fn with(self, name: &str, value: impl ToString) -> Self {
+        let mut rest = self.without(name);
+        rest.0.push((whole(name), value.to_string()));
+        rest
+    }
+
+    pub fn without(mut self, name: &str) -> Self {
+        self.0.retain(|(each, _)| *each != whole(name));
+        self
+    }
+}
+
+#[derive(Debug)]
+pub struct Answer {
+    pub status: u16,
+    headers: HashMap<String, String>,
+    pub body: Vec<u8>,
+}
+
+impl Answer {
+    pub fn header(&self, name: &str) -> &str {
+        self.headers.get(&whole(name)).map_or("", String::as_str)
+    }
+
+    pub fn hex(&self, name: &str) -> u64 {
+        u64::from_str_radix(self.header(name), 16).unwrap()
+    }
+
+    pub fn text(&self) -> &str {
+        str::from_utf8(&self.body).unwrap()
+    }
+
+    #[track_caller]
+    pub fn expect(self, status: u16, cause: &str) -> Self {
+        let said = String::from_utf8_lossy(&self.body[..self.body.len().min(1000)]);
+        assert!(self.status == status && said.contains(cause), "{}: {said}", self.status);
+        self
+    }
+
+    #[track_caller]
+    pub fn ok(self) -> Self {
+        self.expect(200, "")
+    }
+}
+
+#[derive(Clone)]
+pub struct Api {
+    pub address: SocketAddr,
+    pub key: &'static str,
+    pub secret: &'static str,
+    /// With `hipobj`, the payload's hash is left out too.
+    pub service: &'static str,
+    pub time: SystemTime,
+    pub unsigned: Headers,
+}
+
+impl Api {
+    pub fn new(address: SocketAddr, key: &'static str) -> Self {
+        Self {
+            address,
+            key,
+            secret: SECRET,
+            service: "s3",
+            time: SystemTime::now(),
+            unsigned: Headers::default(),
+        }
+    }
+
+    /// `request` is such as "GET /models/key?a=b&c=d", with its parameters in order. `None` if nothing answers.
+    pub fn attempt(&self, request: &str, headers: &Headers, body: &[u8]) -> Option<Answer> {
+        let (method, target) = request.split_once(' ').unwrap();
+        let time = humantime::format_rfc3339_seconds(self.time).to_string().replace(['-', ':'], "");
+        let mut headers = headers.clone().with("host", self.address.ip()).with("x-amz-date", &time);
+        let mut payload_hash = sigv4::EMPTY_PAYLOAD;
+        if self.service == "s3" {
+            payload_hash = sigv4::UNSIGNED_PAYLOAD;
+            headers = headers.with("x-amz-content-sha256", payload_hash);
+        }
+        headers.0.sort();
+        let signed = Vec::from_iter(headers.0.iter().map(|(name, value)| (name.as_str(), value.as_str())));
+        let (path, query) = target.split_once('?').unwrap_or((target, ""));
+        let (region, service) = ("us-east-1", self.service);
+        let signature = sigv4::Request {
+            method,
+            path,
+            query,
+            headers: &signed,
+            payload_hash,
+            time: &time,
+            region,
+            service,
+        };
+        let mut request =
+            ureq::http::Request::builder().method(method).uri(format!("http://{}{target}", self.address));
+        if !self.key.is_empty() {
+            request = request.header("authorization", signature.authorization(self.key, self.secret));
+        }
+        request = headers
+            .0
+            .iter()
+            .chain(&self.unsigned.0)
+            .fold(request, |request, (name, value)| request.header(name, value));
+        let settings = ureq::Agent::config_builder()
+            .proxy(None)
+            .http_status_as_error(false)
+            .timeout_global(Some(PATIENCE));
+        let agent = settings.build().new_agent();
+        let sends = ["PUT", "POST"].contains(&method);
+        let response =
+            if sends { agent.run(request.body(body).unwrap()) } else { agent.run(request.body(()).unwrap()) };
+        let (head, mut body) = response.ok()?.into_parts();
+        let headers =
+            head.headers.iter().map(|(name, value)| (name.to_string(), value.to_str().unwrap().to_owned()));
+        let body = body.with_config().limit(u64::MAX).read_to_vec().ok()?;
+        Some(Answer { status: head.status.as_u16(), headers: headers.collect(), body })
+    }
+
+    pub fn call(&self, request: &str, headers: &Headers) -> Answer {
+        self.attempt(request, headers, &[]).expect("the appliance answers")
+    }
+
+    #[track_caller]
+    pub fn put(&self, key: &str, body: &[u8]) -> Answer {
+        self.attempt(&format!("PUT /models/{key}"), &Headers::default(), body).unwrap().ok()
+    }
+
+    #[track_caller]
+    pub fn get(&self, key: &str) -> Vec<u8> {
+        self.call(&format!("GET /models/{key}"), &Headers::default()).ok().body
+    }
+
+    /// `step` is "prepare", "ready" or "cancel".
+    pub fn hipobj(&self, step: &str, headers: &Headers) -> Answer {
+        self.call(&format!("POST /.hipobj-rc/{step}"), headers)
+    }
+}
+
+pub fn random(bytes: usize) -> Vec<u8> {
+    let mut data = vec![0; bytes];
+    fastrand::fill(&mut data);
+    data
+}
+
+pub fn rc_token(address: IpAddr, number: u32) -> String {
+    let IpAddr::V4(address) = address else { panic!("the tests use IPv4") };
+    let bytes =
+        [&[1][..], &number.to_le_bytes(), &address.to_ipv6_mapped().octets(), &[0; 20], &[1, 0, 0]].concat();
+    hex_simd::encode_to_string(bytes, AsciiCase::Upper)
+}
+
+/// An RDMA device with some memory. It does nothing unless it is asked to.
+pub struct Peer<F: Fabric> {
+    pub ip: IpAddr,
+    fabric: F,
+    worker: F::Worker,
+    region: F::Region,
+    memory: Mapping,
+    pub seen: Vec<Kind>,
+}
+
+/// A connected queue pair, and the answer that told of the appliance's.
+pub struct Link {
+    handle: Handle,
+    pub number: u32,
+    pub answer: Answer,
+}
+
+impl Link {
+    pub fn session(&self) -> Headers {
+        Headers::default().with("-protocol", "hipobj-rc-v2").with("-session", self.answer.header("-session"))
+    }
+
+    pub fn landing(&self) -> Remote {
+        Remote { address: self.answer.hex("-mr-addr"), key: self.answer.hex("-mr-rkey") as u32 }
+    }
+}
+
+/// All of a PREPARE but the queue pair.
+pub fn plan(op: &str, target: &str, size: usize) -> Headers {
+    let headers =
+        Headers::default().with("-protocol", "hipobj-rc-v2").with("-cookie", format!("{COOKIE:08x}"));
+    headers
+        .with("-op", op)
+        .with("-target", format!("/models/{target}"))
+        .with("-size", size)
+        .with("-psn", "000001")
+}
+
+impl<F: Fabric> Peer<F> {
+    pub fn at(ip: IpAddr, bytes: usize) -> Result<Self, FabricError> {
+        let Opened { fabric, mut workers, .. } =
+            F::open(&Options { queue_pairs_max: 64, ..Options::new(ip) })?;
+        let memory = Mapping::anonymous(bytes + 1).unwrap();
+        let region = fabric.register(fabric.shared_domain(), memory.span(), Access::REMOTE)?;
+        Ok(Self { ip, fabric, worker: workers.remove(0), region, memory, seen: Vec::new() })
+    }
+
+    pub fn memory(&self, bytes: usize) -> Span {
+        self.memory.span().first(bytes)
+    }
+
+    fn link(&mut self, api: &Api, request: &str, headers: Headers) -> Link {
+        let shape = QueuePairShape { worker: 0, send_depth: 4, receives: Receives::Own(1) };
+        let mut queue_pair = self.fabric.create_queue_pair(self.fabric.shared_domain(), shape).unwrap();
+        let own = queue_pair.endpoint();
+        let headers = headers
+            .with("-token", rc_token(self.ip, own.queue_pair_number))
+            .with("-psn", format!("{:06x}", own.first_psn));
+        let answer = api.call(request, &headers).ok();
+        let theirs = hex_simd::decode_to_vec(answer.header("-reply").strip_prefix("200:").unwrap()).unwrap();
+        let queue_pair_number = u32::from_le_bytes(theirs[1..5].try_into().unwrap());
+        assert_eq!((theirs.len(), theirs[0], u64::from(queue_pair_number)), (44, 1, answer.hex("-qpn")));
+        assert_eq!((answer.header("-session").len(), answer.header("-psn").len()), (32, 6));
+        let address = Ipv6Addr::from(<[u8; 16]>::try_from(&theirs[5..21]).unwrap()).to_canonical();
+        let (first_psn, reads) = (answer.hex("-psn") as u32, ReadDepths { initiator: 1, responder: 1 });
+        queue_pair
+            .connect(&Endpoint { address, queue_pair_number, first_psn, mtu: own.mtu, reads, is_soft: false })
+            .unwrap();
+        let handle = self.worker.attach(queue_pair, 0);
+        self.worker
+            .post_receive(handle, 0, Local { span: self.memory(1), key: self.region.local_key() })
+            .unwrap();
+        Link { handle, number: own.queue_pair_number, answer }
+    }
+
+    pub fn prepare(&mut self, api: &Api, plan: Headers) -> Link {
+        self.link(api, "POST /.hipobj-rc/prepare", plan)
+    }
+
+    pub fn connect(&mut self, api: &Api) -> Link {
+        self.link(api, "POST /.s3rdma-rc/connect", Headers::default())
+    }
+
+    pub fn ready(&self, link: &Link) -> Headers {
+        let headers = link
+            .session()
+            .with("-cookie", format!("{COOKIE:08X}"))
+            .with("-qpn", format!("{:016x}", link.number));
+        let headers = headers.with("-mr-addr", format!("{:x}", self.memory(1).address()));
+        headers.with("-mr-rkey", format!("{:016x}", self.region.remote_key()))
+    }
+
+    /// The header that lends the first `bytes` of the memory to a request on a channel.
+    pub fn lend(&self, link: &Link, bytes: usize) -> Headers {
+        let (name, address, key) =
+            (link.answer.header("-session"), self.memory(1).address(), self.region.remote_key());
+        Headers::default().with("-token", format!("rc:{name}:{address:016x}:{bytes:08x}:{key:08x}"))
+    }
+
+    pub fn post(&mut self, link: &Link, bytes: usize, make: impl FnOnce(Local) -> Operation<'static>) {
+        let operation = make(Local { span: self.memory(bytes), key: self.region.local_key() });
+        self.worker.post(link.handle, Work { id: 0, operation, signalled: true }).unwrap();
+    }
+
+    pub fn write(&mut self, link: &Link, bytes: usize, to: Remote, immediate: u32) {
+        self.post(link, bytes, |local| Operation::Write {
+            payload: Payload::Registered(local),
+            to,
+            immediate: Some(immediate),
+        });
+    }
+
+    pub fn poll_until(&mut self, mut is_done: impl FnMut(&[Kind]) -> bool) {
+        let (deadline, mut completions) = (Time::now() + PATIENCE, Vec::with_capacity(16));
+        while !is_done(&self.seen) {
+            let now = Time::now();
+            assert!(now < deadline, "gave up waiting, after {:?}", self.seen);
+            self.worker.flush(now);
+            if self.worker.poll(now, &mut completions) == 0 {
+                self.worker.rest(now);
+                std::thread::sleep(Duration::from_micros(50));
+            }
+            self.seen.extend(completions.drain(..).map(|completion| completion.kind));
+        }
+    }
+
+    /// Answers the wire for as long as a request takes. `then` runs once that is on its way.
+    pub fn during<T: Send>(&mut self, request: impl FnOnce() -> T + Send, then: impl FnOnce(&mut Self)) -> T {
+        self.seen.clear();
+        std::thread::scope(|scope| {
+            let request = scope.spawn(request);
+            then(self);
+            self.poll_until(|_| request.is_finished());
+            request.join().unwrap()
+        })
+    }
+
+    pub fn request(&mut self, api: &Api, request: &str, lent: &Headers) -> Answer {
+        self.during(|| api.call(request, lent), |_| {})
+    }
+
+    /// READY, and then a WRITE, after the pause that hipObject makes.
+    pub fn land(&mut self, api: &Api, link: &Link, bytes: usize, to: Remote, immediate: u32) -> Answer {
+        let ready = self.ready(link);
+        self.during(
+            || api.hipobj("ready", &ready),
+            |peer| {
+                std::thread::sleep(Duration::from_millis(100));
+                peer.write(link, bytes, to, immediate);
+            },
+        )
+    }
+
+    pub fn put_by_session(&mut self, api: &Api, target: &str, data: &[u8]) -> Answer {
+        self.memory(data.len()).write(0, data);
+        let link = self.prepare(api, plan("PUT", target, data.len()));
+        let answer = self.land(api, &link, data.len(), link.landing(), COOKIE).ok();
+        assert_eq!(
+            (answer.hex("-cookie"), answer.header("-bytes-transferred")),
+            (COOKIE.into(), &*data.len().to_string())
+        );
+        answer
+    }
+
+    pub fn get_by_session(
+        &mut self,
+        api: &Api,
+        target: &str,
+        offset: usize,
+        bytes: usize,
+    ) -> (Vec<u8>, Answer) {
+        self.spoil(bytes);
+        let link = self.prepare(api, plan("GET", target, bytes).with("-offset", offset));
+        let ready = self.ready(&link);
+        let answer = self.during(|| api.hipobj("ready", &ready), |_| {}).ok();
+        self.poll_until(|seen| {
+            seen.iter().any(|kind| matches!(kind, Kind::Written { immediate: COOKIE, .. }))
+        });
+        assert_eq!(answer.header("-bytes-transferred"), bytes.to_string());
+        (self.memory(bytes).to_vec(), answer)
+    }
+
+    /// So that bytes which never arrive show.
+    pub fn spoil(&mut self, bytes: usize) {
+        self.memory(bytes).write(0, &vec![0xa5u8; bytes][..]);
+    }
+}

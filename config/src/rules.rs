@@ -131,6 +131,7 @@ impl Rules<'_> {
             ),
             ("default_export", listener.default_export.is_some() && protocol != Protocol::Direct, "direct"),
             ("rdma", listener.rdma.is_some() && protocol != Protocol::S3, "s3"),
+            ("rdma_mtu", listener.rdma_mtu.is_some() && protocol != Protocol::S3, "s3"),
             ("rdma_address", listener.rdma_address.is_some() && protocol != Protocol::S3, "s3"),
         ] {
             self.require(
@@ -139,6 +140,11 @@ impl Rules<'_> {
                 format_args!("{field} is for {kind} listeners only"),
             );
         }
+        self.require(
+            listener.rdma_mtu.is_none_or(|mtu| mtu.is_power_of_two() && (256..=4096).contains(&mtu)),
+            key.field("rdma_mtu"),
+            "rdma_mtu must be 256, 512, 1024, 2048 or 4096",
+        );
         if let Some(address) = listener.rdma_address {
             let is_one =
                 !address.is_unspecified() && !address.is_multicast() && address == address.to_canonical();

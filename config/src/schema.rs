@@ -130,6 +130,8 @@ pub struct Listener {
     /// For `s3`: where RDMA is open, if that is not the listener's own address.
     #[schema(value_type = Option<String>, example = "192.0.2.1")]
     pub rdma_address: Option<IpAddr>,
+    /// For `s3`: the path MTU of clients whose protocol cannot state one, if that is less than the link's.
+    pub rdma_mtu: Option<u32>,
     pub(crate) send_with_invalidate: Option<bool>,
     pub(crate) dscp: Option<u32>,
     /// The DSCP and the two ECN bits, in place of `dscp`. This and all below are for RDMA only.

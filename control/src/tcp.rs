@@ -177,7 +177,11 @@ impl Acceptor {
             (Some(_), None, Ok(local)) => Rdma::Beside(local.ip()),
             _ => Rdma::Off,
         };
-        self.s3.serve(stream, Origin { listener: self.listener.name().to_string(), peer, rdma }, clients);
+        self.s3.serve(
+            stream,
+            Origin { listener: self.listener.name().to_string(), peer, rdma, mtu: self.listener.rdma_mtu },
+            clients,
+        );
     }
 
     async fn open(&self, inherited: Option<OwnedFd>) -> io::Result<TcpListener> {

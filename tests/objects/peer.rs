@@ -181,6 +181,7 @@ pub struct Peer<F: Fabric> {
     region: F::Region,
     memory: Mapping,
     pub seen: Vec<Kind>,
+    pub mtu: Option<u32>,
 }
 
 /// A connected queue pair, and the answer that told of the appliance's.
@@ -217,7 +218,7 @@ impl<F: Fabric> Peer<F> {
             F::open(&Options { queue_pairs_max: 64, ..Options::new(ip) })?;
         let memory = Mapping::anonymous(bytes + 1).unwrap();
         let region = fabric.register(fabric.shared_domain(), memory.span(), Access::REMOTE)?;
-        Ok(Self { ip, fabric, worker: workers.remove(0), region, memory, seen: Vec::new() })
+        Ok(Self { ip, fabric, worker: workers.remove(0), region, memory, seen: Vec::new(), mtu: None })
     }
 
     pub fn memory(&self, bytes: usize) -> Span {
@@ -239,7 +240,14 @@ impl<F: Fabric> Peer<F> {
         let address = Ipv6Addr::from(<[u8; 16]>::try_from(&theirs[5..21]).unwrap()).to_canonical();
         let (first_psn, reads) = (answer.hex("-psn") as u32, ReadDepths { initiator: 1, responder: 1 });
         queue_pair
-            .connect(&Endpoint { address, queue_pair_number, first_psn, mtu: own.mtu, reads, is_soft: false })
+            .connect(&Endpoint {
+                address,
+                queue_pair_number,
+                first_psn,
+                mtu: self.mtu.unwrap_or(own.mtu),
+                reads,
+                is_soft: false,
+            })
             .unwrap();
         let handle = self.worker.attach(queue_pair, 0);
         self.worker

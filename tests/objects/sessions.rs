@@ -184,3 +184,13 @@ fn parts_come_by_either_protocol_and_are_read_across_their_seams() {
     assert_eq!((answer.header("-reply"), answer.header("-bytes-transferred")), ("206", "2000"));
     assert!(peer.memory(2000).to_vec() == data[PART - 1000..]);
 }
+
+#[test]
+fn a_client_with_a_smaller_mtu_needs_the_listener_to_know() {
+    let site = s3_site(&["rdma_mtu = 1024\n"]);
+    let (_appliance, api, mut peer, data) =
+        (serve(&site), api(&site, "writer"), soft_peer(5000), random(5000));
+    peer.mtu = Some(1024);
+    peer.put_by_session(&api, "key", &data);
+    assert!(peer.get_by_session(&api, "key", 0, 5000).0 == data);
+}

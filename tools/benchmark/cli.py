@@ -48,7 +48,7 @@ def parser() -> argparse.ArgumentParser:
     add("--all-spdk-settings", action="store_true", help="also try those that are not expected to win")
     output = REPOSITORY / "target/bench"
     add("--output", type=Path, default=output, metavar="DIR", help="for results.json and the file volumes")
-    publishing = "run nothing: write these results into docs/performance.md and the README"
+    publishing = "run nothing: write these results into the manual and the README"
     add("--publish", type=Path, nargs="+", metavar="FILE", help=publishing)
     return parser
 

@@ -13,6 +13,8 @@ from .rows import THROUGHPUT, all_rows
 from .system import KIB, Failure
 
 PAGE, CHART, README = "docs/performance.md", "docs/performance.svg", "README.md"
+# Rows whose keys begin so stand on the pages of their own subjects.
+OWN_PAGES = {"s3-": "docs/s3-rdma.md"}
 HEADLINE = ("tcp-4k-read", "tcp-4k-write", "tcp-latency-mean", "tcp-128k-read", "roce-4k-read")
 CHARTED = ("tcp-", "perf-", "roce-")
 SIZED = re.compile(r"(tcp|roce)-\d+k-(read|write)")
@@ -22,23 +24,40 @@ INSTRUCTIONS_PER_SECOND = 3e9
 
 
 def publish(records: Sequence[Record], root: Path) -> list[str]:
-    """Each row comes whole from the last record that has it, so a ratio never spans two runs."""
-    latest = {result.row.key: result for record in records for result in record.results()}
-    results = [latest[row.key] for row in all_rows() if row.key in latest]
+    """Each row comes whole from the last record that has it, so a ratio never spans two runs.
+
+    A page for which there is no row stays as it is."""
+    files: dict[str, str] = {}
+    for page in (*OWN_PAGES.values(), PAGE):
+        runs = [record for record in records if any(page_of(row.key) == page for row in record.rows)]
+        latest = {result.row.key: result for record in runs for result in record.results()}
+        results = [latest[row.key] for row in all_rows() if row.key in latest and page_of(row.key) == page]
+        if results and page == PAGE:
+            files |= main_pages(results, runs, root)
+        elif results:
+            content = paragraphs(*outcome(results), *(facts(record.setup) for record in runs))
+            files[page] = filled(root / page, {"results": content})
+    for name, content in files.items():
+        (root / name).write_text(content, encoding="utf-8")
+    return list(files)
+
+
+def page_of(key: str) -> str:
+    return next((page for start, page in OWN_PAGES.items() if key.startswith(start)), PAGE)
+
+
+def main_pages(results: Sequence[Result], records: Sequence[Record], root: Path) -> dict[str, str]:
     blocks = {
         "results": paragraphs(f"![The main rows as a chart]({Path(CHART).name})", *outcome(results)),
         "hardware": paragraphs(*(facts(record.setup) for record in records)),
         "winners": winners(results),
         "cores": cores(results),
     }
-    files = {
+    return {
         PAGE: filled(root / PAGE, blocks),
         README: filled(root / README, {"headline": headline(results, records[0].setup)}),
         CHART: chart([result for result in results if result.row.key.startswith(CHARTED)]),
     }
-    for name, content in files.items():
-        (root / name).write_text(content, encoding="utf-8")
-    return list(files)
 
 
 def filled(path: Path, blocks: Mapping[str, str]) -> str:

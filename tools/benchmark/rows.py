@@ -11,6 +11,7 @@ from .footprint import Idle, QueueMemory, Start, Wake
 from .instructions import Instructions
 from .lab import Probe, Target
 from .network import Link
+from .objects import LargeObject, Listing, Transfers
 from .results import Goal, Metric, Row, Side
 from .rocewell import Rocewell, RocewellBench
 from .spdk import Spdk, SpdkPerf
@@ -27,10 +28,11 @@ TRANSPORTS: dict[Transport, tuple[str, str]] = {"tcp": ("tcp", "NVMe/TCP"), "rdm
 INITIATORS = (RocewellBench(), SpdkPerf())
 ONE_AT_A_TIME = Work("read", 4 * KIB, 1)
 
-# What "no stall", "no collapse" and "shared fairly" are taken to mean.
+# What "no stall", "no collapse", "shared fairly" and "costs the same" are taken to mean.
 STALL_US = 1e6
 COLLAPSE = 0.25
 FAIR_SHARE = 0.8
+SAME_COST = 1.1
 # The share of bare UDP below which soft RoCE is not worth having.
 FLOOR = 0.4
 
@@ -138,6 +140,27 @@ def direct_rows() -> Iterator[Row]:
     yield Row("direct-setup", "Direct, soft RoCE: setting a session up", setup, direct, goals)
 
 
+def object_rows() -> Iterator[Row]:
+    blocks = large("read")
+
+    def by_each_path(direction: Direction) -> tuple[Side, Side]:
+        work = Work(direction, 4 * MIB, 8)
+        return ours(Transfers("rdma", work, blocks)), Side("HTTP", [Transfers("http", work, blocks)])
+
+    (channel, http), title = by_each_path("read"), "4 MiB GETs on a channel, depth 8"
+    goals = [Goal(Side(f"Soft RoCE {blocks}", [load("rdma", blocks)]), 0.8), Goal(http)]
+    yield Row("s3-get", title, THROUGHPUT, channel, goals)
+    cost = Metric("cpu_per_byte", " s/GB", 1e-9)
+    yield Row("s3-get-cpu", f"{title}, the server's processor time", cost, channel, [Goal(http, 0.5)])
+    channel, http = by_each_path("write")
+    yield Row("s3-put", "4 MiB PUTs on a channel, depth 8", THROUGHPUT, channel, [Goal(http)])
+    memory, goals = Metric("memory", " MiB", MIB), [Goal(bound=256 * MIB)]
+    yield Row("s3-large-rdma", "Memory for 5 GiB on a channel", memory, ours(LargeObject("rdma")), goals)
+    yield Row("s3-large-http", "Memory for 5 GiB by HTTP", memory, ours(LargeObject("http")), goals)
+    goals = [Goal(Side("Among 10,000", [Listing(10_000)]), SAME_COST)]
+    yield Row("s3-listing", "A page of 1,000 keys among 100,000", MEAN, ours(Listing(100_000)), goals)
+
+
 def bad_link_rows() -> Iterator[Row]:
     def on(link: Link, work: Work) -> Load:
         return load("rdma", work, Rocewell(link))
@@ -232,4 +255,4 @@ def guest_rows() -> Iterator[Row]:
 
 def all_rows() -> list[Row]:
     groups = (tcp_rows, roce_rows, direct_rows, bad_link_rows, file_rows, queue_rows, footprint_rows)
-    return [row for group in (*groups, admin_rows, instruction_rows, guest_rows) for row in group()]
+    return [row for group in (*groups, object_rows, admin_rows, instruction_rows, guest_rows) for row in group()]

@@ -66,3 +66,14 @@ class Programs(Stage):
         self.assertEqual(self.get("tree/one"), (self.directory / "tree/one").read_bytes())
         self.run_program("rclone", "delete", ":s3:models/tree")
         self.assertEqual(self.s3.list_objects_v2(Bucket="models")["KeyCount"], 0)
+
+    def test_awscli_and_a_channel_read_what_the_other_wrote(self):
+        size = 20 * MIB
+        bench = [os.environ["ROCEWELL"], "bench", f"s3+rdma://{self.ip}:9000/models", f"--size={size}"]
+        bench += ["--depth=1", "--once", "--verify"]
+        self.run_program(*bench, "--pattern=write")
+        key = f"rocewell-bench/{size}/0"
+        self.run_program("aws", "s3", "mv", f"s3://models/{key}", "object")
+        self.run_program("aws", "s3", "cp", "object", f"s3://models/{key}")
+        self.assertIn("-", self.s3.head_object(Bucket="models", Key=key)["ETag"], "it has parts")
+        self.assertIn("verified    1 ", self.run_program(*bench, "--pattern=read"))

@@ -25,6 +25,8 @@ pub struct Origin {
     pub listener: String,
     pub peer: SocketAddr,
     pub rdma: Rdma,
+    /// The most for a client that cannot state its path MTU.
+    pub mtu: Option<u32>,
 }
 
 /// Where RDMA is open for a connection.

@@ -172,7 +172,11 @@ impl Housekeeper {
                 let started = self.services.background.run(digest);
                 return self.answer_step(request, started.map(|()| None).map_err(full), None);
             }
-            (Ok(()), None) => Ok(Some(ConduitProgress::Done)),
+            (Ok(()), None) => {
+                // Control keeps the body from being deleted until it is answered, so this close frees nothing.
+                drop(job);
+                return self.answer_step(request, Ok(Some(ConduitProgress::Done)), None);
+            }
             (Err(Fault::Disk(errno)), _) => Err(ConduitError::Disk(errno)),
             (Err(fault @ Fault::Crowded), _) => Err(full(fault)),
             // The peer may take its buffer back on any answer, but nothing of this job has touched that.

@@ -63,6 +63,24 @@ impl Call<'_> {
         }
     }
 
+    /// A token states no MTU and no depth of READs.
+    pub fn blob_of_token(
+        &self,
+        address: IpAddr,
+        queue_pair_number: u32,
+        psn: u32,
+    ) -> S3Result<ConnectionBlob> {
+        if !(1..=NUMBER_MAX).contains(&queue_pair_number) {
+            return Err(invalid("the queue pair's number is missing or out of range"));
+        }
+        let (mut blob, mtu) =
+            (ConnectionBlob::new(address), self.client.origin.mtu.unwrap_or(MTU_MAX as u32));
+        (blob.queue_pair_number, blob.first_psn, blob.mtu) =
+            (queue_pair_number.into(), psn.into(), mtu.into());
+        (blob.initiator_reads, blob.responder_reads) = (1, 1);
+        Ok(blob)
+    }
+
     pub fn open(&self, psn: u32, plan: Option<Plan>) -> S3Result<(Conduit<'_>, Opened)> {
         self.client.transfers.open(&self.client.origin, &self.caller.access_key, psn, plan).map_err(|error| {
             match error {
@@ -84,18 +102,6 @@ pub fn decimal<T: FromStr>(text: &str) -> Option<T> {
 
 pub fn short_number(text: &str) -> Option<u32> {
     hex_number(text).filter(|number| *number <= NUMBER_MAX)
-}
-
-/// A token's peer does not say its MTU, so ours holds, and has one READ outstanding each way.
-pub fn blob_of_token(address: IpAddr, queue_pair_number: u32, psn: u32) -> S3Result<ConnectionBlob> {
-    if !(1..=NUMBER_MAX).contains(&queue_pair_number) {
-        return Err(invalid("the queue pair's number is missing or out of range"));
-    }
-    let mut blob = ConnectionBlob::new(address);
-    (blob.queue_pair_number, blob.first_psn, blob.mtu) =
-        (queue_pair_number.into(), psn.into(), (MTU_MAX as u32).into());
-    (blob.initiator_reads, blob.responder_reads) = (1, 1);
-    Ok(blob)
 }
 
 /// What tells a client of our end.

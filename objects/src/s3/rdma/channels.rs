@@ -13,7 +13,7 @@ use s3s::auth::Credentials;
 use s3s::{HttpResponse, S3Result};
 use zerocopy::IntoBytes;
 
-use super::call::{Call, blob_of_token, introduction, respond};
+use super::call::{Call, introduction, respond};
 use super::invalid;
 use crate::digest::Algorithm;
 use crate::s3::intake::check_length;
@@ -25,9 +25,11 @@ pub fn connect(call: &Call<'_>) -> S3Result<HttpResponse> {
     let blob = |text: &str| ConnectionBlob::parse(&hex_simd::decode_to_vec(text).ok()?).ok();
     let peer = match (call.optional(header::BLOB, blob)?, call.token()?) {
         (Some(blob), _) => call.peer_address(Some(blob.address())).map(|_| blob)?,
-        (None, Some(token)) => {
-            blob_of_token(call.peer_address(token.address())?, token.queue_pair_number.get(), call.psn()?)?
-        }
+        (None, Some(token)) => call.blob_of_token(
+            call.peer_address(token.address())?,
+            token.queue_pair_number.get(),
+            call.psn()?,
+        )?,
         (None, None) => return Err(invalid(format_args!("{} is missing", header::TOKEN))),
     };
     let (conduit, own) = call.open(peer.first_psn.get(), None)?;

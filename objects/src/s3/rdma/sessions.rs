@@ -11,7 +11,7 @@ use rocewell_wire::blob::ConnectionBlob;
 use rocewell_wire::s3rdma::{HIPOBJ, header, hex_number};
 use s3s::{HttpResponse, S3Result};
 
-use super::call::{Call, Reply, blob_of_token, decimal, introduction, respond, short_number};
+use super::call::{Call, Reply, decimal, introduction, respond, short_number};
 use super::invalid;
 use crate::Bucket;
 use crate::digest::{Algorithm, Checksum};
@@ -45,7 +45,7 @@ pub fn ready(call: &Call<'_>) -> S3Result<HttpResponse> {
     let session = call.find(Kind::Session)?;
     let mut plan = session.plan(Some(call.required(header::COOKIE, hex_number)?))?;
     let number = call.optional(header::QPN, short_number)?.filter(|number| *number != 0);
-    let peer = blob_of_token(plan.address, number.unwrap_or(plan.queue_pair_number), plan.psn)?;
+    let peer = call.blob_of_token(plan.address, number.unwrap_or(plan.queue_pair_number), plan.psn)?;
     plan.buffer = buffer(call)?.or(plan.buffer);
     session.spend()?;
     let outcome = transfer(call, &session, &plan, &peer);

@@ -11,6 +11,24 @@ pub struct AccessKey {
     pub buckets: BTreeMap<String, bool>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Right {
+    Read,
+    Write,
+}
+
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub(crate) enum Denial {
+    #[error("there is no such bucket")]
+    NoBucket,
+    #[error("the access key has no rights in this bucket")]
+    NoRights,
+    #[error("the access key may only read this bucket")]
+    ReadOnly,
+    #[error("the bucket is offline; see the appliance's status")]
+    Offline,
+}
+
 #[derive(Default)]
 pub struct Catalog(RwLock<Entries>);
 
@@ -34,6 +52,16 @@ impl Catalog {
     pub fn remove_bucket(&self, name: &str) {
         let old = self.write().buckets.remove(name);
         dispose(old);
+    }
+
+    pub(crate) fn open(&self, access_key: &str, name: &str, right: Right) -> Result<Arc<Bucket>, Denial> {
+        let entries = self.read();
+        let bucket = entries.buckets.get(name).ok_or(Denial::NoBucket)?;
+        match (entries.keys.get(access_key).and_then(|key| key.buckets.get(name)), right) {
+            (None, _) => Err(Denial::NoRights),
+            (Some(false), Right::Write) => Err(Denial::ReadOnly),
+            _ => bucket.clone().ok_or(Denial::Offline),
+        }
     }
 
     pub(crate) fn read(&self) -> RwLockReadGuard<'_, Entries> {

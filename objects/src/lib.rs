@@ -1,6 +1,7 @@
 //! Buckets on disk, and the S3 service over them. `docs/s3.md` states what they promise.
 
 mod catalog;
+mod messaging;
 mod s3;
 mod store;
 mod transfers;
@@ -8,6 +9,7 @@ mod transfers;
 use rocewell_digest as digest;
 
 pub use catalog::{AccessKey, Catalog};
+pub use messaging::{Grievance, Line, serve_messages};
 pub use s3::Server;
 pub use store::{Bucket, StoreError};
 pub use transfers::{Counts, Limits, Origin, Rdma, TransferStats, Transfers, Usage};

@@ -3,8 +3,7 @@
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use rocewell_boundary::{ConnectionId, ConnectionState, ConnectionView};
-use rocewell_config::Protocol;
+use rocewell_boundary::{ConnectionId, ConnectionState, ConnectionView, Protocol};
 use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa_axum::router::OpenApiRouter;
@@ -25,12 +24,14 @@ pub fn routes() -> OpenApiRouter<Handle> {
         .routes(routes!(list_disconnects))
 }
 
-/// One NVMe queue, one core of a direct session, or one RDMA session or channel of S3, whose `host` is its key.
+/// One NVMe queue, one core of a direct session, or one queue pair for objects or messages. For `s3` and `arrow`,
+/// its `host` is an access key.
 #[derive(Serialize, ToSchema)]
 struct Connection {
     /// Counted from 1 again when the dataplane restarts.
     id: u64,
-    protocol: Protocol,
+    /// Its listener's; or `rpc` or `arrow`, on a direct one.
+    protocol: &'static str,
     listener: String,
     /// The cores of a direct session all have the same.
     peer: String,
@@ -62,10 +63,12 @@ impl From<&ConnectionView> for Connection {
         Self {
             id: id.0,
             protocol: match protocol {
-                rocewell_boundary::Protocol::NvmeRdma => Protocol::NvmeRdma,
-                rocewell_boundary::Protocol::NvmeTcp => Protocol::NvmeTcp,
-                rocewell_boundary::Protocol::Direct => Protocol::Direct,
-                rocewell_boundary::Protocol::S3 => Protocol::S3,
+                Protocol::NvmeRdma => "nvme-rdma",
+                Protocol::NvmeTcp => "nvme-tcp",
+                Protocol::Direct => "direct",
+                Protocol::S3 => "s3",
+                Protocol::Rpc => "rpc",
+                Protocol::Arrow => "arrow",
             },
             listener,
             peer: peer.to_string(),

@@ -2,8 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use rocewell_boundary::{Command, ConnectionId, ConnectionView, ListenerState};
-use rocewell_config::{Backend, Config, Hosts, Key, Listener, Name, Problem, Size, Volume};
+use rocewell_boundary::{Command, ConnectionId, ConnectionView, ListenerState, Protocol};
+use rocewell_config::{Backend, Config, Key, Listener, Name, Problem, Size, Volume};
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
@@ -34,6 +34,9 @@ impl Appliance {
         self.listeners = config.listeners.iter().map(entry).collect();
         (self.file, self.config, self.unreviewed) = (file, config, true);
         self.objects.is_current = false;
+        // The dataplane cuts off all others by itself.
+        let revoked = self.connections.open().filter(|view| !self.may_stay_on_echo(view));
+        Vec::from_iter(revoked.map(|view| view.id)).into_iter().for_each(|id| self.close_connection(id));
         Ok(())
     }
 
@@ -113,14 +116,28 @@ impl Appliance {
             self.config.exports.iter().map(|export| (export.nqn().to_string(), export)).collect();
         let is_allowed = |view: &ConnectionView| {
             let Some(listener) = Listener::find(&self.config, &view.listener) else { return false };
-            let (Some(host), Some(subsystem)) = (&view.host, &view.subsystem) else { return true };
+            let (Some(host), Some(subsystem)) = (&view.host, &view.subsystem) else {
+                return self.may_stay_on_echo(view);
+            };
             subsystem == rocewell_config::DISCOVERY_NQN
-                || exports.get(subsystem).is_some_and(|export| {
-                    let is_listed = export.hosts.listed().iter().any(|nqn| nqn.as_str() == host);
-                    export.is_on(listener) && (is_listed || export.hosts == Hosts::Any)
-                })
+                || exports
+                    .get(subsystem)
+                    .is_some_and(|export| export.is_on(listener) && export.hosts.admit(host))
         };
         self.connections.open().filter(|view| !is_allowed(view)).map(|view| view.id).collect()
+    }
+
+    pub fn admits_to_echo(&self, listener: &str, host: &str) -> bool {
+        let listener = Listener::find(&self.config, listener);
+        self.config
+            .exports
+            .iter()
+            .any(|export| listener.is_some_and(|on| export.is_on(on)) && export.hosts.admit(host))
+    }
+
+    fn may_stay_on_echo(&self, view: &ConnectionView) -> bool {
+        view.protocol != Protocol::Rpc
+            || self.admits_to_echo(&view.listener, view.host.as_deref().unwrap_or_default())
     }
 
     /// Sends a command that is answered, after all that has been decided so far. The answer is dropped if the

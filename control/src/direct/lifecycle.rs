@@ -53,6 +53,10 @@ impl Lifecycle {
                     None => Self::Open,
                 }
             }
+            (Self::New, Request::Messaging(petition)) if petition.host.len() > NQN_LENGTH_MAX => {
+                return Err(Misstep::LongName("host's name"));
+            }
+            (Self::New, Request::Messaging(_)) => Self::Over,
             (Self::New, Request::Query) => Self::Open,
             (_, Request::Query) => self.clone(),
             (Self::New | Self::Open, Request::Init(init)) => {

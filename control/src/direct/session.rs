@@ -1,5 +1,7 @@
 //! One direct session's TCP channel. A request is answered before the next is read.
 
+mod messaging;
+
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
@@ -8,6 +10,7 @@ use std::time::Duration;
 use rocewell_boundary::{
     Caller, Command, DIRECT_CORES_MAX, DIRECT_TASKS_MAX, DirectVolume, Progress, Refusal, Step,
 };
+use rocewell_objects::Grievance;
 use rocewell_wire::direct::{
     self as wire, Code, Envelope, FrameError, Hello, Link, Reply, Request, Role, Welcome, feature,
 };
@@ -41,6 +44,8 @@ enum Fault {
     Misstep(#[from] Misstep),
     #[error(transparent)]
     Refused(#[from] Refusal),
+    #[error(transparent)]
+    Messaging(#[from] Grievance),
     #[error("timed out waiting for {0}")]
     Silent(&'static str),
     #[error("the limit is {SESSIONS_MAX} sessions")]
@@ -52,6 +57,7 @@ impl Fault {
         let code = match self {
             Self::Frame(error) => error.code(),
             Self::Misstep(misstep) => misstep.code(),
+            Self::Messaging(grievance) => grievance.code,
             Self::Silent(_) => Code::TIME_OUT,
             Self::TooMany | Self::Refused(Refusal::Full(_)) => Code::FULL,
             Self::Refused(Refusal::NoDefaultExport) => Code::UNEXPECTED,
@@ -147,7 +153,8 @@ impl Session {
     async fn fail(mut self, fault: Fault) -> Result<(), Failure> {
         let (listener, peer, reason) = (self.listener.clone(), self.peer, fault.to_string());
         // One that has connections is in the log through them.
-        if matches!(self.lifecycle, Lifecycle::New | Lifecycle::Open) || !matches!(fault, Fault::Refused(_)) {
+        let is_told = matches!(fault, Fault::Refused(_) | Fault::Messaging(_));
+        if matches!(self.lifecycle, Lifecycle::New | Lifecycle::Open) || !is_told {
             log::warn!(listener, peer:%, reason; "session failed");
             self.appliance
                 .call(move |appliance| appliance.connections.note_refusal(listener, peer, reason))
@@ -176,7 +183,7 @@ impl Session {
         self.envelope = envelope;
         let request = request.map_err(|error| Failure::Refused(error.into()))?;
         let next = self.lifecycle.after(&request).map_err(|misstep| Failure::Refused(misstep.into()))?;
-        if self.lifecycle == Lifecycle::New && !matches!(request, Request::Hello(_)) {
+        if self.lifecycle == Lifecycle::New && !matches!(request, Request::Hello(_) | Request::Messaging(_)) {
             self.open(Hello { features: 0, nsid: 0, export: String::new(), host: String::new() }).await?;
         }
         let reply = self.carry_out(request).await?;
@@ -187,6 +194,7 @@ impl Session {
     async fn carry_out(&mut self, request: Request) -> Result<Reply, Failure> {
         Ok(match request {
             Request::Hello(hello) => Reply::Hello(self.open(hello).await?),
+            Request::Messaging(petition) => match self.carry_messages(petition).await? {},
             Request::Query => {
                 let DirectVolume { size, block_size, .. } =
                     volume_in(self.step(|_| Step::Query, None).await?);

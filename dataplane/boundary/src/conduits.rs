@@ -1,12 +1,32 @@
-//! Objects by RDMA. Control decides who may move what; the dataplane moves it, through a *conduit*.
+//! Objects by RDMA, and messages. Control decides who may move what; the dataplane moves it, through a *conduit*.
 
 use std::net::{IpAddr, SocketAddr};
 
 use rocewell_digest::{Algorithm, Digests};
 use serde::{Deserialize, Serialize};
 
-/// What a conduit without a landing takes.
-pub const CONDUIT_STAGING_BYTES: u64 = 2 << 20;
+/// How many runs a stream may have at a time.
+pub const RUNS_MAX: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Purpose {
+    Objects,
+    /// One object of this size, which the peer will write.
+    Landing(u32),
+    Echo,
+    Stream,
+}
+
+impl Purpose {
+    pub const fn staging_bytes(self) -> u64 {
+        match self {
+            Self::Objects => 2 << 20,
+            Self::Landing(bytes) => bytes as u64,
+            Self::Echo => 7684 << 10,
+            Self::Stream => 516 << 10,
+        }
+    }
+}
 
 /// `Open` and then `Connect` come once each. A conduit for which either fails is closed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -17,6 +37,10 @@ pub enum ConduitStep {
     },
     /// With one descriptor: the file.
     Move(Passage),
+    /// Answered with a stream's ticket, the one time that it has one. Otherwise it waits for the conduit's end.
+    Listen,
+    /// With a descriptor for each extent. Answered once the client is done with all of it.
+    Feed(RunSpec),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -26,11 +50,11 @@ pub struct ConduitSpec {
     /// Where RDMA must be open.
     pub local: IpAddr,
     pub cpu: usize,
-    pub access_key: String,
+    /// An access key, or for the echo an NQN.
+    pub host: String,
     /// The first that the peer will send.
     pub psn: u32,
-    /// The size of the memory that the peer will write, if it is to write any.
-    pub landing: Option<u32>,
+    pub purpose: Purpose,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -46,6 +70,22 @@ pub struct Passage {
     /// More than zero.
     pub length: u64,
     pub way: Way,
+}
+
+/// Some whole messages of an Arrow stream.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RunSpec {
+    /// From zero.
+    pub number: u32,
+    /// Which of the stream's [`RUNS_MAX`] pieces of memory to use, and the size that it is to have.
+    pub slot: usize,
+    pub capacity: u64,
+    /// The sequence numbers of its first message, and of the one after its last.
+    pub sequences: (u32, u32),
+    pub extents: Vec<std::ops::Range<u64>>,
+    pub wants_addresses: bool,
+    /// For the last run. An error is a direct session's code, and its cause.
+    pub ending: Option<Result<(), (u32, String)>>,
 }
 
 /// What comes in is answered with its digests.
@@ -71,6 +111,7 @@ pub enum Way {
 pub enum ConduitProgress {
     Opened { blob: Vec<u8>, landing: Option<Place> },
     Digested(Digests),
+    Ticket { name: Vec<u8>, wants_addresses: bool },
     Done,
 }
 

@@ -19,7 +19,7 @@ pub struct ConnectionView {
     /// Zero for an admin queue. On TCP it is unknown until Connect. A direct session's cores count from 1.
     pub queue: Option<u16>,
     /// The host's and the subsystem's NQN, once Connect has succeeded. The host chose this text.
-    /// For S3, the host is the access key.
+    /// For S3 and Arrow, the host is the access key.
     pub host: Option<String>,
     pub subsystem: Option<String>,
     /// The slot on the board of its [`ConnectionCounter`]s and its meter, once it is on a core.
@@ -50,6 +50,8 @@ pub enum Protocol {
     NvmeTcp,
     Direct,
     S3,
+    Rpc,
+    Arrow,
 }
 
 /// What the registry knows of a connection.

@@ -106,7 +106,7 @@ pub enum Command {
     /// Answered with [`Event::ConduitStepped`], unless [`Event::ConduitEnded`] comes first.
     Conduit {
         conduit: SessionId,
-        request: u64,
+        request: Uuid,
         step: ConduitStep,
     },
     CloseConduit {
@@ -167,7 +167,7 @@ pub enum Event {
         peer: SocketAddr,
     },
     ConduitStepped {
-        request: u64,
+        request: Uuid,
         outcome: Result<ConduitProgress, ConduitError>,
     },
     /// It reaches its peer no more. It may come again.

@@ -6,6 +6,9 @@
 //! owner has moved on is therefore a logic error, which gives wrong bytes, and never touches the heap or a stack.
 #![allow(unsafe_code)]
 
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
@@ -143,6 +146,12 @@ impl Span {
         assert!(self.length == target.len());
         // SAFETY: the span is mapped, and holds no Rust object that `target` could be.
         unsafe { ptr::copy_nonoverlapping(self.as_ptr(), target.as_mut_ptr(), self.length) }
+    }
+
+    /// Fills the span from a file. It can block.
+    pub fn read_from(self, file: &File, offset: u64) -> io::Result<()> {
+        // SAFETY: the range is mapped, and only the kernel looks through the reference. The caller owns the span.
+        file.read_exact_at(unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.length) }, offset)
     }
 
     pub fn to_vec(self) -> Vec<u8> {

@@ -105,13 +105,16 @@ pub fn read_blob(blob: &[u8], sender: IpAddr) -> Result<Endpoint, HandshakeError
 }
 
 pub fn read_any_blob(blob: &[u8]) -> Result<Endpoint, HandshakeError> {
-    let blob = ConnectionBlob::parse(blob)?;
-    Ok(Endpoint {
+    Ok(endpoint_of(&ConnectionBlob::parse(blob)?))
+}
+
+pub fn endpoint_of(blob: &ConnectionBlob) -> Endpoint {
+    Endpoint {
         address: blob.address(),
         queue_pair_number: blob.queue_pair_number.get(),
         first_psn: blob.first_psn.get(),
         mtu: blob.mtu.get(),
         reads: ReadDepths { initiator: blob.initiator_reads, responder: blob.responder_reads },
         is_soft: blob.flags & ConnectionBlob::SOFT != 0,
-    })
+    }
 }

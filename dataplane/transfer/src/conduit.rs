@@ -20,6 +20,8 @@ const CHUNK_BYTES: usize = 256 << 10;
 pub(crate) const CHUNKS: u32 = 8;
 /// The staging memory of a conduit without a landing.
 pub const CHUNKED_BYTES: usize = CHUNKS as usize * CHUNK_BYTES;
+/// After so much, a job lets the others go first. Shorter turns would make them all end at once.
+const TURN_BYTES: u64 = 32 * CHUNK_BYTES as u64;
 pub const JOBS_MAX: usize = 64;
 /// Each call to a stalled disk holds a kernel thread.
 const FILE_CALLS_MAX: u32 = 2;
@@ -40,9 +42,9 @@ pub struct Conduit<F: Fabric> {
     pub(crate) handle: Handle,
     /// Here until it is attached, and again once it has drained.
     pub(crate) queue_pair: Option<F::QueuePair>,
-    staging: Staging<F>,
+    staging: Staging,
     jobs: Slab<Box<Job>>,
-    /// The jobs that have unissued bytes, oldest first.
+    /// The jobs that have unissued bytes, in turn.
     backlog: VecDeque<u32>,
     chunks: Slab<Chunk>,
     /// The chunks that wait for a call, and how many have one.
@@ -58,7 +60,7 @@ pub struct Conduit<F: Fabric> {
 }
 
 impl<F: Fabric> Conduit<F> {
-    pub fn shape(staging: &Staging<F>, worker: usize) -> QueuePairShape {
+    pub fn shape(staging: &Staging, worker: usize) -> QueuePairShape {
         QueuePairShape {
             worker,
             send_depth: CHUNKS,
@@ -66,8 +68,8 @@ impl<F: Fabric> Conduit<F> {
         }
     }
 
-    /// The queue pair is connected, and has the staging's domain and [shape](Self::shape).
-    pub fn new(key: Key, queue_pair: F::QueuePair, staging: Staging<F>) -> Box<Self> {
+    /// The queue pair is connected, and is in the staging's domain, with its [shape](Self::shape).
+    pub fn new(key: Key, queue_pair: F::QueuePair, staging: Staging) -> Box<Self> {
         Box::new(Self {
             key,
             handle: Handle(0),
@@ -161,6 +163,8 @@ impl<F: Fabric> Conduit<F> {
         (job.unissued, job.chunks) = (job.unissued - length as u64, job.chunks + 1);
         if job.unissued == 0 {
             self.backlog.pop_front();
+        } else if (job.length - job.unissued).is_multiple_of(TURN_BYTES) {
+            self.backlog.rotate_left(1);
         }
         match job.course {
             Course::Fetch { from } => self.post(
@@ -246,7 +250,10 @@ impl<F: Fabric> Conduit<F> {
     }
 
     pub(crate) fn sweep(&mut self) -> Result<(), CloseReason> {
-        self.sweeps_without_progress = if self.is_idle() { 0 } else { self.sweeps_without_progress + 1 };
+        // One long WRITE shows nothing until its end. Control limits that by its length.
+        let is_landing = self.staging.landing().is_some() && self.landed.is_none();
+        self.sweeps_without_progress =
+            if self.is_idle() || is_landing { 0 } else { self.sweeps_without_progress + 1 };
         match (self.sweeps_without_progress < STALL_SWEEPS, self.file_calls) {
             (true, _) => Ok(()),
             (false, 0) => Err(CloseReason::Stalled),

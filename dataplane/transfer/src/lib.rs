@@ -3,9 +3,12 @@
 //! A [`Conduit`] is one queue pair with staging memory of its own, so that a stalled one holds nothing that another
 //! needs. It takes [`Job`]s, and moves each in chunks, with the disk and the wire working side by side. A lasting
 //! channel is a conduit, and so is a hipobj-rc-v2 session.
+//!
+//! A conduit may carry messages instead, for one of the [`services`].
 
 mod conduit;
 mod job;
+pub mod services;
 mod staging;
 mod transfers;
 

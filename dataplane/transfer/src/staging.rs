@@ -4,42 +4,45 @@ use rocewell_block::target::rdma::SetupError;
 use rocewell_engine::{Mapping, Span};
 use rocewell_fabric::{Access, Fabric, Local, Region, Remote};
 
-use crate::CHUNKED_BYTES;
-
-pub struct Staging<F: Fabric> {
+pub struct Staging {
     // The region goes before its memory.
-    region: F::Region,
+    region: Box<dyn Region>,
     memory: Mapping,
     length: usize,
-    is_landing: bool,
-    /// For the conduit's queue pair.
-    pub domain: F::Domain,
+    access: Access,
 }
 
-impl<F: Fabric> Staging<F> {
-    /// Can take long. With a `landing`, it has that many bytes, which only the conduit's own peer may write.
-    pub fn new(fabric: &F, landing: Option<usize>) -> Result<Self, SetupError> {
-        let length = landing.unwrap_or(CHUNKED_BYTES);
+impl Staging {
+    pub const LANDING: Access = Access { remote_read: false, remote_write: true };
+    pub const LENT: Access = Access { remote_read: true, remote_write: false };
+
+    /// Can take long. If a peer may reach it, the domain must be that peer's alone.
+    pub fn new<F: Fabric>(
+        fabric: &F,
+        domain: &F::Domain,
+        length: usize,
+        access: Access,
+    ) -> Result<Self, SetupError> {
         // A mapping's addresses are reused only by one of the same size, and peers choose this size.
         let memory = Mapping::anonymous(length.next_power_of_two())?;
-        let (domain, access) = match landing {
-            Some(_) => (fabric.create_domain()?, Access { remote_read: false, remote_write: true }),
-            None => (fabric.shared_domain().clone(), Access::LOCAL),
-        };
-        let region = fabric.register(&domain, memory.span().first(length), access)?;
-        Ok(Self { region, memory, length, is_landing: landing.is_some(), domain })
+        let region = Box::new(fabric.register(domain, memory.span().first(length), access)?);
+        Ok(Self { region, memory, length, access })
     }
 
     /// Where the peer may write.
     pub fn landing(&self) -> Option<Remote> {
-        self.is_landing.then(|| Remote { address: self.span().address(), key: self.region.remote_key() })
+        self.access.remote_write.then(|| Remote { address: self.span().address(), key: self.remote_key() })
     }
 
-    pub(crate) fn span(&self) -> Span {
+    pub fn span(&self) -> Span {
         self.memory.span().first(self.length)
     }
 
     pub(crate) fn local(&self, span: Span) -> Local {
         Local { span, key: self.region.local_key() }
+    }
+
+    pub(crate) fn remote_key(&self) -> u32 {
+        self.region.remote_key()
     }
 }

@@ -99,7 +99,7 @@ impl MemoryBlob {
     }
 }
 
-fn open<T: FromBytes>(bytes: &[u8], magic: [u8; 4]) -> Result<T, BlobError> {
+pub(crate) fn open<T: FromBytes>(bytes: &[u8], magic: [u8; 4]) -> Result<T, BlobError> {
     match bytes.strip_prefix(&magic) {
         None => Err(BlobError::Foreign),
         Some(&[version, ..]) if version != VERSION => Err(BlobError::Version(version)),

@@ -1,10 +1,13 @@
 //! AWS Signature Version 4, in an Authorization header.
 
+use std::time::{Duration, SystemTime};
+
 use hex_simd::AsciiCase;
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::{Digest, Sha256};
 
 const ALGORITHM: &str = "AWS4-HMAC-SHA256";
+const SKEW_MAX: Duration = Duration::from_secs(15 * 60);
 const TERMINATOR: &str = "aws4_request";
 pub const UNSIGNED_PAYLOAD: &str = "UNSIGNED-PAYLOAD";
 /// The SHA-256 of no bytes.
@@ -89,6 +92,17 @@ impl Request<'_> {
         });
         keyed(&key, &format!("{ALGORITHM}\n{}\n{scope}\n{}", self.time, hex(&Sha256::digest(canonical))))
     }
+}
+
+/// Such as `20261225T120000Z`.
+pub fn format_time(time: SystemTime) -> String {
+    humantime::format_rfc3339_seconds(time).to_string().replace(['-', ':'], "")
+}
+
+/// Whether a signature's time is within 15 minutes of `now`.
+pub fn is_fresh(time: &str, now: SystemTime) -> bool {
+    // The format sorts as the times do.
+    time.len() == 16 && *format_time(now - SKEW_MAX) <= *time && *time <= *format_time(now + SKEW_MAX)
 }
 
 fn keyed(key: &[u8], text: &str) -> Hmac<Sha256> {

@@ -8,9 +8,10 @@ use hyper::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use s3s::access::{S3Access, S3AccessContext};
 use s3s::auth::{Credentials, S3Auth, SecretKey};
 use s3s::path::S3Path;
-use s3s::{S3Result, s3_error};
+use s3s::{S3Error, S3ErrorCode, S3Result, s3_error};
 
 use super::gate::query;
+use crate::catalog::{Denial, Right};
 use crate::digest::Algorithm;
 use crate::{Bucket, Catalog};
 
@@ -18,12 +19,6 @@ const PRESIGNED_SECONDS_MAX: u64 = 7 * 24 * 3600;
 /// After `x-amz-`, in a presigned URL.
 const SIGNATURE_PARAMETERS: [&str; 7] =
     ["algorithm", "credential", "date", "expires", "signedheaders", "signature", "content-sha256"];
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Right {
-    Read,
-    Write,
-}
 
 pub struct Guard(pub Arc<Catalog>);
 
@@ -34,19 +29,14 @@ impl Catalog {
         name: &str,
         right: Right,
     ) -> S3Result<Arc<Bucket>> {
-        let entries = self.read();
-        let bucket =
-            entries.buckets.get(name).ok_or_else(|| s3_error!(NoSuchBucket, "there is no such bucket"))?;
-        let may_write = caller.and_then(|caller| entries.keys.get(&caller.access_key)?.buckets.get(name));
-        match (may_write, right) {
-            (None, _) => Err(s3_error!(AccessDenied, "the access key has no rights in this bucket")),
-            (Some(false), Right::Write) => {
-                Err(s3_error!(AccessDenied, "the access key may only read this bucket"))
-            }
-            _ => bucket.clone().ok_or_else(|| {
-                s3_error!(ServiceUnavailable, "the bucket is offline; see the appliance's status")
-            }),
-        }
+        self.open(caller.map_or("", |caller| &caller.access_key), name, right).map_err(|denial| {
+            let code = match denial {
+                Denial::NoBucket => S3ErrorCode::NoSuchBucket,
+                Denial::NoRights | Denial::ReadOnly => S3ErrorCode::AccessDenied,
+                Denial::Offline => S3ErrorCode::ServiceUnavailable,
+            };
+            S3Error::with_message(code, denial.to_string())
+        })
     }
 }
 

@@ -3,9 +3,9 @@
 use s3s::dto::{self, CreateBucketInput, ListBucketsInput, ListBucketsOutput, Owner};
 use s3s::{S3Error, S3ErrorCode, S3Request, S3Result, s3_error};
 
-use super::access::Right;
 use super::headers::timestamp;
 use crate::Catalog;
+use crate::catalog::Right;
 
 /// Of everything.
 pub fn owner() -> Option<Owner> {

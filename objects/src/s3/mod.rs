@@ -40,7 +40,7 @@ const HEAD_TIME_MAX: Duration = Duration::from_secs(30);
 /// For a client to send more of a body, or to take more of one.
 const STALL_TIME_MAX: Duration = Duration::from_secs(60);
 /// A request takes one at a time, so this bounds only what a stalled disk can gather.
-const THREADS_MAX: usize = 1024;
+pub const THREADS_MAX: usize = 1024;
 
 /// It has a thread of its own, so that no load on it delays the rest of control.
 pub struct Server {

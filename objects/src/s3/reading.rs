@@ -8,11 +8,11 @@ use s3s::dto::*;
 use s3s::{S3Request, S3Response, S3Result, s3_error};
 use tokio::sync::mpsc;
 
-use super::access::Right;
 use super::conditions::{self, OF_SOURCE, OWN};
 use super::gate::query;
 use super::headers::{self, etag, timestamp};
 use super::rdma::Buffer;
+use crate::catalog::Right;
 use crate::store::Reader;
 use crate::{Bucket, Catalog};
 

@@ -39,6 +39,8 @@ pub struct Bodies {
     next: AtomicU64,
     /// A bit for each shard that is known to be durably there.
     made: [AtomicU64; 4],
+    /// The sizes of the bodies that others are filling, whose writes are not checked for room.
+    promised: AtomicU64,
 }
 
 impl Bodies {
@@ -46,19 +48,34 @@ impl Bodies {
         let directory = open_directory(bucket, DIRECTORY).map_err(cannot("open the data directory"))?;
         let (high, low) = Uuid::new_v4().as_u64_pair();
         let _lock = bucket.try_clone().map_err(cannot("hold the directory"))?;
-        Ok(Self { directory, _lock, run: high ^ low, next: AtomicU64::new(0), made: Default::default() })
+        Ok(Self {
+            directory,
+            _lock,
+            run: high ^ low,
+            next: AtomicU64::new(0),
+            made: Default::default(),
+            promised: AtomicU64::new(0),
+        })
     }
 
     fn shard(&self, shard: u8) -> Result<File, Errno> {
         open_directory(&self.directory, &format!("{shard:02x}"))
     }
 
-    pub fn require_room(&self) -> Result<(), StoreError> {
-        require_room(&self.directory, 0)
+    pub fn require_room(&self, bytes: u64) -> Result<(), StoreError> {
+        let needed = RESERVE_BYTES + self.promised.load(Ordering::Relaxed) + bytes;
+        // Some filesystems state no size.
+        let is_short =
+            |disk: fs::StatVfs| disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < needed;
+        if fs::fstatvfs(&self.directory).is_ok_and(is_short) {
+            Err(cannot("store more")(Errno::NOSPC))
+        } else {
+            Ok(())
+        }
     }
 
     pub fn draft(self: &Arc<Self>) -> Result<Draft, StoreError> {
-        self.require_room()?;
+        self.require_room(0)?;
         let id = BodyId::from_u64_pair(self.run, self.next.fetch_add(1, Ordering::Relaxed));
         let create = || {
             let (word, bit) = (&self.made[usize::from(shard_of(id) / 64)], 1 << (shard_of(id) % 64));
@@ -96,14 +113,6 @@ impl Bodies {
     }
 }
 
-/// Some filesystems state no size.
-fn require_room(beside: &File, bytes: u64) -> Result<(), StoreError> {
-    let is_short = |disk: fs::StatVfs| {
-        disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < RESERVE_BYTES + bytes
-    };
-    if fs::fstatvfs(beside).is_ok_and(is_short) { Err(cannot("store more")(Errno::NOSPC)) } else { Ok(()) }
-}
-
 fn shard_of(id: BodyId) -> u8 {
     id.as_u128() as u8
 }
@@ -129,6 +138,12 @@ pub struct Sealed {
 
 struct Unnamed(Option<(Arc<Bodies>, BodyId)>);
 
+impl Unnamed {
+    fn bodies(&self) -> &Bodies {
+        &self.0.as_ref().expect("a draft has no name").0
+    }
+}
+
 impl Drop for Unnamed {
     fn drop(&mut self) {
         if let Some((bodies, id)) = &self.0 {
@@ -148,7 +163,7 @@ impl Draft {
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), StoreError> {
-        require_room(&self.file, bytes.len() as u64)?;
+        self.unnamed.bodies().require_room(bytes.len() as u64)?;
         self.digester.update(bytes);
         self.size += bytes.len() as u64;
         self.file.write_all(bytes).map_err(cannot("write a body"))
@@ -165,8 +180,12 @@ impl Draft {
         size: u64,
         fill: impl FnOnce(File) -> Result<Digests, E>,
     ) -> Result<Sealed, E> {
-        require_room(&self.file, size)?;
-        let digests = fill(self.file.try_clone().map_err(cannot("lend a body's file"))?)?;
+        let (promised, file) =
+            (&self.unnamed.bodies().promised, self.file.try_clone().map_err(cannot("lend a body's file"))?);
+        promised.fetch_add(size, Ordering::Relaxed);
+        let digests = self.unnamed.bodies().require_room(0).map_err(E::from).and_then(|()| fill(file));
+        promised.fetch_sub(size, Ordering::Relaxed);
+        let digests = digests?;
         Ok(Self::make_durable(&self.file, Body { id: self.id, size }, digests, self.unnamed)?)
     }
 
@@ -176,7 +195,7 @@ impl Draft {
         digests: Digests,
         unnamed: Unnamed,
     ) -> Result<Sealed, StoreError> {
-        let (bodies, _) = unnamed.0.as_ref().expect("a draft has no name");
+        let bodies = unnamed.bodies();
         file.sync_data().map_err(cannot("sync a body"))?;
         bodies.shard(shard_of(body.id)).and_then(fs::fsync).map_err(cannot("sync a body's directory"))?;
         let Digests { etag, checksum } = digests;

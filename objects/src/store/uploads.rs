@@ -37,7 +37,7 @@ fn parts_in(table: &impl ReadableTable<&'static [u8], &'static [u8]>, id: &str) 
 impl Bucket {
     /// Returns its id. Ids sort by when they were made.
     pub(crate) fn begin_upload(&self, key: &str, upload: &Upload) -> Result<String, StoreError> {
-        self.bodies.require_room()?;
+        self.bodies.require_room(0)?;
         let (high, low) = Uuid::new_v4().as_u64_pair();
         let id = format!("{:016x}{:016x}", upload.initiated, high ^ low);
         let begin = |change: &Change| {

@@ -3,19 +3,18 @@
 use std::fs::File;
 use std::io::{self, IoSliceMut};
 use std::ops::Range;
-use std::sync::mpsc::{RecvTimeoutError, sync_channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, sync_channel};
 use std::time::{Duration, Instant};
 
 use rocewell_boundary::{
-    CONDUIT_STAGING_BYTES, Command, ConduitError, ConduitProgress, ConduitSpec, ConduitStep, Passage, Place,
-    SessionId, Way,
+    Command, ConduitError, ConduitProgress, ConduitSpec, ConduitStep, Passage, Place, Purpose, SessionId, Way,
 };
 use rocewell_wire::blob::ConnectionBlob;
 use rustix::io::{ReadWriteFlags, preadv2};
 use uuid::Uuid;
 use zerocopy::IntoBytes;
 
-use super::{Entry, Kind, Origin, Plan, Rdma, Stage, TransferError, Transfers, Usage};
+use super::{ECHO_OWNER, Entry, Kind, Origin, Outcome, Plan, Rdma, Stage, TransferError, Transfers, Usage};
 use crate::digest::Digests;
 use crate::store::{Reader, Sealed};
 use crate::{Bucket, StoreError};
@@ -23,15 +22,20 @@ use crate::{Bucket, StoreError};
 /// The dataplane ends a conduit that stalls. These two end one that crawls.
 const PATIENCE: Duration = Duration::from_secs(60);
 const BYTES_A_SECOND_MIN: u64 = 1 << 20;
+/// Each holds a thread even after its HTTP client has gone, and plain requests need threads too.
+const MOVING_MAX: usize = crate::s3::THREADS_MAX / 2;
 /// So that a client that opens one after closing another finds its quota free.
 const CLOSING_PATIENCE: Duration = Duration::from_secs(1);
 
 /// It does not expire while this lasts.
 pub struct Conduit<'a> {
     transfers: &'a Transfers,
-    id: SessionId,
+    pub id: SessionId,
     kind: Kind,
 }
+
+/// A step that has yet to be answered.
+pub struct Pending(Receiver<Outcome>);
 
 /// Our end of a new conduit.
 pub struct Opened {
@@ -44,18 +48,19 @@ impl Transfers {
     pub(crate) fn open(
         &self,
         origin: &Origin,
-        owner: &str,
+        host: &str,
         psn: u32,
+        purpose: Purpose,
         plan: Option<Plan>,
     ) -> Result<(Conduit<'_>, Opened), TransferError> {
         let (Rdma::Beside(local) | Rdma::Apart(local)) = origin.rdma else {
             return Err(TransferError::NoFabric("RDMA is off on this listener".to_owned()));
         };
-        let landing = plan.as_ref().filter(|plan| plan.is_put).map(|plan| plan.size);
+        let owner = if purpose == Purpose::Echo { ECHO_OWNER } else { host };
         let claim = Usage {
             sessions: plan.is_some().into(),
             channels: plan.is_none().into(),
-            staging_bytes: landing.map_or(CONDUIT_STAGING_BYTES, u64::from),
+            staging_bytes: purpose.staging_bytes(),
         };
         let (stage, last_used) = (Stage::Open, Instant::now());
         let conduit = self.enter(Entry {
@@ -67,9 +72,9 @@ impl Transfers {
             last_used,
             watcher: None,
         })?;
-        let (listener, peer, access_key) = (origin.listener.clone(), origin.peer, owner.to_owned());
+        let (listener, peer, host) = (origin.listener.clone(), origin.peer, host.to_owned());
         // Control's loop chooses the CPU.
-        let spec = ConduitSpec { listener, peer, local, cpu: 0, access_key, psn, landing };
+        let spec = ConduitSpec { listener, peer, local, cpu: 0, host, psn, purpose };
         let ConduitProgress::Opened { blob, landing } = conduit.step(ConduitStep::Open(spec), None)? else {
             unreachable!("that is how an opening is answered");
         };
@@ -143,10 +148,28 @@ impl Conduit<'_> {
             self.step(ConduitStep::Move(Passage { offset, length, way }), Some(file))?;
             to.address = to.address.wrapping_add(length);
         }
+        self.count_get(bytes);
+        Ok(())
+    }
+
+    pub fn count_get(&self, bytes: u64) {
         let mut table = self.transfers.lock();
         let counts = table.counts(self.kind);
         (counts.gets, counts.get_bytes) = (counts.gets + 1, counts.get_bytes + bytes);
+    }
+
+    /// Adds to its share of the staging memory.
+    pub fn claim(&self, staging_bytes: u64) -> Result<(), TransferError> {
+        let table = &mut *self.transfers.lock();
+        let entry = table.entries.get_mut(&self.id).ok_or(TransferError::Unknown)?;
+        table.stats.charge(&entry.owner, Usage { staging_bytes, ..Usage::default() }, &table.limits)?;
+        entry.claim.staging_bytes += staging_bytes;
         Ok(())
+    }
+
+    /// How long a channel may stand still.
+    pub fn idle_limit(&self) -> Duration {
+        self.transfers.lock().limits.channel_idle
     }
 
     /// Makes a durable body of `length` bytes, more than zero, that come in this way.
@@ -177,30 +200,67 @@ impl Conduit<'_> {
 
     fn step(&self, step: ConduitStep, file: Option<File>) -> Result<ConduitProgress, TransferError> {
         let length = if let ConduitStep::Move(passage) = &step { passage.length } else { 0 };
+        let patience = PATIENCE + Duration::from_secs(length / BYTES_A_SECOND_MIN);
+        let _turn = (length > 0).then(|| Turn::take(self.transfers, self.id)).transpose()?;
+        let outcome = self.finish(self.begin(step, Vec::from_iter(file))?, patience);
+        outcome.inspect_err(|_| self.transfers.lock().counts(self.kind).failures += u64::from(length > 0))
+    }
+
+    pub fn begin(&self, step: ConduitStep, files: Vec<File>) -> Result<Pending, TransferError> {
         let (waiter, answer) = sync_channel(1);
         let mut table = self.transfers.lock();
-        if !table.entries.contains_key(&self.id) {
-            return Err(TransferError::Unknown);
-        }
-        let request = table.next_request;
-        table.next_request += 1;
+        table.entries.get(&self.id).filter(|entry| !entry.is_closing()).ok_or(TransferError::Unknown)?;
+        let request = Uuid::new_v4();
         table.pending.insert(request, (self.id, waiter));
-        let descriptors = Vec::from_iter(file.map(File::into));
+        let descriptors = files.into_iter().map(File::into).collect();
         table.commands.push((Command::Conduit { conduit: self.id, request, step }, descriptors));
         drop(table);
         self.transfers.bell.notify_one();
-        let error = match answer.recv_timeout(PATIENCE + Duration::from_secs(length / BYTES_A_SECOND_MIN)) {
-            Ok(Ok(progress)) => return Ok(progress),
-            Ok(Err(error)) => error.into(),
-            Err(RecvTimeoutError::Disconnected) => TransferError::Unlinked,
+        Ok(Pending(answer))
+    }
+
+    /// The conduit is closed if that takes too long.
+    pub fn finish(
+        &self,
+        Pending(answer): Pending,
+        patience: Duration,
+    ) -> Result<ConduitProgress, TransferError> {
+        match answer.recv_timeout(patience) {
+            Ok(outcome) => Ok(outcome?),
+            Err(RecvTimeoutError::Disconnected) => Err(TransferError::Unlinked),
             Err(RecvTimeoutError::Timeout) => {
                 self.close();
-                self.transfers.lock().pending.remove(&request);
-                TransferError::Failed("it took too long".to_owned())
+                Err(TransferError::Failed(format!("it took more than {} s", patience.as_secs())))
             }
-        };
-        self.transfers.lock().counts(self.kind).failures += u64::from(length > 0);
-        Err(error)
+        }
+    }
+}
+
+/// A transfer's place among those under way.
+struct Turn<'a>(&'a Transfers, String);
+
+impl<'a> Turn<'a> {
+    fn take(transfers: &'a Transfers, id: SessionId) -> Result<Self, TransferError> {
+        let table = &mut *transfers.lock();
+        let owner = table.entries.get(&id).ok_or(TransferError::Unknown)?.owner.clone();
+        if table.moving.get(&owner) >= Some(&(MOVING_MAX / 2))
+            || table.moving.values().sum::<usize>() >= MOVING_MAX
+        {
+            return Err(TransferError::Full(format!(
+                "the limit is {MOVING_MAX} transfers at a time, and half for one key"
+            )));
+        }
+        *table.moving.entry(owner.clone()).or_default() += 1;
+        Ok(Self(transfers, owner))
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        let moving = &mut self.0.lock().moving;
+        if let Some((owner, count @ 2..)) = moving.remove_entry(&self.1) {
+            moving.insert(owner, count - 1);
+        }
     }
 }
 

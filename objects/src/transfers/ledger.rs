@@ -66,7 +66,11 @@ impl Usage {
             ("max_channels", claim.channels, sum.channels, limit.channels),
             ("max_staging", claim.staging_bytes, sum.staging_bytes, limit.staging_bytes),
         ] {
-            if claimed > 0 && sum > limit {
+            if claimed > limit && name == "max_staging" {
+                return Err(TransferError::Invalid(format!(
+                    "it takes {claimed} bytes, and {name}{scope} is {limit}"
+                )));
+            } else if claimed > 0 && sum > limit {
                 return Err(TransferError::Full(format!(
                     "{name}{scope} is {limit}, and this would make {sum}"
                 )));

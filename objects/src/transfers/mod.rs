@@ -15,10 +15,14 @@ use std::time::Instant;
 
 use rocewell_boundary::{Command, ConduitError, ConduitProgress, Place, SessionId};
 use tokio::sync::Notify;
+use uuid::Uuid;
 
-pub(crate) use self::conduit::{Conduit, Opened};
+pub(crate) use self::conduit::{Conduit, Opened, Pending};
 pub use self::ledger::{Counts, Limits, TransferStats, Usage};
 use crate::StoreError;
+
+/// All who use the echo service share the quotas of one key, whose name no real key can have.
+const ECHO_OWNER: &str = "rpc://";
 
 /// Where a client's HTTP connection came from.
 pub struct Origin {
@@ -124,9 +128,11 @@ struct Table {
     limits: Limits,
     /// Each holds its share of the quotas until the dataplane has freed its memory.
     entries: HashMap<SessionId, Entry>,
-    /// The steps that await their answers. Each has a thread waiting, which bounds these and the commands.
-    pending: HashMap<u64, (SessionId, SyncSender<Outcome>)>,
-    next_request: u64,
+    /// The steps that await their answers. Each has a thread waiting, which bounds these and the commands. They have
+    /// random names, since the answer to an earlier control's step can come at any time.
+    pending: HashMap<Uuid, (SessionId, SyncSender<Outcome>)>,
+    /// How many transfers each key has under way.
+    moving: HashMap<String, usize>,
     commands: Vec<(Command, Vec<OwnedFd>)>,
     stats: TransferStats,
 }
@@ -168,7 +174,7 @@ impl Transfers {
     pub fn configure(&self, limits: Limits, keys: HashSet<String>) {
         let mut table = self.lock();
         table.limits = limits;
-        for (id, _) in table.open_entries(|entry| !keys.contains(&entry.owner)) {
+        for (id, _) in table.open_entries(|entry| entry.owner != ECHO_OWNER && !keys.contains(&entry.owner)) {
             table.close(id, false);
         }
     }
@@ -196,7 +202,7 @@ impl Transfers {
         std::mem::take(&mut self.lock().commands)
     }
 
-    pub fn stepped(&self, request: u64, outcome: Outcome) {
+    pub fn stepped(&self, request: Uuid, outcome: Outcome) {
         let Some((_, waiter)) = self.lock().pending.remove(&request) else { return };
         _ = waiter.try_send(outcome);
     }
@@ -235,7 +241,50 @@ impl Transfers {
         self.lock().stats.clone()
     }
 
+    /// For a client that has gone. It does not block.
+    pub(crate) fn hang_up(&self, conduit: SessionId) {
+        self.lock().close(conduit, false);
+        self.bell.notify_one();
+    }
+
     pub(crate) fn count_decline(&self) {
         self.lock().stats.declined += 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_answer_to_an_earlier_controls_step_is_not_taken() {
+        let origin = Origin {
+            listener: String::new(),
+            peer: ([127, 0, 0, 1], 1).into(),
+            rdma: Rdma::Beside([127, 0, 0, 1].into()),
+            mtu: None,
+        };
+        let (plenty, mut earlier) = (Usage { sessions: 1, channels: 1, staging_bytes: u64::MAX }, None);
+        for _ in 0..2 {
+            let transfers = Transfers::default();
+            transfers
+                .configure(Limits { overall: plenty, per_key: plenty, ..Limits::default() }, HashSet::new());
+            transfers.link();
+            std::thread::scope(|scope| {
+                let opening = scope.spawn(|| {
+                    transfers.open(&origin, "key", 1, rocewell_boundary::Purpose::Objects, None).err()
+                });
+                let request = loop {
+                    if let Some((Command::Conduit { request, .. }, _)) = transfers.take_commands().pop() {
+                        break request;
+                    }
+                };
+                if let Some(stale) = earlier.replace(request) {
+                    transfers.stepped(stale, Err(ConduitError::Full("stale".into())));
+                }
+                transfers.stepped(request, Err(ConduitError::Full("its own".into())));
+                assert_eq!(opening.join().unwrap().unwrap().to_string(), "its own");
+            });
+        }
     }
 }

@@ -102,7 +102,7 @@ impl Page {
         self.family(
             "connections",
             "gauge",
-            "Open connections. Each NVMe queue, core of a direct session, and RDMA session or channel of S3 is one.",
+            "Open connections. Each NVMe queue, core of a direct session, and queue pair for objects or messages is one.",
         );
         self.sample("", &[], all.len() as u64);
         self.family(

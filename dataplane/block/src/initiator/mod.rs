@@ -22,6 +22,7 @@ use rocewell_fabric::{Fabric, Opened};
 use rocewell_wire::nvme::tcp::Digests;
 use rocewell_wire::nvme::{Command, Completion, identify, opcode};
 
+pub use direct::Line;
 pub use error::Error;
 use queues::Queues;
 pub use queues::{Answer, Done};

@@ -141,6 +141,8 @@ pub enum CloseReason {
     AccessRevoked,
     #[error("the host sent something other than the transfer that it had announced")]
     Unannounced,
+    #[error("the host broke the rules for messages")]
+    BrokeMessaging,
     #[error("it was idle for too long")]
     Idle,
     #[error("its session ended")]

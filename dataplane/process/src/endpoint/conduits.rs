@@ -1,12 +1,15 @@
-//! What an endpoint does for object transfers.
+//! What an endpoint does for conduits.
 
 use std::any::Any;
+use std::sync::Arc;
 
 use rocewell_block::target::Key;
 use rocewell_block::target::rdma::SetupError;
-use rocewell_boundary::{CONDUIT_STAGING_BYTES, ConduitProgress, Place};
+use rocewell_boundary::{ConduitProgress, Place, Purpose};
 use rocewell_fabric::handshake::Preconnection;
-use rocewell_fabric::{Fabric, Remote};
+use rocewell_fabric::{Access, Fabric, Remote};
+use rocewell_messaging::Link;
+use rocewell_transfer::services::{self, Peer, Run, Services};
 use rocewell_transfer::{CHUNKED_BYTES, Conduit, Job, Staging, Transfers};
 
 use super::{AdmitError, On};
@@ -14,16 +17,29 @@ use crate::background::Disposable;
 use crate::cores::{Cores, Route};
 use crate::registry::Reserved;
 
-const _: () = assert!(CONDUIT_STAGING_BYTES == CHUNKED_BYTES as u64);
+const _: () = assert!(
+    Purpose::Objects.staging_bytes() == CHUNKED_BYTES as u64
+        && Purpose::Echo.staging_bytes() == services::ECHO_BYTES as u64
+        && Purpose::Stream.staging_bytes() == services::STREAM_BYTES as u64
+        && rocewell_boundary::RUNS_MAX == services::RUNS_MAX
+);
 
-/// A conduit's memory, and later its unconnected queue pair too, in the provider's own types.
+/// A conduit's memory and domain, and later its unconnected queue pair too, in the provider's own types.
 pub type AnyStaging = Disposable<Box<dyn Any + Send>>;
+/// Makes more memory that a conduit's peer may read. It can block.
+pub type Lender = Arc<dyn Fn(usize) -> Result<Staging, SetupError> + Send + Sync>;
 
-type Unconnected<F> = (Preconnection<<F as Fabric>::QueuePair>, Staging<F>);
+struct Staged<F: Fabric> {
+    purpose: Purpose,
+    staging: Staging,
+    domain: F::Domain,
+}
+
+type Unconnected<F> = (Preconnection<<F as Fabric>::QueuePair>, Staged<F>);
 
 pub trait Conduits {
     /// Gives the work of making a conduit's memory, which can block.
-    fn stager(&self, landing: Option<u32>) -> Box<dyn FnOnce() -> Result<AnyStaging, SetupError> + Send>;
+    fn stager(&self, purpose: Purpose) -> Box<dyn FnOnce() -> Result<AnyStaging, SetupError> + Send>;
 
     /// Adds a queue pair, for a peer that will begin with `psn`.
     fn preconnect(
@@ -34,6 +50,7 @@ pub trait Conduits {
         psn: u32,
     ) -> Result<(AnyStaging, ConduitProgress), AdmitError>;
 
+    /// Gives a stream its lender.
     fn connect_conduit(
         &self,
         entry: Reserved<'_>,
@@ -41,9 +58,11 @@ pub trait Conduits {
         peer: &rocewell_fabric::Endpoint,
         core: usize,
         cores: &mut Cores,
-    ) -> Result<(), AdmitError>;
+    ) -> Result<Option<Lender>, AdmitError>;
 
     fn submit(&self, key: Key, job: Box<Job>, core: usize, cores: &mut Cores);
+
+    fn feed(&self, key: Key, run: Box<Run>, core: usize, cores: &mut Cores);
 }
 
 fn unwrap<T: 'static>(mut staging: AnyStaging) -> T {
@@ -59,9 +78,17 @@ fn wrap(staging: impl Any + Send) -> AnyStaging {
 }
 
 impl<F: Fabric> Conduits for On<F> {
-    fn stager(&self, landing: Option<u32>) -> Box<dyn FnOnce() -> Result<AnyStaging, SetupError> + Send> {
+    fn stager(&self, purpose: Purpose) -> Box<dyn FnOnce() -> Result<AnyStaging, SetupError> + Send> {
         let fabric = self.fabric.clone();
-        Box::new(move || Staging::new(&fabric, landing.map(|bytes| bytes as usize)).map(wrap))
+        Box::new(move || {
+            let (domain, access) = match purpose {
+                Purpose::Objects => (fabric.shared_domain().clone(), Access::LOCAL),
+                Purpose::Landing(_) => (fabric.create_domain()?, Staging::LANDING),
+                Purpose::Echo | Purpose::Stream => (fabric.create_domain()?, Staging::LENT),
+            };
+            let staging = Staging::new(&fabric, &domain, purpose.staging_bytes() as usize, access)?;
+            Ok(wrap(Staged::<F> { purpose, staging, domain }))
+        })
     }
 
     fn preconnect(
@@ -71,13 +98,16 @@ impl<F: Fabric> Conduits for On<F> {
         core: usize,
         psn: u32,
     ) -> Result<(AnyStaging, ConduitProgress), AdmitError> {
-        let staging: Staging<F> = unwrap(staging);
-        let shape = Conduit::shape(&staging, core);
+        let staged: Staged<F> = unwrap(staging);
+        let shape = match staged.purpose {
+            Purpose::Objects | Purpose::Landing(_) => Conduit::<F>::shape(&staged.staging, core),
+            Purpose::Echo | Purpose::Stream => Link::shape(core),
+        };
         let queue_pair =
-            Preconnection::admitted(&self.fabric, &staging.domain, shape, psn, |each| entry.may_use(each))?;
-        let landing = staging.landing().map(|Remote { address, key }| Place { address, key });
+            Preconnection::admitted(&self.fabric, &staged.domain, shape, psn, |each| entry.may_use(each))?;
+        let landing = staged.staging.landing().map(|Remote { address, key }| Place { address, key });
         let opened = ConduitProgress::Opened { blob: queue_pair.blob(), landing };
-        Ok((wrap((queue_pair, staging)), opened))
+        Ok((wrap((queue_pair, staged)), opened))
     }
 
     fn connect_conduit(
@@ -87,17 +117,32 @@ impl<F: Fabric> Conduits for On<F> {
         peer: &rocewell_fabric::Endpoint,
         core: usize,
         cores: &mut Cores,
-    ) -> Result<(), AdmitError> {
-        let (queue_pair, staging): Unconnected<F> = unwrap(unconnected);
+    ) -> Result<Option<Lender>, AdmitError> {
+        let (queue_pair, Staged { purpose, staging, domain }): Unconnected<F> = unwrap(unconnected);
         let queue_pair = queue_pair.finish(peer)?;
         entry.record(&queue_pair)?;
-        let (conduit, port) = (Conduit::new(entry.key(), queue_pair, staging), self.port);
+        let (key, port) = (entry.key(), self.port);
+        let peer = match purpose {
+            Purpose::Echo => Peer::of_echo(key, queue_pair, staging),
+            Purpose::Stream => Peer::of_stream(key, queue_pair, staging),
+            Purpose::Objects | Purpose::Landing(_) => {
+                let conduit = Conduit::new(key, queue_pair, staging);
+                cores.send(core, move |core| {
+                    let (transfers, mut premises) = core.tenant::<F, Transfers<F>>(port);
+                    transfers.attach(conduit, &mut premises);
+                });
+                entry.place(Route::to_tenant::<F, Transfers<F>>(core, port));
+                return Ok(None);
+            }
+        };
         cores.send(core, move |core| {
-            let (transfers, mut premises) = core.tenant::<F, Transfers<F>>(port);
-            transfers.attach(conduit, &mut premises);
+            let (services, mut premises) = core.tenant::<F, Services<F>>(port);
+            services.attach(peer, &mut premises);
         });
-        entry.place(Route::to_tenant::<F, Transfers<F>>(core, port));
-        Ok(())
+        entry.place(Route::to_tenant::<F, Services<F>>(core, port));
+        let fabric = self.fabric.clone();
+        let lender: Lender = Arc::new(move |length| Staging::new(&fabric, &domain, length, Staging::LENT));
+        Ok((purpose == Purpose::Stream).then_some(lender))
     }
 
     fn submit(&self, key: Key, job: Box<Job>, core: usize, cores: &mut Cores) {
@@ -105,6 +150,14 @@ impl<F: Fabric> Conduits for On<F> {
         cores.send(core, move |core| {
             let (transfers, mut premises) = core.tenant::<F, Transfers<F>>(port);
             transfers.submit(key, job, &mut premises);
+        });
+    }
+
+    fn feed(&self, key: Key, run: Box<Run>, core: usize, cores: &mut Cores) {
+        let port = self.port;
+        cores.send(core, move |core| {
+            let (services, mut premises) = core.tenant::<F, Services<F>>(port);
+            services.submit(key, run, &mut premises);
         });
     }
 }

@@ -22,10 +22,11 @@ use rocewell_fabric::{
     Access, ConnectionId, Event, Fabric, FabricError, Manager, Opened, Options, QueuePair, Region,
 };
 use rocewell_transfer::Transfers;
+use rocewell_transfer::services::Services;
 use rocewell_volume::{Volume, VolumeId};
 use rocewell_wire::direct::Role;
 
-pub use self::conduits::{AnyStaging, Conduits};
+pub use self::conduits::{AnyStaging, Conduits, Lender};
 use crate::background::Background;
 use crate::cores::{Cores, PortId, new_port};
 use crate::housekeeper::Notice;
@@ -170,6 +171,7 @@ impl<F: Fabric> On<F> {
             let receives = Mapping::arena(Rdma::<F>::RECEIVE_POOL_BYTES, recipe.hugepages)?;
             let mut transport = Rdma::new(&fabric, worker, arena, receives, VOLUMES_MAX)?;
             transport.add_tenant(|seat| Transfers::new(seat, recipe.port.owner(seat), CONNECTIONS_MAX));
+            transport.add_tenant(|seat| Services::new(seat, CONNECTIONS_MAX));
             ports.push(*new_port(transport, recipe.port, "rdma", &recipe.board));
         }
         let choice = Choice { reason: format!("{} ({})", choice.reason, fabric.describe()), ..choice };

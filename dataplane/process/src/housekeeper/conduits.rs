@@ -1,6 +1,5 @@
-//! The dataplane's half of object transfers. Each conduit is an entry in the registry.
+//! The dataplane's half of conduits. Each is an entry in the registry.
 
-use std::any::Any;
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -11,15 +10,18 @@ use rocewell_block::target::rdma::SetupError;
 use rocewell_block::target::{CloseReason, Key};
 use rocewell_boundary::{
     ConduitError, ConduitProgress, ConduitSpec, ConduitStep, ConnectionState, ConnectionView, Event, Passage,
-    Place, Protocol, SessionId, Way,
+    Place, Protocol, Purpose, SessionId, Way,
 };
 use rocewell_digest::{Algorithm, Digester, Digests};
 use rocewell_engine::Time;
 use rocewell_fabric::handshake::{self, HandshakeError};
 use rocewell_fabric::{FabricError, Remote};
 use rocewell_transfer::{Course, Fault, Job};
+use uuid::Uuid;
 
+use super::streams::Stream;
 use super::{Housekeeper, Notice, Stage, journal};
+use crate::background::Disposable;
 use crate::cores::PortId;
 use crate::endpoint::{AdmitError, AnyStaging};
 use crate::registry::Carrier;
@@ -27,44 +29,47 @@ use crate::registry::Carrier;
 const DIGEST_CHUNK_BYTES: usize = 256 << 10;
 
 pub(super) struct Record {
-    key: Key,
-    port: PortId,
-    core: usize,
+    pub key: Key,
+    pub port: PortId,
+    pub core: usize,
     psn: u32,
     /// From when it is opened until it is connected.
     unconnected: Option<AnyStaging>,
+    pub stream: Option<Stream>,
 }
 
 /// What a job carries for us.
 struct Errand {
-    request: u64,
+    request: Uuid,
     digest: Option<Algorithm>,
 }
 
 /// `None` if the step is answered later.
-type Outcome = Result<Option<ConduitProgress>, ConduitError>;
+pub(super) type Outcome = Result<Option<ConduitProgress>, ConduitError>;
 
 impl Housekeeper {
     pub(super) fn take_conduit_step(
         &mut self,
         id: SessionId,
-        request: u64,
+        request: Uuid,
         step: ConduitStep,
-        file: Option<OwnedFd>,
+        mut files: Vec<OwnedFd>,
     ) {
-        let is_setup = !matches!(step, ConduitStep::Move(_));
+        let is_setup = matches!(step, ConduitStep::Open(_) | ConduitStep::Connect { .. });
         let outcome = match step {
             _ if self.stage != Stage::Serving => Err(ended(CloseReason::Stopping)),
             ConduitStep::Open(spec) => self.open_conduit(id, request, spec),
             _ if !self.conduits.contains_key(&id) => Err(ended("it has been closed")),
             ConduitStep::Connect { blob } => self.connect_conduit(id, &blob),
-            ConduitStep::Move(passage) => self.start_passage(id, request, passage, file),
+            ConduitStep::Move(passage) => self.start_passage(id, request, passage, files.pop()),
+            ConduitStep::Listen => Ok(self.listen(id, request)),
+            ConduitStep::Feed(spec) => self.load_run(id, request, spec, files),
         };
         self.answer_step(request, outcome, is_setup.then_some(id));
     }
 
     /// `unfinished` names a conduit that is of no use if the step has failed.
-    fn answer_step(&mut self, request: u64, outcome: Outcome, unfinished: Option<SessionId>) {
+    pub(super) fn answer_step(&mut self, request: Uuid, outcome: Outcome, unfinished: Option<SessionId>) {
         let Some(outcome) = outcome.transpose() else { return };
         let failure = unfinished.zip(outcome.as_ref().err().map(ToString::to_string));
         self.tell_control(&Event::ConduitStepped { request, outcome });
@@ -75,21 +80,26 @@ impl Housekeeper {
         }
     }
 
-    fn open_conduit(&mut self, id: SessionId, request: u64, spec: ConduitSpec) -> Outcome {
-        let ConduitSpec { listener, peer, local, cpu, access_key, psn, landing } = spec;
+    fn open_conduit(&mut self, id: SessionId, request: Uuid, spec: ConduitSpec) -> Outcome {
+        let ConduitSpec { listener, peer, local, cpu, host, psn, purpose } = spec;
         let port = self.endpoints.open_port(local).ok_or(ConduitError::NoFabric(local))?;
-        let stager = self.endpoints.get(port).expect("it is open").stager(landing);
+        let stager = self.endpoints.get(port).expect("it is open").stager(purpose);
+        let protocol = match purpose {
+            Purpose::Objects | Purpose::Landing(_) => Protocol::S3,
+            Purpose::Echo => Protocol::Rpc,
+            Purpose::Stream => Protocol::Arrow,
+        };
         let view = ConnectionView {
             core: cpu,
-            host: Some(access_key),
-            ..ConnectionView::new(Protocol::S3, listener.clone(), peer)
+            host: Some(host),
+            ..ConnectionView::new(protocol, listener.clone(), peer)
         };
         // Control gives it up if the peer never goes on.
         let origin = Origin { listener, local, proposal: None };
         let key =
             self.registry.reserve(view, origin, Carrier::Conduit(port, id), Time::NEVER).map_err(full)?;
         let core = self.services.cores.index_of(cpu).expect("control has the same settings");
-        self.conduits.insert(id, Record { key, port, core, psn, unconnected: None });
+        self.conduits.insert(id, Record { key, port, core, psn, unconnected: None, stream: None });
         self.describe(key);
         self.services
             .background
@@ -98,7 +108,7 @@ impl Housekeeper {
         Ok(None)
     }
 
-    pub(super) fn staged(&mut self, id: SessionId, request: u64, staging: Result<AnyStaging, SetupError>) {
+    pub(super) fn staged(&mut self, id: SessionId, request: Uuid, staging: Result<AnyStaging, SetupError>) {
         let Some(record) = self.conduits.get_mut(&id) else { return };
         let (Some(endpoint), Some(entry)) =
             (self.endpoints.get(record.port), self.registry.reserved(record.key))
@@ -116,16 +126,15 @@ impl Housekeeper {
 
     fn connect_conduit(&mut self, id: SessionId, blob: &[u8]) -> Outcome {
         let peer = handshake::read_any_blob(blob).map_err(|error| refusal(error.into()))?;
-        let Record { key, port, core, ref mut unconnected, .. } =
+        let Record { key, port, core, ref mut unconnected, ref mut stream, .. } =
             *self.conduits.get_mut(&id).expect("it exists");
         let (Some(unconnected), Some(endpoint), Some(entry)) =
             (unconnected.take(), self.endpoints.get(port), self.registry.reserved(key))
         else {
             return Err(ended("it is not waiting to be connected"));
         };
-        endpoint
-            .connect_conduit(entry, unconnected, &peer, core, &mut self.services.cores)
-            .map_err(refusal)?;
+        let lender = endpoint.connect_conduit(entry, unconnected, &peer, core, &mut self.services.cores);
+        *stream = lender.map_err(refusal)?.map(Stream::new);
         self.placed(key);
         journal::connected(&self.registry[key].view);
         self.describe(key);
@@ -135,7 +144,7 @@ impl Housekeeper {
     fn start_passage(
         &mut self,
         id: SessionId,
-        request: u64,
+        request: Uuid,
         passage: Passage,
         file: Option<OwnedFd>,
     ) -> Outcome {
@@ -163,8 +172,7 @@ impl Housekeeper {
         Ok(None)
     }
 
-    pub(super) fn job_returned(&mut self, job: Box<dyn Any + Send>) {
-        let job: Box<Job> = job.downcast().expect("tenants return only jobs");
+    pub(super) fn job_returned(&mut self, job: Box<Job>) {
         let &Errand { request, digest } = job.errand.downcast_ref().expect("we made it");
         let outcome = match (job.outcome, digest) {
             (Ok(()), Some(algorithm)) => {
@@ -186,7 +194,7 @@ impl Housekeeper {
         self.services.background.dispose(job);
     }
 
-    pub(super) fn digested(&mut self, request: u64, digests: io::Result<Digests>) {
+    pub(super) fn digested(&mut self, request: Uuid, digests: io::Result<Digests>) {
         let failed = |error: io::Error| ConduitError::Disk(error.raw_os_error().unwrap_or(libc::EIO));
         self.answer_step(request, digests.map(ConduitProgress::Digested).map(Some).map_err(failed), None);
     }
@@ -198,7 +206,8 @@ impl Housekeeper {
     /// For one whose queue pair has been destroyed, or has at least stopped.
     pub(super) fn conduit_ended(&mut self, conduit: SessionId, reason: String, is_freed: bool) {
         self.tell_control(&Event::ConduitEnded { conduit, reason });
-        if is_freed && self.conduits.remove(&conduit).is_some() {
+        if is_freed && let Some(Record { stream, .. }) = self.conduits.remove(&conduit) {
+            drop(Disposable(stream));
             self.tell_control(&Event::ConduitFreed { conduit });
         }
     }
@@ -216,11 +225,11 @@ fn digest_of(file: &File, length: u64, algorithm: Algorithm) -> io::Result<Diges
     Ok(digester.finish())
 }
 
-fn ended(reason: impl ToString) -> ConduitError {
+pub(super) fn ended(reason: impl ToString) -> ConduitError {
     ConduitError::Ended(reason.to_string())
 }
 
-fn full(reason: impl ToString) -> ConduitError {
+pub(super) fn full(reason: impl ToString) -> ConduitError {
     ConduitError::Full(reason.to_string())
 }
 

@@ -63,14 +63,14 @@ impl Housekeeper {
             let Some(control) = &mut self.control else { return false };
             match control.flush().and_then(|()| control.receive()) {
                 Ok(None) => return false,
-                Ok(Some((command, mut descriptors))) => self.obey(command, descriptors.pop()),
+                Ok(Some((command, descriptors))) => self.obey(command, descriptors),
                 Err(error) => self.unlink(&error),
             }
         }
         true
     }
 
-    fn obey(&mut self, command: Command, descriptor: Option<OwnedFd>) {
+    fn obey(&mut self, command: Command, mut descriptors: Vec<OwnedFd>) {
         match command {
             Command::Apply(desired) => {
                 self.volumes.apply(&desired.volumes, &mut self.services, self.now);
@@ -82,7 +82,7 @@ impl Housekeeper {
             Command::Admit { connection, core } => self.admit(connection, Some(core)),
             Command::Refuse { connection } => self.admit(connection, None),
             Command::Adopt { listener, core } => {
-                let key = descriptor.and_then(|socket| self.adopt(socket, listener, core));
+                let key = descriptors.pop().and_then(|socket| self.adopt(socket, listener, core));
                 self.tell_control(&Event::Adopted(key.map(|key| self.registry[key].report())));
             }
             Command::Close { connection } => self
@@ -90,10 +90,10 @@ impl Housekeeper {
                 .find(connection)
                 .into_iter()
                 .for_each(|key| self.close(key, CloseReason::Dropped)),
-            Command::Step { session, step } => self.take_step(session, step, descriptor),
+            Command::Step { session, step } => self.take_step(session, step, descriptors.pop()),
             Command::EndSession { session } => self.forget_session(session, CloseReason::HostLeft),
             Command::Conduit { conduit, request, step } => {
-                self.take_conduit_step(conduit, request, step, descriptor)
+                self.take_conduit_step(conduit, request, step, descriptors)
             }
             Command::CloseConduit { conduit, was_idle } => self
                 .close_conduit(conduit, if was_idle { CloseReason::Idle } else { CloseReason::SessionEnded }),

@@ -7,6 +7,7 @@ mod direct;
 mod journal;
 mod notices;
 mod publish;
+mod streams;
 mod teardown;
 
 use std::collections::{BTreeSet, HashMap};

@@ -12,6 +12,7 @@ use rocewell_boundary::{Hugepages, SessionId};
 use rocewell_digest::Digests;
 use rocewell_engine::{Board, CounterSet, Scope};
 use rocewell_fabric::FabricError;
+use rocewell_transfer::services::Run;
 use rocewell_volume::{AddError, GrowError, OpenError, Volume, VolumeCounter, VolumeId};
 use uuid::Uuid;
 
@@ -44,10 +45,11 @@ pub enum Notice {
     SessionStarted(SessionId),
     Staged {
         conduit: SessionId,
-        request: u64,
+        request: Uuid,
         staging: Result<AnyStaging, SetupError>,
     },
-    Digested(u64, std::io::Result<Digests>),
+    Digested(Uuid, std::io::Result<Digests>),
+    Loaded(Box<Run>),
     EndpointOpened(IpAddr, Result<Box<dyn Endpoint>, SetupError>),
     Registered(PortId, VolumeId, Result<Registration, FabricError>),
     PortRemoved(PortId, Box<dyn Any + Send>),
@@ -62,6 +64,7 @@ impl Housekeeper {
                 | Notice::SessionStarted(_)
                 | Notice::Staged { .. }
                 | Notice::Digested(..)
+                | Notice::Loaded(_)
         );
         match notice {
             Notice::Report(key, report) => self.handle_report(key, report),
@@ -95,6 +98,7 @@ impl Housekeeper {
             Notice::SessionStarted(session) => self.session_started(session),
             Notice::Staged { conduit, request, staging } => self.staged(conduit, request, staging),
             Notice::Digested(request, digests) => self.digested(request, digests),
+            Notice::Loaded(run) => self.loaded(run),
             Notice::EndpointOpened(address, result) => {
                 if let Some(endpoint) = self.endpoints.opened(address, result, &mut self.services, self.now) {
                     self.volumes
@@ -148,7 +152,7 @@ impl Housekeeper {
                 self.volumes.keep_sync_failures(&mut self.services);
                 self.admin.handle_failure(key, entry);
             }
-            Report::Returned(job) => self.job_returned(job),
+            Report::Returned(thing) => self.returned(key, thing),
             Report::Lingering { reason, parts } => self.closed(key, reason, || parts, false),
             Report::Closed { reason, remains } => self.closed(key, reason, || remains.dismantle(), true),
         }

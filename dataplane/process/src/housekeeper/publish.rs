@@ -37,7 +37,7 @@ impl Housekeeper {
                 (Carrier::Tcp, Transport::Tcp) => true,
                 (Carrier::Managed(_), Transport::Rdma { .. })
                 | (Carrier::Direct(..), Transport::Direct { .. })
-                | (Carrier::Conduit(..), Transport::S3 { .. }) => is_served(),
+                | (Carrier::Conduit(..), Transport::S3 { .. } | Transport::Direct { .. }) => is_served(),
                 _ => false,
             }
         })

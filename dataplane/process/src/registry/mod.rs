@@ -49,7 +49,7 @@ pub enum Carrier {
     Managed(ManagerId),
     /// One core of a direct session: two queue pairs, by the handshake.
     Direct(PortId, SessionId),
-    /// One queue pair for objects, by the handshake.
+    /// One queue pair for objects or messages, by the handshake.
     Conduit(PortId, SessionId),
 }
 

@@ -1,6 +1,6 @@
-//! The frames of the TCP channel: DOCA 3.0.0's, and our hello.
+//! The frames of the TCP channel: DOCA 3.0.0's, our hello, and our request for messaging.
 
-use super::Code;
+use super::{Code, Petition};
 
 /// Of the hello, and so of all that is ours.
 pub const VERSION: u32 = 1;
@@ -19,6 +19,7 @@ mod kind {
     pub const STOP: u32 = 9;
     pub const SHUTDOWN: u32 = 11;
     pub const HELLO: u32 = 257;
+    pub const MESSAGING: u32 = 259;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -113,6 +114,7 @@ pub struct Link {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Request {
     Hello(Hello),
+    Messaging(Petition),
     Query,
     Init(Init),
     Connect(Link),
@@ -125,6 +127,7 @@ pub enum Request {
 pub enum Reply {
     Error { code: Code, text: String },
     Hello(Welcome),
+    Messaging { offer: Vec<u8> },
     Query { size: u64, block_size: u32 },
     Init,
     Connect(Link),
@@ -137,6 +140,7 @@ impl Request {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Hello(_) => "hello",
+            Self::Messaging(_) => "messaging",
             Self::Query => "query",
             Self::Init(_) => "init",
             Self::Connect(_) => "create connection",
@@ -153,6 +157,10 @@ impl Request {
                 .words([VERSION, *features, *nsid])
                 .bytes(export.as_bytes())
                 .bytes(host.as_bytes()),
+            Self::Messaging(Petition { service, host, time, authorization, offer }) => {
+                let fields = [service, host, time, authorization].map(String::as_bytes);
+                fields.into_iter().fold(frame(kind::MESSAGING), Writer::bytes).bytes(offer)
+            }
             Self::Query => frame(kind::QUERY),
             // The middle word is a batch size, which no target uses.
             Self::Init(init) => {
@@ -177,6 +185,17 @@ impl Request {
                         Hello { features, nsid, export: reader.text("export")?, host: reader.text("host")? };
                     reader.skip_later_fields();
                     Self::Hello(hello)
+                }
+                kind::MESSAGING => {
+                    let petition = Petition {
+                        service: reader.text("service")?,
+                        host: reader.text("host")?,
+                        time: reader.text("time")?,
+                        authorization: reader.text("authorization")?,
+                        offer: reader.bytes("offer")?.to_vec(),
+                    };
+                    reader.skip_later_fields();
+                    Self::Messaging(petition)
                 }
                 kind::QUERY => Self::Query,
                 kind::INIT => {
@@ -213,6 +232,7 @@ impl Reply {
             Self::Query { size, block_size } => {
                 answer(kind::QUERY).words([(size >> 32) as u32, *size as u32, *block_size])
             }
+            Self::Messaging { offer } => answer(kind::MESSAGING).bytes(offer),
             Self::Init => answer(kind::INIT),
             Self::Connect(link) => answer(kind::CONNECT).link(link),
             Self::Start => answer(kind::START),
@@ -245,6 +265,11 @@ impl Reply {
                 Some(kind::QUERY) => {
                     let size = u64::from(reader.word("size")?) << 32 | u64::from(reader.word("size")?);
                     Self::Query { size, block_size: reader.word("block size")? }
+                }
+                Some(kind::MESSAGING) => {
+                    let offer = reader.bytes("offer")?.to_vec();
+                    reader.skip_later_fields();
+                    Self::Messaging { offer }
                 }
                 Some(kind::INIT) => Self::Init,
                 Some(kind::CONNECT) => Self::Connect(reader.link()?),
@@ -336,7 +361,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// A later release may add to a hello and to its reply.
+    /// A later release may add to our own requests and their replies.
     fn skip_later_fields(&mut self) {
         self.0 = &[];
     }

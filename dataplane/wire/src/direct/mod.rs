@@ -3,6 +3,7 @@
 
 mod control;
 mod io;
+mod petition;
 #[cfg(test)]
 mod tests;
 
@@ -11,6 +12,7 @@ pub use control::{
     frame_length,
 };
 pub use io::{Cause, Message, kind};
+pub use petition::Petition;
 
 /// Blocks are multiples of 2 to this power.
 pub const BLOCK_UNIT_SHIFT: u8 = 6;

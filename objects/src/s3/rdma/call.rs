@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use hyper::StatusCode;
 use hyper::header::{HeaderMap, HeaderName};
+use rocewell_boundary::Purpose;
 use rocewell_wire::blob::{ConnectionBlob, is_sender};
 use rocewell_wire::roce::MTU_MAX;
 use rocewell_wire::s3rdma::{Token, header, hex_number};
@@ -82,12 +83,16 @@ impl Call<'_> {
     }
 
     pub fn open(&self, psn: u32, plan: Option<Plan>) -> S3Result<(Conduit<'_>, Opened)> {
-        self.client.transfers.open(&self.client.origin, &self.caller.access_key, psn, plan).map_err(|error| {
-            match error {
+        let purpose = plan
+            .as_ref()
+            .filter(|plan| plan.is_put)
+            .map_or(Purpose::Objects, |plan| Purpose::Landing(plan.size));
+        self.client.transfers.open(&self.client.origin, &self.caller.access_key, psn, purpose, plan).map_err(
+            |error| match error {
                 TransferError::NoFabric(cause) => self.client.decline_protocol(&cause),
                 error => error.into(),
-            }
-        })
+            },
+        )
     }
 
     pub fn find(&self, kind: Kind) -> S3Result<Conduit<'_>> {

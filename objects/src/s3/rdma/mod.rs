@@ -11,6 +11,7 @@ use hyper::header::{CONTENT_TYPE, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Method, StatusCode};
 use rocewell_wire::s3rdma::{Descriptor, Token, header, is_cuobject, route};
+use rocewell_wire::sigv4::{EMPTY_PAYLOAD, UNSIGNED_PAYLOAD};
 use s3s::{HttpResponse, S3Error, S3Result, s3_error};
 
 use self::call::Call;
@@ -53,7 +54,15 @@ pub fn classify(client: &Arc<Client>, head: &Parts, is_empty: bool) -> S3Result<
         }
         Some(_) => return Err(invalid(format_args!("{} is malformed", header::TOKEN))),
     };
-    if is_empty { Ok(class) } else { Err(invalid("a request for RDMA has no body")) }
+    // What is said of the body cannot be held against the bytes that take its place.
+    let hash = text(&head.headers, "x-amz-content-sha256");
+    let is_described = hash.is_some_and(|hash| ![EMPTY_PAYLOAD, UNSIGNED_PAYLOAD].contains(&hash))
+        || head.headers.contains_key("x-amz-decoded-content-length");
+    if is_empty && !is_described {
+        Ok(class)
+    } else {
+        Err(invalid("a request for RDMA has no body, and describes none"))
+    }
 }
 
 pub async fn answer(client: Arc<Client>, head: Parts) -> S3Result<HttpResponse> {

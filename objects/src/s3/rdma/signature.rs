@@ -1,10 +1,11 @@
 //! Signatures on the RDMA routes. s3s cannot check them: hipObject signs for a service of its own, and leaves
 //! out the payload's hash.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use hyper::http::request::Parts;
-use rocewell_wire::sigv4::{Claim, EMPTY_PAYLOAD, Request, UNSIGNED_PAYLOAD};
+use rocewell_wire::s3rdma::header;
+use rocewell_wire::sigv4::{self, Claim, EMPTY_PAYLOAD, Request};
 use s3s::auth::Credentials;
 use s3s::{S3Result, s3_error};
 
@@ -13,7 +14,6 @@ use crate::s3::access::signed_headers;
 use crate::s3::headers::text;
 
 const SERVICES: [&str; 2] = ["s3", "hipobj"];
-const SKEW_MAX: Duration = Duration::from_secs(15 * 60);
 
 /// Of a request without a body or a query.
 pub fn verify(catalog: &Catalog, Parts { method, uri, headers, .. }: &Parts) -> S3Result<Credentials> {
@@ -31,7 +31,9 @@ pub fn verify(catalog: &Catalog, Parts { method, uri, headers, .. }: &Parts) -> 
             return Err(s3_error!(AccessDenied, "the header {name} is not signed, or comes twice"));
         }
         let is_known = ["x-amz-date", "x-amz-content-sha256", "x-amz-user-agent"].contains(&name);
-        if is_amazons && !is_known && !name.starts_with("x-amz-rdma-") {
+        let is_a_check =
+            name.starts_with("if-") || ["content-md5", "range", header::CHECKSUM].contains(&name);
+        if is_a_check || (is_amazons && !is_known && !name.starts_with("x-amz-rdma-")) {
             return Err(s3_error!(NotImplemented, "the header {name} means nothing on this route"));
         }
     }
@@ -53,31 +55,14 @@ pub fn verify(catalog: &Catalog, Parts { method, uri, headers, .. }: &Parts) -> 
     };
     let secret = catalog.read().keys.get(claim.key).map(|key| key.secret.clone());
     let secret = secret.ok_or_else(|| s3_error!(InvalidAccessKeyId, "there is no such access key"))?;
-    if !request.bears(&claim, &secret) || ![EMPTY_PAYLOAD, UNSIGNED_PAYLOAD].contains(&payload_hash) {
+    if !request.bears(&claim, &secret) {
         return Err(s3_error!(SignatureDoesNotMatch, "the signature is not that of this request and key"));
     }
-    let skew = parse_time(time).map(|time| time.elapsed().unwrap_or_else(|ahead| ahead.duration()));
-    if skew.is_none_or(|skew| skew > SKEW_MAX) {
+    if !sigv4::is_fresh(time, SystemTime::now()) {
         return Err(s3_error!(
             RequestTimeTooSkewed,
             "x-amz-date must be within 15 minutes of the server's time"
         ));
     }
     Ok(Credentials { access_key: claim.key.to_owned(), secret_key: secret.into() })
-}
-
-/// Such as `20261225T120000Z`.
-fn parse_time(time: &str) -> Option<SystemTime> {
-    let parts = [
-        time.get(..4)?,
-        "-",
-        time.get(4..6)?,
-        "-",
-        time.get(6..11)?,
-        ":",
-        time.get(11..13)?,
-        ":",
-        time.get(13..)?,
-    ];
-    humantime::parse_rfc3339(&parts.concat()).ok()
 }

@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use crate::initiator::Error;
 use crate::initiator::tcp::start_connecting;
 
-pub(super) struct Line {
+pub struct Line {
     stream: TcpStream,
     target: SocketAddr,
     timeout: Duration,

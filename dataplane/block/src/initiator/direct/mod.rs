@@ -15,7 +15,7 @@ use rocewell_wire::nvme::Command;
 use rocewell_wire::nvme::opcode::nvm;
 use zerocopy::IntoBytes;
 
-use self::line::Line;
+pub use self::line::Line;
 use super::queues::Queue;
 use super::rdma::{Channels, Dialect, REQUEST_BYTES, Rdma};
 use super::{Answer, Error, INLINE_MAX, Initiator, Namespace, Options, Queues};

@@ -1,0 +1,312 @@
+use std::collections::VecDeque;
+
+use rocewell_engine::Span;
+use rocewell_fabric::{Failure, Handle, Kind, Local, QueuePairShape, Receives, Remote, Worker};
+use rocewell_wire::messaging::{
+    CREDITS, CREDITS_RESERVED, Frame, PACKET_BYTES, PacketHeader, SEGMENTS_MAX, Segment, Status, kind,
+};
+
+use crate::Arrival;
+use crate::inbox::{Inbox, RECEIVES};
+use crate::outbox::{Outbox, Posted, Read, SEND_DEPTH};
+
+/// With so many receipts unsent, a link offers no more arrivals.
+const RECEIPTS_MAX: usize = 256;
+/// How many fetches may be under way before a link has to allocate.
+const FETCHES: usize = 32;
+/// Fewer wait for a packet that goes anyway.
+const CREDITS_WORTH_A_PACKET: u16 = CREDITS / 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    #[error(transparent)]
+    Fabric(Failure),
+    #[error("the peer sent a malformed packet")]
+    Malformed,
+    #[error("the peer sent or gave more than its credits allow")]
+    Credits,
+    #[error("the peer answered or gave back something that it was never sent")]
+    Unasked,
+}
+
+/// What a completion comes to, beside arrivals.
+#[derive(Clone, Copy, Debug)]
+pub enum Notice {
+    /// The frame that it answers, without its length.
+    Receipt(Frame, Status),
+    Fetched(u32),
+    PeerLeft {
+        is_graceful: bool,
+    },
+    /// The peer has our last packet.
+    Left,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counts {
+    pub packets_sent: u64,
+    pub packets_received: u64,
+    pub eager_sent: u64,
+    pub rendezvous_sent: u64,
+    pub bytes_sent: u64,
+    pub messages_received: u64,
+    /// Times that messages began to wait for credit.
+    pub credit_waits: u64,
+}
+
+impl std::ops::Add for Counts {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            packets_sent: self.packets_sent + other.packets_sent,
+            packets_received: self.packets_received + other.packets_received,
+            eager_sent: self.eager_sent + other.eager_sent,
+            rendezvous_sent: self.rendezvous_sent + other.rendezvous_sent,
+            bytes_sent: self.bytes_sent + other.bytes_sent,
+            messages_received: self.messages_received + other.messages_received,
+            credit_waits: self.credit_waits + other.credit_waits,
+        }
+    }
+}
+
+pub struct Link {
+    inbox: Inbox,
+    outbox: Outbox,
+    key: u32,
+    credits: u16,
+    /// The rest of the packet that is being filled, which has taken its credit.
+    filling: Option<Span>,
+    is_waiting: bool,
+    receipts: VecDeque<Frame>,
+    notices: VecDeque<Notice>,
+    pub counts: Counts,
+}
+
+impl Link {
+    pub const BYTES: usize = Inbox::BYTES + Outbox::BYTES;
+
+    pub fn shape(worker: usize) -> QueuePairShape {
+        QueuePairShape { worker, send_depth: SEND_DEPTH, receives: Receives::Own(RECEIVES) }
+    }
+
+    /// No peer may be able to write the memory, which has [`Self::BYTES`].
+    pub fn new(Local { mut span, key }: Local) -> Self {
+        Self {
+            inbox: Inbox::new(span.take(Inbox::BYTES)),
+            outbox: Outbox::new(Local { span, key }, FETCHES * SEGMENTS_MAX),
+            key,
+            credits: CREDITS,
+            filling: None,
+            is_waiting: false,
+            receipts: VecDeque::with_capacity(RECEIPTS_MAX + FETCHES),
+            notices: VecDeque::with_capacity(PACKET_BYTES / size_of::<Frame>() + 1),
+            counts: Counts::default(),
+        }
+    }
+
+    /// For a queue pair of its [shape](Self::shape).
+    pub fn attach(&mut self, worker: &mut (impl Worker + ?Sized), handle: Handle) {
+        self.outbox.handle = handle;
+        (0..RECEIVES).for_each(|id| self.post_receive(worker, id));
+    }
+
+    pub fn handle(&self) -> Handle {
+        self.outbox.handle
+    }
+
+    fn post_receive(&self, worker: &mut (impl Worker + ?Sized), id: u32) {
+        // There is always room, and a queue pair that has failed reports that by itself.
+        _ = worker.post_receive(self.handle(), id, Local { span: self.inbox.buffer(id), key: self.key });
+    }
+
+    /// Any completion but [`Kind::Drained`]. Take the [notices](Self::next_notice) after each.
+    pub fn complete(
+        &mut self,
+        worker: &mut (impl Worker + ?Sized),
+        id: u32,
+        kind: Kind,
+    ) -> Result<(), Fault> {
+        match kind {
+            Kind::Received { length, .. } => self.receive(worker, id, length),
+            Kind::Done => {
+                while let Some(posted) = self.outbox.next_done(id) {
+                    match posted {
+                        Posted::Read(Some(fetch)) => self.notices.push_back(Notice::Fetched(fetch)),
+                        Posted::LastPacket => self.notices.push_back(Notice::Left),
+                        _ => {}
+                    }
+                }
+                Ok(())
+            }
+            Kind::Failed(failure) => Err(Fault::Fabric(failure)),
+            Kind::Written { .. } | Kind::Returned | Kind::Drained => Err(Fault::Malformed),
+        }
+    }
+
+    fn receive(&mut self, worker: &mut (impl Worker + ?Sized), id: u32, length: u32) -> Result<(), Fault> {
+        let (header, frames) = self.inbox.open(id, length)?;
+        self.counts.packets_received += 1;
+        self.credits = self.credits.saturating_add(header.credits.get());
+        if self.credits > CREDITS || (!frames.is_empty() && self.inbox.peers_credits() == 0) {
+            return Err(Fault::Credits);
+        }
+        let mut rest = frames;
+        while !rest.is_empty() {
+            let Arrival { frame, .. } =
+                Some(Arrival::take(&mut rest)?).filter(Arrival::is_sound).ok_or(Fault::Malformed)?;
+            if frame.kind == kind::RECEIPT {
+                self.notices.push_back(Notice::Receipt(frame, Status(frame.length.get())));
+            }
+        }
+        if header.flags.get() & PacketHeader::GONE != 0 {
+            self.notices.push_back(Notice::PeerLeft {
+                is_graceful: header.flags.get() & PacketHeader::GRACEFUL != 0,
+            });
+        }
+        if let Some(free) = if frames.is_empty() { Some(id) } else { self.inbox.add(id, frames) } {
+            self.post_receive(worker, free);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn next_notice(&mut self) -> Option<Notice> {
+        self.notices.pop_front()
+    }
+
+    /// The oldest that has not been [consumed](Self::consume).
+    #[inline]
+    pub fn peek(&self) -> Option<Arrival> {
+        self.inbox.peek().filter(|_| self.receipts.len() < RECEIPTS_MAX)
+    }
+
+    #[inline]
+    pub fn consume(&mut self, worker: &mut (impl Worker + ?Sized)) {
+        self.counts.messages_received += 1;
+        if let Some(free) = self.inbox.consume() {
+            self.post_receive(worker, free);
+        }
+    }
+
+    /// Tells the sender what became of its frame, if it wants to know or ought to.
+    #[inline]
+    pub fn answer(&mut self, frame: &Frame, status: Status) {
+        if frame.receipt != 0 || status != Status::TAKEN {
+            self.receipts.push_back(Frame {
+                kind: kind::RECEIPT,
+                segments: 0,
+                length: status.0.into(),
+                ..*frame
+            });
+        }
+    }
+
+    /// READs pieces of the peer's memory, of which there must be one at least. It ends in [`Notice::Fetched`].
+    pub fn fetch(&mut self, name: u32, pieces: impl Iterator<Item = (Local, Remote)>) {
+        self.outbox.reads.extend(pieces.map(|(into, from)| Read { into, from, ends: None }));
+        self.outbox.reads.back_mut().expect("there is a piece").ends = Some(name);
+    }
+
+    /// The same for a message that is not eager. `into` has room for it.
+    pub fn fetch_message(
+        &mut self,
+        name: u32,
+        frame: &Frame,
+        segments: impl Iterator<Item = Segment>,
+        mut into: Local,
+    ) {
+        let piece = |Segment { address, length }| {
+            let span = into.span.take(length.get() as usize);
+            (Local { span, ..into }, Remote { address: address.get(), key: frame.key.get() })
+        };
+        self.fetch(name, segments.map(piece));
+    }
+
+    /// Gives the place for an eager message's bytes, to be filled at once. `None` if it must wait.
+    #[inline]
+    pub fn send(&mut self, worker: &mut (impl Worker + ?Sized), frame: Frame, length: usize) -> Option<Span> {
+        let body = self.add_frame(worker, Frame { length: (length as u32).into(), ..frame })?;
+        (self.counts.eager_sent, self.counts.bytes_sent) =
+            (self.counts.eager_sent + 1, self.counts.bytes_sent + length as u64);
+        Some(body.first(length))
+    }
+
+    /// Has the peer fetch a message. The frame has its receipt and key. False if it must wait.
+    pub fn announce(&mut self, worker: &mut (impl Worker + ?Sized), frame: Frame, spans: &[Span]) -> bool {
+        let length: usize = spans.iter().map(|span| span.len()).sum();
+        let frame = Frame { segments: spans.len() as u8, length: (length as u32).into(), ..frame };
+        let Some(mut body) = self.add_frame(worker, frame) else { return false };
+        for span in spans {
+            let segment = Segment { address: span.address().into(), length: (span.len() as u64).into() };
+            body.take(size_of::<Segment>()).write(0, &segment);
+        }
+        self.counts.rendezvous_sent += 1;
+        self.counts.bytes_sent += length as u64;
+        true
+    }
+
+    #[inline]
+    fn add_frame(&mut self, worker: &mut (impl Worker + ?Sized), frame: Frame) -> Option<Span> {
+        let is_message = frame.kind != kind::RECEIPT;
+        let (bytes, reserve) =
+            (size_of::<Frame>() + frame.body_bytes(), if is_message { CREDITS_RESERVED } else { 0 });
+        if self.filling.is_none_or(|rest| rest.len() < bytes) || self.credits < reserve {
+            self.seal(worker);
+            let Some(slot) = self.outbox.slot().filter(|_| self.credits > reserve) else {
+                self.counts.credit_waits += u64::from(is_message && !self.is_waiting);
+                self.is_waiting |= is_message;
+                return None;
+            };
+            (self.filling, self.credits) = (Some(slot.after(size_of::<PacketHeader>())), self.credits - 1);
+            self.is_waiting &= !is_message;
+        }
+        let place = self.filling.as_mut()?.take(bytes);
+        place.write(0, &frame);
+        Some(place.after(size_of::<Frame>()))
+    }
+
+    fn seal(&mut self, worker: &mut (impl Worker + ?Sized)) {
+        if let Some(rest) = self.filling.take() {
+            self.send_packet(worker, PACKET_BYTES - rest.len(), 0);
+        }
+    }
+
+    /// False if no slot is free, which cannot be while a packet is being filled.
+    fn send_packet(&mut self, worker: &mut (impl Worker + ?Sized), length: usize, flags: u16) -> bool {
+        let Some(slot) = self.outbox.slot() else { return false };
+        let credits = std::mem::take(&mut self.inbox.credits_owed).into();
+        slot.write(0, &PacketHeader { credits, flags: flags.into(), ..PacketHeader::default() });
+        self.outbox.send(worker, slot.first(length), flags & PacketHeader::GONE != 0);
+        self.counts.packets_sent += 1;
+        true
+    }
+
+    /// Posts all that can go. Call it after each batch of completions or sends, and before the worker's flush.
+    #[inline]
+    pub fn transmit(&mut self, worker: &mut (impl Worker + ?Sized)) {
+        while let Some(&receipt) = self.receipts.front()
+            && self.add_frame(worker, receipt).is_some()
+        {
+            self.receipts.pop_front();
+        }
+        self.seal(worker);
+        let owed = self.inbox.credits_owed;
+        if owed >= CREDITS_WORTH_A_PACKET || (owed > 0 && self.inbox.peers_credits() <= CREDITS_RESERVED) {
+            self.send_packet(worker, size_of::<PacketHeader>(), 0);
+        }
+        self.outbox.start_reads(worker);
+    }
+
+    /// Sends the last packet, which ends in [`Notice::Left`]. False if there is no room for it.
+    pub fn leave(&mut self, worker: &mut (impl Worker + ?Sized), is_graceful: bool) -> bool {
+        self.transmit(worker);
+        let flags = PacketHeader::GONE | if is_graceful { PacketHeader::GRACEFUL } else { 0 };
+        self.send_packet(worker, size_of::<PacketHeader>(), flags)
+    }
+
+    /// Makes the queue pair fail if the peer is no longer there.
+    pub fn probe(&mut self, worker: &mut (impl Worker + ?Sized)) {
+        self.outbox.probe(worker);
+    }
+}

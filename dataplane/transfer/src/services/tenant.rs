@@ -1,0 +1,242 @@
+//! The conduits of one core on one address that carry messages. Control bounds how long each may stand still.
+
+use rocewell_block::target::rdma::{Premises, Seat, Tenant};
+use rocewell_block::target::{CloseReason, Key, Order, Parts, Remains, Report, Resources};
+use rocewell_engine::meter::{Activity, Latency, Meter, Tally};
+use rocewell_engine::{Rest, Time};
+use rocewell_fabric::{Fabric, Kind, Worker};
+use rocewell_messaging::{Fault, Link, Notice};
+use rocewell_wire::messaging::{Status, kind};
+
+use super::Run;
+use super::echo::Echo;
+use super::feed::Feed;
+use crate::Staging;
+
+/// The staging memory of each kind of peer. A stream's runs bring their own.
+pub const ECHO_BYTES: usize = Link::BYTES + Echo::BYTES;
+pub const STREAM_BYTES: usize = Link::BYTES;
+/// From one peer in one pass, which block I/O must wait out.
+const ARRIVALS_A_PASS: usize = 512;
+
+enum Service {
+    Echo(Echo),
+    Stream(Feed),
+}
+
+pub struct Peer<F: Fabric> {
+    key: Key,
+    /// Here until it is attached, and again once it has drained.
+    queue_pair: Option<F::QueuePair>,
+    link: Link,
+    service: Service,
+    staging: Staging,
+    meter: Option<Meter>,
+    is_ready: bool,
+    closing: Option<CloseReason>,
+}
+
+impl<F: Fabric> Peer<F> {
+    /// The queue pair is connected, and has a link's shape. Its peer may read the staging, of [`ECHO_BYTES`].
+    pub fn of_echo(key: Key, queue_pair: F::QueuePair, staging: Staging) -> Box<Self> {
+        Self::new(key, queue_pair, Service::Echo(Echo::new(staging.span().after(Link::BYTES))), staging)
+    }
+
+    /// Likewise, with [`STREAM_BYTES`].
+    pub fn of_stream(key: Key, queue_pair: F::QueuePair, staging: Staging) -> Box<Self> {
+        Self::new(key, queue_pair, Service::Stream(Feed::new()), staging)
+    }
+
+    fn new(key: Key, queue_pair: F::QueuePair, service: Service, staging: Staging) -> Box<Self> {
+        let link = Link::new(staging.local(staging.span().first(Link::BYTES)));
+        let queue_pair = Some(queue_pair);
+        Box::new(Self {
+            key,
+            queue_pair,
+            link,
+            service,
+            staging,
+            meter: None,
+            is_ready: false,
+            closing: None,
+        })
+    }
+
+    fn complete(&mut self, id: u32, kind: Kind, worker: &mut F::Worker) -> Result<(), CloseReason> {
+        self.link.complete(worker, id, kind).map_err(reason)?;
+        while let Some(notice) = self.link.next_notice() {
+            match (notice, &mut self.service) {
+                (Notice::Receipt(frame, _), Service::Echo(echo)) => {
+                    echo.receipt(frame.receipt.get()).map_err(reason)?
+                }
+                (Notice::Receipt(frame, _), Service::Stream(feed)) => {
+                    feed.receipt(frame.receipt.get()).map_err(reason)?
+                }
+                (Notice::Fetched(task), Service::Echo(echo)) => echo.fetched(task, &mut self.link),
+                (Notice::PeerLeft { .. }, _) => return Err(CloseReason::HostLeft),
+                (Notice::Fetched(_) | Notice::Left, _) => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether there may be more to do at once.
+    fn serve(&mut self, premises: &mut Premises<'_, F>) -> Result<bool, Fault> {
+        let (Self { link, service, staging, .. }, worker, mut taken) = (&mut *self, &mut *premises.worker, 0);
+        // What is owed goes first, as that makes room for arrivals.
+        link.transmit(worker);
+        if let Service::Echo(echo) = service {
+            echo.respond(link, staging, worker);
+        }
+        while let Some(arrival) = link.peek().filter(|_| taken < ARRIVALS_A_PASS) {
+            match service {
+                _ if arrival.frame.kind == kind::FLUSH => link.answer(&arrival.frame, Status::TAKEN),
+                Service::Echo(echo) => {
+                    if !echo.take(&arrival, link, staging, worker) {
+                        break;
+                    }
+                }
+                Service::Stream(feed) => link.answer(&arrival.frame, feed.take(&arrival)?),
+            }
+            link.consume(worker);
+            taken += 1;
+        }
+        match service {
+            Service::Echo(echo) => echo.respond(link, staging, worker),
+            Service::Stream(feed) => feed.send(link, worker),
+        }
+        link.transmit(worker);
+        self.account(premises);
+        Ok(taken > 0 && self.link.peek().is_some())
+    }
+
+    fn account(&mut self, premises: &mut Premises<'_, F>) {
+        let record = |activity, tally: Tally| {
+            if let Some(meter) = self.meter.filter(|_| tally.operations > 0) {
+                meter.record(activity, tally, Latency::new(Time::now().nanos_since(premises.now)));
+            }
+        };
+        match &mut self.service {
+            Service::Echo(echo) => record(Activity::Other, std::mem::take(&mut echo.tally)),
+            Service::Stream(feed) => {
+                let reports = &mut premises.resources.reports;
+                reports.extend(feed.take_ticket().map(|ticket| (self.key, Report::Returned(ticket))));
+                while let Some(run) = feed.next_finished() {
+                    record(Activity::Read, Tally { operations: 1, errors: 0, bytes: run.bytes });
+                    reports.push_back((self.key, Report::Returned(run)));
+                }
+            }
+        }
+    }
+
+    fn close(&mut self, reason: CloseReason, premises: &mut Premises<'_, F>) {
+        if self.closing.is_none() {
+            self.closing = Some(reason);
+            premises.worker.close(self.link.handle(), premises.now);
+        }
+    }
+}
+
+fn reason(fault: Fault) -> CloseReason {
+    match fault {
+        Fault::Fabric(failure) => CloseReason::Fabric(failure),
+        Fault::Malformed | Fault::Credits | Fault::Unasked => CloseReason::BrokeMessaging,
+    }
+}
+
+impl<F: Fabric> Remains for Peer<F> {
+    fn dismantle(mut self: Box<Self>) -> Parts {
+        let queue_pairs = Vec::from_iter(self.queue_pair.take().map(|queue_pair| Box::new(queue_pair) as _));
+        Parts { queue_pairs, owners: vec![self], held: Vec::new() }
+    }
+}
+
+pub struct Services<F: Fabric> {
+    seat: Seat,
+    /// By key.
+    peers: Vec<Option<Box<Peer<F>>>>,
+    /// To be served in this pass.
+    ready: Vec<Key>,
+}
+
+impl<F: Fabric> Services<F> {
+    /// Keys stay below `keys_max`.
+    pub fn new(seat: Seat, keys_max: usize) -> Self {
+        Self { seat, peers: Vec::with_capacity(keys_max), ready: Vec::with_capacity(keys_max) }
+    }
+
+    pub fn attach(&mut self, mut peer: Box<Peer<F>>, premises: &mut Premises<'_, F>) {
+        let (index, queue_pair) = (peer.key.0 as usize, peer.queue_pair.take().expect("it is attached once"));
+        let handle = premises.worker.attach(queue_pair, self.seat.tag(peer.key));
+        peer.link.attach(premises.worker, handle);
+        self.peers.resize_with(self.peers.len().max(index + 1), || None);
+        self.peers[index] = Some(peer);
+    }
+
+    /// A stream has at most [`RUNS_MAX`](super::RUNS_MAX) at a time. One that has closed gives it straight back.
+    pub fn submit(&mut self, key: Key, run: Box<Run>, premises: &mut Premises<'_, F>) {
+        if let Some(Service::Stream(feed)) = self.wake(key).map(|peer| &mut peer.service)
+            && let Some(place) = feed.runs.iter_mut().find(|run| run.is_none())
+        {
+            *place = Some(run);
+        } else {
+            premises.resources.reports.push_back((key, Report::Returned(run)));
+        }
+    }
+
+    fn wake(&mut self, key: Key) -> Option<&mut Peer<F>> {
+        let peer =
+            self.peers.get_mut(key.0 as usize)?.as_deref_mut().filter(|peer| peer.closing.is_none())?;
+        if !std::mem::replace(&mut peer.is_ready, true) {
+            self.ready.push(key);
+        }
+        Some(peer)
+    }
+}
+
+impl<F: Fabric> Tenant<F> for Services<F> {
+    fn handle(&mut self, key: Key, id: u32, kind: Kind, premises: &mut Premises<'_, F>) {
+        if kind == Kind::Drained {
+            let mut peer = self.peers[key.0 as usize].take().expect("it stays until it has drained");
+            peer.queue_pair = Some(premises.worker.detach(peer.link.handle()));
+            let reason = peer.closing.expect("only what is closed drains");
+            premises.resources.reports.push_back((key, Report::Closed { reason, remains: peer }));
+        } else if let Some(peer) = self.wake(key)
+            && let Err(reason) = peer.complete(id, kind, premises.worker)
+        {
+            peer.close(reason, premises);
+        }
+    }
+
+    #[inline]
+    fn progress(&mut self, premises: &mut Premises<'_, F>) -> usize {
+        let served = self.ready.len();
+        self.ready.retain(|key| {
+            let Some(peer) = self.peers[key.0 as usize].as_mut().filter(|peer| peer.closing.is_none()) else {
+                return false;
+            };
+            let outcome = peer.serve(premises).inspect_err(|fault| peer.close(reason(*fault), premises));
+            peer.is_ready = outcome == Ok(true);
+            peer.is_ready
+        });
+        served
+    }
+
+    fn obey(&mut self, key: Key, order: Order, premises: &mut Premises<'_, F>) {
+        let Some(Some(peer)) = self.peers.get_mut(key.0 as usize) else { return };
+        match order {
+            Order::Count(meter) => peer.meter = Some(meter),
+            Order::Drain => peer.close(CloseReason::Stopping, premises),
+            Order::Close(reason) => peer.close(reason, premises),
+            _ => unreachable!("the other orders are for block connections"),
+        }
+    }
+
+    fn rest(&self) -> Rest {
+        if self.ready.is_empty() { Rest::FOREVER } else { Rest::Busy }
+    }
+
+    fn is_wanted(&self, _: &Resources) -> bool {
+        false
+    }
+}

@@ -1,0 +1,131 @@
+//! Control's half of the services by messages. Each client has a thread, for as long as it is connected.
+
+mod scan;
+mod stream;
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use rocewell_boundary::{ConduitStep, Purpose, SessionId};
+use rocewell_wire::blob::is_sender;
+use rocewell_wire::direct::{Code, Petition};
+use rocewell_wire::messaging::{EAGER_MAX, Offer, rpc};
+use rocewell_wire::sigv4::{self, Claim};
+
+use crate::catalog::Denial;
+use crate::transfers::TransferError;
+use crate::{Catalog, Origin, StoreError, Transfers};
+
+/// What a client is told of a refusal or of an end.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{cause}")]
+pub struct Grievance {
+    pub code: Code,
+    pub cause: String,
+}
+
+impl Grievance {
+    pub fn new(code: Code, cause: impl ToString) -> Self {
+        Self { code, cause: cause.to_string() }
+    }
+}
+
+/// A client that is connected. Dropping this disconnects it.
+pub struct Line {
+    /// The appliance's.
+    pub offer: Vec<u8>,
+    transfers: Arc<Transfers>,
+    conduit: SessionId,
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        self.transfers.hang_up(self.conduit);
+    }
+}
+
+/// Blocks until the connection ends, and says why it did. The caller has admitted a host that wants the echo.
+pub fn serve_messages(
+    catalog: &Catalog,
+    transfers: &Arc<Transfers>,
+    origin: &Origin,
+    petition: &Petition,
+    connected: impl FnOnce(Line),
+) -> Grievance {
+    let serve = || -> Result<(), Grievance> {
+        let invalid = |cause| Grievance::new(Code::INVALID_VALUE, cause);
+        let peer = Offer::parse(&petition.offer)
+            .map_err(|error| invalid(format!("the offer is unusable: {error}")))?
+            .blob;
+        if !is_sender(peer.address(), origin.peer.ip()) || peer.responder_reads == 0 {
+            return Err(invalid(format!(
+                "the offer must name {}, and answer one READ at least",
+                origin.peer.ip()
+            )));
+        }
+        let (purpose, host, message_max) = match petition.service.as_str() {
+            Petition::RPC => (Purpose::Echo, petition.host.as_str(), rpc::ECHO_MAX),
+            Petition::ARROW => (Purpose::Stream, signer(catalog, petition)?, EAGER_MAX as u32),
+            _ => return Err(Grievance::new(Code::NOT_SUPPORTED, "the services are rpc and arrow")),
+        };
+        let (conduit, own) = transfers.open(origin, host, peer.first_psn.get(), purpose, None)?;
+        conduit.connect(&peer)?;
+        let listening = conduit.begin(ConduitStep::Listen, Vec::new())?;
+        let offer = Offer { message_max, blob: own.blob }.encode();
+        connected(Line { offer, transfers: transfers.clone(), conduit: conduit.id });
+        if purpose == Purpose::Echo {
+            return Ok(conduit.finish(listening, Duration::MAX).map(drop)?);
+        }
+        stream::serve(catalog, host, &conduit, conduit.finish(listening, conduit.idle_limit())?)?;
+        // The last messages may still be on their way.
+        Ok(conduit.finish(conduit.begin(ConduitStep::Listen, Vec::new())?, conduit.idle_limit()).map(drop)?)
+    };
+    serve().expect_err("a second ticket is never heard")
+}
+
+/// The access key.
+fn signer<'a>(catalog: &Catalog, petition: &'a Petition) -> Result<&'a str, Grievance> {
+    let denied = |cause| Grievance::new(Code::NOT_PERMITTED, cause);
+    let claim = Claim::parse(&petition.authorization).ok_or_else(|| denied("the request must be signed"))?;
+    let secret = catalog.read().keys.get(claim.key).map(|key| key.secret.clone());
+    let secret = secret.ok_or_else(|| denied("there is no such access key"))?;
+    if !petition.as_signed(claim.region, |request| request.bears(&claim, &secret)) {
+        Err(denied("the signature is not that of this request and key"))
+    } else if !sigv4::is_fresh(&petition.time, SystemTime::now()) {
+        Err(denied("the client's time must be within 15 minutes of the server's"))
+    } else {
+        Ok(claim.key)
+    }
+}
+
+impl From<TransferError> for Grievance {
+    fn from(error: TransferError) -> Self {
+        let code = match error {
+            TransferError::NoFabric(_) | TransferError::Unlinked => Code::AGAIN,
+            TransferError::Full(_) => Code::FULL,
+            TransferError::Invalid(_) => Code::INVALID_VALUE,
+            TransferError::Store(_) => Code::IO_FAILED,
+            TransferError::Failed(reason) => return Self::new(Code::CONNECTION_ABORTED, reason),
+            _ => return Self::new(Code::CONNECTION_ABORTED, "the connection has closed"),
+        };
+        Self::new(code, error)
+    }
+}
+
+impl From<StoreError> for Grievance {
+    fn from(error: StoreError) -> Self {
+        log::error!("an Arrow stream failed: {error}");
+        Self::new(Code::IO_FAILED, format_args!("the bucket failed: {error}"))
+    }
+}
+
+impl From<Denial> for Grievance {
+    fn from(denial: Denial) -> Self {
+        let code = match denial {
+            Denial::NoBucket => Code::NOT_FOUND,
+            Denial::NoRights | Denial::ReadOnly => Code::NOT_PERMITTED,
+            Denial::Offline => Code::AGAIN,
+        };
+        Self::new(code, denial)
+    }
+}

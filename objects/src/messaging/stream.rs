@@ -1,0 +1,144 @@
+//! Cuts an Arrow stream into runs, and keeps a few of them with the dataplane.
+
+use std::ops::Range;
+
+use rocewell_boundary::{ConduitProgress, ConduitStep, RUNS_MAX, RunSpec};
+use rocewell_wire::direct::Code;
+
+use super::Grievance;
+use super::scan::Scan;
+use crate::Catalog;
+use crate::catalog::Right;
+use crate::transfers::{Conduit, Pending};
+
+/// A run takes messages until it has this much.
+const RUN_BYTES: u64 = 1 << 20;
+/// Longer runs all use one slot, and so go one at a time.
+const SHARED_BYTES_MAX: u64 = 32 << 20;
+
+type Ending = Option<Result<(), Grievance>>;
+
+struct Feeder<'a> {
+    conduit: &'a Conduit<'a>,
+    wants_addresses: bool,
+    /// Each one's capacity, and the run that is using it.
+    slots: [(u64, Option<Pending>); RUNS_MAX],
+    runs: u32,
+    sequence: u32,
+}
+
+/// What is wrong with the ticket or its object goes to the client as a message. An error is the connection's end.
+pub fn serve(
+    catalog: &Catalog,
+    access_key: &str,
+    conduit: &Conduit<'_>,
+    ticket: ConduitProgress,
+) -> Result<(), Grievance> {
+    let ConduitProgress::Ticket { name, wants_addresses } = ticket else {
+        unreachable!("that is what is heard")
+    };
+    let mut feeder = Feeder { conduit, wants_addresses, slots: Default::default(), runs: 0, sequence: 0 };
+    // The object's files stay for as long as this does.
+    let mut scan = open(catalog, access_key, &name);
+    let ending = match &mut scan {
+        Ok(scan) => feeder.feed(scan)?,
+        Err(grievance) => Err(grievance.clone()),
+    };
+    (0..RUNS_MAX).try_for_each(|slot| feeder.free(slot))?;
+    if let (Ok(scan), Ok(())) = (&scan, &ending) {
+        conduit.count_get(scan.position);
+    }
+    feeder.submit(0, 0, Vec::new(), Some(ending))?;
+    feeder.free(0)
+}
+
+fn open(catalog: &Catalog, access_key: &str, ticket: &[u8]) -> Result<Scan, Grievance> {
+    let unknown = |cause| Grievance::new(Code::NOT_FOUND, cause);
+    let name = str::from_utf8(ticket).ok().and_then(|name| name.split_once('/'));
+    let (bucket, key) = name.ok_or_else(|| unknown("a ticket is BUCKET/KEY"))?;
+    Scan::new(
+        catalog
+            .open(access_key, bucket, Right::Read)?
+            .get(key)?
+            .ok_or_else(|| unknown("there is no such key"))?,
+    )
+}
+
+impl Feeder<'_> {
+    /// Returns how the stream ends.
+    fn feed(&mut self, scan: &mut Scan) -> Result<Result<(), Grievance>, Grievance> {
+        loop {
+            // One byte more, so that even an empty buffer at its end has an address within it.
+            let (start, mut needed, mut messages, mut ending): (_, _, _, Ending) =
+                (scan.position, 1, 0, None);
+            while needed < RUN_BYTES && ending.is_none() {
+                match scan.next() {
+                    Ok(Some(message)) => {
+                        needed +=
+                            message.length + if self.wants_addresses { message.addresses_length } else { 0 };
+                        messages += 1;
+                    }
+                    end => ending = Some(end.map(drop)),
+                }
+            }
+            if messages > 0 {
+                let slot = if needed > SHARED_BYTES_MAX { 0 } else { self.runs as usize % RUNS_MAX };
+                self.free(slot)?;
+                match self.grow(slot, needed).and_then(|()| extents(scan, start..scan.position)) {
+                    Ok(extents) => self.submit(slot, messages, extents, None)?,
+                    Err(grievance) => return Ok(Err(grievance)),
+                }
+            }
+            if let Some(ending) = ending {
+                return Ok(ending);
+            }
+        }
+    }
+
+    fn free(&mut self, slot: usize) -> Result<(), Grievance> {
+        let Some(run) = self.slots[slot].1.take() else { return Ok(()) };
+        Ok(self.conduit.finish(run, self.conduit.idle_limit()).map(drop)?)
+    }
+
+    fn grow(&mut self, slot: usize, needed: u64) -> Result<(), Grievance> {
+        let (capacity, wanted) = (
+            &mut self.slots[slot].0,
+            needed.next_power_of_two().min(needed.next_multiple_of(SHARED_BYTES_MAX)),
+        );
+        if wanted > *capacity {
+            self.conduit.claim(wanted - *capacity)?;
+            *capacity = wanted;
+        }
+        Ok(())
+    }
+
+    fn submit(
+        &mut self,
+        slot: usize,
+        messages: u32,
+        extents: Vec<Extent>,
+        ending: Ending,
+    ) -> Result<(), Grievance> {
+        let (files, extents) = extents.into_iter().unzip();
+        let end = self.sequence.wrapping_add(messages);
+        let spec = RunSpec {
+            number: self.runs,
+            slot,
+            capacity: self.slots[slot].0,
+            sequences: (std::mem::replace(&mut self.sequence, end), end),
+            extents,
+            wants_addresses: self.wants_addresses,
+            ending: ending.map(|ending| ending.map_err(|Grievance { code, cause }| (code.0, cause))),
+        };
+        self.slots[slot].1 = Some(self.conduit.begin(ConduitStep::Feed(spec), files)?);
+        self.runs = self.runs.wrapping_add(1);
+        Ok(())
+    }
+}
+
+type Extent = (std::fs::File, Range<u64>);
+
+/// A part has 5 MiB at least, so one command can carry them all.
+fn extents(scan: &Scan, mut range: Range<u64>) -> Result<Vec<Extent>, Grievance> {
+    Ok(std::iter::from_fn(|| scan.reader.next_extent(&mut range).transpose()).collect::<Result<_, _>>()?)
+}

@@ -7,6 +7,8 @@
 //! | `nvme+tcp://IP:PORT/NQN` | NVMe over TCP |
 //! | `s3+rdma://HOST:PORT/BUCKET` | S3, with the data over RoCE if it can be |
 //! | `s3+http://HOST:PORT/BUCKET` | S3 |
+//! | `arrow://IP:PORT/BUCKET/KEY` | An [`arrow`] table, as a stream of [messages](messaging) |
+//! | `rpc://IP:PORT` | The appliance's echo, by [`rpc`] |
 //!
 //! RoCE uses an RDMA device if the local address has one, and UDP sockets if not.
 //!
@@ -35,4 +37,4 @@
 
 mod client;
 
-pub use client::{Buffer, Error, ErrorKind, Host, Memory, Provider, block, object};
+pub use client::{Buffer, Error, ErrorKind, Host, Memory, Provider, arrow, block, messaging, object, rpc};

@@ -1,6 +1,7 @@
 //! The `rocewell` binary: one subcommand for each thing that it does.
 
 mod admin;
+mod arrow;
 mod bench;
 mod check;
 mod flags;
@@ -50,6 +51,8 @@ enum Command {
     Manage(manage::Command),
     /// Put load on a target, and verify its data
     Bench(Box<bench::Arguments>),
+    /// Write a stored Arrow table to standard output, as an IPC stream
+    Arrow(arrow::Arguments),
     /// Print the completion script for a shell
     Completions { shell: clap_complete::Shell },
     /// Print the manual page
@@ -77,6 +80,7 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::Completions { shell } => manual::completions(shell, Cli::command()),
         Command::Man => manual::man(Cli::command()),
         Command::Bench(arguments) => Ok(bench::run(&arguments)?),
+        Command::Arrow(arguments) => arrow::run(&arguments),
         Command::Restart(arguments) => restart::run(&arguments),
         Command::CheckSuccessor(predecessor) => restart::check_successor(&predecessor),
         Command::Control => Ok(rocewell_control::run(supervisor::enter(Role::Control)?)?),

@@ -162,9 +162,6 @@ fn outwait<T>(busy: io::ErrorKind, mut attempt: impl FnMut() -> io::Result<T>) -
 fn suggestions(config: &Config) -> String {
     let program = shell_word(&std::env::args_os().next().unwrap_or_default().to_string_lossy());
     let mut text = String::new();
-    for listener in config.listeners.iter().filter(|each| each.protocol == Protocol::S3) {
-        text += &format!("S3 clients take the endpoint http://{}\n", listener.address);
-    }
     for (export, listener) in
         config.exports.iter().flat_map(|export| config.listeners.iter().map(move |each| (export, each)))
     {

@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum, value_parser};
 use rocewell::block::{self, Protocol};
+use rocewell::messaging::Worker;
 use rocewell::object;
 use rocewell_config::{Nqn, Provider, Size};
+use rocewell_wire::messaging::rpc::ECHO_MAX;
 use serde::Serialize;
 
 use super::Error;
@@ -23,28 +25,33 @@ const BUFFERS_MAX: Size = Size(16 << 30);
 pub enum Url {
     Block(block::Url),
     Bucket(object::Url),
+    Rpc(String),
+    Arrow(String),
 }
 
 impl FromStr for Url {
     type Err = rocewell::Error;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.get(..2).is_some_and(|start| start.eq_ignore_ascii_case("s3")) {
-            true => text.parse().map(Self::Bucket),
-            false => text.parse().map(Self::Block),
+        match text.split_once("://").map(|(scheme, _)| scheme.to_ascii_lowercase()).as_deref() {
+            Some(scheme) if scheme.starts_with("s3") => text.parse().map(Self::Bucket),
+            Some("rpc") => rpc_url(text).map(Self::Rpc),
+            Some("arrow") => Ok(Self::Arrow(text.to_owned())),
+            _ => text.parse().map(Self::Block),
         }
     }
 }
 
 #[derive(Args, Debug)]
 pub struct Arguments {
-    /// direct://IP:PORT/EXPORT, nvme+rdma://IP:PORT/NQN, nvme+tcp://IP:PORT/NQN, s3+rdma://HOST:PORT/BUCKET or
-    /// s3+http://HOST:PORT/BUCKET. S3 takes AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY from the environment
+    /// direct://IP:PORT/EXPORT, nvme+rdma://IP:PORT/NQN, nvme+tcp://IP:PORT/NQN, rpc://IP:PORT,
+    /// s3+rdma://HOST:PORT/BUCKET, s3+http://HOST:PORT/BUCKET or arrow://IP:PORT/BUCKET/KEY. The last three take
+    /// AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY from the environment
     pub(super) url: Url,
     /// write, randwrite and mixed destroy the volume's data
     #[arg(long, value_enum, default_value = "randread")]
     pub(super) pattern: Pattern,
-    /// Bytes in one operation, or in one object
+    /// Bytes in one operation, object or request
     #[arg(long, default_value = "4KiB")]
     pub(super) size: Size,
     /// Operations in flight on each queue
@@ -74,7 +81,7 @@ pub struct Arguments {
     /// Run on this CPU, and spin instead of sleeping
     #[arg(long, value_name = "N")]
     pub(super) cpu: Option<usize>,
-    /// Busy I/O queues
+    /// Busy I/O queues. RPC: connections to each peer
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
     queues: u16,
     /// I/O queues that are connected but carry no load
@@ -110,19 +117,41 @@ pub struct Arguments {
     /// The longest wait for a connection or a command
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = positive_seconds)]
     pub(super) timeout: Duration,
+    #[command(flatten)]
+    pub(super) rpc: Rpc,
+    #[command(flatten)]
+    pub(super) arrow: crate::arrow::Reading,
+}
+
+#[derive(Args, Debug)]
+#[command(next_help_heading = "RPC")]
+pub struct Rpc {
+    /// Bytes in one response [default: --size]
+    #[arg(long, value_name = "SIZE")]
+    pub response_size: Option<Size>,
+    /// Another appliance to call. It may be repeated
+    #[arg(long = "peer", value_name = "URL", value_parser = rpc_url)]
+    pub peers: Vec<String>,
+    /// Start so many calls a second in all, and time each from when it was due [default: a closed loop]
+    #[arg(long, value_name = "CALLS", value_parser = rate)]
+    pub rate: Option<f64>,
+    /// The gaps between calls
+    #[arg(long, value_enum, default_value = "constant", requires = "rate")]
+    pub gaps: Gaps,
+    /// Replace one connection after another, this often
+    #[arg(long, value_name = "SECONDS", value_parser = positive_seconds)]
+    pub churn: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Gaps {
+    Constant,
+    Exponential,
 }
 
 impl Arguments {
     pub(super) fn queues(&self) -> usize {
-        self.queues.into()
-    }
-
-    pub(super) fn provider(&self) -> rocewell::Provider {
-        match self.provider {
-            Provider::Auto => rocewell::Provider::Auto,
-            Provider::Verbs => rocewell::Provider::Verbs,
-            Provider::Soft => rocewell::Provider::Soft,
-        }
+        usize::from(self.queues) * (1 + self.rpc.peers.len())
     }
 
     /// Operations in flight on all queues together.
@@ -134,18 +163,31 @@ impl Arguments {
     pub(super) fn check(&self) -> Result<(), Error> {
         let protocol = if let Url::Block(url) = &self.url { Some(url.protocol()) } else { None };
         let (is_tcp, is_direct) = (protocol == Some(Protocol::NvmeTcp), protocol == Some(Protocol::Direct));
-        let (unit, size_max) = match protocol {
-            None => (64, OBJECT_SIZE_MAX),
-            Some(Protocol::Direct) => (64, SIZE_MAX),
-            Some(_) => (512, SIZE_MAX),
+        let (is_rpc, is_arrow) = (matches!(self.url, Url::Rpc(_)), matches!(self.url, Url::Arrow(_)));
+        let (least, unit, most) = match protocol {
+            None if is_rpc => (0, 1, Size(ECHO_MAX.into())),
+            None => (64, 64, OBJECT_SIZE_MAX),
+            Some(Protocol::Direct) => (64, 64, SIZE_MAX),
+            Some(_) => (512, 512, SIZE_MAX),
         };
-        let is_for_blocks =
-            self.queues > 1 || self.idle_queues > 0 || self.nsid.is_some() || self.in_capsule.is_some();
-        let problem = if self.size.0 == 0 || !self.size.0.is_multiple_of(unit) || self.size > size_max {
-            format!("--size must be a multiple of {unit} bytes, up to {size_max}")
-        } else if protocol.is_none() && is_for_blocks {
-            "--queues, --idle-queues, --nsid and --in-capsule are not for S3".to_owned()
-        } else if protocol.is_none() && self.depth > OBJECT_DEPTH_MAX {
+        let Rpc { response_size, peers, rate, churn, .. } = &self.rpc;
+        let is_for_rpc = response_size.is_some() || !peers.is_empty() || rate.is_some() || churn.is_some();
+        let is_for_blocks = self.idle_queues > 0 || self.nsid.is_some() || self.in_capsule.is_some();
+        let is_for_storage = self.pattern.writes() || self.span.is_some() || (is_rpc && self.once);
+        let problem = if !(least..=most.0).contains(&self.size.0) || !self.size.0.is_multiple_of(unit) {
+            format!("--size must be a multiple of {unit} bytes, up to {most}")
+        } else if is_for_rpc && !is_rpc {
+            "--response-size, --peer, --rate and --churn need an rpc:// URL".to_owned()
+        } else if *response_size > Some(most) {
+            format!("--response-size is at most {most}")
+        } else if protocol.is_none() && (is_for_blocks || (self.queues > 1 && !is_rpc)) {
+            "--queues, --idle-queues, --nsid and --in-capsule are not for this URL".to_owned()
+        } else if (is_rpc || is_arrow) && (is_for_storage || (is_arrow && self.verify)) {
+            "a pattern that writes, --span, --once for RPC and --verify for Arrow are not for this URL"
+                .to_owned()
+        } else if self.arrow.lent && !is_arrow {
+            "--lent needs an arrow:// URL".to_owned()
+        } else if matches!(self.url, Url::Bucket(_)) && self.depth > OBJECT_DEPTH_MAX {
             format!("--depth is at most {OBJECT_DEPTH_MAX} for S3")
         } else if self.size.0 * self.in_flight() as u64 > BUFFERS_MAX.0 {
             format!("--size, --depth and --queues together need more than {BUFFERS_MAX} of buffers")
@@ -185,6 +227,17 @@ impl Pattern {
     pub fn is_random(self) -> bool {
         !matches!(self, Self::Read | Self::Write)
     }
+}
+
+fn rpc_url(text: &str) -> Result<String, rocewell::Error> {
+    Worker::address_of(text).map(|_| text.to_owned())
+}
+
+fn rate(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|rate| (0.001..=1e9).contains(rate))
+        .ok_or("use a number of calls a second, such as 10000")
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

@@ -1,11 +1,13 @@
-//! From the command line to a session or a bucket.
+//! From the command line to a session, a bucket or a node.
 
-use rocewell::Memory;
 use rocewell::block::{Options, Protocol, Session, Url};
 use rocewell::object::{self, Bucket};
+use rocewell::rpc::Node;
+use rocewell::{Memory, messaging};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{Arguments, Error};
+use crate::arrow::provider;
 
 /// The memory has a buffer for each operation in flight.
 pub fn connect(arguments: &Arguments, url: &Url) -> Result<(Session, Memory), Error> {
@@ -18,11 +20,39 @@ pub fn connect(arguments: &Arguments, url: &Url) -> Result<(Session, Memory), Er
 
 /// RDMA is required if the URL asks for it, or a figure could be HTTP's.
 pub fn open_bucket(arguments: &Arguments, url: &object::Url) -> Result<(Bucket, Memory), Error> {
-    let options = object::Options::from_env()?.timeout(arguments.timeout).require_rdma(url.wants_rdma());
-    let options = with(options.provider(arguments.provider()), arguments.source, object::Options::source);
-    let options = with(options, arguments.mtu, object::Options::mtu_max);
+    let options = object_options(arguments)?.require_rdma(url.wants_rdma());
     let memory = Memory::new(arguments.in_flight() * arguments.size.0 as usize)?;
     Ok((Bucket::open(&url.to_string(), &memory, &options)?, memory))
+}
+
+pub fn object_options(arguments: &Arguments) -> Result<object::Options, Error> {
+    let options =
+        object::Options::from_env()?.timeout(arguments.timeout).provider(provider(arguments.provider));
+    Ok(with(
+        with(options, arguments.source, object::Options::source),
+        arguments.mtu,
+        object::Options::mtu_max,
+    ))
+}
+
+/// Each queue is a peer of the node's.
+pub fn open_node(arguments: &Arguments, url: &str, memory: &Memory) -> Result<Node, Error> {
+    let options = messaging::Options::new()
+        .host(arguments.hostnqn.as_str())
+        .timeout(arguments.timeout)
+        .spin(arguments.cpu.is_some())
+        .endpoints_max(2 * arguments.queues() + 64)
+        .provider(provider(arguments.provider));
+    let options = with(
+        with(options, arguments.source, messaging::Options::source),
+        arguments.mtu,
+        messaging::Options::mtu_max,
+    );
+    let mut node = Node::open(messaging::Worker::address_of(url)?.ip(), memory, &options)?;
+    node.set_peers(arguments.queues());
+    let urls = [url].into_iter().chain(arguments.rpc.peers.iter().map(String::as_str));
+    (0..arguments.queues()).zip(urls.cycle()).try_for_each(|(peer, url)| node.dial(peer, url))?;
+    Ok(node)
 }
 
 fn with<O, T>(options: O, value: Option<T>, set: fn(O, T) -> O) -> O {
@@ -39,7 +69,7 @@ fn options(arguments: &Arguments) -> Options {
         .header_digest(arguments.header_digest)
         .data_digest(arguments.data_digest)
         .shortcuts(!arguments.no_shortcuts)
-        .provider(arguments.provider());
+        .provider(provider(arguments.provider));
     let options = with(options, arguments.nsid, Options::nsid);
     let options = with(options, arguments.source, Options::source);
     let options = with(options, arguments.mtu, Options::mtu_max);

@@ -1,4 +1,4 @@
-//! `rocewell bench`: load and verification. Blocks take one thread.
+//! `rocewell bench`: load and verification. All but objects take one thread.
 
 mod arguments;
 mod connect;
@@ -6,7 +6,9 @@ mod load;
 mod objects;
 mod plan;
 mod report;
+mod rpc;
 mod stamp;
+mod streams;
 mod verify;
 
 use std::time::Duration;
@@ -41,6 +43,8 @@ pub enum Error {
     Object { operation: &'static str, key: String, source: rocewell::Error },
     #[error("verification failed: {key} {fault}")]
     WrongObject { key: String, fault: String },
+    #[error("verification failed: the response of peer {0} is not the echo of its request")]
+    WrongResponse(usize),
     #[error("verification failed: {0}")]
     Mismatch(#[from] verify::Mismatch),
     #[error(
@@ -60,6 +64,8 @@ pub fn run(arguments: &Arguments) -> Result<(), Error> {
     match &arguments.url {
         Url::Block(url) => run_on_blocks(arguments, url),
         Url::Bucket(url) => objects::run(arguments, url),
+        Url::Rpc(url) => rpc::run(arguments, url),
+        Url::Arrow(url) => streams::run(arguments, url),
     }
 }
 

@@ -1,5 +1,6 @@
 //! Counting, the progress line, and the final report.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
@@ -121,6 +122,7 @@ struct QueueReport {
 struct Latency {
     mean: f64,
     p50: f64,
+    p90: f64,
     p99: f64,
     p999: f64,
     max: f64,
@@ -144,6 +146,8 @@ pub struct Report<'a> {
     allocations: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     verify: Option<Summary>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    transport: BTreeMap<&'static str, u64>,
 }
 
 impl<'a> Report<'a> {
@@ -161,6 +165,7 @@ impl<'a> Report<'a> {
         let latency_us = Latency {
             mean: tally.nanoseconds.mean().round() / 1e3,
             p50: quantile(0.5),
+            p90: quantile(0.9),
             p99: quantile(0.99),
             p999: quantile(0.999),
             max: quantile(1.0),
@@ -181,7 +186,12 @@ impl<'a> Report<'a> {
             setup_us: setup.time.as_secs_f64() * 1e6,
             allocations: tally.allocations,
             verify,
+            transport: BTreeMap::new(),
         }
+    }
+
+    pub fn with_transport(self, statistics: Vec<(&'static str, u64)>) -> Self {
+        Self { transport: statistics.into_iter().collect(), ..self }
     }
 
     pub fn print(&self, json: bool) -> io::Result<()> {
@@ -189,12 +199,12 @@ impl<'a> Report<'a> {
         if json {
             return writeln!(out, "{}", serde_json::to_string_pretty(self)?);
         }
-        let Latency { mean, p50, p99, p999, max } = self.latency_us;
+        let Latency { mean, p50, p90, p99, p999, max } = self.latency_us;
         writeln!(out, "operations  {} in {:.2} s", self.operations, self.seconds)?;
         writeln!(out, "rate        {:.0} IOPS, {:.1} MB/s", self.iops, self.bytes_per_second / 1e6)?;
         writeln!(
             out,
-            "latency us  mean {mean:.1}, p50 {p50:.1}, p99 {p99:.1}, p99.9 {p999:.1}, max {max:.1}"
+            "latency us  mean {mean:.1}, p50 {p50:.1}, p90 {p90:.1}, p99 {p99:.1}, p99.9 {p999:.1}, max {max:.1}"
         )?;
         let counts = || self.queues.iter().map(|queue| queue.operations);
         if let (2.., Some(least), Some(most)) = (self.queues.len(), counts().min(), counts().max()) {

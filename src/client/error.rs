@@ -23,7 +23,7 @@ pub struct Error {
 pub enum ErrorKind {
     /// A URL, an option or a request is wrong, as is a range that is not whole blocks inside the volume.
     InvalidInput,
-    /// The target has no such export, volume, bucket or object.
+    /// The target has no such export, volume, bucket, object or handler.
     NotFound,
     /// The target does not admit this host or access key, or lets it only read.
     PermissionDenied,
@@ -44,6 +44,8 @@ pub enum ErrorKind {
     OutOfMemory,
     /// The target broke the protocol, or needs something that this library lacks.
     Protocol,
+    /// The handler of a call failed it.
+    Handler,
 }
 
 impl Error {
@@ -114,7 +116,7 @@ fn fabric_kind(error: &FabricError) -> ErrorKind {
     }
 }
 
-fn code_kind(code: Code) -> ErrorKind {
+pub(super) fn code_kind(code: Code) -> ErrorKind {
     match code {
         Code::INVALID_VALUE | Code::TOO_BIG => ErrorKind::InvalidInput,
         Code::NOT_FOUND => ErrorKind::NotFound,
@@ -165,7 +167,9 @@ impl From<Error> for io::Error {
             ErrorKind::Disconnected => io::ErrorKind::ConnectionAborted,
             ErrorKind::StorageFull => io::ErrorKind::StorageFull,
             ErrorKind::OutOfMemory => io::ErrorKind::OutOfMemory,
-            ErrorKind::Unavailable | ErrorKind::Storage | ErrorKind::Protocol => io::ErrorKind::Other,
+            ErrorKind::Unavailable | ErrorKind::Storage | ErrorKind::Protocol | ErrorKind::Handler => {
+                io::ErrorKind::Other
+            }
         };
         Self::new(kind, error)
     }

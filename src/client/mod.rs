@@ -1,10 +1,14 @@
 //! The public library. Everything that `lib.rs` exports must keep working in every later release.
 
+pub mod arrow;
 pub mod block;
 mod error;
 mod fabric;
 mod memory;
+pub mod messaging;
+mod minder;
 pub mod object;
+pub mod rpc;
 
 pub use error::{Error, ErrorKind};
 pub use fabric::Provider;

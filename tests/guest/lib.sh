@@ -80,6 +80,17 @@ json() {
     host jq --null-input --raw-output --argjson text "$1" "\$text | $2"
 }
 
+# build_suite NAME: before the guest starts, builds a Rust test that `"$(host suite)"` then runs in it.
+build_suite() {
+    SUITE=$(cargo test --locked --test "$1" --no-run --message-format json-render-diagnostics |
+        jq -r 'select(.executable and .profile.test) | .executable')
+    export SUITE
+}
+
+suite() {
+    echo "$SUITE"
+}
+
 # at_exit COMMAND...: on the host, undoes something however the scenario ends. The last one runs first.
 at_exit() {
     echo "${*@Q}" >>"$work/at-exit"

@@ -49,6 +49,7 @@ fn a_refused_request_leaves_the_object_and_the_channel() {
         ("PUT", peer.lend(&channel, (5 << 30) + 1), 400, "EntityTooLarge"),
         ("PUT", lent.clone().with("x-amz-checksum-crc32", "AAAAAA=="), 400, "BadDigest"),
         ("PUT", lent.clone().with("if-none-match", "*"), 412, "PreconditionFailed"),
+        ("PUT", lent.clone().with("x-amz-decoded-content-length", 5), 400, "describes none"),
         ("GET", peer.lend(&channel, 2), 400, "do not fit"),
         ("GET", lent.clone().with("range", "bytes=3-"), 416, "InvalidRange"),
         ("DELETE", lent.clone(), 501, "not implemented"),
@@ -107,5 +108,22 @@ fn a_silent_client_holds_up_no_block_io() {
         }
     });
     disk.close().unwrap();
+    expect_nothing_held(&appliance);
+}
+
+#[test]
+fn transfers_that_their_clients_have_left_hold_few_threads() {
+    let site = s3_site(&["ack_timeout = 26\n"]);
+    let (appliance, api, mut peer) = (serve(&site), api(&site, "writer"), soft_peer(3));
+    api.put("key", b"old");
+    let channels = [(); 5].map(|()| peer.connect(&api));
+    let hasty = Api { patience: std::time::Duration::from_millis(20), ..api.clone() };
+    let mut lent = channels.iter().map(|channel| peer.lend(channel, 3)).cycle();
+    let refusal = wait_for("a refusal", || hasty.attempt("GET /models/key", &lent.next().unwrap(), &[]));
+    refusal.expect(429, "half for one key");
+    assert_eq!(api.get("key"), b"old");
+    for channel in &channels {
+        api.call("POST /.s3rdma-rc/disconnect", &channel.session()).expect(204, "");
+    }
     expect_nothing_held(&appliance);
 }

@@ -129,6 +129,6 @@ fn the_bench_verifies_across_paths_and_sees_damage() {
     object[300_000] ^= 1;
     api.put(key, &object);
     assert!(refusal(bench("rdma", "--once")).contains(&format!("{key} is damaged at byte 300000")));
-    assert!(refusal(bench("rdma", "--queues=2")).contains("not for S3"));
+    assert!(refusal(bench("rdma", "--queues=2")).contains("not for this URL"));
     expect_nothing_held(&appliance);
 }

@@ -3,6 +3,7 @@
 #[path = "../api/operator.rs"]
 pub mod operator;
 pub mod peer;
+pub mod stage;
 #[path = "../support/mod.rs"]
 pub mod support;
 
@@ -11,4 +12,3 @@ mod library;
 mod lifecycle;
 mod paths;
 mod sessions;
-mod stage;

@@ -50,7 +50,7 @@ pub fn cross<F: Fabric>(api: &Api, sizes: &[usize], open: impl Fn(usize) -> Peer
 
 /// Returns the ETag.
 #[track_caller]
-fn moved(answer: Answer, size: usize) -> String {
+fn moved(answer: Response, size: usize) -> String {
     let answer = answer.ok();
     assert_eq!((answer.header("-reply"), answer.header("-bytes-transferred")), ("200", &*size.to_string()));
     assert!(answer.body.is_empty());

@@ -36,13 +36,13 @@ impl Headers {
 }
 
 #[derive(Debug)]
-pub struct Answer {
+pub struct Response {
     pub status: u16,
     headers: HashMap<String, String>,
     pub body: Vec<u8>,
 }
 
-impl Answer {
+impl Response {
     pub fn header(&self, name: &str) -> &str {
         self.headers.get(&whole(name)).map_or("", String::as_str)
     }
@@ -76,6 +76,7 @@ pub struct Api {
     /// With `hipobj`, the payload's hash is left out too.
     pub service: &'static str,
     pub time: SystemTime,
+    pub patience: Duration,
     pub unsigned: Headers,
 }
 
@@ -87,14 +88,15 @@ impl Api {
             secret: SECRET,
             service: "s3",
             time: SystemTime::now(),
+            patience: PATIENCE,
             unsigned: Headers::default(),
         }
     }
 
     /// `request` is such as "GET /models/key?a=b&c=d", with its parameters in order. `None` if nothing answers.
-    pub fn attempt(&self, request: &str, headers: &Headers, body: &[u8]) -> Option<Answer> {
+    pub fn attempt(&self, request: &str, headers: &Headers, body: &[u8]) -> Option<Response> {
         let (method, target) = request.split_once(' ').unwrap();
-        let time = humantime::format_rfc3339_seconds(self.time).to_string().replace(['-', ':'], "");
+        let time = sigv4::format_time(self.time);
         let mut headers = headers.clone().with("host", self.address.ip()).with("x-amz-date", &time);
         let mut payload_hash = sigv4::EMPTY_PAYLOAD;
         if self.service == "s3" {
@@ -128,7 +130,7 @@ impl Api {
         let settings = ureq::Agent::config_builder()
             .proxy(None)
             .http_status_as_error(false)
-            .timeout_global(Some(PATIENCE));
+            .timeout_global(Some(self.patience));
         let agent = settings.build().new_agent();
         let sends = ["PUT", "POST"].contains(&method);
         let response =
@@ -137,15 +139,15 @@ impl Api {
         let headers =
             head.headers.iter().map(|(name, value)| (name.to_string(), value.to_str().unwrap().to_owned()));
         let body = body.with_config().limit(u64::MAX).read_to_vec().ok()?;
-        Some(Answer { status: head.status.as_u16(), headers: headers.collect(), body })
+        Some(Response { status: head.status.as_u16(), headers: headers.collect(), body })
     }
 
-    pub fn call(&self, request: &str, headers: &Headers) -> Answer {
+    pub fn call(&self, request: &str, headers: &Headers) -> Response {
         self.attempt(request, headers, &[]).expect("the appliance answers")
     }
 
     #[track_caller]
-    pub fn put(&self, key: &str, body: &[u8]) -> Answer {
+    pub fn put(&self, key: &str, body: &[u8]) -> Response {
         self.attempt(&format!("PUT /models/{key}"), &Headers::default(), body).unwrap().ok()
     }
 
@@ -155,7 +157,7 @@ impl Api {
     }
 
     /// `step` is "prepare", "ready" or "cancel".
-    pub fn hipobj(&self, step: &str, headers: &Headers) -> Answer {
+    pub fn hipobj(&self, step: &str, headers: &Headers) -> Response {
         self.call(&format!("POST /.hipobj-rc/{step}"), headers)
     }
 }
@@ -188,7 +190,7 @@ pub struct Peer<F: Fabric> {
 pub struct Link {
     handle: Handle,
     pub number: u32,
-    pub answer: Answer,
+    pub answer: Response,
 }
 
 impl Link {
@@ -318,12 +320,12 @@ impl<F: Fabric> Peer<F> {
         })
     }
 
-    pub fn request(&mut self, api: &Api, request: &str, lent: &Headers) -> Answer {
+    pub fn request(&mut self, api: &Api, request: &str, lent: &Headers) -> Response {
         self.during(|| api.call(request, lent), |_| {})
     }
 
     /// READY, and then a WRITE, after the pause that hipObject makes.
-    pub fn land(&mut self, api: &Api, link: &Link, bytes: usize, to: Remote, immediate: u32) -> Answer {
+    pub fn land(&mut self, api: &Api, link: &Link, bytes: usize, to: Remote, immediate: u32) -> Response {
         let ready = self.ready(link);
         self.during(
             || api.hipobj("ready", &ready),
@@ -334,7 +336,7 @@ impl<F: Fabric> Peer<F> {
         )
     }
 
-    pub fn put_by_session(&mut self, api: &Api, target: &str, data: &[u8]) -> Answer {
+    pub fn put_by_session(&mut self, api: &Api, target: &str, data: &[u8]) -> Response {
         self.memory(data.len()).write(0, data);
         let link = self.prepare(api, plan("PUT", target, data.len()));
         let answer = self.land(api, &link, data.len(), link.landing(), COOKIE).ok();
@@ -351,7 +353,7 @@ impl<F: Fabric> Peer<F> {
         target: &str,
         offset: usize,
         bytes: usize,
-    ) -> (Vec<u8>, Answer) {
+    ) -> (Vec<u8>, Response) {
         self.spoil(bytes);
         let link = self.prepare(api, plan("GET", target, bytes).with("-offset", offset));
         let ready = self.ready(&link);

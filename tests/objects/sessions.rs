@@ -55,6 +55,8 @@ fn a_bad_prepare_names_its_cause_and_holds_nothing() {
         (get().with("-size", 1u64 << 31), 400, "x-amz-rdma-size"),
         (get().with("-offset", 1), 400, "runs past"),
         (get().with("-offset", u64::MAX), 400, "runs past"),
+        (plan("PUT", "key", 1).with("if-none-match", "*"), 501, "means nothing"),
+        (plan("PUT", "key", (1 << 30) + 1), 400, "max_staging_per_key is"),
         (get().with("x-amz-meta-note", "lost"), 501, "means nothing"),
         (get().with("-target", "/absent/key"), 404, "NoSuchBucket"),
         (plan("GET", "absent", 1), 404, "NoSuchKey"),

@@ -58,3 +58,6 @@ pub fn begin_upload(api: &Api, key: &str) -> String {
     let answer = api.call(&format!("POST /models/{key}?uploads="), &Headers::default()).ok();
     answer.text().split_once("<UploadId>").unwrap().1[..32].to_owned()
 }
+
+pub const DIRECT_LISTENER: &str =
+    "[[listener]]\nname = 'direct'\nprotocol = 'direct'\naddress = '{ip}:4430'\n";

@@ -1,6 +1,5 @@
 // The appliance that the library's examples run against. They `include!` this file, so it stands alone.
 
-use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 
 pub struct Appliance(Child, #[allow(dead_code)] tempfile::TempDir);
@@ -9,7 +8,7 @@ pub struct Appliance(Child, #[allow(dead_code)] tempfile::TempDir);
 #[allow(dead_code)]
 pub fn start() -> (Appliance, String) {
     let (ip, directory) = (address(), tempfile::tempdir().unwrap());
-    let appliance = serve(&["--device", &ip, "--admin-listen", &ip, "--state-dir", "."], directory);
+    let appliance = serve(&ip, &["--device", &ip, "--admin-listen", &ip, "--state-dir", "."], directory);
     (appliance, format!("direct://{ip}:4420"))
 }
 
@@ -24,7 +23,12 @@ pub fn start_with_bucket() -> (Appliance, String, &'static str, &'static str) {
     );
     std::fs::write(directory.path().join("rocewell.toml"), config).unwrap();
     std::fs::write(directory.path().join("secret"), secret).unwrap();
-    (serve(&["--config", "rocewell.toml"], directory), format!("s3+rdma://{ip}:9000/models"), "app", secret)
+    (
+        serve(&ip, &["--config", "rocewell.toml"], directory),
+        format!("s3+rdma://{ip}:9000/models"),
+        "app",
+        secret,
+    )
 }
 
 fn address() -> String {
@@ -32,7 +36,7 @@ fn address() -> String {
 }
 
 /// The last argument is a path in the directory.
-fn serve(arguments: &[&str], directory: tempfile::TempDir) -> Appliance {
+fn serve(ip: &str, arguments: &[&str], directory: tempfile::TempDir) -> Appliance {
     let (path, flags) = arguments.split_last().unwrap();
     // Cargo does not tell an example where the program is, or even build it.
     let mut command = Command::new(env!("CARGO"));
@@ -44,9 +48,12 @@ fn serve(arguments: &[&str], directory: tempfile::TempDir) -> Appliance {
         "--",
     ]);
     command.arg("serve").args(flags).arg(directory.path().join(path));
-    let mut appliance = Appliance(command.stdout(Stdio::piped()).spawn().unwrap(), directory);
-    let greeting = BufReader::new(appliance.0.stdout.as_mut().unwrap()).lines().next();
-    assert!(greeting.is_some(), "the appliance did not start");
+    let mut appliance = Appliance(command.stdout(Stdio::null()).spawn().unwrap(), directory);
+    let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
+    while agent.get(format!("http://{ip}:9420/healthz")).call().is_err() {
+        assert!(appliance.0.try_wait().unwrap().is_none(), "the appliance did not start");
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
     appliance
 }
 

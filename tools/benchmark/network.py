@@ -112,3 +112,8 @@ def free_port(address: str) -> int:
     with socket.socket() as probe:
         probe.bind((address, 0))
         return int(probe.getsockname()[1])
+
+
+def free_ports(address: str) -> tuple[int, int]:
+    first = free_port(address)
+    return first, next(other for other in iter(lambda: free_port(address), None) if other != first)

@@ -10,13 +10,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 from .lab import Lab, Probe, Sample, Server, Settings, Target
-from .network import free_port, loopback_address
+from .network import free_port, free_ports, loopback_address
 from .rocewell import ARENA, Appliance, figures
 from .system import GIB, Child, Failure, cpu_seconds, resident_bytes, run
 from .work import Work
 
 Way = Literal["rdma", "http"]
 KEY, SECRET = "bench", "a-secret-for-benchmarks"
+ENVIRONMENT = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+CURL = ["curl", "--disable", "--noproxy", "*", "--silent", "--fail", "--user", f"{KEY}:{SECRET}"]
+CURL += ["--aws-sigv4", "aws:amz:us-east-1:s3", "--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]
 LARGE = 5 * GIB
 PAGES_A_SAMPLE = 20
 
@@ -30,12 +33,15 @@ class Buckets(Target):
 
     def start(self, lab: Lab, cleanup: ExitStack) -> Appliance:
         home, address, admin_port = lab.directory(), loopback_address(), free_port("127.0.0.1")
-        port = free_port(address)
+        port, direct_port = free_ports(address)
         (home / "secret").write_text(SECRET)
         (home / "rocewell.toml").write_text(f"""
             state_dir = "state"
             admin = {{ listen = "127.0.0.1:{admin_port}" }}
-            listener = [{{ protocol = "s3", address = "{address}:{port}", provider = "soft" }}]
+            listener = [
+                {{ protocol = "s3", address = "{address}:{port}" }},
+                {{ protocol = "direct", address = "{address}:{direct_port}", provider = "soft" }},
+            ]
             bucket = [{{ name = "bench", path = "bucket" }}]
             access_key = [{{ id = "{KEY}", secret_file = "secret", buckets.bench = "read-write" }}]
             [dataplane]
@@ -45,7 +51,7 @@ class Buckets(Target):
         lab.reserve(ARENA)
         command = [lab.settings.binary, "serve", "--config", home / "rocewell.toml"]
         child = cleanup.enter_context(Child(command))
-        appliance = Appliance(child, address, port, admin_port, 0, home)
+        appliance = Appliance(child, address, port, admin_port, direct_port, home)
         appliance.pids()
         if self.keys:
             with bench(lab, appliance, "http", Work("write", 64, 32), 64 * self.keys, "--once") as filling:
@@ -58,8 +64,7 @@ def bench(lab: Lab, server: Server, way: Way, work: Work, span: int, *options: o
     url = f"s3+{way}://{server.address}:{server.port}/bench"
     command: list[object] = [lab.settings.binary, "bench", url, "--json"]
     command += ["--pattern", f"rand{work.direction}", "--size", work.size, "--depth", work.depth, "--span", span]
-    environment = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
-    return Child([*command, "--cpu", lab.settings.initiator_cpu, *options], environment=environment)
+    return Child([*command, "--cpu", lab.settings.initiator_cpu, *options], environment=ENVIRONMENT)
 
 
 @dataclass(frozen=True)
@@ -140,9 +145,7 @@ class Listing(Probe):
         names = sorted(map(str, range(self.keys)))[: -1000 : (self.keys - 1000) // PAGES_A_SAMPLE]
         with lab.awake(Buckets(self.keys)) as server:
             base = f"http://{server.address}:{server.port}/bench?list-type=2&start-after=rocewell-bench%2F64%2F"
-            command = ["curl", "--disable", "--noproxy", "*", "--silent", "--fail", "--user", f"{KEY}:{SECRET}"]
-            command += ["--aws-sigv4", "aws:amz:us-east-1:s3", "--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]
-            command += ["--write-out", "%{time_total}\\n", *(base + name for name in names)]
+            command = [*CURL, "--write-out", "%{time_total}\\n", *(base + name for name in names)]
             output = run(command, cpu=lab.settings.initiator_cpu)
         times = re.findall(r"</ListBucketResult>([\d.]+)\n", output)
         if len(times) != len(names) or output.count("<Key>") != 1000 * len(names):

@@ -10,7 +10,7 @@ from typing import Literal
 
 from .host import BLOCK, read_once
 from .lab import NQN, Lab, Sample, Server, Target
-from .network import Link, free_port, loopback_address
+from .network import Link, free_port, free_ports, loopback_address
 from .system import KIB, MIB, Child, Command, run
 from .work import Initiator, Load, Transport, Work
 
@@ -73,8 +73,7 @@ class Rocewell(Target):
     def launch(self, lab: Lab, cleanup: ExitStack, volume: int, wrapper: Command = ()) -> Appliance:
         """Starts the appliance without waiting for it."""
         address = self.device_address or loopback_address()
-        port, admin_port = free_port(address), free_port("127.0.0.1")
-        direct_port = next(other for other in iter(lambda: free_port(address), None) if other != port)
+        (port, direct_port), admin_port = free_ports(address), free_port("127.0.0.1")
         config = (self.home or lab.directory()) / "rocewell.toml"
         config.write_text(self._config(lab, config.parent, address, (port, direct_port, admin_port), volume))
         lab.reserve(volume + ARENA)

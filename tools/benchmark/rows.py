@@ -10,6 +10,7 @@ from .ceilings import Bare, Fio
 from .footprint import Idle, QueueMemory, Start, Wake
 from .instructions import Instructions
 from .lab import Probe, Target
+from .messages import ArrowStream, Calls, Ucx
 from .network import Link
 from .objects import LargeObject, Listing, Transfers
 from .results import Goal, Metric, Row, Side
@@ -43,6 +44,10 @@ def small(direction: Direction) -> Work:
 
 def large(direction: Direction) -> Work:
     return Work(direction, 128 * KIB, 32)
+
+
+def whole_objects(direction: Direction) -> Work:
+    return Work(direction, 4 * MIB, 8)
 
 
 def rate(work: Work) -> Metric:
@@ -144,7 +149,7 @@ def object_rows() -> Iterator[Row]:
     blocks = large("read")
 
     def by_each_path(direction: Direction) -> tuple[Side, Side]:
-        work = Work(direction, 4 * MIB, 8)
+        work = whole_objects(direction)
         return ours(Transfers("rdma", work, blocks)), Side("HTTP", [Transfers("http", work, blocks)])
 
     (channel, http), title = by_each_path("read"), "4 MiB GETs on a channel, depth 8"
@@ -159,6 +164,23 @@ def object_rows() -> Iterator[Row]:
     yield Row("s3-large-http", "Memory for 5 GiB by HTTP", memory, ours(LargeObject("http")), goals)
     goals = [Goal(Side("Among 10,000", [Listing(10_000)]), SAME_COST)]
     yield Row("s3-listing", "A page of 1,000 keys among 100,000", MEAN, ours(Listing(100_000)), goals)
+
+
+def message_rows() -> Iterator[Row]:
+    def ucx(kind: str, size: int, iterations: int) -> Side:
+        return Side("UCX, TCP", [Ucx(f"{style}_{kind}", size, iterations) for style in ("tag", "ucp_am")])
+
+    goals = [Goal(ucx("lat", 8, 50_000), 1)]
+    yield Row("rpc-latency", "8 bytes there and back, mean latency", MEAN, ours(Calls(8, 1)), goals)
+    messages, goals = replace(IOPS, unit="k a second"), [Goal(ucx("bw", 8, 200_000), 2)]
+    yield Row("rpc-rate", "Messages of 8 bytes", messages, ours(Calls(8, 512)), goals)
+    goals = [Goal(ucx("bw", MIB, 2500), 1)]
+    yield Row("rpc-bandwidth", "Messages of 1 MiB", THROUGHPUT, ours(Calls(MIB, 4)), goals)
+    blocks = large("read")
+    goals = [Goal(Side("4 MiB GETs on a channel", [Transfers("rdma", whole_objects("read"), blocks)]), 0.8)]
+    for name, is_lent in ("inline", False), ("lent", True):
+        stream = ours(ArrowStream(is_lent, blocks))
+        yield Row(f"arrow-{name}", f"Batches of 2 MiB, {name} bodies", THROUGHPUT, stream, goals)
 
 
 def bad_link_rows() -> Iterator[Row]:
@@ -255,4 +277,5 @@ def guest_rows() -> Iterator[Row]:
 
 def all_rows() -> list[Row]:
     groups = (tcp_rows, roce_rows, direct_rows, bad_link_rows, file_rows, queue_rows, footprint_rows)
-    return [row for group in (*groups, object_rows, admin_rows, instruction_rows, guest_rows) for row in group()]
+    more = (object_rows, message_rows, admin_rows, instruction_rows, guest_rows)
+    return [row for group in (*groups, *more) for row in group()]

@@ -24,7 +24,10 @@ CONFIG = """
 state_dir = "state"
 data_dirs = ["data"]
 admin = {{ listen = "{ip}:9420" }}
-listener = [{{ name = "s3", protocol = "s3", address = "{ip}:9000" }}]
+listener = [
+    {{ name = "s3", protocol = "s3", address = "{ip}:9000" }},
+    {{ protocol = "direct", address = "{ip}:4430" }},
+]
 bucket = [{{ name = "models", path = "models" }}, {{ name = "private", path = "private" }}]
 access_key = [
     {{ id = "writer", secret_file = "secret", buckets = {{ models = "read-write" }} }},

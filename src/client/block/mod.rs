@@ -2,7 +2,6 @@
 
 mod connect;
 mod disk;
-mod minder;
 mod options;
 mod request;
 mod session;

@@ -4,8 +4,8 @@ use std::time::Duration;
 use rocewell_block::initiator::{self, Done, Initiator, Operation};
 use rocewell_engine::{Slab, Time};
 
-use super::minder::Minded;
 use super::{Completion, Options, Refused, Request, connect};
+use crate::client::minder::{Charge, Minded};
 use crate::{Error, ErrorKind, Host, Memory};
 
 /// What a session found when it connected.
@@ -69,7 +69,7 @@ pub struct Volume {
 /// ```
 pub struct Session<Place = Host> {
     // The transport goes before the buffers and the memory that it uses.
-    initiator: Minded,
+    initiator: Minded<Initiator>,
     requests: Slab<Request<Place>>,
     /// Those that the initiator has yet to be given.
     unsent: Vec<u32>,
@@ -267,5 +267,12 @@ impl<Place> fmt::Debug for Session<Place> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = formatter.debug_struct("Session");
         fields.field("transport", &self.transport).field("volume", &self.volume).finish_non_exhaustive()
+    }
+}
+
+impl Charge for Initiator {
+    fn look_after(&mut self, steps_max: usize) -> bool {
+        // The program learns of a failure from its next step.
+        self.catch_up(steps_max).is_err() || self.is_idle()
     }
 }

@@ -5,8 +5,8 @@ use std::str::FromStr;
 use rocewell_wire::nvme::fabrics::NQN_LENGTH_MAX;
 
 use crate::Error;
+use crate::client::fabric;
 
-const DEFAULT_PORT: u16 = 4420;
 const FORMS: &str = "use direct://IP:PORT/EXPORT, nvme+rdma://IP:PORT/NQN or nvme+tcp://IP:PORT/NQN";
 const SCHEMES: [(&str, Protocol); 3] =
     [("direct", Protocol::Direct), ("nvme+rdma", Protocol::NvmeRdma), ("nvme+tcp", Protocol::NvmeTcp)];
@@ -68,12 +68,7 @@ impl FromStr for Url {
         let known = SCHEMES.iter().find(|(known, _)| known.eq_ignore_ascii_case(scheme));
         let &(_, protocol) = known.ok_or_else(|| bad(format!("{scheme:?} is not supported")))?;
         let (place, export) = rest.split_once('/').unwrap_or((rest, ""));
-        let parsed = place.parse().or_else(|_| format!("{place}:{DEFAULT_PORT}").parse::<SocketAddr>());
-        let mut address = parsed.map_err(|_| bad(format!("{place:?} is not an IP address and port")))?;
-        address.set_ip(address.ip().to_canonical());
-        if address.port() == 0 || address.ip().is_multicast() || address.ip().is_unspecified() {
-            return Err(bad(format!("{address} is not one port of one machine")));
-        }
+        let address = fabric::parse_address(place).map_err(bad)?;
         // Other targets allow names that are not well-formed NQNs.
         let least = usize::from(protocol != Protocol::Direct);
         if !(least..=NQN_LENGTH_MAX).contains(&export.len()) {

@@ -136,7 +136,8 @@ impl Channels {
     }
 
     pub fn note_success(&self) {
-        self.lock().last_pause = Duration::ZERO;
+        let mut state = self.lock();
+        (state.paused, state.last_pause) = (None, Duration::ZERO);
     }
 
     pub fn transport(&self) -> String {

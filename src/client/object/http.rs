@@ -102,7 +102,7 @@ impl Http {
     }
 
     pub fn send(&self, call: &Call<'_>) -> Result<Response<Body>, Failure> {
-        let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':'], "");
+        let time = sigv4::format_time(SystemTime::now());
         let mut headers = vec![
             ("host", self.url.authority.as_str()),
             ("x-amz-content-sha256", UNSIGNED_PAYLOAD),

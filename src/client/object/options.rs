@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::client::fabric::Wishes;
 use crate::{Error, Provider};
 
-/// Who opens a bucket, and how.
+/// Who opens a bucket or an [Arrow stream](crate::arrow::Stream), and how.
 ///
 /// ```
 /// let options = rocewell::object::Options::new("loader", "its-secret").require_rdma(true);
@@ -13,12 +13,12 @@ use crate::{Error, Provider};
 #[derive(Clone)]
 #[must_use]
 pub struct Options {
-    pub(super) access_key: String,
-    pub(super) secret: String,
-    pub(super) region: String,
-    pub(super) timeout: Duration,
-    pub(super) requires_rdma: bool,
-    pub(super) fabric: Wishes,
+    pub(in crate::client) access_key: String,
+    pub(in crate::client) secret: String,
+    pub(in crate::client) region: String,
+    pub(in crate::client) timeout: Duration,
+    pub(in crate::client) requires_rdma: bool,
+    pub(in crate::client) fabric: Wishes,
 }
 
 impl Options {

@@ -1,4 +1,4 @@
-//! Keeps a session alive while its program is busy elsewhere.
+//! Keeps connections alive while their program is busy elsewhere.
 //!
 //! An NVMe target wants keep-alives, and soft RoCE has no NIC to acknowledge and resend. So a thread looks in
 //! now and then, and takes a few steps if the program has taken none.
@@ -8,66 +8,68 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use rocewell_block::initiator::Initiator;
-
 const LOOK_INTERVAL: Duration = Duration::from_millis(10);
-/// While nothing is in flight. The initiator's tick is as long.
+/// While nothing is in flight. Their ticks are as long.
 const DOZE_INTERVAL: Duration = Duration::from_millis(250);
 const STEPS_MAX: usize = 256;
 
-pub(super) struct Minded {
-    shared: Arc<Mutex<Shared>>,
+pub(super) trait Charge: Send + 'static {
+    /// Takes up to so many steps, and returns whether nothing is in flight.
+    fn look_after(&mut self, steps_max: usize) -> bool;
+}
+
+pub(super) struct Minded<C: Charge> {
+    shared: Arc<Mutex<Shared<C>>>,
     thread: Option<JoinHandle<()>>,
 }
 
-struct Shared {
-    initiator: Option<Initiator>,
+struct Shared<C> {
+    charge: Option<C>,
     was_used: bool,
     is_dozing: bool,
 }
 
-impl Minded {
-    pub fn new(initiator: Initiator) -> io::Result<Self> {
-        let shared =
-            Arc::new(Mutex::new(Shared { initiator: Some(initiator), was_used: true, is_dozing: false }));
+impl<C: Charge> Minded<C> {
+    pub fn new(charge: C) -> io::Result<Self> {
+        let shared = Arc::new(Mutex::new(Shared { charge: Some(charge), was_used: true, is_dozing: false }));
         let minded = shared.clone();
         let thread = thread::Builder::new().name("rocewell-minder".into()).spawn(move || mind(&minded))?;
         Ok(Self { shared, thread: Some(thread) })
     }
 
-    /// `None` once the initiator has been taken.
+    /// `None` once the charge has been taken.
     #[inline]
-    pub fn with<T>(&mut self, work: impl FnOnce(&mut Initiator) -> T) -> Option<T> {
+    pub fn with<T>(&mut self, work: impl FnOnce(&mut C) -> T) -> Option<T> {
         let mut shared = lock(&self.shared);
         shared.was_used = true;
         if std::mem::take(&mut shared.is_dozing) {
             self.thread.as_ref()?.thread().unpark();
         }
-        shared.initiator.as_mut().map(work)
+        shared.charge.as_mut().map(work)
     }
 
     /// Ends the thread.
-    pub fn take(&mut self) -> Option<Initiator> {
-        let initiator = lock(&self.shared).initiator.take();
+    pub fn take(&mut self) -> Option<C> {
+        let charge = lock(&self.shared).charge.take();
         let thread = self.thread.take()?;
         thread.thread().unpark();
         // If it panicked, that has been reported.
         let _ = thread.join();
-        initiator
+        charge
     }
 }
 
-impl Drop for Minded {
+impl<C: Charge> Drop for Minded<C> {
     fn drop(&mut self) {
         self.take();
     }
 }
 
-fn lock(shared: &Mutex<Shared>) -> MutexGuard<'_, Shared> {
+fn lock<C>(shared: &Mutex<Shared<C>>) -> MutexGuard<'_, Shared<C>> {
     shared.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn mind(shared: &Mutex<Shared>) {
+fn mind<C: Charge>(shared: &Mutex<Shared<C>>) {
     let mut interval = LOOK_INTERVAL;
     loop {
         thread::park_timeout(interval);
@@ -79,10 +81,9 @@ fn mind(shared: &Mutex<Shared>) {
             }
             continue;
         };
-        let Shared { initiator: Some(initiator), was_used, is_dozing } = &mut *guard else { return };
+        let Shared { charge: Some(charge), was_used, is_dozing } = &mut *guard else { return };
         if !std::mem::take(was_used) {
-            // The program learns of a failure from its next step.
-            *is_dozing = initiator.catch_up(STEPS_MAX).is_err() || initiator.is_idle();
+            *is_dozing = charge.look_after(STEPS_MAX);
             interval = if *is_dozing { DOZE_INTERVAL } else { LOOK_INTERVAL };
         }
     }

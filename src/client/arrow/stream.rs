@@ -1,0 +1,133 @@
+use std::fmt;
+use std::io::{self, Write};
+use std::time::SystemTime;
+
+use rocewell_engine::Time;
+use rocewell_wire::arrow::{self, WANT_ADDRESSES, WANT_DATA, handler};
+use rocewell_wire::direct::Petition;
+use rocewell_wire::sigv4;
+
+use super::window::Window;
+use crate::client::fabric;
+use crate::messaging::{self, Worker};
+use crate::{Buffer, Error, ErrorKind, Memory, object};
+
+/// How a stream's bodies travel. Either way they are READ straight into the program's memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Bodies {
+    /// Each is a tagged message.
+    #[default]
+    Inline,
+    /// Each is a list of addresses that the appliance lends, and that are given back once they have been read.
+    Lent,
+}
+
+/// One message of an IPC stream: the schema, a dictionary or a record batch.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Message {
+    /// Its FlatBuffers header, with its padding.
+    pub header: Vec<u8>,
+    /// Its memory is free for a later one once this is dropped.
+    pub body: Buffer,
+}
+
+/// The messages of one Arrow IPC stream or file, in order. A few are fetched ahead.
+pub struct Stream {
+    worker: Worker,
+    window: Window,
+}
+
+impl Stream {
+    /// `url` is `arrow://IP:PORT/BUCKET/KEY`, with a direct listener's address and the key as it is, without escapes.
+    /// It returns once the schema has come. The memory must hold the longest body, beside those that the program
+    /// keeps, and the appliance can read all of it.
+    pub fn open(
+        url: &str,
+        memory: &Memory,
+        options: &object::Options,
+        bodies: Bodies,
+    ) -> Result<Self, Error> {
+        let parts = url.split_at_checked(8).filter(|(scheme, _)| scheme.eq_ignore_ascii_case("arrow://"));
+        let parts = parts.and_then(|(_, rest)| rest.split_once('/'));
+        let (place, ticket) =
+            parts.ok_or_else(|| Error::invalid(format!("{url:?} is not arrow://IP:PORT/BUCKET/KEY")))?;
+        let target = fabric::parse_address(place).map_err(Error::invalid)?;
+        let mut settings = messaging::Options::new().timeout(options.timeout).endpoints_max(1);
+        settings.fabric = options.fabric;
+        let mut worker = Worker::open(target.ip(), memory, &settings)?;
+        [handler::METADATA, handler::REMOTE_HANDLE, handler::ERROR]
+            .into_iter()
+            .for_each(|number| worker.admit(number));
+        let time = sigv4::format_time(SystemTime::now());
+        let endpoint = worker.petition(
+            target,
+            Petition { service: Petition::ARROW.into(), time, ..Petition::default() },
+            |petition| {
+                let sign = |request: &sigv4::Request<'_>| {
+                    request.authorization(&options.access_key, &options.secret)
+                };
+                petition.authorization = petition.as_signed(&options.region, sign);
+            },
+        )?;
+        let tag = if bodies == Bodies::Lent { WANT_ADDRESSES } else { WANT_DATA };
+        worker.send(endpoint, messaging::Message::tagged(tag, ticket.as_bytes()));
+        let mut stream = Self { worker, window: Window::new(endpoint, memory.clone()) };
+        stream.await_next().map(|()| stream)
+    }
+
+    /// `None` at the end. An error is final, unless its kind is [`ErrorKind::OutOfMemory`]: then drop some bodies,
+    /// and call it again.
+    pub fn next_message(&mut self) -> Result<Option<Message>, Error> {
+        self.await_next()?;
+        Ok(self.window.take())
+    }
+
+    fn await_next(&mut self) -> Result<(), Error> {
+        let timeout = self.worker.options.timeout;
+        let mut deadline = Time::now() + timeout;
+        // One pass at least, so that later messages move while the program works on this one.
+        while !self.window.advance(&mut self.worker)? {
+            if self.worker.wait(deadline - Time::now()) {
+                deadline = Time::now() + timeout;
+            } else {
+                return Err(self
+                    .window
+                    .fail(Error::new(ErrorKind::TimedOut, "the appliance has sent nothing for too long")));
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes the rest as an ordinary IPC stream, and returns how many bytes that was. After an error the stream
+    /// lacks its end marker.
+    pub fn write_to(&mut self, mut output: impl Write) -> io::Result<u64> {
+        let mut bytes = arrow::PREFIX_BYTES;
+        while let Some(message) = self.next_message()? {
+            let start = message.start();
+            output.write_all(&start).and_then(|()| output.write_all(&message.body))?;
+            bytes += start.len() + message.body.len();
+        }
+        output.write_all(&arrow::prefix(0)).and_then(|()| output.flush()).map(|()| bytes as u64)
+    }
+
+    /// For people: the provider and its device.
+    pub fn transport(&mut self) -> String {
+        self.worker.transport()
+    }
+}
+
+impl Message {
+    /// All that comes before its body in an IPC stream.
+    pub(super) fn start(&self) -> Vec<u8> {
+        let length = self.header.len().next_multiple_of(8);
+        [&arrow::prefix(length)[..], &self.header, &[0; 8][..length - self.header.len()]].concat()
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Stream({:?})", self.worker)
+    }
+}

@@ -1,0 +1,160 @@
+//! All of a worker's endpoints, as one context of a progress engine.
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use rocewell_engine::{Context, Rest, Slab, Span, Time};
+use rocewell_fabric::{Completion, Kind, Local, Region};
+use rocewell_messaging::Counts;
+
+use super::device::Device;
+use super::matcher::Matcher;
+use super::peer::{Early, Peer, Receive};
+use super::{Delivery, Endpoint, Event};
+use crate::Memory;
+
+const COMPLETIONS_MAX: usize = 64;
+const TICK: Duration = Duration::from_millis(250);
+/// Nothing says when the program drops a buffer.
+const RETRY_STARVED: Duration = Duration::from_millis(1);
+
+/// What the program has yet to collect.
+#[derive(Default)]
+pub(super) struct Output {
+    pub events: Vec<Event>,
+    pub deliveries: Vec<Delivery>,
+    /// Whether a probe may find something new.
+    pub has_early: bool,
+}
+
+impl Output {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.events.is_empty() && self.deliveries.is_empty() && !self.has_early
+    }
+}
+
+/// What the endpoints share.
+pub(super) struct Common {
+    // These three go in this order.
+    pub device: Box<dyn Device>,
+    pub region: Box<dyn Region>,
+    pub memory: Memory,
+    pub matcher: Matcher<Early, Receive>,
+    pub handlers: Vec<u16>,
+    pub queue_max: usize,
+    pub timeout: Duration,
+    pub now: Time,
+    pub next_tick: Time,
+}
+
+impl Common {
+    pub fn local(&self, span: Span) -> Local {
+        Local { span, key: self.region.local_key() }
+    }
+}
+
+pub(super) struct Hub {
+    // The queue pairs go before the buffers that they reach.
+    pub common: Common,
+    pub peers: Slab<Box<Peer>>,
+    /// Of the endpoints that have gone.
+    pub past: Counts,
+    /// To be served in the next pass.
+    ready: Vec<u32>,
+    starved: Vec<u32>,
+    completions: Vec<Completion>,
+    next_regular_tick: Time,
+}
+
+impl Hub {
+    pub fn new(common: Common, endpoints_max: usize) -> Self {
+        let (ready, starved, completions) = (Vec::new(), Vec::new(), Vec::with_capacity(COMPLETIONS_MAX));
+        let (peers, past) = (Slab::new(endpoints_max), Counts::default());
+        Self { common, peers, past, ready, starved, completions, next_regular_tick: Time(0) }
+    }
+
+    /// An endpoint that has not gone, to give it work.
+    #[inline]
+    pub fn wake(&mut self, endpoint: Endpoint) -> (Option<&mut Peer>, &mut Common) {
+        let mut peer = self.peers.get_mut(endpoint.slot).filter(|peer| peer.endpoint == endpoint);
+        peer.iter_mut().for_each(|peer| mark(peer, &mut self.ready));
+        (peer.map(Box::as_mut), &mut self.common)
+    }
+
+    /// Sends what the program has given since the last pass.
+    pub fn serve(&mut self, out: &mut Output) -> usize {
+        let served = self.ready.len();
+        for slot in self.ready.drain(..) {
+            let Some(peer) = self.peers.get_mut(slot) else { continue };
+            peer.is_ready = false;
+            if peer.serve(&mut self.common, out) && !self.starved.contains(&slot) {
+                self.starved.push(slot);
+            }
+        }
+        self.common.device.flush(self.common.now);
+        served
+    }
+
+    fn bury(&mut self, slot: u32, out: &mut Output) {
+        let peer = self.peers.remove(slot).expect("it stays until it has drained");
+        drop(self.common.device.detach(peer.link.handle()));
+        self.common.matcher.early.retain(|(_, early)| early.endpoint != peer.endpoint || early.is_eager());
+        self.past = self.past + peer.link.counts;
+        peer.wind_up(out);
+    }
+
+    fn tick(&mut self) {
+        let is_regular = self.common.now >= self.next_regular_tick;
+        if is_regular {
+            self.next_regular_tick = self.common.now + TICK;
+        }
+        self.common.next_tick = self.next_regular_tick;
+        for (_, peer) in self.peers.iter_mut() {
+            let wanted = peer.tick(is_regular, &mut self.common);
+            self.common.next_tick = self.common.next_tick.min(wanted);
+        }
+    }
+}
+
+#[inline]
+fn mark(peer: &mut Peer, ready: &mut Vec<u32>) {
+    if !std::mem::replace(&mut peer.is_ready, true) {
+        ready.push(peer.endpoint.slot);
+    }
+}
+
+impl Context<Output> for Hub {
+    fn progress(&mut self, out: &mut Output, now: Time) -> usize {
+        self.common.now = now;
+        let mut work = if self.ready.is_empty() { 0 } else { self.serve(out) };
+        let mut completions = std::mem::take(&mut self.completions);
+        work += self.common.device.poll(now, &mut completions);
+        for Completion { tag, id, kind } in completions.drain(..) {
+            if kind == Kind::Drained {
+                self.bury(tag, out);
+            } else {
+                self.peers[tag].complete(id, kind, &mut self.common, out);
+                mark(&mut self.peers[tag], &mut self.ready);
+            }
+        }
+        self.completions = completions;
+        if now >= self.common.next_tick {
+            self.tick();
+        }
+        for slot in self.starved.drain(..) {
+            self.peers.get_mut(slot).into_iter().for_each(|peer| mark(peer, &mut self.ready));
+        }
+        self.serve(out);
+        work
+    }
+
+    fn rest(&mut self, _: &mut Output, now: Time) -> Rest {
+        let until = if self.starved.is_empty() { self.common.next_tick } else { now + RETRY_STARVED };
+        if self.ready.is_empty() { self.common.device.rest(now).min(Rest::Until(until)) } else { Rest::Busy }
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.common.device.descriptor())
+    }
+}

@@ -1,0 +1,79 @@
+use std::net::IpAddr;
+use std::time::Duration;
+
+use crate::Provider;
+use crate::client::fabric::Wishes;
+
+/// How a worker is set up.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Options {
+    pub(in crate::client) host: String,
+    pub(in crate::client) timeout: Duration,
+    pub(super) endpoints_max: usize,
+    pub(in crate::client) queue_max: usize,
+    pub(super) spins: bool,
+    pub(in crate::client) fabric: Wishes,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            host: "nqn.2026-12.io.rocewell:client".to_owned(),
+            timeout: Duration::from_secs(30),
+            endpoints_max: 256,
+            queue_max: 1 << 16,
+            spins: false,
+            fabric: Wishes::default(),
+        }
+    }
+}
+
+impl Options {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The NQN that an appliance knows this host by. The default is `nqn.2026-12.io.rocewell:client`.
+    pub fn host(self, nqn: impl Into<String>) -> Self {
+        Self { host: nqn.into(), ..self }
+    }
+
+    /// The longest wait for connecting, for a graceful close, and for a call that has no deadline of its own. The
+    /// default is 30 seconds.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// The most endpoints at a time, from 1 to 4,096. The default is 256.
+    pub fn endpoints_max(self, endpoints_max: usize) -> Self {
+        Self { endpoints_max, ..self }
+    }
+
+    /// The most sends that may wait on one endpoint, and likewise receives on the worker and calls on one peer.
+    /// The default is 65,536.
+    pub fn queue_max(self, queue_max: usize) -> Self {
+        Self { queue_max, ..self }
+    }
+
+    /// Whether waiting keeps the CPU busy throughout. By default it sleeps after 200 µs of quiet.
+    pub fn spin(self, spins: bool) -> Self {
+        Self { spins, ..self }
+    }
+
+    /// The local address. The default is the route's.
+    pub fn source(self, source: IpAddr) -> Self {
+        Self { fabric: Wishes { source: Some(source), ..self.fabric }, ..self }
+    }
+
+    /// What speaks RoCE.
+    pub fn provider(self, provider: Provider) -> Self {
+        Self { fabric: Wishes { provider, ..self.fabric }, ..self }
+    }
+
+    /// A bound on the path MTU, from 256 to 4096 bytes. The link's own always applies.
+    pub fn mtu_max(self, bytes: u32) -> Self {
+        Self { fabric: Wishes { mtu_max: Some(bytes), ..self.fabric }, ..self }
+    }
+}

@@ -1,0 +1,222 @@
+//! One endpoint: its link, all that is under way on it, and how it ends.
+
+mod receiving;
+mod sending;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rocewell_block::initiator::Line;
+use rocewell_engine::{Mapping, Slab, Time};
+use rocewell_fabric::{Kind, Region};
+use rocewell_messaging::{Fault, Link, Notice};
+
+use self::receiving::Fetch;
+pub(in crate::client) use self::receiving::Piece;
+pub(super) use self::receiving::{Early, Receive};
+use self::sending::{Flush, Outgoing};
+use super::hub::{Common, Output};
+use super::{Endpoint, Event};
+use crate::{Error, ErrorKind};
+
+/// Sends that await their receipts, and messages that are being fetched. More wait their turn.
+const UNDER_WAY_MAX: usize = 4096;
+/// For the peer to acknowledge our last packet, which is only a courtesy.
+const LEAVING_PATIENCE: Duration = Duration::from_millis(50);
+/// In ticks without a packet.
+const PROBE_AFTER: u32 = 4;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Open,
+    /// It takes no more sends, and waits for its flush.
+    Closing {
+        until: Time,
+        is_flushed: bool,
+    },
+    Leaving {
+        until: Time,
+    },
+    Draining,
+}
+
+/// A link's memory.
+pub(super) struct Packets {
+    pub region: Box<dyn Region>,
+    pub memory: Mapping,
+}
+
+pub(super) struct Peer {
+    pub endpoint: Endpoint,
+    pub link: Link,
+    phase: Phase,
+    /// How it has ended, once it is leaving or draining.
+    ending: Result<(), Error>,
+    message_max: usize,
+    queue: VecDeque<Outgoing>,
+    awaiting: Slab<Outgoing>,
+    flushes: Vec<Flush>,
+    sends: u64,
+    fetches: Slab<Fetch>,
+    /// What its early messages cost.
+    held: usize,
+    /// To an appliance.
+    line: Option<Line>,
+    silent_ticks: u32,
+    pub is_ready: bool,
+    _packets: Packets,
+}
+
+fn disconnected(cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Disconnected, format!("the connection has ended: {cause}"))
+}
+
+impl Peer {
+    pub fn new(
+        endpoint: Endpoint,
+        link: Link,
+        packets: Packets,
+        message_max: u32,
+        line: Option<Line>,
+    ) -> Self {
+        Self {
+            endpoint,
+            link,
+            phase: Phase::Open,
+            ending: Ok(()),
+            message_max: message_max as usize,
+            queue: VecDeque::new(),
+            awaiting: Slab::new(UNDER_WAY_MAX),
+            flushes: Vec::new(),
+            sends: 0,
+            fetches: Slab::new(UNDER_WAY_MAX),
+            held: 0,
+            line,
+            silent_ticks: 0,
+            is_ready: false,
+            _packets: packets,
+        }
+    }
+
+    pub fn is_live(&self) -> bool {
+        matches!(self.phase, Phase::Open | Phase::Closing { .. })
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.queue.is_empty()
+            && self.awaiting.is_empty()
+            && self.fetches.is_empty()
+            && self.phase == Phase::Open
+    }
+
+    /// For what is under way when it ends, or is asked of it afterwards.
+    pub fn failure(&self) -> Error {
+        self.ending.clone().err().unwrap_or_else(|| disconnected("it was closed"))
+    }
+
+    pub fn complete(&mut self, id: u32, kind: Kind, common: &mut Common, out: &mut Output) {
+        self.silent_ticks = 0;
+        let mut outcome = self.link.complete(&mut *common.device, id, kind);
+        while let Some(notice) = self.link.next_notice() {
+            match notice {
+                Notice::Receipt(frame, status) => {
+                    outcome = outcome.and(self.take_receipt(&frame, status, out))
+                }
+                Notice::Fetched(key) => self.take_fetched(key, out),
+                Notice::PeerLeft { is_graceful } => {
+                    // Its last messages came before this, and it waits for the acknowledgement.
+                    self.take_arrivals(common, out);
+                    common.device.rest(common.now);
+                    self.stop(
+                        if is_graceful { Ok(()) } else { Err(disconnected("the peer aborted it")) },
+                        common,
+                    );
+                }
+                Notice::Left => self.stop(Ok(()), common),
+            }
+        }
+        match outcome {
+            Ok(()) => {}
+            Err(Fault::Fabric(failure)) => self.stop(Err(disconnected(failure)), common),
+            Err(fault) => self.leave(Err(Error::new(ErrorKind::Protocol, fault)), false, common),
+        }
+    }
+
+    /// Does all that can be done. Returns whether arrivals are left that only need room on this side.
+    pub fn serve(&mut self, common: &mut Common, out: &mut Output) -> bool {
+        if !self.is_live() {
+            return false;
+        }
+        self.link.transmit(&mut *common.device);
+        let is_starved = self.take_arrivals(common, out);
+        self.send_queued(common, out);
+        self.link.transmit(&mut *common.device);
+        if matches!(self.phase, Phase::Closing { is_flushed: true, .. }) && self.fetches.is_empty() {
+            self.leave(Ok(()), true, common);
+        }
+        is_starved
+    }
+
+    pub fn close(&mut self, common: &Common) {
+        if self.phase == Phase::Open {
+            self.flush(None);
+            self.phase = Phase::Closing { until: Time::now() + common.timeout, is_flushed: false };
+        }
+    }
+
+    /// Tells the peer, and then stops.
+    pub fn leave(&mut self, ending: Result<(), Error>, is_graceful: bool, common: &mut Common) {
+        if !self.is_live() {
+        } else if self.link.leave(&mut *common.device, is_graceful) {
+            let until = Time::now() + LEAVING_PATIENCE;
+            (self.ending, self.phase, common.next_tick) =
+                (ending, Phase::Leaving { until }, common.next_tick.min(until));
+        } else {
+            self.stop(ending, common);
+        }
+    }
+
+    /// The first ending stands.
+    fn stop(&mut self, ending: Result<(), Error>, common: &mut Common) {
+        if self.is_live() {
+            self.ending = ending;
+        }
+        if std::mem::replace(&mut self.phase, Phase::Draining) != Phase::Draining {
+            common.device.close(self.link.handle(), common.now);
+        }
+    }
+
+    /// Returns when it needs the next at the latest.
+    pub fn tick(&mut self, is_regular: bool, common: &mut Common) -> Time {
+        match self.phase {
+            Phase::Leaving { until } if common.now < until => return until,
+            Phase::Leaving { .. } | Phase::Draining => self.stop(Ok(()), common),
+            Phase::Closing { until, .. } if common.now >= until => {
+                self.leave(
+                    Err(Error::new(ErrorKind::TimedOut, "the peer did not take all that was sent")),
+                    false,
+                    common,
+                );
+            }
+            _ if !is_regular => {}
+            _ if let Some(Err(error)) = self.line.as_mut().map(Line::try_receive) => {
+                self.stop(Err(Error::of_initiator(error)), common);
+            }
+            _ => {
+                self.silent_ticks += 1;
+                if self.silent_ticks >= PROBE_AFTER {
+                    self.link.probe(&mut *common.device);
+                }
+            }
+        }
+        Time::NEVER
+    }
+
+    /// Once its queue pair is destroyed, and so no buffer can be reached any more.
+    pub fn wind_up(mut self, out: &mut Output) {
+        let failure = self.failure();
+        self.fail_sends(&failure, out);
+        self.fail_fetches(&failure, out);
+        out.events.push(Event::Closed { endpoint: self.endpoint, result: self.ending });
+    }
+}

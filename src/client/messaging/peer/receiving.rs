@@ -1,0 +1,234 @@
+//! An arrival, from its packet to its handler or its receive.
+
+use rocewell_fabric::{Local, Remote};
+use rocewell_messaging::Arrival;
+use rocewell_wire::messaging::{Frame, Segment, Status, kind};
+
+use super::{Peer, Phase};
+use crate::client::messaging::hub::{Common, Output};
+use crate::client::messaging::message::Place;
+use crate::client::messaging::{Data, Delivery, Endpoint, Envelope, Event, Request};
+use crate::{Buffer, Error, ErrorKind};
+
+/// What one endpoint's early messages may cost before no more are taken from it.
+const HELD_BYTES_MAX: usize = 4 << 20;
+/// What one costs beside its bytes.
+const EARLY_BYTES: usize = 256;
+/// What the program has yet to collect. It bounds what a peer can pile up meanwhile.
+const UNCOLLECTED_MAX: usize = 4096;
+
+/// A tagged message that has left its packet.
+#[derive(Debug)]
+pub(in crate::client::messaging) struct Early {
+    pub endpoint: Endpoint,
+    frame: Frame,
+    /// One of these is empty.
+    bytes: Vec<u8>,
+    segments: Vec<Segment>,
+}
+
+pub(in crate::client::messaging) struct Receive {
+    pub request: Request,
+    pub buffer: Buffer,
+}
+
+/// Some of a peer's memory, and its place in a buffer.
+pub(in crate::client) struct Piece {
+    pub from: Remote,
+    pub offset: usize,
+    pub length: usize,
+}
+
+pub(super) struct Fetch {
+    frame: Frame,
+    buffer: Buffer,
+    /// `None` for an active message.
+    request: Option<Request>,
+}
+
+fn envelope(endpoint: Endpoint, frame: &Frame) -> Envelope {
+    Envelope { endpoint, tag: frame.word.get(), length: frame.length.get() as usize }
+}
+
+impl Early {
+    pub fn envelope(&self) -> Envelope {
+        envelope(self.endpoint, &self.frame)
+    }
+
+    pub fn is_eager(&self) -> bool {
+        self.segments.is_empty()
+    }
+
+    fn cost(&self) -> usize {
+        EARLY_BYTES + self.bytes.len()
+    }
+
+    /// `peer` is its own, unless that has gone.
+    pub fn deliver(
+        self,
+        peer: Option<&mut Peer>,
+        Receive { request, mut buffer }: Receive,
+        common: &Common,
+        out: &mut Output,
+    ) {
+        let (envelope, mut peer) = (self.envelope(), peer);
+        peer.iter_mut().for_each(|peer| peer.held -= self.cost());
+        let (status, result) = match &mut peer {
+            _ if envelope.length > buffer.len() => (
+                Status::TOO_LONG,
+                Err(Error::invalid(format!(
+                    "the message has {} bytes, and the buffer {}",
+                    envelope.length,
+                    buffer.len()
+                ))),
+            ),
+            _ if self.is_eager() => {
+                buffer[..envelope.length].copy_from_slice(&self.bytes);
+                (Status::TAKEN, Ok(envelope))
+            }
+            Some(peer) if peer.is_live() => match peer.fetches.next_key() {
+                Some(key) => {
+                    peer.link.fetch_message(
+                        key,
+                        &self.frame,
+                        self.segments.into_iter(),
+                        common.local(buffer.span()),
+                    );
+                    return drop(peer.fetches.insert(Fetch {
+                        frame: self.frame,
+                        buffer,
+                        request: Some(request),
+                    }));
+                }
+                None => (
+                    Status::CLOSING,
+                    Err(Error::new(ErrorKind::Protocol, "the peer has announced too many messages")),
+                ),
+            },
+            _ => (Status::CLOSING, Err(super::disconnected("the message had yet to be fetched"))),
+        };
+        peer.into_iter().for_each(|peer| peer.link.answer(&self.frame, status));
+        out.events.push(Event::Received { request, buffer, result });
+    }
+}
+
+impl Peer {
+    /// Returns whether one is left for want of room.
+    pub(super) fn take_arrivals(&mut self, common: &mut Common, out: &mut Output) -> bool {
+        while let Some(arrival) = self.link.peek() {
+            let is_taken = match arrival.frame.kind {
+                _ if out.deliveries.len() >= UNCOLLECTED_MAX => false,
+                kind::TAGGED => self.take_tagged(&arrival, common, out),
+                kind::ACTIVE => self.take_active(&arrival, common, out),
+                _ => self.answer(&arrival, Status::TAKEN),
+            };
+            if !is_taken {
+                return true;
+            }
+            self.link.consume(&mut *common.device);
+        }
+        false
+    }
+
+    fn answer(&mut self, arrival: &Arrival, status: Status) -> bool {
+        self.link.answer(&arrival.frame, status);
+        true
+    }
+
+    fn take_tagged(&mut self, arrival: &Arrival, common: &mut Common, out: &mut Output) -> bool {
+        let receive = common.matcher.take_receive(arrival.frame.word.get());
+        if receive.is_none() && self.held >= HELD_BYTES_MAX {
+            return false;
+        }
+        let bytes = arrival.bytes().map(|bytes| bytes.to_vec()).unwrap_or_default();
+        let early = Early {
+            endpoint: self.endpoint,
+            frame: arrival.frame,
+            bytes,
+            segments: arrival.segments().collect(),
+        };
+        self.held += early.cost();
+        match receive {
+            Some(receive) => early.deliver(Some(self), receive, common, out),
+            None => {
+                common.matcher.early.push_back((arrival.frame.word.get(), early));
+                out.has_early = true;
+            }
+        }
+        true
+    }
+
+    #[inline]
+    fn take_active(&mut self, arrival: &Arrival, common: &Common, out: &mut Output) -> bool {
+        let frame = arrival.frame;
+        if !common.handlers.contains(&frame.handler.get()) {
+            self.answer(arrival, Status::UNKNOWN)
+        } else if let Some(bytes) = arrival.bytes() {
+            self.hand_over(&frame, Place::Heap(bytes.to_vec()), out);
+            true
+        } else if arrival.length() > common.memory.size() {
+            self.answer(arrival, Status::TOO_LONG)
+        } else if !matches!(self.phase, Phase::Open | Phase::Closing { is_flushed: false, .. }) {
+            self.answer(arrival, Status::CLOSING)
+        } else if let (Some(key), Ok(buffer)) =
+            (self.fetches.next_key(), common.memory.buffer(arrival.length()))
+        {
+            self.link.fetch_message(key, &frame, arrival.segments(), common.local(buffer.span()));
+            self.fetches.insert(Fetch { frame, buffer, request: None }).is_ok()
+        } else {
+            false
+        }
+    }
+
+    #[inline]
+    fn hand_over(&mut self, frame: &Frame, place: Place, out: &mut Output) {
+        self.link.answer(frame, Status::TAKEN);
+        out.deliveries.push(Delivery {
+            endpoint: self.endpoint,
+            handler: frame.handler.get(),
+            header: frame.word.get(),
+            data: Data(place),
+        });
+    }
+
+    /// READs memory that the peer has lent by other means. It completes as a receive does.
+    pub fn read(
+        &mut self,
+        pieces: &[Piece],
+        Receive { request, buffer }: Receive,
+        common: &Common,
+        out: &mut Output,
+    ) {
+        let (frame, span) =
+            (Frame { length: (buffer.len() as u32).into(), ..Frame::default() }, buffer.span());
+        let result = match self.fetches.next_key().filter(|_| self.is_live()) {
+            _ if pieces.is_empty() => Ok(envelope(self.endpoint, &frame)),
+            None => Err(self.failure()),
+            Some(key) => {
+                let place = |piece: &Piece| -> Local { common.local(span.slice(piece.offset, piece.length)) };
+                self.link.fetch(key, pieces.iter().map(|piece| (place(piece), piece.from)));
+                return drop(self.fetches.insert(Fetch { frame, buffer, request: Some(request) }));
+            }
+        };
+        out.events.push(Event::Received { request, buffer, result });
+    }
+
+    pub(super) fn take_fetched(&mut self, key: u32, out: &mut Output) {
+        let Fetch { frame, buffer, request } = self.fetches.remove(key).expect("each fetch ends once");
+        let Some(request) = request else { return self.hand_over(&frame, Place::Memory(buffer), out) };
+        self.link.answer(&frame, Status::TAKEN);
+        out.events.push(Event::Received { request, buffer, result: Ok(envelope(self.endpoint, &frame)) });
+    }
+
+    pub(super) fn fail_fetches(&mut self, failure: &Error, out: &mut Output) {
+        for Fetch { buffer, request, .. } in
+            self.fetches.key_range().filter_map(|key| self.fetches.remove(key))
+        {
+            out.events.extend(request.map(|request| Event::Received {
+                request,
+                buffer,
+                result: Err(failure.clone()),
+            }));
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Making endpoints: by offers that the program carries, or through an appliance's direct listener.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use rocewell_block::initiator::Line;
+use rocewell_engine::Mapping;
+use rocewell_fabric::{Access, Local, QueuePair, handshake};
+use rocewell_messaging::Link;
+use rocewell_wire::blob::ConnectionBlob;
+use rocewell_wire::direct::{Petition, Reply, Request};
+use rocewell_wire::messaging::{self as wire, MESSAGE_MAX};
+
+use super::{Worker, next_serial};
+use crate::client::fabric;
+use crate::client::messaging::Endpoint;
+use crate::client::messaging::peer::{Packets, Peer};
+use crate::{Error, ErrorKind};
+
+/// The first half of a connection. Dropping it frees all that it holds.
+#[must_use]
+pub struct Offer {
+    bytes: Vec<u8>,
+    queue_pair: Box<dyn QueuePair>,
+    packets: Packets,
+    worker: u64,
+}
+
+impl Offer {
+    /// For the other side, by any means. They let whoever has them connect, once.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl fmt::Debug for Offer {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("Offer")
+    }
+}
+
+impl Worker {
+    /// Begins a connection. Give the offer's bytes to the other worker's [`accept`](Self::accept), and its answer
+    /// to [`connect`](Self::connect).
+    pub fn offer(&mut self) -> Result<Offer, Error> {
+        let worker = self.serial;
+        self.with(|hub, _| {
+            let (device, memory) =
+                (&hub.common.device, Mapping::anonymous(Link::BYTES).map_err(Error::of_memory)?);
+            let region = device.register(memory.span(), Access::LOCAL).map_err(Error::of_fabric)?;
+            let queue_pair = device.create_queue_pair().map_err(Error::of_fabric)?;
+            let blob = ConnectionBlob::parse(&handshake::blob_of(&*queue_pair)).expect("it is ours");
+            let bytes = wire::Offer { message_max: MESSAGE_MAX, blob }.encode();
+            Ok(Offer { bytes, queue_pair, packets: Packets { region, memory }, worker })
+        })
+    }
+
+    /// Answers another worker's offer. The answer is for its [`connect`](Self::connect).
+    pub fn accept(&mut self, offer: &[u8]) -> Result<(Endpoint, Vec<u8>), Error> {
+        let own = self.offer()?;
+        let answer = own.bytes.clone();
+        Ok((self.connect(own, offer)?, answer))
+    }
+
+    /// Finishes a connection that this worker began.
+    pub fn connect(&mut self, offer: Offer, answer: &[u8]) -> Result<Endpoint, Error> {
+        self.join(offer, answer, None)
+    }
+
+    fn join(&mut self, offer: Offer, answer: &[u8], line: Option<Line>) -> Result<Endpoint, Error> {
+        let Offer { mut queue_pair, packets, worker, .. } = offer;
+        let answer = wire::Offer::parse(answer)
+            .map_err(|error| Error::invalid(format!("the other side's offer is unusable: {error}")))?;
+        if worker != self.serial || answer.blob.responder_reads == 0 {
+            return Err(Error::invalid("the offer is another worker's, or its answer allows no READ"));
+        }
+        queue_pair.connect(&handshake::endpoint_of(&answer.blob)).map_err(Error::of_fabric)?;
+        self.with(|hub, _| {
+            let slot = hub
+                .peers
+                .next_key()
+                .ok_or_else(|| Error::new(ErrorKind::Unavailable, "the worker has its most endpoints"))?;
+            let mut link = Link::new(Local { span: packets.memory.span(), key: packets.region.local_key() });
+            let (device, endpoint) = (&mut *hub.common.device, Endpoint { slot, serial: next_serial() });
+            let handle = device.attach(queue_pair, slot);
+            link.attach(device, handle);
+            device.flush(hub.common.now);
+            _ = hub.peers.insert(Box::new(Peer::new(
+                endpoint,
+                link,
+                packets,
+                answer.message_max.min(MESSAGE_MAX),
+                line,
+            )));
+            Ok(endpoint)
+        })
+    }
+
+    /// Connects to the echo service of an appliance, at `rpc://IP:PORT` of a direct listener. It blocks.
+    pub fn dial(&mut self, url: &str) -> Result<Endpoint, Error> {
+        let petition = Petition {
+            service: Petition::RPC.into(),
+            host: self.options.host.clone(),
+            ..Petition::default()
+        };
+        self.petition(Self::address_of(url)?, petition, |_| {})
+    }
+
+    /// The listener that an `rpc://` URL names. The port is 4420 if it is left out.
+    pub fn address_of(url: &str) -> Result<SocketAddr, Error> {
+        let place = url.split_at_checked(6).filter(|(scheme, _)| scheme.eq_ignore_ascii_case("rpc://"));
+        let (_, place) = place.ok_or_else(|| Error::invalid(format!("{url:?} is not rpc://IP:PORT")))?;
+        fabric::parse_address(place.strip_suffix('/').unwrap_or(place)).map_err(Error::invalid)
+    }
+
+    /// `sign` is given the petition with its offer.
+    pub(in crate::client) fn petition(
+        &mut self,
+        target: SocketAddr,
+        mut petition: Petition,
+        sign: impl FnOnce(&mut Petition),
+    ) -> Result<Endpoint, Error> {
+        let offer = self.offer()?;
+        petition.offer = offer.bytes.clone();
+        sign(&mut petition);
+        let mut line = Line::open(target, self.address, self.options.timeout).map_err(Error::of_initiator)?;
+        match line
+            .send(&[Request::Messaging(petition)])
+            .and_then(|()| line.receive())
+            .map_err(Error::of_initiator)?
+        {
+            Reply::Messaging { offer: answer } => self.join(offer, &answer, Some(line)),
+            _ => Err(Error::new(ErrorKind::Protocol, "the listener answered another request")),
+        }
+    }
+}

@@ -1,0 +1,457 @@
+mod connecting;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use rocewell_engine::ring::{self, Receiver, Sender};
+use rocewell_engine::{ContextId, Counters, Engine, Idle, Time};
+use rocewell_fabric::Access;
+
+pub use self::connecting::Offer;
+use super::hub::{Common, Hub, Output};
+use super::matcher::{Matcher, Pattern};
+use super::peer::{Early, Peer, Piece, Receive};
+use super::{Claim, Delivery, Endpoint, Envelope, Event, Message, Options, Request, device};
+use crate::client::fabric::{self, AnyFabric};
+use crate::client::minder::{Charge, Minded};
+use crate::{Buffer, Error, ErrorKind, Memory};
+
+const ENDPOINTS_MAX: usize = 4096;
+
+type Handler = Box<dyn FnMut(&mut Worker, Delivery) + Send>;
+
+/// Some endpoints on one local address, with their handlers and the tagged messages of them all.
+///
+/// What it is given goes out at the next [`progress`](Self::progress) or [`wait`](Self::wait), together. Only
+/// `progress` runs handlers and gives events. While the program calls neither, a thread keeps the connections alive.
+///
+/// ```
+/// use rocewell::Memory;
+/// use rocewell::messaging::{Event, Message, Options, Worker};
+///
+/// let memory = Memory::new(1 << 20)?;
+/// let open = || Worker::open([127, 0, 0, 1].into(), &memory, &Options::new());
+/// let (mut sender, mut receiver) = (open()?, open()?);
+/// let offer = sender.offer()?;
+/// let (_, answer) = receiver.accept(offer.bytes())?;
+/// let endpoint = sender.connect(offer, &answer)?;
+///
+/// receiver.receive(0x700, 0xf00, memory.buffer(64)?);
+/// sender.send(endpoint, Message::tagged(0x7ab, b"hello"));
+/// sender.progress(&mut Vec::new());
+///
+/// let mut events = Vec::new();
+/// receiver.wait(std::time::Duration::from_secs(60));
+/// receiver.progress(&mut events);
+/// let [Event::Received { buffer, result: Ok(envelope), .. }] = &events[..] else { panic!() };
+/// assert_eq!((envelope.tag, &buffer[..envelope.length]), (0x7ab, &b"hello"[..]));
+/// # Ok::<(), rocewell::Error>(())
+/// ```
+pub struct Worker {
+    running: Minded<Running>,
+    /// `None` while it runs.
+    handlers: HashMap<u16, Option<Handler>>,
+    deliveries: Vec<Delivery>,
+    waker: Waker,
+    address: IpAddr,
+    pub(in crate::client) options: Options,
+    serial: u64,
+    requests: u64,
+}
+
+struct Running {
+    engine: Engine<Output>,
+    hub: ContextId,
+    wake_ups: Receiver<()>,
+    /// Whether a wait has just made the pass that found something.
+    is_fresh: bool,
+}
+
+/// Ends its worker's [`wait`](Worker::wait), or the next one, from any thread.
+#[derive(Clone)]
+pub struct Waker(Sender<()>);
+
+impl Waker {
+    /// It never blocks.
+    pub fn wake(&self) {
+        // If the ring is full, it has been woken already.
+        _ = self.0.try_send(());
+    }
+}
+
+/// Tells apart the workers and the endpoints of the whole program.
+fn next_serial() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+fn gone() -> Error {
+    Error::new(ErrorKind::Disconnected, "the endpoint has closed, or is another worker's")
+}
+
+impl Running {
+    #[inline]
+    fn hub(&mut self) -> (&mut Hub, &mut Output) {
+        self.engine.context(self.hub).expect("it is attached")
+    }
+}
+
+impl Charge for Running {
+    fn look_after(&mut self, steps_max: usize) -> bool {
+        self.hub();
+        let steps = (0..steps_max).take_while(|_| self.engine.progress()).count();
+        let is_idle = self.hub().0.peers.iter().all(|(_, peer)| peer.is_idle());
+        self.engine.settle();
+        is_idle && steps == 0
+    }
+}
+
+impl Worker {
+    /// Opens RoCE on the local address from which `toward`, any of its peers, is reached. **Every peer can read all
+    /// of the memory**, and none can write it.
+    pub fn open(toward: IpAddr, memory: &Memory, options: &Options) -> Result<Self, Error> {
+        if !(1..=ENDPOINTS_MAX).contains(&options.endpoints_max) || memory.size() == 0 {
+            return Err(Error::invalid(format!(
+                "a worker needs some memory, and from 1 to {ENDPOINTS_MAX} endpoints"
+            )));
+        }
+        // Offers have queue pairs too.
+        let (device, address) = match fabric::open(options.fabric, toward, 2 * options.endpoints_max as u32)?
+        {
+            (AnyFabric::Soft(opened), address) => (device::of(*opened), address),
+            (AnyFabric::Verbs(opened), address) => (device::of(*opened), address),
+        };
+        let region = device.register(memory.span(), Access { remote_read: true, remote_write: false });
+        let common = Common {
+            region: region.map_err(Error::of_fabric)?,
+            device,
+            memory: memory.clone(),
+            matcher: Matcher::new(),
+            handlers: Vec::new(),
+            queue_max: options.queue_max,
+            timeout: options.timeout,
+            now: Time::now(),
+            next_tick: Time(0),
+        };
+        let mut engine = Engine::new(
+            Output::default(),
+            if options.spins { Idle::Spin } else { Idle::Sleep },
+            Counters::unlisted(),
+        );
+        let hub = engine.attach(Box::new(Hub::new(common, options.endpoints_max))).expect("there is room");
+        let unavailable = |error| Error::new(ErrorKind::Unavailable, error);
+        let (waker, wake_ups) = ring::ring(1).map_err(unavailable)?;
+        Ok(Self {
+            running: Minded::new(Running { engine, hub, wake_ups, is_fresh: false }).map_err(unavailable)?,
+            handlers: HashMap::new(),
+            deliveries: Vec::new(),
+            waker: Waker(waker),
+            address,
+            options: options.clone(),
+            serial: next_serial(),
+            requests: 0,
+        })
+    }
+
+    #[inline]
+    fn running<T>(&mut self, work: impl FnOnce(&mut Running) -> T) -> T {
+        self.running.with(work).expect("it is taken only by the drop")
+    }
+
+    #[inline]
+    fn with<T>(&mut self, work: impl FnOnce(&mut Hub, &mut Output) -> T) -> T {
+        self.running(|running| {
+            let (hub, out) = running.hub();
+            work(hub, out)
+        })
+    }
+
+    fn next_request(&mut self) -> Request {
+        self.requests += 1;
+        Request(self.requests)
+    }
+
+    /// Has `progress` call this for each active message with that number, in place of any earlier handler. Numbers
+    /// from 0xff00 up are for [`rpc`](crate::rpc).
+    pub fn set_handler(&mut self, number: u16, handler: impl FnMut(&mut Worker, Delivery) + Send + 'static) {
+        self.handlers.insert(number, Some(Box::new(handler)));
+        self.admit(number);
+    }
+
+    pub(in crate::client) fn admit(&mut self, number: u16) {
+        self.with(|hub, _| {
+            if !hub.common.handlers.contains(&number) {
+                hub.common.handlers.push(number);
+            }
+        });
+    }
+
+    /// It completes in exactly one [`Event::Sent`], whatever goes wrong. An endpoint's tagged messages are matched
+    /// in the order sent. So are active ones handled, but a short one can overtake one that has to be fetched.
+    pub fn send(&mut self, endpoint: Endpoint, message: Message<'_>) -> Request {
+        let request = self.next_request();
+        if let Err((error, buffers)) = self.try_send(endpoint, (request, false), message) {
+            self.with(|_, out| {
+                out.events.push(Event::Sent { request, endpoint, buffers, result: Err(error) })
+            });
+        }
+        request
+    }
+
+    /// With the request is whether only its failure is to be told.
+    #[inline]
+    pub(in crate::client) fn try_send(
+        &mut self,
+        endpoint: Endpoint,
+        request: (Request, bool),
+        message: Message<'_>,
+    ) -> Result<(), (Error, Vec<Buffer>)> {
+        self.with(|hub, out| match hub.wake(endpoint) {
+            (Some(peer), common) => peer.send(request, message, common, out),
+            (None, _) => Err((gone(), message.payload.buffers)),
+        })
+    }
+
+    /// Receives the oldest message, from any endpoint, whose tag is `tag` in all the bits of `mask`. It completes
+    /// in exactly one [`Event::Received`], unless it is cancelled.
+    pub fn receive(&mut self, tag: u64, mask: u64, buffer: Buffer) -> Request {
+        self.start_receive(buffer, |hub, receive, out| {
+            match hub.common.matcher.take_message(Pattern { tag, mask }) {
+                Some(early) => deliver(hub, early, receive, out),
+                None if hub.common.matcher.posted.len() < hub.common.queue_max => {
+                    hub.common.matcher.posted.push_back((Pattern { tag, mask }, receive))
+                }
+                None => {
+                    refuse(receive, Error::new(ErrorKind::QueueFull, "too many receives are posted"), out)
+                }
+            }
+        })
+    }
+
+    /// Takes back a receive that has matched nothing yet.
+    pub fn cancel(&mut self, request: Request) -> Option<Buffer> {
+        self.with(|hub, _| {
+            let posted = &mut hub.common.matcher.posted;
+            posted
+                .remove(posted.iter().position(|(_, receive)| receive.request == request)?)
+                .map(|(_, receive)| receive.buffer)
+        })
+    }
+
+    /// Tells of the message that such a receive would get, if it has come.
+    pub fn probe(&mut self, tag: u64, mask: u64) -> Option<Envelope> {
+        self.with(|hub, _| hub.common.matcher.peek(Pattern { tag, mask }).map(Early::envelope))
+    }
+
+    /// The same, but it also keeps the message for [`receive_claimed`](Self::receive_claimed).
+    pub fn claim(&mut self, tag: u64, mask: u64) -> Option<Claim> {
+        self.with(|hub, _| hub.common.matcher.take_message(Pattern { tag, mask }).map(Claim))
+    }
+
+    /// As [`receive`](Self::receive).
+    pub fn receive_claimed(&mut self, Claim(early): Claim, buffer: Buffer) -> Request {
+        let mut early = Some(early);
+        let request = self.start_receive(buffer, |hub, receive, out| {
+            deliver(hub, early.take().expect("it runs once"), receive, out)
+        });
+        // With a buffer that was refused, the message is left for another receive.
+        self.with(|hub, _| {
+            early
+                .into_iter()
+                .for_each(|early| hub.common.matcher.early.push_front((early.envelope().tag, early)))
+        });
+        request
+    }
+
+    /// Fills parts of a buffer from memory that the peer has lent. It completes as a receive does.
+    pub(in crate::client) fn read(
+        &mut self,
+        endpoint: Endpoint,
+        pieces: &[Piece],
+        buffer: Buffer,
+    ) -> Request {
+        self.start_receive(buffer, |hub, receive, out| match hub.wake(endpoint) {
+            (Some(peer), common) => peer.read(pieces, receive, common, out),
+            (None, _) => refuse(receive, gone(), out),
+        })
+    }
+
+    fn start_receive(
+        &mut self,
+        buffer: Buffer,
+        start: impl FnOnce(&mut Hub, Receive, &mut Output),
+    ) -> Request {
+        let request = self.next_request();
+        self.with(|hub, out| match buffer.is_empty() || hub.common.memory.has(&buffer) {
+            true => start(hub, Receive { request, buffer }, out),
+            false => refuse(
+                Receive { request, buffer },
+                Error::invalid("the buffer is not from the worker's memory"),
+                out,
+            ),
+        });
+        request
+    }
+
+    /// It completes in exactly one [`Event::Flushed`].
+    pub fn flush(&mut self, endpoint: Endpoint) -> Request {
+        let request = self.next_request();
+        self.with(|hub, out| {
+            let (peer, common) = hub.wake(endpoint);
+            let started = peer.ok_or_else(gone).and_then(|peer| peer.try_flush(request, common));
+            out.events.extend(started.is_err().then(|| Event::Flushed { request, result: started }));
+        });
+        request
+    }
+
+    /// Takes no more sends, flushes, and then closes. If that takes longer than the time-out, it aborts.
+    pub fn close(&mut self, endpoint: Endpoint) {
+        self.with(|hub, _| {
+            if let (Some(peer), common) = hub.wake(endpoint) {
+                peer.close(common);
+            }
+        });
+    }
+
+    /// Closes at once. All that is under way fails.
+    pub fn abort(&mut self, endpoint: Endpoint) {
+        self.with(|hub, _| {
+            if let (Some(peer), common) = hub.wake(endpoint) {
+                peer.leave(Ok(()), false, common);
+            }
+        });
+    }
+
+    /// Sends and takes what it can without waiting, runs handlers, and appends events. Returns whether a handler
+    /// ran, an event came, or a probe may find something new. A handler must not call it.
+    pub fn progress(&mut self, events: &mut Vec<Event>) -> bool {
+        let mut deliveries = std::mem::take(&mut self.deliveries);
+        let (has_news, has_deliveries) = (self.collect(events, &mut deliveries), !deliveries.is_empty());
+        for delivery in deliveries.drain(..) {
+            let number = delivery.handler;
+            let mut handler = self
+                .handlers
+                .get_mut(&number)
+                .and_then(Option::take)
+                .expect("a handler does not call progress");
+            handler(self, delivery);
+            self.handlers.entry(number).or_default().get_or_insert(handler);
+        }
+        self.deliveries = deliveries;
+        if has_deliveries {
+            self.transmit();
+        }
+        has_news
+    }
+
+    /// One pass, which leaves the active messages to the caller.
+    #[inline]
+    pub(in crate::client) fn collect(
+        &mut self,
+        events: &mut Vec<Event>,
+        deliveries: &mut Vec<Delivery>,
+    ) -> bool {
+        self.running(|running| {
+            if !std::mem::take(&mut running.is_fresh) {
+                // A context that rests would be looked at only now and then.
+                running.hub();
+                running.engine.progress();
+            }
+            let out = &mut running.engine.shared;
+            let has_news = !out.is_empty();
+            events.append(&mut out.events);
+            deliveries.append(&mut out.deliveries);
+            out.has_early = false;
+            has_news
+        })
+    }
+
+    pub(in crate::client) fn transmit(&mut self) {
+        self.with(|hub, out| hub.serve(out));
+    }
+
+    /// Returns true as soon as `progress` has something to give, or a [`Waker`] has been used since the last wait;
+    /// and false after `timeout`. What happened before the call counts too, so no wake-up can be missed.
+    pub fn wait(&mut self, timeout: Duration) -> bool {
+        self.running(|Running { engine, wake_ups, is_fresh, .. }| {
+            let deadline = Time::now() + timeout;
+            loop {
+                let is_busy = engine.progress();
+                *is_fresh = !engine.shared.is_empty();
+                if wake_ups.receive().is_some() || *is_fresh {
+                    return true;
+                } else if engine.now() >= deadline {
+                    return false;
+                } else if !is_busy {
+                    engine.wait_for_task(wake_ups, deadline);
+                }
+            }
+        })
+    }
+
+    /// For other threads.
+    pub fn waker(&self) -> Waker {
+        self.waker.clone()
+    }
+
+    /// Counters over all endpoints that it has had, by name. Later releases may add names.
+    pub fn statistics(&mut self) -> Vec<(&'static str, u64)> {
+        self.with(|hub, _| {
+            let counts = hub.peers.iter().fold(hub.past, |sum, (_, peer)| sum + peer.link.counts);
+            vec![
+                ("endpoints", hub.peers.len() as u64),
+                ("eager_sent", counts.eager_sent),
+                ("rendezvous_sent", counts.rendezvous_sent),
+                ("bytes_sent", counts.bytes_sent),
+                ("messages_received", counts.messages_received),
+                ("packets_sent", counts.packets_sent),
+                ("packets_received", counts.packets_received),
+                ("credit_waits", counts.credit_waits),
+                ("early_messages", hub.common.matcher.early.len() as u64),
+            ]
+        })
+    }
+
+    /// For people: the provider and its device.
+    pub fn transport(&mut self) -> String {
+        self.with(|hub, _| hub.common.device.describe())
+    }
+}
+
+fn deliver(hub: &mut Hub, early: Early, receive: Receive, out: &mut Output) {
+    let (peer, common): (Option<&mut Peer>, _) = hub.wake(early.endpoint);
+    early.deliver(peer, receive, common, out);
+}
+
+fn refuse(Receive { request, buffer }: Receive, error: Error, out: &mut Output) {
+    out.events.push(Event::Received { request, buffer, result: Err(error) });
+}
+
+/// Aborts every endpoint, and takes up to 50 ms to tell their peers.
+impl Drop for Worker {
+    fn drop(&mut self) {
+        let Some(mut running) = self.running.take() else { return };
+        let Hub { peers, common, .. } = running.hub().0;
+        peers.iter_mut().for_each(|(_, peer)| peer.leave(Ok(()), false, common));
+        while !running.hub().0.peers.is_empty() {
+            if !running.engine.progress() {
+                std::thread::sleep(Duration::from_micros(100));
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Worker({})", self.address)
+    }
+}
+
+impl fmt::Debug for Waker {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("Waker")
+    }
+}

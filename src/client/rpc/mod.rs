@@ -1,0 +1,9 @@
+//! Calls and responses, on top of [`messaging`](crate::messaging), with the contract of Distbench's protocol drivers.
+
+mod calls;
+mod node;
+mod request;
+
+pub use calls::{Call, Completion};
+pub use node::Node;
+pub use request::{Request, Responder};

@@ -1,0 +1,142 @@
+//! A node as a server.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use rocewell_engine::Time;
+use rocewell_wire::messaging as wire;
+use rocewell_wire::messaging::rpc::{self, RECONNECT, REQUEST, RESPONSE, outcome};
+
+use super::Node;
+use crate::messaging::{self, Delivery, Endpoint, Message, Payload, Waker};
+use crate::rpc::request::{Answer, Desk};
+use crate::rpc::{Request, Responder};
+use crate::{Error, ErrorKind};
+
+pub(super) struct Server {
+    handler: Option<Box<dyn FnMut(Request) + Send>>,
+    desk: Arc<Desk>,
+    /// Swapped with the desk's.
+    answers: Vec<Answer>,
+    pub clients: HashMap<Endpoint, IpAddr>,
+    pub requests: u64,
+    pub unanswered: usize,
+    has_shut_down: bool,
+}
+
+impl Server {
+    pub fn new(waker: Waker) -> Self {
+        let (desk, answers) = (Arc::new(Desk { answers: Mutex::default(), waker }), Vec::new());
+        Self {
+            handler: None,
+            desk,
+            answers,
+            clients: HashMap::new(),
+            requests: 0,
+            unanswered: 0,
+            has_shut_down: false,
+        }
+    }
+}
+
+fn address_in(offer: &[u8]) -> Option<IpAddr> {
+    wire::Offer::parse(offer).ok().map(|offer| offer.blob.address())
+}
+
+impl Node {
+    /// It is called once for each request. Without one, calls fail.
+    pub fn set_handler(&mut self, handler: impl FnMut(Request) + Send + 'static) {
+        self.server.handler = Some(Box::new(handler));
+        self.worker.admit(REQUEST);
+    }
+
+    /// Answers a client's offer. The answer is for its [`connect`](Self::connect).
+    pub fn accept(&mut self, offer: &[u8]) -> Result<Vec<u8>, Error> {
+        if self.server.has_shut_down {
+            return Err(Error::new(ErrorKind::Unavailable, "the server has shut down"));
+        }
+        let (endpoint, answer) = self.worker.accept(offer)?;
+        self.server.clients.extend(address_in(offer).map(|address| (endpoint, address)));
+        Ok(answer)
+    }
+
+    pub(super) fn take_request(&mut self, Delivery { endpoint, handler, header, data }: Delivery) {
+        let ((call, argument), server) = (rpc::split(header), &mut self.server);
+        let refusal = match &mut server.handler {
+            _ if self.places.contains_key(&endpoint) => return self.worker.abort(endpoint),
+            _ if server.has_shut_down => "the server is shutting down".to_owned(),
+            // Or a client could aim us at another machine.
+            _ if handler == RECONNECT && address_in(&data) != server.clients.get(&endpoint).copied() => {
+                "the offer is not the caller's".to_owned()
+            }
+            _ if handler == RECONNECT => match self.accept(&data) {
+                Ok(answer) => return self.respond(endpoint, call, outcome::ANSWERED, answer.into()),
+                Err(error) => error.to_string(),
+            },
+            Some(handler) if server.unanswered < self.worker.options.queue_max => {
+                (server.requests, server.unanswered) = (server.requests + 1, server.unanswered + 1);
+                return handler(Request {
+                    data,
+                    argument,
+                    responder: Responder { desk: Some(server.desk.clone()), endpoint, call },
+                });
+            }
+            _ => "the server has too many calls unanswered".to_owned(),
+        };
+        self.respond(endpoint, call, outcome::UNAVAILABLE, refusal.into_bytes().into());
+    }
+
+    /// Returns whether there were any.
+    pub(super) fn send_answers(&mut self) -> bool {
+        if self.server.unanswered == 0 {
+            return false;
+        }
+        let mut answers = std::mem::take(&mut self.server.answers);
+        std::mem::swap(&mut answers, &mut self.server.desk.answers());
+        let count = answers.len();
+        answers.drain(..).for_each(|each| self.respond(each.endpoint, each.call, each.outcome, each.payload));
+        (self.server.answers, self.server.unanswered) = (answers, self.server.unanswered - count);
+        count > 0
+    }
+
+    fn respond(&mut self, endpoint: Endpoint, call: u32, outcome: u32, payload: Payload<'_>) {
+        let message = Message::active(RESPONSE, rpc::header(call, outcome), payload);
+        match self.worker.try_send(endpoint, (messaging::Request(call.into()), true), message) {
+            Ok(()) => {}
+            Err((error, _)) => self.fail_response(endpoint, call, &error),
+        }
+    }
+
+    /// Sends the cause in place of a response that could not go.
+    pub(super) fn fail_response(&mut self, endpoint: Endpoint, call: u32, error: &Error) {
+        let outcome = match error.kind() {
+            ErrorKind::InvalidInput => outcome::TOO_LONG,
+            ErrorKind::OutOfMemory => outcome::UNAVAILABLE,
+            // A client that takes no responses has only itself to blame.
+            ErrorKind::QueueFull => return self.worker.abort(endpoint),
+            _ => return,
+        };
+        let message = Message::active(
+            RESPONSE,
+            rpc::header(call, outcome),
+            format!("its response: {error}").into_bytes(),
+        );
+        _ = self.worker.try_send(endpoint, (messaging::Request(call.into()), true), message);
+    }
+
+    /// Refuses new requests, waits up to the time-out for the answers that are owed, and then closes its clients'
+    /// connections. Its own calls go on meanwhile.
+    pub fn shutdown_server(&mut self) {
+        self.server.has_shut_down = true;
+        let deadline = Time::now() + self.worker.options.timeout;
+        while self.server.unanswered > 0 && Time::now() < deadline {
+            self.step(deadline - Time::now());
+        }
+        self.server.clients.keys().for_each(|endpoint| self.worker.close(*endpoint));
+        while !self.server.clients.is_empty() {
+            self.step(Duration::MAX);
+        }
+    }
+}

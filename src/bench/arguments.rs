@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum, value_parser};
 use rocewell::block::{self, Protocol};
-use rocewell::messaging::Worker;
-use rocewell::object;
+use rocewell::{object, rpc};
 use rocewell_config::{Nqn, Provider, Size};
 use rocewell_wire::messaging::rpc::ECHO_MAX;
 use serde::Serialize;
@@ -25,7 +24,7 @@ const BUFFERS_MAX: Size = Size(16 << 30);
 pub enum Url {
     Block(block::Url),
     Bucket(object::Url),
-    Rpc(String),
+    Rpc(rpc::Url),
     Arrow(String),
 }
 
@@ -35,7 +34,7 @@ impl FromStr for Url {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         match text.split_once("://").map(|(scheme, _)| scheme.to_ascii_lowercase()).as_deref() {
             Some(scheme) if scheme.starts_with("s3") => text.parse().map(Self::Bucket),
-            Some("rpc") => rpc_url(text).map(Self::Rpc),
+            Some("rpc") => text.parse().map(Self::Rpc),
             Some("arrow") => Ok(Self::Arrow(text.to_owned())),
             _ => text.parse().map(Self::Block),
         }
@@ -130,8 +129,8 @@ pub struct Rpc {
     #[arg(long, value_name = "SIZE")]
     pub response_size: Option<Size>,
     /// Another appliance to call. It may be repeated
-    #[arg(long = "peer", value_name = "URL", value_parser = rpc_url)]
-    pub peers: Vec<String>,
+    #[arg(long = "peer", value_name = "URL")]
+    pub peers: Vec<rpc::Url>,
     /// Start so many calls a second in all, and time each from when it was due [default: a closed loop]
     #[arg(long, value_name = "CALLS", value_parser = rate)]
     pub rate: Option<f64>,
@@ -227,10 +226,6 @@ impl Pattern {
     pub fn is_random(self) -> bool {
         !matches!(self, Self::Read | Self::Write)
     }
-}
-
-fn rpc_url(text: &str) -> Result<String, rocewell::Error> {
-    Worker::address_of(text).map(|_| text.to_owned())
 }
 
 fn rate(text: &str) -> Result<f64, &'static str> {

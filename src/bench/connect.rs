@@ -2,7 +2,7 @@
 
 use rocewell::block::{Options, Protocol, Session, Url};
 use rocewell::object::{self, Bucket};
-use rocewell::rpc::Node;
+use rocewell::rpc::{self, Node};
 use rocewell::{Memory, messaging};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -36,7 +36,7 @@ pub fn object_options(arguments: &Arguments) -> Result<object::Options, Error> {
 }
 
 /// Each queue is a peer of the node's.
-pub fn open_node(arguments: &Arguments, url: &str, memory: &Memory) -> Result<Node, Error> {
+pub fn open_node(arguments: &Arguments, url: rpc::Url, memory: &Memory) -> Result<Node, Error> {
     let options = messaging::Options::new()
         .host(arguments.hostnqn.as_str())
         .timeout(arguments.timeout)
@@ -48,10 +48,12 @@ pub fn open_node(arguments: &Arguments, url: &str, memory: &Memory) -> Result<No
         arguments.mtu,
         messaging::Options::mtu_max,
     );
-    let mut node = Node::open(messaging::Worker::address_of(url)?.ip(), memory, &options)?;
+    let mut node = Node::open(url.address().ip(), memory, &options)?;
     node.set_peers(arguments.queues());
-    let urls = [url].into_iter().chain(arguments.rpc.peers.iter().map(String::as_str));
-    (0..arguments.queues()).zip(urls.cycle()).try_for_each(|(peer, url)| node.dial(peer, url))?;
+    let urls = [url].into_iter().chain(arguments.rpc.peers.iter().copied());
+    (0..arguments.queues())
+        .zip(urls.cycle())
+        .try_for_each(|(peer, url)| node.dial(peer, &url.to_string()))?;
     Ok(node)
 }
 

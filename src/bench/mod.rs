@@ -64,7 +64,7 @@ pub fn run(arguments: &Arguments) -> Result<(), Error> {
     match &arguments.url {
         Url::Block(url) => run_on_blocks(arguments, url),
         Url::Bucket(url) => objects::run(arguments, url),
-        Url::Rpc(url) => rpc::run(arguments, url),
+        Url::Rpc(url) => rpc::run(arguments, *url),
         Url::Arrow(url) => streams::run(arguments, url),
     }
 }

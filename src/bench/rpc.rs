@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rocewell::Memory;
 use rocewell::messaging::Payload;
-use rocewell::rpc::{Call, Completion, Node};
+use rocewell::rpc::{Call, Completion, Node, Url};
 use rocewell_engine::Time;
 use rocewell_wire::messaging::EAGER_MAX;
 
@@ -54,7 +54,7 @@ struct Load<'a> {
 
 const WINDOWS: usize = 4093;
 
-pub fn run(arguments: &Arguments, url: &str) -> Result<(), Error> {
+pub fn run(arguments: &Arguments, url: Url) -> Result<(), Error> {
     let (size, in_flight) = (arguments.size.0 as usize, arguments.in_flight());
     let response_size = arguments.rpc.response_size.map_or(size, |size| size.0 as usize);
     // Twice over, as buffers of two sizes leave gaps.

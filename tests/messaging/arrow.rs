@@ -131,9 +131,9 @@ fn bad_tickets_and_bad_tables_are_errors_at_the_caller() {
 
 #[test]
 fn a_program_that_keeps_its_bodies_is_told_and_can_go_on() {
-    let site = s3_site(&[DIRECT_LISTENER, "[transfers]\nmax_staging_per_key = '12MiB'\n"]);
+    let site = s3_site(&[DIRECT_LISTENER, "[transfers]\nmax_staging_per_key = '6MiB'\n"]);
     let (appliance, api, memory) = (serve(&site), api(&site, "writer"), Memory::new(1 << 20).unwrap());
-    api.put("key", &as_stream(&[30_000; 20].map(batch)));
+    api.put("key", &as_stream(&[30_000; 40].map(batch)));
     for bodies in BOTH {
         let (mut stream, mut kept, mut count, mut shortages) =
             (open(&site, "models/key", &memory, bodies).unwrap(), Vec::new(), 0, 0);
@@ -146,7 +146,7 @@ fn a_program_that_keeps_its_bodies_is_told_and_can_go_on() {
                 }
             }
         }
-        assert!(count + kept.len() == 22 && shortages > 5);
+        assert!(count + kept.len() == 42 && shortages > 5);
         drop(stream);
         expect_nothing_held(&appliance);
     }
@@ -160,13 +160,13 @@ fn a_slow_or_dead_reader_holds_little_and_not_for_long() {
     for (seconds, leaves) in [(300, true), (2, false)] {
         let site = s3_site(&[DIRECT_LISTENER, &format!("[transfers]\nchannel_idle_seconds = {seconds}\n")]);
         let (appliance, memory) = (serve(&site), Memory::new(2 << 20).unwrap());
-        api(&site, "writer").put("key", &as_stream(&[50_000; 60].map(batch)));
+        api(&site, "writer").put("key", &as_stream(&[50_000; 100].map(batch)));
         for bodies in BOTH {
             let mut stream = open(&site, "models/key", &memory, bodies).unwrap();
             if leaves {
-                // Four runs of two batches each, and the connection's packets.
+                // Four runs of seven batches each, and the connection's packets.
                 wait_for("the window", || {
-                    (transfers(&appliance)["usage"]["staging_bytes"] == 8 * MIB + (516 << 10)).then_some(())
+                    (transfers(&appliance)["usage"]["staging_bytes"] == 20 * MIB + (516 << 10)).then_some(())
                 });
                 drop(stream);
                 expect_nothing_held(&appliance);
@@ -179,4 +179,32 @@ fn a_slow_or_dead_reader_holds_little_and_not_for_long() {
             }
         }
     }
+}
+
+#[test]
+fn what_has_come_is_given_out_after_the_connection_has_gone() {
+    let site = s3_site(&[DIRECT_LISTENER]);
+    let (appliance, memory, stored) =
+        (serve(&site), Memory::new(1 << 20).unwrap(), as_stream(&[5; 9].map(batch)));
+    api(&site, "writer").put("key", &stored);
+    let (mut stream, mut found) = (open(&site, "models/key", &memory, Bodies::Inline).unwrap(), Vec::new());
+    wait_for("the end marker", || {
+        (appliance.stats()["connections"][0]["commands"]["read"]["operations"] == 2).then_some(())
+    });
+    done(&site, &format!("DELETE connections/{}", appliance.get("/api/v1/connections")[0]["id"]), NONE);
+    // Long enough for the stream to notice.
+    std::thread::sleep(std::time::Duration::from_millis(700));
+    stream.write_to(&mut found).unwrap();
+    assert!(found == stored);
+}
+
+#[test]
+fn a_header_that_does_not_fit_the_memory_says_so() {
+    let site = s3_site(&[DIRECT_LISTENER]);
+    let _appliance = serve(&site);
+    let wide = RecordBatch::try_from_iter([("x".repeat(9000), batch(1).column(1).clone())]).unwrap();
+    api(&site, "writer")
+        .put("key", &StreamWriter::try_new(Vec::new(), &wide.schema()).unwrap().into_inner().unwrap());
+    let error = open(&site, "models/key", &Memory::new(8192).unwrap(), Bodies::Inline).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::OutOfMemory, "{error}");
 }

@@ -193,3 +193,33 @@ fn no_wake_up_is_missed() {
         b.worker.progress(&mut b.events);
     });
 }
+
+#[test]
+fn a_burst_of_receipts_waits_for_no_probe() {
+    let (mut a, mut b) = (Side::new(4096), Side::new(4096));
+    let (endpoint, _) = a.join(&mut b);
+    (0..1000).for_each(|_| _ = a.worker.send(endpoint, Message::active(1, 0, b"").synchronous()));
+    until([&mut a, &mut b], |[_, b]| statistic(b.worker.statistics(), "packets_received") >= 6);
+    assert_eq!(statistic(b.worker.statistics(), "messages_received"), 1000);
+}
+
+#[test]
+fn a_message_that_finds_no_memory_in_time_is_refused() {
+    let (mut a, mut b) =
+        (Side::new(1 << 20), Side::with(100_000, |options| options.timeout(Duration::from_millis(50))));
+    let ((endpoint, _), _kept) = (a.join(&mut b), b.memory.buffer(90_000).unwrap());
+    let request = a.worker.send(endpoint, Message::active(1, 0, bytes(60_000)));
+    until([&mut a, &mut b], |[a, _]| a.sent() == [(request, Some(ErrorKind::OutOfMemory))]);
+    barrier(&mut a, endpoint, &mut b);
+}
+
+#[test]
+fn a_close_that_is_overtaken_by_the_peers_does_not_claim_success() {
+    let (mut a, mut b) = (Side::new(1 << 20), Side::new(1 << 20));
+    let (endpoint, back) = a.join(&mut b);
+    (0..1000).for_each(|_| _ = a.worker.send(endpoint, Message::tagged(0, &[0; 4000])));
+    a.worker.close(endpoint);
+    b.worker.close(back);
+    until([&mut a, &mut b], |sides| sides.iter().all(|side| side.closed().is_some()));
+    assert_eq!((a.closed(), b.closed()), (Some(Some(ErrorKind::Disconnected)), Some(None)));
+}

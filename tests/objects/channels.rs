@@ -113,13 +113,22 @@ fn a_silent_client_holds_up_no_block_io() {
 
 #[test]
 fn transfers_that_their_clients_have_left_hold_few_threads() {
-    let site = s3_site(&["ack_timeout = 26\n"]);
+    let site = s3_site(&[&format!("rdma_address = '{}'\nack_timeout = 26\n", loopback_address())]);
     let (appliance, api, mut peer) = (serve(&site), api(&site, "writer"), soft_peer(3));
     api.put("key", b"old");
     let channels = [(); 5].map(|()| peer.connect(&api));
-    let hasty = Api { patience: std::time::Duration::from_millis(20), ..api.clone() };
-    let mut lent = channels.iter().map(|channel| peer.lend(channel, 3)).cycle();
-    let refusal = wait_for("a refusal", || hasty.attempt("GET /models/key", &lent.next().unwrap(), &[]));
+    let hasty = Api { patience: std::time::Duration::from_millis(300), ..api.clone() };
+    let lent = channels.each_ref().map(|channel| peer.lend(channel, 3));
+    let refusal = wait_for("a refusal", || {
+        std::thread::scope(|scope| {
+            let requests = lent
+                .iter()
+                .cycle()
+                .take(60)
+                .map(|lent| scope.spawn(|| hasty.attempt("GET /models/key", lent, &[])));
+            Vec::from_iter(requests).into_iter().find_map(|request| request.join().unwrap())
+        })
+    });
     refusal.expect(429, "half for one key");
     assert_eq!(api.get("key"), b"old");
     for channel in &channels {

@@ -105,8 +105,10 @@ class ArrowStream(Probe):
             lab.reserve(ARENA)
             url = f"arrow://{server.address}:{server.direct_port}/bench/table"
             command: list[object] = [lab.settings.binary, "bench", url, "--json", "--memory", 32 * MIB]
-            command += ["--seconds", lab.settings.seconds, "--cpu", lab.settings.initiator_cpu]
-            with Child([*command, *["--lent"] * self.is_lent], environment=ENVIRONMENT) as load:
+            command += ["--cpu", lab.settings.initiator_cpu, *["--lent"] * self.is_lent]
+            with Child([*command, "--once"], environment=ENVIRONMENT) as warming:
+                warming.finish(3600)
+            with Child([*command, "--seconds", lab.settings.seconds], environment=ENVIRONMENT) as load:
                 return figures(load, lab)
 
 

@@ -85,9 +85,10 @@ class Transfers(Probe):
     def sample(self, lab: Lab) -> Sample:
         span = max(lab.settings.volume, self.work.size * self.work.depth)
         with lab.awake(Buckets()) as server:
-            # This makes the objects, the first time.
-            with bench(lab, server, self.way, self.work, span, "--seconds", 1e-9) as preparing:
-                preparing.finish(3600)
+            if self.work.direction == "read":
+                # This makes the objects, and brings back those that the kernel has dropped from its cache.
+                with bench(lab, server, "http", self.work, span, "--once") as warming:
+                    warming.finish(3600)
             pids = server.pids()
             used = cpu_seconds(pids)
             # A run that ends at once shows what connecting and looking for the objects cost.

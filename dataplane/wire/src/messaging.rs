@@ -116,6 +116,7 @@ impl Status {
     pub const UNKNOWN: Self = Self(1);
     pub const TOO_LONG: Self = Self(2);
     pub const CLOSING: Self = Self(3);
+    pub const NO_ROOM: Self = Self(4);
 }
 
 /// A header's low half names the call. Its high half is a request's argument, or a response's outcome.

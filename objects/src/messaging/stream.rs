@@ -12,7 +12,8 @@ use crate::catalog::Right;
 use crate::transfers::{Conduit, Pending};
 
 /// A run takes messages until it has this much.
-const RUN_BYTES: u64 = 1 << 20;
+const RUN_BYTES: u64 = 4 << 20;
+const CAPACITY_GRAIN: u64 = 1 << 20;
 /// Longer runs all use one slot, and so go one at a time.
 const SHARED_BYTES_MAX: u64 = 32 << 20;
 
@@ -82,10 +83,9 @@ impl Feeder<'_> {
                 }
             }
             if messages > 0 {
-                let slot = if needed > SHARED_BYTES_MAX { 0 } else { self.runs as usize % RUNS_MAX };
-                self.free(slot)?;
-                match self.grow(slot, needed).and_then(|()| extents(scan, start..scan.position)) {
-                    Ok(extents) => self.submit(slot, messages, extents, None)?,
+                match self.slot_for(needed).and_then(|slot| Ok((slot, extents(scan, start..scan.position)?)))
+                {
+                    Ok((slot, extents)) => self.submit(slot, messages, extents, None)?,
                     Err(grievance) => return Ok(Err(grievance)),
                 }
             }
@@ -100,16 +100,16 @@ impl Feeder<'_> {
         Ok(self.conduit.finish(run, self.conduit.idle_limit()).map(drop)?)
     }
 
-    fn grow(&mut self, slot: usize, needed: u64) -> Result<(), Grievance> {
-        let (capacity, wanted) = (
-            &mut self.slots[slot].0,
-            needed.next_power_of_two().min(needed.next_multiple_of(SHARED_BYTES_MAX)),
-        );
-        if wanted > *capacity {
-            self.conduit.claim(wanted - *capacity)?;
-            *capacity = wanted;
-        }
-        Ok(())
+    /// If the quota allows no more memory, the stream makes do with what it has.
+    fn slot_for(&mut self, needed: u64) -> Result<usize, Grievance> {
+        let slot = if needed > SHARED_BYTES_MAX { 0 } else { self.runs as usize % RUNS_MAX };
+        let (capacity, wanted) = (&mut self.slots[slot].0, needed.next_multiple_of(CAPACITY_GRAIN));
+        let Err(refusal) = wanted.checked_sub(*capacity).map_or(Ok(()), |more| self.conduit.claim(more))
+        else {
+            *capacity = wanted.max(*capacity);
+            return Ok(slot);
+        };
+        Ok(self.slots.iter().position(|(capacity, _)| *capacity >= needed).ok_or(refusal)?)
     }
 
     fn submit(
@@ -119,6 +119,7 @@ impl Feeder<'_> {
         extents: Vec<Extent>,
         ending: Ending,
     ) -> Result<(), Grievance> {
+        self.free(slot)?;
         let (files, extents) = extents.into_iter().unzip();
         let end = self.sequence.wrapping_add(messages);
         let spec = RunSpec {

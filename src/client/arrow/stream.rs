@@ -1,14 +1,14 @@
 use std::fmt;
 use std::io::{self, Write};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use rocewell_engine::Time;
 use rocewell_wire::arrow::{self, WANT_ADDRESSES, WANT_DATA, handler};
 use rocewell_wire::direct::Petition;
 use rocewell_wire::sigv4;
 
 use super::window::Window;
 use crate::client::fabric;
+use crate::client::messaging::Role;
 use crate::messaging::{self, Worker};
 use crate::{Buffer, Error, ErrorKind, Memory, object};
 
@@ -56,7 +56,7 @@ impl Stream {
         let target = fabric::parse_address(place).map_err(Error::invalid)?;
         let mut settings = messaging::Options::new().timeout(options.timeout).endpoints_max(1);
         settings.fabric = options.fabric;
-        let mut worker = Worker::open(target.ip(), memory, &settings)?;
+        let mut worker = Worker::open_as(Role::Stream, target.ip(), memory, &settings)?;
         [handler::METADATA, handler::REMOTE_HANDLE, handler::ERROR]
             .into_iter()
             .for_each(|number| worker.admit(number));
@@ -85,13 +85,15 @@ impl Stream {
     }
 
     fn await_next(&mut self) -> Result<(), Error> {
-        let timeout = self.worker.options.timeout;
-        let mut deadline = Time::now() + timeout;
         // One pass at least, so that later messages move while the program works on this one.
         while !self.window.advance(&mut self.worker)? {
-            if self.worker.wait(deadline - Time::now()) {
-                deadline = Time::now() + timeout;
-            } else {
+            // A body shows nothing until it is whole.
+            if !self.worker.wait(
+                self.worker
+                    .options
+                    .timeout
+                    .saturating_add(Duration::from_secs(self.window.next_length() >> 20)),
+            ) {
                 return Err(self
                     .window
                     .fail(Error::new(ErrorKind::TimedOut, "the appliance has sent nothing for too long")));

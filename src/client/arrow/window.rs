@@ -49,6 +49,8 @@ pub(super) struct Window {
     /// Remote keys, each with the sequence number from which it holds.
     keys: VecDeque<(u32, u32)>,
     ending: Option<Result<(), Error>>,
+    /// Why nothing more will come. What has come already is still good.
+    closure: Option<Error>,
     events: Vec<Event>,
     deliveries: Vec<Delivery>,
 }
@@ -68,6 +70,7 @@ impl Window {
             entries: VecDeque::new(),
             keys: VecDeque::new(),
             ending: None,
+            closure: None,
             events: Vec::new(),
             deliveries: Vec::new(),
         }
@@ -107,10 +110,18 @@ impl Window {
         worker.transmit();
         match (self.entries.front().map(|entry| &entry.body), shortage, &self.ending) {
             (Some(Body::Here(_)), ..) => Ok(true),
+            (Some(Body::Addresses(..) | Body::Coming(..)), ..) => Ok(false),
             (Some(Body::Unasked), Some(shortage), _) => Err(shortage),
             (None, _, Some(ending)) => ending.clone().map(|()| true),
+            _ if let Some(closure) = self.closure.clone() => Err(self.fail(closure)),
+            (None, ..) if let Some(length) = worker.shortage() => Err(self::shortage(length, &self.memory)),
             _ => Ok(false),
         }
+    }
+
+    /// Of the next body, as far as it is known.
+    pub fn next_length(&self) -> u64 {
+        self.entries.front().map_or(0, |entry| entry.header.body_length)
     }
 
     fn hear(&mut self, Delivery { handler, header, data, .. }: Delivery) -> Result<(), Error> {
@@ -200,10 +211,14 @@ impl Window {
     fn complete(&mut self, event: Event, worker: &mut Worker) -> Result<(), Error> {
         let (request, buffer) = match event {
             Event::Received { request, buffer, result } => result.map(|_| (request, buffer))?,
-            Event::Sent { result, .. } => return result,
-            Event::Refused { error, .. } => return Err(error),
-            Event::Closed { result, .. } => return result.and(Err(broken("it closed the connection"))),
-            Event::Flushed { .. } => return Ok(()),
+            Event::Sent { result: Err(error), .. }
+            | Event::Refused { error, .. }
+            | Event::Closed { result: Err(error), .. } => {
+                self.closure.get_or_insert(error);
+                return Ok(());
+            }
+            Event::Closed { .. } => return Err(broken("it closed the connection")),
+            Event::Sent { .. } | Event::Flushed { .. } => return Ok(()),
         };
         let is_it = |entry: &&mut Entry| matches!(entry.body, Body::Addresses(own, _) | Body::Coming(own, _) if own == request);
         let Some(entry) = self.entries.iter_mut().find(is_it) else { return Ok(()) };
@@ -243,7 +258,7 @@ impl Window {
 
 fn shortage(length: usize, memory: &Memory) -> Error {
     let cause = format!(
-        "the next batch has {length} bytes, and so many are not free in a memory of {}",
+        "the next message has {length} bytes, and so many are not free in a memory of {}",
         memory.size()
     );
     Error::new(ErrorKind::OutOfMemory, cause)

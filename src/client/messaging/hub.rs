@@ -14,6 +14,8 @@ use super::{Delivery, Endpoint, Event};
 use crate::Memory;
 
 const COMPLETIONS_MAX: usize = 64;
+/// What the early messages of endpoints that have gone may cost.
+const ORPHANED_BYTES_MAX: usize = 16 << 20;
 const TICK: Duration = Duration::from_millis(250);
 /// Nothing says when the program drops a buffer.
 const RETRY_STARVED: Duration = Duration::from_millis(1);
@@ -23,15 +25,25 @@ const RETRY_STARVED: Duration = Duration::from_millis(1);
 pub(super) struct Output {
     pub events: Vec<Event>,
     pub deliveries: Vec<Delivery>,
-    /// Whether a probe may find something new.
-    pub has_early: bool,
+    /// Whether a probe may find something new, or a stream has run short of memory.
+    pub has_news: bool,
 }
 
 impl Output {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.events.is_empty() && self.deliveries.is_empty() && !self.has_early
+        self.events.is_empty() && self.deliveries.is_empty() && !self.has_news
     }
+}
+
+/// What a worker is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::client) enum Role {
+    Plain,
+    /// It takes no tagged message.
+    Node,
+    /// It refuses no message for want of memory, but tells the program.
+    Stream,
 }
 
 /// What the endpoints share.
@@ -41,6 +53,7 @@ pub(super) struct Common {
     pub region: Box<dyn Region>,
     pub memory: Memory,
     pub matcher: Matcher<Early, Receive>,
+    pub role: Role,
     pub handlers: Vec<u16>,
     pub queue_max: usize,
     pub timeout: Duration,
@@ -99,7 +112,13 @@ impl Hub {
     fn bury(&mut self, slot: u32, out: &mut Output) {
         let peer = self.peers.remove(slot).expect("it stays until it has drained");
         drop(self.common.device.detach(peer.link.handle()));
-        self.common.matcher.early.retain(|(_, early)| early.endpoint != peer.endpoint || early.is_eager());
+        let mut orphaned = 0;
+        self.common.matcher.early.retain(|(_, early)| {
+            let is_orphan =
+                self.peers.get(early.endpoint.slot).is_none_or(|peer| peer.endpoint != early.endpoint);
+            orphaned += if is_orphan && early.is_eager() { early.cost() } else { 0 };
+            !is_orphan || (early.is_eager() && orphaned <= ORPHANED_BYTES_MAX)
+        });
         self.past = self.past + peer.link.counts;
         peer.wind_up(out);
     }

@@ -14,4 +14,5 @@ pub use message::{Claim, Data, Delivery, Endpoint, Envelope, Event, Message, Pay
 pub use options::Options;
 pub use worker::{Offer, Waker, Worker};
 
+pub(super) use self::hub::Role;
 pub(super) use self::peer::Piece;

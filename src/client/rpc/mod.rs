@@ -3,7 +3,9 @@
 mod calls;
 mod node;
 mod request;
+mod url;
 
 pub use calls::{Call, Completion};
 pub use node::Node;
 pub use request::{Request, Responder};
+pub use url::Url;

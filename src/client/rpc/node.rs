@@ -11,6 +11,7 @@ use rocewell_wire::messaging::rpc::{self, RECONNECT, REQUEST, RESPONSE};
 use self::serving::Server;
 use super::calls::{Connection, Pending, result_of};
 use super::{Call, Completion};
+use crate::client::messaging::Role;
 use crate::messaging::{self, Data, Delivery, Endpoint, Event, Message, Offer, Options, Waker, Worker};
 use crate::{Error, ErrorKind, Memory};
 
@@ -66,9 +67,9 @@ struct Peer {
 }
 
 impl Node {
-    /// As [`Worker::open`]. Long requests and responses take their place in the memory.
+    /// As [`Worker::open`]. The memory must hold the long requests and responses that are under way, both ways.
     pub fn open(toward: IpAddr, memory: &Memory, options: &Options) -> Result<Self, Error> {
-        let mut worker = Worker::open(toward, memory, options)?;
+        let mut worker = Worker::open_as(Role::Node, toward, memory, options)?;
         [RESPONSE, RECONNECT].into_iter().for_each(|number| worker.admit(number));
         Ok(Self {
             server: Server::new(worker.waker()),

@@ -208,7 +208,9 @@ impl Housekeeper {
         self.tell_control(&Event::ConduitEnded { conduit, reason });
         if is_freed && let Some(Record { stream, .. }) = self.conduits.remove(&conduit) {
             drop(Disposable(stream));
-            self.tell_control(&Event::ConduitFreed { conduit });
+            if !self.loading.contains_key(&conduit) {
+                self.tell_control(&Event::ConduitFreed { conduit });
+            }
         }
     }
 }

@@ -72,6 +72,8 @@ pub struct Housekeeper {
     admin: AdminPlane,
     sessions: HashMap<SessionId, direct::Session>,
     conduits: HashMap<SessionId, conduits::Record>,
+    /// How many runs are being read for each stream. Until that is none, even one that has ended holds memory.
+    loading: HashMap<SessionId, usize>,
     tcp_counters: Counters<TcpCounter>,
     /// Things that an operator has been told once.
     announced: BTreeSet<String>,
@@ -102,6 +104,7 @@ impl Housekeeper {
             registry: Registry::new(CONNECTIONS_MAX, RETIRED_MAX),
             sessions: HashMap::new(),
             conduits: HashMap::new(),
+            loading: HashMap::new(),
             admin: AdminPlane::new(fastrand::u32(..)),
             announced: BTreeSet::new(),
             view: None,

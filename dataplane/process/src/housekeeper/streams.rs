@@ -4,7 +4,7 @@ use std::any::Any;
 use std::os::fd::OwnedFd;
 
 use rocewell_block::target::Key;
-use rocewell_boundary::{ConduitProgress, ConnectionState, RUNS_MAX, RunSpec, SessionId};
+use rocewell_boundary::{ConduitProgress, ConnectionState, Event, RUNS_MAX, RunSpec, SessionId};
 use rocewell_transfer::Staging;
 use rocewell_transfer::services::{Extent, Run, Ticket};
 use rocewell_wire::direct::Code;
@@ -71,11 +71,18 @@ impl Housekeeper {
             .background
             .run(move || Notice::Loaded(load(run, staging, &lender, spec, files)))
             .map_err(full)?;
+        *self.loading.entry(conduit).or_default() += 1;
         Ok(None)
     }
 
     pub(super) fn loaded(&mut self, run: Box<Run>) {
-        let record = self.conduits.get(&errand_of(&run).conduit);
+        let conduit = errand_of(&run).conduit;
+        match self.loading.remove(&conduit) {
+            Some(count @ 2..) => drop(self.loading.insert(conduit, count - 1)),
+            _ if self.conduits.contains_key(&conduit) => {}
+            _ => self.tell_control(&Event::ConduitFreed { conduit }),
+        }
+        let record = self.conduits.get(&conduit);
         match record.filter(|record| self.registry[record.key].state() == ConnectionState::Live) {
             Some(record) if let Some(endpoint) = self.endpoints.get(record.port) => {
                 endpoint.feed(record.key, run, record.core, &mut self.services.cores);

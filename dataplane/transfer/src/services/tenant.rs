@@ -1,4 +1,4 @@
-//! The conduits of one core on one address that carry messages. Control bounds how long each may stand still.
+//! The conduits of one core on one address that carry messages. Each holds only memory of its own.
 
 use rocewell_block::target::rdma::{Premises, Seat, Tenant};
 use rocewell_block::target::{CloseReason, Key, Order, Parts, Remains, Report, Resources};

@@ -56,10 +56,15 @@ pub(super) struct Peer {
     queue: VecDeque<Outgoing>,
     awaiting: Slab<Outgoing>,
     flushes: Vec<Flush>,
+    /// The serials of the last send or flush, of the last send, and of the last flush that has completed.
     sends: u64,
+    last_send: u64,
+    last_flushed: u64,
     fetches: Slab<Fetch>,
     /// What its early messages cost.
     held: usize,
+    /// Since when active messages have found no memory, and the length of the one that waits.
+    pub shortage: Option<(Time, usize)>,
     /// To an appliance.
     line: Option<Line>,
     silent_ticks: u32,
@@ -89,8 +94,11 @@ impl Peer {
             awaiting: Slab::new(UNDER_WAY_MAX),
             flushes: Vec::new(),
             sends: 0,
+            last_send: 0,
+            last_flushed: 0,
             fetches: Slab::new(UNDER_WAY_MAX),
             held: 0,
+            shortage: None,
             line,
             silent_ticks: 0,
             is_ready: false,
@@ -127,10 +135,16 @@ impl Peer {
                     // Its last messages came before this, and it waits for the acknowledgement.
                     self.take_arrivals(common, out);
                     common.device.rest(common.now);
-                    self.stop(
-                        if is_graceful { Ok(()) } else { Err(disconnected("the peer aborted it")) },
-                        common,
-                    );
+                    let is_cut_off =
+                        matches!(self.phase, Phase::Closing { .. }) && self.last_send > self.last_flushed;
+                    let ending = match (is_graceful, is_cut_off) {
+                        (false, _) => Err(disconnected("the peer aborted it")),
+                        (true, true) => {
+                            Err(disconnected("the peer closed it first, and may not have all that was sent"))
+                        }
+                        (true, false) => Ok(()),
+                    };
+                    self.stop(ending, common);
                 }
                 Notice::Left => self.stop(Ok(()), common),
             }
@@ -147,10 +161,15 @@ impl Peer {
         if !self.is_live() {
             return false;
         }
-        self.link.transmit(&mut *common.device);
-        let is_starved = self.take_arrivals(common, out);
-        self.send_queued(common, out);
-        self.link.transmit(&mut *common.device);
+        let is_starved = loop {
+            let is_starved = self.take_arrivals(common, out);
+            self.send_queued(common, out);
+            self.link.transmit(&mut *common.device);
+            // Receipts that have just gone may have been holding arrivals back.
+            if is_starved || self.link.peek().is_none() {
+                break is_starved;
+            }
+        };
         if matches!(self.phase, Phase::Closing { is_flushed: true, .. }) && self.fetches.is_empty() {
             self.leave(Ok(()), true, common);
         }

@@ -5,7 +5,7 @@ use rocewell_messaging::Arrival;
 use rocewell_wire::messaging::{Frame, Segment, Status, kind};
 
 use super::{Peer, Phase};
-use crate::client::messaging::hub::{Common, Output};
+use crate::client::messaging::hub::{Common, Output, Role};
 use crate::client::messaging::message::Place;
 use crate::client::messaging::{Data, Delivery, Endpoint, Envelope, Event, Request};
 use crate::{Buffer, Error, ErrorKind};
@@ -59,7 +59,7 @@ impl Early {
         self.segments.is_empty()
     }
 
-    fn cost(&self) -> usize {
+    pub fn cost(&self) -> usize {
         EARLY_BYTES + self.bytes.len()
     }
 
@@ -118,6 +118,7 @@ impl Peer {
         while let Some(arrival) = self.link.peek() {
             let is_taken = match arrival.frame.kind {
                 _ if out.deliveries.len() >= UNCOLLECTED_MAX => false,
+                kind::TAGGED if common.role == Role::Node => self.answer(&arrival, Status::UNKNOWN),
                 kind::TAGGED => self.take_tagged(&arrival, common, out),
                 kind::ACTIVE => self.take_active(&arrival, common, out),
                 _ => self.answer(&arrival, Status::TAKEN),
@@ -152,7 +153,7 @@ impl Peer {
             Some(receive) => early.deliver(Some(self), receive, common, out),
             None => {
                 common.matcher.early.push_back((arrival.frame.word.get(), early));
-                out.has_early = true;
+                out.has_news = true;
             }
         }
         true
@@ -166,7 +167,7 @@ impl Peer {
         } else if let Some(bytes) = arrival.bytes() {
             self.hand_over(&frame, Place::Heap(bytes.to_vec()), out);
             true
-        } else if arrival.length() > common.memory.size() {
+        } else if arrival.length() > common.memory.size() && common.role != Role::Stream {
             self.answer(arrival, Status::TOO_LONG)
         } else if !matches!(self.phase, Phase::Open | Phase::Closing { is_flushed: false, .. }) {
             self.answer(arrival, Status::CLOSING)
@@ -174,9 +175,16 @@ impl Peer {
             (self.fetches.next_key(), common.memory.buffer(arrival.length()))
         {
             self.link.fetch_message(key, &frame, arrival.segments(), common.local(buffer.span()));
+            self.shortage = None;
             self.fetches.insert(Fetch { frame, buffer, request: None }).is_ok()
         } else {
-            false
+            // The memory may be full of sends that wait for the peer, whose own is full in the same way.
+            let since = self.shortage.map_or(common.now, |(since, _)| since);
+            out.has_news |=
+                self.shortage.replace((since, arrival.length())).is_none() && common.role == Role::Stream;
+            common.role != Role::Stream
+                && common.now >= since + common.timeout
+                && self.answer(arrival, Status::NO_ROOM)
         }
     }
 

@@ -49,6 +49,9 @@ fn refusal(frame: &Frame, status: Status) -> Error {
             format!("the peer has nothing that takes the message (handler {})", frame.handler),
         ),
         Status::TOO_LONG => Error::invalid("the message, or what it asks for, is longer than the peer takes"),
+        Status::NO_ROOM => {
+            Error::new(ErrorKind::OutOfMemory, "the peer had no memory for the message in time")
+        }
         Status::CLOSING => super::disconnected("the peer is closing it"),
         Status(other) => {
             Error::new(ErrorKind::Protocol, format!("the peer refused the message with status {other}"))
@@ -70,12 +73,14 @@ impl Peer {
             .admit(&message.payload, common)
             .map_err(|error| (error, std::mem::take(&mut message.payload.buffers)))?;
         let Message { frame, payload, is_synchronous } = message;
+        self.last_send = self.sends + 1;
         if payload.length <= EAGER_MAX
             && !is_synchronous
             && self.queue.is_empty()
             && let Some(place) = self.link.send(&mut *common.device, frame, payload.length)
         {
             payload.copy_to(place);
+            self.sends += 1;
             let (endpoint, buffers) = (self.endpoint, payload.buffers);
             out.events.extend((!is_quiet).then(|| Event::Sent {
                 request,
@@ -193,6 +198,7 @@ impl Peer {
         if self.flushes.iter().any(|flush| flush.is_answered) {
             let oldest = self.awaiting.iter().map(|(_, each)| each.serial).min().unwrap_or(u64::MAX);
             for flush in self.flushes.extract_if(.., |flush| flush.is_answered && flush.serial < oldest) {
+                self.last_flushed = flush.serial;
                 match (flush.request, &mut self.phase) {
                     (Some(request), _) => out.events.push(Event::Flushed { request, result: Ok(()) }),
                     (None, Phase::Closing { is_flushed, .. }) => *is_flushed = true,

@@ -12,9 +12,9 @@ use rocewell_wire::direct::{Petition, Reply, Request};
 use rocewell_wire::messaging::{self as wire, MESSAGE_MAX};
 
 use super::{Worker, next_serial};
-use crate::client::fabric;
 use crate::client::messaging::Endpoint;
 use crate::client::messaging::peer::{Packets, Peer};
+use crate::rpc::Url;
 use crate::{Error, ErrorKind};
 
 /// The first half of a connection. Dropping it frees all that it holds.
@@ -103,14 +103,7 @@ impl Worker {
             host: self.options.host.clone(),
             ..Petition::default()
         };
-        self.petition(Self::address_of(url)?, petition, |_| {})
-    }
-
-    /// The listener that an `rpc://` URL names. The port is 4420 if it is left out.
-    pub fn address_of(url: &str) -> Result<SocketAddr, Error> {
-        let place = url.split_at_checked(6).filter(|(scheme, _)| scheme.eq_ignore_ascii_case("rpc://"));
-        let (_, place) = place.ok_or_else(|| Error::invalid(format!("{url:?} is not rpc://IP:PORT")))?;
-        fabric::parse_address(place.strip_suffix('/').unwrap_or(place)).map_err(Error::invalid)
+        self.petition(url.parse::<Url>()?.address(), petition, |_| {})
     }
 
     /// `sign` is given the petition with its offer.

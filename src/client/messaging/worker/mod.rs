@@ -11,7 +11,7 @@ use rocewell_engine::{ContextId, Counters, Engine, Idle, Time};
 use rocewell_fabric::Access;
 
 pub use self::connecting::Offer;
-use super::hub::{Common, Hub, Output};
+use super::hub::{Common, Hub, Output, Role};
 use super::matcher::{Matcher, Pattern};
 use super::peer::{Early, Peer, Piece, Receive};
 use super::{Claim, Delivery, Endpoint, Envelope, Event, Message, Options, Request, device};
@@ -113,6 +113,15 @@ impl Worker {
     /// Opens RoCE on the local address from which `toward`, any of its peers, is reached. **Every peer can read all
     /// of the memory**, and none can write it.
     pub fn open(toward: IpAddr, memory: &Memory, options: &Options) -> Result<Self, Error> {
+        Self::open_as(Role::Plain, toward, memory, options)
+    }
+
+    pub(in crate::client) fn open_as(
+        role: Role,
+        toward: IpAddr,
+        memory: &Memory,
+        options: &Options,
+    ) -> Result<Self, Error> {
         if !(1..=ENDPOINTS_MAX).contains(&options.endpoints_max) || memory.size() == 0 {
             return Err(Error::invalid(format!(
                 "a worker needs some memory, and from 1 to {ENDPOINTS_MAX} endpoints"
@@ -130,6 +139,7 @@ impl Worker {
             device,
             memory: memory.clone(),
             matcher: Matcher::new(),
+            role,
             handlers: Vec::new(),
             queue_max: options.queue_max,
             timeout: options.timeout,
@@ -164,6 +174,7 @@ impl Worker {
     #[inline]
     fn with<T>(&mut self, work: impl FnOnce(&mut Hub, &mut Output) -> T) -> T {
         self.running(|running| {
+            running.is_fresh = false;
             let (hub, out) = running.hub();
             work(hub, out)
         })
@@ -364,9 +375,14 @@ impl Worker {
             let has_news = !out.is_empty();
             events.append(&mut out.events);
             deliveries.append(&mut out.deliveries);
-            out.has_early = false;
+            out.has_news = false;
             has_news
         })
+    }
+
+    /// The length of an active message that waits for memory.
+    pub(in crate::client) fn shortage(&mut self) -> Option<usize> {
+        self.with(|hub, _| hub.peers.iter().find_map(|(_, peer)| peer.shortage).map(|(_, length)| length))
     }
 
     pub(in crate::client) fn transmit(&mut self) {

@@ -15,12 +15,18 @@ use crate::rpc::request::{Answer, Desk};
 use crate::rpc::{Request, Responder};
 use crate::{Error, ErrorKind};
 
+/// How many connections one client may have through churns.
+const GENERATIONS_MAX: usize = 8;
+
+/// Its address, which all of its connections share.
+type Client = Arc<IpAddr>;
+
 pub(super) struct Server {
     handler: Option<Box<dyn FnMut(Request) + Send>>,
     desk: Arc<Desk>,
     /// Swapped with the desk's.
     answers: Vec<Answer>,
-    pub clients: HashMap<Endpoint, IpAddr>,
+    pub clients: HashMap<Endpoint, Client>,
     pub requests: u64,
     pub unanswered: usize,
     has_shut_down: bool,
@@ -54,24 +60,33 @@ impl Node {
 
     /// Answers a client's offer. The answer is for its [`connect`](Self::connect).
     pub fn accept(&mut self, offer: &[u8]) -> Result<Vec<u8>, Error> {
-        if self.server.has_shut_down {
-            return Err(Error::new(ErrorKind::Unavailable, "the server has shut down"));
+        self.admit(offer, None)
+    }
+
+    fn admit(&mut self, offer: &[u8], known: Option<Client>) -> Result<Vec<u8>, Error> {
+        let (address, unavailable) =
+            (address_in(offer), |cause| Err(Error::new(ErrorKind::Unavailable, cause)));
+        match &known {
+            _ if self.server.has_shut_down => return unavailable("the server has shut down"),
+            // Or a client could aim us at another machine.
+            Some(client) if Some(**client) != address => return unavailable("the offer is not the caller's"),
+            Some(client) if Arc::strong_count(client) > GENERATIONS_MAX => {
+                return unavailable("its old connections are still open");
+            }
+            _ => {}
         }
         let (endpoint, answer) = self.worker.accept(offer)?;
-        self.server.clients.extend(address_in(offer).map(|address| (endpoint, address)));
+        self.server.clients.extend(known.or(address.map(Arc::new)).map(|client| (endpoint, client)));
         Ok(answer)
     }
 
     pub(super) fn take_request(&mut self, Delivery { endpoint, handler, header, data }: Delivery) {
         let ((call, argument), server) = (rpc::split(header), &mut self.server);
+        let Some(client) = server.clients.get(&endpoint) else { return self.worker.abort(endpoint) };
+        let known = (handler == RECONNECT).then(|| client.clone());
         let refusal = match &mut server.handler {
-            _ if self.places.contains_key(&endpoint) => return self.worker.abort(endpoint),
             _ if server.has_shut_down => "the server is shutting down".to_owned(),
-            // Or a client could aim us at another machine.
-            _ if handler == RECONNECT && address_in(&data) != server.clients.get(&endpoint).copied() => {
-                "the offer is not the caller's".to_owned()
-            }
-            _ if handler == RECONNECT => match self.accept(&data) {
+            _ if handler == RECONNECT => match self.admit(&data, known) {
                 Ok(answer) => return self.respond(endpoint, call, outcome::ANSWERED, answer.into()),
                 Err(error) => error.to_string(),
             },

@@ -35,9 +35,10 @@ class Calls(Probe):
         with lab.awake(Rocewell()) as server:
             assert isinstance(server, Appliance)
             lab.reserve(ARENA)
-            command: list[object] = [lab.settings.binary, "bench", f"rpc://{server.address}:{server.direct_port}"]
-            command += ["--json", "--size", self.size, "--response-size", self.size * (self.depth == 1)]
-            command += ["--depth", self.depth, "--seconds", lab.settings.seconds, "--cpu", lab.settings.initiator_cpu]
+            url = f"rpc://{server.address}:{server.direct_port}"
+            command: list[object] = [lab.settings.binary, "bench", url, "--json", "--depth", self.depth]
+            command += ["--size", self.size, "--response-size", self.size * (self.depth == 1)]
+            command += ["--seconds", lab.settings.seconds, "--cpu", lab.settings.initiator_cpu]
             with Child(command) as load:
                 return figures(load, lab)
 
@@ -68,7 +69,9 @@ class Ucx(Probe):
         with ExitStack() as cleanup:
             server = cleanup.enter_context(Child(command, lab.settings.target_cpu, environment))
             server.wait_until(lambda: require_listener(port))
-            client = cleanup.enter_context(Child([*command, "127.0.0.1"], lab.settings.initiator_cpu, environment))
+            client = cleanup.enter_context(
+                Child([*command, "127.0.0.1"], lab.settings.initiator_cpu, environment)
+            )
             # The iterations; the typical, recent and overall latency; then the bandwidths and the rates.
             fields = client.finish(lab.settings.patience).splitlines()[-1].split(",")
         latency, rate = float(fields[3]), float(fields[-1])
@@ -100,7 +103,8 @@ class ArrowStream(Probe):
             assert isinstance(server, Appliance)
             if not (stored := server.home / "table").exists():
                 write_table(stored, lab.settings.volume)
-                run([*CURL, "--upload-file", stored, f"http://{server.address}:{server.port}/bench/table"], 600)
+                url = f"http://{server.address}:{server.port}/bench/table"
+                run([*CURL, "--upload-file", stored, url], 600)
                 stored.write_bytes(b"")
             lab.reserve(ARENA)
             url = f"arrow://{server.address}:{server.direct_port}/bench/table"
@@ -113,15 +117,18 @@ class ArrowStream(Probe):
 
 
 def message(kind: int, body_length: int, table: bytes, table_start: int) -> bytes:
-    """An IPC message without its body: a FlatBuffers `Message`, and then `table`, which is what it is about."""
-    root = struct.pack("<I6H", 16, 12, 24, 4, 6, 8, 16) + struct.pack("<ihBxI4xq", 12, 4, kind, 16 + table_start, body_length)
+    """An IPC message without its body: a FlatBuffers `Message`, and then the table that it is about."""
+    root = struct.pack("<I6H", 16, 12, 24, 4, 6, 8, 16)
+    root += struct.pack("<ihBxI4xq", 12, 4, kind, 16 + table_start, body_length)
     return struct.pack("<iI", -1, len(root + table)) + root + table
 
 
 def write_table(path: Path, size: int) -> None:
     """An IPC stream of columns of 64-bit integers. It has only the fields that splitting it takes."""
     column = 8 * BATCH_ROWS
-    buffers = b"".join(struct.pack("<4q", index * column, 0, index * column, column) for index in range(COLUMNS))
+    buffers = b"".join(
+        struct.pack("<4q", index * column, 0, index * column, column) for index in range(COLUMNS)
+    )
     batch = struct.pack("<5H2xiII", 10, 8, 0, 0, 4, 12, 4, 2 * COLUMNS) + buffers
     body = bytes(range(256)) * (COLUMNS * column // 256)
     with path.open("wb") as file:

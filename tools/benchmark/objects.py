@@ -63,8 +63,9 @@ def bench(lab: Lab, server: Server, way: Way, work: Work, span: int, *options: o
     lab.reserve(work.size * work.depth if work.size < GIB else 0)
     url = f"s3+{way}://{server.address}:{server.port}/bench"
     command: list[object] = [lab.settings.binary, "bench", url, "--json"]
-    command += ["--pattern", f"rand{work.direction}", "--size", work.size, "--depth", work.depth, "--span", span]
-    return Child([*command, "--cpu", lab.settings.initiator_cpu, *options], environment=ENVIRONMENT)
+    command += ["--pattern", f"rand{work.direction}", "--size", work.size, "--depth", work.depth]
+    command += ["--span", span, "--cpu", lab.settings.initiator_cpu, *options]
+    return Child(command, environment=ENVIRONMENT)
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,9 @@ class Listing(Probe):
     def sample(self, lab: Lab) -> Sample:
         names = sorted(map(str, range(self.keys)))[: -1000 : (self.keys - 1000) // PAGES_A_SAMPLE]
         with lab.awake(Buckets(self.keys)) as server:
-            base = f"http://{server.address}:{server.port}/bench?list-type=2&start-after=rocewell-bench%2F64%2F"
+            base = (
+                f"http://{server.address}:{server.port}/bench?list-type=2&start-after=rocewell-bench%2F64%2F"
+            )
             command = [*CURL, "--write-out", "%{time_total}\\n", *(base + name for name in names)]
             output = run(command, cpu=lab.settings.initiator_cpu)
         times = re.findall(r"</ListBucketResult>([\d.]+)\n", output)

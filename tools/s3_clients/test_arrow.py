@@ -60,10 +60,14 @@ class Arrow(Stage):
 
     def test_dictionaries_that_are_replaced_or_added_to(self):
         chunks = [["a", "b", "a"], ["a", "b", "c", None], ["x"]]
-        table = pa.table({"words": pa.chunked_array([pa.array(chunk).dictionary_encode() for chunk in chunks])})
+        table = pa.table(
+            {"words": pa.chunked_array([pa.array(chunk).dictionary_encode() for chunk in chunks])}
+        )
         self.assert_comes_back(table, written(table))
         self.assert_comes_back(table, written(table, emit_dictionary_deltas=True))
-        self.assert_comes_back(table.unify_dictionaries(), written(table, ipc.new_file, unify_dictionaries=True))
+        self.assert_comes_back(
+            table.unify_dictionaries(), written(table, ipc.new_file, unify_dictionaries=True)
+        )
 
     def test_empty_tables(self):
         schema = nested(9).schema

@@ -194,6 +194,8 @@ class Objects(Stage):
         self.put("key")
         cuobject = "0102030405060708:01020304:01020304:0102:010203:1:0102030405060708090a0b0c0d0e0f10"
         for token, expected in [(cuobject, (501, "501")), ("00", (400, None)), ("rc:1:1:1:1", (403, None))]:
-            answer = self.request("PUT", self.presigned("put_object", "key"), headers={"x-amz-rdma-token": token})
+            answer = self.request(
+                "PUT", self.presigned("put_object", "key"), headers={"x-amz-rdma-token": token}
+            )
             self.assertEqual((answer.status, answer.getheader("x-amz-rdma-reply")), expected)
         self.assertEqual(self.get("key"), b"old")

@@ -223,3 +223,18 @@ fn buckets_and_keys_are_checked() {
     refused(&["[[access_key]]\nid = 'loader'"], 1, "needs a secret_file");
     refused(&[KEY, KEY], 5, "twice");
 }
+
+#[test]
+fn an_s3_listener_follows_the_rdma_of_its_address_unless_it_has_its_own() {
+    let (s3, soft) = (&TCP.replace("nvme-tcp", "s3"), "provider = 'soft'\n");
+    assert!(parse(&[RDMA, soft, s3].concat()).listeners[1].follows_others());
+    let apart = parse(&[RDMA, s3, soft, "rdma_address = '2001:db8::1'\nrdma_mtu = 1024"].concat());
+    assert_eq!(apart.listeners[1].rdma_ip(), "2001:db8::1".parse().ok());
+    refused(&[RDMA, s3, soft], 7, "provider differs");
+    refused(&[s3, "rdma = false\n", soft], 5, "RDMA listeners only");
+    refused(&[s3, "rdma = false\nrdma_address = '192.0.2.2'"], 4, "RDMA is off");
+    refused(&[s3, "rdma_address = '0.0.0.0'"], 4, "one address");
+    refused(&[s3, "rdma_mtu = 1500"], 4, "256, 512");
+    refused(&[RDMA, "rdma = true"], 4, "s3 listeners only");
+    refused(&["[transfers]\nchannel_idle_seconds = 0"], 2, "from 1 to 86400");
+}

@@ -34,6 +34,27 @@ pub(super) struct Wishes {
     pub mtu_max: Option<u32>,
 }
 
+/// The builder methods of some options whose field `fabric` is [`Wishes`].
+macro_rules! wish_setters {
+    () => {
+        /// The local address. The default is the route's.
+        pub fn source(self, source: std::net::IpAddr) -> Self {
+            Self { fabric: Wishes { source: Some(source), ..self.fabric }, ..self }
+        }
+
+        /// RDMA: what speaks RoCE.
+        pub fn provider(self, provider: $crate::Provider) -> Self {
+            Self { fabric: Wishes { provider, ..self.fabric }, ..self }
+        }
+
+        /// RDMA: a bound on the path MTU, from 256 to 4096 bytes. The link's own always applies.
+        pub fn mtu_max(self, bytes: u32) -> Self {
+            Self { fabric: Wishes { mtu_max: Some(bytes), ..self.fabric }, ..self }
+        }
+    };
+}
+pub(super) use wish_setters;
+
 pub(super) enum AnyFabric {
     Soft(Box<Opened<Soft>>),
     Verbs(Box<Opened<Verbs>>),

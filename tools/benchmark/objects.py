@@ -133,7 +133,7 @@ class LargeObject(Probe):
 
 @dataclass(frozen=True)
 class Listing(Probe):
-    """The median time for a page of 1,000 keys, from places all over the bucket. curl signs and times them."""
+    """The median time for a page of 1,000 keys, from all over the bucket. curl signs and times them."""
 
     keys: int
 

@@ -1,10 +1,8 @@
-use std::net::IpAddr;
 use std::time::Duration;
 
 use rocewell_wire::nvme::tcp::Digests;
 
-use crate::Provider;
-use crate::client::fabric::Wishes;
+use crate::client::fabric::{Wishes, wish_setters};
 
 /// How to connect. A protocol ignores the options that mean nothing to it.
 ///
@@ -81,7 +79,7 @@ impl Options {
     }
 
     /// The longest write to send along with its request, which saves a round trip. The default is the target's
-    /// limit, except on [`Provider::Soft`] with more than 4 requests in flight, where fetching is faster.
+    /// limit, except on [`Provider::Soft`](crate::Provider::Soft) with more than 4 requests in flight, where fetching is faster.
     pub fn inline_max(self, bytes: usize) -> Self {
         Self { inline_max: Some(bytes), ..self }
     }
@@ -102,18 +100,5 @@ impl Options {
         Self { shortcuts, ..self }
     }
 
-    /// The local address. The default is the route's.
-    pub fn source(self, source: IpAddr) -> Self {
-        Self { fabric: Wishes { source: Some(source), ..self.fabric }, ..self }
-    }
-
-    /// RDMA: what speaks RoCE.
-    pub fn provider(self, provider: Provider) -> Self {
-        Self { fabric: Wishes { provider, ..self.fabric }, ..self }
-    }
-
-    /// RDMA: a bound on the path MTU, from 256 to 4096 bytes. The link's own always applies.
-    pub fn mtu_max(self, bytes: u32) -> Self {
-        Self { fabric: Wishes { mtu_max: Some(bytes), ..self.fabric }, ..self }
-    }
+    wish_setters!();
 }

@@ -1,8 +1,6 @@
-use std::net::IpAddr;
 use std::time::Duration;
 
-use crate::Provider;
-use crate::client::fabric::Wishes;
+use crate::client::fabric::{Wishes, wish_setters};
 
 /// How a worker is set up.
 #[derive(Clone, Debug)]
@@ -62,18 +60,5 @@ impl Options {
         Self { spins, ..self }
     }
 
-    /// The local address. The default is the route's.
-    pub fn source(self, source: IpAddr) -> Self {
-        Self { fabric: Wishes { source: Some(source), ..self.fabric }, ..self }
-    }
-
-    /// What speaks RoCE.
-    pub fn provider(self, provider: Provider) -> Self {
-        Self { fabric: Wishes { provider, ..self.fabric }, ..self }
-    }
-
-    /// A bound on the path MTU, from 256 to 4096 bytes. The link's own always applies.
-    pub fn mtu_max(self, bytes: u32) -> Self {
-        Self { fabric: Wishes { mtu_max: Some(bytes), ..self.fabric }, ..self }
-    }
+    wish_setters!();
 }

@@ -1,9 +1,8 @@
 use std::fmt;
-use std::net::IpAddr;
 use std::time::Duration;
 
-use crate::client::fabric::Wishes;
-use crate::{Error, Provider};
+use crate::Error;
+use crate::client::fabric::{Wishes, wish_setters};
 
 /// Who opens a bucket or an [Arrow stream](crate::arrow::Stream), and how.
 ///
@@ -56,20 +55,7 @@ impl Options {
         Self { requires_rdma, ..self }
     }
 
-    /// RDMA: the local address. The default is the one from which the URL's host is reached.
-    pub fn source(self, source: IpAddr) -> Self {
-        Self { fabric: Wishes { source: Some(source), ..self.fabric }, ..self }
-    }
-
-    /// RDMA: what speaks RoCE.
-    pub fn provider(self, provider: Provider) -> Self {
-        Self { fabric: Wishes { provider, ..self.fabric }, ..self }
-    }
-
-    /// RDMA: a bound on the path MTU, from 256 to 4096 bytes. The link's own always applies.
-    pub fn mtu_max(self, bytes: u32) -> Self {
-        Self { fabric: Wishes { mtu_max: Some(bytes), ..self.fabric }, ..self }
-    }
+    wish_setters!();
 }
 
 /// Without the secret.

@@ -62,7 +62,8 @@ class Ucx(Probe):
         return self.size, self.test.endswith("lat")
 
     def sample(self, lab: Lab) -> Sample:
-        port, iterations = free_port("127.0.0.1"), max(10, round(self.iterations * lab.settings.seconds))
+        # Its server binds the wildcard.
+        port, iterations = free_port("0.0.0.0"), max(10, round(self.iterations * lab.settings.seconds))
         environment = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
         command: list[object] = ["ucx_perftest", "-p", port, "-t", self.test, "-s", self.size]
         command += ["-n", iterations, "-w", iterations // 10, "-f", "-v"]

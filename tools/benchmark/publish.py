@@ -29,9 +29,10 @@ def publish(records: Sequence[Record], root: Path) -> list[str]:
     A page for which there is no row stays as it is."""
     files: dict[str, str] = {}
     for page in (*OWN_PAGES.values(), PAGE):
-        runs = [record for record in records if any(page_of(row.key) == page for row in record.rows)]
-        latest = {result.row.key: result for record in runs for result in record.results()}
-        results = [latest[row.key] for row in all_rows() if row.key in latest and page_of(row.key) == page]
+        latest = {each.row.key: (each, record) for record in records for each in record.results()}
+        chosen = [latest[row.key] for row in all_rows() if row.key in latest and page_of(row.key) == page]
+        results = [result for result, _ in chosen]
+        runs = [record for record in records if any(record is source for _, source in chosen)]
         if results and page == PAGE:
             files |= main_pages(results, runs, root)
         elif results:
@@ -96,7 +97,12 @@ def score(results: Sequence[Result]) -> str:
         for comparison in result.comparisons
         if comparison.goal.bound is not None
     ]
-    targets = sum(goal.bound is not None for row in all_rows() for goal in row.goals)
+    targets = sum(
+        goal.bound is not None
+        for row in all_rows()
+        if page_of(row.key) == page_of(results[0].row.key)
+        for goal in row.goals
+    )
     met, unclear, short = map(verdicts.count, ("met", "unclear", "SHORT"))
     absent = targets - met - unclear - short
     unknown = f" {absent} have no figure." * (absent > 0)

@@ -132,7 +132,11 @@ fn a_graceful_close_delivers_all_and_an_abort_completes_all() {
     for aborts in [false, true] {
         let (mut a, mut b) = (Side::new(4 << 20), Side::new(4 << 20));
         let (endpoint, _) = a.join(&mut b);
-        let send = |index: usize| Message::active(1, 0, bytes([10, 3000, 20_000][index % 3]));
+        let send = |index: usize| match [10, 3000, 20_000][index % 3] {
+            // Nothing receives these, so they are surely under way.
+            20_000 if aborts => Message::tagged(0, bytes(20_000)),
+            length => Message::active(1, 0, bytes(length)),
+        };
         let mut requests = Vec::from_iter((0..300).map(|index| a.worker.send(endpoint, send(index))));
         if aborts {
             a.worker.abort(endpoint)
@@ -199,7 +203,9 @@ fn a_burst_of_receipts_waits_for_no_probe() {
     let (mut a, mut b) = (Side::new(4096), Side::new(4096));
     let (endpoint, _) = a.join(&mut b);
     (0..1000).for_each(|_| _ = a.worker.send(endpoint, Message::active(1, 0, b"").synchronous()));
-    until([&mut a, &mut b], |[_, b]| statistic(b.worker.statistics(), "packets_received") >= 6);
+    until([&mut a], |[a]| statistic(a.worker.statistics(), "eager_sent") == 1000);
+    let packets = statistic(a.worker.statistics(), "packets_sent");
+    until([&mut a, &mut b], |[_, b]| statistic(b.worker.statistics(), "packets_received") >= packets);
     assert_eq!(statistic(b.worker.statistics(), "messages_received"), 1000);
 }
 

@@ -89,7 +89,8 @@ fn a_kill_in_the_middle_of_a_put_leaves_the_old_object() {
                 .for_each(|(_, pid)| signal(*pid, Signal::KILL));
             put.join().unwrap()
         });
-        assert_eq!(answer.map(|answer| answer.status), (victim == "dataplane").then_some(503));
+        // If all are killed, control may still see the dataplane go first.
+        assert!(answer.map_or(victim != "dataplane", |answer| answer.status == 503 && victim != "control"));
         if victim == "all" {
             drop(appliance);
             appliance = serve(&site);

@@ -154,7 +154,7 @@ fn staging_memory_cannot_be_read_and_a_cancel_ends_the_wait() {
                 }
             },
         );
-        assert!([404, 502].contains(&answer.status), "{answer:?}");
+        answer.expect(502, "RdmaTransferFailed");
         expect_nothing_held(&appliance);
     }
     api.call("GET /models/key", &Headers::default()).expect(404, "NoSuchKey");

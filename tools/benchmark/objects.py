@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import statistics
 import time
 from collections.abc import Hashable
@@ -117,7 +118,7 @@ class LargeObject(Probe):
     def sample(self, lab: Lab) -> Sample:
         with ExitStack() as cleanup:
             appliance = Buckets().start(lab, cleanup)
-            cleanup.callback(lambda: [path.unlink() for path in appliance.home.glob("bucket/data/*/*")])
+            cleanup.callback(shutil.rmtree, appliance.home / "bucket/data")
             pids = appliance.pids()
             before = peak = resident_bytes(pids)
             # It reads the object back.

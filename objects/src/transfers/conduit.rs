@@ -201,15 +201,18 @@ impl Conduit<'_> {
     fn step(&self, step: ConduitStep, file: Option<File>) -> Result<ConduitProgress, TransferError> {
         let length = if let ConduitStep::Move(passage) = &step { passage.length } else { 0 };
         let patience = PATIENCE + Duration::from_secs(length / BYTES_A_SECOND_MIN);
-        let _turn = (length > 0).then(|| Turn::take(self.transfers, self.id)).transpose()?;
-        let outcome = self.finish(self.begin(step, Vec::from_iter(file))?, patience);
-        outcome.inspect_err(|_| self.transfers.lock().counts(self.kind).failures += u64::from(length > 0))
+        let turn = (length > 0).then(|| Turn::take(self.transfers, self.id)).transpose();
+        let outcome = turn.and_then(|_turn| self.finish(self.begin(step, Vec::from_iter(file))?, patience));
+        if length > 0 && !matches!(outcome, Ok(_) | Err(TransferError::Full(_))) {
+            self.transfers.lock().counts(self.kind).failures += 1;
+        }
+        outcome
     }
 
     pub fn begin(&self, step: ConduitStep, files: Vec<File>) -> Result<Pending, TransferError> {
         let (waiter, answer) = sync_channel(1);
         let mut table = self.transfers.lock();
-        table.entries.get(&self.id).filter(|entry| !entry.is_closing()).ok_or(TransferError::Unknown)?;
+        table.entries.get(&self.id).filter(|entry| !entry.is_closing()).ok_or_else(ended)?;
         let request = Uuid::new_v4();
         table.pending.insert(request, (self.id, waiter));
         let descriptors = files.into_iter().map(File::into).collect();
@@ -236,13 +239,18 @@ impl Conduit<'_> {
     }
 }
 
+/// For a conduit that was there when its request found it.
+fn ended() -> TransferError {
+    TransferError::Failed("its connection has ended".to_owned())
+}
+
 /// A transfer's place among those under way.
 struct Turn<'a>(&'a Transfers, String);
 
 impl<'a> Turn<'a> {
     fn take(transfers: &'a Transfers, id: SessionId) -> Result<Self, TransferError> {
         let table = &mut *transfers.lock();
-        let owner = table.entries.get(&id).ok_or(TransferError::Unknown)?.owner.clone();
+        let owner = table.entries.get(&id).ok_or_else(ended)?.owner.clone();
         if table.moving.get(&owner) >= Some(&(MOVING_MAX / 2))
             || table.moving.values().sum::<usize>() >= MOVING_MAX
         {

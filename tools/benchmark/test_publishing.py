@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
-from .publish import CHART, PAGE, README, publish
+from .publish import CHART, OWN_PAGES, PAGE, README, publish
 from .record import Record
 from .results import Row
 from .rows import all_rows
@@ -34,7 +34,7 @@ class Publishing(unittest.TestCase):
     def setUp(self) -> None:
         self.root = Path(self.enterContext(tempfile.TemporaryDirectory()))
         (self.root / "docs").mkdir()
-        for name in (PAGE, README):
+        for name in (PAGE, README, *OWN_PAGES.values()):
             shutil.copy(REPOSITORY / name, self.root / name)
 
     def published(self, *records: Record) -> str:

@@ -5,8 +5,9 @@
 start_load() {
     load_job=(--thread --filename="$device" --ioengine=libaio --direct=1 --iodepth=16 --bs=8k --verify=crc32c
         --verify_fatal=1 --verify_state_save=0)
-    (cd "$work" && exec fio --trigger-file=enough --output-format=terse "${load_job[@]}" --rw=randwrite \
-        --io_size=800m --verify_backlog=256 --name=load) >"$work/load.log" 2>&1 &
+    # Linux's NVMe/TCP may send from the submitter's thread, which gets SIGPIPE if the target has just closed.
+    (trap '' PIPE && cd "$work" && exec fio --trigger-file=enough --output-format=terse "${load_job[@]}" \
+        --rw=randwrite --io_size=800m --verify_backlog=256 --name=load) >"$work/load.log" 2>&1 &
     load=$!
     load_goes_on
 }

@@ -219,7 +219,7 @@ impl Peer {
             }
             _ if !is_regular => {}
             _ if let Some(Err(error)) = self.line.as_mut().map(Line::try_receive) => {
-                self.stop(Err(Error::of_initiator(error)), common);
+                self.stop(Err(disconnected(error)), common);
             }
             _ => {
                 self.silent_ticks += 1;

@@ -1,5 +1,6 @@
 //! `rocewell check`: whether this machine can run a config. It changes nothing.
 
+mod images;
 mod listeners;
 mod memory;
 
@@ -83,6 +84,7 @@ fn examine_machine(config: &Config, findings: &mut Findings) -> Result<(), Failu
     examine_cores(config, findings);
     let endpoints = listeners::examine(config, is_running, findings)?;
     examine_volumes(config, findings)?;
+    images::examine(config, findings);
     for problem in image_problems(config, |_| false) {
         match is_running {
             true => findings.advise(format!("the next start from a stop will be refused: {}", problem.cause)),
@@ -167,6 +169,7 @@ fn examine_volumes(config: &Config, findings: &mut Findings) -> Result<(), State
     for (index, volume) in config.volumes.iter().enumerate() {
         let Volume { name, backend, block_size, .. } = volume;
         let path = volume.path.iter().map(|path| format!(" {}", path.display()));
+        let path = path.chain(volume.image_spec().map(|image| format!(" {image}")));
         let extent: String = path.chain(volume.size.map(|size| format!(" {size}"))).collect();
         findings.fact("volume", format_args!("{name}: {backend}{extent}, blocks of {block_size}"));
         if let Some(path) = &volume.path

@@ -84,7 +84,10 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::Restart(arguments) => restart::run(&arguments),
         Command::CheckSuccessor(predecessor) => restart::check_successor(&predecessor),
         Command::Control => Ok(rocewell_control::run(supervisor::enter(Role::Control)?)?),
-        Command::Dataplane => Ok(rocewell_dataplane::run(supervisor::enter(Role::Dataplane)?)?),
+        Command::Dataplane => {
+            let outcome = rocewell_dataplane::run(supervisor::enter(Role::Dataplane)?);
+            supervisor::exit_at_once(outcome.inspect_err(|failure| eprintln!("{failure}")).is_ok())
+        }
     }
 }
 

@@ -14,14 +14,14 @@ mod tuning;
 mod values;
 
 pub use key::{Key, Problem};
-pub use rules::{DISCOVERY_NQN, LISTENERS_MAX, NSID_MAX, overlap, problems};
+pub use rules::{DISCOVERY_NQN, GATEWAYS_MAX, LISTENERS_MAX, NSID_MAX, overlap, problems};
 pub use schema::{
-    AccessKey, Admin, Bucket, Config, Dataplane, Export, Host, Hosts, Listener, Namespace, Transfers, Volume,
-    default_state_dir,
+    AccessKey, Admin, Bucket, Config, Dataplane, Export, Gateway, Host, Hosts, Listener, Namespace, Referral,
+    Transfers, Volume, default_state_dir,
 };
 pub use source::{ConfigError, Source};
 pub use spelling::with_suggestion;
 pub use values::{
-    Access, Address, Backend, BucketName, Cores, Hugepages, Idle, Name, Nguid, Nqn, Protocol, Provider,
-    Serial, Size,
+    Access, Address, Backend, BucketName, CephName, Cores, Hugepages, Idle, Name, Nguid, Nqn, Protocol,
+    Provider, Serial, Size,
 };

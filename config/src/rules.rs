@@ -1,5 +1,6 @@
 //! The rules that relate one value to another.
 
+mod ceph;
 mod objects;
 
 use std::collections::HashSet;
@@ -15,6 +16,7 @@ use crate::{
 /// The highest NSID, and so the most volumes in one export.
 pub const NSID_MAX: u32 = 1024;
 pub const LISTENERS_MAX: usize = 64;
+pub const GATEWAYS_MAX: u32 = 32;
 const VOLUMES_MAX: usize = 1024;
 const EXPORTS_MAX: usize = 1024;
 /// Both of `[[host]]` tables, and of hosts in one export's list.
@@ -33,6 +35,7 @@ pub fn problems(config: &Config) -> Vec<Problem> {
     rules.listeners();
     rules.volumes();
     rules.exports();
+    rules.gateway();
     rules.buckets();
     rules.access_keys();
     rules.transfers();
@@ -189,9 +192,13 @@ impl Rules<'_> {
         self.at_most("volume", volumes.len(), VOLUMES_MAX);
         for (index, volume) in volumes.iter().enumerate() {
             self.volume(&array.index(index), volume);
+            self.image(&array.index(index), volume);
         }
         self.unique(&array, volumes, "name", |volume| Some(volume.name.clone()));
         self.unique(&array, volumes, "path", |volume| Some(volume.path.as_ref()?.display().to_string()));
+        self.unique(&array, volumes, "image", |volume| {
+            Some(format!("{} of {}", volume.image_spec()?, volume.ceph_config().display()))
+        });
         self.unique(&array, volumes, "uuid", |volume| volume.uuid);
         self.unique(&array, volumes, "nguid", Volume::fixed_nguid);
     }
@@ -201,7 +208,7 @@ impl Rules<'_> {
         if backend == Backend::File {
             let has_path = volume.path.as_ref().is_some_and(|path| !path.as_os_str().is_empty());
             self.require(has_path, key.field("path"), "a file volume needs a path");
-        } else {
+        } else if backend != Backend::Rbd {
             self.require(
                 volume.path.is_none(),
                 key.field("path"),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
@@ -12,8 +12,8 @@ use utoipa::ToSchema;
 use uuid::Uuid;
 
 use crate::{
-    Access, Address, Backend, BucketName, Cores, Hugepages, Idle, Name, Nguid, Nqn, Protocol, Provider,
-    Serial, Size,
+    Access, Address, Backend, BucketName, CephName, Cores, Hugepages, Idle, Name, Nguid, Nqn, Protocol,
+    Provider, Serial, Size,
 };
 
 /// A whole config. One that comes from [`Source::parse`](crate::Source::parse) is valid.
@@ -34,6 +34,8 @@ pub struct Config {
     pub dataplane: Dataplane,
     #[serde(default)]
     pub transfers: Transfers,
+    #[serde(default)]
+    pub gateway: Gateway,
     #[serde(default, rename = "listener")]
     pub listeners: Vec<Listener>,
     #[serde(default, rename = "volume")]
@@ -80,6 +82,30 @@ pub struct Dataplane {
     pub cores: Option<Cores>,
     pub hugepages: Hugepages,
     pub idle: Idle,
+}
+
+/// How this appliance shares RBD images, and their exports, with others.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default, expecting = "a [gateway] table")]
+pub struct Gateway {
+    /// Different on each appliance that serves an export. `None` for one that shares none.
+    pub id: Option<u32>,
+    pub takeover_seconds: u32,
+    pub referrals: Vec<Referral>,
+}
+
+impl Default for Gateway {
+    fn default() -> Self {
+        Self { id: None, takeover_seconds: 5, referrals: Vec::new() }
+    }
+}
+
+/// A gateway's listener, for discovery to name.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "{ protocol = \"nvme-rdma\", address = \"192.0.2.2\" }")]
+pub struct Referral {
+    pub protocol: Protocol,
+    pub address: Address<4420>,
 }
 
 /// The quotas for objects by RDMA.
@@ -200,6 +226,15 @@ pub struct Volume {
     /// For `ram`: an image to fill it with. Only the config file may name one.
     #[schema(ignore, value_type = Option<String>)]
     pub preload: Option<PathBuf>,
+    /// This and the next are present for `rbd`, and the two after them may be.
+    #[schema(value_type = Option<String>)]
+    pub pool: Option<CephName>,
+    #[schema(value_type = Option<String>)]
+    pub image: Option<CephName>,
+    #[schema(value_type = Option<String>, example = "/etc/ceph/ceph.conf")]
+    pub ceph_config: Option<PathBuf>,
+    #[schema(value_type = Option<String>, example = "admin")]
+    pub ceph_user: Option<CephName>,
     #[serde(default = "four_kib")]
     pub block_size: Size,
     #[serde(default)]
@@ -209,6 +244,21 @@ pub struct Volume {
 }
 
 impl Volume {
+    pub fn ceph_config(&self) -> &Path {
+        self.ceph_config.as_deref().unwrap_or(Path::new("/etc/ceph/ceph.conf"))
+    }
+
+    /// Without `client.` in front.
+    pub fn ceph_user(&self) -> &str {
+        let user = self.ceph_user.as_ref().map_or("admin", CephName::as_str);
+        user.strip_prefix("client.").unwrap_or(user)
+    }
+
+    /// As Ceph's tools write it: `pool/image`.
+    pub fn image_spec(&self) -> Option<String> {
+        Some(format!("{}/{}", self.pool.as_ref()?, self.image.as_ref()?))
+    }
+
     /// The NGUID that the config sets, itself or through the UUID.
     pub fn fixed_nguid(&self) -> Option<Nguid> {
         self.nguid.or(self.uuid.map(|uuid| Nguid(uuid.into_bytes())))

@@ -16,8 +16,7 @@ use crate::{Config, Key, Problem, rules, with_suggestion};
 const BUILT_IN: &str = "built-in config";
 const FILE_BYTES_MAX: u64 = 4 << 20;
 /// Keys that have a meaning but do not work, by their array of tables.
-const UNSUPPORTED_TABLE_KEYS: [(&str, &[&str]); 2] =
-    [("volume", &["pool", "image", "ceph_config"]), ("host", &["secret_file"])];
+const UNSUPPORTED_TABLE_KEYS: [(&str, &[&str]); 1] = [("host", &["secret_file"])];
 
 /// One or more problems, each on a line of its own as `FILE:LINE: CAUSE`.
 #[derive(Debug, thiserror::Error)]
@@ -62,8 +61,9 @@ impl Source {
         let mut config = Config::deserialize(Deserializer::from(document)).map_err(|error| {
             self.error([(error.span().map(|span| span.start), with_suggestion(error.message()))])
         })?;
-        let files =
-            config.volumes.iter_mut().flat_map(|volume| volume.path.iter_mut().chain(&mut volume.preload));
+        let files = config.volumes.iter_mut().flat_map(|volume| {
+            volume.path.iter_mut().chain(&mut volume.preload).chain(&mut volume.ceph_config)
+        });
         let files = files.chain(&mut config.admin.tls_cert_file).chain(&mut config.admin.tls_key_file);
         let files = files.chain(config.access_keys.iter_mut().flat_map(|key| &mut key.secret_file));
         for path in files

@@ -50,9 +50,9 @@ macro_rules! textual {
     };
 }
 
-/// An enum of words, read in any letter case. `unsupported` lists words that have a meaning but do not work.
+/// An enum of words, read in any letter case.
 macro_rules! keywords {
-    ($(#[$meta:meta])* $type:ident { $($(#[$attribute:meta])* $variant:ident = $word:literal),+ } unsupported $later:expr) => {
+    ($(#[$meta:meta])* $type:ident { $($(#[$attribute:meta])* $variant:ident = $word:literal),+ }) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub enum $type { $($(#[$attribute])* $variant),+ }
@@ -69,7 +69,7 @@ macro_rules! keywords {
             fn from_str(text: &str) -> Result<Self, String> {
                 match text.trim().to_ascii_lowercase().as_str() {
                     $($word => Ok(Self::$variant),)+
-                    other => Err(unknown_word(other, &[$($word),+], &$later)),
+                    other => Err(unknown_word(other, &[$($word),+])),
                 }
             }
         }
@@ -86,20 +86,26 @@ macro_rules! keywords {
     };
 }
 
-fn unknown_word(word: &str, known: &[&str], unsupported: &[&str]) -> String {
-    let fault = if unsupported.contains(&word) { "is not supported by this version" } else { "is unknown" };
+fn unknown_word(word: &str, known: &[&str]) -> String {
     match crate::spelling::closest(word, known.iter().copied()) {
-        Some(meant) if !unsupported.contains(&word) => format!("{word:?} {fault}; did you mean {meant:?}?"),
-        _ => format!("{word:?} {fault}; use one of: {}", known.join(", ")),
+        Some(meant) => format!("{word:?} is unknown; did you mean {meant:?}?"),
+        None => format!("{word:?} is unknown; use one of: {}", known.join(", ")),
     }
 }
 
-keywords!(Protocol { NvmeRdma = "nvme-rdma", NvmeTcp = "nvme-tcp", Direct = "direct", S3 = "s3" } unsupported []);
-keywords!(Access { Read = "read", ReadWrite = "read-write" } unsupported []);
-keywords!(Backend { Ram = "ram", Null = "null", File = "file" } unsupported ["rbd"]);
-keywords!(#[derive(Default)] Provider { #[default] Auto = "auto", Verbs = "verbs", Soft = "soft" } unsupported []);
-keywords!(#[derive(Default)] Hugepages { #[default] Auto = "auto", Require = "require", Off = "off" } unsupported []);
-keywords!(#[derive(Default)] Idle { #[default] Sleep = "sleep", Spin = "spin" } unsupported []);
+keywords!(Protocol { NvmeRdma = "nvme-rdma", NvmeTcp = "nvme-tcp", Direct = "direct", S3 = "s3" });
+keywords!(Access { Read = "read", ReadWrite = "read-write" });
+keywords!(Backend { Ram = "ram", Null = "null", File = "file", Rbd = "rbd" });
+keywords!(#[derive(Default)] Provider { #[default] Auto = "auto", Verbs = "verbs", Soft = "soft" });
+keywords!(#[derive(Default)] Hugepages { #[default] Auto = "auto", Require = "require", Off = "off" });
+keywords!(#[derive(Default)] Idle { #[default] Sleep = "sleep", Spin = "spin" });
+
+impl Backend {
+    /// Whether its data, and its size, are kept outside the appliance.
+    pub fn is_persistent(self) -> bool {
+        matches!(self, Self::File | Self::Rbd)
+    }
+}
 
 impl Protocol {
     /// Whether it is of no use without RDMA.
@@ -165,6 +171,18 @@ checked_string!(
     /// The serial number of an NVMe subsystem.
     Serial, "a serial number", check_serial
 );
+
+checked_string!(
+    /// Of a pool, an image or a user.
+    CephName, "a Ceph name", check_ceph_name
+);
+
+fn check_ceph_name(text: &str) -> Result<(), &'static str> {
+    let valid = (1..=128).contains(&text.len())
+        && text.trim() == text
+        && !text.contains(|character: char| character.is_control() || "/@".contains(character));
+    valid.then_some(()).ok_or("use 1 to 128 bytes, without '/', '@' or spaces at the ends")
+}
 
 fn check_name(text: &str) -> Result<(), &'static str> {
     let valid = text.len() <= 64

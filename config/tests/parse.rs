@@ -104,8 +104,6 @@ fn unknown_and_unsupported_things_are_refused() {
     refused(&["[[host]]\nnqn = 'nqn.2026-12.a:b'\nsecret_file = 'x'"], 3, "not supported");
     refused(&[RAM, "Size = 4096"], 4, "another letter case");
     refused(&["[admin]\ntls_key_file = 'x'"], 1, "both");
-    refused(&[&RAM.replace("ram", "rbd")], 3, "not supported");
-    refused(&[RAM, "pool = 'p'"], 5, "not supported");
 }
 
 #[test]
@@ -237,4 +235,37 @@ fn an_s3_listener_follows_the_rdma_of_its_address_unless_it_has_its_own() {
     refused(&[s3, "rdma_mtu = 1500"], 4, "256, 512");
     refused(&[RDMA, "rdma = true"], 4, "s3 listeners only");
     refused(&["[transfers]\nchannel_idle_seconds = 0"], 2, "from 1 to 86400");
+}
+
+const RBD: &str = "[[volume]]\nname = 'a'\nbackend = 'rbd'\npool = 'p'\nimage = 'i'\n";
+
+#[test]
+fn bad_rbd_volumes() {
+    refused(&[RAM, "pool = 'p'"], 5, "pool is for rbd volumes only");
+    refused(&[&RBD.replace("image = 'i'", "")], 1, "needs its image");
+    refused(&[&RBD.replace("'i'", "'p/i'")], 5, "is not a Ceph name");
+    refused(&[RBD, "size = '1G'"], 6, "has the size of its image");
+    refused(&[RBD, "path = 'x'"], 6, "has no path");
+    refused(&[RBD, "ceph_config = '/a,/b'"], 6, "Ceph reads no file");
+    refused(&[RBD, &RBD.replace("'a'", "'b'")], 10, "\"p/i of /etc/ceph/ceph.conf\" is used twice");
+}
+
+#[test]
+fn bad_gateways() {
+    let export = |volumes| format!("[[export]]\nname = 'e'\nhosts = 'any'\nvolumes = [{volumes}]\n");
+    let referral =
+        |protocol, address| format!("referrals = [{{ protocol = '{protocol}', address = '{address}' }}]");
+    let gateway = "[gateway]\nid = 1\n";
+    refused(&["[gateway]\nid = 33"], 2, "from 1 to 32");
+    refused(&["[gateway]\ntakeover_seconds = 1"], 2, "from 2 to 300");
+    refused(&["[gateway]\n", &referral("nvme-tcp", "192.0.2.1")], 2, "needs an id");
+    refused(&[gateway, &referral("s3", "192.0.2.1")], 3, "nvme-rdma or nvme-tcp");
+    refused(&[gateway, &referral("nvme-tcp", "0.0.0.0")], 3, "the address that hosts connect to");
+    refused(&[gateway, RBD, &export("'a'")], 11, "an nsid, the same on every gateway");
+    let local = "[[volume]]\nname = 'b'\nbackend = 'null'\nsize = '1M'\n";
+    refused(
+        &[gateway, RBD, local, &export("{ name = 'a', nsid = 1 }, 'b'")],
+        15,
+        "cannot serve volume \"b\"",
+    );
 }

@@ -2,6 +2,7 @@
 
 mod admission;
 mod changes;
+pub mod ownership;
 
 use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
@@ -9,7 +10,8 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use rocewell_boundary::{
-    Command, Desired, Event, Group, ListenerState, RegistryView, Service, ToSupervisor, View, VolumeState,
+    Command, Desired, Event, Group, ListenerState, Ownership, RegistryView, Service, ToSupervisor, View,
+    VolumeState,
 };
 use rocewell_config::{Config, Listener, Name, Protocol, Volume};
 use rocewell_engine::Board;
@@ -51,6 +53,7 @@ pub struct Dataplane {
     pub notices: Vec<String>,
     pub registry: RegistryView,
     volumes: HashMap<String, VolumeState>,
+    ownerships: HashMap<String, Ownership>,
     draining: Vec<String>,
     has_reported: bool,
     /// From then on, what is added and still opening does not count against the health.
@@ -156,6 +159,7 @@ impl Appliance {
                     notices: Vec::new(),
                     registry: RegistryView::default(),
                     volumes: HashMap::new(),
+                    ownerships: HashMap::new(),
                     draining: Vec::new(),
                     has_reported: false,
                     has_started: false,
@@ -191,6 +195,10 @@ impl Appliance {
             self.set_listener_state(&listener.name, Half::Rdma, listener.state);
         }
         let Some(dataplane) = &mut self.dataplane else { return };
+        let ownerships =
+            view.volumes.iter().filter_map(|each| Some((each.name.clone(), each.ownership.clone()?)));
+        let before = std::mem::replace(&mut dataplane.ownerships, ownerships.collect());
+        ownership::log_changes(&before, &dataplane.ownerships);
         let volumes = view.volumes.into_iter().map(|volume| (volume.name, volume.state)).collect();
         self.unreviewed |= dataplane.volumes != volumes;
         (dataplane.volumes, dataplane.counters, dataplane.notices) = (volumes, view.counters, view.notices);
@@ -313,6 +321,7 @@ impl Appliance {
 
     pub fn is_serving(&self, volume: &Volume) -> bool {
         matches!(self.volume_state(volume), VolumeState::Open { serving: true, .. })
+            && self.ownership(volume.name.as_str()).is_none_or(|ownership| !ownership.is_undecided)
     }
 
     /// The operator's word that an offline volume's store is the right one. Durable when it returns.

@@ -2,17 +2,20 @@
 
 use std::collections::HashSet;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use rocewell_boundary::{
-    Backend, Desired, ExportSpec, ListenerSpec, NamespaceSpec, Provider, Service, Transport, Tuning,
-    VolumeSpec,
+    Backend, Desired, ExportSpec, GatewaySpec, ListenerSpec, NamespaceSpec, Provider, Referral, Service,
+    Transport, Tuning, VolumeSpec,
 };
-use rocewell_config::{self as config, Config, Export, Hosts, Listener, Protocol, Volume};
+use rocewell_config::{self as config, CephName, Config, Export, Hosts, Listener, Protocol, Volume};
 
 use crate::state::State;
 use crate::{identity, inventory};
 
 const _: () = assert!(config::NSID_MAX as usize == rocewell_boundary::VOLUMES_MAX);
+const _: () = assert!(config::GATEWAYS_MAX == rocewell_boundary::GATEWAYS_MAX as u32);
+const _: () = assert!(config::LISTENERS_MAX == rocewell_boundary::LISTENERS_MAX);
 
 pub fn desired(config: &Config, state: &State, service: impl Fn(&Volume) -> Service) -> Desired {
     let made: HashSet<_> = state.made.volumes.iter().map(|volume| &volume.name).collect();
@@ -32,6 +35,31 @@ pub fn desired(config: &Config, state: &State, service: impl Fn(&Volume) -> Serv
             .collect(),
         exports: config.exports.iter().map(|each| export(each, &config.listeners, state)).collect(),
         listeners: listeners.into_iter().filter_map(listener).collect(),
+        gateway: gateway(config, state),
+    }
+}
+
+/// Referrals to its own listeners are left out, so that all gateways can have one list.
+fn gateway(config: &Config, state: &State) -> GatewaySpec {
+    let is_other = |referral: &&config::Referral| {
+        !config
+            .listeners
+            .iter()
+            .any(|own| (own.protocol, own.address) == (referral.protocol, referral.address))
+    };
+    let referrals = config.gateway.referrals.iter().filter(is_other);
+    let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    GatewaySpec {
+        id: config.gateway.id.map(|id| id as u16),
+        label: match config.gateway.id {
+            Some(id) => format!("gateway {id} on {machine}"),
+            None => format!("the appliance on {machine}"),
+        },
+        takeover: Duration::from_secs(config.gateway.takeover_seconds.into()),
+        is_drained: state.is_drained,
+        referrals: referrals
+            .map(|each| Referral { is_rdma: each.protocol == Protocol::NvmeRdma, address: each.address.0 })
+            .collect(),
     }
 }
 
@@ -46,6 +74,12 @@ fn volume(volume: &Volume, state: &State, service: Service, confined_to: Option<
             path: volume.path.clone().unwrap_or_default(),
             create: size.filter(|_| !identity::had_file(volume, state)),
             confined_to,
+        },
+        config::Backend::Rbd => Backend::Rbd {
+            ceph_config: volume.ceph_config().to_owned(),
+            user: volume.ceph_user().to_owned(),
+            pool: volume.pool.iter().map(CephName::as_str).collect(),
+            image: volume.image.iter().map(CephName::as_str).collect(),
         },
     };
     let (name, block_size) = (volume.name.to_string(), volume.block_size.0 as u32);

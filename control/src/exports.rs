@@ -2,19 +2,28 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use rocewell_config::{Config, Export, Key, NSID_MAX, Name, Problem, Serial};
+use rocewell_config::{Backend, Config, Export, Key, NSID_MAX, Name, Problem, Serial};
 use uuid::Uuid;
 
+use crate::identity;
 use crate::state::{SavedExport, State};
 
 /// Gives every export a serial and every namespace an NSID, and says where the config forbids that.
 pub fn assign(config: &Config, state: &mut State) -> Vec<Problem> {
     let mut problems = Vec::new();
+    let images = config.volumes.iter().filter(|volume| volume.backend == Backend::Rbd);
+    let images: HashSet<_> = images.map(|volume| &volume.name).collect();
     for (index, export) in config.exports.iter().enumerate() {
-        let fresh = || SavedExport { serial: random_serial(), nsids: BTreeMap::new() };
+        let is_gateway = config.gateway.id.is_some();
+        // Gateways agree on it without being told.
+        let common = || serial_from(identity::derive(export.nqn().as_str()));
+        let first = || if is_gateway { common() } else { serial_from(Uuid::new_v4()) };
+        let fresh = || SavedExport { serial: first(), nsids: BTreeMap::new() };
         let saved = state.exports.entry(export.name.clone()).or_insert_with(fresh);
         if let Some(serial) = &export.serial {
             saved.serial = serial.clone();
+        } else if is_gateway && export.volumes.iter().any(|namespace| images.contains(&namespace.name)) {
+            saved.serial = common();
         }
         let key = Key::new("export").index(index).field("volumes");
         problems.extend(assign_fixed_nsids(&key, export, &mut saved.nsids));
@@ -23,8 +32,8 @@ pub fn assign(config: &Config, state: &mut State) -> Vec<Problem> {
     problems
 }
 
-fn random_serial() -> Serial {
-    format!("{:X}", Uuid::new_v4().simple())[..20].parse().expect("20 hexadecimal digits are a serial")
+fn serial_from(id: Uuid) -> Serial {
+    format!("{:X}", id.simple())[..20].parse().expect("20 hexadecimal digits are a serial")
 }
 
 fn assign_fixed_nsids(key: &Key, export: &Export, nsids: &mut BTreeMap<Name, u32>) -> Vec<Problem> {

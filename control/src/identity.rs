@@ -2,7 +2,8 @@
 
 use rocewell_boundary::VolumeState;
 use rocewell_config::{Backend, Config, Name, Nguid, Volume};
-use uuid::Uuid;
+use sha2::{Digest, Sha256};
+use uuid::{Builder, Uuid};
 
 use crate::state::{SavedVolume, State};
 
@@ -10,7 +11,7 @@ use crate::state::{SavedVolume, State};
 #[derive(Clone, Copy, PartialEq)]
 pub struct Store<'a> {
     fingerprint: &'a str,
-    /// Of a file or device only: nothing else can lose its end.
+    /// Of a file, device or image only: nothing else can lose its end.
     size: Option<u64>,
 }
 
@@ -18,7 +19,7 @@ impl<'a> Store<'a> {
     /// `None` unless the volume is open. A size in other blocks is from before the volume was redefined.
     pub fn of(volume: &Volume, state: &'a VolumeState) -> Option<Self> {
         let VolumeState::Open { fingerprint, size, block_size, .. } = state else { return None };
-        let size = (volume.backend == Backend::File).then_some(*size);
+        let size = volume.backend.is_persistent().then_some(*size);
         (u64::from(*block_size) == volume.block_size.0).then_some(Self { fingerprint, size })
     }
 
@@ -48,7 +49,11 @@ pub enum Objection {
 impl Objection {
     /// The objection, and what accepting the volume would do.
     pub fn explain(&self, volume: &Volume) -> String {
-        let identity = if is_fixed(volume) { "the identity in the config" } else { "a new identity" };
+        let identity = match volume.backend {
+            _ if is_fixed(volume) => "the identity in the config",
+            Backend::Rbd => "its image's identity",
+            _ => "a new identity",
+        };
         match self {
             Self::Taken(_) => self.to_string(),
             _ => format!(
@@ -95,7 +100,7 @@ pub fn settle(config: &Config, volume: &Volume, store: Store, state: &mut State)
     }
     if let Some(saved) = state.volumes.get(&volume.name)
         && let Some(objection) = change(volume, store, saved)
-        && (saved.backend == Backend::File || claims(volume, saved))
+        && (saved.backend.is_persistent() || claims(volume, saved))
     {
         return Err(objection);
     }
@@ -112,8 +117,17 @@ pub fn accept(config: &Config, volume: &Volume, store: Store, state: &mut State)
     Ok(())
 }
 
+/// A name-based UUID, of version 8 (RFC 9562). Hosts keep it, so this can never change.
+pub fn derive(name: &str) -> Uuid {
+    let digest = Sha256::digest(format!("rocewell:1:{name}"));
+    Builder::from_custom_bytes(*digest.first_chunk().expect("a digest has 32 bytes")).into_uuid()
+}
+
 fn identify(volume: &Volume, store: Store, kept: Option<&SavedVolume>) -> SavedVolume {
-    let uuid = volume.uuid.or(kept.map(|saved| saved.uuid)).unwrap_or_else(Uuid::new_v4);
+    // With the block size, so that a host never joins gateways that disagree on it.
+    let of_image = (volume.backend == Backend::Rbd)
+        .then(|| derive(&format!("{}:{}", store.fingerprint, volume.block_size.0)));
+    let uuid = volume.uuid.or(of_image).or(kept.map(|saved| saved.uuid)).unwrap_or_else(Uuid::new_v4);
     let kept_nguid = kept.filter(|saved| saved.uuid == uuid).map(|saved| saved.nguid);
     SavedVolume {
         uuid,

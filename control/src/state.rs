@@ -41,6 +41,9 @@ pub struct State {
     pub buckets: BTreeMap<PathBuf, Uuid>,
     #[serde(default)]
     pub made: Made,
+    /// The operator has asked that this gateway own no RBD image.
+    #[serde(default)]
+    pub is_drained: bool,
 }
 
 /// An identity, and the data that it belongs to.
@@ -52,7 +55,7 @@ pub struct SavedVolume {
     pub backend: Backend,
     pub fingerprint: String,
     pub block_size: u64,
-    /// The most that a file or device has had under this identity.
+    /// The most that a file, device or image has had under this identity.
     pub size: Option<u64>,
     /// What it was once found cut down to. Lengthening it again does not bring the data back.
     pub cut_to: Option<u64>,
@@ -73,6 +76,7 @@ impl Default for State {
             exports: BTreeMap::new(),
             buckets: BTreeMap::new(),
             made: Made::default(),
+            is_drained: false,
         }
     }
 }

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use self::objects::{AccessKeyAction, BucketAction};
 use self::resources::{ExportAction, HostAction, ListenerAction, VolumeAction};
 pub use self::table::cell;
-use self::table::{BUCKETS, CONNECTIONS, Columns, DISCONNECTS, EXPORTS, LISTENERS, VOLUMES, table};
+use self::table::{BUCKETS, CONNECTIONS, Columns, DISCONNECTS, EXPORTS, GATEWAY, LISTENERS, VOLUMES, table};
 use crate::Failure;
 use crate::admin::Api;
 
@@ -33,6 +33,8 @@ pub enum Command {
     Host(Scoped<HostAction>),
     /// Manage the addresses that hosts connect to
     Listener(Scoped<ListenerAction>),
+    /// Show which RBD images this gateway owns, drain it, or end a drain
+    Gateway(Scoped<GatewayAction>),
     /// List, create and delete S3 buckets
     Bucket(Scoped<BucketAction>),
     /// Manage the keys that S3 clients sign with, and their rights
@@ -72,6 +74,16 @@ enum ConnectionsAction {
     Recent,
     /// Cut a connection. Its host may connect again
     Drop { id: u64 },
+}
+
+#[derive(Subcommand)]
+pub enum GatewayAction {
+    /// Show which RBD images this gateway owns
+    Show,
+    /// Give every image up to the other gateways, until resumed
+    Drain,
+    /// End a drain, and stand by
+    Resume,
 }
 
 /// One request to the API, and the columns in which to show its answer.
@@ -127,6 +139,12 @@ impl Command {
             Self::Export(Scoped { action, api }) => action.call().run(&api),
             Self::Host(Scoped { action, api }) => action.call().run(&api),
             Self::Listener(Scoped { action, api }) => action.call().run(&api),
+            Self::Gateway(Scoped { action, api }) => match action {
+                GatewayAction::Show => Call::new("GET", "gateway", GATEWAY),
+                GatewayAction::Drain => Call::new("POST", "gateway/drain", GATEWAY),
+                GatewayAction::Resume => Call::new("POST", "gateway/resume", GATEWAY),
+            }
+            .run(&api),
             Self::Bucket(Scoped { action, api }) => action.call().run(&api),
             Self::AccessKey(Scoped { action, api }) => action.call().run(&api),
             Self::Reload(api) => Call::new("POST", "reload", &[]).run(&api),
@@ -146,6 +164,9 @@ fn summary(status: &Value) -> String {
         cell(&rows("cores").iter().map(|core| core["cpu"].clone()).collect()),
         cell(&status["connections"]),
     );
+    if status["gateway"]["drained"] == true {
+        text += "gateway      drained; `rocewell gateway resume` ends that\n";
+    }
     text.extend(rows("notices").iter().map(|notice| format!("notice       {}\n", cell(notice))));
     let failures = status["reload_error"].as_str().into_iter().flat_map(str::lines);
     text.extend(failures.map(|line| format!("last reload  {}\n", cell(&line.into()))));

@@ -2,7 +2,7 @@
 
 use clap::{Args, Subcommand};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use rocewell_config::{Address, Backend, Cores, Name, Nqn, Protocol, Provider, Size};
+use rocewell_config::{Address, Backend, CephName, Cores, Name, Nqn, Protocol, Provider, Size};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -28,13 +28,13 @@ pub enum VolumeAction {
     /// Create a volume. Hosts see it once it is in an export
     Create {
         name: Name,
-        /// ram, file or null
+        /// ram, file, rbd or null
         #[arg(long)]
         backend: Backend,
         #[command(flatten)]
         fields: VolumeFields,
     },
-    /// Grow a volume with --size, or redefine a file volume that is offline
+    /// Grow a volume with --size, or redefine a file or rbd volume that is offline
     Set {
         name: Name,
         #[command(flatten)]
@@ -49,6 +49,8 @@ pub enum VolumeAction {
     },
     /// Serve an offline volume as it is now, under a new identity unless the config fixes one
     Accept { name: Name },
+    /// Let another gateway have an rbd volume's image
+    HandOver { name: Name },
 }
 
 #[derive(Args, Serialize)]
@@ -59,6 +61,18 @@ pub struct VolumeFields {
     /// A file or device inside the appliance's data_dirs. A relative path starts at the first of those
     #[arg(long)]
     path: Option<String>,
+    /// For rbd: the Ceph pool
+    #[arg(long)]
+    pool: Option<CephName>,
+    /// For rbd: an image in that pool
+    #[arg(long)]
+    image: Option<CephName>,
+    /// For rbd [default: /etc/ceph/ceph.conf]
+    #[arg(long, value_name = "PATH")]
+    ceph_config: Option<String>,
+    /// For rbd [default: admin]
+    #[arg(long, value_name = "USER")]
+    ceph_user: Option<CephName>,
     /// 512 or 4096
     #[arg(long, value_name = "SIZE")]
     block_size: Option<Size>,
@@ -86,6 +100,7 @@ impl VolumeAction {
                 call("DELETE", format!("/{name}?delete_file={delete_file}"))
             }
             Self::Accept { name } => call("POST", format!("/{name}/accept")),
+            Self::HandOver { name } => call("POST", format!("/{name}/hand-over")),
         }
     }
 }

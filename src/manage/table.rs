@@ -7,7 +7,8 @@ use serde_json::Value;
 pub type Columns = &'static [&'static str];
 
 pub const VOLUMES: Columns =
-    &["name", "owner", "backend", "size", "block_size", "state", "uuid", "path", "reason"];
+    &["name", "owner", "backend", "size", "block_size", "state", "uuid", "path", "image", "reason"];
+pub const GATEWAY: Columns = &["id", "drained", "owned"];
 pub const EXPORTS: Columns = &["name", "owner", "nqn", "volumes", "listeners", "hosts"];
 pub const HOSTS: Columns = &["nqn", "owner", "connections", "exports"];
 pub const LISTENERS: Columns =

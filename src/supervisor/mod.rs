@@ -22,6 +22,7 @@ use child::Child;
 pub use child::{Role, enter};
 use restarts::Restarts;
 use signals::Signals;
+pub use signals::exit_at_once;
 use systemd::Watchdog;
 
 use crate::Failure;

@@ -1,4 +1,4 @@
-//! Signals as a descriptor.
+//! Signals as a descriptor, and the way out of a process.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -54,4 +54,10 @@ impl AsFd for Signals {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+/// Runs no exit handler: librbd's would destroy what its threads still use.
+pub fn exit_at_once(has_succeeded: bool) -> ! {
+    // SAFETY: it has no precondition.
+    unsafe { libc::_exit(c_int::from(!has_succeeded)) }
 }

@@ -18,8 +18,9 @@ fn the_controller_states_its_identity_and_limits() {
         assert_eq!((4096 << id.mdts, id.in_capsule_bytes(), id.msdbd, id.icdoff.get()), (MIB, 4096, 1, 0));
         assert_eq!(id.sgls.get() & Id::SGLS_KEYED != 0, host.transport == Transport::Rdma);
         assert_eq!(id.sgls.get() & Id::SGLS_LONGER_THAN_DATA, 0);
-        // Compare, Dataset Management, Write Zeroes and Select; no optional admin command, and no ANA.
-        assert_eq!((id.oncs.get(), id.fuses.get(), id.oacs.get(), id.cmic), (0b11101, 1, 0, 0b11));
+        // Compare, Dataset Management, Write Zeroes and Select; no optional admin command.
+        assert_eq!((id.oncs.get(), id.fuses.get(), id.oacs.get(), id.cmic), (0b11101, 1, 0, 0b1011));
+        assert_eq!((id.anagrpmax, id.nanagrpid, id.mnan, id.anacap), (id.nn, id.nn, id.nn, 0b100_0101));
         assert_eq!((id.vwc & Id::VWC_PRESENT, id.acwu.get(), id.kas.get()), (1, 0, 5));
         let firmware: FirmwareSlots = controller.log(page::FIRMWARE_SLOT, NSID_ALL, 0);
         assert_eq!((firmware.active, firmware.revisions[0]), (1, id.fr));
@@ -108,7 +109,7 @@ fn the_health_log_counts_each_namespace() {
             .collect();
         assert_eq!(growth, [[1, 0, 0], [1, 1, 2], [2, 1, 2]]);
         for (page, nsid, status) in
-            [(page::SMART, 3, Status::INVALID_NAMESPACE), (page::ANA, 0, Status::INVALID_LOG_PAGE)]
+            [(page::SMART, 3, Status::INVALID_NAMESPACE), (page::DISCOVERY, 0, Status::INVALID_LOG_PAGE)]
         {
             let answer = controller.admin.run(Command::get_log_page(page, nsid, 0, 512), Data::In(512));
             assert_eq!(answer.status, status.do_not_retry());

@@ -9,6 +9,7 @@ mod error;
 mod exports;
 mod extract;
 mod files;
+mod gateway;
 mod hosts;
 mod listeners;
 mod log_level;
@@ -59,6 +60,7 @@ fn management() -> OpenApiRouter<Handle> {
         .merge(buckets::routes())
         .merge(connections::routes())
         .merge(exports::routes())
+        .merge(gateway::routes())
         .merge(hosts::routes())
         .merge(listeners::routes())
         .merge(volumes::routes())

@@ -99,6 +99,7 @@ fn restart_only(old: &Config, new: &Config) -> Vec<Problem> {
         (Key::new("state_dir"), old.state_dir != new.state_dir),
         (admin.field("listen"), old.admin.listen != new.admin.listen),
         (admin.field("tls_cert_file"), has_tls(old) != has_tls(new)),
+        (Key::new("gateway").field("id"), old.gateway.id != new.gateway.id),
         (Key::new("dataplane"), old.dataplane != new.dataplane),
     ];
     let problem = |(key, _): (Key, bool)| key.clone().problem(format!("a change to {key} takes a restart"));

@@ -7,6 +7,7 @@ use utoipa::ToSchema;
 
 use super::buckets::{self, BucketStatus};
 use super::exports::{self, ExportStatus};
+use super::gateway::{self, GatewayStatus};
 use super::listeners::{self, ListenerStatus};
 use super::volumes::{self, VolumeStatus};
 use crate::appliance::Appliance;
@@ -19,6 +20,7 @@ pub struct Status {
     healthy: bool,
     processes: Processes,
     cores: Vec<CoreStatus>,
+    gateway: GatewayStatus,
     listeners: Vec<ListenerStatus>,
     volumes: Vec<VolumeStatus>,
     exports: Vec<ExportStatus>,
@@ -64,6 +66,7 @@ fn status(appliance: &Appliance) -> Status {
             .iter()
             .map(|&cpu| CoreStatus { cpu, io_queues: connections.io_queues(cpu) })
             .collect(),
+        gateway: gateway::describe(appliance),
         listeners: listeners::all(appliance),
         volumes: volumes::all(appliance),
         exports: exports::all(appliance),

@@ -18,6 +18,7 @@ use super::ApiError;
 use super::change::{self, Change, conflict};
 use super::extract::{Body, Fields, Path, Query};
 use super::files::{self, DataPath};
+use crate::appliance::ownership::hindrance;
 use crate::appliance::{AcceptError, Appliance, never_shrinks};
 use crate::identity;
 use crate::inventory::{Owner, Resource};
@@ -26,6 +27,7 @@ use crate::state::SavedVolume;
 
 /// A file that was in use a moment ago may not have been let go yet.
 const FAILURE_GRACE: Duration = Duration::from_millis(500);
+const CEPH_DIRECTORY: &str = "/etc/ceph";
 
 pub fn routes() -> OpenApiRouter<Handle> {
     OpenApiRouter::new()
@@ -43,13 +45,17 @@ pub struct VolumeStatus {
     path: Option<PathBuf>,
     #[schema(value_type = Option<String>)]
     preload: Option<PathBuf>,
+    /// For `rbd`, as `pool/image`.
+    image: Option<String>,
+    /// Who has that image's lock, if anybody does.
+    holder: Option<String>,
     /// In bytes, once it is open.
     size: Option<u64>,
     block_size: u64,
     read_only: bool,
-    /// `opening`, `online` or `offline`.
+    /// `opening`, `online` or `offline`. An `rbd` volume can be `standby` or `stalled` too.
     state: &'static str,
-    /// Why it is offline.
+    /// Why it is not online.
     reason: Option<String>,
     uuid: Option<Uuid>,
     nguid: Option<Nguid>,
@@ -61,21 +67,21 @@ pub fn all(appliance: &Appliance) -> Vec<VolumeStatus> {
 
 fn describe(appliance: &Appliance, volume: &Volume) -> VolumeStatus {
     let saved = appliance.state.volumes.get(&volume.name);
-    let reason = appliance.offline.get(&volume.name).cloned();
+    let ownership = appliance.ownership(volume.name.as_str());
+    let offline = appliance.offline.get(&volume.name).map(|reason| ("offline", reason.clone()));
+    let (state, reason) = offline.or_else(|| ownership.and_then(hindrance)).unzip();
     VolumeStatus {
         name: volume.name.clone(),
         owner: volume.owner(&appliance.file),
         backend: volume.backend,
         path: volume.path.clone(),
         preload: volume.preload.clone(),
+        image: volume.image_spec(),
+        holder: ownership.and_then(|ownership| ownership.holder.clone()),
         size: open_size(appliance, volume),
         block_size: volume.block_size.0,
         read_only: volume.read_only,
-        state: match reason {
-            Some(_) => "offline",
-            None if appliance.is_serving(volume) => "online",
-            None => "opening",
-        },
+        state: state.unwrap_or(if appliance.is_serving(volume) { "online" } else { "opening" }),
         reason,
         uuid: saved.map(|saved| saved.uuid),
         nguid: saved.map(|saved| saved.nguid),
@@ -89,7 +95,7 @@ fn open_size(appliance: &Appliance, volume: &Volume) -> Option<u64> {
     }
 }
 
-async fn show(appliance: &Handle, name: String) -> Result<Json<VolumeStatus>, ApiError> {
+pub(super) async fn show(appliance: &Handle, name: String) -> Result<Json<VolumeStatus>, ApiError> {
     appliance.call(move |appliance| Ok(Json(describe(appliance, change::find(appliance, &name)?)))).await
 }
 
@@ -139,7 +145,7 @@ async fn alone<T>(
 }
 
 async fn create(change: &Change, mut volume: Volume) -> Result<bool, ApiError> {
-    refuse_preload(&volume)?;
+    refuse_strange_files(change, &volume).await?;
     let asked = volume.clone();
     change.appliance.call(move |appliance| change::require_new(appliance, &asked)).await?;
     let has_file = locate(change, &mut volume).await?;
@@ -151,17 +157,35 @@ async fn create(change: &Change, mut volume: Volume) -> Result<bool, ApiError> {
         let mut next = appliance.state.clone();
         next.volumes.extend(forgotten.map(|saved| (volume.name.clone(), saved)));
         change::remove::<Volume>(appliance, volume.name.as_str(), next)?;
-        Err(ApiError::invalid(if volume.path.is_some() { "path" } else { "size" }, reason))
+        let field = match volume.backend {
+            Backend::File => "path",
+            Backend::Rbd => "image",
+            Backend::Ram | Backend::Null => "size",
+        };
+        Err(ApiError::invalid(field, reason))
     };
     let outcome = change.appliance.call(undo).await;
     let is_settled = change.settle().await;
     outcome.map(|()| is_decided && is_settled)
 }
 
-/// It would show any file of the machine to hosts.
-fn refuse_preload(volume: &Volume) -> Result<(), ApiError> {
-    let refusal = |_| ApiError::invalid("preload", "only the config file may name an image to preload");
-    volume.preload.as_ref().map(refusal).map_or(Ok(()), Err)
+/// A preloaded image would show any file of the machine to hosts, and a Ceph config can name code to load.
+async fn refuse_strange_files(change: &Change, volume: &Volume) -> Result<(), ApiError> {
+    if volume.preload.is_some() {
+        return Err(ApiError::invalid("preload", "only the config file may name an image to preload"));
+    }
+    let Some(path) = volume.ceph_config.clone() else { return Ok(()) };
+    let is_trusted = move |appliance: &mut Appliance| {
+        path.parent() == Some(CEPH_DIRECTORY.as_ref())
+            || appliance.file.volumes.iter().any(|volume| volume.ceph_config.as_ref() == Some(&path))
+    };
+    let cause = format!("it must be in {CEPH_DIRECTORY}, or be one that the config file names");
+    change
+        .appliance
+        .call(is_trusted)
+        .await
+        .then_some(())
+        .ok_or_else(|| ApiError::invalid("ceph_config", cause))
 }
 
 /// Makes a file volume's path absolute, and says whether its file exists.
@@ -225,7 +249,7 @@ async fn await_opening(change: &Change, volume: &Volume) -> bool {
     is_decided
 }
 
-/// Grow a volume, or redefine a file volume that is offline
+/// Grow a volume, or redefine a file or rbd volume that is offline
 #[utoipa::path(patch, path = "/api/v1/volumes/{name}", params(("name" = Name, Path)), request_body = Volume,
     responses((status = OK, body = VolumeStatus)))]
 async fn change_volume(
@@ -240,11 +264,13 @@ async fn change_volume(
         let read =
             move |appliance: &mut Appliance| change::patched(&change::own::<Volume>(appliance, &id)?, patch);
         let mut volume = change.appliance.call(read).await?;
-        refuse_preload(&volume)?;
+        refuse_strange_files(&change, &volume).await?;
         if sets_path {
             locate(&change, &mut volume).await?;
         }
         if let Some(size) = volume.size.filter(|_| sets_size) {
+            // An image keeps its size itself.
+            volume.size.take_if(|_| volume.backend == Backend::Rbd);
             grow(&change, volume.clone(), size).await?;
         } else if sets_backend {
             let redefined = volume.clone();

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use rocewell_boundary::{Command, ConnectionId, ConnectionView, ListenerState, Protocol};
-use rocewell_config::{Backend, Config, Key, Listener, Name, Problem, Size, Volume};
+use rocewell_config::{Config, Key, Listener, Name, Problem, Size, Volume};
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
@@ -58,10 +58,14 @@ impl Appliance {
                 );
             }
             let old = *old.get(&new.name)?;
-            let is_file = old.backend == Backend::File;
+            let is_persistent = old.backend.is_persistent();
             let differences = [
                 ("backend", old.backend != new.backend),
                 ("path", old.path != new.path),
+                ("pool", old.pool != new.pool),
+                ("image", old.image != new.image),
+                ("ceph_config", old.ceph_config() != new.ceph_config()),
+                ("ceph_user", old.ceph_user() != new.ceph_user()),
                 ("block_size", old.block_size != new.block_size),
                 ("read_only", old.read_only != new.read_only),
                 (
@@ -71,13 +75,13 @@ impl Appliance {
                 ),
                 ("nguid", old.nguid != new.nguid),
             ];
-            let is_idle = is_file && self.offline.contains_key(&old.name);
+            let is_idle = is_persistent && self.offline.contains_key(&old.name);
             if let Some((field, _)) = differences.into_iter().find(|(_, differs)| *differs && !is_idle) {
                 let cause =
                     format!("{field} cannot change while the volume is in service; remove the volume first");
                 return Some(key.field(field).problem(cause));
             }
-            let size = old.size.filter(|_| !is_file && new.size < old.size)?;
+            let size = old.size.filter(|_| !is_persistent && new.size < old.size)?;
             Some(key.field("size").problem(never_shrinks(size)))
         };
         config.volumes.iter().enumerate().filter_map(problem).collect()

@@ -63,7 +63,9 @@ impl Fault {
             Self::Refused(Refusal::NoDefaultExport) => Code::UNEXPECTED,
             Self::Refused(Refusal::NoExport(_) | Refusal::NoVolume) => Code::NOT_FOUND,
             Self::Refused(Refusal::HostNotAllowed(_)) => Code::NOT_PERMITTED,
-            Self::Refused(Refusal::Offline | Refusal::Opening | Refusal::NoFabric(_)) => Code::AGAIN,
+            Self::Refused(
+                Refusal::Offline | Refusal::Elsewhere | Refusal::Opening | Refusal::NoFabric(_),
+            ) => Code::AGAIN,
             Self::Refused(Refusal::Blob(_)) => Code::INVALID_VALUE,
             Self::Refused(Refusal::Setup(_)) => Code::INITIALIZATION,
             Self::Refused(Refusal::Ended(_)) => Code::CONNECTION_ABORTED,

@@ -108,6 +108,7 @@ impl Control {
     /// Reports volumes as open, each with its fingerprint.
     pub fn open(&mut self, volumes: &[(&str, &str)]) {
         let view = |&(name, fingerprint): &(&str, &str)| VolumeView {
+            ownership: None,
             name: name.into(),
             state: VolumeState::Open {
                 fingerprint: fingerprint.into(),

@@ -80,6 +80,8 @@ pub enum Refusal {
     NoVolume,
     #[error("the volume is offline")]
     Offline,
+    #[error("this gateway does not own the volume's image; try another")]
+    Elsewhere,
     /// Worth trying again in a moment.
     #[error("the volume or the listener is still opening")]
     Opening,

@@ -5,6 +5,7 @@
 //! link begins with [`Command::Apply`] one way and [`Event::Hello`] the other.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 pub use rocewell_engine::counters::Group;
 pub use rocewell_engine::{Hugepages, Idle};
@@ -20,6 +21,10 @@ use crate::{
 /// The most volumes, and the most connections, that one appliance serves.
 pub const VOLUMES_MAX: usize = 1024;
 pub const CONNECTIONS_MAX: usize = 4096;
+
+/// Of one appliance, and of appliances that share an export.
+pub const LISTENERS_MAX: usize = 64;
+pub const GATEWAYS_MAX: u16 = 32;
 
 pub const RAM_PREFIX: &str = "ram:";
 
@@ -120,6 +125,11 @@ pub enum Command {
         volume: String,
         size: u64,
     },
+    /// Lets another gateway have an RBD volume's image. It is answered with [`Event::Done`] at once.
+    HandOver {
+        request: Uuid,
+        volume: String,
+    },
     /// Answered with [`Event::Done`] once every core has acted on all earlier commands.
     Sync {
         request: Uuid,
@@ -191,6 +201,25 @@ pub struct Desired {
     pub volumes: Vec<VolumeSpec>,
     pub exports: Vec<ExportSpec>,
     pub listeners: Vec<ListenerSpec>,
+    pub gateway: GatewaySpec,
+}
+
+/// How this appliance shares RBD images, and their exports, with others.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GatewaySpec {
+    pub id: Option<u16>,
+    /// What the others call it.
+    pub label: String,
+    pub takeover: Duration,
+    /// It owns no image.
+    pub is_drained: bool,
+    pub referrals: Vec<Referral>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Referral {
+    pub is_rdma: bool,
+    pub address: SocketAddr,
 }
 
 /// A volume is opened as soon as it is desired, and tried again for as long as that fails. It is
@@ -222,6 +251,12 @@ pub enum Backend {
         create: Option<u64>,
         /// The directory that the path may not lead out of.
         confined_to: Option<std::path::PathBuf>,
+    },
+    Rbd {
+        ceph_config: std::path::PathBuf,
+        user: String,
+        pool: String,
+        image: String,
     },
 }
 
@@ -315,6 +350,21 @@ pub struct View {
 pub struct VolumeView {
     pub name: String,
     pub state: VolumeState,
+    /// Of an RBD volume that is open.
+    pub ownership: Option<Ownership>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ownership {
+    /// It is false only once nothing of this gateway's is under way on the image.
+    pub is_owner: bool,
+    /// Nothing is known yet.
+    pub is_undecided: bool,
+    /// The cluster does not answer.
+    pub is_stalled: bool,
+    /// Who has the image's lock.
+    pub holder: Option<String>,
+    pub trouble: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

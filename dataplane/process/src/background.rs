@@ -13,17 +13,21 @@ use crate::housekeeper::Notice;
 
 const RETRY_FULL_RING: Duration = Duration::from_millis(1);
 
+#[derive(Clone)]
 pub struct Background(pub Sender<Notice>);
 
 impl Background {
     pub fn run(&self, job: impl FnOnce() -> Notice + Send + 'static) -> io::Result<()> {
-        let mut notices = self.0.clone();
-        spawn(move || {
-            notices.send(job());
-            while !notices.flush() {
-                thread::sleep(RETRY_FULL_RING);
-            }
-        })
+        let mut background = self.clone();
+        spawn(move || background.tell(job()))
+    }
+
+    /// It waits for room, so it is not for the housekeeper itself.
+    pub fn tell(&mut self, notice: Notice) {
+        self.0.send(notice);
+        while !self.0.flush() {
+            thread::sleep(RETRY_FULL_RING);
+        }
     }
 
     /// If no thread can be had, the value is dropped here after all.

@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use rocewell_engine::MemoryError;
 use thiserror::Error;
 
+use crate::RbdError;
+
 /// Why a request failed.
 #[derive(Clone, Copy, PartialEq, Eq, Debug, Error)]
 pub enum VolumeError {
@@ -23,6 +25,8 @@ pub enum VolumeError {
     Cancelled,
     #[error("the volume has been removed")]
     Gone,
+    #[error("this gateway does not own the image")]
+    Elsewhere,
 }
 
 impl VolumeError {
@@ -44,6 +48,8 @@ pub enum OpenError {
     ExceedsMemory { size: u64, memory: u64 },
     #[error(transparent)]
     Memory(#[from] MemoryError),
+    #[error(transparent)]
+    Rbd(#[from] RbdError),
     #[error("cannot set up the volume's memory: {0}")]
     Memfd(io::Error),
     #[error("the kept memory is not a RAM volume of this release: {0}")]

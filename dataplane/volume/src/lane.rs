@@ -7,9 +7,13 @@ use std::time::Duration;
 use rocewell_engine::{Counters, Slab, Span, Time};
 
 use crate::counters::{self, VolumeCounter};
-use crate::file::{self, Answer, FileLane, Issuer};
+use crate::file::Answer;
 use crate::guard::Ticket;
+use crate::issuer::Issuer;
+use crate::medium::Medium;
 use crate::ram::{self, RamLane};
+use crate::rbd::RbdCalls;
+use crate::stages::{self, Stages};
 use crate::task::{Outcome, Stage, Task, TaskKey};
 use crate::volume::{Store, whole_blocks};
 use crate::{AddError, Operation, Owner, Request, Submitted, Volume, VolumeError, VolumeId};
@@ -24,7 +28,8 @@ const RETRY_DELAY_MAX: Duration = Duration::from_millis(10);
 
 pub(crate) enum Backend {
     Ram(RamLane),
-    File(FileLane),
+    /// A file or an RBD image.
+    Staged(Stages),
     Null,
 }
 
@@ -61,9 +66,11 @@ impl Lane {
     ) -> Result<Lane, AddError> {
         // First, so that the backend reaches at least this far.
         let size = volume.size();
+        let staged = |medium| Stages::new(medium).map(|stages| (Backend::Staged(stages), stages::ERASE_STEP));
         let (backend, erase_step) = match &volume.store {
             Store::Ram(ram) => (Backend::Ram(RamLane::new(ram.clone(), core_index)?), ram::ERASE_STEP),
-            Store::File(disk) => (Backend::File(FileLane::new(disk.clone(), issuer)?), file::ERASE_STEP),
+            Store::File(disk) => staged(Medium::File { disk: disk.clone(), workers: issuer.prepare()? })?,
+            Store::Rbd(rbd) => staged(Medium::Rbd(RbdCalls::new(rbd)))?,
             Store::Null => (Backend::Null, u64::MAX),
         };
         Ok(Lane {
@@ -114,9 +121,9 @@ impl Lane {
             return Submitted::Full;
         };
         let mut task = Task::new(request, self.erase_step);
-        match (&self.backend, request.operation) {
-            (Backend::File(file), Operation::Flush) => task.stage = Stage::Settle(file.sync_goal()),
-            _ => task.begin_step(&self.volume.guards),
+        // A Flush starts with an empty claim.
+        if !matches!(request.operation, Operation::Flush) {
+            task.begin_step(&self.volume.guards);
         }
         _ = self.tasks.insert(task);
         match self.advance(slot as u16, issuer) {
@@ -149,9 +156,9 @@ impl Lane {
     fn at_once(&self, request: &Request) -> Option<Result<(), VolumeError>> {
         let Request { offset, length, operation, .. } = *request;
         match &self.backend {
-            Backend::File(_) if matches!(operation, Operation::Flush) && !self.volume.read_only() => None,
+            Backend::Staged(_) if matches!(operation, Operation::Flush) && !self.volume.read_only() => None,
             _ if length == 0 => Some(Ok(())),
-            Backend::File(_) => None,
+            Backend::Staged(_) => None,
             Backend::Null => Some(perform_on_nothing(operation, length as usize)),
             Backend::Ram(_) if operation.erases() && length > self.erase_step => None,
             Backend::Ram(ram) => self
@@ -172,13 +179,15 @@ impl Lane {
         let outcome = match &mut self.backend {
             _ if task.must_stop() => Outcome::Over(Err(VolumeError::Cancelled)),
             Backend::Ram(ram) => ram.advance(task, guards),
-            Backend::File(file) => file.advance(TaskKey { volume: self.id, slot }, task, guards, issuer),
+            Backend::Staged(stages) => {
+                stages.advance(TaskKey { volume: self.id, slot }, task, guards, issuer)
+            }
             Backend::Null => unreachable!("a null volume has no tasks"),
         };
         match outcome {
             Outcome::Over(result) => {
                 self.abandoned.extend(guards.release(&mut task.claim));
-                task.stage = Stage::Over(result);
+                (task.stage, task.pass) = (Stage::Over(result), None);
                 counters::count(&self.counters, &task.request, result);
             }
             Outcome::Blocked | Outcome::Yielded => self.parked.push_back(slot),
@@ -189,8 +198,8 @@ impl Lane {
 
     /// Takes the answer to a task's call. True if the task is over.
     pub(crate) fn absorb(&mut self, slot: u16, answer: Answer, issuer: &mut Issuer) -> bool {
-        if let Backend::File(file) = &mut self.backend {
-            file.absorb(&mut self.tasks[slot.into()], answer, &self.volume.guards);
+        if let Backend::Staged(stages) = &mut self.backend {
+            stages.absorb(&mut self.tasks[slot.into()], answer, &self.volume.guards);
         }
         self.calls_out -= 1;
         self.is_stirred = true;

@@ -1,4 +1,4 @@
-//! One asynchronous extent interface over RAM, null and file volumes.
+//! One asynchronous extent interface over RAM, null, file and Ceph RBD volumes.
 //!
 //! A [`Volume`] is opened on a thread that may block, and shared. Each core has one [`Volumes`], adds the
 //! volumes that it serves, and never blocks on them. `docs/volumes.md` states what each backend promises.
@@ -9,9 +9,13 @@ mod error;
 mod file;
 mod guard;
 mod image;
+mod issuer;
 mod lane;
+mod medium;
 mod ram;
+mod rbd;
 mod request;
+mod stages;
 mod task;
 mod volume;
 mod volumes;
@@ -20,7 +24,9 @@ pub use counters::VolumeCounter;
 pub use error::{AddError, GrowError, OpenError, VolumeError};
 pub use file::{FileAction, FileAnswer, FileCall, Place, RingRefusal};
 pub use image::Image;
+pub use issuer::keep_off;
 pub use lane::TASKS_PER_VOLUME;
+pub use rbd::{Candidacy, Rbd, RbdError, RbdImage, Role, Tenure};
 pub use request::{Completion, Loan, Operation, Owner, Request, Submitted, VolumeId};
 pub use volume::Volume;
 pub use volumes::Volumes;

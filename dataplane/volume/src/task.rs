@@ -2,8 +2,9 @@
 
 use rocewell_engine::Span;
 
-use crate::file::{Erase, Goal};
+use crate::file::Goal;
 use crate::guard::{Claim, Guards};
+use crate::rbd::Pass;
 use crate::{Operation, Request, VolumeError, VolumeId};
 
 /// Names a task among all of a core's.
@@ -11,6 +12,15 @@ use crate::{Operation, Request, VolumeError, VolumeId};
 pub(crate) struct TaskKey {
     pub(crate) volume: VolumeId,
     pub(crate) slot: u16,
+}
+
+/// Ways to erase a range. One that the store lacks gives way to the next.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub(crate) enum Erase {
+    DiscardBlocks,
+    PunchHole,
+    ZeroRange,
+    WriteZeroes,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -49,6 +59,8 @@ pub(crate) struct Task {
     pub(crate) request: Request,
     pub(crate) stage: Stage,
     pub(crate) claim: Claim,
+    /// An RBD task has it for as long as its guards, so that the image does not change hands inside a step.
+    pub(crate) pass: Option<Pass>,
     /// Bytes of the request that this stage has dealt with.
     pub(crate) done: u64,
     /// Bytes of the request up to the end of what `claim` covers.
@@ -68,6 +80,7 @@ impl Task {
             erase_step,
             stage: Stage::Guard,
             claim: Claim::NONE,
+            pass: None,
             done: 0,
             step_end: 0,
             retries: 0,
@@ -90,6 +103,7 @@ impl Task {
     pub(crate) fn end_step(&mut self, guards: &Guards) {
         let ticket = guards.release(&mut self.claim);
         debug_assert!(ticket.is_none());
+        self.pass = None;
     }
 
     /// Whether it is cancelled, and at a point where it can stop.

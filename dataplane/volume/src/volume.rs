@@ -11,7 +11,7 @@ use rocewell_engine::{Hugepages, Span};
 use crate::file::Disk;
 use crate::guard::Guards;
 use crate::ram::Ram;
-use crate::{GrowError, OpenError, Place};
+use crate::{GrowError, OpenError, Place, Rbd, RbdImage};
 
 const BLOCK_SIZE_MAX: u32 = 1 << 20;
 /// RAM is held briefly, so few guards do, and they stay in the cache.
@@ -24,6 +24,7 @@ const FILE_STRIPES: u64 = 65536;
 pub(crate) enum Store {
     Ram(Arc<Ram>),
     File(Arc<Disk>),
+    Rbd(Rbd),
     Null,
 }
 
@@ -89,10 +90,23 @@ impl Volume {
         Ok(Volume::new(disk.size, block_size, read_only, Store::File(Arc::new(disk))))
     }
 
+    /// Opens an image at the size that it has, as a standby: see [`Rbd::stand`]. Ceph's threads inherit the
+    /// caller's CPUs. Another thread calls `on_change` when the [`Rbd::tenure`] or the image's size has changed.
+    pub fn open_rbd(
+        image: &RbdImage,
+        block_size: u32,
+        read_only: bool,
+        on_change: impl FnMut() + Send + 'static,
+    ) -> Result<Volume, OpenError> {
+        check_size(block_size.into(), block_size)?;
+        let rbd = Rbd::open(image, block_size, read_only, on_change)?;
+        Ok(Volume::new(whole_blocks(rbd.size(), block_size), block_size, read_only, Store::Rbd(rbd)))
+    }
+
     fn new(size: u64, block_size: u32, read_only: bool, store: Store) -> Volume {
         let guards = match store {
             Store::Ram(_) => Guards::new(size, RAM_GRANULE, RAM_STRIPES),
-            Store::File(_) => Guards::new(size, FILE_GRANULE, FILE_STRIPES),
+            Store::File(_) | Store::Rbd(_) => Guards::new(size, FILE_GRANULE, FILE_STRIPES),
             Store::Null => Guards::new(size, RAM_GRANULE, 1),
         };
         Volume { size: size.into(), growth: Mutex::default(), block_size, read_only, guards, store }
@@ -106,11 +120,25 @@ impl Volume {
         check_size(size, self.block_size)?;
         let size = match &self.store {
             Store::File(disk) => whole_blocks(disk.grow(self.size(), size, self.read_only)?, self.block_size),
+            Store::Rbd(rbd) if self.read_only && size > rbd.size() => {
+                return Err(GrowError::Fixed(rbd.size()));
+            }
+            Store::Rbd(rbd) => whole_blocks(rbd.grow(size).map_err(OpenError::Rbd)?, self.block_size),
             Store::Ram(ram) if size > self.size() => ram.grow(size).map(|()| size)?,
             Store::Ram(_) | Store::Null => size,
         };
-        self.size.store(size, Ordering::Release);
-        Ok(size)
+        Ok(self.size.fetch_max(size, Ordering::AcqRel).max(size))
+    }
+
+    /// Takes in what an RBD image has been grown by elsewhere. Unlike [`Volume::grow`], it never blocks.
+    pub fn follow_image(&self) {
+        if let Some(rbd) = self.rbd() {
+            self.size.fetch_max(whole_blocks(rbd.size(), self.block_size), Ordering::AcqRel);
+        }
+    }
+
+    pub fn rbd(&self) -> Option<&Rbd> {
+        if let Store::Rbd(rbd) = &self.store { Some(rbd) } else { None }
     }
 
     #[inline]
@@ -135,7 +163,7 @@ impl Volume {
 
     /// Whether a discarded range is sure to read as zeroes. If not, its content is unspecified.
     pub fn discard_reads_zeroes(&self) -> bool {
-        self.disk().is_none_or(|disk| disk.punches_holes)
+        self.rbd().is_none() && self.disk().is_none_or(|disk| disk.punches_holes)
     }
 
     /// Whether a file volume bypasses the page cache.
@@ -165,6 +193,7 @@ impl Volume {
         match &self.store {
             Store::Ram(ram) => format!("ram:{:032x}", ram.content_id()),
             Store::File(disk) => disk.fingerprint.clone(),
+            Store::Rbd(rbd) => rbd.fingerprint(),
             Store::Null => "null".into(),
         }
     }

@@ -9,8 +9,9 @@ use rocewell_engine::{Counters, Rest, Span, Time};
 
 use crate::completions::Completions;
 use crate::counters::{count_read, count_write};
-use crate::file::{FileAnswer, FileCall, Issuer, LooseFiles};
+use crate::file::{FileAnswer, FileCall, LooseFiles};
 use crate::guard::Mode;
+use crate::issuer::Issuer;
 use crate::lane::{Backend, Lane, Lanes};
 use crate::task::{Stage, TaskKey};
 use crate::volume::RAM_GRANULE;
@@ -22,7 +23,7 @@ use crate::{
 /// Answers taken in one call of `progress`.
 const ANSWERS_MAX: usize = 256;
 
-/// Made and used on the core's own thread. Only `new`, `add` and `next_retired` touch the heap.
+/// Made and used on the core's own thread. Only `new`, `add`, `next_retired` and calls to librbd touch the heap.
 ///
 /// Drain it before dropping it: what is pending keeps its guards, which other cores may be waiting for.
 pub struct Volumes {
@@ -173,7 +174,7 @@ impl Volumes {
                 .try_with(offset, length, Mode::Exclusive, || ram.write(offset, from))
                 .is_some(),
             Backend::Null => true,
-            Backend::File(_) => false,
+            Backend::Staged(_) => false,
         };
         if is_written {
             count_write(&lane.counters, length);

@@ -18,7 +18,7 @@ function bar(share) {
 }
 
 function state({ state, reason }) {
-  const badge = element("span", `badge ${{ online: "good", offline: "bad" }[state] ?? "warn"}`, state);
+  const badge = element("span", `badge ${{ online: "good", standby: "good", offline: "bad" }[state] ?? "warn"}`, state);
   return element("span", "", badge, element("span", "quiet", reason ? ` ${visible(reason)}` : ""));
 }
 

@@ -81,6 +81,17 @@ impl Page {
         for volume in &appliance.config.volumes {
             self.sample("", &[&label("volume", volume.name.as_str())], appliance.is_serving(volume).into());
         }
+        self.family(
+            "volume_owned",
+            "gauge",
+            "Whether this gateway owns the volume's image, and Ceph answers.",
+        );
+        for name in
+            appliance.config.volumes.iter().filter(|each| each.image.is_some()).map(|each| each.name.as_str())
+        {
+            let is_owned = appliance.ownership(name).is_some_and(|it| it.is_owner && !it.is_stalled);
+            self.sample("", &[&label("volume", name)], is_owned.into());
+        }
         let volumes: Vec<_> =
             stats.volumes.iter().map(|(name, each)| (label("volume", name), each)).collect();
         let commands: Vec<_> = volumes.iter().map(|(labels, each)| (labels, &each.commands)).collect();

@@ -95,6 +95,7 @@ impl<T: Transport> Session<'_, T> {
             slot.partner = None;
             slot.status = match (own.is_success() && !other.is_success(), other.may_retry()) {
                 (false, _) => own,
+                (true, true) if other.is_path_related() => other,
                 (true, true) => Status::ABORTED_FAILED_FUSED,
                 (true, false) => Status::ABORTED_FAILED_FUSED.do_not_retry(),
             };

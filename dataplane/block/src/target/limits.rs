@@ -11,6 +11,9 @@ pub const TRANSFER_MAX: u32 = 1 << 20;
 pub const QUEUE_ENTRIES_MAX: u16 = 256;
 pub const IO_QUEUES_MAX: u16 = 128;
 pub const NAMESPACES_MAX: u32 = 1024;
+/// Appliances that serve one subsystem. They share out its controller ids and port ids.
+pub const GATEWAYS_MAX: u16 = 32;
+pub const PORTS_PER_GATEWAY: u16 = 64;
 pub const EVENT_REQUESTS_MAX: usize = 4;
 /// The most data in the capsules of a shared receive queue, which all have one size.
 pub const RDMA_IN_CAPSULE_MAX: u32 = 4096;

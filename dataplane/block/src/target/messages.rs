@@ -28,19 +28,22 @@ pub struct Namespace {
     pub blocks: u64,
 }
 
+/// By NSID, from 1: a namespace, or what a command for it is answered with.
+pub type NamespaceTable = Arc<[Result<Namespace, Status>]>;
+
 /// What an I/O queue may reach.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Attachment {
-    /// NSID 1 is first.
-    pub namespaces: Arc<[Option<Namespace>]>,
+    pub namespaces: NamespaceTable,
     /// The host has turned the write cache off.
     pub write_through: bool,
 }
 
 impl Attachment {
     #[inline]
-    pub fn namespace(&self, nsid: u32) -> Option<&Namespace> {
-        self.namespaces.get(nsid.wrapping_sub(1) as usize)?.as_ref()
+    pub fn namespace(&self, nsid: u32) -> Result<&Namespace, Status> {
+        let entry = self.namespaces.get(nsid.wrapping_sub(1) as usize).ok_or(Status::INVALID_NAMESPACE)?;
+        entry.as_ref().map_err(|status| *status)
     }
 }
 
@@ -139,6 +142,8 @@ pub enum CloseReason {
     ControllerGone,
     #[error("the export is no longer offered to this host here")]
     AccessRevoked,
+    #[error("this gateway lost an image of the export")]
+    Fenced,
     #[error("the host sent something other than the transfer that it had announced")]
     Unannounced,
     #[error("the host broke the rules for messages")]

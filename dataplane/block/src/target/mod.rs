@@ -18,6 +18,8 @@ mod session;
 mod stopwatch;
 pub mod tcp;
 
-pub use messages::{Attachment, CloseReason, Key, Namespace, Order, Parts, Remains, Report, Role};
+pub use messages::{
+    Attachment, CloseReason, Key, Namespace, NamespaceTable, Order, Parts, Remains, Report, Role,
+};
 pub use port::{Connection, Port, Transport};
 pub use resources::{Held, PoolGauge, Resources, TargetCounter};

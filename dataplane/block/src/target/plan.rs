@@ -1,4 +1,4 @@
-//! Checks a command, and says what it takes. Every refusal here is final, so it has do-not-retry.
+//! Checks a command, and says what it takes.
 
 use rocewell_volume::VolumeId;
 use rocewell_wire::nvme::fabrics::ConnectData;
@@ -55,6 +55,11 @@ pub(super) struct Carriage {
     pub in_capsule: u32,
 }
 
+/// Every refusal is final, unless another path may serve the command.
+pub(super) fn refusal(status: Status) -> Status {
+    if status.is_path_related() { status } else { status.do_not_retry() }
+}
+
 /// The bytes of `blocks` blocks from `lba`, if they lie in the namespace.
 #[inline]
 pub(super) fn byte_range(namespace: &Namespace, lba: u64, blocks: u32) -> Result<(u64, u64), Status> {
@@ -77,7 +82,7 @@ pub(super) fn io(command: &Command, attachment: &Attachment, carriage: Carriage)
         opcode::FABRICS => return Err(fabrics_on_io_queue(command)),
         _ => return Err(Status::INVALID_OPCODE),
     };
-    let namespace = attachment.namespace(command.nsid.get()).ok_or(Status::INVALID_NAMESPACE)?;
+    let namespace = attachment.namespace(command.nsid.get())?;
     if command.flags != Command::FLAGS_SGL {
         check_flags(command)?;
     }

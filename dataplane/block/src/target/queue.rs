@@ -7,7 +7,7 @@ use rocewell_engine::{Mapping, MemoryError, Slab, Span, Time};
 use rocewell_wire::nvme::{Command, Completion, Status};
 
 use super::limits::{BLOCKING_STALL_SWEEPS, CONNECT_SWEEPS, QUEUE_ENTRIES_MAX, STALL_SWEEPS};
-use super::plan::Plan;
+use super::plan::{self, Plan};
 use super::resources::Account;
 use super::{Attachment, CloseReason, Held, Key, Role};
 
@@ -196,7 +196,8 @@ impl Queue {
                 && self.state != State::Unconnected
                 && volume_of(&self.attachment) != volume_of(&attachment)
             {
-                slot.status = Status::INVALID_NAMESPACE.do_not_retry();
+                slot.status =
+                    plan::refusal(volume_of(&attachment).err().unwrap_or(Status::INVALID_NAMESPACE));
             }
         }
         self.attachment = attachment;

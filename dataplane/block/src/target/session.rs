@@ -48,7 +48,7 @@ impl<T: Transport> Session<'_, T> {
     /// A hint, given one write ahead, which hides the page walk of a random write. `command` is unchecked.
     #[inline]
     pub(super) fn expect(&self, command: &Command) {
-        if let Some(namespace) = self.queue.attachment.namespace(command.nsid.get()) {
+        if let Ok(namespace) = self.queue.attachment.namespace(command.nsid.get()) {
             self.resources.volumes.prefetch(namespace.volume, command.lba() << namespace.block_shift);
         }
     }
@@ -126,7 +126,7 @@ impl<T: Transport> Session<'_, T> {
         self.queue.count_arrival();
         let (plan, status) = match self.plan(command, in_capsule) {
             Ok(plan) => (plan, Status::SUCCESS),
-            Err(status) => (Plan::NOTHING, status.do_not_retry()),
+            Err(status) => (Plan::NOTHING, plan::refusal(status)),
         };
         let (command, held, data) = (*command, Held::Nothing, Span::EMPTY);
         let slot = Slot {

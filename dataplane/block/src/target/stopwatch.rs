@@ -82,7 +82,7 @@ impl Stopwatch {
             opcode::nvm::FLUSH if is_io => Activity::Flush,
             _ => Activity::Other,
         };
-        let namespace = queue.attachment.namespace(command.nsid.get()).filter(|_| is_io);
+        let namespace = queue.attachment.namespace(command.nsid.get()).ok().filter(|_| is_io);
         let meters = [queue.meter, namespace.and_then(|namespace| volumes.meter(namespace.volume))];
         let tally = Tally { operations: 1, errors: moved.is_none().into(), bytes: moved.unwrap_or(0).into() };
         match self.laps.last_mut() {

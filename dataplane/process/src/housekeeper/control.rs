@@ -102,6 +102,7 @@ impl Housekeeper {
                     self.finish(request, Err(cause));
                 }
             }
+            Command::HandOver { request, volume } => self.finish(request, self.volumes.hand_over(&volume)),
             Command::Sync { request } => {
                 let all = 0..self.services.cores.count();
                 self.services.cores.notify_after(all, move || Notice::Synced(request));

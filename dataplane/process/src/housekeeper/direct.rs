@@ -13,7 +13,7 @@ use rocewell_boundary::{
 };
 use rocewell_fabric::FabricError;
 use rocewell_fabric::handshake::{self, HandshakeError};
-use rocewell_volume::VolumeId;
+use rocewell_volume::{Role as VolumeRole, VolumeId};
 use rocewell_wire::blob::MemoryBlob;
 use rocewell_wire::direct::{Role, feature};
 
@@ -105,6 +105,11 @@ impl Housekeeper {
             let is_settling = self.volumes.is_settling(&namespace.volume, self.now);
             return Err(if is_settling { Refusal::Opening } else { Refusal::Offline });
         };
+        match served.role() {
+            VolumeRole::Owner => {}
+            VolumeRole::Undecided => return Err(Refusal::Opening),
+            _ => return Err(Refusal::Elsewhere),
+        }
         if self.endpoints.open_port(caller.local).is_none() {
             let is_opening = self.endpoints.state_of(listener) == ListenerState::Opening;
             return Err(if is_opening { Refusal::Opening } else { Refusal::NoFabric(caller.local) });

@@ -39,6 +39,8 @@ pub enum Notice {
         request: Uuid,
         result: Result<u64, GrowError>,
     },
+    /// An RBD image's owner or size.
+    ImageChanged,
     /// From the last core to reach this request's place in its ring.
     Synced(Uuid),
     /// Every core of the session has its volume.
@@ -94,6 +96,7 @@ impl Housekeeper {
                 self.reconcile();
                 self.finish(request, result.map(drop).map_err(|error| error.to_string()));
             }
+            Notice::ImageChanged => {}
             Notice::Synced(request) => self.finish(request, Ok(())),
             Notice::SessionStarted(session) => self.session_started(session),
             Notice::Staged { conduit, request, staging } => self.staged(conduit, request, staging),

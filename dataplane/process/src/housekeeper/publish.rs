@@ -1,14 +1,29 @@
 //! Brings what exists towards what is desired, and tells the admin plane and control the result.
 
-use rocewell_block::target::CloseReason;
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
 use rocewell_block::target::admin::{Catalog, Listener, ListenerKind, Subsystem};
-use rocewell_boundary::{Event, ExportSpec, ListenerSpec, ListenerState, ListenerView, Transport, View};
+use rocewell_block::target::{CloseReason, limits};
+use rocewell_boundary::{
+    Event, ExportSpec, GATEWAYS_MAX, GatewaySpec, LISTENERS_MAX, ListenerSpec, ListenerState, ListenerView,
+    Referral, Transport, View,
+};
 
 use super::Housekeeper;
 use crate::registry::{Carrier, Entry};
+use crate::volumes::Open;
+
+const _: () =
+    assert!(limits::GATEWAYS_MAX == GATEWAYS_MAX && limits::PORTS_PER_GATEWAY as usize == LISTENERS_MAX);
 
 impl Housekeeper {
     pub(super) fn reconcile(&mut self) {
+        // A core runs its tasks in order, so these connections are closed before it is given the volume anew.
+        for volume in self.volumes.look_at_images(&mut self.services, self.now) {
+            self.admin.handle_fenced(&volume);
+            self.pass_on_admin_outputs();
+        }
         self.next_look = self.next_look.min(self.volumes.open_due(&mut self.services, self.now));
         let is_in_use = |port| self.registry.iter().any(|(_, entry)| entry.carrier().port() == Some(port));
         self.endpoints.reconcile(&self.desired.listeners, &mut self.services, is_in_use, self.now);
@@ -20,7 +35,10 @@ impl Housekeeper {
         let subsystems = self.desired.exports.iter().map(|export| self.subsystem(export)).collect();
         let listeners =
             self.desired.listeners.iter().filter_map(|listener| self.listener(listener)).collect();
-        self.admin.handle_catalog(Catalog { subsystems, listeners }, self.now);
+        let GatewaySpec { id: gateway, ref referrals, .. } = self.desired.gateway;
+        let referrals = referrals.iter().map(referral).collect();
+        self.admin.handle_catalog(Catalog { subsystems, listeners, gateway, referrals }, self.now);
+        self.volumes.stand_for_images(&self.desired.gateway, |volume| self.is_offered(volume));
         self.pass_on_admin_outputs();
         self.volumes.retire_leaving(&mut self.services);
         self.publish_view();
@@ -43,45 +61,57 @@ impl Housekeeper {
         })
     }
 
+    /// Whether the volume is in an export that is on a listener that is up.
+    fn is_offered(&self, volume: &str) -> bool {
+        let has_it = |export: &&ExportSpec| export.namespaces.iter().any(|each| each.volume == volume);
+        let names = self.desired.exports.iter().filter(has_it).flat_map(|export| &export.listeners);
+        names.filter_map(|name| self.listener_spec(name)).any(|listener| self.is_up(listener))
+    }
+
+    fn is_up(&self, spec: &ListenerSpec) -> bool {
+        match spec.transport {
+            Transport::Tcp => !spec.is_pending && !self.endpoints.expand(spec.address.ip()).is_empty(),
+            _ => matches!(self.endpoints.state_of(spec), ListenerState::Listening { .. }),
+        }
+    }
+
     fn subsystem(&self, export: &ExportSpec) -> Subsystem {
-        let namespaces = export.namespaces.iter();
+        let specs = export.namespaces.iter();
+        let shown = specs.clone().filter_map(|spec| Some((spec.nsid, self.volumes.namespace(&spec.volume)?)));
+        let namespaces = BTreeMap::from_iter(shown);
+        let is_accessible = |name| self.volumes.served(name).is_some_and(Open::is_accessible);
+        let inaccessible = namespaces.iter().filter(|(_, entry)| !is_accessible(&entry.volume_name));
         Subsystem {
             nqn: export.nqn.clone(),
             serial: export.serial.clone(),
-            namespaces: namespaces
-                .clone()
-                .filter_map(|spec| Some((spec.nsid, self.volumes.namespace(&spec.volume)?)))
-                .collect(),
+            inaccessible: inaccessible.map(|(nsid, _)| *nsid).collect(),
+            namespaces,
             listeners: export.listeners.clone(),
             hosts: export.hosts.clone(),
-            is_settling: namespaces.into_iter().any(|spec| self.volumes.is_settling(&spec.volume, self.now)),
+            is_settling: specs.into_iter().any(|spec| self.volumes.is_settling(&spec.volume, self.now)),
         }
     }
 
     /// `None` unless it is for NVMe.
     fn listener(&self, spec: &ListenerSpec) -> Option<Listener> {
-        let (kind, is_up) = match spec.transport {
+        let kind = match spec.transport {
             Transport::Direct { .. } | Transport::S3 { .. } => return None,
-            Transport::Tcp => {
-                (ListenerKind::Tcp, !spec.is_pending && !self.endpoints.expand(spec.address.ip()).is_empty())
-            }
-            Transport::Rdma { .. } => {
-                (ListenerKind::Rdma, matches!(self.endpoints.state_of(spec), ListenerState::Listening { .. }))
-            }
+            Transport::Tcp => ListenerKind::Tcp,
+            Transport::Rdma { .. } => ListenerKind::Rdma,
         };
         Some(Listener {
             name: spec.name.clone(),
             kind,
             address: spec.address,
             in_capsule: spec.in_capsule_size,
-            is_up,
+            is_up: self.is_up(spec),
         })
     }
 
     pub(super) fn publish_view(&mut self) {
         let rdma = self.desired.listeners.iter().filter(|listener| listener.transport != Transport::Tcp);
         let view = View {
-            volumes: self.volumes.views(),
+            volumes: self.volumes.views(self.now),
             draining: self.volumes.draining(),
             listeners: rdma
                 .map(|spec| ListenerView { name: spec.name.clone(), state: self.endpoints.state_of(spec) })
@@ -95,4 +125,8 @@ impl Housekeeper {
             self.view = Some(view);
         }
     }
+}
+
+fn referral(referral: &Referral) -> (ListenerKind, SocketAddr) {
+    (if referral.is_rdma { ListenerKind::Rdma } else { ListenerKind::Tcp }, referral.address)
 }

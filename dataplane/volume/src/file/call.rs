@@ -22,8 +22,8 @@ pub(crate) enum Action {
     ReadCached(Span),
     Write(Span),
     Sync,
-    Allocate {
-        mode: i32,
+    Zero {
+        deallocate: bool,
         length: u64,
     },
     Discard {
@@ -63,8 +63,8 @@ impl Call {
                 None => opcode::Write::new(fd, span.as_ptr(), span.len() as u32).offset(offset).build(),
             },
             Action::Sync => opcode::Fsync::new(fd).flags(FsyncFlags::DATASYNC).build(),
-            Action::Allocate { mode, length } => {
-                opcode::Fallocate::new(fd, length).offset(offset).mode(mode).build()
+            Action::Zero { deallocate, length } => {
+                opcode::Fallocate::new(fd, length).offset(offset).mode(zeroing_mode(deallocate)).build()
             }
             Action::Discard { length } => {
                 let mut command = [0; 16];
@@ -86,8 +86,8 @@ impl Call {
                 }
                 Action::Write(span) => libc::pwrite(fd, span.as_ptr().cast(), span.len(), offset),
                 Action::Sync => libc::fdatasync(fd) as isize,
-                Action::Allocate { mode, length } => {
-                    libc::fallocate(fd, mode, offset, length as libc::off_t) as isize
+                Action::Zero { deallocate, length } => {
+                    libc::fallocate(fd, zeroing_mode(deallocate), offset, length as libc::off_t) as isize
                 }
                 Action::Discard { length } => libc::ioctl(fd, BLKDISCARD, &[self.offset, length]) as isize,
             }
@@ -95,4 +95,9 @@ impl Call {
         u32::try_from(returned)
             .map_err(|_| std::io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO))
     }
+}
+
+fn zeroing_mode(deallocate: bool) -> i32 {
+    libc::FALLOC_FL_KEEP_SIZE
+        | if deallocate { libc::FALLOC_FL_PUNCH_HOLE } else { libc::FALLOC_FL_ZERO_RANGE }
 }

@@ -5,9 +5,9 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use rocewell_engine::Span;
 
-use super::Issuer;
 use super::call::{Action, Answer, Call};
 use super::workers::Workers;
+use crate::issuer::Issuer;
 use crate::task::TaskKey;
 use crate::{Owner, VolumeId};
 

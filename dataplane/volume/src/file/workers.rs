@@ -2,32 +2,30 @@
 
 use std::io;
 use std::sync::mpsc::{self, SyncSender};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
-use std::time::Duration;
 
-use rocewell_engine::ring::Sender;
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use super::call::{Answer, Call};
+use super::call::Call;
 use crate::TASKS_PER_VOLUME;
+use crate::issuer::Mailbox;
 use crate::task::TaskKey;
 
 const THREADS: usize = 4;
 const STACK_BYTES: usize = 64 << 10;
 
 /// Dropping it ends the threads, without waiting for them.
-pub(super) struct Workers {
+pub(crate) struct Workers {
     calls: SyncSender<(TaskKey, Call)>,
-    _alive: Arc<()>,
 }
 
 impl Workers {
-    pub(super) fn spawn(answers: &Sender<(TaskKey, Answer)>, cpus: Option<CpuSet>) -> io::Result<Workers> {
+    pub(crate) fn spawn(mailbox: &Mailbox, cpus: Option<CpuSet>) -> io::Result<Workers> {
         let (calls, queue) = mpsc::sync_channel::<(TaskKey, Call)>(TASKS_PER_VOLUME);
-        let (queue, alive) = (Arc::new(Mutex::new(queue)), Arc::new(()));
+        let queue = Arc::new(Mutex::new(queue));
         for _ in 0..THREADS {
-            let (queue, answers, alive) = (queue.clone(), answers.clone(), Arc::downgrade(&alive));
+            let (queue, mailbox) = (queue.clone(), mailbox.clone());
             thread::Builder::new().name("volume-io".into()).stack_size(STACK_BYTES).spawn(move || {
                 if let Some(cpus) = cpus {
                     // A thread left on the core's CPU costs time, not correctness.
@@ -35,20 +33,14 @@ impl Workers {
                 }
                 let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).recv();
                 while let Ok((key, call)) = next() {
-                    deliver(&answers, (key, call.perform()), &alive);
+                    mailbox.deliver(key, call.perform());
                 }
             })?;
         }
-        Ok(Workers { calls, _alive: alive })
+        Ok(Workers { calls })
     }
 
-    pub(super) fn issue(&self, key: TaskKey, call: Call) -> bool {
+    pub(crate) fn issue(&self, key: TaskKey, call: Call) -> bool {
         self.calls.try_send((key, call)).is_ok()
-    }
-}
-
-fn deliver(answers: &Sender<(TaskKey, Answer)>, answer: (TaskKey, Answer), alive: &Weak<()>) {
-    while answers.try_send(answer).is_err() && alive.strong_count() > 0 {
-        thread::sleep(Duration::from_millis(1));
     }
 }

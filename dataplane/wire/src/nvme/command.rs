@@ -174,6 +174,12 @@ impl Command {
         self.cdw10.get() as u8
     }
 
+    /// Whether the ANA log is wanted without its NSIDs.
+    #[inline]
+    pub fn log_groups_only(&self) -> bool {
+        self.cdw10.get() & 1 << 8 != 0
+    }
+
     /// Whether reading the log page leaves its asynchronous event masked.
     #[inline]
     pub fn log_retains_event(&self) -> bool {

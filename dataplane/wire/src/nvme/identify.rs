@@ -116,6 +116,9 @@ impl Controller {
     pub const CMIC_MULTI_PORT: u8 = 1;
     pub const CMIC_MULTI_CONTROLLER: u8 = 1 << 1;
     pub const CMIC_ANA: u8 = 1 << 3;
+    pub const ANACAP_OPTIMIZED: u8 = 1;
+    pub const ANACAP_INACCESSIBLE: u8 = 1 << 2;
+    pub const ANACAP_GROUPS_FIXED: u8 = 1 << 6;
     pub const CTRATT_HOST_ID_128: u32 = 1;
     pub const CTRATT_TRAFFIC_KEEP_ALIVE: u32 = 1 << 6;
     pub const TYPE_IO: u8 = 1;

@@ -98,6 +98,32 @@ impl Effects {
 }
 
 layout! {
+    /// The start of the Asymmetric Namespace Access log; its groups follow, in ascending order.
+    pub struct AnaHeader[16] {
+        pub change_count: U64,
+        pub groups: U16,
+        pub reserved10: [u8; 6],
+    }
+}
+
+layout! {
+    /// One group of that log; its NSIDs follow.
+    pub struct AnaGroup[32] {
+        pub id: U32,
+        pub namespaces: U32,
+        /// Zero if it is not counted.
+        pub change_count: U64,
+        pub state: u8,
+        pub reserved17: [u8; 15],
+    }
+}
+
+impl AnaGroup {
+    pub const OPTIMIZED: u8 = 1;
+    pub const INACCESSIBLE: u8 = 3;
+}
+
+layout! {
     /// The start of the discovery log; its entries follow.
     pub struct DiscoveryHeader[1024] {
         pub generation: U64,

@@ -132,6 +132,11 @@ impl Status {
     }
 
     #[inline]
+    pub const fn is_path_related(self) -> bool {
+        self.kind() == Self::ANA_INACCESSIBLE.kind()
+    }
+
+    #[inline]
     pub const fn is_success(self) -> bool {
         self.0 & TYPE_AND_CODE == 0
     }

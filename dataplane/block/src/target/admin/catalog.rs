@@ -1,15 +1,24 @@
 //! What the target offers, and to whom.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::ops::RangeInclusive;
 
-use crate::target::Namespace;
+use rocewell_volume::VolumeId;
+use rocewell_wire::nvme::Status;
+use rocewell_wire::nvme::fabrics::CONTROLLER_ID_MAX;
+
+use crate::target::limits::{GATEWAYS_MAX, PORTS_PER_GATEWAY};
+use crate::target::{Namespace, NamespaceTable};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Catalog {
     pub subsystems: Vec<Subsystem>,
     pub listeners: Vec<Listener>,
+    /// From 1 to `GATEWAYS_MAX`, if other appliances serve the same subsystems.
+    pub gateway: Option<u16>,
+    /// Their discovery controllers.
+    pub referrals: Vec<(ListenerKind, SocketAddr)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,6 +27,8 @@ pub struct Subsystem {
     pub serial: String,
     /// By NSID, from 1 to `NAMESPACES_MAX`.
     pub namespaces: BTreeMap<u32, NamespaceEntry>,
+    /// The NSIDs that hosts should reach by another path. Each namespace is an ANA group of the same number.
+    pub inaccessible: BTreeSet<u32>,
     pub listeners: Vec<String>,
     /// `None` admits any host.
     pub hosts: Option<Vec<String>>,
@@ -27,7 +38,11 @@ pub struct Subsystem {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NamespaceEntry {
-    pub namespace: Namespace,
+    /// `None` while the volume is known, but not open.
+    pub volume: Option<VolumeId>,
+    pub block_shift: u8,
+    pub read_only: bool,
+    pub blocks: u64,
     pub volume_name: String,
     pub uuid: [u8; 16],
     pub nguid: [u8; 16],
@@ -69,11 +84,23 @@ impl Catalog {
         self.listeners.iter().find(|listener| listener.name == name)
     }
 
+    /// Controller ids are unique in a subsystem, so each gateway has its own.
+    pub(super) fn controller_ids(&self) -> RangeInclusive<u16> {
+        let share = CONTROLLER_ID_MAX / GATEWAYS_MAX;
+        self.gateway.map_or(1..=CONTROLLER_ID_MAX, |id| (id - 1) * share + 1..=id * share)
+    }
+
+    /// So are port ids.
+    pub(super) fn first_port_id(&self) -> u16 {
+        self.gateway.map_or(0, |id| id - 1) * PORTS_PER_GATEWAY + 1
+    }
+
     pub(super) fn discovers_like(&self, other: &Self) -> bool {
         fn listed(subsystem: &Subsystem) -> impl PartialEq {
             (&subsystem.nqn, &subsystem.listeners, &subsystem.hosts)
         }
-        self.listeners == other.listeners
+        (&self.listeners, self.gateway, &self.referrals)
+            == (&other.listeners, other.gateway, &other.referrals)
             && self.subsystems.iter().map(listed).eq(other.subsystems.iter().map(listed))
     }
 }
@@ -88,8 +115,13 @@ impl Subsystem {
     }
 
     /// The namespaces as a core looks them up.
-    pub(super) fn table(&self) -> Arc<[Option<Namespace>]> {
+    pub(super) fn table(&self) -> NamespaceTable {
         let highest = self.namespaces.last_key_value().map_or(0, |(nsid, _)| *nsid);
-        (1..=highest).map(|nsid| self.namespaces.get(&nsid).map(|entry| entry.namespace)).collect()
+        let namespace = |nsid| {
+            let NamespaceEntry { volume, block_shift, read_only, blocks, .. } =
+                *self.namespaces.get(&nsid).ok_or(Status::INVALID_NAMESPACE)?;
+            Ok(Namespace { volume: volume.ok_or(Status::ANA_INACCESSIBLE)?, block_shift, read_only, blocks })
+        };
+        (1..=highest).map(namespace).collect()
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rocewell_engine::Time;
 use rocewell_wire::nvme::fabrics::{
-    CONTROLLER_DYNAMIC, CONTROLLER_ID_MAX, Connect, ConnectData, DISCOVERY_NQN, InvalidParameter,
+    CONTROLLER_DYNAMIC, Connect, ConnectData, DISCOVERY_NQN, InvalidParameter,
 };
 use rocewell_wire::nvme::{Status, text};
 
@@ -120,9 +120,10 @@ impl AdminPlane {
         };
         let busy = Refusal::temporary(Status::CONNECT_CONTROLLER_BUSY);
         let listener = self.catalog.listener(&origin.listener).ok_or(busy)?;
-        let after = |id: &u16| Some(id % CONTROLLER_ID_MAX + 1);
-        let mut ids =
-            std::iter::successors(after(&self.last_controller_id), after).take(CONTROLLER_ID_MAX.into());
+        let range = self.catalog.controller_ids();
+        let (first, count) = (*range.start(), range.len() as u16);
+        let after = |id: &u16| Some(first + id.wrapping_sub(first).wrapping_add(1) % count);
+        let mut ids = std::iter::successors(after(&self.last_controller_id), after).take(count.into());
         let id = ids.find(|id| !self.controllers.contains_key(id)).ok_or(busy)?;
         self.last_controller_id = id;
         let controller =

@@ -1,20 +1,20 @@
-//! One host's association with a subsystem: its properties, its queues and its events.
+//! One host's association with a subsystem: its properties and its queues.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
-use rocewell_wire::nvme::event::{self, AsyncEvent};
+use rocewell_wire::nvme::event;
 use rocewell_wire::nvme::fabrics::{DISCOVERY_NQN, Property};
 use rocewell_wire::nvme::log::ErrorEntry;
 use rocewell_wire::nvme::property::{self, Capabilities, Configuration, csts};
 use rocewell_wire::nvme::{Command, Status};
 
+use super::events::Events;
 use super::features::Features;
-use super::{Catalog, Listener, Outcome, Outputs, Refusal, Request, Subsystem, discovery};
-use crate::target::limits::{EVENT_REQUESTS_MAX, QUEUE_ENTRIES_MAX};
-use crate::target::{Attachment, CloseReason, Key, Namespace, Order};
+use super::{Catalog, Listener, Outcome, Outputs, Subsystem, discovery};
+use crate::target::limits::QUEUE_ENTRIES_MAX;
+use crate::target::{Attachment, CloseReason, Key, NamespaceTable, Order};
 
 pub(super) const VERSION: u32 = property::version(1, 4, 0);
 pub(super) const ERROR_LOG_ENTRIES: usize = 64;
@@ -27,16 +27,6 @@ const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(120);
 pub(super) struct Host {
     pub nqn: String,
     pub id: [u8; 16],
-}
-
-/// A controller has one kind of event: changed namespaces, or a changed discovery log.
-#[derive(Default)]
-struct Events {
-    /// The slots and command ids of the requests that are waiting.
-    requests: VecDeque<(u32, u16)>,
-    is_pending: bool,
-    /// One was reported, and the host has yet to read its log page.
-    is_masked: bool,
 }
 
 pub(super) struct Controller {
@@ -55,12 +45,13 @@ pub(super) struct Controller {
     /// Newest first.
     pub errors: VecDeque<ErrorEntry>,
     pub error_count: u64,
-    namespaces: Arc<[Option<Namespace>]>,
+    namespaces: NamespaceTable,
     configuration: Configuration,
     is_fatal: bool,
     /// Whether `io_queues` has, or had, queues that have been told to close.
     is_draining: bool,
-    events: Events,
+    pub events: Events,
+    pub ana_changes: u64,
 }
 
 impl Controller {
@@ -90,6 +81,7 @@ impl Controller {
             is_fatal: false,
             is_draining: false,
             events: Events::default(),
+            ana_changes: 0,
         }
     }
 
@@ -181,82 +173,43 @@ impl Controller {
         }
         if is_reset {
             (self.features, self.is_fatal) = (Features::default(), false);
-            for (slot, _) in std::mem::take(&mut self.events).requests {
-                outputs.answer(self.admin, slot, Err(Refusal::temporary(Status::ABORTED_QUEUE_DELETED)));
-            }
+            self.reset_events(outputs);
         }
         Ok(Some(0))
     }
 
-    pub fn request_event(&mut self, request: Request, outputs: &mut Outputs) -> Outcome {
-        if self.events.requests.len() == EVENT_REQUESTS_MAX {
-            return Err(Refusal::temporary(Status::EVENT_LIMIT_EXCEEDED));
-        }
-        self.events.requests.push_back((request.slot, request.command.cid.get()));
-        self.report_event(outputs);
-        Ok(None)
-    }
-
-    /// The bit that turns this controller's event on, and the event.
-    pub fn event(&self) -> (u32, AsyncEvent) {
-        if self.is_discovery() {
-            (event::ENABLE_DISCOVERY_CHANGED, AsyncEvent::DISCOVERY_CHANGED)
-        } else {
-            (event::ENABLE_NAMESPACE_CHANGED, AsyncEvent::NAMESPACE_CHANGED)
-        }
-    }
-
-    pub fn report_event(&mut self, outputs: &mut Outputs) {
-        let (enable, event) = self.event();
-        if self.events.is_pending
-            && !self.events.is_masked
-            && self.features.events & enable != 0
-            && let Some((slot, _)) = self.events.requests.pop_front()
-        {
-            (self.events.is_pending, self.events.is_masked) = (false, true);
-            outputs.answer(self.admin, slot, Ok(Some(event.result())));
-        }
-    }
-
-    /// The host has read the event's log page. A change that came after the event is reported anew.
-    pub fn clear_event(&mut self, outputs: &mut Outputs) {
-        self.events.is_masked = false;
-        self.report_event(outputs);
-    }
-
-    /// Only an event request waits long enough to be worth aborting. Result 1 says "not aborted".
-    pub fn abort(&mut self, command: &Command, outputs: &mut Outputs) -> u64 {
-        let found = self.events.requests.iter().position(|(_, cid)| command.abort_target() == (0, *cid));
-        let Some((slot, _)) = found.and_then(|index| self.events.requests.remove(index)) else { return 1 };
-        outputs.answer(self.admin, slot, Err(Refusal::temporary(Status::ABORT_REQUESTED)));
-        0
+    /// Until the queues have closed, they reach nothing, and no other joins them.
+    pub fn cut_off(&mut self, reason: CloseReason, outputs: &mut Outputs) {
+        (self.namespaces, self.is_fatal) = (NamespaceTable::default(), true);
+        self.close_io_queues(reason, outputs);
+        outputs.order(self.admin, Order::Close(reason));
     }
 
     pub fn follow_catalog(&mut self, old: &Catalog, new: &Catalog, outputs: &mut Outputs) {
         if self.is_discovery() {
             let log = |catalog| discovery::entries(catalog, &self.host.nqn, self.local);
-            self.events.is_pending |= log(old) != log(new);
-            return self.report_event(outputs);
+            if log(old) != log(new) {
+                self.raise_event(event::ENABLE_DISCOVERY_CHANGED, outputs);
+            }
+            return;
         }
         let is_offered =
             |subsystem: &&Subsystem| subsystem.admits(&self.host.nqn) && subsystem.is_on(&self.listener.name);
-        let Some(subsystem) = new.subsystem(self.nqn()).filter(is_offered) else {
-            // Until the queues have closed, they reach nothing, and no other joins them.
-            (self.namespaces, self.is_fatal) = (Arc::default(), true);
-            self.close_io_queues(CloseReason::AccessRevoked, outputs);
-            return outputs.order(self.admin, Order::Close(CloseReason::AccessRevoked));
+        let Some(after) = new.subsystem(self.nqn()).filter(is_offered) else {
+            return self.cut_off(CloseReason::AccessRevoked, outputs);
         };
-        let Some(before) =
-            old.subsystem(self.nqn()).filter(|before| before.namespaces != subsystem.namespaces)
-        else {
-            return;
-        };
-        let (before, after) = (&before.namespaces, &subsystem.namespaces);
-        self.changed_namespaces
-            .extend(before.keys().chain(after.keys()).filter(|nsid| before.get(nsid) != after.get(nsid)));
-        self.namespaces = subsystem.table();
-        self.reattach_io_queues(outputs);
-        self.events.is_pending = true;
-        self.report_event(outputs);
+        let Some(before) = old.subsystem(self.nqn()) else { return };
+        if before.namespaces != after.namespaces {
+            let (was, is) = (&before.namespaces, &after.namespaces);
+            self.changed_namespaces
+                .extend(was.keys().chain(is.keys()).filter(|nsid| was.get(nsid) != is.get(nsid)));
+            self.namespaces = after.table();
+            self.reattach_io_queues(outputs);
+            self.raise_event(event::ENABLE_NAMESPACE_CHANGED, outputs);
+        }
+        if before.inaccessible != after.inaccessible {
+            self.ana_changes += 1;
+            self.raise_event(event::ENABLE_ANA_CHANGED, outputs);
+        }
     }
 }

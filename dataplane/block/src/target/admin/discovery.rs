@@ -1,8 +1,8 @@
-//! The discovery log: where one host can reach the subsystems that admit it.
+//! The discovery log: where one host can reach the subsystems that admit it, and the other gateways.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
-use rocewell_wire::nvme::fabrics::{ADMIN_QUEUE_ENTRIES, CONTROLLER_DYNAMIC};
+use rocewell_wire::nvme::fabrics::{ADMIN_QUEUE_ENTRIES, CONTROLLER_DYNAMIC, DISCOVERY_NQN};
 use rocewell_wire::nvme::log::{DiscoveryEntry, DiscoveryHeader};
 use rocewell_wire::nvme::text;
 use zerocopy::IntoBytes;
@@ -23,13 +23,22 @@ pub(super) fn page(catalog: &Catalog, generation: u64, host: &str, local: IpAddr
 pub(super) fn entries(catalog: &Catalog, host: &str, local: IpAddr) -> Vec<DiscoveryEntry> {
     let mut entries = Vec::new();
     for subsystem in catalog.subsystems.iter().filter(|subsystem| subsystem.admits(host)) {
-        for (port_id, listener) in (1..).zip(&catalog.listeners) {
+        for (port_id, listener) in (catalog.first_port_id()..).zip(&catalog.listeners) {
             if let Some(address) =
                 reachable_address(listener, local).filter(|_| subsystem.is_on(&listener.name))
             {
-                entries.push(entry(&subsystem.nqn, port_id, listener, address));
+                entries.push(entry(
+                    &subsystem.nqn,
+                    port_id,
+                    listener.kind,
+                    (address, listener.address.port()).into(),
+                ));
             }
         }
+    }
+    for (port_id, &(kind, address)) in (1..).zip(&catalog.referrals) {
+        let subtype = DiscoveryEntry::SUBTYPE_REFERRAL;
+        entries.push(DiscoveryEntry { subtype, ..entry(DISCOVERY_NQN, port_id, kind, address) });
     }
     entries
 }
@@ -43,8 +52,8 @@ fn reachable_address(listener: &Listener, local: IpAddr) -> Option<IpAddr> {
     }
 }
 
-fn entry(nqn: &str, port_id: u16, listener: &Listener, address: IpAddr) -> DiscoveryEntry {
-    let (trtype, tsas) = match listener.kind {
+fn entry(nqn: &str, port_id: u16, kind: ListenerKind, address: SocketAddr) -> DiscoveryEntry {
+    let (trtype, tsas) = match kind {
         ListenerKind::Rdma => (DiscoveryEntry::TRTYPE_RDMA, DiscoveryEntry::TSAS_ROCE_V2),
         ListenerKind::Tcp => (DiscoveryEntry::TRTYPE_TCP, [0; 256]),
     };
@@ -57,9 +66,9 @@ fn entry(nqn: &str, port_id: u16, listener: &Listener, address: IpAddr) -> Disco
         portid: port_id.into(),
         cntlid: CONTROLLER_DYNAMIC.into(),
         asqsz: ADMIN_QUEUE_ENTRIES.into(),
-        trsvcid: text::space_padded(&listener.address.port().to_string()),
+        trsvcid: text::space_padded(&address.port().to_string()),
         subnqn: text::zero_padded(nqn),
-        traddr: text::space_padded(&address.to_string()),
+        traddr: text::space_padded(&address.ip().to_string()),
         tsas,
         ..DiscoveryEntry::default()
     }

@@ -105,8 +105,8 @@ impl Controller {
             }
             feature::NUMBER_OF_QUEUES => return self.set_queue_count(value),
             feature::ASYNC_EVENT_CONFIGURATION => {
-                self.features.events = value & (self.event().0 | HEALTH_EVENTS);
-                self.report_event(outputs);
+                self.features.events = value & (self.supported_events() | HEALTH_EVENTS);
+                self.report_events(outputs);
             }
             feature::KEEP_ALIVE_TIMER => self.set_keep_alive(value, outputs),
             // It came with Connect.

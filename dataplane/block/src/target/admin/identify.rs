@@ -13,6 +13,8 @@ pub(super) const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
 const PAGE_BYTES: u32 = 4096;
 /// Abort is answered at once, so any number would do.
 const ABORTS_MAX: u8 = 4;
+/// No group is ever in the change state, but this may not be zero.
+const ANA_TRANSITION_SECONDS: u8 = 10;
 
 impl Controller {
     pub(super) fn identify(&self, command: &Command, data: Span, catalog: &Catalog) -> Outcome {
@@ -32,7 +34,9 @@ impl Controller {
             .ok_or(Status::INVALID_NAMESPACE);
         let is_nvm = command.identify_csi() == 0;
         match command.identify_cns() {
-            cns::NAMESPACE => entry?.into_iter().for_each(|entry| data.write(0, &describe_namespace(entry))),
+            cns::NAMESPACE => {
+                entry?.into_iter().for_each(|entry| data.write(0, &describe_namespace(nsid, entry)))
+            }
             cns::ACTIVE_NAMESPACES if nsid >= NSID_ALL - 1 => return Err(Status::INVALID_NAMESPACE.into()),
             cns::ACTIVE_NAMESPACES => {
                 let above = namespaces.range(nsid + 1..).map(|(nsid, _)| nsid.to_le_bytes());
@@ -69,7 +73,7 @@ impl Controller {
             mdts: (TRANSFER_MAX / PAGE_BYTES).ilog2() as u8,
             cntlid: self.id.into(),
             ver: VERSION.into(),
-            oaes: self.event().0.into(),
+            oaes: self.supported_events().into(),
             cntrltype: Id::TYPE_DISCOVERY,
             aerl: EVENT_REQUESTS_MAX as u8 - 1,
             lpa: Id::LPA_EXTENDED_DATA,
@@ -83,7 +87,13 @@ impl Controller {
             return common;
         }
         Id {
-            cmic: Id::CMIC_MULTI_PORT | Id::CMIC_MULTI_CONTROLLER,
+            cmic: Id::CMIC_MULTI_PORT | Id::CMIC_MULTI_CONTROLLER | Id::CMIC_ANA,
+            // Always, since a host reads this once, and an RBD volume may join the subsystem later.
+            anacap: Id::ANACAP_OPTIMIZED | Id::ANACAP_INACCESSIBLE | Id::ANACAP_GROUPS_FIXED,
+            anatt: ANA_TRANSITION_SECONDS,
+            anagrpmax: NAMESPACES_MAX.into(),
+            nanagrpid: NAMESPACES_MAX.into(),
+            mnan: NAMESPACES_MAX.into(),
             ctratt: Id::CTRATT_HOST_ID_128.into(),
             cntrltype: Id::TYPE_IO,
             acl: ABORTS_MAX - 1,
@@ -99,7 +109,7 @@ impl Controller {
                 | Id::ONCS_FEATURE_SELECT)
                 .into(),
             fuses: Id::FUSES_COMPARE_AND_WRITE.into(),
-            // Always, since a host reads this once, and a file volume may join the subsystem later.
+            // Likewise, for a file volume.
             vwc: Id::VWC_PRESENT | Id::VWC_NO_FLUSH_ALL,
             ioccsz: ((Command::SIZE as u32 + self.listener.in_capsule) / 16).into(),
             iorcsz: (Completion::SIZE as u32 / 16).into(),
@@ -109,8 +119,8 @@ impl Controller {
     }
 }
 
-fn describe_namespace(entry: &NamespaceEntry) -> Namespace {
-    let crate::target::Namespace { blocks, block_shift, read_only, .. } = entry.namespace;
+fn describe_namespace(nsid: u32, entry: &NamespaceEntry) -> Namespace {
+    let NamespaceEntry { blocks, block_shift, read_only, .. } = *entry;
     let zeroes = Namespace::DLFEAT_READS_ZEROS | Namespace::DLFEAT_WRITE_ZEROES_DEALLOCATES;
     let mut namespace = Namespace {
         nsze: blocks.into(),
@@ -120,6 +130,7 @@ fn describe_namespace(entry: &NamespaceEntry) -> Namespace {
         dlfeat: if entry.deallocated_reads_zeroes { zeroes } else { 0 },
         nvmcap: (u128::from(blocks) << block_shift).into(),
         nsattr: if read_only { Namespace::NSATTR_WRITE_PROTECTED } else { 0 },
+        anagrpid: nsid.into(),
         nguid: entry.nguid,
         ..Namespace::default()
     };

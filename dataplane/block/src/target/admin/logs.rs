@@ -1,7 +1,9 @@
 //! Get Log Page.
 
 use rocewell_engine::Span;
-use rocewell_wire::nvme::log::{ChangedNamespaces, Effects, ErrorEntry, FirmwareSlots, Smart, page};
+use rocewell_wire::nvme::log::{
+    AnaGroup, AnaHeader, ChangedNamespaces, Effects, ErrorEntry, FirmwareSlots, Smart, page,
+};
 use rocewell_wire::nvme::opcode::{admin, nvm};
 use rocewell_wire::nvme::{Command, NSID_ALL, Status, text};
 use zerocopy::IntoBytes;
@@ -9,7 +11,7 @@ use zerocopy::little_endian::U128;
 
 use super::controller::{Controller, ERROR_LOG_ENTRIES};
 use super::identify::FIRMWARE;
-use super::{Catalog, Outcome, Outputs, Usage, discovery};
+use super::{Catalog, Outcome, Outputs, Subsystem, Usage, discovery};
 
 pub(super) struct Sources<'a> {
     pub catalog: &'a Catalog,
@@ -33,9 +35,11 @@ impl Controller {
         let offset = usize::try_from(command.log_offset()).ok().filter(|offset| offset % 4 == 0);
         let rest = offset.and_then(|offset| whole.get(offset..)).ok_or(Status::INVALID_FIELD)?;
         data.write(0, &rest[..rest.len().min(data.len())]);
-        if command.log_page() == self.event().1.log_page && !command.log_retains_event() {
-            self.changed_namespaces.clear();
-            self.clear_event(outputs);
+        if !command.log_retains_event() {
+            if command.log_page() == page::CHANGED_NAMESPACES {
+                self.changed_namespaces.clear();
+            }
+            self.clear_event(command.log_page(), outputs);
         }
         Ok(Some(0))
     }
@@ -67,6 +71,10 @@ impl Controller {
                 changed.as_bytes().to_vec()
             }
             (page::EFFECTS, false) => effects().as_bytes().to_vec(),
+            (page::ANA, false) => {
+                let subsystem = sources.catalog.subsystem(self.nqn()).ok_or(Status::INVALID_LOG_PAGE)?;
+                ana(subsystem, self.ana_changes, command.log_groups_only())
+            }
             _ => return Err(Status::INVALID_LOG_PAGE),
         })
     }
@@ -95,6 +103,22 @@ impl Controller {
             ..Smart::default()
         })
     }
+}
+
+fn ana(subsystem: &Subsystem, changes: u64, groups_only: bool) -> Vec<u8> {
+    let groups = (subsystem.namespaces.len() as u16).into();
+    let mut page =
+        AnaHeader { change_count: changes.into(), groups, ..AnaHeader::default() }.as_bytes().to_vec();
+    for &nsid in subsystem.namespaces.keys() {
+        let state =
+            if subsystem.inaccessible.contains(&nsid) { AnaGroup::INACCESSIBLE } else { AnaGroup::OPTIMIZED };
+        let namespaces = u32::from(!groups_only).into();
+        page.extend(AnaGroup { id: nsid.into(), namespaces, state, ..AnaGroup::default() }.as_bytes());
+        if !groups_only {
+            page.extend(nsid.to_le_bytes());
+        }
+    }
+    page
 }
 
 fn effects() -> Effects {

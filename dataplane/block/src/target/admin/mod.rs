@@ -7,6 +7,7 @@ mod catalog;
 mod connect;
 mod controller;
 mod discovery;
+mod events;
 mod features;
 mod identify;
 mod logs;
@@ -159,6 +160,17 @@ impl AdminPlane {
             controller.follow_catalog(&old, &self.catalog, &mut self.outputs);
         }
         self.handle_timeout(now);
+    }
+
+    /// Ends every controller through which a command for this volume could still arrive.
+    pub fn handle_fenced(&mut self, volume: &str) {
+        let has_it =
+            |subsystem: &Subsystem| subsystem.namespaces.values().any(|entry| entry.volume_name == volume);
+        for controller in self.controllers.values_mut() {
+            if self.catalog.subsystem(controller.nqn()).is_some_and(has_it) {
+                controller.cut_off(CloseReason::Fenced, &mut self.outputs);
+            }
+        }
     }
 
     /// When [`Self::handle_timeout`] is next due.

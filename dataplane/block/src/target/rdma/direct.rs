@@ -98,7 +98,7 @@ impl Attachment {
     pub fn direct(volume: VolumeId, size: u64, read_only: bool) -> Self {
         let (block_shift, blocks) = (BLOCK_UNIT_SHIFT, size >> BLOCK_UNIT_SHIFT);
         Self {
-            namespaces: [Some(Namespace { volume, block_shift, read_only, blocks })].into(),
+            namespaces: [Ok(Namespace { volume, block_shift, read_only, blocks })].into(),
             write_through: false,
         }
     }

@@ -1,20 +1,19 @@
 //! Opens the volumes that control wants, and keeps every core supplied with them.
 
+mod images;
+mod opening;
+
 use std::collections::{BTreeMap, HashMap};
-use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use rocewell_block::target::Namespace;
 use rocewell_block::target::admin::NamespaceEntry;
-use rocewell_boundary::{
-    Backend, Hugepages, RAM_PREFIX, Service, VOLUMES_MAX, VolumeSpec, VolumeState, VolumeView, ram_name,
-};
+use rocewell_boundary::{Backend, RAM_PREFIX, Service, VOLUMES_MAX, VolumeSpec, VolumeState, VolumeView};
 use rocewell_engine::{Scope, Time};
-use rocewell_volume::{AddError, Image, OpenError, Place, Volume, VolumeId};
+use rocewell_volume::{AddError, OpenError, RbdError, Role, Tenure, Volume, VolumeId};
 use uuid::Uuid;
 
+use self::opening::{make_it_survive, opens_alike, start_opening, sync_failure_prefix};
 use crate::housekeeper::{Notice, Services};
 use crate::{DataplaneError, background};
 
@@ -23,6 +22,8 @@ const RETRY: Duration = Duration::from_secs(1);
 const RETRY_BUSY: Duration = Duration::from_millis(50);
 /// How long hosts are kept from an export for the sake of one volume that is slow to open.
 const SETTLING: Duration = Duration::from_secs(30);
+/// The same for an RBD volume, which hosts can be shown as inaccessible meanwhile.
+const SETTLING_RBD: Duration = Duration::from_secs(7);
 
 enum State {
     Opening,
@@ -40,6 +41,8 @@ pub struct Open {
     is_growing: bool,
     /// Cores that have yet to take it on.
     joining: usize,
+    /// Of an RBD volume, as last looked at.
+    pub tenure: Option<Tenure>,
 }
 
 struct Entry {
@@ -80,7 +83,7 @@ impl VolumeTable {
                     Entry {
                         spec: spec.clone(),
                         serial: self.last_serial,
-                        settles_by: now + SETTLING,
+                        settles_by: now + if is_rbd(spec) { SETTLING_RBD } else { SETTLING },
                         state,
                         failure: None,
                     }
@@ -109,7 +112,7 @@ impl VolumeTable {
         let mut next = Time::NEVER;
         for entry in self.entries.values_mut() {
             if matches!(entry.state, State::Failed { retry_at } if now >= retry_at) {
-                match start_opening(entry, services) {
+                match start_opening(&entry.spec, entry.serial, services) {
                     Ok(()) => entry.state = State::Opening,
                     Err(error) => entry.fail(format!("cannot start opening it: {error}"), false, now),
                 }
@@ -160,6 +163,7 @@ impl VolumeTable {
             volume: volume.clone(),
             fingerprint: volume.fingerprint(),
             joining: services.cores.count(),
+            tenure: volume.rbd().map(|_| Tenure::default()),
         };
         (entry.state, entry.failure) = (State::Open(open), None);
         Some((id, volume))
@@ -232,14 +236,12 @@ impl VolumeTable {
         Ok(())
     }
 
-    /// The cores follow before any namespace table has the new size, as their rings keep order.
     pub fn grown(&mut self, serial: u64, services: &mut Services) {
         if let Some(Entry { state: State::Open(open), .. }) =
             self.entries.values_mut().find(|entry| entry.serial == serial)
         {
-            let id = open.id;
-            (open.size, open.is_growing) = (open.volume.size(), false);
-            services.cores.send_to_all(move |core| core.resources().volumes.follow_growth(id));
+            open.is_growing = false;
+            open.follow_growth(services);
         }
     }
 
@@ -282,26 +284,24 @@ impl VolumeTable {
 
     /// The volume, if hosts may use it.
     pub fn served(&self, name: &str) -> Option<&Open> {
-        let entry = self.entries.get(name)?;
-        let (State::Open(open), Service::Online { fingerprint, size_min, .. }) =
-            (&entry.state, &entry.spec.service)
-        else {
-            return None;
-        };
-        (open.joining == 0 && open.fingerprint == *fingerprint && open.size >= *size_min).then_some(open)
+        self.entries.get(name)?.served()
     }
 
     /// The config keeps volumes whose block size NVMe cannot state off NVMe's listeners.
     pub fn namespace(&self, name: &str) -> Option<NamespaceEntry> {
-        let Open { id, volume, size, .. } = self.served(name)?;
-        let Service::Online { uuid, nguid, .. } = self.entries[name].spec.service else { return None };
-        let (block_shift, read_only) = (volume.block_size().ilog2() as u8, volume.read_only());
-        Some(NamespaceEntry {
-            namespace: Namespace { volume: *id, block_shift, read_only, blocks: size >> block_shift },
+        let entry = self.entries.get(name)?;
+        let Service::Online { uuid, nguid, size_min, .. } = entry.spec.service else { return None };
+        let (open, block_shift) = (entry.served(), entry.spec.block_size.ilog2() as u8);
+        // An RBD volume is shown while its cluster is away: hosts would drop the disk if no gateway showed it.
+        (open.is_some() || is_rbd(&entry.spec)).then(|| NamespaceEntry {
+            volume: open.map(|open| open.id),
+            block_shift,
+            read_only: entry.spec.read_only,
+            blocks: open.map_or(size_min, |open| open.size) >> block_shift,
             volume_name: name.to_owned(),
             uuid: uuid.into_bytes(),
             nguid,
-            deallocated_reads_zeroes: volume.discard_reads_zeroes(),
+            deallocated_reads_zeroes: open.is_some_and(|open| open.volume.discard_reads_zeroes()),
         })
     }
 
@@ -312,11 +312,11 @@ impl VolumeTable {
             State::Failed { .. } | State::Opening => {
                 entry.failure.as_ref().is_none_or(|failure| failure.is_busy)
             }
-            State::Open(_) => self.served(name).is_none(),
+            State::Open(_) => entry.served().is_none_or(|open| open.role() == Role::Undecided),
         })
     }
 
-    pub fn views(&self) -> Vec<VolumeView> {
+    pub fn views(&self, now: Time) -> Vec<VolumeView> {
         let view = |(name, entry): (&String, &Entry)| {
             let state = match (&entry.state, &entry.failure) {
                 (State::Open(open), _) if open.joining == 0 => {
@@ -329,84 +329,44 @@ impl VolumeTable {
                     }
                 }
                 (_, Some(failure)) => VolumeState::Failed { reason: failure.reason.clone() },
+                (State::Opening, None) if is_rbd(&entry.spec) && now >= entry.settles_by => {
+                    VolumeState::Failed { reason: RbdError::Silent.to_string() }
+                }
                 (_, None) => VolumeState::Opening,
             };
-            VolumeView { name: name.clone(), state }
+            VolumeView { name: name.clone(), state, ownership: entry.ownership() }
         };
         self.entries.iter().map(view).collect()
     }
 }
 
+impl Open {
+    /// The cores follow before any namespace table has the new size, as their rings keep order.
+    fn follow_growth(&mut self, services: &mut Services) {
+        let (id, size) = (self.id, self.volume.size());
+        if std::mem::replace(&mut self.size, size) != size {
+            services.cores.send_to_all(move |core| core.resources().volumes.follow_growth(id));
+        }
+    }
+}
+
+fn is_rbd(spec: &VolumeSpec) -> bool {
+    matches!(spec.backend, Backend::Rbd { .. })
+}
+
 impl Entry {
+    fn served(&self) -> Option<&Open> {
+        let (State::Open(open), Service::Online { fingerprint, size_min, .. }) =
+            (&self.state, &self.spec.service)
+        else {
+            return None;
+        };
+        (open.joining == 0 && open.fingerprint == *fingerprint && open.size >= *size_min).then_some(open)
+    }
+
     fn fail(&mut self, reason: String, is_busy: bool, now: Time) {
         let delay = if is_busy && now < self.settles_by { RETRY_BUSY } else { RETRY };
         (self.state, self.failure) =
             (State::Failed { retry_at: now + delay }, Some(Failure { reason, is_busy }));
     }
-}
-
-fn opens_alike(old: &VolumeSpec, new: &VolumeSpec) -> bool {
-    let is_same_store = match (&old.backend, &new.backend) {
-        (Backend::File { path: old, .. }, Backend::File { path: new, .. }) => old == new,
-        (old, new) => std::mem::discriminant(old) == std::mem::discriminant(new),
-    };
-    is_same_store && (old.block_size, old.read_only) == (new.block_size, new.read_only)
-}
-
-fn start_opening(entry: &Entry, services: &Services) -> io::Result<()> {
-    let (spec, serial, hugepages) = (entry.spec.clone(), entry.serial, services.settings.hugepages);
-    let kept = services.supervisor.kept(&ram_name(&spec.name))?;
-    services.background.run(move || Notice::VolumeOpened(serial, Box::new(open(&spec, kept, hugepages))))
-}
-
-fn open(spec: &VolumeSpec, kept: Option<OwnedFd>, hugepages: Hugepages) -> Result<Volume, OpenError> {
-    let VolumeSpec { block_size, read_only, .. } = *spec;
-    match (&spec.backend, kept) {
-        (Backend::Ram { size, .. }, Some(memfd)) => reopen_ram(&memfd, *size, spec),
-        (Backend::Ram { size, preload }, None) => {
-            let volume = Volume::create_ram(*size, block_size, read_only, hugepages)?;
-            preload.iter().try_for_each(|path| Image::open(path)?.load_into(&volume))?;
-            Ok(volume)
-        }
-        (Backend::Null { size }, _) => Volume::null(*size, block_size, read_only),
-        (Backend::File { path, create, confined_to }, _) => {
-            let place =
-                confined_to.as_ref().map_or_else(|| Place::anywhere(path), |root| Place::beneath(root, path));
-            Volume::open_at(&place?, *create, block_size, read_only)
-        }
-    }
-}
-
-/// The kept memory has another size if a crash came in the middle of a change. It is grown, and never cut.
-fn reopen_ram(memfd: &OwnedFd, size: u64, spec: &VolumeSpec) -> Result<Volume, OpenError> {
-    let reopen = |size| {
-        Volume::reopen_ram(
-            memfd.try_clone().map_err(OpenError::Memfd)?,
-            size,
-            spec.block_size,
-            spec.read_only,
-        )
-    };
-    let volume = match reopen(size) {
-        Err(OpenError::Geometry { size: kept, .. }) => reopen(kept)?,
-        outcome => outcome?,
-    };
-    if let Err(error) = volume.grow(size) {
-        log::warn!("volume {} cannot grow to {size} bytes: {error}", spec.name);
-    }
-    Ok(volume)
-}
-
-/// Joins a newly opened volume to what the supervisor holds across a crash.
-fn make_it_survive(name: &str, volume: &Volume, services: &mut Services) -> io::Result<()> {
-    let prefix = sync_failure_prefix(volume);
-    if let Some(errno) = services.supervisor.names().find_map(|kept| kept.strip_prefix(&prefix)?.parse().ok())
-    {
-        volume.inherit_sync_failure(errno);
-    }
-    volume.descriptor().map_or(Ok(()), |memfd| services.supervisor.keep(ram_name(name), memfd))
-}
-
-fn sync_failure_prefix(volume: &Volume) -> String {
-    format!("sync-failed:{}:", volume.fingerprint())
 }

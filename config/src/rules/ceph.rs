@@ -1,0 +1,101 @@
+//! The rules for RBD volumes, and for appliances that share them.
+
+use std::collections::HashSet;
+
+use super::{GATEWAYS_MAX, Rules};
+use crate::{Backend, Export, Gateway, Key, Name, Protocol, Volume};
+
+const REFERRALS_MAX: usize = 128;
+const TAKEOVER_SECONDS: std::ops::RangeInclusive<u32> = 2..=300;
+
+impl Rules<'_> {
+    pub(super) fn image(&mut self, key: &Key, volume: &Volume) {
+        let is_rbd = volume.backend == Backend::Rbd;
+        for (field, is_set, is_needed) in [
+            ("pool", volume.pool.is_some(), true),
+            ("image", volume.image.is_some(), true),
+            ("ceph_config", volume.ceph_config.is_some(), false),
+            ("ceph_user", volume.ceph_user.is_some(), false),
+        ] {
+            self.require(
+                is_rbd || !is_set,
+                key.field(field),
+                format_args!("{field} is for rbd volumes only"),
+            );
+            self.require(
+                !is_rbd || is_set || !is_needed,
+                key.field(field),
+                format_args!("an rbd volume needs its {field}"),
+            );
+        }
+        if is_rbd {
+            let path = volume.ceph_config().to_string_lossy();
+            // librados takes a list of files.
+            let is_one = !path.is_empty() && !path.contains([',', ';', '=', ' ', '\t', '$', '\0']);
+            self.require(
+                is_one,
+                key.field("ceph_config"),
+                "Ceph reads no file whose path has a space or any of , ; = $",
+            );
+            self.require(volume.path.is_none(), key.field("path"), "an rbd volume has no path");
+            let cause = "an rbd volume has the size of its image; `rbd create` and `rbd resize` set that";
+            self.require(volume.size.is_none(), key.field("size"), cause);
+        }
+    }
+
+    pub(super) fn gateway(&mut self) {
+        let (key, Gateway { id, takeover_seconds, referrals }) = (Key::new("gateway"), &self.config.gateway);
+        let is_in_range = id.is_none_or(|id| (1..=GATEWAYS_MAX).contains(&id));
+        self.require(is_in_range, key.field("id"), format_args!("id must be from 1 to {GATEWAYS_MAX}"));
+        self.require(
+            TAKEOVER_SECONDS.contains(takeover_seconds),
+            key.field("takeover_seconds"),
+            format_args!(
+                "takeover_seconds must be from {} to {}",
+                TAKEOVER_SECONDS.start(),
+                TAKEOVER_SECONDS.end()
+            ),
+        );
+        let array = key.field("referrals");
+        let cause = format_args!("there may be at most {REFERRALS_MAX} referrals");
+        self.require(referrals.len() <= REFERRALS_MAX, array.clone(), cause);
+        self.require(
+            referrals.is_empty() || id.is_some(),
+            array.clone(),
+            "a gateway with referrals needs an id",
+        );
+        for (index, referral) in referrals.iter().enumerate() {
+            let (key, is_nvme) =
+                (array.index(index), matches!(referral.protocol, Protocol::NvmeRdma | Protocol::NvmeTcp));
+            self.require(is_nvme, key.field("protocol"), "a referral is to nvme-rdma or nvme-tcp");
+            let is_one = !referral.address.0.ip().is_unspecified();
+            self.require(is_one, key.field("address"), "a referral needs the address that hosts connect to");
+        }
+        if id.is_some() {
+            let images = self.config.volumes.iter().filter(|volume| volume.backend == Backend::Rbd);
+            let images = images.map(|volume| &volume.name).collect();
+            for (index, export) in self.config.exports.iter().enumerate() {
+                self.shared_export(&Key::new("export").index(index).field("volumes"), export, &images);
+            }
+        }
+    }
+
+    /// A host takes the same NSID on every gateway for the same data.
+    fn shared_export(&mut self, array: &Key, export: &Export, images: &HashSet<&Name>) {
+        if !export.volumes.iter().any(|namespace| images.contains(&namespace.name)) {
+            return;
+        }
+        for (index, namespace) in export.volumes.iter().enumerate() {
+            let (key, name) = (array.index(index), &namespace.name);
+            if images.contains(name) {
+                let cause = format_args!("give volume \"{name}\" an nsid, the same on every gateway");
+                self.require(namespace.nsid.is_some(), key, cause);
+            } else {
+                let cause = format!(
+                    "other gateways cannot serve volume \"{name}\"; keep it out of exports with rbd volumes"
+                );
+                self.problems.push(key.problem(cause));
+            }
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Says which RBD images this gateway should own, and follows which it does.
+
+use std::thread;
+use std::time::Duration;
+
+use rocewell_boundary::{GatewaySpec, Ownership};
+use rocewell_engine::Time;
+use rocewell_volume::{Candidacy, Rbd, Role};
+
+use super::{Entry, Open, State, VolumeTable};
+use crate::housekeeper::Services;
+
+/// How long a stop waits for the locks to be released. One that is not is taken over like a dead gateway's.
+const RELEASE_DEADLINE: Duration = Duration::from_secs(2);
+const RELEASE_POLL: Duration = Duration::from_millis(10);
+
+impl Open {
+    /// Any volume but an RBD one is always ours.
+    pub fn role(&self) -> Role {
+        self.tenure.as_ref().map_or(Role::Owner, |tenure| tenure.role)
+    }
+
+    /// Whether hosts should send their commands here.
+    pub fn is_accessible(&self) -> bool {
+        self.tenure.as_ref().is_none_or(|tenure| tenure.role == Role::Owner && !tenure.is_stalled)
+    }
+}
+
+impl Entry {
+    fn rbd(&self) -> Option<&Rbd> {
+        if let State::Open(open) = &self.state { open.volume.rbd() } else { None }
+    }
+
+    pub(super) fn ownership(&self) -> Option<Ownership> {
+        let State::Open(Open { tenure: Some(tenure), .. }) = &self.state else { return None };
+        Some(Ownership {
+            is_owner: matches!(tenure.role, Role::Owner | Role::Leaving),
+            is_undecided: tenure.role == Role::Undecided,
+            is_stalled: tenure.is_stalled,
+            holder: tenure.holder.clone(),
+            trouble: tenure.trouble.clone(),
+        })
+    }
+}
+
+impl VolumeTable {
+    /// Returns the volumes that have lost their images. They open again in a moment, so their hosts must be cut
+    /// off first.
+    #[must_use]
+    pub fn look_at_images(&mut self, services: &mut Services, now: Time) -> Vec<String> {
+        let mut lost = Vec::new();
+        for (name, entry) in &mut self.entries {
+            let State::Open(open) = &mut entry.state else { continue };
+            let Some(tenure) = open.volume.rbd().map(Rbd::tenure) else { continue };
+            if tenure.role == Role::Lost {
+                let state = std::mem::replace(&mut entry.state, State::Opening);
+                entry.fail(tenure.trouble.unwrap_or_default(), false, now);
+                lost.push((name.clone(), state));
+                continue;
+            }
+            open.tenure = Some(tenure);
+            open.volume.follow_image();
+            open.follow_growth(services);
+        }
+        let leave = |(name, state)| {
+            self.leave(state);
+            name
+        };
+        lost.into_iter().map(leave).collect()
+    }
+
+    /// A gateway leaves an image to the others unless hosts can reach it here.
+    pub fn stand_for_images(&self, gateway: &GatewaySpec, is_offered: impl Fn(&str) -> bool) {
+        for (name, entry) in &self.entries {
+            let Some(rbd) = entry.rbd() else { continue };
+            let is_undecided = |open: &Open| open.role() == Role::Undecided;
+            // Otherwise it would call itself a standby, a moment before it has its identity.
+            if entry.served().is_none() && matches!(&entry.state, State::Open(open) if is_undecided(open)) {
+                continue;
+            }
+            let is_willing = !gateway.is_drained && entry.served().is_some() && is_offered(name);
+            rbd.stand(Candidacy { label: gateway.label.clone(), takeover: gateway.takeover, is_willing });
+        }
+    }
+
+    pub fn hand_over(&self, name: &str) -> Result<(), String> {
+        self.entries.get(name).and_then(Entry::rbd).map(Rbd::hand_over).ok_or_else(|| "it is not open".into())
+    }
+
+    /// For the end of the process, so that a standby need not wait for the takeover time.
+    pub fn release_images(&self, gateway: &GatewaySpec) {
+        self.stand_for_images(gateway, |_| false);
+        let (until, images) = (Time::now() + RELEASE_DEADLINE, self.entries.values().filter_map(Entry::rbd));
+        let is_held = |rbd: &Rbd| matches!(rbd.tenure().role, Role::Owner | Role::Leaving);
+        while images.clone().any(is_held) && Time::now() < until {
+            thread::sleep(RELEASE_POLL);
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Opens one volume, on a thread that may block.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use rocewell_boundary::{Backend, Settings, VolumeSpec, ram_name};
+use rocewell_volume::{Image, OpenError, Place, RbdImage, Volume};
+
+use crate::background::Background;
+use crate::housekeeper::{Notice, Services};
+
+pub(super) fn opens_alike(old: &VolumeSpec, new: &VolumeSpec) -> bool {
+    let is_same_store = match (&old.backend, &new.backend) {
+        (Backend::File { path: old, .. }, Backend::File { path: new, .. }) => old == new,
+        (old @ Backend::Rbd { .. }, new) => old == new,
+        (old, new) => std::mem::discriminant(old) == std::mem::discriminant(new),
+    };
+    is_same_store && (old.block_size, old.read_only) == (new.block_size, new.read_only)
+}
+
+/// Unless it fails, it ends in [`Notice::VolumeOpened`].
+pub(super) fn start_opening(spec: &VolumeSpec, serial: u64, services: &Services) -> io::Result<()> {
+    let (spec, settings, background) = (spec.clone(), services.settings.clone(), services.background.clone());
+    let kept = services.supervisor.kept(&ram_name(&spec.name))?;
+    services
+        .background
+        .run(move || Notice::VolumeOpened(serial, Box::new(open(&spec, kept, &settings, background))))
+}
+
+fn open(
+    spec: &VolumeSpec,
+    kept: Option<OwnedFd>,
+    settings: &Settings,
+    mut background: Background,
+) -> Result<Volume, OpenError> {
+    let VolumeSpec { block_size, read_only, .. } = *spec;
+    match (&spec.backend, kept) {
+        (Backend::Ram { size, .. }, Some(memfd)) => reopen_ram(&memfd, *size, spec),
+        (Backend::Ram { size, preload }, None) => {
+            let volume = Volume::create_ram(*size, block_size, read_only, settings.hugepages)?;
+            preload.iter().try_for_each(|path| Image::open(path)?.load_into(&volume))?;
+            Ok(volume)
+        }
+        (Backend::Null { size }, _) => Volume::null(*size, block_size, read_only),
+        (Backend::File { path, create, confined_to }, _) => {
+            let place =
+                confined_to.as_ref().map_or_else(|| Place::anywhere(path), |root| Place::beneath(root, path));
+            Volume::open_at(&place?, *create, block_size, read_only)
+        }
+        (Backend::Rbd { ceph_config, user, pool, image }, _) => {
+            let (ceph_config, user) = (ceph_config.clone(), user.clone());
+            let image = RbdImage { ceph_config, user, pool: pool.clone(), image: image.clone() };
+            rocewell_volume::keep_off(&settings.cores);
+            Volume::open_rbd(&image, block_size, read_only, move || background.tell(Notice::ImageChanged))
+        }
+    }
+}
+
+/// The kept memory has another size if a crash came in the middle of a change. It is grown, and never cut.
+fn reopen_ram(memfd: &OwnedFd, size: u64, spec: &VolumeSpec) -> Result<Volume, OpenError> {
+    let reopen = |size| {
+        Volume::reopen_ram(
+            memfd.try_clone().map_err(OpenError::Memfd)?,
+            size,
+            spec.block_size,
+            spec.read_only,
+        )
+    };
+    let volume = match reopen(size) {
+        Err(OpenError::Geometry { size: kept, .. }) => reopen(kept)?,
+        outcome => outcome?,
+    };
+    if let Err(error) = volume.grow(size) {
+        log::warn!("volume {} cannot grow to {size} bytes: {error}", spec.name);
+    }
+    Ok(volume)
+}
+
+/// Joins a newly opened volume to what the supervisor holds across a crash.
+pub(super) fn make_it_survive(name: &str, volume: &Volume, services: &mut Services) -> io::Result<()> {
+    let prefix = sync_failure_prefix(volume);
+    if let Some(errno) = services.supervisor.names().find_map(|kept| kept.strip_prefix(&prefix)?.parse().ok())
+    {
+        volume.inherit_sync_failure(errno);
+    }
+    volume.descriptor().map_or(Ok(()), |memfd| services.supervisor.keep(ram_name(name), memfd))
+}
+
+pub(super) fn sync_failure_prefix(volume: &Volume) -> String {
+    format!("sync-failed:{}:", volume.fingerprint())
+}

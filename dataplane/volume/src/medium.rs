@@ -1,0 +1,82 @@
+//! Where files and RBD images differ, for the stages that they share.
+
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use crate::file::{Action, Call, Disk, Workers};
+use crate::issuer::Issuer;
+use crate::rbd::{Pass, RbdCalls};
+use crate::task::{Erase, Stage, Task, TaskKey};
+use crate::{Operation, VolumeError};
+
+pub(crate) enum Medium {
+    File { disk: Arc<Disk>, workers: Option<Workers> },
+    Rbd(RbdCalls),
+}
+
+impl Medium {
+    pub(crate) fn disk(&self) -> Option<&Disk> {
+        if let Medium::File { disk, .. } = self { Some(disk) } else { None }
+    }
+
+    /// Asked for each step, once its guards are held.
+    pub(crate) fn enter(&self) -> Result<Option<Pass>, VolumeError> {
+        if let Medium::Rbd(calls) = self { calls.enter().map(Some) } else { Ok(None) }
+    }
+
+    /// False if the call cannot be taken just now.
+    pub(crate) fn issue(&self, key: TaskKey, task: &Task, action: Action, issuer: &mut Issuer) -> bool {
+        let offset = task.request.offset + task.done;
+        match self {
+            Medium::File { disk, workers } => {
+                let inline = match action {
+                    Action::Read(_) => disk.reads_inline,
+                    Action::Write(_) => disk.writes_inline,
+                    _ => false,
+                };
+                let may_sleep = !inline || task.retries != 0;
+                let call = Call { descriptor: disk.file.as_raw_fd(), offset, action, may_sleep };
+                issuer.issue(workers.as_ref(), key, call)
+            }
+            Medium::Rbd(calls) => {
+                calls.issue(key, offset, action, issuer);
+                true
+            }
+        }
+    }
+
+    pub(crate) fn explain(&self, errno: i32) -> VolumeError {
+        if let Medium::Rbd(calls) = self { calls.explain(errno) } else { VolumeError::from_errno(errno) }
+    }
+
+    pub(crate) fn first_stage(&self, operation: Operation) -> Stage {
+        match operation {
+            Operation::Read { .. } | Operation::Write { .. } => Stage::Transfer,
+            Operation::Compare { .. } | Operation::CompareAndWrite { .. } => Stage::Scratch,
+            Operation::Discard if self.disk().is_none_or(|disk| disk.is_device) => {
+                Stage::Erase(Erase::DiscardBlocks)
+            }
+            Operation::Discard | Operation::Zero { deallocate: true, .. } => Stage::Erase(Erase::PunchHole),
+            Operation::Zero { .. } => Stage::Erase(Erase::ZeroRange),
+            Operation::Flush => self.disk().map_or(Stage::Sync, |disk| Stage::Settle(disk.durability.goal())),
+        }
+    }
+
+    /// Ceph answers a write only once every replica has it safe.
+    pub(crate) fn last_stage(&self, operation: Operation) -> Stage {
+        // Not RWF_DSYNC, which would be a second sync at a time, and could swallow the other's error.
+        let unsettled = self.disk().filter(|_| operation.is_durable());
+        unsettled.map_or(Stage::Over(Ok(())), |disk| Stage::Settle(disk.durability.goal()))
+    }
+
+    pub(crate) fn next_way(&self, failed: Erase, operation: Operation) -> Stage {
+        let must_zero =
+            !matches!(operation, Operation::Discard) || self.disk().is_some_and(|disk| disk.punches_holes);
+        match failed {
+            Erase::DiscardBlocks => Stage::Erase(Erase::PunchHole),
+            _ if !must_zero => Stage::Over(Ok(())),
+            Erase::PunchHole => Stage::Erase(Erase::ZeroRange),
+            Erase::ZeroRange | Erase::WriteZeroes => Stage::Erase(Erase::WriteZeroes),
+        }
+    }
+}

@@ -1,0 +1,300 @@
+//! The thread that takes, keeps and gives up one image's lock.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicI32, AtomicU64};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use super::error::BLOCKLISTED;
+use super::gate::Gate;
+use super::session::Session;
+use super::vigil::{self, PERIOD, Vigil};
+use super::{Candidacy, RbdError};
+
+/// Between looks at whether the last request has left.
+const LEAVING_POLL: Duration = Duration::from_millis(10);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Role {
+    /// It has yet to see who has the lock.
+    #[default]
+    Undecided,
+    Standby,
+    Owner,
+    /// It takes no new request, and keeps the lock until those under way are over.
+    Leaving,
+    /// For good. What hosts sent before this must never reach the volume's successor.
+    Lost,
+}
+
+/// How a gateway stands with an image.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Tenure {
+    pub role: Role,
+    /// Who has the lock, if anybody does.
+    pub holder: Option<String>,
+    /// Why it is lost, or why the latest look failed.
+    pub trouble: Option<String>,
+    /// The cluster has not answered for the takeover time, so the rest may be out of date.
+    pub is_stalled: bool,
+}
+
+struct Desk {
+    candidacy: Option<Candidacy>,
+    abstains_until: Option<Instant>,
+    is_stopped: bool,
+    tenure: Tenure,
+    /// When the keeper's present round of calls began.
+    asking_since: Option<Instant>,
+}
+
+pub(super) struct Shared {
+    pub session: Session,
+    pub gate: Arc<Gate>,
+    size: AtomicU64,
+    /// The errno with which a request found the image to be ours no longer.
+    refusal: AtomicI32,
+    desk: Mutex<Desk>,
+    keeper: OnceLock<Thread>,
+}
+
+impl Shared {
+    fn desk(&self) -> MutexGuard<'_, Desk> {
+        self.desk.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn wake(&self) {
+        self.keeper.get().into_iter().for_each(Thread::unpark);
+    }
+
+    pub fn stand(&self, candidacy: Candidacy) {
+        if self.desk().candidacy.replace(candidacy.clone()) != Some(candidacy) {
+            self.wake();
+        }
+    }
+
+    pub fn hand_over(&self) {
+        let mut desk = self.desk();
+        desk.abstains_until = desk.candidacy.as_ref().map(|candidacy| Instant::now() + candidacy.takeover);
+        self.wake();
+    }
+
+    pub fn stop(&self) {
+        self.desk().is_stopped = true;
+        self.wake();
+    }
+
+    /// For a core, so it takes no lock.
+    pub fn report_refusal(&self, errno: i32) {
+        self.refusal.store(errno, SeqCst);
+        self.gate.close();
+        self.wake();
+    }
+
+    pub fn size(&self) -> u64 {
+        self.size.load(SeqCst)
+    }
+
+    pub fn tenure(&self) -> Tenure {
+        let desk = self.desk();
+        // Not left to the keeper, which may be stuck in a call.
+        if let Err(error) = self.refusal() {
+            return Tenure { role: Role::Lost, trouble: Some(error.to_string()), ..Tenure::default() };
+        }
+        let waits = desk.asking_since.zip(desk.candidacy.as_ref());
+        let is_stalled = waits.is_some_and(|(since, candidacy)| since.elapsed() >= candidacy.takeover);
+        Tenure { is_stalled, ..desk.tenure.clone() }
+    }
+
+    fn refusal(&self) -> Result<(), RbdError> {
+        match self.refusal.load(SeqCst) {
+            0 => Ok(()),
+            BLOCKLISTED => Err(RbdError::Fenced),
+            _ => Err(RbdError::LockBroken),
+        }
+    }
+}
+
+/// `on_change` is called, on the keeper's thread, when the tenure or the size has changed.
+pub(super) fn start(
+    session: Session,
+    size: u64,
+    read_only: bool,
+    on_change: impl FnMut() + Send + 'static,
+) -> Result<Arc<Shared>, RbdError> {
+    let desk = Desk {
+        candidacy: None,
+        abstains_until: None,
+        is_stopped: false,
+        tenure: Tenure::default(),
+        asking_since: None,
+    };
+    let shared = Arc::new(Shared {
+        session,
+        gate: Arc::default(),
+        size: size.into(),
+        refusal: 0.into(),
+        desk: desk.into(),
+        keeper: OnceLock::new(),
+    });
+    let keeper = Keeper {
+        shared: shared.clone(),
+        read_only,
+        role: Role::Undecided,
+        holder: None,
+        address: String::new(),
+        beats: 0,
+        vigil: Vigil::default(),
+        last_call: Instant::now(),
+    };
+    let thread = thread::Builder::new().name("rbd-keeper".into()).spawn(move || keeper.run(on_change));
+    _ = shared.keeper.set(thread.map_err(RbdError::Thread)?.thread().clone());
+    Ok(shared)
+}
+
+struct Keeper {
+    shared: Arc<Shared>,
+    /// Such a volume needs no lock, so any number of gateways serve it.
+    read_only: bool,
+    role: Role,
+    holder: Option<String>,
+    /// Our client's, once it has had the lock.
+    address: String,
+    beats: u64,
+    vigil: Vigil,
+    /// The latest heartbeat, or look at the owner's.
+    last_call: Instant,
+}
+
+impl Keeper {
+    fn run(mut self, mut on_change: impl FnMut()) {
+        while self.role != Role::Lost {
+            let (began, size) = (Instant::now(), self.shared.size());
+            let candidacy = {
+                let mut desk = self.shared.desk();
+                if desk.is_stopped {
+                    return;
+                }
+                desk.asking_since = Some(began);
+                let abstains = desk.abstains_until.is_some_and(|until| began < until);
+                desk.candidacy.clone().map(|all| Candidacy { is_willing: all.is_willing && !abstains, ..all })
+            };
+            let outcome = candidacy.map_or(Ok(()), |candidacy| self.round(&candidacy));
+            if outcome.as_ref().is_err_and(|error| self.is_fatal(error)) {
+                self.shared.gate.close();
+                (self.role, self.holder) = (Role::Lost, None);
+            }
+            let before = self.shared.tenure();
+            let trouble = outcome.err().map(|error| error.to_string());
+            let tenure = Tenure { role: self.role, holder: self.holder.clone(), trouble, is_stalled: false };
+            let has_changed = tenure != before || size != self.shared.size() || self.role == Role::Lost;
+            let mut desk = self.shared.desk();
+            (desk.tenure, desk.asking_since) = (tenure, None);
+            drop(desk);
+            if has_changed {
+                on_change();
+            }
+            thread::park_timeout(if self.role == Role::Leaving { LEAVING_POLL } else { PERIOD });
+        }
+    }
+
+    /// An owner that cannot tell how it stands starts afresh. So does any whose image or lock has gone.
+    fn is_fatal(&self, error: &RbdError) -> bool {
+        !matches!(self.role, Role::Undecided | Role::Standby)
+            || matches!(error, RbdError::Fenced | RbdError::LockBroken | RbdError::Shrunk)
+            || matches!(error.errno(), Some(libc::ENOENT | libc::EINVAL))
+    }
+
+    fn round(&mut self, candidacy: &Candidacy) -> Result<(), RbdError> {
+        self.shared.refusal()?;
+        self.follow_size()?;
+        match self.role {
+            _ if self.read_only => self.admit(candidacy.is_willing),
+            Role::Owner | Role::Leaving => self.keep(candidacy)?,
+            _ => self.stand_by(candidacy)?,
+        }
+        Ok(())
+    }
+
+    fn follow_size(&self) -> Result<(), RbdError> {
+        let size = self.shared.session.size()?;
+        if self.shared.size.fetch_max(size, SeqCst) > size { Err(RbdError::Shrunk) } else { Ok(()) }
+    }
+
+    fn admit(&mut self, is_willing: bool) {
+        self.role = if is_willing {
+            self.shared.gate.open();
+            Role::Owner
+        } else if self.shared.gate.close() {
+            Role::Standby
+        } else {
+            Role::Leaving
+        };
+    }
+
+    fn keep(&mut self, candidacy: &Candidacy) -> Result<(), RbdError> {
+        let shared = self.shared.clone();
+        if !candidacy.is_willing && shared.gate.close() {
+            shared.session.release()?;
+            (self.role, self.holder) = (Role::Standby, None);
+            return Ok(());
+        }
+        if self.last_call.elapsed() >= PERIOD / 2 {
+            if shared.session.holder()?.as_ref() != Some(&self.address) {
+                return Err(RbdError::LockBroken);
+            }
+            self.beat(candidacy)?;
+        }
+        if candidacy.is_willing {
+            self.admit(true);
+        } else {
+            self.role = Role::Leaving;
+        }
+        Ok(())
+    }
+
+    fn beat(&mut self, candidacy: &Candidacy) -> Result<(), RbdError> {
+        (self.beats, self.last_call) = (self.beats + 1, Instant::now());
+        self.holder = Some(candidacy.label.clone());
+        self.shared.session.beat(&vigil::heartbeat(&self.address, self.beats, &candidacy.label))
+    }
+
+    fn stand_by(&mut self, candidacy: &Candidacy) -> Result<(), RbdError> {
+        let shared = self.shared.clone();
+        (self.role, self.holder) = (Role::Standby, None);
+        if let Some(holder) = shared.session.holder()? {
+            if !self.is_dead(&holder, candidacy.takeover)? || !candidacy.is_willing {
+                return Ok(());
+            }
+            shared.session.evict(&holder)?;
+            // Asking a live holder for the lock could get it, so one that has just come is looked at first.
+            if shared.session.holder()?.is_some() {
+                return Ok(());
+            }
+        }
+        if !candidacy.is_willing || !shared.session.acquire()? {
+            return Ok(());
+        }
+        self.role = Role::Owner;
+        shared.session.learn_latest_map()?;
+        self.address = shared.session.holder()?.ok_or(RbdError::LockBroken)?;
+        // It fails if that address is another's, which has fenced us already.
+        self.beat(candidacy)?;
+        self.follow_size()?;
+        self.admit(true);
+        Ok(())
+    }
+
+    /// A client that is no gateway, such as a virtual machine, keeps the image for as long as Ceph hears from it.
+    fn is_dead(&mut self, holder: &str, takeover: Duration) -> Result<bool, RbdError> {
+        let heartbeat = self.shared.session.heartbeat()?;
+        let elapsed = std::mem::replace(&mut self.last_call, Instant::now()).elapsed();
+        let label = vigil::gateway_label(&heartbeat, holder);
+        self.holder = Some(label.clone().unwrap_or_else(|| format!("the Ceph client at {holder}")));
+        if label.is_some() {
+            return Ok(self.vigil.look(&heartbeat, elapsed) >= takeover);
+        }
+        Ok(!self.shared.session.is_watching(holder)?)
+    }
+}

@@ -1,0 +1,133 @@
+//! Volumes on a Ceph RBD image. `docs/scaling.md` states what ownership guarantees.
+//!
+//! Each has a RADOS client to itself, as blocklisting ends a whole client. A client that has lost its image is
+//! never used again: the volume is closed, and opened anew.
+
+mod aio;
+mod error;
+mod gate;
+mod keeper;
+mod session;
+mod sys;
+mod vigil;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) use self::aio::RbdCalls;
+pub use self::error::RbdError;
+pub(crate) use self::gate::Pass;
+use self::keeper::Shared;
+pub use self::keeper::{Role, Tenure};
+use self::session::{Patience, Session};
+use crate::OpenError;
+
+/// Where an image is, and as whom to reach it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RbdImage {
+    pub ceph_config: PathBuf,
+    /// Without `client.` in front.
+    pub user: String,
+    pub pool: String,
+    pub image: String,
+}
+
+/// How this gateway shares an image with others.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Candidacy {
+    /// What other gateways call this one.
+    pub label: String,
+    /// How long an owner may be silent before it is fenced.
+    pub takeover: Duration,
+    /// Whether to own the image, if no other does.
+    pub is_willing: bool,
+}
+
+impl RbdImage {
+    /// The image's size, if it could be served. It changes nothing, and every wait is bounded.
+    pub fn examine(&self, read_only: bool) -> Result<u64, RbdError> {
+        let session = Session::open(self, true, Patience::Bounded)?;
+        session.require_settings(read_only)?;
+        session.size()
+    }
+}
+
+impl std::fmt::Display for RbdImage {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "{}/{}", self.pool, self.image)
+    }
+}
+
+/// An open image, and the thread that looks after its lock. Dropping it gives the lock up.
+pub struct Rbd {
+    image: RbdImage,
+    shared: Arc<Shared>,
+}
+
+impl Rbd {
+    /// Ceph's threads inherit the caller's CPUs.
+    pub(crate) fn open(
+        image: &RbdImage,
+        block_size: u32,
+        read_only: bool,
+        on_change: impl FnMut() + Send + 'static,
+    ) -> Result<Rbd, OpenError> {
+        let session = match Session::open(image, false, Patience::Endless) {
+            // A key that may only read cannot watch the image, and so does not hear of a resize.
+            Err(error) if read_only && error.is_refusal() => Session::open(image, true, Patience::Endless),
+            opened => opened,
+        }?;
+        session.require_settings(read_only)?;
+        let size = session.size()?;
+        if size < block_size.into() {
+            return Err(OpenError::TooSmall { path: image.to_string().into(), size });
+        }
+        Ok(Rbd { image: image.clone(), shared: keeper::start(session, size, read_only, on_change)? })
+    }
+
+    /// Until this is first called, the volume is a standby that takes nothing over.
+    pub fn stand(&self, candidacy: Candidacy) {
+        self.shared.stand(candidacy);
+    }
+
+    /// Lets another gateway have the image. If none takes it in the takeover time, this one does again.
+    pub fn hand_over(&self) {
+        self.shared.hand_over();
+    }
+
+    pub fn tenure(&self) -> Tenure {
+        self.shared.tenure()
+    }
+
+    pub(crate) fn fingerprint(&self) -> String {
+        self.shared.session.fingerprint().to_owned()
+    }
+
+    /// As last seen.
+    pub(crate) fn size(&self) -> u64 {
+        self.shared.size()
+    }
+
+    /// Makes the image at least `size` bytes, and returns its size.
+    pub(crate) fn grow(&self, size: u64) -> Result<u64, RbdError> {
+        if size <= self.size() {
+            return Ok(self.size());
+        }
+        // Through another client, which asks whoever has the lock. Ours might take it behind the keeper's back.
+        let other = Session::open(&self.image, false, Patience::Endless)?;
+        if other.fingerprint() != self.shared.session.fingerprint() {
+            return Err(RbdError::Replaced);
+        }
+        if other.size()? < size {
+            other.enlarge(size)?;
+        }
+        self.shared.session.size()
+    }
+}
+
+impl Drop for Rbd {
+    fn drop(&mut self) {
+        self.shared.stop();
+    }
+}

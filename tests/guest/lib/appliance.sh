@@ -1,5 +1,7 @@
 # shellcheck shell=bash disable=SC2034,SC2154
-# An appliance, on the host or in the guest. Its config, state, log and files are in $work/appliance.
+# An appliance, on the host or in the guest. Its config, state, log and files are in $work/$appliance.
+# A scenario with several sets these three for each call.
+appliance=appliance admin=http://127.0.0.1:9420 account=65534
 
 # use soft|tcp|verbs: chooses the transport, its address, and the side that the appliance runs on.
 use() {
@@ -44,12 +46,12 @@ start_appliance() {
 # install_appliance TABLE...
 install_appliance() {
     if appliance_runs; then fail 'an appliance is running already'; fi
-    rm -rf "$work/appliance"
-    mkdir "$work/appliance"
+    rm -rf "$work/$appliance"
+    mkdir "$work/$appliance"
     write_config "$@"
     if [[ $side == host ]]; then
         chmod 755 "$work"
-        chown nobody "$work/appliance"
+        chown "$account" "$work/$appliance"
         # The checkout may be closed to other users.
         [[ -e $work/rocewell ]] || install -m 755 "$ROCEWELL" "$work/rocewell"
     fi
@@ -57,14 +59,14 @@ install_appliance() {
 
 # write_config TABLE...: this and all below run where the appliance is, unless they call `target` themselves.
 write_config() {
-    printf '%s\n' "state_dir = 'state'" "$@" >"$work/appliance/rocewell.toml"
+    printf '%s\n' "state_dir = 'state'" "$@" >"$work/$appliance/rocewell.toml"
 }
 
 # start_again [COMMAND...]: starts it with the state that it has. COMMAND is what runs `serve --config FILE`.
 start_again() {
-    local dir=$work/appliance
+    local dir=$work/$appliance
     if (($# == 0)) && [[ $side == host ]]; then
-        set -- setpriv --reuid=nobody --regid=nogroup --clear-groups "$work/rocewell"
+        set -- setpriv --reuid="$account" --regid=nogroup --clear-groups "$work/rocewell"
     fi
     rm -f "$dir"/{pid,status}
     # In a process group of its own, so that it outlives an interrupt and can tell when the appliance has ended.
@@ -76,27 +78,27 @@ watch_appliance() {
     trap - ERR
     set +e -m
     "$@" &
-    echo $! >"$work/appliance/pid"
+    echo $! >"$work/$appliance/pid"
     wait $! 2>/dev/null
-    echo $? >"$work/appliance/status"
+    echo $? >"$work/$appliance/status"
 }
 
 appliance_runs() {
-    [[ -s $work/appliance/pid && ! -s $work/appliance/status ]]
+    [[ -s $work/$appliance/pid && ! -s $work/$appliance/status ]]
 }
 
 appliance_has_ended() {
-    [[ -s $work/appliance/status ]]
+    [[ -s $work/$appliance/status ]]
 }
 
 appliance_is_healthy() {
-    if appliance_has_ended; then fail "the appliance ended with status $(<"$work/appliance/status")"; fi
-    [[ -s $work/appliance/state/admin.token ]] && appliance_runs && call_admin healthz &>/dev/null
+    if appliance_has_ended; then fail "the appliance ended with status $(<"$work/$appliance/status")"; fi
+    [[ -s $work/$appliance/state/admin.token ]] && appliance_runs && call_admin healthz &>/dev/null
 }
 
 # SIGKILL for all three processes at once: they are a process group.
 kill_appliance() {
-    kill -KILL -- "-$(<"$work/appliance/pid")"
+    kill -KILL -- "-$(<"$work/$appliance/pid")"
     eventually appliance_has_ended
 }
 
@@ -106,13 +108,11 @@ stop_appliance() {
 }
 
 terminate_appliance() {
-    kill -TERM "$(<"$work/appliance/pid")"
+    kill -TERM "$(<"$work/$appliance/pid")"
     eventually appliance_has_ended
-    expect "the appliance's exit status" "$(<"$work/appliance/status")" = 0
-    expect 'restarted children' "$(grep -c 'restarting it' "$work/appliance/log" || true)" -eq "$1"
+    expect "the appliance's exit status" "$(<"$work/$appliance/status")" = 0
+    expect 'restarted children' "$(grep -c 'restarting it' "$work/$appliance/log" || true)" -eq "$1"
 }
-
-admin=http://127.0.0.1:9420
 
 # api ROUTE [CURL_OPTION...]: ROUTE is under /api/v1.
 api() {
@@ -121,7 +121,7 @@ api() {
 
 call_admin() {
     curl --disable --noproxy '*' --silent --show-error --fail-with-body --max-time 30 \
-        --oauth2-bearer "$(<"$work/appliance/state/admin.token")" "${@:2}" "$admin/$1"
+        --oauth2-bearer "$(<"$work/$appliance/state/admin.token")" "${@:2}" "$admin/$1"
 }
 
 # query ROUTE FILTER
@@ -136,9 +136,9 @@ holds() {
 }
 
 show_appliance() {
-    [[ -f $work/appliance/log ]] || return 0
-    echo "--- the log of the appliance in the $side ends:"
-    tail -n 15 "$work/appliance/log"
+    [[ -f $work/$appliance/log ]] || return 0
+    echo "--- the log of the $appliance in the $side ends:"
+    tail -n 15 "$work/$appliance/log"
     if appliance_runs; then
         call_admin api/v1/status | jq --compact-output '.listeners[], .recent_disconnects[:4][]'
         call_admin api/v1/stats | jq --compact-output '.transports | map_values(with_entries(select(.value > 0)))'

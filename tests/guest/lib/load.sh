@@ -29,9 +29,8 @@ writes_on() {
     echo "${fields[4]}"
 }
 
-# Ends the load, which must have seen no error, and reads all that it wrote once more.
+# Ends the load, which must have seen no error, and reads all that it wrote once more. Sets $kibibytes.
 stop_load() {
-    local kibibytes
     touch "$work/enough"
     wait "$load" || fail "fio: $(<"$work/load.log")"
     kibibytes=$(grep '^3;' "$work/load.log" | cut -d ';' -f 47)

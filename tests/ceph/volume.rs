@@ -1,0 +1,155 @@
+//! One appliance on an image, checked against Ceph's own tools.
+
+use std::fs;
+
+use rocewell_wire::nvme::identify::{self, cns};
+
+use crate::cluster::*;
+use crate::stage::*;
+
+#[test]
+fn every_operation_agrees_with_a_model_and_with_rbd_export() {
+    let (cluster, seed) = (Cluster::new(&[]), fastrand::u64(..));
+    println!("seed {seed}");
+    let (mut random, mut model) = (fastrand::Rng::with_seed(seed), pattern(seed, 16 * MIB));
+    cluster.import("a", &model);
+    // Without a [gateway] table.
+    let site = site(&[&two_cores(), &cluster.volume("a"), &shared(&["a"])]);
+    let appliance = serve_as(&site, "online");
+    let mut hosts = Transport::BOTH.map(|transport| connect(&site, transport));
+    for _ in 0..300 {
+        let queue = &mut hosts[random.usize(..2)].1;
+        let (kind, longest) = (random.u8(..7), if random.bool() { 4 } else { 256 });
+        let blocks = if kind == 6 { 1 } else { random.usize(1..=longest) * if kind == 5 { 3 } else { 1 } };
+        let lba = random.u64(..=BLOCKS - blocks as u64);
+        let stored = &mut model[lba as usize * BLOCK..][..blocks * BLOCK];
+        let (new, command) =
+            (pattern(random.u64(..), stored.len()), |opcode| Command::io(opcode, 1, lba, blocks as u32));
+        match kind {
+            0 | 1 => assert!(queue.read(1, lba, blocks) == stored),
+            2 | 3 => {
+                queue.write(1, lba, &new).ok();
+                stored.copy_from_slice(&new);
+            }
+            4 => {
+                queue.run(command(nvm::COMPARE), Data::Out(stored)).ok();
+                assert_eq!(
+                    queue.run(command(nvm::COMPARE), Data::Out(&new)).status.cause(),
+                    Status::COMPARE_FAILURE
+                );
+                queue.run(Command::new(nvm::FLUSH, 1), Data::None).ok();
+            }
+            5 => {
+                if random.bool() {
+                    deallocate(queue, 1, &[(lba, blocks as u32)]).ok();
+                }
+                let mut zeroes = command(nvm::WRITE_ZEROES);
+                zeroes.cdw12 |= u32::from(random.bool()) << 25;
+                queue.run(zeroes, Data::None).ok();
+                stored.fill(0);
+            }
+            _ => {
+                let half = |flag: u8, opcode| Command { flags: Command::FLAGS_SGL | flag, ..command(opcode) };
+                let matches = random.bool();
+                let first = half(Command::FLAGS_FUSE_FIRST, nvm::COMPARE);
+                let first = queue.submit(first, Data::Out(if matches { stored } else { &new }));
+                let second = queue.submit(half(Command::FLAGS_FUSE_SECOND, nvm::WRITE), Data::Out(&new));
+                assert_eq!([first, second].map(|cid| queue.wait(cid).status.is_success()), [matches; 2]);
+                if matches {
+                    stored.copy_from_slice(&new);
+                }
+            }
+        }
+    }
+    assert!(cluster.export("a") == model);
+
+    deallocate(&mut hosts[0].1, 1, &[(0, BLOCKS as u32)]).ok();
+    let usage: Value = serde_json::from_slice(&cluster.rbd(&["du", "a", "--format=json"])).unwrap();
+    assert_eq!(usage["images"][0]["used_size"], 0);
+
+    appliance.stop();
+    assert_eq!(cluster.rbd(&["lock", "ls", "a", "--format=json"]).trim_ascii(), b"[]");
+    assert!(!site.log().contains("restarting it") && cluster.blocklist().is_empty());
+}
+
+#[test]
+fn cephs_threads_keep_off_the_polling_core() {
+    let cluster = Cluster::new(&["a"]);
+    let site = cluster.gateway(1, &["a"]);
+    let appliance = serve_as(&site, "online");
+    prove_alive(&mut connect(&site, Transport::Tcp).1, 1);
+    let core = appliance.status()["cores"][0]["cpu"].as_u64().unwrap() as usize;
+    let mut workers = 0;
+    for task in fs::read_dir(format!("/proc/{}/task", appliance.pid("dataplane"))).unwrap().flatten() {
+        let id = task.file_name().to_str().unwrap().parse().unwrap();
+        let Ok(name) = fs::read_to_string(task.path().join("comm")) else { continue };
+        if ["msgr-worker", "io_context_pool", "rbd-keeper"].iter().any(|prefix| name.starts_with(prefix)) {
+            let cpus = rustix::thread::sched_getaffinity(rustix::process::Pid::from_raw(id)).unwrap();
+            assert!(!cpus.is_set(core), "{name} may run on CPU {core}");
+            workers += 1;
+        }
+    }
+    assert!(workers >= 3);
+}
+
+#[test]
+fn it_grows_by_api_and_by_rbd_resize_and_a_shrunk_image_waits_for_the_operator() {
+    let cluster = Cluster::new(&["a", "b"]);
+    let site = site(&[&cluster.volume("b")]);
+    let appliance = serve(&site);
+    let config = cluster.path("ceph.conf");
+    let create = |config| {
+        let fields = [
+            "--backend=rbd",
+            "--pool=rbd",
+            "--image=a",
+            "--ceph-user=client.gateway",
+            "--ceph-config",
+            config,
+        ];
+        [&["volume", "create", "a"][..], &fields].concat()
+    };
+    assert!(refusal(site.admin(&create("/tmp/ceph.conf"))).contains("it must be in /etc/ceph"));
+    succeed(&site, &create(config.to_str().unwrap()));
+    succeed(&site, &["export", "create", "shared", "--volumes=a", "--hosts=any"]);
+    volume_when(&appliance, "a", "online");
+    assert!(named(&appliance.status()["volumes"], "b")["holder"].is_null(), "b is in no export");
+
+    let (mut controller, mut queue) = connect(&site, Transport::Tcp);
+    let mut reach = |mebibytes: u64| {
+        wait_for("the size", || {
+            let namespace: identify::Namespace = controller.identify(cns::NAMESPACE, 1);
+            (namespace.nsze.get() == mebibytes * 256).then_some(())
+        });
+        let data = pattern(mebibytes, BLOCK);
+        queue.write(1, mebibytes * 256 - 1, &data).ok();
+        assert!(cluster.export("a").ends_with(&data));
+    };
+    assert_eq!(succeed(&site, &["volume", "set", "a", "--size=24MiB"])["size"], 24 * MIB);
+    reach(24);
+    cluster.rbd(&["resize", "--size=32M", "a"]);
+    reach(32);
+
+    cluster.rbd(&["resize", "--size=8M", "--allow-shrink", "a"]);
+    appliance.status_when("the objection", |status| {
+        named(&status["volumes"], "a")["reason"].as_str().is_some_and(|reason| reason.contains("cut from"))
+    });
+    succeed(&site, &["volume", "accept", "a"]);
+    assert_eq!(volume_when(&appliance, "a", "online")["size"], 8 * MIB);
+}
+
+#[test]
+fn another_image_of_the_same_name_is_not_served_until_it_is_accepted() {
+    let cluster = Cluster::new(&["a"]);
+    let site = cluster.gateway(1, &["a"]);
+    let appliance = serve(&site);
+    let first = volume_when(&appliance, "a", "online");
+    appliance.stop();
+    cluster.rbd(&["rename", "a", "old"]);
+    cluster.rbd(&["copy", "old", "a"]);
+    let appliance = serve(&site);
+    assert!(volume_when(&appliance, "a", "offline")["reason"].as_str().unwrap().contains("has changed"));
+    assert!(Host::new(&site, Transport::Tcp).connect("shared").active_namespaces().is_empty());
+    succeed(&site, &["volume", "accept", "a"]);
+    assert_ne!(volume_when(&appliance, "a", "online")["uuid"], first["uuid"]);
+}

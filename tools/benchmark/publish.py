@@ -14,7 +14,12 @@ from .system import KIB, Failure
 
 PAGE, CHART, README = "docs/performance.md", "docs/performance.svg", "README.md"
 # Rows whose keys begin so stand on the pages of their own subjects.
-OWN_PAGES = {"s3-": "docs/s3-rdma.md", "rpc-": "docs/messaging.md", "arrow-": "docs/arrow.md"}
+OWN_PAGES = {
+    "s3-": "docs/s3-rdma.md",
+    "rpc-": "docs/messaging.md",
+    "arrow-": "docs/arrow.md",
+    "rbd-": "docs/scaling.md",
+}
 HEADLINE = ("tcp-4k-read", "tcp-4k-write", "tcp-latency-mean", "tcp-128k-read", "roce-4k-read")
 CHARTED = ("tcp-", "perf-", "roce-")
 SIZED = re.compile(r"(tcp|roce)-\d+k-(read|write)")

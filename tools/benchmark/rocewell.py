@@ -53,12 +53,14 @@ class Rocewell(Target):
     """The appliance with one core, one volume and a listener for each transport."""
 
     link: Link = Link()  # noqa: RUF009
-    backend: Literal["ram", "file"] = "ram"
+    backend: Literal["ram", "file", "rbd"] = "ram"
     idle: Literal["sleep", "spin"] = "sleep"
     # Where an RDMA device is, to use verbs; otherwise soft RoCE on loopback.
     device_address: str | None = None
     # Keeps the state from one launch to the next, and lets the API make files there.
     home: Path | None = None
+    # Of the cluster that has the image `rbd/bench`.
+    ceph_config: Path | None = None
 
     def __str__(self) -> str:
         traits = [str(self.link), "file" * (self.backend == "file"), "spinning" * (self.idle == "spin")]
@@ -88,7 +90,11 @@ class Rocewell(Target):
     ) -> str:
         port, direct_port, admin_port = ports
         provider = "verbs" if self.device_address else "soft"
-        path = f"path = {json.dumps(str(volume_file(lab)))}" if self.backend == "file" else ""
+        store = {
+            "ram": f"size = {volume}",
+            "file": f"size = {volume}\npath = {json.dumps(str(volume_file(lab)))}",
+            "rbd": f'pool = "rbd"\nimage = "bench"\nceph_config = {json.dumps(str(self.ceph_config))}',
+        }
         return f"""
             state_dir = {json.dumps(str(directory / "state"))}
             {f"data_dirs = [{json.dumps(str(directory / 'data'))}]" if self.home else ""}
@@ -116,9 +122,8 @@ class Rocewell(Target):
             [[volume]]
             name = "bench"
             backend = "{self.backend}"
-            size = "{volume // MIB}MiB"
             block_size = {BLOCK}
-            {path}
+            {store[self.backend]}
 
             [[export]]
             name = "bench"
@@ -146,6 +151,7 @@ def url(server: Server, transport: Transport) -> str:
 @dataclass(frozen=True)
 class RocewellBench(Initiator):
     provider: Literal["soft", "verbs"] = "soft"
+    polls: bool = True
 
     def __str__(self) -> str:
         return "rocewell bench"
@@ -169,7 +175,8 @@ class RocewellBench(Initiator):
         command += ["--pattern", f"rand{work.direction}", "--size", work.size, "--depth", work.depth]
         command += ["--queues", work.queues, "--idle-queues", work.idle_queues]
         # spdk_nvme_perf can warm up only for whole seconds, so no contender does.
-        command += ["--seconds", seconds, "--warmup", 0, "--cpu", lab.settings.initiator_cpu]
+        command += ["--seconds", seconds, "--warmup", 0]
+        command += ["--cpu", lab.settings.initiator_cpu] if self.polls else []
         command += ["--provider", self.provider] if transport != "tcp" else []
         command += ["--header-digest", "--data-digest"] if work.digests else []
         return Child(command)

@@ -7,6 +7,7 @@ from itertools import product
 from . import guest
 from .admin import RESTORED_VOLUMES, Restore, Scraped
 from .ceilings import Bare, Fio
+from .ceph import Gateway, RbdBench
 from .footprint import Idle, QueueMemory, Start, Wake
 from .instructions import Instructions
 from .lab import Probe, Target
@@ -214,6 +215,13 @@ def file_rows() -> Iterator[Row]:
             yield Row(f"file-{prefix}-{key(work)}", f"File volume, {name} {work}", IOPS, file, goals)
 
 
+def ceph_rows() -> Iterator[Row]:
+    for size, direction in product((4 * KIB, 128 * KIB), DIRECTIONS):
+        work = Work(direction, size, 32)
+        goals = [Goal(Side("rbd bench", [RbdBench(work)]), 0.9)]
+        yield Row(f"rbd-{key(work)}", f"RBD volume, NVMe/TCP {work}", rate(work), ours(Gateway(work)), goals)
+
+
 def queue_rows() -> Iterator[Row]:
     memory = Metric("queue_memory", " KiB", KIB)
     fairness = Metric("fairness", "%", 0.01, higher_is_better=True)
@@ -277,5 +285,5 @@ def guest_rows() -> Iterator[Row]:
 
 def all_rows() -> list[Row]:
     groups = (tcp_rows, roce_rows, direct_rows, bad_link_rows, file_rows, queue_rows, footprint_rows)
-    more = (object_rows, message_rows, admin_rows, instruction_rows, guest_rows)
+    more = (object_rows, message_rows, ceph_rows, admin_rows, instruction_rows, guest_rows)
     return [row for group in (*groups, *more) for row in group()]

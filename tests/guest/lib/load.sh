@@ -1,10 +1,10 @@
 # shellcheck shell=bash disable=SC2154
 # Verified I/O in the background, for as long as a scenario needs. It wants a fresh sparse volume of 1 GiB or more.
 
-# No block is written twice, so a lost write cannot hide behind an earlier one.
+# start_load [FIO_OPTION...]: no block is written twice, so a lost write cannot hide behind an earlier one.
 start_load() {
     load_job=(--thread --filename="$device" --ioengine=libaio --direct=1 --iodepth=16 --bs=8k --verify=crc32c
-        --verify_fatal=1 --verify_state_save=0)
+        --verify_fatal=1 --verify_state_save=0 "$@")
     # Linux's NVMe/TCP may send from the submitter's thread, which gets SIGPIPE if the target has just closed.
     (trap '' PIPE && cd "$work" && exec fio --trigger-file=enough --output-format=terse "${load_job[@]}" \
         --rw=randwrite --io_size=800m --verify_backlog=256 --name=load) >"$work/load.log" 2>&1 &

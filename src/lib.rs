@@ -37,4 +37,6 @@
 
 mod client;
 
-pub use client::{Buffer, Error, ErrorKind, Host, Memory, Provider, arrow, block, messaging, object, rpc};
+pub use client::{
+    Buffer, Error, ErrorKind, Host, Memory, Provider, Secret, arrow, block, messaging, object, rpc,
+};

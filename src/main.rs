@@ -9,6 +9,7 @@ mod logger;
 mod manage;
 mod manual;
 mod restart;
+mod secret_file;
 mod serve;
 mod supervisor;
 

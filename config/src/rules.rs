@@ -8,7 +8,6 @@ use std::fmt::Display;
 use std::hash::Hash;
 use std::net::SocketAddr;
 
-pub(crate) use self::objects::of_the_file_alone;
 use crate::{
     Backend, Config, Export, Key, Listener, Name, Namespace, Problem, Protocol, Size, Volume, tuning,
 };
@@ -40,6 +39,20 @@ pub fn problems(config: &Config) -> Vec<Problem> {
     rules.access_keys();
     rules.transfers();
     rules.problems
+}
+
+/// What the admin API's resources may have, and the file's may not.
+pub(crate) fn of_the_file_alone(config: &Config) -> Vec<Problem> {
+    let cause = "a key does not belong in this file; name a secret_file or a controller_secret_file";
+    let exposed = config
+        .hosts
+        .iter()
+        .enumerate()
+        .filter(|(_, host)| host.secret.is_some() || host.controller_secret.is_some());
+    exposed
+        .map(|(index, _)| Key::new("host").index(index).problem(cause))
+        .chain(objects::secretless_keys(config))
+        .collect()
 }
 
 struct Rules<'a> {
@@ -92,6 +105,22 @@ impl Rules<'_> {
     fn hosts(&mut self) {
         self.at_most("host", self.config.hosts.len(), HOSTS_MAX);
         self.unique(&Key::new("host"), &self.config.hosts, "nqn", |host| Some(host.nqn.clone()));
+        for (index, host) in self.config.hosts.iter().enumerate() {
+            let key = Key::new("host").index(index);
+            for (field, has_own, has_controllers) in [
+                ("controller_secret", host.secret.is_some(), host.controller_secret.is_some()),
+                ("controller_secret_file", host.secret_file.is_some(), host.controller_secret_file.is_some()),
+            ] {
+                let cause = format_args!("{field} needs {} too", field.trim_start_matches("controller_"));
+                self.require(has_own || !has_controllers, key.field(field), cause);
+            }
+            let differ = host.secret.is_none() || host.secret != host.controller_secret;
+            self.require(
+                differ,
+                key.field("controller_secret"),
+                "the controller's key must differ from the host's",
+            );
+        }
     }
 
     fn listeners(&mut self) {

@@ -293,6 +293,24 @@ impl Export {
 #[serde(deny_unknown_fields, expecting = "a [[host]] table")]
 pub struct Host {
     pub nqn: Nqn,
+    /// A key from `nvme gen-dhchap-key`, which the host must prove. It is for the admin API, and is never shown.
+    #[schema(value_type = Option<String>, write_only)]
+    pub secret: Option<rocewell_auth::Key>,
+    /// Likewise, the key that the appliance proves if the host asks.
+    #[schema(value_type = Option<String>, write_only)]
+    pub controller_secret: Option<rocewell_auth::Key>,
+    /// The config file names files that hold these two.
+    #[schema(ignore, value_type = Option<String>)]
+    pub secret_file: Option<PathBuf>,
+    #[schema(ignore, value_type = Option<String>)]
+    pub controller_secret_file: Option<PathBuf>,
+}
+
+impl Host {
+    /// One that need not authenticate.
+    pub fn new(nqn: Nqn) -> Self {
+        Self { nqn, secret: None, controller_secret: None, secret_file: None, controller_secret_file: None }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]

@@ -15,8 +15,6 @@ use crate::{Config, Key, Problem, rules, with_suggestion};
 
 const BUILT_IN: &str = "built-in config";
 const FILE_BYTES_MAX: u64 = 4 << 20;
-/// Keys that have a meaning but do not work, by their array of tables.
-const UNSUPPORTED_TABLE_KEYS: [(&str, &[&str]); 1] = [("host", &["secret_file"])];
 
 /// One or more problems, each on a line of its own as `FILE:LINE: CAUSE`.
 #[derive(Debug, thiserror::Error)]
@@ -53,8 +51,7 @@ impl Source {
     /// The valid config that the text describes, with relative paths starting at the file's directory.
     pub fn parse(&self) -> Result<Config, ConfigError> {
         let mut document = DeTable::parse(&self.text).map_err(|error| self.syntax_error(&error))?;
-        let mut bad_keys = fold_keys(document.get_mut());
-        bad_keys.extend(unsupported_keys(document.get_ref()));
+        let bad_keys = fold_keys(document.get_mut());
         if !bad_keys.is_empty() {
             return Err(self.error(bad_keys));
         }
@@ -66,6 +63,10 @@ impl Source {
         });
         let files = files.chain(&mut config.admin.tls_cert_file).chain(&mut config.admin.tls_key_file);
         let files = files.chain(config.access_keys.iter_mut().flat_map(|key| &mut key.secret_file));
+        let hosts = config.hosts.iter_mut();
+        let files = files.chain(
+            hosts.flat_map(|host| host.secret_file.iter_mut().chain(&mut host.controller_secret_file)),
+        );
         for path in files
             .chain(config.buckets.iter_mut().map(|bucket| &mut bucket.path))
             .chain(&mut config.data_dirs)
@@ -124,19 +125,6 @@ fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
         return Err(io::Error::other(format!("it is over {} MiB", FILE_BYTES_MAX >> 20)));
     }
     Ok(bytes)
-}
-
-fn unsupported_keys(root: &DeTable) -> Vec<(Option<usize>, String)> {
-    let tables = UNSUPPORTED_TABLE_KEYS.into_iter().flat_map(|(array, names)| {
-        let items = root.get(array).and_then(|items| items.get_ref().as_array()).into_iter().flatten();
-        items.filter_map(move |item| Some((item.get_ref().as_table()?, names)))
-    });
-    let mut found: Vec<_> = tables
-        .flat_map(|(table, names)| table.keys().filter(|key| names.contains(&key.get_ref().as_ref())))
-        .map(|key| (Some(key.span().start), format!("`{}` is not supported by this version", key.get_ref())))
-        .collect();
-    found.sort();
-    found
 }
 
 /// Where `key` is written, or else the nearest table around it that is.

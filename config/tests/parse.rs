@@ -101,7 +101,9 @@ fn unknown_and_unsupported_things_are_refused() {
     refused(&["\n\n[admin"], 3, "]");
     refused(&["\nstate_dir\u{a0}= 'x'"], 2, "U+00A0");
     refused(&["state_dir = “x”"], 1, "U+201C");
-    refused(&["[[host]]\nnqn = 'nqn.2026-12.a:b'\nsecret_file = 'x'"], 3, "not supported");
+    refused(&["[[host]]\nnqn = 'nqn.2026-12.a:b'\ncontroller_secret_file = 'x'"], 3, "needs secret_file too");
+    let key = "secret = 'DHHC-1:00:Rit4qiHOTSTUofp7pfFl9RdJuRSSyXTzhcAAMnolOlOAlAGU:'";
+    refused(&["[[host]]\nnqn = 'nqn.2026-12.a:b'\n", key], 1, "does not belong in this file");
     refused(&[RAM, "Size = 4096"], 4, "another letter case");
     refused(&["[admin]\ntls_key_file = 'x'"], 1, "both");
 }

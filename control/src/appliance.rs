@@ -2,16 +2,18 @@
 
 mod admission;
 mod changes;
+mod keys;
 pub mod ownership;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use rocewell_auth::Keys;
 use rocewell_boundary::{
-    Command, Desired, Event, Group, ListenerState, Ownership, RegistryView, Service, ToSupervisor, View,
-    VolumeState,
+    Command, ConnectionId, Desired, Event, Group, ListenerState, Ownership, RegistryView, Service,
+    ToSupervisor, View, VolumeState,
 };
 use rocewell_config::{Config, Listener, Name, Protocol, Volume};
 use rocewell_engine::Board;
@@ -24,7 +26,7 @@ use crate::direct::{News, Sessions};
 use crate::identity::{self, Objection, Store};
 use crate::objects::{BucketState, Objects};
 use crate::state::{SavedVolume, State, StateError};
-use crate::{ControlError, desired, inventory, topology};
+use crate::{ControlError, desired, inventory, secrets, topology};
 
 /// A volume that takes longer to open no longer holds back the appliance's health.
 const OPENING_GRACE: Duration = Duration::from_secs(10);
@@ -81,6 +83,10 @@ pub struct Appliance {
     /// That, and what the API has made.
     pub config: Config,
     pub reload_error: Option<String>,
+    /// By NQN, of the file's hosts and the API's.
+    pub keys: BTreeMap<String, Keys>,
+    /// Connections that were made before their hosts had keys, and have yet to close.
+    unproven: HashSet<ConnectionId>,
     /// The volumes that an API request is in the middle of changing.
     pub changing: HashSet<String>,
     /// Files that are to be deleted once their deleted volumes have drained.
@@ -113,6 +119,8 @@ impl Appliance {
         state.commit(next, &config.state_dir)?;
         Ok(Self {
             listeners: config.listeners.iter().map(|listener| ListenerEntry::new(listener, &cores)).collect(),
+            keys: keys::with_made(secrets::read_hosts(&file), &file, &config),
+            unproven: HashSet::new(),
             file,
             config,
             reload_error: None,
@@ -241,7 +249,8 @@ impl Appliance {
     pub fn reconcile(&mut self) {
         if std::mem::take(&mut self.unreviewed) {
             self.review_identities();
-            let mut desired = desired::desired(&self.config, &self.state, |volume| self.service(volume));
+            let mut desired =
+                desired::desired(&self.config, &self.state, &self.keys, |volume| self.service(volume));
             for spec in &mut desired.listeners {
                 spec.is_pending = self.listener(&spec.name).is_some_and(|entry| {
                     entry.config.protocol == Protocol::NvmeTcp

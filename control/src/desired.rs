@@ -1,9 +1,10 @@
 //! The config and the saved state, as the dataplane is told them.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use rocewell_auth::Keys;
 use rocewell_boundary::{
     Backend, Desired, ExportSpec, GatewaySpec, ListenerSpec, NamespaceSpec, Provider, Referral, Service,
     Transport, Tuning, VolumeSpec,
@@ -17,7 +18,12 @@ const _: () = assert!(config::NSID_MAX as usize == rocewell_boundary::VOLUMES_MA
 const _: () = assert!(config::GATEWAYS_MAX == rocewell_boundary::GATEWAYS_MAX as u32);
 const _: () = assert!(config::LISTENERS_MAX == rocewell_boundary::LISTENERS_MAX);
 
-pub fn desired(config: &Config, state: &State, service: impl Fn(&Volume) -> Service) -> Desired {
+pub fn desired(
+    config: &Config,
+    state: &State,
+    keys: &BTreeMap<String, Keys>,
+    service: impl Fn(&Volume) -> Service,
+) -> Desired {
     let made: HashSet<_> = state.made.volumes.iter().map(|volume| &volume.name).collect();
     // No path is beneath the empty one.
     let confinement = |volume: &Volume| {
@@ -36,6 +42,7 @@ pub fn desired(config: &Config, state: &State, service: impl Fn(&Volume) -> Serv
         exports: config.exports.iter().map(|each| export(each, &config.listeners, state)).collect(),
         listeners: listeners.into_iter().filter_map(listener).collect(),
         gateway: gateway(config, state),
+        keys: keys.clone(),
     }
 }
 

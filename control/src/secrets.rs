@@ -1,11 +1,14 @@
-//! The secrets of access keys. Each is in a file: one that the config names, or one in the state directory.
+//! The secrets of access keys, and the keys of hosts. The config file's are in files that it names. Of the admin
+//! API's, an access key's is in a file in the state directory, and a host's is in the saved state.
 
+use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use rocewell_config::{AccessKey, Config, Key, Problem};
+use rocewell_auth::{KeyError, Keys};
+use rocewell_config::{AccessKey, Config, Host, Key, Problem};
 use uuid::Uuid;
 
 use crate::state::{self, StateError};
@@ -19,6 +22,10 @@ pub enum SecretError {
     Read(PathBuf, io::Error),
     #[error("{0}: a secret is {least} to {most} printable ASCII characters", least = LENGTHS.start(), most = LENGTHS.end())]
     Malformed(PathBuf),
+    #[error("{0}: {1}")]
+    HostKey(PathBuf, KeyError),
+    #[error("the controller's key must differ from the host's")]
+    Same,
 }
 
 /// Of those that the admin API makes.
@@ -31,15 +38,19 @@ fn path(config: &Config, key: &AccessKey) -> PathBuf {
     key.secret_file.clone().unwrap_or_else(|| directory(config).join(format!("{}.secret", key.id)))
 }
 
-pub fn read(config: &Config, key: &AccessKey) -> Result<String, SecretError> {
-    let path = path(config, key);
-    // Looks first, as opening a FIFO would hang.
+/// Empty unless it is a small file. It looks first, as opening a FIFO would hang.
+fn read_small(path: &Path) -> Result<Vec<u8>, SecretError> {
     let content =
-        fs::metadata(&path).and_then(|found| match found.is_file() && found.len() <= FILE_BYTES_MAX {
-            true => fs::read(&path),
+        fs::metadata(path).and_then(|found| match found.is_file() && found.len() <= FILE_BYTES_MAX {
+            true => fs::read(path),
             false => Ok(Vec::new()),
         });
-    let content = content.map_err(|error| SecretError::Read(path.clone(), error))?;
+    content.map_err(|error| SecretError::Read(path.into(), error))
+}
+
+pub fn read(config: &Config, key: &AccessKey) -> Result<String, SecretError> {
+    let path = path(config, key);
+    let content = read_small(&path)?;
     let secret = content.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&content).trim_ascii();
     if !LENGTHS.contains(&secret.len()) || !secret.iter().all(u8::is_ascii_graphic) {
         return Err(SecretError::Malformed(path));
@@ -52,7 +63,36 @@ pub fn problems(file: &Config) -> Vec<Problem> {
     let problem = |(index, key)| {
         Some(Key::new("access_key").index(index).field("secret_file").problem(read(file, key).err()?))
     };
-    file.access_keys.iter().enumerate().filter_map(problem).collect()
+    let of_host = |(index, host)| Some(Key::new("host").index(index).problem(read_host(host).err()?));
+    let of_hosts = file.hosts.iter().enumerate().filter_map(of_host);
+    file.access_keys.iter().enumerate().filter_map(problem).chain(of_hosts).collect()
+}
+
+fn read_host(host: &Host) -> Result<Option<Keys>, SecretError> {
+    let read = |path: &PathBuf| {
+        String::from_utf8_lossy(&read_small(path)?)
+            .parse()
+            .map_err(|error| SecretError::HostKey(path.clone(), error))
+    };
+    let Some(key) = host.secret_file.as_ref().map(read).transpose()? else { return Ok(None) };
+    let controller = host.controller_secret_file.as_ref().map(read).transpose()?;
+    if controller.as_ref() == Some(&key) {
+        Err(SecretError::Same)
+    } else {
+        Ok(Some(Keys { host: key, controller }))
+    }
+}
+
+/// The keys of the config file's hosts, by NQN. One that cannot be read shuts its host out.
+pub fn read_hosts(file: &Config) -> BTreeMap<String, Keys> {
+    let keys = |host: &Host| {
+        let keys = read_host(host).unwrap_or_else(|error| {
+            log::error!("host {} cannot connect until a reload finds its key: {error}", host.nqn);
+            Some(Keys { host: rocewell_auth::Key::random(), controller: None })
+        });
+        Some((host.nqn.to_string(), keys?))
+    };
+    file.hosts.iter().filter_map(keys).collect()
 }
 
 /// For an access key, or the admin token.

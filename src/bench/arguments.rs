@@ -89,6 +89,13 @@ pub struct Arguments {
     /// The name that the target knows this host by
     #[arg(long, value_name = "NQN", default_value = "nqn.2026-12.io.rocewell:bench")]
     pub(super) hostnqn: Nqn,
+    /// A file with the host's key, from `nvme gen-dhchap-key`
+    #[arg(long = "secret-file", value_name = "FILE", value_parser = crate::secret_file::read::<rocewell::Secret>)]
+    pub(super) secret: Option<rocewell::Secret>,
+    /// A file with the key that the target must prove
+    #[arg(long = "controller-secret-file", value_name = "FILE", requires = "secret")]
+    #[arg(value_parser = crate::secret_file::read::<rocewell::Secret>)]
+    pub(super) controller_secret: Option<rocewell::Secret>,
     /// The namespace [default: the first]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..0xffff_ffff))]
     pub(super) nsid: Option<u32>,

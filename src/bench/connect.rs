@@ -43,6 +43,8 @@ pub fn open_node(arguments: &Arguments, url: rpc::Url, memory: &Memory) -> Resul
         .spin(arguments.cpu.is_some())
         .endpoints_max(2 * arguments.queues() + 64)
         .provider(provider(arguments.provider));
+    let options = with(options, arguments.secret.clone(), messaging::Options::secret);
+    let options = with(options, arguments.controller_secret.clone(), messaging::Options::controller_secret);
     let options = with(
         with(options, arguments.source, messaging::Options::source),
         arguments.mtu,
@@ -62,7 +64,8 @@ fn with<O, T>(options: O, value: Option<T>, set: fn(O, T) -> O) -> O {
 }
 
 fn options(arguments: &Arguments) -> Options {
-    let options = Options::new()
+    let options = with(Options::new(), arguments.secret.clone(), Options::secret);
+    let options = with(options, arguments.controller_secret.clone(), Options::controller_secret)
         .host(arguments.hostnqn.as_str())
         .queues(arguments.queues() + usize::from(arguments.idle_queues))
         .depth(arguments.depth.into())

@@ -90,7 +90,7 @@ impl Error {
                 ErrorKind::TimedOut
             }
             E::NoSubsystem(_) | E::NoNamespaces | E::NoNamespace(_) => ErrorKind::NotFound,
-            E::HostNotAllowed(_) => ErrorKind::PermissionDenied,
+            E::HostNotAllowed(_) | E::Proof(_) => ErrorKind::PermissionDenied,
             E::ConnectParameter(_) | E::Depth { .. } | E::Queues { .. } => ErrorKind::InvalidInput,
             E::Closed | E::Ended(_) | E::QueuePair(_) | E::ControllerFatal | E::DataDigest => {
                 ErrorKind::Disconnected

@@ -9,7 +9,9 @@ pub mod messaging;
 mod minder;
 pub mod object;
 pub mod rpc;
+mod secret;
 
 pub use error::{Error, ErrorKind};
 pub use fabric::Provider;
 pub use memory::{Buffer, Host, Memory};
+pub use secret::Secret;

@@ -29,7 +29,7 @@ pub enum Command {
     Volume(Scoped<VolumeAction>),
     /// Manage exports: which hosts see which volumes
     Export(Scoped<ExportAction>),
-    /// List, declare and remove hosts
+    /// List, declare and remove hosts, and set their keys
     Host(Scoped<HostAction>),
     /// Manage the addresses that hosts connect to
     Listener(Scoped<ListenerAction>),

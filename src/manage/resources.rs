@@ -2,12 +2,14 @@
 
 use clap::{Args, Subcommand};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use rocewell_auth::Key;
 use rocewell_config::{Address, Backend, CephName, Cores, Name, Nqn, Protocol, Provider, Size};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Call;
 use super::table::{EXPORTS, HOSTS, LISTENERS, VOLUMES};
+use crate::secret_file;
 
 /// The fields of these objects that have been given.
 fn given<const N: usize>(objects: [Value; N]) -> Value {
@@ -208,9 +210,35 @@ pub enum HostAction {
     /// Show one host
     Show { nqn: Nqn },
     /// Declare a host. That admits it to no export
-    Create { nqn: Nqn },
+    Create {
+        nqn: Nqn,
+        #[command(flatten)]
+        keys: HostKeys,
+    },
+    /// Change a host's keys. If it had none, its connections are cut
+    Set {
+        nqn: Nqn,
+        #[command(flatten)]
+        keys: HostKeys,
+        /// Remove both keys: the host then need not authenticate
+        #[arg(long, conflicts_with_all = ["secret", "controller_secret"])]
+        no_secret: bool,
+        /// Remove the controller's key
+        #[arg(long, conflicts_with = "controller_secret")]
+        no_controller_secret: bool,
+    },
     /// Take a host out of every export, and cut it off
     Delete { nqn: Nqn },
+}
+
+#[derive(Args, Serialize)]
+pub struct HostKeys {
+    /// A file with the key that the host must prove, from `nvme gen-dhchap-key`
+    #[arg(long = "secret-file", value_name = "FILE", value_parser = secret_file::read::<Key>)]
+    secret: Option<Key>,
+    /// A file with the key that the appliance proves if the host asks
+    #[arg(long = "controller-secret-file", value_name = "FILE", value_parser = secret_file::read::<Key>)]
+    controller_secret: Option<Key>,
 }
 
 impl HostAction {
@@ -218,7 +246,19 @@ impl HostAction {
         match self {
             Self::List => Call::new("GET", "hosts", HOSTS),
             Self::Show { nqn } => Call::new("GET", format!("hosts/{}", escaped(&nqn)), HOSTS),
-            Self::Create { nqn } => Call::new("POST", "hosts", HOSTS).with(json!({ "nqn": nqn })),
+            Self::Create { nqn, keys } => {
+                Call::new("POST", "hosts", HOSTS).with(given([json!({ "nqn": nqn }), json!(keys)]))
+            }
+            Self::Set { nqn, keys, no_secret, no_controller_secret } => {
+                let mut body = given([json!(keys)]);
+                let removals =
+                    [("secret", no_secret), ("controller_secret", no_secret || no_controller_secret)];
+                removals
+                    .into_iter()
+                    .filter(|(_, is_asked)| *is_asked)
+                    .for_each(|(field, _)| body[field] = Value::Null);
+                Call::new("PATCH", format!("hosts/{}", escaped(&nqn)), HOSTS).with(body)
+            }
             Self::Delete { nqn } => Call::new("DELETE", format!("hosts/{}", escaped(&nqn)), HOSTS),
         }
     }

@@ -10,7 +10,7 @@ pub const VOLUMES: Columns =
     &["name", "owner", "backend", "size", "block_size", "state", "uuid", "path", "image", "reason"];
 pub const GATEWAY: Columns = &["id", "drained", "owned"];
 pub const EXPORTS: Columns = &["name", "owner", "nqn", "volumes", "listeners", "hosts"];
-pub const HOSTS: Columns = &["nqn", "owner", "connections", "exports"];
+pub const HOSTS: Columns = &["nqn", "owner", "authentication", "connections", "exports"];
 pub const LISTENERS: Columns =
     &["name", "owner", "protocol", "address", "cores", "state", "provider", "reason"];
 pub const BUCKETS: Columns = &["name", "owner", "state", "path", "access_keys", "reason"];

@@ -11,11 +11,11 @@ const ACCESS_KEYS_MAX: usize = 1024;
 const WAIT_SECONDS_MAX: u32 = 24 * 3600;
 
 /// What only the admin API's resources may do without.
-pub(crate) fn of_the_file_alone(config: &Config) -> Vec<Problem> {
+pub(super) fn secretless_keys(config: &Config) -> Vec<Problem> {
     let secretless = config.access_keys.iter().enumerate().filter(|(_, key)| key.secret_file.is_none());
-    secretless
-        .map(|(index, _)| Key::new("access_key").index(index).problem("an access key needs a secret_file"))
-        .collect()
+    let problem =
+        |(index, _)| Key::new("access_key").index(index).problem("an access key needs a secret_file");
+    secretless.map(problem).collect()
 }
 
 impl Rules<'_> {

@@ -31,6 +31,8 @@ struct HostStatus {
     nqn: Nqn,
     /// `file` if the config file declares it, or lists it in an export.
     owner: Owner,
+    /// `none`, `one-way` if it has a `secret`, or `two-way` with a `controller_secret` too.
+    authentication: &'static str,
     /// The exports that list it.
     exports: Vec<Name>,
     connections: usize,
@@ -45,7 +47,13 @@ fn all(appliance: &Appliance) -> BTreeMap<&str, HostStatus> {
     });
     let mut hosts = BTreeMap::new();
     for (nqn, owner, export) in declared.chain(listed) {
-        let fresh = || HostStatus { nqn: nqn.clone(), owner, exports: Vec::new(), connections: 0 };
+        let authentication = match appliance.keys.get(nqn.as_str()) {
+            None => "none",
+            Some(keys) if keys.controller.is_none() => "one-way",
+            Some(_) => "two-way",
+        };
+        let fresh =
+            || HostStatus { nqn: nqn.clone(), owner, authentication, exports: Vec::new(), connections: 0 };
         let host = hosts.entry(nqn.as_str()).or_insert_with(fresh);
         host.exports.extend(export);
         if owner == Owner::File {
@@ -73,6 +81,27 @@ fn own(appliance: &Appliance, nqn: &str) -> Result<HostStatus, ApiError> {
     }
 }
 
+fn put(appliance: &mut Appliance, host: Host) -> Result<(), ApiError> {
+    for (field, path) in
+        [("secret_file", &host.secret_file), ("controller_secret_file", &host.controller_secret_file)]
+    {
+        if path.is_some() {
+            return Err(ApiError::invalid(field, "only the config file may name one; give the key itself"));
+        }
+    }
+    change::put(appliance, host, appliance.state.clone())
+}
+
+/// Once the host's key is in force.
+async fn settled(
+    change: &Change,
+    nqn: String,
+    status: StatusCode,
+) -> Result<(StatusCode, Json<HostStatus>), ApiError> {
+    let status = change::status(change.settle().await, status);
+    Ok((status, Json(change.appliance.call(move |appliance| find(appliance, &nqn)).await?)))
+}
+
 /// List the hosts
 #[utoipa::path(get, path = "/api/v1/hosts", responses((status = OK, body = [HostStatus])))]
 async fn list_hosts(State(appliance): State<Handle>) -> Json<Vec<HostStatus>> {
@@ -94,32 +123,34 @@ async fn create_host(
     change: Change,
     Body(host): Body<Host>,
 ) -> Result<(StatusCode, Json<HostStatus>), ApiError> {
+    let nqn = host.id();
     let create = move |appliance: &mut Appliance| {
         change::require_new(appliance, &host)?;
         if find(appliance, host.nqn.as_str()).is_ok() {
             own(appliance, host.nqn.as_str())?;
         }
-        change::put(appliance, host.clone(), appliance.state.clone())?;
-        find(appliance, host.nqn.as_str())
+        put(appliance, host)
     };
-    Ok((StatusCode::CREATED, Json(change.appliance.call(create).await?)))
+    change.appliance.call(create).await?;
+    settled(&change, nqn, StatusCode::CREATED).await
 }
 
-/// Change a host
+/// Change a host's keys. A null removes one
 #[utoipa::path(patch, path = "/api/v1/hosts/{nqn}", params(("nqn" = Nqn, Path)), request_body = Host,
     responses((status = OK, body = HostStatus)))]
 async fn change_host(
     change: Change,
     Path(nqn): Path<String>,
     Body(patch): Body<Fields>,
-) -> Result<Json<HostStatus>, ApiError> {
+) -> Result<(StatusCode, Json<HostStatus>), ApiError> {
+    let edited = nqn.clone();
     let edit = move |appliance: &mut Appliance| {
-        let listed = Host { nqn: own(appliance, &nqn)?.nqn };
-        let host = change::patched(Host::find(&appliance.config, &nqn).unwrap_or(&listed), patch)?;
-        change::put(appliance, host, appliance.state.clone())?;
-        find(appliance, &nqn)
+        let listed = Host::new(own(appliance, &edited)?.nqn);
+        let host = change::patched(Host::find(&appliance.config, &edited).unwrap_or(&listed), patch)?;
+        put(appliance, host)
     };
-    change.appliance.call(edit).await.map(Json)
+    change.appliance.call(edit).await?;
+    settled(&change, nqn, StatusCode::OK).await
 }
 
 /// Delete a host, and take it out of every export. All its connections are cut before the reply

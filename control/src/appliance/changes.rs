@@ -1,7 +1,8 @@
 //! Changes to what a running appliance serves, whether they come from the file or from the API.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
+use rocewell_auth::Keys;
 use rocewell_boundary::{Command, ConnectionId, ConnectionView, ListenerState, Protocol};
 use rocewell_config::{Config, Key, Listener, Name, Problem, Size, Volume};
 use tokio::sync::oneshot;
@@ -23,7 +24,17 @@ pub enum ChangeError {
 
 impl Appliance {
     /// Moves to another file, or another state, or both. It is durable when this returns; or nothing changes.
-    pub fn reconfigure(&mut self, file: Config, mut next: State) -> Result<(), ChangeError> {
+    pub fn reconfigure(&mut self, file: Config, next: State) -> Result<(), ChangeError> {
+        self.reconfigure_with_keys(file, next, self.keys.clone())
+    }
+
+    /// The same, with the keys of the file's hosts read anew.
+    pub fn reconfigure_with_keys(
+        &mut self,
+        file: Config,
+        mut next: State,
+        keys: BTreeMap<String, Keys>,
+    ) -> Result<(), ChangeError> {
         let config = self.vet(&file, &mut next)?;
         self.state.commit(next, &config.state_dir)?;
         let mut old = std::mem::take(&mut self.listeners);
@@ -34,6 +45,7 @@ impl Appliance {
         self.listeners = config.listeners.iter().map(entry).collect();
         (self.file, self.config, self.unreviewed) = (file, config, true);
         self.objects.is_current = false;
+        self.follow_keys(keys);
         // The dataplane cuts off all others by itself.
         let revoked = self.connections.open().filter(|view| !self.may_stay_on_echo(view));
         Vec::from_iter(revoked.map(|view| view.id)).into_iter().for_each(|id| self.close_connection(id));
@@ -124,9 +136,10 @@ impl Appliance {
                 return self.may_stay_on_echo(view);
             };
             subsystem == rocewell_config::DISCOVERY_NQN
-                || exports
-                    .get(subsystem)
-                    .is_some_and(|export| export.is_on(listener) && export.hosts.admit(host))
+                || !self.unproven.contains(&view.id)
+                    && exports
+                        .get(subsystem)
+                        .is_some_and(|export| export.is_on(listener) && export.hosts.admit(host))
         };
         self.connections.open().filter(|view| !is_allowed(view)).map(|view| view.id).collect()
     }
@@ -141,7 +154,8 @@ impl Appliance {
 
     fn may_stay_on_echo(&self, view: &ConnectionView) -> bool {
         view.protocol != Protocol::Rpc
-            || self.admits_to_echo(&view.listener, view.host.as_deref().unwrap_or_default())
+            || !self.unproven.contains(&view.id)
+                && self.admits_to_echo(&view.listener, view.host.as_deref().unwrap_or_default())
     }
 
     /// Sends a command that is answered, after all that has been decided so far. The answer is dropped if the

@@ -43,7 +43,7 @@ pub enum Lifecycle {
 }
 
 impl Lifecycle {
-    /// Where the session will be if `request` succeeds. In a new session, any but a hello opens the default export.
+    /// Where the session will be if `request` succeeds. In a new session, a query or an init opens the default export.
     pub fn after(&self, request: &Request) -> Result<Self, Misstep> {
         Ok(match (self, request) {
             (Self::New, Request::Hello(hello)) => {
@@ -56,6 +56,10 @@ impl Lifecycle {
             (Self::New, Request::Messaging(petition)) if petition.host.len() > NQN_LENGTH_MAX => {
                 return Err(Misstep::LongName("host's name"));
             }
+            (Self::New, Request::Authenticate { host, .. }) if host.len() > NQN_LENGTH_MAX => {
+                return Err(Misstep::LongName("host's name"));
+            }
+            (Self::New, Request::Authenticate { .. }) => Self::New,
             (Self::New, Request::Messaging(_)) => Self::Over,
             (Self::New, Request::Query) => Self::Open,
             (_, Request::Query) => self.clone(),

@@ -1,5 +1,6 @@
 //! One direct session's TCP channel. A request is answered before the next is read.
 
+mod authentication;
 mod messaging;
 
 use std::io;
@@ -20,6 +21,7 @@ use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use self::authentication::Credentials;
 use super::lifecycle::{Lifecycle, Misstep};
 use super::{Arrival, News, SESSIONS_MAX, Ticket};
 use crate::appliance::Appliance;
@@ -62,7 +64,7 @@ impl Fault {
             Self::TooMany | Self::Refused(Refusal::Full(_)) => Code::FULL,
             Self::Refused(Refusal::NoDefaultExport) => Code::UNEXPECTED,
             Self::Refused(Refusal::NoExport(_) | Refusal::NoVolume) => Code::NOT_FOUND,
-            Self::Refused(Refusal::HostNotAllowed(_)) => Code::NOT_PERMITTED,
+            Self::Refused(Refusal::HostNotAllowed(_) | Refusal::Unproven(_)) => Code::NOT_PERMITTED,
             Self::Refused(
                 Refusal::Offline | Refusal::Elsewhere | Refusal::Opening | Refusal::NoFabric(_),
             ) => Code::AGAIN,
@@ -101,6 +103,7 @@ struct Session {
     deadline: Instant,
     /// Of the request that is being answered.
     envelope: Envelope,
+    credentials: Credentials,
 }
 
 pub async fn run(arrival: Arrival, appliance: Handle) {
@@ -117,9 +120,21 @@ pub async fn run(arrival: Arrival, appliance: Handle) {
             let lifecycle = if is_started { Lifecycle::Started } else { Lifecycle::New };
             let (appliance, deadline, envelope) =
                 (appliance.clone(), Instant::now() + PATIENCE, Envelope::default());
-            Session { ticket, listener, peer, stream, news, appliance, lifecycle, deadline, envelope }
-                .run()
-                .await
+            let credentials = Credentials::default();
+            Session {
+                ticket,
+                listener,
+                peer,
+                stream,
+                news,
+                appliance,
+                lifecycle,
+                deadline,
+                envelope,
+                credentials,
+            }
+            .run()
+            .await
         }
     };
     if !matches!(outcome, Err(Failure::Unlinked)) {
@@ -185,7 +200,7 @@ impl Session {
         self.envelope = envelope;
         let request = request.map_err(|error| Failure::Refused(error.into()))?;
         let next = self.lifecycle.after(&request).map_err(|misstep| Failure::Refused(misstep.into()))?;
-        if self.lifecycle == Lifecycle::New && !matches!(request, Request::Hello(_) | Request::Messaging(_)) {
+        if self.lifecycle == Lifecycle::New && matches!(request, Request::Query | Request::Init(_)) {
             self.open(Hello { features: 0, nsid: 0, export: String::new(), host: String::new() }).await?;
         }
         let reply = self.carry_out(request).await?;
@@ -197,6 +212,9 @@ impl Session {
         Ok(match request {
             Request::Hello(hello) => Reply::Hello(self.open(hello).await?),
             Request::Messaging(petition) => match self.carry_messages(petition).await? {},
+            Request::Authenticate { host, message } => {
+                Reply::Authenticate { message: self.authenticate(host, &message).await? }
+            }
             Request::Query => {
                 let DirectVolume { size, block_size, .. } =
                     volume_in(self.step(|_| Step::Query, None).await?);
@@ -237,7 +255,8 @@ impl Session {
     async fn open(&mut self, Hello { features, nsid, export, host }: Hello) -> Result<Welcome, Failure> {
         let (listener, peer, features) = (self.listener.clone(), self.peer, features & feature::ALL);
         let local: IpAddr = self.stream.local_addr()?.ip().to_canonical();
-        let step = Step::Open(Caller { listener, peer, local, export, host, nsid, features });
+        let is_proven = self.credentials.prove(&host);
+        let step = Step::Open(Caller { listener, peer, local, export, host, is_proven, nsid, features });
         let volume = loop {
             let step = step.clone();
             match self.step(|_| step, None).await {

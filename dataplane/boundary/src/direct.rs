@@ -21,6 +21,8 @@ pub struct Caller {
     /// A name or an NQN. Empty for the listener's default.
     pub export: String,
     pub host: String,
+    /// Whether it has proved that host's key.
+    pub is_proven: bool,
     /// Zero for the export's first.
     pub nsid: u32,
     pub features: u32,
@@ -76,6 +78,8 @@ pub enum Refusal {
     NoExport(String),
     #[error("the export does not allow the host {0:?}")]
     HostNotAllowed(String),
+    #[error("the host {0:?} must authenticate with its key")]
+    Unproven(String),
     #[error("the export has no such volume")]
     NoVolume,
     #[error("the volume is offline")]

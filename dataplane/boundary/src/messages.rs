@@ -4,9 +4,11 @@
 //! works towards it, and reports what does exist. Either side may restart at any moment: each new
 //! link begins with [`Command::Apply`] one way and [`Event::Hello`] the other.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use rocewell_auth::Keys;
 pub use rocewell_engine::counters::Group;
 pub use rocewell_engine::{Hugepages, Idle};
 pub use rocewell_fabric::Tuning;
@@ -202,6 +204,8 @@ pub struct Desired {
     pub exports: Vec<ExportSpec>,
     pub listeners: Vec<ListenerSpec>,
     pub gateway: GatewaySpec,
+    /// By NQN, of the hosts that must authenticate.
+    pub keys: BTreeMap<String, Keys>,
 }
 
 /// How this appliance shares RBD images, and their exports, with others.

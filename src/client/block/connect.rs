@@ -21,7 +21,7 @@ const SOFT_INLINE_DEPTH_MAX: usize = 4;
 /// Also returns the transport in words.
 pub(super) fn connect(url: &Url, memory: Span, options: &Options) -> Result<(Initiator, String), Error> {
     check(url, memory, options)?;
-    let mut settings = settings(url, options);
+    let mut settings = settings(url, options)?;
     if url.protocol() == Protocol::NvmeTcp {
         let initiator = Initiator::connect_tcp(&settings, options.fabric.source, options.digests);
         return Ok((initiator.map_err(Error::of_initiator)?, "TCP".to_owned()));
@@ -73,8 +73,9 @@ fn check(url: &Url, memory: Span, options: &Options) -> Result<(), Error> {
     }))
 }
 
-fn settings(url: &Url, options: &Options) -> initiator::Options {
-    initiator::Options {
+fn settings(url: &Url, options: &Options) -> Result<initiator::Options, Error> {
+    Ok(initiator::Options {
+        keys: options.secrets.keys()?,
         target: url.address(),
         subsystem_nqn: url.export().to_owned(),
         host_nqn: options.host.clone(),
@@ -85,7 +86,7 @@ fn settings(url: &Url, options: &Options) -> initiator::Options {
         in_capsule_max: options.inline_max.and_then(|bytes| bytes.try_into().ok()).unwrap_or(u32::MAX),
         timeout: options.timeout,
         idle: if options.spins { Idle::Spin } else { Idle::Sleep },
-    }
+    })
 }
 
 /// The same for every run under one name, since a target may insist that they go together.

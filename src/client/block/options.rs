@@ -3,6 +3,7 @@ use std::time::Duration;
 use rocewell_wire::nvme::tcp::Digests;
 
 use crate::client::fabric::{Wishes, wish_setters};
+use crate::client::secret::{Secrets, secret_setters};
 
 /// How to connect. A protocol ignores the options that mean nothing to it.
 ///
@@ -13,6 +14,7 @@ use crate::client::fabric::{Wishes, wish_setters};
 #[must_use]
 pub struct Options {
     pub(super) host: String,
+    pub(super) secrets: Secrets,
     pub(super) nsid: Option<u32>,
     pub(super) queues: usize,
     pub(super) depth: usize,
@@ -28,6 +30,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             host: "nqn.2026-12.io.rocewell:client".to_owned(),
+            secrets: Secrets::default(),
             nsid: None,
             queues: 1,
             depth: 32,
@@ -100,5 +103,6 @@ impl Options {
         Self { shortcuts, ..self }
     }
 
+    secret_setters!();
     wish_setters!();
 }

@@ -1,12 +1,14 @@
 use std::time::Duration;
 
 use crate::client::fabric::{Wishes, wish_setters};
+use crate::client::secret::{Secrets, secret_setters};
 
 /// How a worker is set up.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Options {
     pub(in crate::client) host: String,
+    pub(super) secrets: Secrets,
     pub(in crate::client) timeout: Duration,
     pub(super) endpoints_max: usize,
     pub(in crate::client) queue_max: usize,
@@ -18,6 +20,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             host: "nqn.2026-12.io.rocewell:client".to_owned(),
+            secrets: Secrets::default(),
             timeout: Duration::from_secs(30),
             endpoints_max: 256,
             queue_max: 1 << 16,
@@ -60,5 +63,6 @@ impl Options {
         Self { spins, ..self }
     }
 
+    secret_setters!();
     wish_setters!();
 }

@@ -9,6 +9,7 @@ use tokio::io::AsyncReadExt;
 use tokio::sync::oneshot;
 
 use super::{Failure, Session};
+use crate::appliance::Appliance;
 use crate::blocking;
 use crate::direct::lifecycle::Lifecycle;
 
@@ -47,9 +48,16 @@ impl Session {
 
     async fn admit_to_echo(&self, host: &Option<String>) -> Result<(), Failure> {
         let (Some(host), listener) = (host.clone(), self.listener.clone()) else { return Ok(()) };
-        let cause = format!("no export on this listener allows the host {host:?}");
-        let is_admitted =
-            self.appliance.call(move |appliance| appliance.admits_to_echo(&listener, &host)).await;
-        if is_admitted { Ok(()) } else { Err(fatal(Code::NOT_PERMITTED, cause)) }
+        let is_proven = self.credentials.prove(&host);
+        let admit = move |appliance: &mut Appliance| {
+            if !is_proven && appliance.keys.contains_key(&host) {
+                return Err(Refusal::Unproven(host).to_string());
+            }
+            let is_admitted = appliance.admits_to_echo(&listener, &host);
+            is_admitted
+                .then_some(())
+                .ok_or_else(|| format!("no export on this listener allows the host {host:?}"))
+        };
+        self.appliance.call(admit).await.map_err(|cause| fatal(Code::NOT_PERMITTED, cause))
     }
 }

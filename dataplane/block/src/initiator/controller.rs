@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use rocewell_auth::{MESSAGE_BYTES_MAX, Names, ProofError, prove};
 use rocewell_engine::{ContextId, Span, Time};
-use rocewell_wire::nvme::fabrics::{self, Connect, ConnectData, InvalidParameter, Property};
+use rocewell_wire::nvme::fabrics::{self, Authentication, Connect, ConnectData, InvalidParameter, Property};
 use rocewell_wire::nvme::identify::{self, cns};
 use rocewell_wire::nvme::property::{self, Capabilities, Configuration, csts};
 use rocewell_wire::nvme::{Command, Sgl, Status, feature};
@@ -139,7 +140,12 @@ impl Initiator {
         let result = completion.result.get();
         match completion.status().cause() {
             Status::SUCCESS if result & fabrics::CONNECT_AUTHENTICATION_REQUIRED != 0 => {
-                Err(Error::Unsupported("authentication"))
+                self.authenticate(setup.index, options).map(|()| result as u16)
+            }
+            Status::SUCCESS
+                if setup.queue_id == 0 && options.keys.iter().any(|keys| keys.controller.is_some()) =>
+            {
+                Err(ProofError::Unproven.into())
             }
             Status::SUCCESS => Ok(result as u16),
             Status::CONNECT_INVALID_HOST => Err(Error::HostNotAllowed(host.clone())),
@@ -149,6 +155,25 @@ impl Initiator {
             }),
             _ => Err(Error::Command { what: "Connect", answer: Answer::Nvme(completion) }),
         }
+    }
+
+    fn authenticate(&mut self, queue: u32, options: &Options) -> Result<(), Error> {
+        let names = Names { host: &options.host_nqn, subsystem: &options.subsystem_nqn };
+        let buffer = self.admin_buffer.span().first(MESSAGE_BYTES_MAX);
+        prove(options.keys.as_ref().ok_or(ProofError::NoKey)?, names, |message, is_reply_due| {
+            let command = |is_send, length| Authentication { is_send, length: length as u32 }.command();
+            buffer.write(0, message);
+            self.require(
+                queue,
+                "Authentication Send",
+                command(true, message.len()),
+                buffer.first(message.len()),
+            )?;
+            if is_reply_due {
+                self.require(queue, "Authentication Receive", command(false, buffer.len()), buffer)?;
+            }
+            Ok(buffer.to_vec())
+        })
     }
 
     fn await_status(&mut self, admin: u32, state: &'static str, mask: u32, wanted: u32) -> Result<(), Error> {

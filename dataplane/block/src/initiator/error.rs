@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rocewell_auth::ProofError;
 use rocewell_engine::MemoryError;
 use rocewell_fabric::handshake::HandshakeError;
 use rocewell_fabric::{Ending, FabricError, Failure};
@@ -41,6 +42,8 @@ pub enum Error {
     NoSubsystem(String),
     #[error("the target does not allow the host {0:?}")]
     HostNotAllowed(String),
+    #[error(transparent)]
+    Proof(#[from] ProofError),
     #[error("the target refused the {0} in Connect")]
     ConnectParameter(&'static str),
     #[error("the subsystem has no namespace")]

@@ -17,6 +17,7 @@ mod tests;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use rocewell_auth::Keys;
 use rocewell_engine::{Context, Counters, Engine, Idle, Mapping, Span, Time};
 use rocewell_fabric::{Fabric, Opened};
 use rocewell_wire::nvme::tcp::Digests;
@@ -44,6 +45,7 @@ pub struct Options {
     pub subsystem_nqn: String,
     pub host_nqn: String,
     pub host_id: [u8; 16],
+    pub keys: Option<Keys>,
     /// `None` for the first namespace.
     pub nsid: Option<u32>,
     /// I/O queues, on as many controllers as that takes.

@@ -94,6 +94,7 @@ fn options(target: SocketAddr) -> Options {
         in_capsule_max: u32::MAX,
         timeout: PATIENCE,
         idle: Idle::Sleep,
+        keys: None,
     }
 }
 

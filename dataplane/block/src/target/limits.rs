@@ -37,7 +37,7 @@ pub const ADMIN_BUFFERS: [SizeClass; 3] = [
 
 /// Time-outs are counted in sweeps, so that a pause of our own is never held against a host.
 pub const SWEEP: Duration = Duration::from_millis(500);
-/// From accepting a connection to a successful Connect.
+/// From accepting a connection to a successful Connect, and authentication if that is demanded.
 pub const CONNECT_SWEEPS: u32 = sweeps(Duration::from_secs(15));
 /// For a host to send the data that we asked for, or to take what we send.
 pub const STALL_SWEEPS: u32 = sweeps(Duration::from_secs(30));

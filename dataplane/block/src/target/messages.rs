@@ -63,7 +63,9 @@ pub enum Order {
         status: Status,
         result: u64,
     },
+    /// Until [`Order::Trust`] it takes only authentication, and its time for connecting runs on.
     Become(Role),
+    Trust,
     /// Where to count the connection's commands, until its [`Report::Closed`].
     Count(Meter),
     Attach(Attachment),
@@ -142,6 +144,8 @@ pub enum CloseReason {
     ControllerGone,
     #[error("the export is no longer offered to this host here")]
     AccessRevoked,
+    #[error("the host failed to authenticate")]
+    Unproven,
     #[error("this gateway lost an image of the export")]
     Fenced,
     #[error("the host sent something other than the transfer that it had announced")]

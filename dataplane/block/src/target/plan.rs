@@ -1,7 +1,8 @@
 //! Checks a command, and says what it takes.
 
+use rocewell_auth::MESSAGE_BYTES_MAX;
 use rocewell_volume::VolumeId;
-use rocewell_wire::nvme::fabrics::ConnectData;
+use rocewell_wire::nvme::fabrics::{Authentication, ConnectData};
 use rocewell_wire::nvme::opcode::{self, Direction, nvm};
 use rocewell_wire::nvme::{Command, DsmRange, Fuse, Sgl, Status};
 
@@ -79,7 +80,7 @@ pub(super) fn io(command: &Command, attachment: &Attachment, carriage: Carriage)
         nvm::FLUSH => Action::Flush,
         nvm::WRITE_ZEROES => Action::Zero,
         nvm::DATASET_MANAGEMENT => Action::Deallocate,
-        opcode::FABRICS => return Err(fabrics_on_io_queue(command)),
+        opcode::FABRICS => return fabrics_on_io_queue(command, carriage),
         _ => return Err(Status::INVALID_OPCODE),
     };
     let namespace = attachment.namespace(command.nsid.get())?;
@@ -137,12 +138,22 @@ pub(super) fn connect(command: &Command, carriage: Carriage) -> Result<Plan, Sta
     if plan.transfer as usize == ConnectData::SIZE { Ok(plan) } else { Err(Status::SGL_LENGTH_INVALID) }
 }
 
+/// `None` for any other command. Its size is checked here for the same reason.
+pub(super) fn authentication(command: &Command, carriage: Carriage) -> Option<Result<Plan, Status>> {
+    Authentication::parse(command)?;
+    let fits = |plan: Plan| {
+        (plan.transfer as usize <= MESSAGE_BYTES_MAX).then_some(plan).ok_or(Status::INVALID_FIELD)
+    };
+    Some(admin(command, carriage).and_then(fits))
+}
+
 #[cold]
-fn fabrics_on_io_queue(command: &Command) -> Status {
-    match command.fabrics_type() {
+#[inline(never)]
+fn fabrics_on_io_queue(command: &Command, carriage: Carriage) -> Result<Plan, Status> {
+    authentication(command, carriage).unwrap_or(Err(match command.fabrics_type() {
         Some(opcode::fabrics::CONNECT) => Status::COMMAND_SEQUENCE_ERROR,
         _ => Status::INVALID_OPCODE,
-    }
+    }))
 }
 
 /// Only Compare then Write can be fused, and for one block, the atomic unit that Identify states.

@@ -184,6 +184,7 @@ impl<T: Transport> Port<T> {
                 queue.wait(key);
             }
             Order::Become(role) => queue.take_role(role),
+            Order::Trust => queue.trust(),
             Order::Count(meter) => queue.meter = Some(meter),
             Order::Attach(attachment) => queue.attach(attachment),
             Order::KeepAlive(timeout) if timeout.is_zero() => queue.set_keep_alive(0),

@@ -56,6 +56,8 @@ pub(super) struct Slot {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
     Unconnected,
+    /// Connected, and yet to authenticate.
+    Unproven,
     Admin,
     Io,
     /// New commands are ignored: the host sends them again on its next connection.
@@ -139,9 +141,14 @@ impl Queue {
         matches!(self.state, State::Closing(_))
     }
 
-    /// Before Connect a host has no use for more than one command.
+    /// Whether Connect or authentication is still to come.
+    pub(super) fn is_strangers(&self) -> bool {
+        matches!(self.state, State::Unconnected | State::Unproven)
+    }
+
+    /// A stranger has no use for more than one command.
     pub(super) fn is_full(&self) -> bool {
-        self.slots.len() >= if self.state == State::Unconnected { 1 } else { self.entries.into() }
+        self.slots.len() >= if self.is_strangers() { 1 } else { self.entries.into() }
     }
 
     pub(super) fn stash(&self, slot: u32) -> Span {
@@ -178,9 +185,15 @@ impl Queue {
         (self.id, self.entries, self.flow_control) = (role.queue_id, role.entries, role.flow_control);
         // Only the successful Connect counts.
         self.head = 1;
-        self.timer = Timer::default();
         if self.state == State::Unconnected {
-            self.set_state(if role.queue_id == 0 { State::Admin } else { State::Io });
+            self.set_state(State::Unproven);
+        }
+    }
+
+    pub(super) fn trust(&mut self) {
+        self.timer = Timer::default();
+        if self.state == State::Unproven {
+            self.set_state(if self.id == 0 { State::Admin } else { State::Io });
         }
     }
 
@@ -193,7 +206,7 @@ impl Queue {
             let is_undecided =
                 slot.status.is_success() && !matches!(slot.step, Step::Reply | Step::Forwarded);
             if is_undecided
-                && self.state != State::Unconnected
+                && slot.plan.action != plan::Action::Forward
                 && volume_of(&self.attachment) != volume_of(&attachment)
             {
                 slot.status =
@@ -216,11 +229,10 @@ impl Queue {
         self.errors_logged = 0;
         self.timer.elapsed = self.timer.elapsed.saturating_add(1);
         if self.timer.limit != 0 && self.timer.elapsed >= self.timer.limit {
-            let unconnected = self.state == State::Unconnected;
-            return Err(if unconnected {
-                CloseReason::ConnectTimeout
-            } else {
-                CloseReason::KeepAliveExpired
+            return Err(match self.state {
+                State::Unconnected => CloseReason::ConnectTimeout,
+                State::Unproven => CloseReason::Unproven,
+                _ => CloseReason::KeepAliveExpired,
             });
         }
         if self.slots.is_empty() {

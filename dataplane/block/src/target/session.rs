@@ -158,6 +158,9 @@ impl<T: Transport> Session<'_, T> {
                 Ok(Plan::NOTHING)
             }
             State::Admin => plan::admin(command, carriage),
+            State::Unproven => {
+                plan::authentication(command, carriage).unwrap_or(Err(Status::AUTHENTICATION_REQUIRED))
+            }
             _ if command.fabrics_type() == Some(opcode::fabrics::CONNECT) => plan::connect(command, carriage),
             _ => Err(Status::COMMAND_SEQUENCE_ERROR),
         }
@@ -300,7 +303,7 @@ impl<T: Transport> Session<'_, T> {
     #[cold]
     fn log_error(&mut self, command: &Command, status: Status) {
         self.counters.add(TargetCounter::FailedCommands, 1);
-        if self.queue.errors_logged < LOGGED_ERRORS_MAX && self.queue.state != State::Unconnected {
+        if self.queue.errors_logged < LOGGED_ERRORS_MAX && !self.queue.is_strangers() {
             self.queue.errors_logged += 1;
             let entry = ErrorEntry {
                 sq_id: self.queue.id().into(),

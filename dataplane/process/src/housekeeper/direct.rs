@@ -89,6 +89,9 @@ impl Housekeeper {
         let listener = self.listener_spec(&caller.listener);
         let listener = listener.filter(|listener| matches!(listener.transport, Transport::Direct { .. }));
         let listener = listener.ok_or_else(|| Refusal::Ended(CloseReason::ListenerGone.to_string()))?;
+        if !caller.is_proven && self.desired.keys.contains_key(&caller.host) {
+            return Err(Refusal::Unproven(caller.host.clone()));
+        }
         let wanted =
             Some(&caller.export).filter(|name| !name.is_empty()).or(listener.default_export.as_ref());
         let wanted = wanted.ok_or(Refusal::NoDefaultExport)?;

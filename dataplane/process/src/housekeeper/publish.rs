@@ -37,7 +37,8 @@ impl Housekeeper {
             self.desired.listeners.iter().filter_map(|listener| self.listener(listener)).collect();
         let GatewaySpec { id: gateway, ref referrals, .. } = self.desired.gateway;
         let referrals = referrals.iter().map(referral).collect();
-        self.admin.handle_catalog(Catalog { subsystems, listeners, gateway, referrals }, self.now);
+        let keys = self.desired.keys.clone();
+        self.admin.handle_catalog(Catalog { subsystems, listeners, keys, gateway, referrals }, self.now);
         self.volumes.stand_for_images(&self.desired.gateway, |volume| self.is_offered(volume));
         self.pass_on_admin_outputs();
         self.volumes.retire_leaving(&mut self.services);

@@ -1,4 +1,4 @@
-//! The frames of the TCP channel: DOCA 3.0.0's, our hello, and our request for messaging.
+//! The frames of the TCP channel: DOCA 3.0.0's, and our own for the hello, messaging and authentication.
 
 use super::{Code, Petition};
 
@@ -20,6 +20,7 @@ mod kind {
     pub const SHUTDOWN: u32 = 11;
     pub const HELLO: u32 = 257;
     pub const MESSAGING: u32 = 259;
+    pub const AUTHENTICATE: u32 = 261;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -115,6 +116,11 @@ pub struct Link {
 pub enum Request {
     Hello(Hello),
     Messaging(Petition),
+    /// One message of DH-HMAC-CHAP.
+    Authenticate {
+        host: String,
+        message: Vec<u8>,
+    },
     Query,
     Init(Init),
     Connect(Link),
@@ -125,10 +131,22 @@ pub enum Request {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reply {
-    Error { code: Code, text: String },
+    Error {
+        code: Code,
+        text: String,
+    },
     Hello(Welcome),
-    Messaging { offer: Vec<u8> },
-    Query { size: u64, block_size: u32 },
+    Messaging {
+        offer: Vec<u8>,
+    },
+    /// Empty if none is due, or if the host needs no key.
+    Authenticate {
+        message: Vec<u8>,
+    },
+    Query {
+        size: u64,
+        block_size: u32,
+    },
     Init,
     Connect(Link),
     Start,
@@ -141,6 +159,7 @@ impl Request {
         match self {
             Self::Hello(_) => "hello",
             Self::Messaging(_) => "messaging",
+            Self::Authenticate { .. } => "authenticate",
             Self::Query => "query",
             Self::Init(_) => "init",
             Self::Connect(_) => "create connection",
@@ -160,6 +179,9 @@ impl Request {
             Self::Messaging(Petition { service, host, time, authorization, offer }) => {
                 let fields = [service, host, time, authorization].map(String::as_bytes);
                 fields.into_iter().fold(frame(kind::MESSAGING), Writer::bytes).bytes(offer)
+            }
+            Self::Authenticate { host, message } => {
+                frame(kind::AUTHENTICATE).bytes(host.as_bytes()).bytes(message)
             }
             Self::Query => frame(kind::QUERY),
             // The middle word is a batch size, which no target uses.
@@ -197,6 +219,11 @@ impl Request {
                     reader.skip_later_fields();
                     Self::Messaging(petition)
                 }
+                kind::AUTHENTICATE => {
+                    let (host, message) = (reader.text("host")?, reader.bytes("message")?.to_vec());
+                    reader.skip_later_fields();
+                    Self::Authenticate { host, message }
+                }
                 kind::QUERY => Self::Query,
                 kind::INIT => {
                     let (task_count, _) = (reader.word("task count")?, reader.word("batch size")?);
@@ -233,6 +260,7 @@ impl Reply {
                 answer(kind::QUERY).words([(size >> 32) as u32, *size as u32, *block_size])
             }
             Self::Messaging { offer } => answer(kind::MESSAGING).bytes(offer),
+            Self::Authenticate { message } => answer(kind::AUTHENTICATE).bytes(message),
             Self::Init => answer(kind::INIT),
             Self::Connect(link) => answer(kind::CONNECT).link(link),
             Self::Start => answer(kind::START),
@@ -270,6 +298,11 @@ impl Reply {
                     let offer = reader.bytes("offer")?.to_vec();
                     reader.skip_later_fields();
                     Self::Messaging { offer }
+                }
+                Some(kind::AUTHENTICATE) => {
+                    let message = reader.bytes("message")?.to_vec();
+                    reader.skip_later_fields();
+                    Self::Authenticate { message }
                 }
                 Some(kind::INIT) => Self::Init,
                 Some(kind::CONNECT) => Self::Connect(reader.link()?),

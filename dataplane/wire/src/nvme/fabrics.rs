@@ -1,4 +1,4 @@
-//! The fabrics commands: Connect, Property Get and Property Set.
+//! The fabrics commands: Connect, Authentication Send and Receive, Property Get and Set.
 
 use zerocopy::little_endian::U16;
 
@@ -83,6 +83,38 @@ impl ConnectData {
 
 /// In the result of a successful Connect, above the controller identifier: the host must authenticate.
 pub const CONNECT_AUTHENTICATION_REQUIRED: u64 = 1 << 17;
+
+/// The fields of Authentication Send or Receive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Authentication {
+    pub is_send: bool,
+    pub length: u32,
+}
+
+impl Authentication {
+    /// The security protocol, and its two specific fields.
+    const NVME_PROTOCOL: u32 = 0xe9 << 24 | 1 << 16 | 1 << 8;
+
+    /// `None` for any other command.
+    pub fn parse(command: &Command) -> Option<Self> {
+        let is_send = match command.fabrics_type()? {
+            opcode::fabrics::AUTHENTICATION_SEND => true,
+            opcode::fabrics::AUTHENTICATION_RECEIVE => false,
+            _ => return None,
+        };
+        Some(Self { is_send, length: command.cdw11.get() })
+    }
+
+    pub fn names_nvme_protocol(command: &Command) -> bool {
+        command.cdw10.get() & !0xff == Self::NVME_PROTOCOL
+    }
+
+    pub fn command(self) -> Command {
+        use opcode::fabrics::{AUTHENTICATION_RECEIVE, AUTHENTICATION_SEND};
+        let kind = if self.is_send { AUTHENTICATION_SEND } else { AUTHENTICATION_RECEIVE };
+        Command { cdw10: Self::NVME_PROTOCOL.into(), cdw11: self.length.into(), ..fabrics_command(kind) }
+    }
+}
 
 /// The result of a Connect that failed with invalid parameters: the field at fault.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

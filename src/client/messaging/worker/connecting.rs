@@ -117,6 +117,10 @@ impl Worker {
         petition.offer = offer.bytes.clone();
         sign(&mut petition);
         let mut line = Line::open(target, self.address, self.options.timeout).map_err(Error::of_initiator)?;
+        if petition.service == Petition::RPC {
+            line.authenticate(&petition.host, self.options.secrets.keys()?.as_ref())
+                .map_err(Error::of_initiator)?;
+        }
         match line
             .send(&[Request::Messaging(petition)])
             .and_then(|()| line.receive())

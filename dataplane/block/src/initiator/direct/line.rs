@@ -5,6 +5,7 @@ use std::net::{IpAddr, Shutdown, SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::time::Duration;
 
+use rocewell_auth::{Keys, Names, ProofError, prove};
 use rocewell_engine::Time;
 use rocewell_wire::direct::{self as wire, Envelope, Reply, Request};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -44,6 +45,23 @@ impl Line {
             }
         }
         Ok(())
+    }
+
+    /// Before any other request. A target that knows no key for the host asks for none.
+    pub fn authenticate(&mut self, host: &str, keys: Option<&Keys>) -> Result<(), Error> {
+        let Some(keys) = keys else { return Ok(()) };
+        let mut is_demanded = true;
+        let outcome = prove(keys, Names::direct(host), |message, is_reply_due| {
+            self.send(&[Request::Authenticate { host: host.to_owned(), message: message.to_vec() }])?;
+            let Reply::Authenticate { message } = self.receive()? else { return Err(super::OUT_OF_TURN) };
+            is_demanded &= !(is_reply_due && message.is_empty());
+            Ok(message)
+        });
+        match keys.controller {
+            _ if is_demanded => outcome,
+            Some(_) => Err(ProofError::Unproven.into()),
+            None => Ok(()),
+        }
     }
 
     pub fn receive(&mut self) -> Result<Reply, Error> {

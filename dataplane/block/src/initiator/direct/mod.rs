@@ -43,6 +43,7 @@ impl Initiator {
         // Pinning much memory takes long, and the target times a session from its first moment.
         let mut channels = Channels::new(fabric, workers, memory)?;
         let mut line = Line::open(options.target, source, options.timeout)?;
+        line.authenticate(&options.host_nqn, options.keys.as_ref())?;
         let hello = Hello {
             features: if shortcuts { feature::ALL } else { 0 },
             nsid: options.nsid.unwrap_or(0),

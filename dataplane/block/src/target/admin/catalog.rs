@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 
+use rocewell_auth::Keys;
 use rocewell_volume::VolumeId;
 use rocewell_wire::nvme::Status;
 use rocewell_wire::nvme::fabrics::CONTROLLER_ID_MAX;
@@ -15,6 +16,8 @@ use crate::target::{Namespace, NamespaceTable};
 pub struct Catalog {
     pub subsystems: Vec<Subsystem>,
     pub listeners: Vec<Listener>,
+    /// By NQN, of the hosts that must authenticate.
+    pub keys: BTreeMap<String, Keys>,
     /// From 1 to `GATEWAYS_MAX`, if other appliances serve the same subsystems.
     pub gateway: Option<u16>,
     /// Their discovery controllers.

@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use rocewell_engine::Time;
 use rocewell_wire::nvme::fabrics::{
-    CONTROLLER_DYNAMIC, Connect, ConnectData, DISCOVERY_NQN, InvalidParameter,
+    CONNECT_AUTHENTICATION_REQUIRED, CONTROLLER_DYNAMIC, Connect, ConnectData, DISCOVERY_NQN,
+    InvalidParameter,
 };
 use rocewell_wire::nvme::{Status, text};
 
 use super::controller::{Controller, Host};
 use super::{AdminPlane, Origin, Outcome, Output, Refusal, Request};
 use crate::target::limits::{IO_QUEUES_MAX, QUEUE_ENTRIES_MAX};
-use crate::target::{Order, Role};
+use crate::target::{Key, Order, Role};
 
 /// How long a Connect waits for its subsystem's volumes before the host is told to try again.
 const HOLD: Duration = Duration::from_secs(5);
@@ -22,6 +23,17 @@ const HOLD: Duration = Duration::from_secs(5);
 pub(super) struct HeldConnect {
     pub request: Request,
     pub until: Time,
+}
+
+/// What a Connect asked for.
+#[derive(Clone)]
+pub(super) struct Claim {
+    /// The controller's.
+    pub id: u16,
+    pub queue_id: u16,
+    pub host: Host,
+    pub subsystem: String,
+    keep_alive_ms: u32,
 }
 
 fn malformed(parameter: InvalidParameter) -> Refusal {
@@ -67,7 +79,7 @@ impl AdminPlane {
         let host = Host { nqn, id: data.host_id };
 
         let id = if connect.queue_id > 0 {
-            self.join_controller(data.controller_id.get(), request, &connect, &origin, &host, subsystem)?
+            data.controller_id.get()
         } else if data.controller_id.get() != CONTROLLER_DYNAMIC {
             return Err(malformed(InvalidParameter::CONTROLLER_ID));
         } else if let Some(id) = self.create_controller(request, origin, &host, subsystem)? {
@@ -75,22 +87,39 @@ impl AdminPlane {
         } else {
             return Ok(None);
         };
+        let Connect { queue_id, keep_alive_ms, .. } = connect;
+        let (key, claim) =
+            (request.key, Claim { id, queue_id, host, subsystem: subsystem.to_owned(), keep_alive_ms });
+        self.check_claim(key, &claim)?;
 
-        let (key, queue_id) = (request.key, connect.queue_id);
         let flow_control = connect.attributes & Connect::DISABLE_FLOW_CONTROL == 0;
-        self.queues.get_mut(&key).expect("it was looked up").place = Some((id, queue_id));
-        self.outputs.order(key, Order::Become(Role { queue_id, entries: connect.sq_size + 1, flow_control }));
-        if queue_id == 0 {
-            let controller = self.controllers.get_mut(&id).expect("it was just made");
-            controller.set_keep_alive(connect.keep_alive_ms, &mut self.outputs);
+        let role = Role { queue_id, entries: connect.sq_size + 1, flow_control };
+        let demands_proof = self.keys_for(&claim.host.nqn, subsystem).is_some();
+        self.outputs.order(key, Order::Become(role));
+        self.queues.get_mut(&key).expect("it was looked up").claim = Some(claim);
+        if demands_proof {
+            return Ok(Some(u64::from(id) | CONNECT_AUTHENTICATION_REQUIRED));
         }
-        self.outputs.ready.push_back(Output::Connected {
-            key,
-            queue_id,
-            host: host.nqn,
-            subsystem: subsystem.to_owned(),
-        });
-        Ok(Some(id.into()))
+        self.grant_claim(key).map(|()| Some(id.into()))
+    }
+
+    /// Until this, an I/O queue holds nothing of its controller's, and an admin queue's controller does nothing.
+    pub(super) fn grant_claim(&mut self, key: Key) -> Result<(), Refusal> {
+        let claim = self.queues[&key].claim.clone().expect("it has connected");
+        self.check_claim(key, &claim)?;
+        let Claim { id, queue_id, host, subsystem, keep_alive_ms } = claim;
+        let controller = self.controllers.get_mut(&id).expect("it was checked");
+        self.queues.get_mut(&key).expect("it was looked up").is_trusted = true;
+        if queue_id == 0 {
+            self.outputs.order(key, Order::Trust);
+            controller.set_keep_alive(keep_alive_ms, &mut self.outputs);
+        } else {
+            controller.io_queues.insert(queue_id, key);
+            self.outputs.order(key, Order::Attach(controller.attachment()));
+            self.outputs.order(key, Order::Trust);
+        }
+        self.outputs.ready.push_back(Output::Connected { key, queue_id, host: host.nqn, subsystem });
+        Ok(())
     }
 
     /// Returns `None` while the subsystem is settling.
@@ -126,42 +155,39 @@ impl AdminPlane {
         let mut ids = std::iter::successors(after(&self.last_controller_id), after).take(count.into());
         let id = ids.find(|id| !self.controllers.contains_key(id)).ok_or(busy)?;
         self.last_controller_id = id;
-        let controller =
+        let mut controller =
             Controller::new(id, request.key, host.clone(), subsystem, listener.clone(), origin.local);
+        controller.demands_proof = self.keys_for(&host.nqn, nqn).is_some();
         self.controllers.insert(id, controller);
         Ok(Some(id))
     }
 
-    fn join_controller(
-        &mut self,
-        id: u16,
-        request: Request,
-        connect: &Connect,
-        origin: &Origin,
-        host: &Host,
-        nqn: &str,
-    ) -> Result<u16, Refusal> {
-        if nqn == DISCOVERY_NQN {
+    fn check_claim(&mut self, key: Key, claim: &Claim) -> Result<(), Refusal> {
+        if claim.queue_id == 0 {
+            return Ok(());
+        }
+        if claim.subsystem == DISCOVERY_NQN {
             return Err(malformed(InvalidParameter::QUEUE_ID));
         }
         // One answer for every mismatch, which tells a stranger nothing about other hosts' controllers.
+        let listener = &self.queues[&key].origin.listener;
         let is_theirs = |controller: &&mut Controller| {
-            controller.nqn() == nqn && controller.host == *host && controller.listener.name == origin.listener
+            controller.nqn() == claim.subsystem
+                && controller.host == claim.host
+                && controller.listener.name == *listener
         };
         let controller = self
             .controllers
-            .get_mut(&id)
+            .get_mut(&claim.id)
             .filter(is_theirs)
             .ok_or(not_now(InvalidParameter::CONTROLLER_ID))?;
-        if connect.queue_id > controller.features.io_queues {
+        if claim.queue_id > controller.features.io_queues {
             return Err(not_now(InvalidParameter::QUEUE_ID));
         }
-        if !controller.takes_io_queues() || controller.io_queues.contains_key(&connect.queue_id) {
+        if !controller.takes_io_queues() || controller.io_queues.contains_key(&claim.queue_id) {
             return Err(Refusal::temporary(Status::COMMAND_SEQUENCE_ERROR));
         }
-        controller.io_queues.insert(connect.queue_id, request.key);
-        self.outputs.order(request.key, Order::Attach(controller.attachment()));
-        Ok(id)
+        Ok(())
     }
 }
 

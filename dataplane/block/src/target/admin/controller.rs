@@ -33,6 +33,8 @@ pub(super) struct Controller {
     pub id: u16,
     pub admin: Key,
     pub host: Host,
+    /// Whether its host was asked for a key.
+    pub demands_proof: bool,
     /// `None` for a discovery controller.
     subsystem: Option<String>,
     pub listener: Listener,
@@ -67,6 +69,7 @@ impl Controller {
             id,
             admin,
             host,
+            demands_proof: false,
             subsystem: subsystem.map(|subsystem| subsystem.nqn.clone()),
             listener,
             local,
@@ -198,6 +201,9 @@ impl Controller {
         let Some(after) = new.subsystem(self.nqn()).filter(is_offered) else {
             return self.cut_off(CloseReason::AccessRevoked, outputs);
         };
+        if !self.demands_proof && new.keys.contains_key(&self.host.nqn) {
+            return self.cut_off(CloseReason::AccessRevoked, outputs);
+        }
         let Some(before) = old.subsystem(self.nqn()) else { return };
         if before.namespaces != after.namespaces {
             let (was, is) = (&before.namespaces, &after.namespaces);

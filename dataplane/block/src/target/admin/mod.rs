@@ -3,6 +3,7 @@
 //! It runs on the housekeeper, and does no I/O itself. Tell it what happened with the `handle_*` calls,
 //! then take what it wants done from [`AdminPlane::poll_output`].
 
+mod authenticate;
 mod catalog;
 mod connect;
 mod controller;
@@ -17,12 +18,14 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 
 use rocewell_engine::{Span, Time};
+use rocewell_wire::nvme::fabrics::Authentication;
 use rocewell_wire::nvme::log::ErrorEntry;
 use rocewell_wire::nvme::opcode::{self, admin, fabrics};
 use rocewell_wire::nvme::{Command, Status};
 
+use self::authenticate::Exam;
 pub use self::catalog::{Catalog, Listener, ListenerKind, NamespaceEntry, Subsystem, Usage};
-use self::connect::HeldConnect;
+use self::connect::{Claim, HeldConnect};
 use self::controller::Controller;
 use self::outputs::Outputs;
 use super::rdma::Proposal;
@@ -76,8 +79,11 @@ type Outcome = Result<Option<u64>, Refusal>;
 
 struct QueueRecord {
     origin: Origin,
-    /// The controller and the queue id, after Connect.
-    place: Option<(u16, u16)>,
+    /// After Connect.
+    claim: Option<Claim>,
+    /// Whether the claim has been granted: at once, or on authentication.
+    is_trusted: bool,
+    exam: Exam,
 }
 
 pub struct AdminPlane {
@@ -110,14 +116,17 @@ impl AdminPlane {
     }
 
     pub fn handle_opened(&mut self, key: Key, origin: Origin) {
-        self.queues.insert(key, QueueRecord { origin, place: None });
+        self.queues
+            .insert(key, QueueRecord { origin, claim: None, is_trusted: false, exam: Exam::default() });
     }
 
     /// Call it only once the connection has drained: a reset is reported complete on the strength of it.
     pub fn handle_closed(&mut self, key: Key) {
         self.held.retain(|held| held.request.key != key);
         self.outputs.forget(key);
-        let Some(QueueRecord { place: Some((id, queue_id)), .. }) = self.queues.remove(&key) else { return };
+        let Some(Claim { id, queue_id, .. }) = self.queues.remove(&key).and_then(|queue| queue.claim) else {
+            return;
+        };
         let Some(controller) = self.controllers.get_mut(&id) else { return };
         if controller.admin == key {
             controller.close_io_queues(CloseReason::ControllerGone, &mut self.outputs);
@@ -132,8 +141,8 @@ impl AdminPlane {
     }
 
     pub fn handle_failure(&mut self, key: Key, entry: ErrorEntry) {
-        if let Some((id, _)) = self.queues.get(&key).and_then(|queue| queue.place)
-            && let Some(controller) = self.controllers.get_mut(&id)
+        if let Some(claim) = self.queues.get(&key).and_then(|queue| queue.claim.as_ref())
+            && let Some(controller) = self.controllers.get_mut(&claim.id)
         {
             controller.log_error(entry);
         }
@@ -142,9 +151,15 @@ impl AdminPlane {
     /// `usage` gives a volume's totals by its name.
     pub fn handle_command(&mut self, request: Request, usage: &dyn Fn(&str) -> Usage, now: Time) {
         let Some(queue) = self.queues.get(&request.key) else { return };
-        let outcome = match queue.place {
-            None => self.connect_or_hold(request, now),
-            Some((id, _)) => self.execute(id, request, usage),
+        if request.command.direction() == opcode::Direction::ToHost {
+            // The buffer last held some other host's data.
+            request.data.fill(0);
+        }
+        let outcome = match (&queue.claim, Authentication::parse(&request.command)) {
+            (None, _) => self.connect_or_hold(request, now),
+            (Some(_), Some(fields)) => return self.authenticate(request, fields),
+            (Some(claim), None) if queue.is_trusted => self.execute(claim.id, request, usage),
+            (Some(_), None) => Err(Status::AUTHENTICATION_REQUIRED.into()),
         };
         self.outputs.answer(request.key, request.slot, outcome);
     }
@@ -182,10 +197,6 @@ impl AdminPlane {
         let Request { command, data, .. } = request;
         let controller = self.controllers.get_mut(&id).filter(|controller| controller.admin == request.key);
         let controller = controller.ok_or(Status::COMMAND_SEQUENCE_ERROR)?;
-        if command.direction() == opcode::Direction::ToHost {
-            // The buffer last held some other host's data.
-            data.fill(0);
-        }
         match command.fabrics_type() {
             Some(fabrics::PROPERTY_GET) => return controller.get_property(&command),
             Some(fabrics::PROPERTY_SET) => return controller.set_property(&command, &mut self.outputs),

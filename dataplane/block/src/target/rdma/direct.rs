@@ -136,6 +136,7 @@ impl<F: Fabric> Connection<Rdma<F>> {
     ) -> Result<Box<Self>, MemoryError> {
         let mut queue = Queue::new(key, RDMA_IN_CAPSULE_MAX)?;
         queue.take_role(target::Role { queue_id, entries: terms.tasks, flow_control: false });
+        queue.trust();
         let direct = Direct {
             terms,
             mtu: mtu as usize,

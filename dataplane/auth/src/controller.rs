@@ -1,0 +1,124 @@
+//! The controller's side of an exchange.
+
+use crate::group::{Exchange, Group};
+use crate::hash::Hash;
+use crate::message::Message;
+use crate::transcript::{Transcript, is_same};
+use crate::{Fault, Keys, Names};
+
+/// After a success the host may begin again. After a failure it may not, so a guess costs it a connection.
+#[derive(Default)]
+pub struct Examiner(Stage);
+
+#[derive(Default)]
+enum Stage {
+    #[default]
+    Idle,
+    Challenged(Challenge),
+    /// The host has yet to say whether it believes our own response.
+    Responded {
+        transaction: u16,
+    },
+    Failed,
+}
+
+struct Challenge {
+    transaction: u16,
+    hash: Hash,
+    sequence: u32,
+    value: Vec<u8>,
+    exchange: Exchange,
+}
+
+#[derive(Debug, Default)]
+pub struct Step {
+    /// For the host.
+    pub reply: Option<Vec<u8>>,
+    /// Once the exchange is over.
+    pub verdict: Option<Result<(), Fault>>,
+}
+
+impl Examiner {
+    /// The keys are those of this moment, so one that is replaced stops working at once.
+    pub fn hear(&mut self, message: &[u8], keys: &Keys, names: Names<'_>) -> Step {
+        let (transaction, message) = Message::decode(message);
+        let step = match (std::mem::replace(&mut self.0, Stage::Failed), message) {
+            (_, Ok(Message::HostFailure(fault))) => return Step { reply: None, verdict: Some(Err(fault)) },
+            (_, Err(fault)) => Err(fault),
+            (Stage::Idle, Ok(Message::Negotiate { hashes, groups })) => {
+                self.challenge(transaction, hashes, groups, keys)
+            }
+            (Stage::Challenged(sent), Ok(reply)) if sent.transaction == transaction => {
+                self.judge(&sent, reply, keys, names)
+            }
+            (Stage::Responded { transaction: ours }, Ok(Message::HostSuccess)) if ours == transaction => {
+                self.0 = Stage::Idle;
+                Ok(Step { reply: None, verdict: Some(Ok(())) })
+            }
+            _ => Err(Fault::Order),
+        };
+        step.unwrap_or_else(|fault| Step {
+            reply: Some(Message::ControllerFailure(fault).encode(transaction)),
+            verdict: Some(Err(fault)),
+        })
+    }
+
+    fn challenge(
+        &mut self,
+        transaction: u16,
+        hashes: &[u8],
+        groups: &[u8],
+        keys: &Keys,
+    ) -> Result<Step, Fault> {
+        let mut preferred = keys.host.transform.into_iter().chain(Hash::ALL);
+        let hash = preferred.find(|hash| hashes.contains(&(*hash as u8))).ok_or(Fault::Hash)?;
+        let group =
+            Group::PREFERRED.into_iter().find(|group| groups.contains(&group.id())).ok_or(Fault::Group)?;
+        let (sequence, value, exchange) =
+            (crate::sequence_number(), crate::random(hash.length()), Exchange::new(group));
+        let public_value = &exchange.public_value();
+        let message = Message::Challenge {
+            hash: hash as u8,
+            group: group.id(),
+            sequence,
+            challenge: &value,
+            public_value,
+        };
+        let reply = Some(message.encode(transaction));
+        self.0 = Stage::Challenged(Challenge { transaction, hash, sequence, value, exchange });
+        Ok(Step { reply, verdict: None })
+    }
+
+    fn judge(
+        &mut self,
+        sent: &Challenge,
+        reply: Message<'_>,
+        keys: &Keys,
+        names: Names<'_>,
+    ) -> Result<Step, Fault> {
+        let Message::Reply { response, sequence, challenge, public_value } = reply else {
+            return Err(Fault::Order);
+        };
+        let Challenge { transaction, hash, .. } = *sent;
+        let transcript = Transcript {
+            names,
+            transaction,
+            hash,
+            shared_secret: sent.exchange.shared_secret(public_value)?,
+        };
+        if !is_same(response, &transcript.host_response(&keys.host, &sent.value, sent.sequence)) {
+            return Err(Fault::Key);
+        }
+        let response = match (challenge, &keys.controller) {
+            (None, _) => None,
+            (Some(challenge), _) if challenge == sent.value => return Err(Fault::Payload),
+            // Linux would take a success without a response for proof.
+            (Some(_), None) => return Err(Fault::Key),
+            (Some(challenge), Some(key)) => Some(transcript.controller_response(key, challenge, sequence)),
+        };
+        self.0 = if response.is_some() { Stage::Responded { transaction } } else { Stage::Idle };
+        let success =
+            Message::ControllerSuccess { hash_length: hash.length() as u8, response: response.as_deref() };
+        Ok(Step { reply: Some(success.encode(transaction)), verdict: response.is_none().then_some(Ok(())) })
+    }
+}

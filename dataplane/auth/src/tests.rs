@@ -1,0 +1,113 @@
+//! The two sides against each other. The guest scenario `authentication` tries each against Linux.
+
+use crate::group::{Exchange, Group};
+use crate::message::Message;
+use crate::*;
+
+/// From `nvme gen-dhchap-key`.
+const PLAIN: &str = "DHHC-1:00:Rit4qiHOTSTUofp7pfFl9RdJuRSSyXTzhcAAMnolOlOAlAGU:";
+const BOUND: &str = "DHHC-1:01:1um0aJrQVMPZ61S9wg+jhZ8yw+q9+ZHbSxvOnELNVbnS1OrF:";
+const NAMES: Names<'_> = Names { host: "nqn.2026-12.com.example:a", subsystem: "nqn.2026-12.com.example:b" };
+
+fn keys(host: &str, controller: Option<&str>) -> Keys {
+    Keys { host: host.parse().unwrap(), controller: controller.map(|key| key.parse().unwrap()) }
+}
+
+type Verdicts = (Result<(), ProofError>, Option<Result<(), Fault>>);
+
+fn meet(examiner: &mut Examiner, held: &Keys, known: &Keys, mut spoil: impl FnMut(&mut Vec<u8>)) -> Verdicts {
+    let mut verdict = None;
+    let outcome = prove(held, NAMES, |message, is_due| {
+        let mut message = message.to_vec();
+        spoil(&mut message);
+        let step = examiner.hear(&message, known, NAMES);
+        verdict = step.verdict;
+        Ok(step.reply.filter(|_| is_due).unwrap_or_default())
+    });
+    (outcome, verdict)
+}
+
+#[test]
+fn each_side_needs_the_right_key() {
+    let refused = (Err(ProofError::Refused(Fault::Key)), Some(Err(Fault::Key)));
+    let (one_way, two_way) = (keys(BOUND, None), keys(BOUND, Some(PLAIN)));
+    let impostor = Keys { controller: Some(Key::random()), ..one_way.clone() };
+    for (held, known, verdicts) in [
+        (&one_way, &one_way, (Ok(()), Some(Ok(())))),
+        (&one_way, &two_way, (Ok(()), Some(Ok(())))),
+        (&two_way, &two_way, (Ok(()), Some(Ok(())))),
+        (&keys(PLAIN, None), &two_way, refused),
+        (&two_way, &one_way, refused),
+        (&two_way, &impostor, (Err(ProofError::Unproven), Some(Err(Fault::Key)))),
+    ] {
+        assert_eq!(meet(&mut Examiner::default(), held, known, |_| {}), verdicts);
+    }
+}
+
+#[test]
+fn a_host_may_begin_again_after_a_success_but_not_after_a_failure() {
+    let (mut examiner, right) = (Examiner::default(), keys(PLAIN, None));
+    let outcomes =
+        [&right, &right, &keys(BOUND, None), &right].map(|held| meet(&mut examiner, held, &right, |_| {}).0);
+    assert_eq!(
+        outcomes,
+        [Ok(()), Ok(()), Err(ProofError::Refused(Fault::Key)), Err(ProofError::Refused(Fault::Order))]
+    );
+}
+
+#[test]
+fn every_hash_and_group_works_and_a_replay_does_not() {
+    let keys = keys(PLAIN, Some(BOUND));
+    for (hash, group) in [(1, 0), (2, 1), (3, 2), (1, 3), (2, 4), (3, 5)] {
+        let mut sent = Vec::new();
+        let offer_one = |message: &mut Vec<u8>| {
+            if let (transaction, Ok(Message::Negotiate { .. })) = Message::decode(message) {
+                *message = Message::Negotiate { hashes: &[9, hash], groups: &[group, 9] }.encode(transaction);
+            }
+            sent.push(message.clone());
+        };
+        assert_eq!(meet(&mut Examiner::default(), &keys, &keys, offer_one), (Ok(()), Some(Ok(()))));
+        let mut examiner = Examiner::default();
+        let verdicts =
+            Vec::from_iter(sent.iter().map(|message| examiner.hear(message, &keys, NAMES).verdict));
+        assert_eq!(verdicts, [None, Some(Err(Fault::Key)), Some(Err(Fault::Order))]);
+    }
+}
+
+#[test]
+fn a_reply_that_is_cut_short_or_skipped_fails() {
+    let keys = keys(PLAIN, None);
+    for length in [0, 5, 15, 16, 47, 80, 335] {
+        let cut = |message: &mut Vec<u8>| message.truncate(if message[1] == 2 { length } else { usize::MAX });
+        assert_eq!(meet(&mut Examiner::default(), &keys, &keys, cut).1, Some(Err(Fault::Payload)));
+    }
+    let skip = |message: &mut Vec<u8>| message[1] *= 2;
+    assert_eq!(meet(&mut Examiner::default(), &keys, &keys, skip).1, Some(Err(Fault::Order)));
+}
+
+#[test]
+fn public_values_that_fix_the_secret_are_refused() {
+    let exchange = Exchange::new(Group::from_id(1).unwrap());
+    let prime = hex_simd::decode_to_vec(include_str!("ffdhe.txt").lines().next().unwrap()).unwrap();
+    let ending = |start: &[u8], last| [&start[..255], &[last]].concat();
+    for value in [vec![], vec![2], vec![0; 256], ending(&[0; 255], 1), ending(&prime, 0xfe), prime.clone()] {
+        assert_eq!(exchange.shared_secret(&value), Err(Fault::Payload));
+    }
+    assert_eq!(exchange.shared_secret(&ending(&[0; 255], 2)), Ok(exchange.public_value()));
+}
+
+#[test]
+fn a_bad_key_is_named_without_being_quoted() {
+    assert_eq!(format!("\u{feff}{PLAIN}\r\n").parse::<Key>(), PLAIN.parse());
+    for (text, error) in [
+        (&PLAIN.replace("Rit4", "Rit5")[..], KeyError::Checksum),
+        (&PLAIN.replace("Rit4", ""), KeyError::Length(29)),
+        (&PLAIN.replace(":00:", ":04:"), KeyError::Form),
+        (PLAIN.trim_end_matches(':'), KeyError::Form),
+        ("DHHC-1:00::", KeyError::Form),
+        ("", KeyError::Form),
+    ] {
+        assert_eq!(text.parse::<Key>(), Err(error));
+    }
+    assert_eq!(format!("{:?}", keys(PLAIN, None)), "Keys { host: Key, controller: None }");
+}

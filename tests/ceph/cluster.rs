@@ -11,6 +11,9 @@ use zerocopy::FromBytes;
 
 use crate::stage::*;
 
+/// In the twelfth word of Write Zeroes.
+pub const DEALLOCATE: u32 = 1 << 25;
+
 pub struct Cluster {
     directory: TempDir,
     script: Child,

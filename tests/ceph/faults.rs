@@ -120,3 +120,47 @@ fn a_live_client_that_is_no_gateway_keeps_its_image() {
     other.wait().unwrap();
     volume_when(&appliance, "a", "online");
 }
+
+#[test]
+fn all_the_volumes_of_a_stalled_cluster_together_leave_buffers_for_others() {
+    let names = ["a", "b", "c", "d", "e", "f", "g", "file"];
+    let cluster = Cluster::new(&names[..7]);
+    let images = String::from_iter(names[..7].iter().map(|name| cluster.volume(name)));
+    let file = "[[volume]]\nname = 'file'\nbackend = 'file'\npath = 'file'\nsize = '16MiB'\n";
+    let site = site(&[&images, file, &shared(&names)]);
+    let appliance = serve(&site);
+    names.iter().for_each(|name| drop(volume_when(&appliance, name, "online")));
+    let (_controller, mut queue) = connect(&site, Transport::Tcp);
+    cluster.signal(&["osd"], Signal::STOP);
+    let large = |nsid, index: u64| Command::io(nvm::WRITE, nsid, index * 256, 256);
+    let data = pattern(1, MIB);
+    for (nsid, index) in (1..=7).flat_map(|nsid| (0..8).map(move |index| (nsid, index))) {
+        queue.submit(large(nsid, index), Data::Out(&data));
+    }
+    queue.run(large(8, 0), Data::Out(&data)).ok();
+}
+
+#[test]
+fn a_full_cluster_fails_writes_and_goes_on_with_reads_and_takeovers() {
+    let cluster = Cluster::new(&["a"]);
+    let sites = [1, 2].map(|id| cluster.gateway(id, &["a"]));
+    let (first, second) = (serve_as(&sites[0], "online"), serve_as(&sites[1], "standby"));
+    let (_controller, mut queue) = connect(&sites[0], Transport::Tcp);
+    let data = pattern(1, MIB);
+    queue.write(1, 0, &data).ok();
+    for level in ["set-nearfull-ratio", "set-backfillfull-ratio", "set-full-ratio"] {
+        cluster.run("ceph", &["osd", level, "0.00001"]);
+    }
+    wait_for("the cluster to be full", || {
+        String::from_utf8(cluster.run("ceph", &["osd", "pool", "ls", "detail"]))
+            .unwrap()
+            .contains(",full")
+            .then_some(())
+    });
+    let mut lbas = (256..BLOCKS).map(|lba| queue.write(1, lba, &data[..BLOCK]).status);
+    assert_eq!(lbas.find(|status| !status.is_success()), Some(Status::CAPACITY_EXCEEDED));
+    assert!(queue.read(1, 0, 256) == data);
+    signal_all(["supervisor", "dataplane"].map(|process| first.pid(process)), Signal::KILL);
+    volume_when(&second, "a", "online");
+    assert!(connect(&sites[1], Transport::Tcp).1.read(1, 0, 256) == data);
+}

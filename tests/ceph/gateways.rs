@@ -62,7 +62,7 @@ fn gateways_agree_on_identity_and_images_move_one_by_one_or_by_a_drain() {
 }
 
 #[test]
-fn a_drain_keeps_the_lock_until_the_last_write_has_landed() {
+fn a_drain_during_an_outage_ends_when_ceph_is_back_and_loses_no_write() {
     let cluster = Cluster::new(&["a"]);
     let sites = [1, 2].map(|id| cluster.gateway(id, &["a"]));
     let (first, second) = (serve_as(&sites[0], "online"), serve_as(&sites[1], "standby"));
@@ -115,6 +115,48 @@ fn a_write_held_in_a_frozen_gateway_never_lands_even_if_that_owns_the_image_agai
     controller.admin.ended();
     assert!(connect(&sites[0], Transport::Tcp).1.read(1, 0, 2) == new);
     assert!(cluster.export("a").starts_with(&new));
+}
+
+/// librbd would answer both from its object map.
+#[test]
+fn a_woken_owner_neither_reads_nor_zeroes_blocks_that_it_takes_for_unwritten() {
+    let cluster = Cluster::new(&["a"]);
+    let sites = [1, 2].map(|id| cluster.gateway(id, &["a"]));
+    let (first, second) = (serve_as(&sites[0], "online"), serve_as(&sites[1], "standby"));
+    let (_controller, mut queue) = connect(&sites[0], Transport::Tcp);
+    let frozen = ["control", "dataplane"].map(|process| first.pid(process));
+    signal_all(frozen, Signal::STOP);
+    volume_when(&second, "a", "online");
+    connect(&sites[1], Transport::Tcp).1.write(1, 1024, &pattern(1, BLOCK)).ok();
+
+    // Without Ceph, nothing tells it that it is fenced.
+    cluster.signal(&["mon", "osd"], Signal::STOP);
+    signal_all(frozen, Signal::CONT);
+    queue.submit(Command::io(nvm::READ, 1, 1024, 1), Data::In(BLOCK));
+    let mut zeroes = Command::io(nvm::WRITE_ZEROES, 1, 1024, 256);
+    zeroes.cdw12 |= DEALLOCATE;
+    queue.submit(zeroes, Data::None);
+    volume_when(&first, "a", "stalled");
+    cluster.signal(&["mon", "osd"], Signal::CONT);
+    while let Ok(answer) = queue.next_answer() {
+        assert_eq!(answer.status, Status::ANA_INACCESSIBLE);
+    }
+}
+
+#[test]
+fn an_owner_whose_lock_was_removed_by_hand_is_fenced_all_the_same() {
+    let cluster = Cluster::new(&["a"]);
+    let sites = [1, 2].map(|id| cluster.gateway(id, &["a"]));
+    let config = sites[1].path("rocewell.toml");
+    fs::write(&config, fs::read_to_string(&config).unwrap().replace("seconds = 3", "seconds = 300")).unwrap();
+    let (first, second) = (serve_as(&sites[0], "online"), serve_as(&sites[1], "standby"));
+    signal(first.pid("dataplane"), Signal::STOP);
+    let locks: Value = serde_json::from_slice(&cluster.rbd(&["lock", "ls", "a", "--format=json"])).unwrap();
+    let [id, locker, address] = ["id", "locker", "address"].map(|field| locks[0][field].as_str().unwrap());
+    cluster.rbd(&["lock", "rm", "--rbd-blocklist-on-break-lock=false", "a", id, locker]);
+    volume_when(&second, "a", "online");
+    assert!(cluster.blocklist().starts_with(address));
+    signal(first.pid("dataplane"), Signal::CONT);
 }
 
 #[test]

@@ -44,7 +44,7 @@ fn every_operation_agrees_with_a_model_and_with_rbd_export() {
                     deallocate(queue, 1, &[(lba, blocks as u32)]).ok();
                 }
                 let mut zeroes = command(nvm::WRITE_ZEROES);
-                zeroes.cdw12 |= u32::from(random.bool()) << 25;
+                zeroes.cdw12 |= if random.bool() { DEALLOCATE } else { 0 };
                 queue.run(zeroes, Data::None).ok();
                 stored.fill(0);
             }

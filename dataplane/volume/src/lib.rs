@@ -26,7 +26,7 @@ pub use file::{FileAction, FileAnswer, FileCall, Place, RingRefusal};
 pub use image::Image;
 pub use issuer::keep_off;
 pub use lane::TASKS_PER_VOLUME;
-pub use rbd::{Candidacy, Rbd, RbdError, RbdImage, Role, Tenure};
+pub use rbd::{CLUSTERS_MAX, Candidacy, Rbd, RbdError, RbdImage, Role, Tenure};
 pub use request::{Completion, Loan, Operation, Owner, Request, Submitted, VolumeId};
 pub use volume::Volume;
 pub use volumes::Volumes;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::file::{Action, Call, Disk, Workers};
 use crate::issuer::Issuer;
-use crate::rbd::{Pass, RbdCalls};
+use crate::rbd::{Barred, Pass, RbdCalls};
 use crate::task::{Erase, Stage, Task, TaskKey};
 use crate::{Operation, VolumeError};
 
@@ -20,7 +20,7 @@ impl Medium {
     }
 
     /// Asked for each step, once its guards are held.
-    pub(crate) fn enter(&self) -> Result<Option<Pass>, VolumeError> {
+    pub(crate) fn enter(&self) -> Result<Option<Pass>, Barred> {
         if let Medium::Rbd(calls) = self { calls.enter().map(Some) } else { Ok(None) }
     }
 

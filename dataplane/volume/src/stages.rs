@@ -8,6 +8,7 @@ use crate::file::{Action, Answer, Verdict};
 use crate::guard::Guards;
 use crate::issuer::Issuer;
 use crate::medium::Medium;
+use crate::rbd::Barred;
 use crate::task::{Erase, Outcome, Stage, Task, TaskKey};
 use crate::{Operation, VolumeError};
 
@@ -58,7 +59,8 @@ impl Stages {
                         task.pass = pass;
                         self.medium.first_stage(task.request.operation)
                     }
-                    Err(error) => Stage::Over(Err(error)),
+                    Err(Barred::Closed) => Stage::Over(Err(VolumeError::Elsewhere)),
+                    Err(Barred::Unsure) => return Outcome::Blocked,
                 },
                 // Scratch comes after the guards, so whoever holds some waits for nothing but the device.
                 Stage::Scratch => match self.scratch.pop() {

@@ -113,6 +113,12 @@ impl Volumes {
         self.lanes.get(id).filter(|lane| !lane.is_retired).map(|lane| &lane.volume)
     }
 
+    /// For an RBD volume, a number below [`crate::CLUSTERS_MAX`] that it shares with those that stall when it does.
+    #[inline]
+    pub fn cluster_of(&self, id: VolumeId) -> Option<u16> {
+        Some(self.lanes.get(id)?.volume.rbd()?.cluster)
+    }
+
     /// Where a protocol records the commands that it has answered for a volume. Good until `next_retired`.
     #[inline]
     pub fn meter(&self, id: VolumeId) -> Option<Meter> {

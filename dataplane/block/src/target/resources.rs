@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rocewell_engine::{Buffer, Buffers, Context, Counters, Rest, Span, Time, counter_set};
-use rocewell_volume::{Loan, VolumeId, Volumes};
+use rocewell_volume::{CLUSTERS_MAX, Loan, VolumeId, Volumes};
 
 use super::limits::{ADMIN_BUFFERS, CLASSES, IO_BUFFERS, QUEUE_ENTRIES_MAX};
 use super::stopwatch::Stopwatch;
@@ -89,6 +89,7 @@ pub struct Resources {
     pub reports: VecDeque<(Key, Report)>,
     io_buffers: Buffers,
     admin_buffers: Buffers,
+    /// All the volumes of a Ceph cluster count as one, whose place is counted from the end.
     held_by_volume: Vec<Counts>,
     /// Changes whenever something that a command may be waiting for has been freed.
     pub(super) releases: u64,
@@ -106,7 +107,7 @@ impl Resources {
             reports: VecDeque::with_capacity(1024),
             io_buffers: Buffers::new(arena, &IO_BUFFERS),
             admin_buffers: Buffers::new(arena, &ADMIN_BUFFERS),
-            held_by_volume: vec![[0; CLASSES]; volumes_max],
+            held_by_volume: vec![[0; CLASSES]; volumes_max + CLUSTERS_MAX],
             releases: 0,
             stopwatch: Stopwatch::new(),
             gauges,
@@ -129,6 +130,8 @@ impl Resources {
         need: Need,
     ) -> Option<Held> {
         let class = self.io_buffers.class_for(length as usize)?;
+        let last = self.held_by_volume.len() as u16 - 1;
+        let volume = self.volumes.cluster_of(volume).map_or(volume, |cluster| VolumeId(last - cluster));
         let free = self.io_buffers.free_in(class);
         let by_queue = &mut account.counts(volume)[class];
         let by_volume = &mut self.held_by_volume[usize::from(volume.0)][class];

@@ -5,10 +5,12 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+use rocewell_engine::Time;
+
 use super::error::BLOCKLISTED;
 use super::keeper::Shared;
 use super::sys::{self, Ceph, Handle};
-use super::{Pass, Rbd};
+use super::{Barred, Pass, Rbd};
 use crate::VolumeError;
 use crate::file::Action;
 use crate::issuer::{Issuer, Mailbox};
@@ -31,8 +33,8 @@ impl RbdCalls {
         Self(rbd.shared.clone())
     }
 
-    pub(crate) fn enter(&self) -> Result<Pass, VolumeError> {
-        self.0.gate.enter().ok_or(VolumeError::Elsewhere)
+    pub(crate) fn enter(&self) -> Result<Pass, Barred> {
+        self.0.gate.enter(Time::now())
     }
 
     /// It queues the call and returns. Exactly one answer follows.

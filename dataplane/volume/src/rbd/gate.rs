@@ -1,37 +1,59 @@
 //! Lets requests reach an image only while this gateway owns it, and says when the last has left.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use rocewell_engine::Time;
 
 const OPEN: u32 = 1 << 31;
 
-/// [`OPEN`], and the number of passes that are out.
 #[derive(Default)]
-pub(super) struct Gate(AtomicU32);
+pub(super) struct Gate {
+    /// [`OPEN`], and the number of passes that are out.
+    state: AtomicU32,
+    /// No standby takes over before this. librbd answers for objects that its map lacks without asking an OSD,
+    /// so blocklisting alone would not stop such a read, or such a zeroing, from being wrong.
+    lease: AtomicU64,
+}
+
+pub(crate) enum Barred {
+    Closed,
+    /// Until Ceph confirms, or denies, that the image is still ours.
+    Unsure,
+}
 
 /// The lock is not given up while one exists.
 pub(crate) struct Pass(Arc<Gate>);
 
 impl Gate {
-    pub fn enter(self: &Arc<Self>) -> Option<Pass> {
-        let entered = self.0.fetch_update(SeqCst, SeqCst, |state| (state & OPEN != 0).then_some(state + 1));
-        entered.ok().map(|_| Pass(self.clone()))
+    pub fn enter(self: &Arc<Self>, now: Time) -> Result<Pass, Barred> {
+        let admit = |state| (state & OPEN != 0).then_some(state + 1);
+        let pass = self
+            .state
+            .fetch_update(SeqCst, SeqCst, admit)
+            .map(|_| Pass(self.clone()))
+            .map_err(|_| Barred::Closed)?;
+        if now.0 < self.lease.load(SeqCst) { Ok(pass) } else { Err(Barred::Unsure) }
+    }
+
+    pub fn lease_until(&self, until: Time) {
+        self.lease.store(until.0, SeqCst);
     }
 
     pub fn open(&self) {
-        self.0.fetch_or(OPEN, SeqCst);
+        self.state.fetch_or(OPEN, SeqCst);
     }
 
     /// Returns whether every pass is back.
     pub fn close(&self) -> bool {
-        self.0.fetch_and(!OPEN, SeqCst) & !OPEN == 0
+        self.state.fetch_and(!OPEN, SeqCst) & !OPEN == 0
     }
 }
 
 impl Drop for Pass {
     fn drop(&mut self) {
-        self.0.0.fetch_sub(1, SeqCst);
+        self.0.state.fetch_sub(1, SeqCst);
     }
 }
 
@@ -42,11 +64,13 @@ mod tests {
     #[test]
     fn closing_admits_no_more_and_waits_for_those_inside() {
         let gate = Arc::new(Gate::default());
-        assert!(gate.enter().is_none());
+        gate.lease_until(Time(2));
+        assert!(matches!(gate.enter(Time(1)), Err(Barred::Closed)));
         gate.open();
-        let pass = gate.enter().unwrap();
+        assert!(matches!(gate.enter(Time(2)), Err(Barred::Unsure)));
+        let pass = gate.enter(Time(1)).ok().unwrap();
         assert!(!gate.close());
-        assert!(gate.enter().is_none());
+        assert!(matches!(gate.enter(Time(1)), Err(Barred::Closed)));
         drop(pass);
         assert!(gate.close());
     }

@@ -6,14 +6,18 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use rocewell_engine::Time;
+
 use super::error::BLOCKLISTED;
 use super::gate::Gate;
 use super::session::Session;
-use super::vigil::{self, PERIOD, Vigil};
+use super::vigil::{Heartbeat, PERIOD, Vigil};
 use super::{Candidacy, RbdError};
 
 /// Between looks at whether the last request has left.
 const LEAVING_POLL: Duration = Duration::from_millis(10);
+/// After a long pause, of ours or of Ceph's, the cores get this long to refuse what hosts sent meanwhile.
+const RECOVERY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Role {
@@ -42,7 +46,7 @@ pub struct Tenure {
 
 struct Desk {
     candidacy: Option<Candidacy>,
-    abstains_until: Option<Instant>,
+    is_handing_over: bool,
     is_stopped: bool,
     tenure: Tenure,
     /// When the keeper's present round of calls began.
@@ -75,8 +79,7 @@ impl Shared {
     }
 
     pub fn hand_over(&self) {
-        let mut desk = self.desk();
-        desk.abstains_until = desk.candidacy.as_ref().map(|candidacy| Instant::now() + candidacy.takeover);
+        self.desk().is_handing_over = true;
         self.wake();
     }
 
@@ -125,7 +128,7 @@ pub(super) fn start(
 ) -> Result<Arc<Shared>, RbdError> {
     let desk = Desk {
         candidacy: None,
-        abstains_until: None,
+        is_handing_over: false,
         is_stopped: false,
         tenure: Tenure::default(),
         asking_since: None,
@@ -147,6 +150,9 @@ pub(super) fn start(
         beats: 0,
         vigil: Vigil::default(),
         last_call: Instant::now(),
+        last_round: Instant::now(),
+        is_handing_over: false,
+        abstains_until: Instant::now(),
     };
     let thread = thread::Builder::new().name("rbd-keeper".into()).spawn(move || keeper.run(on_change));
     _ = shared.keeper.set(thread.map_err(RbdError::Thread)?.thread().clone());
@@ -165,22 +171,33 @@ struct Keeper {
     vigil: Vigil,
     /// The latest heartbeat, or look at the owner's.
     last_call: Instant,
+    last_round: Instant,
+    is_handing_over: bool,
+    abstains_until: Instant,
 }
 
 impl Keeper {
     fn run(mut self, mut on_change: impl FnMut()) {
         while self.role != Role::Lost {
             let (began, size) = (Instant::now(), self.shared.size());
-            let candidacy = {
+            let (candidacy, is_stopped) = {
                 let mut desk = self.shared.desk();
-                if desk.is_stopped {
-                    return;
-                }
                 desk.asking_since = Some(began);
-                let abstains = desk.abstains_until.is_some_and(|until| began < until);
-                desk.candidacy.clone().map(|all| Candidacy { is_willing: all.is_willing && !abstains, ..all })
+                self.is_handing_over |= std::mem::take(&mut desk.is_handing_over);
+                let is_willing = !desk.is_stopped && !self.is_handing_over;
+                (
+                    desk.candidacy
+                        .clone()
+                        .map(|all| Candidacy { is_willing: all.is_willing && is_willing, ..all }),
+                    desk.is_stopped,
+                )
             };
+            if is_stopped && !self.has_lock() {
+                return;
+            }
             let outcome = candidacy.map_or(Ok(()), |candidacy| self.round(&candidacy));
+            self.is_handing_over &= self.has_lock();
+            self.last_round = began;
             if outcome.as_ref().is_err_and(|error| self.is_fatal(error)) {
                 self.shared.gate.close();
                 (self.role, self.holder) = (Role::Lost, None);
@@ -199,9 +216,13 @@ impl Keeper {
         }
     }
 
+    fn has_lock(&self) -> bool {
+        matches!(self.role, Role::Owner | Role::Leaving)
+    }
+
     /// An owner that cannot tell how it stands starts afresh. So does any whose image or lock has gone.
     fn is_fatal(&self, error: &RbdError) -> bool {
-        !matches!(self.role, Role::Undecided | Role::Standby)
+        self.has_lock()
             || matches!(error, RbdError::Fenced | RbdError::LockBroken | RbdError::Shrunk)
             || matches!(error.errno(), Some(libc::ENOENT | libc::EINVAL))
     }
@@ -210,7 +231,10 @@ impl Keeper {
         self.shared.refusal()?;
         self.follow_size()?;
         match self.role {
-            _ if self.read_only => self.admit(candidacy.is_willing),
+            _ if self.read_only => {
+                self.shared.gate.lease_until(Time::NEVER);
+                self.admit(candidacy.is_willing);
+            }
             Role::Owner | Role::Leaving => self.keep(candidacy)?,
             _ => self.stand_by(candidacy)?,
         }
@@ -236,14 +260,17 @@ impl Keeper {
     fn keep(&mut self, candidacy: &Candidacy) -> Result<(), RbdError> {
         let shared = self.shared.clone();
         if !candidacy.is_willing && shared.gate.close() {
+            self.confirm_lock()?;
+            shared.session.beat("")?;
             shared.session.release()?;
+            if self.is_handing_over {
+                self.abstains_until = Instant::now() + candidacy.takeover;
+            }
             (self.role, self.holder) = (Role::Standby, None);
             return Ok(());
         }
         if self.last_call.elapsed() >= PERIOD / 2 {
-            if shared.session.holder()?.as_ref() != Some(&self.address) {
-                return Err(RbdError::LockBroken);
-            }
+            self.confirm_lock()?;
             self.beat(candidacy)?;
         }
         if candidacy.is_willing {
@@ -254,32 +281,54 @@ impl Keeper {
         Ok(())
     }
 
-    fn beat(&mut self, candidacy: &Candidacy) -> Result<(), RbdError> {
-        (self.beats, self.last_call) = (self.beats + 1, Instant::now());
-        self.holder = Some(candidacy.label.clone());
-        self.shared.session.beat(&vigil::heartbeat(&self.address, self.beats, &candidacy.label))
+    fn confirm_lock(&self) -> Result<(), RbdError> {
+        let holder = self.shared.session.holder()?;
+        if holder.as_ref() == Some(&self.address) { Ok(()) } else { Err(RbdError::LockBroken) }
+    }
+
+    fn beat(&mut self, Candidacy { label, takeover, .. }: &Candidacy) -> Result<(), RbdError> {
+        let began = Time::now();
+        (self.beats, self.last_call, self.holder) = (self.beats + 1, Instant::now(), Some(label.clone()));
+        let heartbeat = Heartbeat { address: &self.address, count: self.beats, lease: *takeover, label };
+        self.shared.session.beat(&heartbeat.text())?;
+        self.shared.gate.lease_until(began + *takeover);
+        Ok(())
     }
 
     fn stand_by(&mut self, candidacy: &Candidacy) -> Result<(), RbdError> {
         let shared = self.shared.clone();
         (self.role, self.holder) = (Role::Standby, None);
-        if let Some(holder) = shared.session.holder()? {
-            if !self.is_dead(&holder, candidacy.takeover)? || !candidacy.is_willing {
-                return Ok(());
-            }
+        let holder = shared.session.holder()?;
+        let is_vacant =
+            holder.as_ref().map_or(Ok(true), |holder| self.is_dead(holder, candidacy.takeover))?;
+        if self.last_round.elapsed() >= candidacy.takeover {
+            self.abstains_until = self.abstains_until.max(Instant::now() + RECOVERY);
+        }
+        if !is_vacant || !candidacy.is_willing || Instant::now() < self.abstains_until {
+            return Ok(());
+        }
+        if let Some(holder) = holder {
             shared.session.evict(&holder)?;
             // Asking a live holder for the lock could get it, so one that has just come is looked at first.
             if shared.session.holder()?.is_some() {
                 return Ok(());
             }
         }
-        if !candidacy.is_willing || !shared.session.acquire()? {
-            return Ok(());
-        }
+        if shared.session.acquire()? { self.take_office(candidacy) } else { Ok(()) }
+    }
+
+    fn take_office(&mut self, candidacy: &Candidacy) -> Result<(), RbdError> {
+        let shared = self.shared.clone();
         self.role = Role::Owner;
-        shared.session.learn_latest_map()?;
+        // If that is another's, it has fenced us already, and what follows fails.
         self.address = shared.session.holder()?.ok_or(RbdError::LockBroken)?;
-        // It fails if that address is another's, which has fenced us already.
+        // The last owner did not let go. Whoever broke its lock may not have blocklisted it, or not for long.
+        if let Some(last) =
+            Heartbeat::parse(&shared.session.heartbeat()?).filter(|last| last.address != self.address)
+        {
+            shared.session.blocklist(last.address)?;
+        }
+        shared.session.learn_latest_map()?;
         self.beat(candidacy)?;
         self.follow_size()?;
         self.admit(true);
@@ -288,13 +337,14 @@ impl Keeper {
 
     /// A client that is no gateway, such as a virtual machine, keeps the image for as long as Ceph hears from it.
     fn is_dead(&mut self, holder: &str, takeover: Duration) -> Result<bool, RbdError> {
-        let heartbeat = self.shared.session.heartbeat()?;
+        let (session, text) = (&self.shared.session, self.shared.session.heartbeat()?);
         let elapsed = std::mem::replace(&mut self.last_call, Instant::now()).elapsed();
-        let label = vigil::gateway_label(&heartbeat, holder);
-        self.holder = Some(label.clone().unwrap_or_else(|| format!("the Ceph client at {holder}")));
-        if label.is_some() {
-            return Ok(self.vigil.look(&heartbeat, elapsed) >= takeover);
-        }
-        Ok(!self.shared.session.is_watching(holder)?)
+        let Some(heartbeat) = Heartbeat::parse(&text).filter(|heartbeat| heartbeat.address == holder) else {
+            self.holder = Some(format!("the Ceph client at {holder}"));
+            // One that has just closed the image has no watch either.
+            return Ok(!session.is_watching(holder)? && session.holder()?.as_deref() == Some(holder));
+        };
+        self.holder = Some(heartbeat.label.replace(char::is_control, " "));
+        Ok(self.vigil.look(&text, elapsed) >= takeover.max(heartbeat.lease))
     }
 }

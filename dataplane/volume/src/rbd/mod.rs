@@ -12,16 +12,19 @@ mod sys;
 mod vigil;
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 pub(crate) use self::aio::RbdCalls;
 pub use self::error::RbdError;
-pub(crate) use self::gate::Pass;
+pub(crate) use self::gate::{Barred, Pass};
 use self::keeper::Shared;
 pub use self::keeper::{Role, Tenure};
 use self::session::{Patience, Session};
 use crate::OpenError;
+
+/// The clusters that [`crate::Volumes::cluster_of`] tells apart.
+pub const CLUSTERS_MAX: usize = 64;
 
 /// Where an image is, and as whom to reach it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -63,6 +66,7 @@ impl std::fmt::Display for RbdImage {
 pub struct Rbd {
     image: RbdImage,
     shared: Arc<Shared>,
+    pub(crate) cluster: u16,
 }
 
 impl Rbd {
@@ -83,7 +87,8 @@ impl Rbd {
         if size < block_size.into() {
             return Err(OpenError::TooSmall { path: image.to_string().into(), size });
         }
-        Ok(Rbd { image: image.clone(), shared: keeper::start(session, size, read_only, on_change)? })
+        let cluster = cluster_number(&session.cluster_id);
+        Ok(Rbd { image: image.clone(), cluster, shared: keeper::start(session, size, read_only, on_change)? })
     }
 
     /// Until this is first called, the volume is a standby that takes nothing over.
@@ -130,4 +135,15 @@ impl Drop for Rbd {
     fn drop(&mut self) {
         self.shared.stop();
     }
+}
+
+/// By the order in which this process first met them.
+fn cluster_number(id: &str) -> u16 {
+    static MET: Mutex<Vec<String>> = Mutex::new(Vec::new());
+    let mut met = MET.lock().unwrap_or_else(PoisonError::into_inner);
+    let number = met.iter().position(|each| each == id).unwrap_or_else(|| {
+        met.push(id.to_owned());
+        met.len() - 1
+    });
+    (number % CLUSTERS_MAX) as u16
 }

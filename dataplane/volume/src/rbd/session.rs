@@ -55,6 +55,7 @@ pub(super) struct Session {
     cluster: Handle,
     pool: Handle,
     pub(super) image: Handle,
+    pub(super) cluster_id: String,
     header: CString,
     fingerprint: String,
 }
@@ -71,6 +72,7 @@ impl Session {
             cluster: null_mut(),
             pool: null_mut(),
             image: null_mut(),
+            cluster_id: String::new(),
             header: CString::default(),
             fingerprint: String::new(),
         };
@@ -122,6 +124,9 @@ impl Session {
         // SAFETY: the cluster is connected, the name is a C string, and the handle is ours to fill.
         let opened = unsafe { (ceph.rados_ioctx_create)(self.cluster, pool.as_ptr(), &mut self.pool) };
         found("open the pool", opened)?.ok_or_else(|| RbdError::NoPool(place.pool.clone()))?;
+        // Otherwise a full pool would hold the heartbeat and the lock back, and with them every read.
+        // SAFETY: the pool is open.
+        unsafe { (ceph.rados_set_pool_full_try)(self.pool) };
         let open = if read_only { ceph.rbd_open_read_only } else { ceph.rbd_open };
         // SAFETY: likewise for the pool. No snapshot is named.
         found("open the image", unsafe { open(self.pool, image.as_ptr(), &mut self.image, null()) })?
@@ -137,6 +142,7 @@ impl Session {
         };
         self.header = text(format!("rbd_header.{id}"));
         self.fingerprint = format!("rbd:{cluster}:{pool}:{id}");
+        self.cluster_id = cluster;
         Ok(())
     }
 
@@ -225,7 +231,7 @@ impl Session {
         }
     }
 
-    /// False if another client was first. From now on librbd neither takes nor yields the lock by itself.
+    /// False if another client was first. From now on librbd yields the lock to no client that asks.
     pub fn acquire(&self) -> Result<bool, RbdError> {
         // SAFETY: the image is open.
         let code = unsafe { (self.ceph.rbd_lock_acquire)(self.image, sys::LOCK_EXCLUSIVE) };
@@ -248,30 +254,21 @@ impl Session {
 
     /// Blocklists the holder, and then breaks its lock unless that has changed hands.
     pub fn evict(&self, holder: &str) -> Result<(), RbdError> {
-        let verdict = |code: c_int| match -code {
-            0 => Ok(()),
-            BLOCKLISTED => Err(RbdError::Fenced),
-            errno => Err(RbdError::Eviction(errno)),
-        };
-        // librbd blocklists too, but for an hour. Ceph 16 keeps the first expiry that it is given; the second
-        // call is for a release that keeps the last.
-        verdict(self.blocklist(holder))?;
+        // librbd blocklists too, but for an hour, and Ceph 16 keeps the first expiry that it is given.
+        self.blocklist(holder)?;
         let address = text(holder);
         // SAFETY: the image is open, and the address is a C string.
         let code = unsafe { (self.ceph.rbd_lock_break)(self.image, sys::LOCK_EXCLUSIVE, address.as_ptr()) };
-        if !matches!(-code, libc::EBUSY | libc::EAGAIN | libc::ENOENT) {
-            verdict(code)?;
-        }
-        verdict(self.blocklist(holder))
+        if matches!(-code, libc::EBUSY | libc::EAGAIN | libc::ENOENT) { Ok(()) } else { evicted(code) }
     }
 
-    fn blocklist(&self, address: &str) -> c_int {
+    pub fn blocklist(&self, address: &str) -> Result<(), RbdError> {
         let command = text(format!(
             r#"{{"prefix": "osd blocklist", "blocklistop": "add", "addr": {address:?}, "expire": {BLOCKLIST_SECONDS}.0}}"#
         ));
         let (commands, unwanted, no_length) = ([command.as_ptr()], null_mut(), null_mut());
         // SAFETY: the cluster is connected, and there is one command. Null outputs are not filled.
-        unsafe {
+        evicted(unsafe {
             (self.ceph.rados_mon_command)(
                 self.cluster,
                 commands.as_ptr(),
@@ -283,7 +280,7 @@ impl Session {
                 unwanted,
                 no_length,
             )
-        }
+        })
     }
 
     /// Empty if there has never been one.
@@ -340,6 +337,14 @@ unsafe fn copied(text: *const c_char) -> String {
 
 fn checked(action: &'static str, code: c_int) -> Result<c_int, RbdError> {
     if code < 0 { Err(RbdError::of(action, -code)) } else { Ok(code) }
+}
+
+fn evicted(code: c_int) -> Result<(), RbdError> {
+    match -code {
+        0 => Ok(()),
+        BLOCKLISTED => Err(RbdError::Fenced),
+        errno => Err(RbdError::Eviction(errno)),
+    }
 }
 
 fn found(action: &'static str, code: c_int) -> Result<Option<c_int>, RbdError> {

@@ -72,6 +72,7 @@ functions! {
     rados_ioctx_create(Handle, Text, *mut Handle) -> c_int;
     rados_ioctx_destroy(Handle);
     rados_ioctx_get_id(Handle) -> i64;
+    rados_set_pool_full_try(Handle);
     rados_getxattr(Handle, Text, Text, *mut c_char, usize) -> c_int;
     rados_setxattr(Handle, Text, Text, Text, usize) -> c_int;
 

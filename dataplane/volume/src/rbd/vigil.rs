@@ -1,5 +1,5 @@
 //! The owner's heartbeat, and how a standby judges it. There is no I/O here, and no clock is compared with
-//! another machine's. A wrong verdict costs a failover, never data.
+//! another machine's.
 
 use std::time::Duration;
 
@@ -9,15 +9,32 @@ pub(super) const PERIOD: Duration = Duration::from_millis(500);
 const SILENCE_PER_LOOK_MAX: Duration = Duration::from_millis(750);
 const FORMAT: &str = "1";
 
-/// The format, the client's address, a count and the gateway's label, with spaces between.
-pub(super) fn heartbeat(address: &str, count: u64, label: &str) -> String {
-    format!("{FORMAT} {address} {count} {label}")
+/// Its text is the format and then these, with spaces between. An owner that lets go leaves an empty one.
+#[derive(Debug, PartialEq)]
+pub(super) struct Heartbeat<'a> {
+    pub address: &'a str,
+    pub count: u64,
+    /// For how long the owner goes on serving without another.
+    pub lease: Duration,
+    pub label: &'a str,
 }
 
-/// The label of the gateway that has the lock. `None` if the holder is some other kind of client.
-pub(super) fn gateway_label(heartbeat: &str, holder: &str) -> Option<String> {
-    let [FORMAT, address, _, label] = heartbeat.splitn(4, ' ').collect::<Vec<_>>()[..] else { return None };
-    (address == holder).then(|| label.replace(char::is_control, " "))
+impl<'a> Heartbeat<'a> {
+    pub fn parse(text: &'a str) -> Option<Self> {
+        let [FORMAT, address, count, lease, label] = text.splitn(5, ' ').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        Some(Self {
+            address,
+            count: count.parse().ok()?,
+            lease: Duration::from_secs(lease.parse().ok()?),
+            label,
+        })
+    }
+
+    pub fn text(&self) -> String {
+        format!("{FORMAT} {} {} {} {}", self.address, self.count, self.lease.as_secs(), self.label)
+    }
 }
 
 #[derive(Default)]
@@ -57,11 +74,15 @@ mod tests {
     }
 
     #[test]
-    fn only_the_holders_own_heartbeat_marks_it_as_a_gateway() {
-        let beat = heartbeat("192.0.2.1:0/7", 9, "gateway 2\non b");
-        assert_eq!(gateway_label(&beat, "192.0.2.1:0/7").as_deref(), Some("gateway 2 on b"));
-        for (beat, holder) in [(&beat[..], "192.0.2.1:0/8"), ("", ""), ("2 a 9 later", "a"), ("1 a", "a")] {
-            assert_eq!(gateway_label(beat, holder), None);
-        }
+    fn a_heartbeat_of_another_format_is_none() {
+        let beat = Heartbeat {
+            address: "192.0.2.1:0/7",
+            count: 9,
+            lease: Duration::from_secs(5),
+            label: "gateway 2",
+        };
+        assert_eq!(beat.text(), "1 192.0.2.1:0/7 9 5 gateway 2");
+        assert_eq!(Heartbeat::parse(&beat.text()), Some(beat));
+        assert_eq!(["", "2 a 9 5 later", "1 a 9 5", "1 a 9 -5 b"].map(Heartbeat::parse), [const { None }; 4]);
     }
 }

@@ -7,6 +7,7 @@ pub mod support;
 
 mod admin;
 mod allocations;
+mod authentication;
 mod backends;
 mod connect;
 mod discovery;

@@ -26,7 +26,7 @@ use crate::direct::{News, Sessions};
 use crate::identity::{self, Objection, Store};
 use crate::objects::{BucketState, Objects};
 use crate::state::{SavedVolume, State, StateError};
-use crate::{ControlError, desired, inventory, secrets, topology};
+use crate::{ControlError, desired, inventory, topology};
 
 /// A volume that takes longer to open no longer holds back the appliance's health.
 const OPENING_GRACE: Duration = Duration::from_secs(10);
@@ -119,7 +119,7 @@ impl Appliance {
         state.commit(next, &config.state_dir)?;
         Ok(Self {
             listeners: config.listeners.iter().map(|listener| ListenerEntry::new(listener, &cores)).collect(),
-            keys: keys::with_made(secrets::read_hosts(&file), &file, &config),
+            keys: keys::of(&config),
             unproven: HashSet::new(),
             file,
             config,
@@ -148,6 +148,7 @@ impl Appliance {
         (self.dataplane, self.applied, self.unreviewed) = (None, None, true);
         self.to_dataplane.clear();
         self.requests.clear();
+        self.unproven.clear();
         self.connections.unlink();
         self.sessions.unlink();
         self.objects.transfers.unlink();

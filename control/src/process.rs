@@ -51,7 +51,9 @@ impl Handle {
 /// What the supervisor keeps for control from the start. With this, a restarted control has the config that
 /// was last accepted, whatever has become of the file.
 pub fn inheritance(config: &Config, admin: OwnedFd) -> io::Result<BTreeMap<String, OwnedFd>> {
-    Ok([(CONFIG.to_owned(), config_copy(config)?), (ADMIN.to_owned(), admin)].into())
+    let config = crate::secrets::with_host_keys(config)
+        .map_err(|mut problems| io::Error::other(problems.swap_remove(0).cause))?;
+    Ok([(CONFIG.to_owned(), config_copy(&config)?), (ADMIN.to_owned(), admin)].into())
 }
 
 pub fn config_copy(config: &Config) -> io::Result<OwnedFd> {

@@ -1,13 +1,12 @@
 //! The secrets of access keys, and the keys of hosts. The config file's are in files that it names. Of the admin
 //! API's, an access key's is in a file in the state directory, and a host's is in the saved state.
 
-use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use rocewell_auth::{KeyError, Keys};
+use rocewell_auth::KeyError;
 use rocewell_config::{AccessKey, Config, Host, Key, Problem};
 use uuid::Uuid;
 
@@ -26,6 +25,8 @@ pub enum SecretError {
     HostKey(PathBuf, KeyError),
     #[error("the controller's key must differ from the host's")]
     Same,
+    #[error("give the name of a file that holds the key, not the key")]
+    Pasted,
 }
 
 /// Of those that the admin API makes.
@@ -63,36 +64,35 @@ pub fn problems(file: &Config) -> Vec<Problem> {
     let problem = |(index, key)| {
         Some(Key::new("access_key").index(index).field("secret_file").problem(read(file, key).err()?))
     };
-    let of_host = |(index, host)| Some(Key::new("host").index(index).problem(read_host(host).err()?));
-    let of_hosts = file.hosts.iter().enumerate().filter_map(of_host);
+    let of_hosts = with_host_keys(file).err().unwrap_or_default();
     file.access_keys.iter().enumerate().filter_map(problem).chain(of_hosts).collect()
 }
 
-fn read_host(host: &Host) -> Result<Option<Keys>, SecretError> {
+/// The same config with its hosts' keys read in, which is how control holds it.
+pub fn with_host_keys(file: &Config) -> Result<Config, Vec<Problem>> {
+    let mut config = file.clone();
+    let problem = |(index, host)| Some(Key::new("host").index(index).problem(read_host(host).err()?));
+    let problems: Vec<_> = config.hosts.iter_mut().enumerate().filter_map(problem).collect();
+    if problems.is_empty() { Ok(config) } else { Err(problems) }
+}
+
+fn read_host(host: &mut Host) -> Result<(), SecretError> {
     let read = |path: &PathBuf| {
+        // A key that is pasted in place of its file's name must not be quoted.
+        if path.to_string_lossy().contains("DHHC-") {
+            return Err(SecretError::Pasted);
+        }
         String::from_utf8_lossy(&read_small(path)?)
             .parse()
             .map_err(|error| SecretError::HostKey(path.clone(), error))
     };
-    let Some(key) = host.secret_file.as_ref().map(read).transpose()? else { return Ok(None) };
-    let controller = host.controller_secret_file.as_ref().map(read).transpose()?;
-    if controller.as_ref() == Some(&key) {
+    host.secret = host.secret_file.as_ref().map(read).transpose()?;
+    host.controller_secret = host.controller_secret_file.as_ref().map(read).transpose()?;
+    if host.secret.is_some() && host.secret == host.controller_secret {
         Err(SecretError::Same)
     } else {
-        Ok(Some(Keys { host: key, controller }))
+        Ok(())
     }
-}
-
-/// The keys of the config file's hosts, by NQN. One that cannot be read shuts its host out.
-pub fn read_hosts(file: &Config) -> BTreeMap<String, Keys> {
-    let keys = |host: &Host| {
-        let keys = read_host(host).unwrap_or_else(|error| {
-            log::error!("host {} cannot connect until a reload finds its key: {error}", host.nqn);
-            Some(Keys { host: rocewell_auth::Key::random(), controller: None })
-        });
-        Some((host.nqn.to_string(), keys?))
-    };
-    file.hosts.iter().filter_map(keys).collect()
 }
 
 /// For an access key, or the admin token.

@@ -30,7 +30,7 @@ fn an_operator_builds_inspects_and_takes_down_an_export() {
     run(&site, &format!("export create e --volumes a=7 --hosts {HOST_NQN} --listeners tcp"));
     shows(&site, "export add-volume e b --nsid 3", &format!("e api {} a=7,b=3 tcp {HOST_NQN}", nqn("e")));
     run(&site, &format!("export add-host e {odd}"));
-    shows(&site, "host list", &format!("{odd} api 0 e"));
+    shows(&site, "host list", &format!("{odd} api none 0 e"));
     run(&site, &format!("host delete {odd}"));
     assert_eq!(
         serde_json::from_str::<Value>(&run(&site, "export list --json")).unwrap(),

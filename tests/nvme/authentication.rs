@@ -136,10 +136,10 @@ fn a_reload_changes_a_key_and_connected_hosts_stay() {
     assert!(said.contains("a key has 32, 48 or 64 bytes") && !said.contains("c2VjcmV0"), "{said}");
     log_in(&host, &old);
 
-    // A control that starts now cannot know the key, and lets nobody in under that name.
+    // A control that starts now has the key that was last accepted.
     appliance.crash("control");
+    log_in(&host, &old);
     let is_refused = || authenticate(&mut knock(&host, 0, CONTROLLER_DYNAMIC).0, &host, &old).is_err();
-    assert!(is_refused());
 
     let new = one_way(new_key(&site, "key"));
     assert!(site.admin(&["reload"]).status.success() && is_refused());
@@ -207,4 +207,32 @@ fn every_protocol_takes_the_same_keys_which_the_api_sets_and_a_first_key_cuts_th
     expect(&["host", "wrong"], Some("did not prove"));
     assert!(change("set", &["--no-secret".into()]).contains("none"));
     expect(&[], None);
+}
+
+#[test]
+fn a_proof_for_one_host_is_none_for_another() {
+    use rocewell_block::initiator::{Error, Line};
+    use rocewell_wire::direct::{Hello, Reply, Request};
+
+    let names = ["nqn.2026-12.com.example:a", "nqn.2026-12.com.example:b"];
+    let table = |name, file| {
+        format!("[[host]]\nnqn = '{name}'\nsecret_file = '{file}'\ncontroller_secret_file = 'ours'\n")
+    };
+    let site = site(&[DIRECT, SCRATCH, &table(names[0], "a"), &table(names[1], "b")]);
+    let keys = Keys { host: new_key(&site, "a"), controller: Some(new_key(&site, "ours")) };
+    new_key(&site, "b");
+    let _appliance = serve(&site);
+    // The last message, which proves nothing, and the hello are each sent under either name.
+    for (last, greeter) in [(0, 0), (0, 1), (1, 1)] {
+        let mut line = Line::open(site.address(4430), loopback_address().into(), PATIENCE).unwrap();
+        let proved = prove::<Error>(&keys, Names::direct(names[0]), |message, is_reply_due| {
+            let host = names[if is_reply_due { 0 } else { last }].to_owned();
+            line.send(&[Request::Authenticate { host, message: message.to_vec() }])?;
+            let Reply::Authenticate { message } = line.receive()? else { panic!() };
+            Ok(message)
+        });
+        let hello = Hello { features: 0, nsid: 0, export: "scratch".into(), host: names[greeter].into() };
+        let welcome = line.send(&[Request::Hello(hello)]).and_then(|()| line.receive());
+        assert_eq!((proved.is_ok(), welcome.is_ok()), (last == 0, greeter == 0));
+    }
 }

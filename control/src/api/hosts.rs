@@ -145,7 +145,11 @@ async fn change_host(
 ) -> Result<(StatusCode, Json<HostStatus>), ApiError> {
     let edited = nqn.clone();
     let edit = move |appliance: &mut Appliance| {
-        let listed = Host::new(own(appliance, &edited)?.nqn);
+        // One that the file only lists in an export can still be given keys.
+        if Host::find(&appliance.file, &edited).is_some() {
+            own(appliance, &edited)?;
+        }
+        let listed = Host::new(find(appliance, &edited)?.nqn);
         let host = change::patched(Host::find(&appliance.config, &edited).unwrap_or(&listed), patch)?;
         put(appliance, host)
     };

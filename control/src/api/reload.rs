@@ -69,18 +69,16 @@ fn apply(appliance: &mut Appliance, gate: &Gate) -> Result<Vec<(String, u64)>, A
     let file = source.parse().map_err(refused)?;
     source.refuse(restart_only(&appliance.file, &file)).map_err(refused)?;
     source.refuse(crate::secrets::problems(&file)).map_err(refused)?;
+    let file = crate::secrets::with_host_keys(&file).map_err(|problems| refused(source.locate(problems)))?;
     let keys = Keys::load(&file).map_err(refused)?;
     let copy = process::config_copy(&file)
         .map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
     let growth = file.volumes.iter().filter_map(|volume| growth(appliance, volume)).collect();
-    let host_keys = crate::secrets::read_hosts(&file);
-    appliance.reconfigure_with_keys(file.clone(), appliance.state.clone(), host_keys).map_err(|error| {
-        match error {
-            ChangeError::Refused(problems) => {
-                refused(source.locate(inventory::blame_file(&file, problems, &appliance.state.made)))
-            }
-            ChangeError::State(error) => ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error),
+    appliance.reconfigure(file.clone(), appliance.state.clone()).map_err(|error| match error {
+        ChangeError::Refused(problems) => {
+            refused(source.locate(inventory::blame_file(&file, problems, &appliance.state.made)))
         }
+        ChangeError::State(error) => ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error),
     })?;
     appliance.keep(process::CONFIG.to_owned(), copy);
     appliance.objects.forget_secrets();

@@ -1,8 +1,7 @@
 //! Changes to what a running appliance serves, whether they come from the file or from the API.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 
-use rocewell_auth::Keys;
 use rocewell_boundary::{Command, ConnectionId, ConnectionView, ListenerState, Protocol};
 use rocewell_config::{Config, Key, Listener, Name, Problem, Size, Volume};
 use tokio::sync::oneshot;
@@ -24,17 +23,7 @@ pub enum ChangeError {
 
 impl Appliance {
     /// Moves to another file, or another state, or both. It is durable when this returns; or nothing changes.
-    pub fn reconfigure(&mut self, file: Config, next: State) -> Result<(), ChangeError> {
-        self.reconfigure_with_keys(file, next, self.keys.clone())
-    }
-
-    /// The same, with the keys of the file's hosts read anew.
-    pub fn reconfigure_with_keys(
-        &mut self,
-        file: Config,
-        mut next: State,
-        keys: BTreeMap<String, Keys>,
-    ) -> Result<(), ChangeError> {
+    pub fn reconfigure(&mut self, file: Config, mut next: State) -> Result<(), ChangeError> {
         let config = self.vet(&file, &mut next)?;
         self.state.commit(next, &config.state_dir)?;
         let mut old = std::mem::take(&mut self.listeners);
@@ -45,7 +34,7 @@ impl Appliance {
         self.listeners = config.listeners.iter().map(entry).collect();
         (self.file, self.config, self.unreviewed) = (file, config, true);
         self.objects.is_current = false;
-        self.follow_keys(keys);
+        self.follow_keys();
         // The dataplane cuts off all others by itself.
         let revoked = self.connections.open().filter(|view| !self.may_stay_on_echo(view));
         Vec::from_iter(revoked.map(|view| view.id)).into_iter().for_each(|id| self.close_connection(id));

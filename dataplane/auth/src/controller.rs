@@ -7,12 +7,14 @@ use crate::transcript::{Transcript, is_same};
 use crate::{Fault, Keys, Names};
 
 /// After a success the host may begin again. After a failure it may not, so a guess costs it a connection.
-#[derive(Default)]
-pub struct Examiner(Stage);
+pub struct Examiner {
+    /// Fixed, as the last message of an exchange proves nothing by itself.
+    host: String,
+    subsystem: String,
+    stage: Stage,
+}
 
-#[derive(Default)]
 enum Stage {
-    #[default]
     Idle,
     Challenged(Challenge),
     /// The host has yet to say whether it believes our own response.
@@ -39,20 +41,29 @@ pub struct Step {
 }
 
 impl Examiner {
+    pub fn new(names: Names<'_>) -> Self {
+        Self { host: names.host.to_owned(), subsystem: names.subsystem.to_owned(), stage: Stage::Idle }
+    }
+
+    /// Whom its verdicts are about.
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
     /// The keys are those of this moment, so one that is replaced stops working at once.
-    pub fn hear(&mut self, message: &[u8], keys: &Keys, names: Names<'_>) -> Step {
+    pub fn hear(&mut self, message: &[u8], keys: &Keys) -> Step {
         let (transaction, message) = Message::decode(message);
-        let step = match (std::mem::replace(&mut self.0, Stage::Failed), message) {
+        let step = match (std::mem::replace(&mut self.stage, Stage::Failed), message) {
             (_, Ok(Message::HostFailure(fault))) => return Step { reply: None, verdict: Some(Err(fault)) },
             (_, Err(fault)) => Err(fault),
             (Stage::Idle, Ok(Message::Negotiate { hashes, groups })) => {
                 self.challenge(transaction, hashes, groups, keys)
             }
             (Stage::Challenged(sent), Ok(reply)) if sent.transaction == transaction => {
-                self.judge(&sent, reply, keys, names)
+                self.judge(&sent, reply, keys)
             }
             (Stage::Responded { transaction: ours }, Ok(Message::HostSuccess)) if ours == transaction => {
-                self.0 = Stage::Idle;
+                self.stage = Stage::Idle;
                 Ok(Step { reply: None, verdict: Some(Ok(())) })
             }
             _ => Err(Fault::Order),
@@ -73,7 +84,7 @@ impl Examiner {
         let mut preferred = keys.host.transform.into_iter().chain(Hash::ALL);
         let hash = preferred.find(|hash| hashes.contains(&(*hash as u8))).ok_or(Fault::Hash)?;
         let group =
-            Group::PREFERRED.into_iter().find(|group| groups.contains(&group.id())).ok_or(Fault::Group)?;
+            Group::AFFORDABLE.into_iter().find(|group| groups.contains(&group.id())).ok_or(Fault::Group)?;
         let (sequence, value, exchange) =
             (crate::sequence_number(), crate::random(hash.length()), Exchange::new(group));
         let public_value = &exchange.public_value();
@@ -85,21 +96,16 @@ impl Examiner {
             public_value,
         };
         let reply = Some(message.encode(transaction));
-        self.0 = Stage::Challenged(Challenge { transaction, hash, sequence, value, exchange });
+        self.stage = Stage::Challenged(Challenge { transaction, hash, sequence, value, exchange });
         Ok(Step { reply, verdict: None })
     }
 
-    fn judge(
-        &mut self,
-        sent: &Challenge,
-        reply: Message<'_>,
-        keys: &Keys,
-        names: Names<'_>,
-    ) -> Result<Step, Fault> {
+    fn judge(&mut self, sent: &Challenge, reply: Message<'_>, keys: &Keys) -> Result<Step, Fault> {
         let Message::Reply { response, sequence, challenge, public_value } = reply else {
             return Err(Fault::Order);
         };
         let Challenge { transaction, hash, .. } = *sent;
+        let names = Names { host: &self.host, subsystem: &self.subsystem };
         let transcript = Transcript {
             names,
             transaction,
@@ -116,7 +122,7 @@ impl Examiner {
             (Some(_), None) => return Err(Fault::Key),
             (Some(challenge), Some(key)) => Some(transcript.controller_response(key, challenge, sequence)),
         };
-        self.0 = if response.is_some() { Stage::Responded { transaction } } else { Stage::Idle };
+        self.stage = if response.is_some() { Stage::Responded { transaction } } else { Stage::Idle };
         let success =
             Message::ControllerSuccess { hash_length: hash.length() as u8, response: response.as_deref() };
         Ok(Step { reply: Some(success.encode(transaction)), verdict: response.is_none().then_some(Ok(())) })

@@ -15,11 +15,12 @@ const EXPONENT_BYTES: usize = 56;
 pub(crate) struct Group(u8);
 
 impl Group {
-    /// Cheapest first, as a stranger can make a controller do this work, but no exchange last.
-    pub const PREFERRED: [Self; 6] = [Self(1), Self(2), Self(3), Self(4), Self(5), Self(0)];
+    pub const ALL: [Self; 6] = [Self(0), Self(1), Self(2), Self(3), Self(4), Self(5)];
+    /// What a controller chooses from, in this order. A stranger can make it do the work.
+    pub const AFFORDABLE: [Self; 3] = [Self(1), Self(2), Self(0)];
 
     pub fn from_id(id: u8) -> Option<Self> {
-        Self::PREFERRED.into_iter().find(|group| group.0 == id)
+        Self::ALL.into_iter().find(|group| group.0 == id)
     }
 
     pub fn id(self) -> u8 {

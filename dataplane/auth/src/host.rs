@@ -25,7 +25,7 @@ pub fn prove<E: From<ProofError>>(
     mut converse: impl FnMut(&[u8], bool) -> Result<Vec<u8>, E>,
 ) -> Result<(), E> {
     let transaction = crate::sequence_number() as u16;
-    let (hashes, groups) = (&Hash::ALL.map(|hash| hash as u8), &Group::PREFERRED.map(Group::id));
+    let (hashes, groups) = (&Hash::ALL.map(|hash| hash as u8), &Group::ALL.map(Group::id));
     let answer = converse(&Message::Negotiate { hashes, groups }.encode(transaction), true)?;
     let Message::Challenge { hash, group, sequence, challenge, public_value } = heard(&answer, transaction)?
     else {

@@ -20,7 +20,7 @@ fn meet(examiner: &mut Examiner, held: &Keys, known: &Keys, mut spoil: impl FnMu
     let outcome = prove(held, NAMES, |message, is_due| {
         let mut message = message.to_vec();
         spoil(&mut message);
-        let step = examiner.hear(&message, known, NAMES);
+        let step = examiner.hear(&message, known);
         verdict = step.verdict;
         Ok(step.reply.filter(|_| is_due).unwrap_or_default())
     });
@@ -40,13 +40,13 @@ fn each_side_needs_the_right_key() {
         (&two_way, &one_way, refused),
         (&two_way, &impostor, (Err(ProofError::Unproven), Some(Err(Fault::Key)))),
     ] {
-        assert_eq!(meet(&mut Examiner::default(), held, known, |_| {}), verdicts);
+        assert_eq!(meet(&mut Examiner::new(NAMES), held, known, |_| {}), verdicts);
     }
 }
 
 #[test]
 fn a_host_may_begin_again_after_a_success_but_not_after_a_failure() {
-    let (mut examiner, right) = (Examiner::default(), keys(PLAIN, None));
+    let (mut examiner, right) = (Examiner::new(NAMES), keys(PLAIN, None));
     let outcomes =
         [&right, &right, &keys(BOUND, None), &right].map(|held| meet(&mut examiner, held, &right, |_| {}).0);
     assert_eq!(
@@ -58,7 +58,7 @@ fn a_host_may_begin_again_after_a_success_but_not_after_a_failure() {
 #[test]
 fn every_hash_and_group_works_and_a_replay_does_not() {
     let keys = keys(PLAIN, Some(BOUND));
-    for (hash, group) in [(1, 0), (2, 1), (3, 2), (1, 3), (2, 4), (3, 5)] {
+    for (hash, group) in [(1, 0), (2, 1), (3, 2)] {
         let mut sent = Vec::new();
         let offer_one = |message: &mut Vec<u8>| {
             if let (transaction, Ok(Message::Negotiate { .. })) = Message::decode(message) {
@@ -66,11 +66,23 @@ fn every_hash_and_group_works_and_a_replay_does_not() {
             }
             sent.push(message.clone());
         };
-        assert_eq!(meet(&mut Examiner::default(), &keys, &keys, offer_one), (Ok(()), Some(Ok(()))));
-        let mut examiner = Examiner::default();
-        let verdicts =
-            Vec::from_iter(sent.iter().map(|message| examiner.hear(message, &keys, NAMES).verdict));
+        assert_eq!(meet(&mut Examiner::new(NAMES), &keys, &keys, offer_one), (Ok(()), Some(Ok(()))));
+        let mut examiner = Examiner::new(NAMES);
+        let verdicts = Vec::from_iter(sent.iter().map(|message| examiner.hear(message, &keys).verdict));
         assert_eq!(verdicts, [None, Some(Err(Fault::Key)), Some(Err(Fault::Order))]);
+    }
+}
+
+#[test]
+fn a_host_has_the_large_groups_and_a_controller_declines_them() {
+    for group in 3..=5 {
+        let [ours, theirs] = [(); 2].map(|()| Exchange::new(Group::from_id(group).unwrap()));
+        assert_eq!(
+            ours.shared_secret(&theirs.public_value()).unwrap(),
+            theirs.shared_secret(&ours.public_value()).unwrap()
+        );
+        let offer = Message::Negotiate { hashes: &[1], groups: &[group] }.encode(1);
+        assert_eq!(Examiner::new(NAMES).hear(&offer, &keys(PLAIN, None)).verdict, Some(Err(Fault::Group)));
     }
 }
 
@@ -79,10 +91,10 @@ fn a_reply_that_is_cut_short_or_skipped_fails() {
     let keys = keys(PLAIN, None);
     for length in [0, 5, 15, 16, 47, 80, 335] {
         let cut = |message: &mut Vec<u8>| message.truncate(if message[1] == 2 { length } else { usize::MAX });
-        assert_eq!(meet(&mut Examiner::default(), &keys, &keys, cut).1, Some(Err(Fault::Payload)));
+        assert_eq!(meet(&mut Examiner::new(NAMES), &keys, &keys, cut).1, Some(Err(Fault::Payload)));
     }
     let skip = |message: &mut Vec<u8>| message[1] *= 2;
-    assert_eq!(meet(&mut Examiner::default(), &keys, &keys, skip).1, Some(Err(Fault::Order)));
+    assert_eq!(meet(&mut Examiner::new(NAMES), &keys, &keys, skip).1, Some(Err(Fault::Order)));
 }
 
 #[test]

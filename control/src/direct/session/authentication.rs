@@ -7,31 +7,35 @@ use super::{Failure, Session};
 
 #[derive(Default)]
 pub(super) struct Credentials {
-    examiner: Examiner,
-    proven_host: Option<String>,
+    examiner: Option<Examiner>,
+    is_proven: bool,
 }
 
 impl Credentials {
     pub fn prove(&self, host: &str) -> bool {
-        self.proven_host.as_deref() == Some(host)
+        self.is_proven && self.examiner.as_ref().is_some_and(|examiner| examiner.host() == host)
     }
 }
 
 impl Session {
     /// Returns the message for the client. A failure is told in it, and the session then gets nothing.
     pub(super) async fn authenticate(&mut self, host: String, message: &[u8]) -> Result<Vec<u8>, Failure> {
-        if self.credentials.proven_host.is_some() {
-            return Err(Failure::Fatal(Refusal::Ended("it has authenticated already".into()).into()));
+        let Credentials { examiner, is_proven } = &mut self.credentials;
+        let examiner = examiner.get_or_insert_with(|| Examiner::new(Names::direct(&host)));
+        if *is_proven || examiner.host() != host {
+            return Err(Failure::Fatal(
+                Refusal::Ended("a session authenticates once, as one host".into()).into(),
+            ));
         }
         let asked = host.clone();
         let Some(keys) = self.appliance.call(move |appliance| appliance.keys.get(&asked).cloned()).await
         else {
             return Ok(Vec::new());
         };
-        let Step { reply, verdict } = self.credentials.examiner.hear(message, &keys, Names::direct(&host));
+        let Step { reply, verdict } = examiner.hear(message, &keys);
         match verdict {
             None => {}
-            Some(Ok(())) => self.credentials.proven_host = Some(host),
+            Some(Ok(())) => *is_proven = true,
             Some(Err(fault)) => {
                 log::warn!(listener = self.listener, peer:% = self.peer, host; "host refused: {fault}")
             }

@@ -5,7 +5,6 @@ use std::io;
 use std::marker::PhantomData;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use io_uring::types::Fd;
 use io_uring::{EnterFlags, IoUring, Probe, opcode};
 use rocewell_engine::Span;
 use rustix::thread::CpuSet;
@@ -20,8 +19,6 @@ const SUBMISSIONS: u32 = 256;
 const COMPLETIONS: u32 = 2048;
 /// The kernel's limit for one fixed buffer.
 const FIXED_BYTES_MAX: usize = 1 << 30;
-/// The user data of [`Ring::watch`], which is no task's.
-const WATCH: u64 = u64::MAX;
 
 /// Why file volumes run on threads instead of io_uring.
 #[derive(Debug, Error)]
@@ -34,20 +31,19 @@ pub enum RingRefusal {
     TooOld,
 }
 
-pub(crate) struct Ring {
+pub(super) struct Ring {
     ring: IoUring,
     arenas: Vec<Span>,
     /// `None` until the first file volume comes: registering pins, and so commits, the arenas.
     is_registered: Option<bool>,
     unsubmitted: u32,
     in_flight: u32,
-    is_watching: bool,
     /// Only the thread that made the ring may use it.
     thread: PhantomData<*const ()>,
 }
 
 impl Ring {
-    pub(crate) fn new(arenas: &[Span], worker_cpus: Option<&CpuSet>) -> Result<Ring, RingRefusal> {
+    pub(super) fn new(arenas: &[Span], worker_cpus: Option<&CpuSet>) -> Result<Ring, RingRefusal> {
         if std::env::var_os("ROCEWELL_IO_URING").is_some_and(|value| value == "off") {
             return Err(RingRefusal::SwitchedOff);
         }
@@ -75,19 +71,11 @@ impl Ring {
         }
         let arenas =
             arenas.iter().copied().filter(|arena| (1..=FIXED_BYTES_MAX).contains(&arena.len())).collect();
-        Ok(Ring {
-            ring,
-            arenas,
-            is_registered: None,
-            unsubmitted: 0,
-            in_flight: 0,
-            is_watching: false,
-            thread: PhantomData,
-        })
+        Ok(Ring { ring, arenas, is_registered: None, unsubmitted: 0, in_flight: 0, thread: PhantomData })
     }
 
     /// Registers the arenas, once. If memlock is short, I/O goes on without.
-    pub(crate) fn register_arenas(&mut self) {
+    pub(super) fn register_arenas(&mut self) {
         if self.is_registered.is_none() {
             let vector = |arena: &Span| libc::iovec { iov_base: arena.as_ptr().cast(), iov_len: arena.len() };
             let vectors: Vec<_> = self.arenas.iter().map(vector).collect();
@@ -96,12 +84,12 @@ impl Ring {
         }
     }
 
-    pub(crate) fn has_fixed_buffers(&self) -> bool {
+    pub(super) fn has_fixed_buffers(&self) -> bool {
         self.is_registered == Some(true)
     }
 
     /// Queues a call for the next [`Ring::exchange`]. False if the kernel takes no more just now.
-    pub(crate) fn issue(&mut self, key: TaskKey, call: &Call) -> bool {
+    pub(super) fn issue(&mut self, key: TaskKey, call: &Call) -> bool {
         if self.unsubmitted == SUBMISSIONS {
             self.exchange();
         }
@@ -116,22 +104,8 @@ impl Ring {
         queued
     }
 
-    /// Has the ring's descriptor become readable when `other` next does. False if that cannot be arranged now.
-    pub(crate) fn watch(&mut self, other: BorrowedFd<'_>) -> bool {
-        if !self.is_watching {
-            let entry =
-                opcode::PollAdd::new(Fd(other.as_raw_fd()), libc::POLLIN as u32).build().user_data(WATCH);
-            // SAFETY: the entry points to no memory.
-            self.is_watching = unsafe { self.ring.submission().push(&entry) }.is_ok();
-            self.unsubmitted += u32::from(self.is_watching);
-            self.in_flight += u32::from(self.is_watching);
-            self.exchange();
-        }
-        self.is_watching
-    }
-
     /// Submits what is queued and has finished calls posted, in one system call, if there is either.
-    pub(crate) fn exchange(&mut self) -> usize {
+    pub(super) fn exchange(&mut self) -> usize {
         if self.unsubmitted == 0 && !self.kernel_holds_answers() {
             return 0;
         }
@@ -141,20 +115,16 @@ impl Ring {
         submitted
     }
 
-    pub(crate) fn next_answer(&mut self) -> Option<(TaskKey, Answer)> {
+    pub(super) fn next_answer(&mut self) -> Option<(TaskKey, Answer)> {
         let entry = self.ring.completion().next()?;
         self.in_flight -= 1;
-        if entry.user_data() == WATCH {
-            self.is_watching = false;
-            return self.next_answer();
-        }
         let key =
             TaskKey { volume: VolumeId((entry.user_data() >> 16) as u16), slot: entry.user_data() as u16 };
         Some((key, u32::try_from(entry.result()).map_err(|_| -entry.result())))
     }
 
     #[inline]
-    pub(crate) fn has_work(&self) -> bool {
+    pub(super) fn has_work(&self) -> bool {
         self.in_flight != 0 && (self.unsubmitted != 0 || self.kernel_holds_answers() || self.has_answers())
     }
 
@@ -169,7 +139,7 @@ impl Ring {
         !unsafe { self.ring.completion_shared() }.is_empty()
     }
 
-    pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {
+    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
         // SAFETY: the ring owns the descriptor, and is borrowed for as long.
         unsafe { BorrowedFd::borrow_raw(self.ring.as_raw_fd()) }
     }

@@ -9,7 +9,7 @@ use crate::target::{CloseReason, Key, Order};
 
 #[derive(Default)]
 pub(super) struct Exam {
-    examiner: Examiner,
+    examiner: Option<Examiner>,
     /// For the next Receive.
     reply: Option<Vec<u8>>,
 }
@@ -42,7 +42,8 @@ impl AdminPlane {
         let (claim, is_trusted) = (queue.claim.clone().expect("it has connected"), queue.is_trusted);
         let names = Names { host: &claim.host.nqn, subsystem: &claim.subsystem };
         let keys = self.keys_for(names.host, names.subsystem).ok_or(Status::COMMAND_SEQUENCE_ERROR)?.clone();
-        let Step { reply, verdict } = self.exam(key).examiner.hear(&data.to_vec(), &keys, names);
+        let Step { reply, verdict } =
+            self.exam(key).examiner.get_or_insert_with(|| Examiner::new(names)).hear(&data.to_vec(), &keys);
         let is_over = match verdict {
             None => false,
             // The controller may have gone meanwhile.
@@ -50,8 +51,9 @@ impl AdminPlane {
             Some(Err(fault)) => {
                 let listener = &self.queues[&key].origin.listener;
                 log::warn!(listener, host = names.host, subsystem = names.subsystem; "host refused: {fault}");
-                // A stranger is left to read why, and then to go or to time out: Linux retries what just closes.
-                is_trusted
+                // It is left to read why. A stranger then goes or times out. One that had proved its key
+                // stays: a host changes its two keys one at a time, and tries after each.
+                false
             }
         };
         if is_over {

@@ -155,9 +155,8 @@ impl AdminPlane {
         let mut ids = std::iter::successors(after(&self.last_controller_id), after).take(count.into());
         let id = ids.find(|id| !self.controllers.contains_key(id)).ok_or(busy)?;
         self.last_controller_id = id;
-        let mut controller =
+        let controller =
             Controller::new(id, request.key, host.clone(), subsystem, listener.clone(), origin.local);
-        controller.demands_proof = self.keys_for(&host.nqn, nqn).is_some();
         self.controllers.insert(id, controller);
         Ok(Some(id))
     }

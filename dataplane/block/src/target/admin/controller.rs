@@ -33,8 +33,6 @@ pub(super) struct Controller {
     pub id: u16,
     pub admin: Key,
     pub host: Host,
-    /// Whether its host was asked for a key.
-    pub demands_proof: bool,
     /// `None` for a discovery controller.
     subsystem: Option<String>,
     pub listener: Listener,
@@ -69,7 +67,6 @@ impl Controller {
             id,
             admin,
             host,
-            demands_proof: false,
             subsystem: subsystem.map(|subsystem| subsystem.nqn.clone()),
             listener,
             local,
@@ -201,7 +198,7 @@ impl Controller {
         let Some(after) = new.subsystem(self.nqn()).filter(is_offered) else {
             return self.cut_off(CloseReason::AccessRevoked, outputs);
         };
-        if !self.demands_proof && new.keys.contains_key(&self.host.nqn) {
+        if new.keys.contains_key(&self.host.nqn) && !old.keys.contains_key(&self.host.nqn) {
             return self.cut_off(CloseReason::AccessRevoked, outputs);
         }
         let Some(before) = old.subsystem(self.nqn()) else { return };

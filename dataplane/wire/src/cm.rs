@@ -143,9 +143,11 @@ impl<'a> Message<'a> {
         }
         let data = &mad[HEADER_BYTES..];
         let transaction = u64::from_be_bytes(get(mad, 8));
-        let (sender, receiver) = (u32::from_be_bytes(get(data, 0)), u32::from_be_bytes(get(data, 4)));
+        let (kind, sender) = (u16::from_be_bytes(get(mad, 16)), u32::from_be_bytes(get(data, 0)));
+        // A request has no receiver yet. Linux puts the NIC's vendor there, if the NIC has options to offer.
+        let receiver = if kind == REQ { 0 } else { u32::from_be_bytes(get(data, 4)) };
         let about = [About::Request, About::Reply, About::Other, About::Other][usize::from(data[8] >> 6)];
-        let body = match u16::from_be_bytes(get(mad, 16)) {
+        let body = match kind {
             REQ => Request::parse(data).map(Body::Request).map_err(|reason| ParseError::Unservable {
                 transaction,
                 sender,

@@ -55,6 +55,10 @@ impl Device {
         // SAFETY: the context is open.
         check(unsafe { rdma.ibv_query_device(context.raw(), &mut limits) })
             .map_err(cannot("query the RDMA device"))?;
+        if options.shared_receives > 0 && limits.max_srq == 0 {
+            let cause = format!("{name} has no shared receive queues, which a target needs");
+            return Err(FabricError::Unavailable(cause));
+        }
         let Tuning { read_depth, completion_queue_depth, .. } = options.tuning;
         for (setting, wanted, most) in [
             ("read_depth", read_depth.map(u32::from), limits.max_qp_init_rd_atom as u32),

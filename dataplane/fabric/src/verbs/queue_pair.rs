@@ -132,6 +132,9 @@ impl VerbsQueuePair {
         if self.first_expected.is_some() {
             return Err(FabricError::Invalid("the queue pair is connected already"));
         }
+        // Drivers round it up to a power of two, which could be more than the peer allows.
+        let reads =
+            ReadDepths { initiator: reads.initiator.checked_ilog2().map_or(0, |bits| 1 << bits), ..reads };
         let (tuning, path) = (self.domain.device().tuning, &mut receive.ah_attr);
         path.grh.traffic_class = tuning.traffic_class.unwrap_or(path.grh.traffic_class);
         path.sl = tuning.service_level.unwrap_or(path.sl);

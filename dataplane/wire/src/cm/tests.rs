@@ -49,6 +49,9 @@ fn request_parses_and_emits() {
         Message { transaction: TRANSACTION, sender: HOST, receiver: 0, body: Body::Request(request) };
     let mut captured = captured_request();
     assert_eq!(Message::parse(&captured), Ok(message));
+    let mut from_a_nic = captured.clone();
+    from_a_nic[HEADER_BYTES + 6..][..2].copy_from_slice(&[0x15, 0xb3]);
+    assert_eq!(Message::parse(&from_a_nic), Ok(message), "with a vendor's id");
     // We ask for no end-to-end flow control and choose no flow label.
     captured[HEADER_BYTES + 43] &= !1;
     captured[HEADER_BYTES + 88..][..3].fill(0);

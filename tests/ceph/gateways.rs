@@ -129,14 +129,14 @@ fn a_woken_owner_neither_reads_nor_zeroes_blocks_that_it_takes_for_unwritten() {
     volume_when(&second, "a", "online");
     connect(&sites[1], Transport::Tcp).1.write(1, 1024, &pattern(1, BLOCK)).ok();
 
-    // Without Ceph, nothing tells it that it is fenced.
+    // Without Ceph, it may not learn that it is fenced.
     cluster.signal(&["mon", "osd"], Signal::STOP);
     signal_all(frozen, Signal::CONT);
     queue.submit(Command::io(nvm::READ, 1, 1024, 1), Data::In(BLOCK));
     let mut zeroes = Command::io(nvm::WRITE_ZEROES, 1, 1024, 256);
     zeroes.cdw12 |= DEALLOCATE;
     queue.submit(zeroes, Data::None);
-    volume_when(&first, "a", "stalled");
+    first.status_when("its doubt", |status| status["volumes"][0]["state"] != "online");
     cluster.signal(&["mon", "osd"], Signal::CONT);
     while let Ok(answer) = queue.next_answer() {
         assert_eq!(answer.status, Status::ANA_INACCESSIBLE);

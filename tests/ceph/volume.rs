@@ -13,8 +13,9 @@ fn every_operation_agrees_with_a_model_and_with_rbd_export() {
     println!("seed {seed}");
     let (mut random, mut model) = (fastrand::Rng::with_seed(seed), pattern(seed, 16 * MIB));
     cluster.import("a", &model);
-    // Without a [gateway] table.
-    let site = site(&[&two_cores(), &cluster.volume("a"), &shared(&["a"])]);
+    // Without an id.
+    let site =
+        site(&[&two_cores(), "[gateway]\ntakeover_seconds = 2\n", &cluster.volume("a"), &shared(&["a"])]);
     let appliance = serve_as(&site, "online");
     let mut hosts = Transport::BOTH.map(|transport| connect(&site, transport));
     for _ in 0..300 {
@@ -67,9 +68,17 @@ fn every_operation_agrees_with_a_model_and_with_rbd_export() {
     let usage: Value = serde_json::from_slice(&cluster.rbd(&["du", "a", "--format=json"])).unwrap();
     assert_eq!(usage["images"][0]["used_size"], 0);
 
+    // A host that connects after a crash waits for the takeover, as it has no other path.
+    signal(appliance.pid("dataplane"), Signal::KILL);
+    hosts[0].0.admin.ended();
+    let mut controller =
+        wait_for("a controller", || Host::new(&site, Transport::Tcp).try_connect(&nqn("shared")).ok())
+            .enabled();
+    prove_alive(&mut controller.io_queue(), 1);
+
     appliance.stop();
     assert_eq!(cluster.rbd(&["lock", "ls", "a", "--format=json"]).trim_ascii(), b"[]");
-    assert!(!site.log().contains("restarting it") && cluster.blocklist().is_empty());
+    assert_eq!((site.log().matches("restarting it").count(), cluster.blocklist().lines().count()), (1, 1));
 }
 
 #[test]

@@ -61,6 +61,11 @@ pub trait Context<Shared>: Any + Send {
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;
 
+    /// For a context that two can wake.
+    fn second_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
     /// Whether another context has left work for this one. Asked on every pass while it rests.
     fn is_wanted(&self, _shared: &Shared) -> bool {
         false
@@ -216,11 +221,12 @@ impl<Shared: 'static> Engine<Shared> {
     /// This is `ppoll`, not epoll, so that a hot socket has no waiter for the kernel to wake.
     fn poll_descriptors(&mut self, doorbell: Option<BorrowedFd<'_>>, until: Time) {
         let unused = PollFd::from_borrowed_fd(rustix::fs::CWD, PollFlags::empty());
-        let mut descriptors = [(); CONTEXTS_MAX + 1].map(|()| unused.clone());
-        let mut keys = [0; CONTEXTS_MAX];
+        let mut descriptors = [(); 2 * CONTEXTS_MAX + 1].map(|()| unused.clone());
+        let mut keys = [0; 2 * CONTEXTS_MAX];
         let mut count = 0;
-        for (key, attached) in self.contexts.iter() {
-            if let (Heat::Resting { .. }, Some(descriptor)) = (attached.heat, attached.context.descriptor()) {
+        for (key, Attached { context, heat }) in self.contexts.iter() {
+            let Heat::Resting { .. } = heat else { continue };
+            for descriptor in [context.descriptor(), context.second_descriptor()].into_iter().flatten() {
                 (descriptors[count], keys[count]) =
                     (PollFd::from_borrowed_fd(descriptor, PollFlags::IN), key);
                 count += 1;
@@ -237,7 +243,7 @@ impl<Shared: 'static> Engine<Shared> {
             let _ = poll(polled, timeout.as_ref());
         }
         let readable =
-            (0..count).fold(0u64, |set, n| set | u64::from(!descriptors[n].revents().is_empty()) << n);
+            (0..count).fold(0u128, |set, n| set | u128::from(!descriptors[n].revents().is_empty()) << n);
         if until > self.now {
             self.now = Time::now();
         }

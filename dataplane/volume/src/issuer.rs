@@ -35,8 +35,6 @@ pub(crate) struct Issuer {
     ring: Result<Ring, RingRefusal>,
     /// Calls that other threads have, and whose answers have not been taken.
     mail_due: usize,
-    /// It went to rest with none due, so an answer would not make the descriptor readable.
-    is_deaf: bool,
     mail: Receiver<(TaskKey, Answer)>,
     mailbox: Mailbox,
     cpus: Option<CpuSet>,
@@ -48,15 +46,7 @@ impl Issuer {
         let (cpus, (answers, mail), alive) =
             (worker_cpus(polling_cpus), ring::ring(ANSWERS_MAX)?, Arc::new(()));
         let mailbox = Mailbox { answers, issuer: Arc::downgrade(&alive) };
-        Ok(Issuer {
-            ring: Ring::new(arenas, cpus.as_ref()),
-            mail_due: 0,
-            is_deaf: false,
-            mail,
-            mailbox,
-            cpus,
-            _alive: alive,
-        })
+        Ok(Issuer { ring: Ring::new(arenas, cpus.as_ref()), mail_due: 0, mail, mailbox, cpus, _alive: alive })
     }
 
     pub(crate) fn refusal(&self) -> Option<&RingRefusal> {
@@ -96,7 +86,6 @@ impl Issuer {
 
     /// Starts the calls that are batched up, and returns how many.
     pub(crate) fn exchange(&mut self) -> usize {
-        self.is_deaf = false;
         self.ring.as_mut().map_or(0, Ring::exchange)
     }
 
@@ -107,23 +96,17 @@ impl Issuer {
 
     #[inline]
     pub(crate) fn has_work(&self) -> bool {
-        self.ring.as_ref().is_ok_and(Ring::has_work)
-            || self.mail_due != 0 && (self.is_deaf || !self.mail.is_empty())
+        self.ring.as_ref().is_ok_and(Ring::has_work) || self.mail_due != 0 && !self.mail.is_empty()
     }
 
-    /// Makes sure that an answer makes the descriptor readable. False if there is work now.
-    pub(crate) fn rest(&mut self) -> bool {
-        match &mut self.ring {
-            Ok(ring) => {
-                self.is_deaf = self.mail_due == 0;
-                (self.is_deaf || self.mail.rest() && ring.watch(self.mail.as_fd())) && !ring.has_work()
-            }
-            Err(_) => self.mail.rest(),
-        }
+    /// Makes sure that an answer makes a descriptor readable. False if there is work now.
+    pub(crate) fn rest(&self) -> bool {
+        self.mail.rest() && !self.has_work()
     }
 
-    pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {
-        self.ring.as_ref().map_or_else(|_| self.mail.as_fd(), Ring::descriptor)
+    /// The ring could poll the other, but Linux then took 16 ms to wake the core.
+    pub(crate) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.ring.iter().map(Ring::descriptor).chain([self.mail.as_fd()])
     }
 }
 
@@ -157,13 +140,9 @@ mod tests {
         for _ in 0..3 {
             assert!(issuer.rest());
             let mailbox = issuer.expect_mail();
-            // As the engine does, which offers a rest only to what has had work.
-            if issuer.has_work() {
-                issuer.exchange();
-                assert!(issuer.rest());
-            }
             thread::spawn(move || mailbox.deliver(key, Ok(7))).join().unwrap();
-            let mut descriptors = [PollFd::from_borrowed_fd(issuer.descriptor(), PollFlags::IN)];
+            let mut descriptors =
+                Vec::from_iter(issuer.descriptors().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
             assert_eq!(poll(&mut descriptors, Some(&Timespec { tv_sec: 30, tv_nsec: 0 })), Ok(1));
             issuer.exchange();
             assert_eq!(issuer.next_answer(), Some((key, Ok(7))));

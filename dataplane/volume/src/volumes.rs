@@ -274,9 +274,9 @@ impl Volumes {
             || self.waiting.iter().any(|&id| self.lanes.get(id).is_some_and(|lane| lane.is_stirred))
     }
 
-    /// Readable when a backing store has answered, after `rest`. It is the same for life.
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
-        self.issuer.descriptor()
+    /// One or two, the same for life. After `rest`, one is readable when a backing store has answered.
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.issuer.descriptors()
     }
 
     /// How long the core may go without calling `progress`. Completions not yet taken are the caller's affair.

@@ -184,7 +184,9 @@ impl Resources {
 
     /// The context that drives [`Self::volumes`]. Attach one beside the ports.
     pub fn volume_context(&self) -> io::Result<impl Context<Self> + use<>> {
-        Ok(VolumeDriver(self.volumes.descriptor().try_clone_to_owned()?))
+        Ok(VolumeDriver(
+            self.volumes.descriptors().map(|each| each.try_clone_to_owned()).collect::<Result<_, _>>()?,
+        ))
     }
 }
 
@@ -199,7 +201,7 @@ impl Held {
     }
 }
 
-struct VolumeDriver(OwnedFd);
+struct VolumeDriver(Vec<OwnedFd>);
 
 impl Context<Resources> for VolumeDriver {
     fn progress(&mut self, resources: &mut Resources, now: Time) -> usize {
@@ -211,7 +213,11 @@ impl Context<Resources> for VolumeDriver {
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.0.as_fd())
+        self.0.first().map(AsFd::as_fd)
+    }
+
+    fn second_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.0.get(1).map(AsFd::as_fd)
     }
 
     fn is_wanted(&self, resources: &Resources) -> bool {

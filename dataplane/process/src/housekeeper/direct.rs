@@ -110,7 +110,7 @@ impl Housekeeper {
         };
         match served.role() {
             VolumeRole::Owner => {}
-            VolumeRole::Undecided => return Err(Refusal::Opening),
+            _ if self.volumes.is_settling(&namespace.volume, self.now) => return Err(Refusal::Opening),
             _ => return Err(Refusal::Elsewhere),
         }
         if self.endpoints.open_port(caller.local).is_none() {
@@ -261,6 +261,9 @@ impl Housekeeper {
 
     /// Cuts off the sessions that have lost their access, and tells the rest if their volume has grown.
     pub(super) fn review_sessions(&mut self) {
+        for Session { caller, .. } in self.sessions.values_mut() {
+            caller.is_proven &= self.desired.keys.contains_key(&caller.host);
+        }
         let verdicts = self.sessions.iter().map(|(id, session)| (*id, session, self.grant(&session.caller)));
         let changed = verdicts.filter(|(_, session, verdict)| verdict.as_ref() != Ok(&session.grant));
         for (id, verdict) in Vec::from_iter(changed.map(|(id, _, verdict)| (id, verdict))) {

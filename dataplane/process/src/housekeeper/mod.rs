@@ -139,7 +139,7 @@ impl Housekeeper {
             }
             self.pass_on_admin_outputs();
             if self.has_stopped() {
-                self.volumes.release_images(&self.desired.gateway);
+                self.volumes.release_images();
                 let flushed = self.volumes.flush_files(&mut self.services);
                 journal::summarise_cores(&self.services.board);
                 // Cores still run, on memory that this owns. The process is about to end anyway.

@@ -39,7 +39,7 @@ impl Housekeeper {
         let referrals = referrals.iter().map(referral).collect();
         let keys = self.desired.keys.clone();
         self.admin.handle_catalog(Catalog { subsystems, listeners, keys, gateway, referrals }, self.now);
-        self.volumes.stand_for_images(&self.desired.gateway, |volume| self.is_offered(volume));
+        self.volumes.stand_for_images(|volume| self.is_offered(volume));
         self.pass_on_admin_outputs();
         self.volumes.retire_leaving(&mut self.services);
         self.publish_view();

@@ -20,6 +20,14 @@ impl Open {
         self.tenure.as_ref().map_or(Role::Owner, |tenure| tenure.role)
     }
 
+    /// A lone appliance may be waiting out its own predecessor, and its hosts have no other path.
+    pub(super) fn is_about_to_be_owned(&self, gateway: &GatewaySpec) -> bool {
+        self.tenure.as_ref().is_some_and(|tenure| match tenure.role {
+            Role::Standby => !gateway.is_drained && (tenure.holder.is_none() || gateway.id.is_none()),
+            role => role == Role::Undecided,
+        })
+    }
+
     /// Whether hosts should send their commands here.
     pub fn is_accessible(&self) -> bool {
         self.tenure.as_ref().is_none_or(|tenure| tenure.role == Role::Owner && !tenure.is_stalled)
@@ -70,7 +78,8 @@ impl VolumeTable {
     }
 
     /// A gateway leaves an image to the others unless hosts can reach it here.
-    pub fn stand_for_images(&self, gateway: &GatewaySpec, is_offered: impl Fn(&str) -> bool) {
+    pub fn stand_for_images(&self, is_offered: impl Fn(&str) -> bool) {
+        let gateway = &self.gateway;
         for (name, entry) in &self.entries {
             let Some(rbd) = entry.rbd() else { continue };
             let is_undecided = |open: &Open| open.role() == Role::Undecided;
@@ -88,8 +97,8 @@ impl VolumeTable {
     }
 
     /// For the end of the process, so that a standby need not wait for the takeover time.
-    pub fn release_images(&self, gateway: &GatewaySpec) {
-        self.stand_for_images(gateway, |_| false);
+    pub fn release_images(&self) {
+        self.stand_for_images(|_| false);
         let (until, images) = (Time::now() + RELEASE_DEADLINE, self.entries.values().filter_map(Entry::rbd));
         let is_held = |rbd: &Rbd| matches!(rbd.tenure().role, Role::Owner | Role::Leaving);
         while images.clone().any(is_held) && Time::now() < until {

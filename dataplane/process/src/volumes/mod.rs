@@ -8,9 +8,11 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use rocewell_block::target::admin::NamespaceEntry;
-use rocewell_boundary::{Backend, RAM_PREFIX, Service, VOLUMES_MAX, VolumeSpec, VolumeState, VolumeView};
+use rocewell_boundary::{
+    Backend, Desired, GatewaySpec, RAM_PREFIX, Service, VOLUMES_MAX, VolumeSpec, VolumeState, VolumeView,
+};
 use rocewell_engine::{Scope, Time};
-use rocewell_volume::{AddError, OpenError, RbdError, Role, Tenure, Volume, VolumeId};
+use rocewell_volume::{AddError, OpenError, RbdError, Tenure, Volume, VolumeId};
 use uuid::Uuid;
 
 use self::opening::{make_it_survive, opens_alike, start_opening, sync_failure_prefix};
@@ -63,6 +65,7 @@ struct Failure {
 #[derive(Default)]
 pub struct VolumeTable {
     entries: BTreeMap<String, Entry>,
+    gateway: GatewaySpec,
     last_serial: u64,
     /// Out of the table, but still named in what the cores were last told.
     leaving: Vec<Open>,
@@ -71,9 +74,10 @@ pub struct VolumeTable {
 }
 
 impl VolumeTable {
-    pub fn apply(&mut self, specs: &[VolumeSpec], services: &mut Services, now: Time) {
+    pub fn apply(&mut self, desired: &Desired, services: &mut Services, now: Time) {
+        self.gateway = desired.gateway.clone();
         let mut old = std::mem::take(&mut self.entries);
-        for spec in specs {
+        for spec in &desired.volumes {
             let entry = match old.remove(&spec.name) {
                 Some(entry) if opens_alike(&entry.spec, spec) => Entry { spec: spec.clone(), ..entry },
                 replaced => {
@@ -312,7 +316,7 @@ impl VolumeTable {
             State::Failed { .. } | State::Opening => {
                 entry.failure.as_ref().is_none_or(|failure| failure.is_busy)
             }
-            State::Open(_) => entry.served().is_none_or(|open| open.role() == Role::Undecided),
+            State::Open(_) => entry.served().is_none_or(|open| open.is_about_to_be_owned(&self.gateway)),
         })
     }
 

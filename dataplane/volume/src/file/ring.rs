@@ -31,7 +31,7 @@ pub enum RingRefusal {
     TooOld,
 }
 
-pub(super) struct Ring {
+pub(crate) struct Ring {
     ring: IoUring,
     arenas: Vec<Span>,
     /// `None` until the first file volume comes: registering pins, and so commits, the arenas.
@@ -43,7 +43,7 @@ pub(super) struct Ring {
 }
 
 impl Ring {
-    pub(super) fn new(arenas: &[Span], worker_cpus: Option<&CpuSet>) -> Result<Ring, RingRefusal> {
+    pub(crate) fn new(arenas: &[Span], worker_cpus: Option<&CpuSet>) -> Result<Ring, RingRefusal> {
         if std::env::var_os("ROCEWELL_IO_URING").is_some_and(|value| value == "off") {
             return Err(RingRefusal::SwitchedOff);
         }
@@ -75,7 +75,7 @@ impl Ring {
     }
 
     /// Registers the arenas, once. If memlock is short, I/O goes on without.
-    pub(super) fn register_arenas(&mut self) {
+    pub(crate) fn register_arenas(&mut self) {
         if self.is_registered.is_none() {
             let vector = |arena: &Span| libc::iovec { iov_base: arena.as_ptr().cast(), iov_len: arena.len() };
             let vectors: Vec<_> = self.arenas.iter().map(vector).collect();
@@ -84,12 +84,12 @@ impl Ring {
         }
     }
 
-    pub(super) fn has_fixed_buffers(&self) -> bool {
+    pub(crate) fn has_fixed_buffers(&self) -> bool {
         self.is_registered == Some(true)
     }
 
     /// Queues a call for the next [`Ring::exchange`]. False if the kernel takes no more just now.
-    pub(super) fn issue(&mut self, key: TaskKey, call: &Call) -> bool {
+    pub(crate) fn issue(&mut self, key: TaskKey, call: &Call) -> bool {
         if self.unsubmitted == SUBMISSIONS {
             self.exchange();
         }
@@ -105,7 +105,7 @@ impl Ring {
     }
 
     /// Submits what is queued and has finished calls posted, in one system call, if there is either.
-    pub(super) fn exchange(&mut self) -> usize {
+    pub(crate) fn exchange(&mut self) -> usize {
         if self.unsubmitted == 0 && !self.kernel_holds_answers() {
             return 0;
         }
@@ -115,7 +115,7 @@ impl Ring {
         submitted
     }
 
-    pub(super) fn next_answer(&mut self) -> Option<(TaskKey, Answer)> {
+    pub(crate) fn next_answer(&mut self) -> Option<(TaskKey, Answer)> {
         let entry = self.ring.completion().next()?;
         self.in_flight -= 1;
         let key =
@@ -124,7 +124,7 @@ impl Ring {
     }
 
     #[inline]
-    pub(super) fn has_work(&self) -> bool {
+    pub(crate) fn has_work(&self) -> bool {
         self.in_flight != 0 && (self.unsubmitted != 0 || self.kernel_holds_answers() || self.has_answers())
     }
 
@@ -139,7 +139,7 @@ impl Ring {
         !unsafe { self.ring.completion_shared() }.is_empty()
     }
 
-    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
+    pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {
         // SAFETY: the ring owns the descriptor, and is borrowed for as long.
         unsafe { BorrowedFd::borrow_raw(self.ring.as_raw_fd()) }
     }

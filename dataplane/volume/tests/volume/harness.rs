@@ -69,10 +69,11 @@ impl Core {
                 && let Rest::Until(until) = self.volumes.rest(now)
             {
                 let timeout = Timespec::try_from(until.min(deadline) - now).unwrap();
-                _ = poll(
-                    &mut [PollFd::from_borrowed_fd(self.volumes.descriptor(), PollFlags::IN)],
-                    Some(&timeout),
-                );
+                // No vector: the model counts allocations.
+                let polled =
+                    |descriptor: Option<_>| PollFd::from_borrowed_fd(descriptor.unwrap(), PollFlags::IN);
+                let ends = [self.volumes.descriptors().next(), self.volumes.descriptors().last()];
+                _ = poll(&mut ends.map(polled), Some(&timeout));
             }
             assert!(Time::now() < deadline, "no completion came");
         }

@@ -54,6 +54,7 @@ fn gateways_agree_on_identity_and_images_move_one_by_one_or_by_a_drain() {
     prove_alive(&mut far, 1);
     second.stop();
     first.stop();
+    assert_eq!(cluster.rbd(&["status", "a"]).trim_ascii(), b"Watchers: none");
     let first = serve_as(&sites[0], "standby");
     assert_eq!(first.status()["gateway"]["drained"], true);
     succeed(&sites[0], &["gateway", "resume"]);

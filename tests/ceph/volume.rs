@@ -69,8 +69,9 @@ fn every_operation_agrees_with_a_model_and_with_rbd_export() {
     assert_eq!(usage["images"][0]["used_size"], 0);
 
     // A host that connects after a crash waits for the takeover, as it has no other path.
-    signal(appliance.pid("dataplane"), Signal::KILL);
-    hosts[0].0.admin.ended();
+    let dataplane = appliance.pid("dataplane");
+    signal(dataplane, Signal::KILL);
+    wait_for("a successor", || (appliance.pid("dataplane") != dataplane).then_some(()));
     let mut controller =
         wait_for("a controller", || Host::new(&site, Transport::Tcp).try_connect(&nqn("shared")).ok())
             .enabled();

@@ -15,8 +15,6 @@ from .rocewell import Rocewell, RocewellBench, figures
 from .system import MIB, REPOSITORY, Child, Failure, run
 from .work import Transport, Work
 
-# The OSD keeps it in memory.
-IMAGE_MAX = 256 * MIB
 IMAGE = "bench"
 
 
@@ -46,7 +44,7 @@ def cluster(lab: Lab) -> Cluster:
     home = lab.directory()
     script = lab.cleanup.enter_context(Child([REPOSITORY / "tools/ceph-cluster", home, loopback_address()]))
     script.wait_until((home / "ready").stat)
-    made = Cluster(home / "ceph.conf", min(lab.settings.volume, IMAGE_MAX))
+    made = Cluster(home / "ceph.conf", lab.settings.volume)
     made.rbd("create", f"--size={made.size // MIB}M", IMAGE)
     made.bench(Work("write", MIB, 4), made.size // MIB, "seq")
     return made
@@ -73,7 +71,7 @@ class RbdBench(OnCeph):
 
     def sample(self, lab: Lab) -> Sample:
         ceph, depth = cluster(lab), self.work.depth
-        operations = max(depth, round(ceph.bench(self.work, 16 * depth) * lab.settings.seconds))
+        operations = max(depth, round(ceph.bench(self.work, 64 * depth) * lab.settings.seconds))
         iops = ceph.bench(self.work, operations)
         return {"iops": iops, "bytes_per_second": iops * self.work.size}
 

@@ -39,6 +39,8 @@ const TICK: Duration = Duration::from_secs(1);
 const RETRY_FULL_RING: Duration = Duration::from_millis(1);
 /// How long a stop waits for commands in flight.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(10);
+/// And then for RBD images to close. librbd waits 5 s for a watcher that has died.
+const CLOSE_DEADLINE: Duration = Duration::from_secs(7);
 
 /// What the housekeeper's parts use to get things done.
 pub struct Services {
@@ -139,7 +141,7 @@ impl Housekeeper {
             }
             self.pass_on_admin_outputs();
             if self.has_stopped() {
-                self.volumes.release_images();
+                self.close_images();
                 let flushed = self.volumes.flush_files(&mut self.services);
                 journal::summarise_cores(&self.services.board);
                 // Cores still run, on memory that this owns. The process is about to end anyway.
@@ -188,6 +190,19 @@ impl Housekeeper {
             self.disconnect_all();
         }
         self.now >= until || self.registry.is_empty()
+    }
+
+    /// The cores have to give the volumes back for that, so it goes on hearing them.
+    fn close_images(&mut self) {
+        let (images, until) = (self.volumes.close_images(), Time::now() + CLOSE_DEADLINE);
+        self.volumes.retire_leaving(&mut self.services);
+        while images.iter().any(|image| image.strong_count() > 0) && Time::now() < until {
+            self.services.cores.flush();
+            match self.notices.receive() {
+                Some(notice) => self.handle_notice(notice),
+                None => std::thread::sleep(RETRY_FULL_RING),
+            }
+        }
     }
 
     fn look_around(&mut self) {

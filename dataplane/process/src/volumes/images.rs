@@ -1,18 +1,13 @@
 //! Says which RBD images this gateway should own, and follows which it does.
 
-use std::thread;
-use std::time::Duration;
+use std::sync::Weak;
 
 use rocewell_boundary::{GatewaySpec, Ownership};
 use rocewell_engine::Time;
 use rocewell_volume::{Candidacy, Rbd, Role};
 
-use super::{Entry, Open, State, VolumeTable};
+use super::{Entry, Open, State, VolumeTable, is_rbd};
 use crate::housekeeper::Services;
-
-/// How long a stop waits for the locks to be released. One that is not is taken over like a dead gateway's.
-const RELEASE_DEADLINE: Duration = Duration::from_secs(2);
-const RELEASE_POLL: Duration = Duration::from_millis(10);
 
 impl Open {
     /// Any volume but an RBD one is always ours.
@@ -96,13 +91,14 @@ impl VolumeTable {
         self.entries.get(name).and_then(Entry::rbd).map(Rbd::hand_over).ok_or_else(|| "it is not open".into())
     }
 
-    /// For the end of the process, so that a standby need not wait for the takeover time.
-    pub fn release_images(&self) {
+    /// For the end of the process: a standby would otherwise wait for the takeover time, and Ceph's tools for a
+    /// watcher that never answers. Returns what lives until each image is closed.
+    pub fn close_images(&mut self) -> Vec<Weak<()>> {
         self.stand_for_images(|_| false);
-        let (until, images) = (Time::now() + RELEASE_DEADLINE, self.entries.values().filter_map(Entry::rbd));
-        let is_held = |rbd: &Rbd| matches!(rbd.tenure().role, Role::Owner | Role::Leaving);
-        while images.clone().any(is_held) && Time::now() < until {
-            thread::sleep(RELEASE_POLL);
-        }
+        let images: Vec<_> =
+            self.entries.extract_if(.., |_, entry| is_rbd(&entry.spec)).map(|(_, entry)| entry).collect();
+        let presences = images.iter().filter_map(Entry::rbd).map(Rbd::presence).collect();
+        images.into_iter().for_each(|entry| self.leave(entry.state));
+        presences
     }
 }

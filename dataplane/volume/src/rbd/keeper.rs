@@ -261,7 +261,13 @@ impl Keeper {
         let shared = self.shared.clone();
         if !candidacy.is_willing && shared.gate.close() {
             self.confirm_lock()?;
-            shared.session.beat("")?;
+            let last = Heartbeat {
+                address: &self.address,
+                count: 0,
+                lease: candidacy.takeover,
+                label: &candidacy.label,
+            };
+            shared.session.beat(&last.text())?;
             shared.session.release()?;
             if self.is_handing_over {
                 self.abstains_until = Instant::now() + candidacy.takeover;
@@ -323,8 +329,8 @@ impl Keeper {
         // If that is another's, it has fenced us already, and what follows fails.
         self.address = shared.session.holder()?.ok_or(RbdError::LockBroken)?;
         // The last owner did not let go. Whoever broke its lock may not have blocklisted it, or not for long.
-        if let Some(last) =
-            Heartbeat::parse(&shared.session.heartbeat()?).filter(|last| last.address != self.address)
+        if let Some(last) = Heartbeat::parse(&shared.session.heartbeat()?)
+            .filter(|last| last.count != 0 && last.address != self.address)
         {
             shared.session.blocklist(last.address)?;
         }

@@ -12,7 +12,7 @@ mod sys;
 mod vigil;
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 pub(crate) use self::aio::RbdCalls;
@@ -103,6 +103,11 @@ impl Rbd {
 
     pub fn tenure(&self) -> Tenure {
         self.shared.tenure()
+    }
+
+    /// It lives until the image has been closed, which is some time after the volume has been dropped.
+    pub fn presence(&self) -> Weak<()> {
+        Arc::downgrade(&self.shared.session.presence)
     }
 
     pub(crate) fn fingerprint(&self) -> String {

@@ -5,6 +5,7 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::ptr::{null, null_mut};
+use std::sync::Arc;
 
 use super::error::BLOCKLISTED;
 use super::sys::{self, Ceph, Handle};
@@ -58,6 +59,8 @@ pub(super) struct Session {
     pub(super) cluster_id: String,
     header: CString,
     fingerprint: String,
+    /// Dropped once Ceph has been told that the client is gone.
+    pub(super) presence: Arc<()>,
 }
 
 // SAFETY: librados and librbd lock for themselves, and only `drop` ends a handle.
@@ -75,6 +78,7 @@ impl Session {
             cluster_id: String::new(),
             header: CString::default(),
             fingerprint: String::new(),
+            presence: Arc::default(),
         };
         session.configure(place, patience)?;
         session.connect(place)?;

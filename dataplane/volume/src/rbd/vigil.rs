@@ -9,10 +9,11 @@ pub(super) const PERIOD: Duration = Duration::from_millis(500);
 const SILENCE_PER_LOOK_MAX: Duration = Duration::from_millis(750);
 const FORMAT: &str = "1";
 
-/// Its text is the format and then these, with spaces between. An owner that lets go leaves an empty one.
+/// Its text is the format and then these, with spaces between.
 #[derive(Debug, PartialEq)]
 pub(super) struct Heartbeat<'a> {
     pub address: &'a str,
+    /// Zero once it has nothing under way, and is letting go.
     pub count: u64,
     /// For how long the owner goes on serving without another.
     pub lease: Duration,

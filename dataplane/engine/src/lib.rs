@@ -12,6 +12,7 @@ pub mod meter;
 pub mod progress;
 pub mod ring;
 pub mod slab;
+mod sleep;
 pub mod span;
 pub mod stream;
 pub mod time;

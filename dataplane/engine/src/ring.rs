@@ -4,20 +4,21 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering, fence};
 
 use crossbeam_queue::ArrayQueue;
 use rustix::event::{EventfdFlags, eventfd};
 
+use crate::sleep::Sleep;
+
 struct Ring<T> {
     tasks: ArrayQueue<T>,
-    asleep: AtomicBool,
+    sleep: Sleep,
     doorbell: OwnedFd,
 }
 
 pub fn ring<T>(capacity: usize) -> io::Result<(Sender<T>, Receiver<T>)> {
     let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-    let ring = Arc::new(Ring { tasks: ArrayQueue::new(capacity), asleep: AtomicBool::new(false), doorbell });
+    let ring = Arc::new(Ring { tasks: ArrayQueue::new(capacity), sleep: Sleep::default(), doorbell });
     Ok((Sender { ring: ring.clone(), backlog: VecDeque::new() }, Receiver { ring }))
 }
 
@@ -36,9 +37,7 @@ impl<T> Sender<T> {
     /// Gives the task back if the ring is full. Never allocates.
     pub fn try_send(&self, task: T) -> Result<(), T> {
         self.ring.tasks.push(task)?;
-        // Pairs with the fence in `Receiver::rest`: either it sees the task, or we see it asleep.
-        fence(Ordering::SeqCst);
-        if self.ring.asleep.load(Ordering::Relaxed) && self.ring.asleep.swap(false, Ordering::Relaxed) {
+        if self.ring.sleep.interrupt() {
             // Fails only when the count is at its maximum, and then the bell is ringing already.
             let _ = rustix::io::write(&self.ring.doorbell, &1u64.to_ne_bytes());
         }
@@ -87,8 +86,7 @@ impl<T> Receiver<T> {
     pub fn rest(&self) -> bool {
         // Fails only when the bell has not rung.
         let _ = rustix::io::read(&self.ring.doorbell, &mut [0; 8]);
-        self.ring.asleep.store(true, Ordering::Relaxed);
-        fence(Ordering::SeqCst);
+        self.ring.sleep.announce();
         self.is_empty()
     }
 }
@@ -97,35 +95,5 @@ impl<T> AsFd for Receiver<T> {
     /// Readable once a task has been sent since [`Receiver::rest`].
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.ring.doorbell.as_fd()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use rustix::event::{PollFd, PollFlags, Timespec, poll};
-
-    use super::*;
-
-    #[test]
-    fn a_receiver_that_sleeps_at_every_chance_gets_every_task_in_order() {
-        let (mut sender, receiver) = ring(4).unwrap();
-        let sending = std::thread::spawn(move || {
-            (0..2000).for_each(|task| sender.send(task));
-            while !sender.flush() {
-                std::thread::yield_now();
-            }
-        });
-        let mut expected = 0;
-        while expected < 2000 {
-            if let Some(task) = receiver.receive() {
-                assert_eq!(task, expected);
-                expected += 1;
-            } else if receiver.rest() {
-                let patience = Timespec { tv_sec: 60, tv_nsec: 0 };
-                let ready = poll(&mut [PollFd::new(&receiver, PollFlags::IN)], Some(&patience));
-                assert_eq!(ready, Ok(1), "a wake-up was lost");
-            }
-        }
-        sending.join().unwrap();
     }
 }

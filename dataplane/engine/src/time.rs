@@ -1,9 +1,8 @@
 //! Monotonic time as one word, so that state machines can take it as an argument.
+#![allow(unsafe_code)]
 
 use std::ops::{Add, Sub};
 use std::time::Duration;
-
-use rustix::time::{ClockId, clock_gettime};
 
 /// Nanoseconds on the monotonic clock, or on a simulation's own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -13,9 +12,12 @@ impl Time {
     /// A deadline that is never reached.
     pub const NEVER: Self = Self(u64::MAX);
 
+    /// Through the C library, so that the simulator can put its own clock there.
     #[inline]
     pub fn now() -> Self {
-        let time = clock_gettime(ClockId::Monotonic);
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: it writes one `timespec`, and cannot fail for this clock.
+        unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
         Self(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
     }
 

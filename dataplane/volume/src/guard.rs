@@ -4,8 +4,9 @@
 //! parked, and nobody overtakes a ticket, so neither writers nor readers starve. Every request takes its
 //! stripes in ascending order and keeps them while it waits for the next, so there is no deadlock.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::atomic::AtomicU64;
 
 const READER: u64 = 1;
 const WAITER: u64 = 1 << 24;
@@ -212,45 +213,95 @@ fn enter_if_free(word: &AtomicU64, mode: Mode) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use loom::cell::UnsafeCell;
+    use loom::thread;
+
     use super::Mode::{Exclusive, Shared};
     use super::*;
 
     #[test]
     fn turns_are_served_in_order_and_wrap() {
-        let guards = Guards::new(8, 1, 8);
-        guards.words[3].store(0u64.wrapping_sub(TURN), Relaxed);
-        let stripes = guards.cover(3, 1);
-        assert!(guards.try_enter(stripes, Shared));
-        let (mut writer, mut reader) = (Claim::new(stripes, Exclusive), Claim::new(stripes, Shared));
-        assert!(!guards.pursue(&mut writer));
-        assert!(!guards.pursue(&mut reader), "a reader overtook a writer");
-        guards.leave(stripes, Shared);
-        assert!(!guards.pursue(&mut reader) && guards.pursue(&mut writer));
-        assert!(guards.release(&mut writer).is_none());
-        assert!(!guards.try_enter(stripes, Exclusive), "a writer overtook a reader");
-        assert!(guards.pursue(&mut reader));
+        loom::model(|| {
+            let guards = Guards::new(8, 1, 8);
+            guards.words[3].store(0u64.wrapping_sub(TURN), Relaxed);
+            let stripes = guards.cover(3, 1);
+            assert!(guards.try_enter(stripes, Shared));
+            let (mut writer, mut reader) = (Claim::new(stripes, Exclusive), Claim::new(stripes, Shared));
+            assert!(!guards.pursue(&mut writer));
+            assert!(!guards.pursue(&mut reader), "a reader overtook a writer");
+            guards.leave(stripes, Shared);
+            assert!(!guards.pursue(&mut reader) && guards.pursue(&mut writer));
+            assert!(guards.release(&mut writer).is_none());
+            assert!(!guards.try_enter(stripes, Exclusive), "a writer overtook a reader");
+            assert!(guards.pursue(&mut reader));
+        });
     }
 
     #[test]
     fn an_abandoned_ticket_passes_its_turn_on() {
-        let guards = Guards::new(8, 1, 8);
-        let stripes = guards.cover(0, 2);
-        assert!(guards.try_enter(guards.cover(1, 1), Shared));
-        let (mut first, mut second) =
-            (Claim::new(stripes, Exclusive), Claim::new(guards.cover(1, 1), Shared));
-        assert!(!guards.pursue(&mut first) && !guards.pursue(&mut second));
-        let ticket = guards.release(&mut second).unwrap();
-        assert!(guards.release(&mut first).is_none());
-        assert!(guards.abandon(ticket));
-        assert!(!guards.is_wanted(stripes) && guards.try_enter(stripes, Shared));
+        loom::model(|| {
+            let guards = Guards::new(8, 1, 8);
+            let stripes = guards.cover(0, 2);
+            assert!(guards.try_enter(guards.cover(1, 1), Shared));
+            let (mut first, mut second) =
+                (Claim::new(stripes, Exclusive), Claim::new(guards.cover(1, 1), Shared));
+            assert!(!guards.pursue(&mut first) && !guards.pursue(&mut second));
+            let ticket = guards.release(&mut second).unwrap();
+            assert!(guards.release(&mut first).is_none());
+            assert!(guards.abandon(ticket));
+            assert!(!guards.is_wanted(stripes) && guards.try_enter(stripes, Shared));
+        });
     }
 
     #[test]
     fn a_failed_try_keeps_nothing_of_a_wrapping_range() {
-        let guards = Guards::new(64, 1, 8);
-        assert!(guards.try_enter(guards.cover(7, 1), Shared));
-        assert!(!guards.try_enter(guards.cover(6, 4), Exclusive));
-        assert!(!guards.try_enter(guards.cover(0, 64), Exclusive));
-        assert!(guards.try_enter(guards.cover(8, 7), Exclusive));
+        loom::model(|| {
+            let guards = Guards::new(64, 1, 8);
+            assert!(guards.try_enter(guards.cover(7, 1), Shared));
+            assert!(!guards.try_enter(guards.cover(6, 4), Exclusive));
+            assert!(!guards.try_enter(guards.cover(0, 64), Exclusive));
+            assert!(guards.try_enter(guards.cover(8, 7), Exclusive));
+        });
+    }
+
+    /// Each thread wants both stripes. Loom fails a run in which two touch the data unordered, or one waits for ever.
+    fn contend(parts: [fn(&Guards, &UnsafeCell<u8>); 2]) {
+        let mut builder = loom::model::Builder::new();
+        builder.preemption_bound = Some(4);
+        builder.check(move || {
+            let shared = loom::sync::Arc::new((Guards::new(2, 1, 2), UnsafeCell::new(0)));
+            let other = shared.clone();
+            let thread = thread::spawn(move || parts[1](&other.0, &other.1));
+            parts[0](&shared.0, &shared.1);
+            thread.join().unwrap();
+            assert!(shared.0.try_enter(shared.0.cover(0, 2), Exclusive), "a stripe was left taken");
+        });
+    }
+
+    fn wait_for(guards: &Guards, mode: Mode, work: impl FnOnce()) {
+        let mut claim = Claim::new(guards.cover(0, 2), mode);
+        while !guards.pursue(&mut claim) {
+            thread::yield_now();
+        }
+        work();
+        assert!(guards.release(&mut claim).is_none());
+    }
+
+    #[test]
+    fn loom_a_waiting_writer_is_alone_whatever_the_other_does() {
+        let write = |guards: &_, data: &UnsafeCell<u8>| wait_for(guards, Exclusive, || data.with_mut(drop));
+        contend([write, write]);
+        contend([write, |guards, data| wait_for(guards, Shared, || data.with(drop))]);
+        contend([write, |guards, data| _ = guards.try_with(1, 1, Shared, || data.with(drop))]);
+        contend([write, |guards, data| _ = guards.try_with(0, 2, Exclusive, || data.with_mut(drop))]);
+        contend([write, |guards, _| {
+            let mut claim = Claim::new(guards.cover(1, 1), Shared);
+            guards.pursue(&mut claim);
+            if let Some(ticket) = guards.release(&mut claim) {
+                while !guards.abandon(ticket) {
+                    thread::yield_now();
+                }
+            }
+        }]);
     }
 }

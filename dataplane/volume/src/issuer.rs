@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Weak, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -10,7 +10,9 @@ use rocewell_engine::Span;
 use rocewell_engine::ring::{self, Receiver, Sender};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+use crate::TASKS_PER_VOLUME;
 use crate::file::{Answer, Call, Ring, RingRefusal, Workers};
+use crate::script::Script;
 use crate::task::TaskKey;
 
 const ANSWERS_MAX: usize = 1024;
@@ -38,15 +40,32 @@ pub(crate) struct Issuer {
     mail: Receiver<(TaskKey, Answer)>,
     mailbox: Mailbox,
     cpus: Option<CpuSet>,
+    /// Takes the place of every volume's threads.
+    scripted: Option<Workers>,
     _alive: Arc<()>,
 }
 
 impl Issuer {
     pub(crate) fn new(arenas: &[Span], polling_cpus: &[usize]) -> io::Result<Issuer> {
-        let (cpus, (answers, mail), alive) =
-            (worker_cpus(polling_cpus), ring::ring(ANSWERS_MAX)?, Arc::new(()));
+        let cpus = worker_cpus(polling_cpus);
+        Issuer::with(Ring::new(arenas, cpus.as_ref()), cpus, None)
+    }
+
+    pub(crate) fn scripted() -> io::Result<(Issuer, Script)> {
+        let (sender, calls) = mpsc::sync_channel(TASKS_PER_VOLUME);
+        let issuer = Issuer::with(Err(RingRefusal::SwitchedOff), None, Some(Workers { calls: sender }))?;
+        let script = Script { calls, mailbox: issuer.mailbox.clone() };
+        Ok((issuer, script))
+    }
+
+    fn with(
+        ring: Result<Ring, RingRefusal>,
+        cpus: Option<CpuSet>,
+        scripted: Option<Workers>,
+    ) -> io::Result<Issuer> {
+        let ((answers, mail), alive) = (ring::ring(ANSWERS_MAX)?, Arc::new(()));
         let mailbox = Mailbox { answers, issuer: Arc::downgrade(&alive) };
-        Ok(Issuer { ring: Ring::new(arenas, cpus.as_ref()), mail_due: 0, mail, mailbox, cpus, _alive: alive })
+        Ok(Issuer { ring, mail_due: 0, mail, mailbox, cpus, scripted, _alive: alive })
     }
 
     pub(crate) fn refusal(&self) -> Option<&RingRefusal> {
@@ -65,7 +84,8 @@ impl Issuer {
 
     /// `None` if the ring needs none.
     pub(crate) fn spawn_workers(&self) -> io::Result<Option<Workers>> {
-        self.ring.is_err().then(|| Workers::spawn(&self.mailbox, self.cpus)).transpose()
+        let spawn = || self.scripted.clone().map_or_else(|| Workers::spawn(&self.mailbox, self.cpus), Ok);
+        self.ring.is_err().then(spawn).transpose()
     }
 
     /// False if the call cannot be taken just now.

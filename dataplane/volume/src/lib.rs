@@ -3,6 +3,7 @@
 //! A [`Volume`] is opened on a thread that may block, and shared. Each core has one [`Volumes`], adds the
 //! volumes that it serves, and never blocks on them. `docs/volumes.md` states what each backend promises.
 
+mod atomic;
 mod completions;
 mod counters;
 mod error;
@@ -15,6 +16,7 @@ mod medium;
 mod ram;
 mod rbd;
 mod request;
+pub mod script;
 mod stages;
 mod task;
 mod volume;

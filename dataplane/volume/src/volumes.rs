@@ -13,6 +13,7 @@ use crate::file::{FileAnswer, FileCall, LooseFiles};
 use crate::guard::Mode;
 use crate::issuer::Issuer;
 use crate::lane::{Backend, Lane, Lanes};
+use crate::script::Script;
 use crate::task::{Stage, TaskKey};
 use crate::volume::RAM_GRANULE;
 use crate::{
@@ -43,16 +44,24 @@ impl Volumes {
     /// `registered` are the core's buffer arenas, which become io_uring's fixed buffers if memlock allows.
     /// Kernel workers and fallback threads keep off `polling_cpus` while the process has other CPUs.
     pub fn new(core_index: usize, registered: &[Span], polling_cpus: &[usize]) -> io::Result<Volumes> {
-        Ok(Volumes {
+        Ok(Volumes::with(core_index, Issuer::new(registered, polling_cpus)?))
+    }
+
+    pub fn scripted(core_index: usize) -> io::Result<(Volumes, Script)> {
+        Issuer::scripted().map(|(issuer, script)| (Volumes::with(core_index, issuer), script))
+    }
+
+    fn with(core_index: usize, issuer: Issuer) -> Volumes {
+        Volumes {
             lanes: Lanes::default(),
             completions: Completions::new(),
-            issuer: Issuer::new(registered, polling_cpus)?,
+            issuer,
             loose: LooseFiles::new(),
             core_index,
             waiting: Vec::new(),
             retiring: Vec::new(),
             over: Vec::with_capacity(TASKS_PER_VOLUME),
-        })
+        }
     }
 
     /// Why file volumes run on threads, if they do.

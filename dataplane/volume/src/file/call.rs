@@ -16,7 +16,7 @@ const BLKDISCARD: libc::Ioctl = 0x1277;
 const BLOCK_URING_CMD_DISCARD: u32 = 0x1200;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Action {
+pub enum Action {
     Read(Span),
     /// Fails with `EAGAIN` or `EOPNOTSUPP` unless the page cache has some of it.
     ReadCached(Span),

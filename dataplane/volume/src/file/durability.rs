@@ -4,7 +4,8 @@
 //! the data is lost. So a volume runs one sync at a time, and the first failure is final.
 
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicI32, AtomicU64};
+
+use crate::atomic::{AtomicI32, AtomicU64};
 
 #[derive(Default)]
 pub(crate) struct Durability {
@@ -63,31 +64,73 @@ impl Durability {
 
 #[cfg(test)]
 mod tests {
+    use loom::thread;
+
     use super::*;
 
     #[test]
     fn latecomers_share_the_next_sync() {
-        let durability = Durability::default();
-        let early = durability.goal();
-        assert_eq!(durability.pursue(early), Verdict::Sync);
-        let (late, later) = (durability.goal(), durability.goal());
-        assert_eq!(durability.pursue(late), Verdict::Wait);
-        durability.finish(Ok(()));
-        assert_eq!(durability.pursue(early), Verdict::Durable);
-        assert_eq!(durability.pursue(late), Verdict::Sync);
-        durability.finish(Ok(()));
-        assert_eq!(durability.pursue(later), Verdict::Durable);
+        loom::model(|| {
+            let durability = Durability::default();
+            let early = durability.goal();
+            assert_eq!(durability.pursue(early), Verdict::Sync);
+            let (late, later) = (durability.goal(), durability.goal());
+            assert_eq!(durability.pursue(late), Verdict::Wait);
+            durability.finish(Ok(()));
+            assert_eq!(durability.pursue(early), Verdict::Durable);
+            assert_eq!(durability.pursue(late), Verdict::Sync);
+            durability.finish(Ok(()));
+            assert_eq!(durability.pursue(later), Verdict::Durable);
+        });
     }
 
     #[test]
     fn a_failure_reaches_those_who_waited_and_all_who_follow() {
-        let durability = Durability::default();
-        let (first, second) = (durability.goal(), durability.goal());
-        assert_eq!(durability.pursue(first), Verdict::Sync);
-        assert_eq!(durability.pursue(second), Verdict::Wait);
-        durability.finish(Err(libc::EIO));
-        for goal in [first, second, durability.goal()] {
-            assert_eq!(durability.pursue(goal), Verdict::Failed(libc::EIO));
+        loom::model(|| {
+            let durability = Durability::default();
+            let (first, second) = (durability.goal(), durability.goal());
+            assert_eq!(durability.pursue(first), Verdict::Sync);
+            assert_eq!(durability.pursue(second), Verdict::Wait);
+            durability.finish(Err(libc::EIO));
+            for goal in [first, second, durability.goal()] {
+                assert_eq!(durability.pursue(goal), Verdict::Failed(libc::EIO));
+            }
+        });
+    }
+
+    #[test]
+    fn loom_durable_means_that_a_sync_began_after_the_write_and_that_none_failed() {
+        for fails_first in [false, true] {
+            loom::model(move || {
+                // What is dirty and what is synced, a bit for each core. The kernel orders these.
+                let shared = loom::sync::Arc::new((
+                    Durability::default(),
+                    loom::sync::Mutex::new((0, 0, fails_first)),
+                ));
+                let flush = move |bit: u8| {
+                    let (durability, kernel) = &*shared;
+                    kernel.lock().unwrap().0 |= bit;
+                    let goal = durability.goal();
+                    loop {
+                        match durability.pursue(goal) {
+                            Verdict::Durable => return assert_eq!(kernel.lock().unwrap().1 & bit, bit),
+                            Verdict::Failed(_) => return assert!(fails_first),
+                            Verdict::Wait => thread::yield_now(),
+                            Verdict::Sync => {
+                                let mut state = kernel.lock().unwrap();
+                                let (dirty, synced, fails) = *state;
+                                *state = (0, if fails { synced } else { synced | dirty }, false);
+                                drop(state);
+                                durability.finish(if fails { Err(libc::EIO) } else { Ok(()) });
+                            }
+                        }
+                    }
+                };
+                let other = flush.clone();
+                let thread = thread::spawn(move || other(2));
+                flush(1);
+                thread.join().unwrap();
+            });
         }
     }
 }

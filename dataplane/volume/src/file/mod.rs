@@ -10,7 +10,8 @@ mod ring;
 mod system;
 mod workers;
 
-pub(crate) use call::{Action, Answer, Call};
+pub use call::Action;
+pub(crate) use call::{Answer, Call};
 pub(crate) use disk::Disk;
 pub(crate) use durability::{Goal, Verdict};
 pub(crate) use loose::LooseFiles;

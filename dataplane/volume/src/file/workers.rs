@@ -16,8 +16,9 @@ const THREADS: usize = 4;
 const STACK_BYTES: usize = 64 << 10;
 
 /// Dropping it ends the threads, without waiting for them.
+#[derive(Clone)]
 pub(crate) struct Workers {
-    calls: SyncSender<(TaskKey, Call)>,
+    pub(crate) calls: SyncSender<(TaskKey, Call)>,
 }
 
 impl Workers {

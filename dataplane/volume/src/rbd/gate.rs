@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use rocewell_engine::Time;
+
+use crate::atomic::{AtomicU32, AtomicU64};
 
 const OPEN: u32 = 1 << 31;
 
@@ -59,19 +60,42 @@ impl Drop for Pass {
 
 #[cfg(test)]
 mod tests {
+    use loom::thread;
+
     use super::*;
 
     #[test]
     fn closing_admits_no_more_and_waits_for_those_inside() {
-        let gate = Arc::new(Gate::default());
-        gate.lease_until(Time(2));
-        assert!(matches!(gate.enter(Time(1)), Err(Barred::Closed)));
-        gate.open();
-        assert!(matches!(gate.enter(Time(2)), Err(Barred::Unsure)));
-        let pass = gate.enter(Time(1)).ok().unwrap();
-        assert!(!gate.close());
-        assert!(matches!(gate.enter(Time(1)), Err(Barred::Closed)));
-        drop(pass);
-        assert!(gate.close());
+        loom::model(|| {
+            let gate = Arc::new(Gate::default());
+            gate.lease_until(Time(2));
+            assert!(matches!(gate.enter(Time(1)), Err(Barred::Closed)));
+            gate.open();
+            assert!(matches!(gate.enter(Time(2)), Err(Barred::Unsure)));
+            let pass = gate.enter(Time(1)).ok().unwrap();
+            assert!(!gate.close());
+            assert!(matches!(gate.enter(Time(1)), Err(Barred::Closed)));
+            drop(pass);
+            assert!(gate.close());
+        });
+    }
+
+    #[test]
+    fn loom_no_request_is_under_way_once_the_gate_says_that_it_is_empty() {
+        loom::model(|| {
+            let (gate, image) =
+                (Arc::new(Gate::default()), loom::sync::Arc::new(loom::cell::UnsafeCell::new(0)));
+            gate.lease_until(Time::NEVER);
+            gate.open();
+            let cores = [(); 2].map(|()| {
+                let (gate, image) = (gate.clone(), image.clone());
+                thread::spawn(move || _ = gate.enter(Time(0)).map(|_pass| image.with(drop)))
+            });
+            if gate.close() {
+                image.with_mut(drop);
+            }
+            cores.into_iter().for_each(|core| core.join().unwrap());
+            assert!(gate.close());
+        });
     }
 }

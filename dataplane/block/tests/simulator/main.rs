@@ -1,0 +1,64 @@
+//! The whole target on one thread and on virtual time, with hosts, a lossy link and a faulty disk, from one seed.
+//!
+//! The soft provider, both transports, the command layer, the admin plane and the volumes are the real ones.
+//! `SEEDS=1000..9000` chooses other seeds, and `TRACE=1` tells what happens.
+
+mod core;
+mod disk;
+mod history;
+mod host;
+mod link;
+mod system;
+mod tally;
+mod target;
+mod world;
+
+use std::ops::Range;
+use std::sync::Mutex;
+use std::thread;
+
+use tally::{Happening, Tally};
+
+const SEEDS: Range<u64> = 0..300;
+
+/// On a new thread, whose hash maps then take their keys from the seed too.
+fn simulate(seed: u64) -> Option<Tally> {
+    let named = thread::Builder::new().name(format!("seed {seed}"));
+    named.spawn(move || world::run(seed)).unwrap().join().ok()
+}
+
+#[test]
+fn no_write_is_lost_or_torn_each_command_completes_once_and_pools_come_back() {
+    let chosen = std::env::var("SEEDS").ok().map(|range| {
+        let (first, end) = range.split_once("..").expect("SEEDS is FIRST..END");
+        first.parse().unwrap()..end.parse().unwrap()
+    });
+    let seeds = Mutex::new(chosen.clone().unwrap_or(SEEDS));
+    let (total, failed) = (Mutex::new(Tally::default()), Mutex::new(Vec::new()));
+    let next = || seeds.lock().unwrap().next().filter(|_| failed.lock().unwrap().is_empty());
+    thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().unwrap().get() {
+            scope.spawn(|| {
+                while let Some(seed) = next() {
+                    match simulate(seed) {
+                        Some(tally) => total.lock().unwrap().add(&tally),
+                        None => failed.lock().unwrap().push(seed),
+                    }
+                }
+            });
+        }
+    });
+    assert_eq!(failed.into_inner().unwrap(), [0; 0], "these seeds failed");
+    let total = total.into_inner().unwrap();
+    println!("{:#?}", total.counts);
+    if chosen.is_none() {
+        Happening::ALL.iter().for_each(|each| assert!(total.counts.contains_key(each), "never: {each:?}"));
+    }
+}
+
+#[test]
+fn a_seed_always_runs_the_same_way() {
+    for seed in 0..4 {
+        assert_eq!(simulate(seed).unwrap(), simulate(seed).unwrap());
+    }
+}

@@ -1,0 +1,266 @@
+//! One life of the dataplane: two cores, and a plain stand-in for the housekeeper's thread.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rocewell_block::target::admin::{
+    AdminPlane, Catalog, Listener, ListenerKind, NamespaceEntry, Origin, Output, Request, Subsystem, Usage,
+};
+use rocewell_block::target::limits::SHARED_RECEIVES;
+use rocewell_block::target::rdma::Proposal;
+use rocewell_block::target::{CloseReason, Connection, Key, Order, Parts, Report};
+use rocewell_engine::{Span, Time};
+use rocewell_fabric::soft::{self, Soft};
+use rocewell_fabric::{ConnectionId, Event, Failure, Manager, Offer, Opened, Options};
+use rocewell_volume::{Volume, VolumeId};
+use zerocopy::IntoBytes;
+
+use crate::core::{Core, Task, due};
+use crate::disk::Disk;
+use crate::history::{BLOCK, BLOCKS, Owner};
+use crate::link;
+use crate::system::{is_readable, within};
+use crate::tally::{Happening, note};
+
+pub const NQN: &str = "nqn.2026-12.com.example:simulated";
+pub const PORT: u16 = 4420;
+pub const IN_CAPSULE_BYTES: usize = 4096;
+pub const KEYS: usize = 128;
+const CORES: usize = 2;
+
+pub enum Notice {
+    Report(Report),
+    Attached,
+}
+
+struct Entry {
+    core: usize,
+    rdma: Option<(ConnectionId, Proposal)>,
+    /// Its controller and queue id, once it has connected.
+    queue: Option<(Owner, u16)>,
+}
+
+pub struct Target {
+    pub cores: Vec<Core>,
+    address: Ipv4Addr,
+    fabric: Soft,
+    manager: soft::Manager,
+    manager_due: Time,
+    admin: AdminPlane,
+    entries: BTreeMap<Key, Entry>,
+    notices: VecDeque<(Time, Key, Notice)>,
+}
+
+fn catalog(address: Ipv4Addr) -> Catalog {
+    let entry = |index: u16| NamespaceEntry {
+        volume: Some(VolumeId(index)),
+        block_shift: BLOCK.ilog2() as u8,
+        read_only: false,
+        blocks: BLOCKS as u64,
+        volume_name: index.to_string(),
+        uuid: [index as u8 + 1; 16],
+        nguid: [index as u8 + 1; 16],
+        deallocated_reads_zeroes: true,
+    };
+    let listener = |(name, kind): (&str, _)| Listener {
+        name: name.into(),
+        kind,
+        address: SocketAddr::new(address.into(), PORT),
+        in_capsule: IN_CAPSULE_BYTES as u32,
+        is_up: true,
+    };
+    let subsystem = Subsystem {
+        nqn: NQN.into(),
+        serial: "1".into(),
+        namespaces: [(1, entry(0)), (2, entry(1))].into(),
+        inaccessible: [].into(),
+        listeners: vec!["rdma".into(), "tcp".into()],
+        hosts: None,
+        is_settling: false,
+    };
+    let listeners = [("rdma", ListenerKind::Rdma), ("tcp", ListenerKind::Tcp)].map(listener).into();
+    Catalog { subsystems: vec![subsystem], listeners, ..Catalog::default() }
+}
+
+impl Target {
+    pub fn start(address: Ipv4Addr, surviving: Span, volumes: [Volume; 2]) -> Self {
+        let Opened { fabric, mut manager, workers } = link::open(&Options {
+            workers: CORES,
+            shared_receives: SHARED_RECEIVES,
+            queue_pairs_max: KEYS as u32,
+            surviving: Some(surviving),
+            ..Options::new(address.into())
+        });
+        manager.listen(PORT).unwrap();
+        let volumes = volumes.map(Arc::new);
+        let cores = workers
+            .into_iter()
+            .enumerate()
+            .map(|(index, worker)| Core::new(index, &fabric, worker, &volumes));
+        let (cores, mut admin) = (cores.collect(), AdminPlane::new(fastrand::u32(..)));
+        admin.handle_catalog(catalog(address), Time::now());
+        let (entries, notices) = Default::default();
+        Self { cores, address, fabric, manager, manager_due: Time(0), admin, entries, notices }
+    }
+
+    /// No peer hears of it.
+    pub fn kill(mut self, surviving: Span) {
+        let (address, kept) = (self.address, surviving.to_vec());
+        link::with(|link| link.cut(address, Time::NEVER));
+        self.cores.iter_mut().for_each(Core::fail_calls);
+        drop(self);
+        link::with(|link| link.unplug(address));
+        surviving.write(0, &kept[..]);
+    }
+
+    pub fn serves(&self, chosen: impl Fn((Owner, u16)) -> bool) -> bool {
+        self.entries.values().filter_map(|entry| entry.queue).any(chosen)
+    }
+
+    pub fn is_deserted(&self) -> bool {
+        self.entries.is_empty() && self.cores.iter().all(Core::has_no_tasks)
+    }
+
+    pub fn drop_any_connection(&mut self) {
+        if let Some(key) = fastrand::choice(self.entries.keys().copied()) {
+            self.order(key, Order::Close(CloseReason::Dropped));
+        }
+    }
+
+    pub fn dial_tcp(&mut self) -> Option<UnixStream> {
+        let (key, core) = self.place()?;
+        let (near, far) = UnixStream::pair().unwrap();
+        rustix::net::sockopt::set_socket_send_buffer_size(&near, 4096 << fastrand::u8(0..6)).unwrap();
+        [&near, &far].iter().for_each(|end| end.set_nonblocking(true).unwrap());
+        let connection = Connection::for_socket(key, near.into(), IN_CAPSULE_BYTES as u32).unwrap();
+        self.enter(key, Entry { core, rdma: None, queue: None }, Task::AttachTcp(connection));
+        Some(far)
+    }
+
+    /// Returns when it next has something to do by itself.
+    pub fn run(&mut self, disk: &mut Disk, now: Time) -> Time {
+        let mut next = Time::NEVER;
+        for core in &mut self.cores {
+            let notify =
+                |key, notice| self.notices.push_back((within(Duration::from_millis(2)), key, notice));
+            next = next.min(core.run(disk, notify, now));
+        }
+        let mut has_acted = now >= self.manager_due || is_readable(self.manager.descriptor());
+        while has_acted && let Some(event) = self.manager.poll(now) {
+            self.handle_event(event);
+        }
+        while let Some((_, key, notice)) = self.notices.pop_front_if(|(time, ..)| *time <= now) {
+            self.handle_notice(key, notice, now);
+            self.pass_on_outputs();
+            has_acted = true;
+        }
+        if now >= self.admin.deadline() {
+            self.admin.handle_timeout(now);
+            self.pass_on_outputs();
+        }
+        self.manager_due = due(self.manager.rest(now));
+        let notice = self.notices.front().map_or(Time::NEVER, |(time, ..)| *time);
+        if has_acted { now } else { next.min(self.manager_due).min(self.admin.deadline()).min(notice) }
+    }
+
+    /// The lowest key, so that keys are soon used again.
+    fn place(&self) -> Option<(Key, usize)> {
+        let key = (0..KEYS as u32).map(Key).find(|key| !self.entries.contains_key(key))?;
+        Some((key, fastrand::usize(..CORES)))
+    }
+
+    fn enter(&mut self, key: Key, entry: Entry, attach: Task) {
+        let (proposal, local) = (entry.rdma.map(|(_, proposal)| proposal), self.address.into());
+        let listener = if proposal.is_some() { "rdma" } else { "tcp" }.into();
+        self.admin.handle_opened(key, Origin { listener, local, proposal });
+        self.cores[entry.core].send(key, attach);
+        self.entries.insert(key, entry);
+    }
+
+    fn admit(&mut self, id: ConnectionId, offer: &Offer) {
+        let Some((key, core)) = self.place() else { return self.manager.reject(id, &[]) };
+        let proposal = Proposal::parse(offer).unwrap();
+        let mut connection = Connection::for_proposal(&self.fabric, key, proposal, core, true).unwrap();
+        if self.manager.bind(id, connection.queue_pair()).is_ok() {
+            self.enter(
+                key,
+                Entry { core, rdma: Some((id, proposal)), queue: None },
+                Task::AttachRdma(connection),
+            );
+        }
+    }
+
+    fn handle_event(&mut self, event: Event) {
+        match event {
+            Event::Request { id, offer, .. } => self.admit(id, &offer),
+            Event::Ended { id, .. } => {
+                let found =
+                    self.entries.iter().find(|(_, entry)| entry.rdma.is_some_and(|(own, _)| own == id));
+                if let Some((&key, _)) = found {
+                    self.order(key, Order::Close(CloseReason::HostLeft));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn handle_notice(&mut self, key: Key, notice: Notice, now: Time) {
+        match notice {
+            Notice::Attached => {
+                if let Some((id, proposal)) = self.entries[&key].rdma
+                    && self.manager.accept(id, proposal.accept().as_bytes()).is_err()
+                {
+                    self.order(key, Order::Close(CloseReason::Unreachable));
+                }
+            }
+            Notice::Report(Report::Command { slot, command, data }) => {
+                self.admin.handle_command(Request { key, slot, command, data }, &|_| Usage::default(), now);
+            }
+            Notice::Report(Report::Confirmed(fence)) => self.admin.handle_confirmed(fence),
+            Notice::Report(Report::Failed(entry)) => self.admin.handle_failure(key, entry),
+            Notice::Report(Report::Returned(_)) => unreachable!("no tenant was given work"),
+            Notice::Report(Report::Lingering { reason, parts }) => {
+                note(Happening::Lingered, (key, reason));
+                self.tear_down(key, reason, parts);
+            }
+            Notice::Report(Report::Closed { reason, remains }) => {
+                note(Happening::Closed, (key, reason, self.entries[&key].queue));
+                self.admin.handle_closed(key);
+                self.tear_down(key, reason, remains.dismantle());
+                self.entries.remove(&key);
+            }
+        }
+    }
+
+    fn tear_down(&mut self, key: Key, reason: CloseReason, parts: Parts) {
+        use CloseReason::{Fabric, NotACapsule, Post, QueueOverrun, Violation};
+        let blames_host = matches!(reason, Violation(_) | NotACapsule | QueueOverrun)
+            || matches!(reason, Post(rocewell_fabric::PostError::Full))
+            || matches!(reason, Fabric(failure) if failure != Failure::RetriesExceeded);
+        assert!(!blames_host, "a host that kept the rules was cut off: {reason}");
+        let entry = &self.entries[&key];
+        entry.rdma.into_iter().for_each(|(id, _)| self.manager.disconnect(id));
+        self.cores[entry.core].send(key, Task::Release(parts.held));
+    }
+
+    fn order(&mut self, key: Key, order: Order) {
+        if let Some(entry) = self.entries.get(&key) {
+            self.cores[entry.core].send(key, Task::Obey { order, is_rdma: entry.rdma.is_some() });
+        }
+    }
+
+    fn pass_on_outputs(&mut self) {
+        while let Some(output) = self.admin.poll_output() {
+            match output {
+                Output::Order(key, order) => self.order(key, order),
+                Output::Connected { key, queue_id, host, .. } => {
+                    let owner = host.rsplit(':').next().unwrap().parse().unwrap();
+                    self.entries.get_mut(&key).unwrap().queue = Some((owner, queue_id));
+                }
+            }
+        }
+    }
+}

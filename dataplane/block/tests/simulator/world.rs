@@ -1,0 +1,161 @@
+//! One run: a storm of commands and faults, then calm, a read of every block, and a look at the pools.
+
+use std::net::Ipv4Addr;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use rocewell_engine::{Hugepages, Mapping, Time};
+use rocewell_fabric::Options;
+use rocewell_volume::Volume;
+use tempfile::TempDir;
+
+use crate::disk::Disk;
+use crate::history::{BLOCK, BLOCKS, History};
+use crate::host::{Host, Scene, Work};
+use crate::link;
+use crate::system::{self, chance, within};
+use crate::tally::{self, Happening, Tally, note};
+use crate::target::Target;
+
+const COMMANDS: u64 = 300;
+const COMMANDS_PER_FAULT: u64 = 60;
+const VOLUME_BYTES: u64 = (BLOCK * BLOCKS) as u64;
+/// Longer than all the time-outs that can follow each other.
+const PATIENCE: Duration = Duration::from_secs(600);
+const STEPS_MAX: u32 = 2_000_000;
+
+struct World {
+    hosts: Vec<Host>,
+    history: History,
+    disk: Disk,
+    target: Option<Target>,
+    restart_at: Time,
+    /// What outlives the target.
+    address: Ipv4Addr,
+    surviving: Mapping,
+    ram: OwnedFd,
+    directory: TempDir,
+}
+
+pub fn run(seed: u64) -> Tally {
+    let directory = tempfile::tempdir().unwrap();
+    system::begin(seed);
+    let noise = || fastrand::choice([0.0, 0.002, 0.02]).unwrap();
+    link::with(|link| link.noise = noise());
+    let ram = Volume::create_ram(VOLUME_BYTES, BLOCK as u32, false, Hugepages::Off).unwrap();
+    let address = link::new_address();
+    let mut world = World {
+        hosts: (0..fastrand::u8(1..=3)).map(|_| Host::new(address)).collect(),
+        history: History::new(),
+        disk: Disk::new(noise()),
+        target: None,
+        restart_at: Time(0),
+        address,
+        surviving: Mapping::anonymous(Options::SURVIVING_BYTES).unwrap(),
+        ram: ram.descriptor().unwrap().try_clone_to_owned().unwrap(),
+        directory,
+    };
+    drop(ram);
+
+    while tally::count(Happening::Submitted) < COMMANDS {
+        let next_fault = tally::count(Happening::Submitted) + fastrand::u64(1..2 * COMMANDS_PER_FAULT);
+        world.run_until("hosts are served", |_| tally::count(Happening::Submitted) >= next_fault);
+        let soon = within(Duration::from_millis(1));
+        world.run_until("time passes", |_| Time::now() >= soon);
+        world.inject_fault();
+    }
+
+    link::with(|link| link.noise = 0.0);
+    world.disk.noise = 0.0;
+    world.hosts.iter_mut().for_each(|host| host.work = Work::Nothing);
+    world.run_until("every command completes", |world| world.hosts.iter().all(Host::is_idle));
+    if chance(0.3) {
+        world.kill(true);
+    }
+    world.hosts[0].work = Work::read_everything();
+    world.run_until("every block is read", |world| world.hosts[0].is_idle());
+    world.hosts.iter_mut().for_each(|host| host.leave(&mut world.history, Time::NEVER));
+    world.run_until("every connection ends", |world| world.target.as_ref().is_some_and(Target::is_deserted));
+    world.target.iter_mut().flat_map(|target| &mut target.cores).for_each(|core| core.check_pools());
+    tally::take()
+}
+
+impl World {
+    fn run_until(&mut self, what: &str, is_so: impl Fn(&Self) -> bool) {
+        let deadline = Time::now() + PATIENCE;
+        for _ in 0..STEPS_MAX {
+            if is_so(self) {
+                return;
+            }
+            assert!(Time::now() < deadline, "waited in vain until {what}");
+            self.step();
+        }
+        panic!("something spins, and it never comes about that {what}");
+    }
+
+    fn step(&mut self) {
+        let now = Time::now();
+        if self.target.is_none() && now >= self.restart_at {
+            self.start_target();
+        }
+        self.disk.run(now);
+        let mut next = self.target.as_mut().map_or(self.restart_at, |target| target.run(&mut self.disk, now));
+        for host in &mut self.hosts {
+            let (history, target, disk) = (&mut self.history, &mut self.target, &self.disk);
+            next = next.min(host.run(&mut Scene { history, target, disk, now }));
+        }
+        let target = self.target.as_ref();
+        self.history.fence(|gone| target.is_none_or(|target| !target.serves(|(owner, _)| owner == gone)));
+        next =
+            next.min(self.disk.due()).min(link::with(|link| link.next_arrival())).min(now + PATIENCE / 100);
+        system::set_clock(next.max(now + Duration::from_nanos(fastrand::u64(1..4000))));
+    }
+
+    fn start_target(&mut self) {
+        let ram = Volume::reopen_ram(self.ram.try_clone().unwrap(), VOLUME_BYTES, BLOCK as u32, false);
+        // It is opened, but every call on it goes to `self.disk`.
+        let file =
+            Volume::open_file(&self.directory.path().join("disk"), Some(VOLUME_BYTES), BLOCK as u32, false);
+        link::with(|link| link.cut(self.address, Time(0)));
+        self.target = Some(Target::start(self.address, self.surviving.span(), [ram.unwrap(), file.unwrap()]));
+    }
+
+    fn kill(&mut self, loses_power: bool) {
+        let Some(target) = self.target.take() else { return };
+        // Short of a power cut, it is the supervisor that remembers a failed sync.
+        if loses_power || self.disk.has_failed_sync {
+            note(Happening::PowerCut, ());
+            self.disk.lose_power();
+            self.history.lose_power();
+        } else {
+            note(Happening::Kill, ());
+            self.disk.abandon_calls();
+        }
+        target.kill(self.surviving.span());
+        self.restart_at = within(Duration::from_secs(8));
+    }
+
+    fn inject_fault(&mut self) {
+        let host = fastrand::usize(..self.hosts.len());
+        let (host, later) = (&mut self.hosts[host], within(Duration::from_secs(40)));
+        match (fastrand::u8(0..9), &mut self.target) {
+            (0, _) => {
+                note(Happening::Partition, later);
+                host.cut_off(later);
+            }
+            (stall @ (1 | 2), _) => {
+                note(Happening::DiskStall, later);
+                self.disk.stalled_until = later;
+                // What a host does about it, while its writes are still with the disk.
+                host.reset_at = if stall == 1 { within(later - Time::now()) } else { Time::NEVER };
+            }
+            (3, _) => host.reset_at = Time::now(),
+            (4, _) => host.leave(&mut self.history, within(Duration::from_secs(1))),
+            (5, Some(target)) => target.drop_any_connection(),
+            (6, Some(target)) => {
+                fastrand::choice(&mut target.cores).unwrap().paused_until = within(Duration::from_secs(1));
+            }
+            (choice, _) => self.kill(choice == 7),
+        }
+    }
+}

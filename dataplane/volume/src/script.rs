@@ -1,0 +1,34 @@
+//! For simulations: the calls of a core's file volumes go to the caller, who plays the disk.
+
+use std::sync::mpsc::Receiver;
+
+pub use crate::file::Action;
+use crate::file::{self, Answer};
+use crate::issuer::Mailbox;
+use crate::task::TaskKey;
+
+pub struct Script {
+    pub(crate) calls: Receiver<(TaskKey, file::Call)>,
+    pub(crate) mailbox: Mailbox,
+}
+
+pub struct Call {
+    pub offset: u64,
+    pub action: Action,
+    key: TaskKey,
+    mailbox: Mailbox,
+}
+
+impl Script {
+    pub fn next_call(&self) -> Option<Call> {
+        let (key, file::Call { offset, action, .. }) = self.calls.try_recv().ok()?;
+        Some(Call { offset, action, key, mailbox: self.mailbox.clone() })
+    }
+}
+
+impl Call {
+    /// With the bytes moved, or an errno.
+    pub fn answer(self, answer: Answer) {
+        self.mailbox.deliver(self.key, answer);
+    }
+}

@@ -106,6 +106,12 @@ impl Mapping {
         self.on_hugepages
     }
 
+    /// Gives the pages of an anonymous mapping back to the system. They then read as zeroes.
+    pub fn wipe(&self) {
+        // SAFETY: the range stays mapped, and no reference points into it.
+        let _ = unsafe { mm::madvise(self.mapped.as_ptr().cast(), self.mapped.len(), Advice::LinuxDontNeed) };
+    }
+
     fn shortened_to(mut self, length: usize) -> Self {
         self.length = length;
         self

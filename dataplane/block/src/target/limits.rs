@@ -35,6 +35,11 @@ pub const ADMIN_BUFFERS: [SizeClass; 3] = [
     SizeClass { size: TRANSFER_MAX as usize, count: 2 },
 ];
 
+/// Anybody may ask a discovery controller for a long page, and not read it. So on each core only so many
+/// admin queues on TCP may leave more than [`UNSENT_ADMIN_BYTES`] with us.
+pub const SLOW_ADMIN_QUEUES_MAX: usize = 32;
+pub const UNSENT_ADMIN_BYTES: usize = 64 * KIB;
+
 /// Time-outs are counted in sweeps, so that a pause of our own is never held against a host.
 pub const SWEEP: Duration = Duration::from_millis(500);
 /// From accepting a connection to a successful Connect, and authentication if that is demanded.

@@ -136,6 +136,8 @@ pub enum CloseReason {
     KeepAliveExpired,
     #[error("the host stopped moving data")]
     Stalled,
+    #[error("the host was slow to read a long page, while too many others were")]
+    TooManySlow,
     #[error("the disk stopped answering")]
     DiskStalled,
     #[error("the controller was reset or shut down")]

@@ -9,6 +9,7 @@ mod sockets;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use rocewell_engine::{Mapping, MemoryError, Rest, Span, Time, stream};
 use rocewell_volume::VolumeId;
@@ -62,6 +63,8 @@ pub struct Tcp {
     sockets: Sockets,
     input: Span,
     batch: Batch,
+    /// Each slow admin queue has a clone.
+    slow_places: Arc<()>,
     _memory: Mapping,
 }
 
@@ -75,6 +78,7 @@ impl Tcp {
             sockets: Sockets::new()?,
             input: free.take(INPUT_BYTES),
             batch: Batch::new(free),
+            slow_places: Arc::new(()),
             _memory: memory,
         })
     }
@@ -206,6 +210,9 @@ impl Transport for Tcp {
         let release = |held| resources.release_from(&mut queue.account, held);
         transport.batch.send(link.socket.as_fd(), &mut link.backlog, release)?;
         if !link.backlog.is_empty() {
+            if queue.id() == 0 && !link.backlog.take_place(&transport.slow_places) {
+                return Err(CloseReason::TooManySlow);
+            }
             transport.sockets.want_output(queue.key, link.socket.as_fd(), true)?;
         }
         Ok(())

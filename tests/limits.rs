@@ -1,0 +1,143 @@
+//! Each limit that a stranger can reach, passed all at once, while hosts that were there first go on working.
+//!
+//! No process may grow beyond a cap. It is checked, not enforced: the processes reserve far more than they touch.
+
+#[path = "api/operator.rs"]
+pub mod operator;
+#[path = "objects/peer.rs"]
+pub mod peer;
+#[path = "direct/raw.rs"]
+pub mod raw;
+#[path = "objects/stage.rs"]
+pub mod s3;
+#[path = "direct/stage.rs"]
+pub mod stage;
+pub mod support;
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use std::{fs, thread};
+
+use raw::Line;
+use rocewell::block::Disk;
+use rocewell_wire::nvme::Command;
+use rocewell_wire::nvme::log::page;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use stage::*;
+
+const CONNECTIONS_MAX: usize = 4096;
+const MEMORY_CAP_MIB: u64 = 256;
+
+/// Runs `flood` while a host on each protocol writes and reads back, without a failure or a new connection.
+fn withstand(flood: impl FnOnce(&Site, &Appliance<'_>)) {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+    let site = s3::s3_site(&[DIRECT_LISTENER, SCRATCH]);
+    let appliance = serve(&site);
+    let (baseline, is_over) = (Holdings::baseline(&appliance), AtomicBool::new(false));
+    let pids = ["supervisor", "control", "dataplane"].map(|process| appliance.pid(process));
+    let mut disks = every_url(&site, "scratch").map(|url| Disk::open(&url).unwrap());
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(Ordering::Relaxed) {
+                for disk in &mut disks {
+                    let (written, mut read) = (pattern(fastrand::u64(..), 16 * BLOCK), vec![0; 16 * BLOCK]);
+                    disk.write_at(&written, 0).and_then(|()| disk.read_at(&mut read, 0)).unwrap();
+                    assert!(read == written);
+                }
+                thread::sleep(Duration::from_millis(20));
+            }
+        });
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| flood(&site, &appliance)));
+        is_over.store(true, Ordering::Relaxed);
+        outcome.unwrap();
+    });
+    disks.into_iter().for_each(|disk| disk.close().unwrap());
+    baseline.expect_again(&appliance);
+    for pid in pids {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
+        let mebibytes = peak.unwrap().parse::<u64>().unwrap() >> 10;
+        println!("process {pid} grew to {mebibytes} MiB");
+        assert!(mebibytes < MEMORY_CAP_MIB, "process {pid} grew to {mebibytes} MiB");
+    }
+}
+
+fn dial(address: SocketAddr, first_bytes: &[u8]) -> TcpStream {
+    let mut stream = TcpStream::connect(address).unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    // A refusal may come first.
+    _ = stream.write_all(first_bytes);
+    stream
+}
+
+/// All that it says before it closes.
+fn last_words(mut stream: TcpStream) -> String {
+    let mut said = Vec::new();
+    assert!(!stream.read_to_end(&mut said).is_err_and(|error| error.kind() == ErrorKind::WouldBlock));
+    String::from_utf8_lossy(&said).into_owned()
+}
+
+fn expect_disconnect(appliance: &Appliance<'_>, cause: &str) {
+    wait_for(cause, || appliance.get("/api/v1/disconnects").to_string().contains(cause).then_some(()));
+}
+
+/// One test, since together they need more descriptors than a process may have.
+#[test]
+fn connections_and_half_open_sessions() {
+    withstand(|site, appliance| {
+        let silent = Vec::from_iter((0..CONNECTIONS_MAX + 8).map(|_| dial(site.address(4420), &[])));
+        expect_disconnect(appliance, "the limit is 4096 connections");
+        silent.into_iter().for_each(|stream| assert_eq!(last_words(stream), ""));
+        expect_disconnect(appliance, "did not complete Connect in time");
+        Host::new(site, Transport::Tcp).connect("scratch").io_queue().read(1, 0, 1);
+    });
+    withstand(|site, _| {
+        let mut oversized = Line::open(site);
+        oversized.stream.write_all(&u32::MAX.to_be_bytes()).unwrap();
+        oversized.expect_end(27, "4096");
+        let unfinished = [&4096u32.to_be_bytes()[..], &[0; 4000]].concat();
+        let lines =
+            Vec::from_iter((0..CONNECTIONS_MAX + 8).map(|_| dial(site.address(DIRECT_PORT), &unfinished)));
+        let endings = Vec::from_iter(lines.into_iter().rev().map(last_words));
+        let count = |cause| endings.iter().filter(|said| said.contains(cause)).count();
+        let (refused, timed_out) = (count("the limit is 4096 sessions"), count("timed out"));
+        assert!(refused > 0 && timed_out > CONNECTIONS_MAX - 8, "{refused} refused, {timed_out} timed out");
+    });
+}
+
+#[test]
+fn long_pages_that_nobody_reads() {
+    withstand(|site, appliance| {
+        let mut strangers = Vec::from_iter((0..400).map(|_| Host::new(site, Transport::Tcp).discover()));
+        for stranger in &mut strangers {
+            for _ in 0..8 {
+                stranger
+                    .admin
+                    .submit(Command::get_log_page(page::DISCOVERY, 0, 0, 1 << 20), Data::In(1 << 20));
+            }
+        }
+        expect_disconnect(appliance, "slow to read a long page");
+        wait_for("all but 32 to be cut off", || (connections(appliance).len() <= 32 + 5).then_some(()));
+        assert_eq!(Host::new(site, Transport::Tcp).discover().discovery_log().1.len(), 2);
+    });
+}
+
+#[test]
+fn http_clients_and_their_heads() {
+    withstand(|site, _| {
+        let head = |bytes| format!("GET / HTTP/1.1\r\nHost: localhost\r\nX: {}", "x".repeat(bytes));
+        for (port, clients_max, head_max) in [(9420, 128, 16 << 10), (s3::S3_PORT, 256, 256 << 10)] {
+            let address = site.address(port);
+            let whole = format!("{}\r\n\r\n", head(2 * head_max));
+            assert!(last_words(dial(address, whole.as_bytes())).starts_with("HTTP/1.1 431"));
+            let slow =
+                Vec::from_iter((0..clients_max).map(|_| dial(address, head(head_max - 100).as_bytes())));
+            let late = dial(address, b"GET /healthz HTTP/1.0\r\nHost: localhost\r\n\r\n");
+            assert!(last_words(late).starts_with("HTTP/1.0"), "it waits for a place, and is answered");
+            slow.into_iter().for_each(|stream| assert_eq!(last_words(stream), ""));
+        }
+    });
+}

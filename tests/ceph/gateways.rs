@@ -151,11 +151,13 @@ fn an_owner_whose_lock_was_removed_by_hand_is_fenced_all_the_same() {
     let config = sites[1].path("rocewell.toml");
     fs::write(&config, fs::read_to_string(&config).unwrap().replace("seconds = 3", "seconds = 300")).unwrap();
     let (first, second) = (serve_as(&sites[0], "online"), serve_as(&sites[1], "standby"));
+    let frozen = std::time::Instant::now();
     signal(first.pid("dataplane"), Signal::STOP);
     let locks: Value = serde_json::from_slice(&cluster.rbd(&["lock", "ls", "a", "--format=json"])).unwrap();
     let [id, locker, address] = ["id", "locker", "address"].map(|field| locks[0][field].as_str().unwrap());
     cluster.rbd(&["lock", "rm", "--rbd-blocklist-on-break-lock=false", "a", id, locker]);
     volume_when(&second, "a", "online");
+    assert!(frozen.elapsed().as_secs() >= 2, "it served during the first one's lease");
     assert!(cluster.blocklist().starts_with(address));
     signal(first.pid("dataplane"), Signal::CONT);
 }

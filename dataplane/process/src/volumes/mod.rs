@@ -234,7 +234,12 @@ impl VolumeTable {
             return Err("it is being grown already".into());
         }
         let (volume, serial) = (open.volume.clone(), *serial);
-        let grow = move || Notice::VolumeGrown { serial, request, result: volume.grow(size) };
+        let cores = services.settings.cores.clone();
+        let grow = move || {
+            // An image is grown by a Ceph client of its own, which starts threads.
+            rocewell_volume::keep_off(&cores);
+            Notice::VolumeGrown { serial, request, result: volume.grow(size) }
+        };
         services.background.run(grow).map_err(|error| error.to_string())?;
         open.is_growing = true;
         Ok(())

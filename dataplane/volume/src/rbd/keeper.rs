@@ -18,10 +18,12 @@ use super::{Candidacy, RbdError};
 const LEAVING_POLL: Duration = Duration::from_millis(10);
 /// After a long pause, of ours or of Ceph's, the cores get this long to refuse what hosts sent meanwhile.
 const RECOVERY: Duration = Duration::from_secs(1);
+/// More than any config allows. It keeps a damaged heartbeat from overflowing a time.
+const LEASE_MAX: Duration = Duration::from_secs(86_400);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Role {
-    /// It has yet to see who has the lock.
+    /// It has yet to see who has the lock, or has taken that and waits out the last owner's lease.
     #[default]
     Undecided,
     Standby,
@@ -153,6 +155,8 @@ pub(super) fn start(
         last_round: Instant::now(),
         is_handing_over: false,
         abstains_until: Instant::now(),
+        serves_from: Instant::now(),
+        is_succeeding: false,
     };
     let thread = thread::Builder::new().name("rbd-keeper".into()).spawn(move || keeper.run(on_change));
     _ = shared.keeper.set(thread.map_err(RbdError::Thread)?.thread().clone());
@@ -174,6 +178,9 @@ struct Keeper {
     last_round: Instant,
     is_handing_over: bool,
     abstains_until: Instant,
+    /// The end of the last owner's lease, and whether the latest round came before that.
+    serves_from: Instant,
+    is_succeeding: bool,
 }
 
 impl Keeper {
@@ -204,7 +211,8 @@ impl Keeper {
             }
             let before = self.shared.tenure();
             let trouble = outcome.err().map(|error| error.to_string());
-            let tenure = Tenure { role: self.role, holder: self.holder.clone(), trouble, is_stalled: false };
+            let role = if self.is_succeeding && self.has_lock() { Role::Undecided } else { self.role };
+            let tenure = Tenure { role, holder: self.holder.clone(), trouble, is_stalled: false };
             let has_changed = tenure != before || size != self.shared.size() || self.role == Role::Lost;
             let mut desk = self.shared.desk();
             (desk.tenure, desk.asking_since) = (tenure, None);
@@ -259,7 +267,8 @@ impl Keeper {
 
     fn keep(&mut self, candidacy: &Candidacy) -> Result<(), RbdError> {
         let shared = self.shared.clone();
-        if !candidacy.is_willing && shared.gate.close() {
+        self.is_succeeding = Instant::now() < self.serves_from;
+        if !self.is_succeeding && !candidacy.is_willing && shared.gate.close() {
             self.confirm_lock()?;
             let last = Heartbeat {
                 address: &self.address,
@@ -279,10 +288,10 @@ impl Keeper {
             self.confirm_lock()?;
             self.beat(candidacy)?;
         }
-        if candidacy.is_willing {
-            self.admit(true);
-        } else {
+        if !candidacy.is_willing {
             self.role = Role::Leaving;
+        } else if !self.is_succeeding {
+            self.admit(true);
         }
         Ok(())
     }
@@ -329,16 +338,21 @@ impl Keeper {
         // If that is another's, it has fenced us already, and what follows fails.
         self.address = shared.session.holder()?.ok_or(RbdError::LockBroken)?;
         // The last owner did not let go. Whoever broke its lock may not have blocklisted it, or not for long.
-        if let Some(last) = Heartbeat::parse(&shared.session.heartbeat()?)
-            .filter(|last| last.count != 0 && last.address != self.address)
-        {
+        if let Some(last) = self.unfinished(&shared.session.heartbeat()?) {
             shared.session.blocklist(last.address)?;
         }
         shared.session.learn_latest_map()?;
+        // Only now is its heartbeat final. It may have beaten again since we gave it up.
+        let text = shared.session.heartbeat()?;
+        let lease = self.unfinished(&text).map_or(Duration::ZERO, |last| last.lease);
+        self.serves_from = Instant::now() + self.vigil.remainder(&text, lease.min(LEASE_MAX));
         self.beat(candidacy)?;
         self.follow_size()?;
-        self.admit(true);
-        Ok(())
+        self.keep(candidacy)
+    }
+
+    fn unfinished<'a>(&self, heartbeat: &'a str) -> Option<Heartbeat<'a>> {
+        Heartbeat::parse(heartbeat).filter(|last| last.count != 0 && last.address != self.address)
     }
 
     /// A client that is no gateway, such as a virtual machine, keeps the image for as long as Ceph hears from it.

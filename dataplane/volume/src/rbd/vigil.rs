@@ -54,6 +54,11 @@ impl Vigil {
         }
         self.silence
     }
+
+    /// The most that can be left of the lease that this heartbeat began.
+    pub fn remainder(&self, heartbeat: &str, lease: Duration) -> Duration {
+        if self.last == heartbeat { lease.saturating_sub(self.silence) } else { lease }
+    }
 }
 
 #[cfg(test)]
@@ -65,6 +70,13 @@ mod tests {
         let mut vigil = Vigil::default();
         let looks = ["a", "a", "a", "b", "b"].map(|beat| vigil.look(beat, PERIOD));
         assert_eq!(looks, [0, 1, 2, 0, 1].map(|periods| PERIOD * periods));
+    }
+
+    #[test]
+    fn a_beat_after_the_last_look_has_its_whole_lease() {
+        let mut vigil = Vigil::default();
+        _ = ["a"; 4].map(|beat| vigil.look(beat, PERIOD));
+        assert_eq!(["a", "b"].map(|beat| vigil.remainder(beat, PERIOD * 4)), [PERIOD, PERIOD * 4]);
     }
 
     #[test]

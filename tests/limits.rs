@@ -16,13 +16,15 @@ pub mod support;
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use raw::Line;
 use rocewell::block::Disk;
 use rocewell_wire::nvme::Command;
+use rocewell_wire::nvme::fabrics::DISCOVERY_NQN;
 use rocewell_wire::nvme::log::page;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use stage::*;
@@ -32,9 +34,13 @@ const MEMORY_CAP_MIB: u64 = 256;
 
 /// Runs `flood` while a host on each protocol writes and reads back, without a failure or a new connection.
 fn withstand(flood: impl FnOnce(&Site, &Appliance<'_>)) {
+    // Together they would need too many descriptors, and could not pass a limit before its time-out.
+    static ALONE: Mutex<()> = Mutex::new(());
+    let _alone = ALONE.lock();
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
-    let site = s3::s3_site(&[DIRECT_LISTENER, SCRATCH]);
+    let one_core = format!("[dataplane]\ncores = [{}]\n", rocewell_engine::cpu::allowed()[0]);
+    let site = s3::s3_site(&[DIRECT_LISTENER, SCRATCH, &one_core]);
     let appliance = serve(&site);
     let (baseline, is_over) = (Holdings::baseline(&appliance), AtomicBool::new(false));
     let pids = ["supervisor", "control", "dataplane"].map(|process| appliance.pid(process));
@@ -84,9 +90,8 @@ fn expect_disconnect(appliance: &Appliance<'_>, cause: &str) {
     wait_for(cause, || appliance.get("/api/v1/disconnects").to_string().contains(cause).then_some(()));
 }
 
-/// One test, since together they need more descriptors than a process may have.
 #[test]
-fn connections_and_half_open_sessions() {
+fn connections_that_say_nothing() {
     withstand(|site, appliance| {
         let silent = Vec::from_iter((0..CONNECTIONS_MAX + 8).map(|_| dial(site.address(4420), &[])));
         expect_disconnect(appliance, "the limit is 4096 connections");
@@ -94,6 +99,10 @@ fn connections_and_half_open_sessions() {
         expect_disconnect(appliance, "did not complete Connect in time");
         Host::new(site, Transport::Tcp).connect("scratch").io_queue().read(1, 0, 1);
     });
+}
+
+#[test]
+fn half_open_sessions_and_their_frames() {
     withstand(|site, _| {
         let mut oversized = Line::open(site);
         oversized.stream.write_all(&u32::MAX.to_be_bytes()).unwrap();
@@ -113,14 +122,13 @@ fn long_pages_that_nobody_reads() {
     withstand(|site, appliance| {
         let mut strangers = Vec::from_iter((0..400).map(|_| Host::new(site, Transport::Tcp).discover()));
         for stranger in &mut strangers {
-            for _ in 0..8 {
-                stranger
-                    .admin
-                    .submit(Command::get_log_page(page::DISCOVERY, 0, 0, 1 << 20), Data::In(1 << 20));
-            }
+            stranger.admin.submit(Command::get_log_page(page::DISCOVERY, 0, 0, 1 << 20), Data::In(1 << 20));
         }
         expect_disconnect(appliance, "slow to read a long page");
-        wait_for("all but 32 to be cut off", || (connections(appliance).len() <= 32 + 5).then_some(()));
+        let is_strangers = |each: &&Value| each["subsystem"] == DISCOVERY_NQN;
+        wait_for("32 to be left", || {
+            (connections(appliance).iter().filter(is_strangers).count() == 32).then_some(())
+        });
         assert_eq!(Host::new(site, Transport::Tcp).discover().discovery_log().1.len(), 2);
     });
 }
@@ -133,10 +141,12 @@ fn http_clients_and_their_heads() {
             let address = site.address(port);
             let whole = format!("{}\r\n\r\n", head(2 * head_max));
             assert!(last_words(dial(address, whole.as_bytes())).starts_with("HTTP/1.1 431"));
+            let began = Instant::now();
             let slow =
                 Vec::from_iter((0..clients_max).map(|_| dial(address, head(head_max - 100).as_bytes())));
             let late = dial(address, b"GET /healthz HTTP/1.0\r\nHost: localhost\r\n\r\n");
-            assert!(last_words(late).starts_with("HTTP/1.0"), "it waits for a place, and is answered");
+            assert!(last_words(late).starts_with("HTTP/1.0"), "it is answered");
+            assert!(began.elapsed().as_secs() >= 5, "it did not have to wait for a slow one's time-out");
             slow.into_iter().for_each(|stream| assert_eq!(last_words(stream), ""));
         }
     });

@@ -60,6 +60,11 @@ impl Batch {
     }
 
     #[inline]
+    pub fn has_data(&self) -> bool {
+        !self.payloads.is_empty()
+    }
+
+    #[inline]
     pub fn is_full(&self) -> bool {
         self.staged >= STAGED_FULL_BYTES || self.bytes >= FULL_BYTES || self.payloads.len() == PAYLOADS_MAX
     }

@@ -10,16 +10,19 @@ mod sockets;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use rocewell_engine::{Mapping, MemoryError, Rest, Span, Time, stream};
 use rocewell_volume::VolumeId;
 use rocewell_wire::nvme::Command;
 use rocewell_wire::nvme::tcp::{ADMIN_IN_CAPSULE_BYTES, Framing, Side, TermReq, Violation, flag};
+use rustix::net::sockopt;
 use zerocopy::IntoBytes;
 
 use self::batch::{Backlog, Batch};
 use self::receive::Incoming;
 use self::sockets::{Readiness, Sockets};
+use super::limits::UNSENT_ADMIN_BYTES;
 use super::plan::Descriptors;
 use super::queue::{Queue, StallWatch};
 use super::session::{Reply, Session};
@@ -36,6 +39,8 @@ pub struct Link {
     may_omit_response: bool,
     in_capsule_max: u32,
     backlog: Backlog,
+    /// Whether its socket has been given an admin queue's send buffer.
+    is_narrowed: bool,
     incoming: Incoming,
     reader: PduReader,
     watch: StallWatch,
@@ -51,6 +56,7 @@ impl Connection<Tcp> {
             may_omit_response: false,
             in_capsule_max,
             backlog: Backlog::new()?,
+            is_narrowed: false,
             incoming: Incoming::Unwanted,
             reader: PduReader::new(Side::Controller),
             watch: StallWatch::default(),
@@ -207,6 +213,10 @@ impl Transport for Tcp {
         if transport.batch.is_empty() {
             return Ok(());
         }
+        if queue.id() == 0 && transport.batch.has_data() && !std::mem::replace(&mut link.is_narrowed, true) {
+            // Or the kernel would hold for it what we refuse to.
+            let _ = sockopt::set_socket_send_buffer_size(&link.socket, UNSENT_ADMIN_BYTES);
+        }
         let release = |held| resources.release_from(&mut queue.account, held);
         transport.batch.send(link.socket.as_fd(), &mut link.backlog, release)?;
         if !link.backlog.is_empty() {
@@ -232,6 +242,10 @@ impl Transport for Tcp {
         match reason {
             CloseReason::Violation(violation) => self.terminate(link, violation),
             CloseReason::QueueOverrun => self.terminate(link, Violation::SEQUENCE),
+            // A graceful close would leave the kernel holding what the host does not read.
+            CloseReason::Stalled | CloseReason::TooManySlow => {
+                _ = sockopt::set_socket_linger(&link.socket, Some(Duration::ZERO))
+            }
             _ => {}
         }
         self.sockets.remove(key, link.socket.as_fd());

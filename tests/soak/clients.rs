@@ -30,6 +30,11 @@ pub trait Client: Send {
     fn work(&mut self) -> Outcome;
     fn audit_and_leave(&mut self) -> Outcome;
     fn verified(&self) -> u64;
+
+    /// What it has written, if it writes.
+    fn cells(&mut self) -> &mut [Cell] {
+        &mut []
+    }
 }
 
 /// A volume and an export for each block client.
@@ -77,27 +82,40 @@ pub fn all(site: &Site) -> Vec<(String, Box<dyn Client>)> {
 
 /// The stamps that a block or an object may have. Zero stands for zeroes, or for no object.
 #[derive(Clone, Debug, Default)]
-struct Cell {
+pub struct Cell {
     acknowledged: u64,
     /// A write that was not answered may land at any time: it can still be in a socket.
     unanswered: Vec<u64>,
+    /// By the latest read.
+    found: u64,
     may_be_blank: bool,
+    has_new_write: bool,
 }
 
 impl Cell {
     fn record(&mut self, stamp: u64, is_acknowledged: bool) {
-        match is_acknowledged {
-            true => (self.acknowledged, self.may_be_blank) = (stamp, false),
-            false => self.unanswered.push(stamp),
+        if is_acknowledged {
+            (self.acknowledged, self.may_be_blank, self.has_new_write) = (stamp, false, stamp != 0);
+        } else {
+            self.unanswered.push(stamp);
         }
     }
 
+    /// When no connection is left, no write can land any more, and the audit has seen what is there.
+    /// Returns whether a write has been acknowledged since the last call.
+    pub fn settle(&mut self) -> bool {
+        (self.acknowledged, self.may_be_blank) = (self.found, false);
+        self.unanswered.clear();
+        std::mem::take(&mut self.has_new_write)
+    }
+
     #[track_caller]
-    fn check(&self, found: &[u8], content: impl Fn(u64) -> Vec<u8>) {
+    fn check(&mut self, found: &[u8], content: impl Fn(u64) -> Vec<u8>) {
         let stamp = found.first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
         assert!(found == content(stamp), "what has the stamp {stamp} is torn");
         let is_expected = stamp == self.acknowledged || self.unanswered.contains(&stamp);
         assert!(is_expected || stamp == 0 && self.may_be_blank, "found {stamp} in the place of {self:?}");
+        self.found = stamp;
     }
 }
 
@@ -163,6 +181,10 @@ impl Client for Blocks {
         let mut disk = self.disk()?;
         self.verify(&mut disk, 0, BLOCKS)?;
         Ok(disk.close()?)
+    }
+
+    fn cells(&mut self) -> &mut [Cell] {
+        &mut self.cells
     }
 
     fn verified(&self) -> u64 {
@@ -231,6 +253,10 @@ impl Client for Objects {
     fn audit_and_leave(&mut self) -> Outcome {
         let bucket = self.bucket()?;
         (0..KEYS).try_for_each(|index| self.verify(&bucket, index))
+    }
+
+    fn cells(&mut self) -> &mut [Cell] {
+        &mut self.cells
     }
 
     fn verified(&self) -> u64 {

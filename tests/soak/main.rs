@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{env, fs, panic, thread};
 
-use clients::Client;
+use clients::{Cell, Client};
 use stage::*;
 use trouble::{Trouble, Victim};
 
@@ -85,6 +85,12 @@ fn spell(
         is_calm.store(true, Ordering::Relaxed);
         outcome.unwrap();
     });
+    trouble.await_no_connections();
+    for (name, client) in clients {
+        client.audit_and_leave().unwrap();
+        let written = Vec::from_iter(client.cells().iter_mut().map(Cell::settle));
+        assert!(written.is_empty() || written.contains(&true), "no write of {name} was acknowledged");
+    }
     trouble.await_no_connections();
 }
 

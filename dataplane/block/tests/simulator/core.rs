@@ -1,4 +1,4 @@
-//! One core's contexts. One that rests is woken only as the engine would wake it, so a lost wake-up is a hang.
+//! One core's contexts. One that rests is woken only as the engine would wake it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

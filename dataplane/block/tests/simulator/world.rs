@@ -72,6 +72,7 @@ pub fn run(seed: u64) -> Tally {
     if chance(0.3) {
         world.kill(true);
     }
+    world.disk.has_failed = false;
     world.hosts[0].work = Work::read_everything();
     world.run_until("every block is read", |world| world.hosts[0].is_idle());
     world.hosts.iter_mut().for_each(|host| host.leave(&mut world.history, Time::NEVER));

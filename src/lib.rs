@@ -38,5 +38,5 @@
 mod client;
 
 pub use client::{
-    Buffer, Error, ErrorKind, Host, Memory, Provider, Secret, arrow, block, messaging, object, rpc,
+    Buffer, Error, ErrorKind, HostMemory, Memory, Provider, Secret, arrow, block, messaging, object, rpc,
 };

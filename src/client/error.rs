@@ -141,6 +141,7 @@ fn answer_kind(answer: Answer) -> ErrorKind {
             }
             Status::CAPACITY_EXCEEDED => ErrorKind::StorageFull,
             Status::NAMESPACE_NOT_READY
+            | Status::ANA_INACCESSIBLE
             | Status::CONNECT_CONTROLLER_BUSY
             | Status::TRANSIENT_TRANSPORT_ERROR => ErrorKind::Unavailable,
             _ => ErrorKind::Storage,

@@ -22,7 +22,7 @@ use super::{Error, ErrorKind};
 /// Marks memory that this process can read and write. Other kinds, such as a GPU's, would have markers of their
 /// own, and buffers that are not slices.
 #[derive(Clone, Copy, Debug)]
-pub enum Host {}
+pub enum HostMemory {}
 
 /// One range of memory, for sessions to register and for [`Buffer`]s to be taken from. Clones are handles to the
 /// same memory, which lives as long as any handle, buffer or session does.
@@ -43,7 +43,7 @@ pub enum Host {}
 /// assert_eq!(bytes[4095..4097], [0, 7]);
 /// # Ok::<(), rocewell::Error>(())
 /// ```
-pub struct Memory<Place = Host>(Arc<Shared>, PhantomData<Place>);
+pub struct Memory<Place = HostMemory>(Arc<Shared>, PhantomData<Place>);
 
 struct Shared {
     span: Span,
@@ -67,7 +67,7 @@ struct State {
 /// ```
 ///
 /// The default is an empty one.
-pub struct Buffer<Place = Host> {
+pub struct Buffer<Place = HostMemory> {
     span: Span,
     memory: Option<Arc<Shared>>,
     place: PhantomData<Place>,

@@ -13,5 +13,5 @@ mod secret;
 
 pub use error::{Error, ErrorKind};
 pub use fabric::Provider;
-pub use memory::{Buffer, Host, Memory};
+pub use memory::{Buffer, HostMemory, Memory};
 pub use secret::Secret;

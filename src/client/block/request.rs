@@ -2,14 +2,14 @@ use std::fmt;
 
 use rocewell_block::initiator::Operation;
 
-use crate::{Buffer, Error, Host};
+use crate::{Buffer, Error, HostMemory};
 
 /// One operation for a [`Session`](super::Session). Offsets and lengths are in bytes, and are whole blocks.
 ///
 /// Requests that are in flight together may be carried out in any order.
 #[derive(Debug)]
 #[must_use]
-pub struct Request<Place = Host> {
+pub struct Request<Place = HostMemory> {
     pub(super) operation: Operation,
     pub(super) offset: u64,
     pub(super) length: usize,
@@ -68,7 +68,7 @@ impl<Place> Request<Place> {
 /// The end of a [`Request`].
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Completion<Place = Host> {
+pub struct Completion<Place = HostMemory> {
     /// The request's.
     pub tag: u64,
     /// The request's, or an empty one for a flush. After a read that failed, it may hold anything.
@@ -80,7 +80,7 @@ pub struct Completion<Place = Host> {
 /// A request that was not sent. No completion follows.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Refused<Place = Host> {
+pub struct Refused<Place = HostMemory> {
     /// Why.
     pub error: Error,
     /// As it was, to submit again or to take the buffer from.

@@ -6,7 +6,7 @@ use rocewell_engine::{Slab, Time};
 
 use super::{Completion, Options, Refused, Request, connect};
 use crate::client::minder::{Charge, Minded};
-use crate::{Error, ErrorKind, Host, Memory};
+use crate::{Error, ErrorKind, HostMemory, Memory};
 
 /// What a session found when it connected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,7 +67,7 @@ pub struct Volume {
 /// session.close()?;
 /// # Ok::<(), rocewell::Error>(())
 /// ```
-pub struct Session<Place = Host> {
+pub struct Session<Place = HostMemory> {
     // The transport goes before the buffers and the memory that it uses.
     initiator: Minded<Initiator>,
     requests: Slab<Request<Place>>,
@@ -115,8 +115,8 @@ impl Session {
     }
 
     /// For people: what carries the session, such as the provider, the device and the MTU.
-    pub fn transport(&self) -> &str {
-        &self.transport
+    pub fn transport(&self) -> String {
+        self.transport.clone()
     }
 
     /// How many NVMe controllers its queues took. A direct session has none.

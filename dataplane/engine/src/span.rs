@@ -10,7 +10,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::AtomicU64;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -254,13 +254,6 @@ impl Span {
         assert!(self.address().is_multiple_of(8));
         // SAFETY: the range is aligned and mapped for ever, and any bytes make a valid atomic.
         unsafe { std::slice::from_raw_parts(self.as_ptr().cast(), self.length / 8) }
-    }
-
-    /// Like [`Self::atomics`], in 32-bit words.
-    pub fn atomics_u32(self) -> &'static [AtomicU32] {
-        assert!(self.address().is_multiple_of(4));
-        // SAFETY: the range is aligned and mapped for ever, and any bytes make a valid atomic.
-        unsafe { std::slice::from_raw_parts(self.as_ptr().cast(), self.length / 4) }
     }
 }
 

@@ -115,7 +115,6 @@ impl Reason {
     pub const INVALID_COMMUNICATION_ID: Self = Self(6);
     pub const INVALID_SERVICE: Self = Self(8);
     pub const INVALID_TRANSPORT: Self = Self(9);
-    pub const STALE_CONNECTION: Self = Self(10);
     pub const INVALID_MTU: Self = Self(26);
     pub const CONSUMER: Self = Self(28);
 }

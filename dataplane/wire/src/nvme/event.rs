@@ -17,7 +17,6 @@ pub struct AsyncEvent {
 }
 
 impl AsyncEvent {
-    pub const KIND_ERROR: u8 = 0;
     pub const KIND_HEALTH: u8 = 1;
     pub const KIND_NOTICE: u8 = 2;
 

@@ -10,9 +10,7 @@ pub const WRITE_ATOMICITY: u8 = 0x0a;
 pub const ASYNC_EVENT_CONFIGURATION: u8 = 0x0b;
 pub const TIMESTAMP: u8 = 0x0e;
 pub const KEEP_ALIVE_TIMER: u8 = 0x0f;
-pub const HOST_BEHAVIOR: u8 = 0x16;
 pub const HOST_IDENTIFIER: u8 = 0x81;
-pub const WRITE_PROTECTION: u8 = 0x84;
 
 /// Which value Get Features returns.
 pub mod select {
@@ -24,8 +22,6 @@ pub mod select {
 
 /// The result of [`select::CAPABILITIES`].
 pub mod capability {
-    pub const SAVEABLE: u32 = 1;
-    pub const PER_NAMESPACE: u32 = 1 << 1;
     pub const CHANGEABLE: u32 = 1 << 2;
 }
 

@@ -14,8 +14,6 @@ pub mod cns {
     pub const NAMESPACE_DESCRIPTORS: u8 = 0x03;
     pub const COMMAND_SET_NAMESPACE: u8 = 0x05;
     pub const COMMAND_SET_CONTROLLER: u8 = 0x06;
-    pub const COMMAND_SET_ACTIVE_NAMESPACES: u8 = 0x07;
-    pub const INDEPENDENT_NAMESPACE: u8 = 0x08;
 }
 
 layout! {
@@ -120,7 +118,6 @@ impl Controller {
     pub const ANACAP_INACCESSIBLE: u8 = 1 << 2;
     pub const ANACAP_GROUPS_FIXED: u8 = 1 << 6;
     pub const CTRATT_HOST_ID_128: u32 = 1;
-    pub const CTRATT_TRAFFIC_KEEP_ALIVE: u32 = 1 << 6;
     pub const TYPE_IO: u8 = 1;
     pub const TYPE_DISCOVERY: u8 = 2;
     pub const FRMW_ONE_READ_ONLY_SLOT: u8 = 1 | 1 << 1;
@@ -133,11 +130,9 @@ impl Controller {
     pub const ONCS_DATASET_MANAGEMENT: u16 = 1 << 2;
     pub const ONCS_WRITE_ZEROES: u16 = 1 << 3;
     pub const ONCS_FEATURE_SELECT: u16 = 1 << 4;
-    pub const ONCS_RESERVATIONS: u16 = 1 << 5;
     pub const FUSES_COMPARE_AND_WRITE: u16 = 1;
     pub const VWC_PRESENT: u8 = 1;
     pub const VWC_NO_FLUSH_ALL: u8 = 2 << 1;
-    pub const VWC_FLUSH_ALL: u8 = 3 << 1;
     pub const SGLS_SUPPORTED: u32 = 1;
     pub const SGLS_KEYED: u32 = 1 << 2;
     pub const SGLS_LONGER_THAN_DATA: u32 = 1 << 18;
@@ -205,10 +200,6 @@ layout! {
 offsets!(Namespace { dlfeat: 33, nvmcap: 48, anagrpid: 92, nguid: 104, lbaf: 128 });
 
 impl Namespace {
-    pub const NSFEAT_THIN: u8 = 1;
-    pub const NSFEAT_ATOMICS: u8 = 1 << 1;
-    pub const NSFEAT_UNIQUE_IDS: u8 = 1 << 3;
-    pub const NSFEAT_OPTIMAL_IO: u8 = 1 << 4;
     pub const NMIC_SHARED: u8 = 1;
     pub const DLFEAT_READS_ZEROS: u8 = 1;
     pub const DLFEAT_WRITE_ZEROES_DEALLOCATES: u8 = 1 << 3;
@@ -217,20 +208,6 @@ impl Namespace {
     /// The format in use. Its index is split over bits 0-3 and 5-6 of `flbas`.
     pub fn format(&self) -> LbaFormat {
         self.lbaf[usize::from(self.flbas & 0x0f | self.flbas >> 1 & 0x30)]
-    }
-}
-
-layout! {
-    /// Identify Controller for the NVM command set: size limits, where 0 is none.
-    pub struct NvmController[LENGTH] {
-        pub vsl: u8,
-        /// The largest Write Zeroes, in the unit of `mdts`.
-        pub wzsl: u8,
-        pub wusl: u8,
-        pub dmrl: u8,
-        pub dmrsl: U32,
-        pub dmsl: U64,
-        pub reserved16: [u8; 4080],
     }
 }
 

@@ -62,7 +62,6 @@ offsets!(Smart { data_units_read: 32, error_log_entries: 176 });
 
 impl Smart {
     pub const DATA_UNIT_BYTES: u64 = 512_000;
-    pub const WARNING_TEMPERATURE: u8 = 1 << 1;
 }
 
 layout! {
@@ -165,10 +164,7 @@ impl DiscoveryEntry {
     pub const ADRFAM_IPV6: u8 = 2;
     pub const SUBTYPE_REFERRAL: u8 = 1;
     pub const SUBTYPE_NVM: u8 = 2;
-    pub const SUBTYPE_CURRENT_DISCOVERY: u8 = 3;
     pub const TREQ_FLOW_CONTROL_OPTIONAL: u8 = 1 << 2;
-    pub const EFLAGS_DUPLICATE_INFORMATION: u16 = 1;
-    pub const EFLAGS_PERSISTENT_CONNECTIONS: u16 = 1 << 1;
 
     /// `tsas` for a reliable connection over RoCEv2, set up by RDMA CM.
     pub const TSAS_ROCE_V2: [u8; 256] = {

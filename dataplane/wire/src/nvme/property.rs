@@ -7,7 +7,6 @@ pub const VS: u32 = 0x08;
 pub const CC: u32 = 0x14;
 pub const CSTS: u32 = 0x1c;
 pub const NSSR: u32 = 0x20;
-pub const CRTO: u32 = 0x68;
 
 /// The VS property, and `ver` in Identify Controller.
 pub const fn version(major: u16, minor: u8, tertiary: u8) -> u32 {

@@ -100,10 +100,6 @@ statuses! {
 }
 
 impl Status {
-    pub const CONFLICTING_ATTRIBUTES: Self = Self::new(1, 0x80);
-    pub const WRITE_TO_READ_ONLY_RANGE: Self = Self::new(1, 0x82);
-    pub const COMMAND_SIZE_LIMIT_EXCEEDED: Self = Self::new(1, 0x83);
-
     /// From a status code type (three bits) and a status code.
     #[inline]
     pub const fn new(kind: u8, code: u8) -> Self {

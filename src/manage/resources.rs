@@ -49,7 +49,7 @@ pub enum VolumeAction {
         #[arg(long)]
         delete_file: bool,
     },
-    /// Serve an offline volume as it is now, under a new identity unless the config fixes one
+    /// Serve an offline volume as it is now, under a new identity unless its config or RBD image fixes one
     Accept { name: Name },
     /// Let another gateway have an rbd volume's image
     HandOver { name: Name },
@@ -81,7 +81,7 @@ pub struct VolumeFields {
     /// Hosts may not write to it
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     read_only: Option<bool>,
-    /// The identity that hosts know it by [default: random]
+    /// The identity that hosts know it by [default: random, or an RBD image's own]
     #[arg(long)]
     uuid: Option<String>,
     /// 32 hexadecimal digits [default: the UUID's]

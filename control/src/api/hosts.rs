@@ -126,9 +126,6 @@ async fn create_host(
     let nqn = host.id();
     let create = move |appliance: &mut Appliance| {
         change::require_new(appliance, &host)?;
-        if find(appliance, host.nqn.as_str()).is_ok() {
-            own(appliance, host.nqn.as_str())?;
-        }
         put(appliance, host)
     };
     change.appliance.call(create).await?;

@@ -103,6 +103,9 @@ fn restart_only(old: &Config, new: &Config) -> Vec<Problem> {
         (Key::new("gateway").field("id"), old.gateway.id != new.gateway.id),
         (Key::new("dataplane"), old.dataplane != new.dataplane),
     ];
-    let problem = |(key, _): (Key, bool)| key.clone().problem(format!("a change to {key} takes a restart"));
+    let problem = |(key, _): (Key, bool)| {
+        let remedy = if key == Key::new("state_dir") { "a stop and a start" } else { "a restart" };
+        key.clone().problem(format!("a change to {key} takes {remedy}"))
+    };
     differences.into_iter().filter(|(_, differs)| *differs).map(problem).collect()
 }

@@ -381,7 +381,7 @@ async fn doomed_file(change: &Change, name: String) -> Result<Option<(DataPath, 
     }
 }
 
-/// Serve an offline volume as it is now, under a new identity unless its `uuid` or `nguid` is set
+/// Serve an offline volume as it is now, under a new identity unless its `uuid`, `nguid` or RBD image fixes one
 #[utoipa::path(post, path = "/api/v1/volumes/{name}/accept", params(("name" = Name, Path)),
     responses((status = OK, body = VolumeStatus)))]
 async fn accept_volume(

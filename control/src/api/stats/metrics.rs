@@ -77,7 +77,11 @@ impl Page {
     }
 
     fn volumes(&mut self, appliance: &Appliance, stats: &Stats) {
-        self.family("volume_online", "gauge", "Whether the volume is being served.");
+        self.family(
+            "volume_online",
+            "gauge",
+            "Whether the volume is open. For an RBD image, see volume_owned.",
+        );
         for volume in &appliance.config.volumes {
             self.sample("", &[&label("volume", volume.name.as_str())], appliance.is_serving(volume).into());
         }

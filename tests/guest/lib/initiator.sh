@@ -31,6 +31,18 @@ find_device() {
     return 1
 }
 
+# start_nvmet EXPORT: Linux's own target serves a RAM disk on TCP in the guest, to no host yet. Sets $subsystem.
+start_nvmet() {
+    local port=/sys/kernel/config/nvmet/ports/1 pair
+    subsystem=/sys/kernel/config/nvmet/subsystems/$nqn_prefix:$1
+    modprobe -a nvmet-tcp brd
+    mkdir "$subsystem" "$subsystem/namespaces/1" "$port"
+    echo /dev/ram0 >"$subsystem/namespaces/1/device_path"
+    echo 1 >"$subsystem/namespaces/1/enable"
+    for pair in trtype=tcp adrfam=ipv4 traddr=192.0.2.2 trsvcid=4420; do echo "${pair#*=}" >"$port/addr_${pair%=*}"; done
+    ln -s "$subsystem" "$port/subsystems/"
+}
+
 # controller_is STATE [CONTROLLER]: such as live or connecting.
 controller_is() {
     [[ $(<"/sys/class/nvme/${2:-$controller}/state") == "$1" ]]

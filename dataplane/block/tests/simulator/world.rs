@@ -44,8 +44,12 @@ pub fn run(seed: u64) -> Tally {
     link::with(|link| link.noise = noise());
     let ram = Volume::create_ram(VOLUME_BYTES, BLOCK as u32, false, Hugepages::Off).unwrap();
     let address = link::new_address();
+    let is_crowded = seed % 32 == 31;
+    let work = || if is_crowded { Work::Large } else { Work::Random };
     let mut world = World {
-        hosts: (0..fastrand::u8(1..=3)).map(|_| Host::new(address)).collect(),
+        hosts: (0..if is_crowded { 12 } else { fastrand::u8(1..=3) })
+            .map(|_| Host::new(address, work()))
+            .collect(),
         history: History::new(),
         disk: Disk::new(noise()),
         target: None,

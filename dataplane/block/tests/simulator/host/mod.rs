@@ -92,10 +92,10 @@ pub struct Host {
 }
 
 impl Host {
-    pub fn new(target: Ipv4Addr) -> Self {
+    pub fn new(target: Ipv4Addr, work: Work) -> Self {
         let memory = Mapping::anonymous(usize::from(QUEUES * ENTRIES) * SLOT_BYTES).unwrap();
         Self {
-            work: Work::Random,
+            work,
             reset_at: Time::NEVER,
             carrier: match fastrand::u8(0..3) {
                 0 => Box::new(tcp::Tcp::new()),
@@ -255,6 +255,9 @@ impl Host {
             }
             (Purpose::Status, Phase::Resetting) if result as u32 & csts::READY == 0 => {
                 note(Happening::Reset, self.owner);
+                let is_old = |(owner, queue)| owner == self.owner && queue != 0;
+                let lingers = scene.target.as_ref().is_some_and(|target| target.serves(is_old));
+                assert!(!lingers, "after a reset, an old queue can still reach a volume");
                 scene.history.fence(|owner| owner == self.owner);
                 self.configure(Phase::Enabling, Configuration::ENABLED);
             }

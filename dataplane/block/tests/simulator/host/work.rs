@@ -10,6 +10,8 @@ use crate::tally::{Happening, note};
 
 pub enum Work {
     Random,
+    /// Only what needs the largest buffers, so that those run out.
+    Large,
     Read(Vec<Extent>),
     Nothing,
 }
@@ -42,7 +44,7 @@ impl Work {
             (extents.pop().unwrap(), 0)
         } else {
             let most = fastrand::choice([1, 1, 1, 1, 2, 2, 8, 8, 8, 48]).unwrap();
-            let count = fastrand::usize(1..=most);
+            let count = if let Self::Large = self { 33 } else { fastrand::usize(1..=most) };
             let first = fastrand::usize(..=BLOCKS - count);
             (Extent { nsid: fastrand::u32(RAM..=FILE), blocks: first..first + count }, fastrand::u8(0..16))
         };

@@ -7,7 +7,8 @@ pub mod operator;
 #[path = "objects/peer.rs"]
 pub mod peer;
 #[path = "direct/raw.rs"]
-pub mod raw;
+#[allow(dead_code)]
+mod raw;
 #[path = "objects/stage.rs"]
 pub mod s3;
 #[path = "direct/stage.rs"]

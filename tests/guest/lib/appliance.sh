@@ -46,7 +46,7 @@ start_appliance() {
 # install_appliance TABLE...
 install_appliance() {
     if appliance_runs; then fail 'an appliance is running already'; fi
-    rm -rf "$work/$appliance"
+    rm -rf "${work:?}/$appliance"
     mkdir "$work/$appliance"
     write_config "$@"
     if [[ $side == host ]]; then

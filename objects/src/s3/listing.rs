@@ -1,6 +1,6 @@
 //! The four ways to list a bucket.
 
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use rocewell_wire::sigv4;
 use s3s::dto::*;
 use s3s::{S3Request, S3Response, S3Result, s3_error};
 
@@ -10,7 +10,6 @@ use crate::Bucket;
 use crate::store::{Query, Summary};
 
 const PAGE_MAX: usize = 1000;
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
 pub fn page_length(asked: Option<i32>) -> S3Result<usize> {
     let length = asked.map_or(Ok(PAGE_MAX), usize::try_from);
@@ -30,7 +29,7 @@ impl Encoding {
     }
 
     fn text(self, text: &str) -> Option<String> {
-        Some(if self.0 { utf8_percent_encode(text, ESCAPED).to_string() } else { text.to_owned() })
+        Some(if self.0 { sigv4::encode_path(text) } else { text.to_owned() })
     }
 
     /// Left out if it is empty.

@@ -4,7 +4,6 @@ use std::io;
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::time::{Duration, SystemTime};
 
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use rocewell_wire::sigv4::{self, UNSIGNED_PAYLOAD};
 use ureq::http::{Method, Request, Response};
 use ureq::{Agent, Body};
@@ -12,7 +11,6 @@ use ureq::{Agent, Body};
 use super::{Options, Url};
 use crate::{Error, ErrorKind};
 
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 const KEY_BYTES_MAX: usize = 1024;
 const CONNECTIONS_KEPT: usize = 64;
 /// A longer body waits for the server's word, or its refusal would be lost in a broken connection.
@@ -98,7 +96,7 @@ impl Http {
         if !(1..=KEY_BYTES_MAX).contains(&key.len()) {
             return Err(Error::invalid(format!("a key has from 1 to {KEY_BYTES_MAX} bytes")));
         }
-        Ok(format!("/{}/{}", self.url.bucket(), utf8_percent_encode(key, ESCAPED)))
+        Ok(format!("/{}/{}", self.url.bucket(), sigv4::encode_path(key)))
     }
 
     pub fn send(&self, call: &Call<'_>) -> Result<Response<Body>, Failure> {

@@ -61,7 +61,7 @@ pub fn run(arguments: &Arguments, url: Url) -> Result<(), Error> {
     let memory = Memory::new(2 * in_flight * (size + response_size + 128))?;
     fastrand::fill(&mut memory.buffer(memory.size())?);
     let began = Time::now();
-    let mut node = connect::open_node(arguments, url, &memory)?;
+    let node = connect::open_node(arguments, url, &memory)?;
     let setup = Setup { time: Time::now() - began, controllers: 0 };
     report::note(format_args!("connected by {}: {} connections", node.transport(), arguments.queues()));
     let (mut bytes, tasks) = (vec![0; size + WINDOWS], vec![Default::default(); in_flight]);

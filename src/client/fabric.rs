@@ -1,7 +1,7 @@
 //! Opening RDMA on the local address from which a target is reached.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr};
 
 use rocewell_fabric::select::{self, ProviderKind};
 use rocewell_fabric::soft::Soft;
@@ -10,7 +10,6 @@ use rocewell_fabric::{Fabric, FabricError, Opened, Options};
 
 use super::{Error, ErrorKind};
 
-const DEFAULT_PORT: u16 = 4420;
 const LOOPBACK_ATTEMPTS: usize = 16;
 
 /// What speaks RoCE on this machine.
@@ -58,17 +57,6 @@ pub(super) use wish_setters;
 pub(super) enum AnyFabric {
     Soft(Box<Opened<Soft>>),
     Verbs(Box<Opened<Verbs>>),
-}
-
-/// The part of a URL that names a listener.
-pub(super) fn parse_address(place: &str) -> Result<SocketAddr, String> {
-    let parsed = place.parse().or_else(|_| format!("{place}:{DEFAULT_PORT}").parse::<SocketAddr>());
-    let mut address = parsed.map_err(|_| format!("{place:?} is not an IP address and port"))?;
-    address.set_ip(address.ip().to_canonical());
-    if address.port() == 0 || address.ip().is_multicast() || address.ip().is_unspecified() {
-        return Err(format!("{address} is not one port of one machine"));
-    }
-    Ok(address)
 }
 
 /// Also returns the local address.

@@ -10,8 +10,12 @@ mod minder;
 pub mod object;
 pub mod rpc;
 mod secret;
+mod url;
 
 pub use error::{Error, ErrorKind};
 pub use fabric::Provider;
 pub use memory::{Buffer, HostMemory, Memory};
 pub use secret::Secret;
+
+/// What a client calls itself, unless its options say otherwise.
+const DEFAULT_HOST: &str = "nqn.2026-12.io.rocewell:client";

@@ -7,8 +7,8 @@ use rocewell_wire::direct::Petition;
 use rocewell_wire::sigv4;
 
 use super::window::Window;
-use crate::client::fabric;
 use crate::client::messaging::Role;
+use crate::client::url::{self, Parts};
 use crate::messaging::{self, Worker};
 use crate::{Buffer, Error, ErrorKind, Memory, object};
 
@@ -49,11 +49,10 @@ impl Stream {
         options: &object::Options,
         bodies: Bodies,
     ) -> Result<Self, Error> {
-        let parts = url.split_at_checked(8).filter(|(scheme, _)| scheme.eq_ignore_ascii_case("arrow://"));
-        let parts = parts.and_then(|(_, rest)| rest.split_once('/'));
-        let (place, ticket) =
-            parts.ok_or_else(|| Error::invalid(format!("{url:?} is not arrow://IP:PORT/BUCKET/KEY")))?;
-        let target = fabric::parse_address(place).map_err(Error::invalid)?;
+        let bad = |problem: String| Error::invalid(format!("{problem}; use arrow://IP:PORT/BUCKET/KEY"));
+        let Parts { place, path, .. } = url::split(url, &[("arrow", ())]).map_err(bad)?;
+        let target = url::parse_address(place).map_err(bad)?;
+        let ticket = path.ok_or_else(|| bad(format!("{url:?} names no table")))?;
         let mut settings = messaging::Options::new().timeout(options.timeout).endpoints_max(1);
         settings.fabric = options.fabric;
         let mut worker = Worker::open_as(Role::Stream, target.ip(), memory, &settings)?;
@@ -115,7 +114,7 @@ impl Stream {
     }
 
     /// For people: the provider and its device.
-    pub fn transport(&mut self) -> String {
+    pub fn transport(&self) -> String {
         self.worker.transport()
     }
 }

@@ -2,6 +2,7 @@ use std::time::Duration;
 
 use rocewell_wire::nvme::tcp::Digests;
 
+use crate::client::DEFAULT_HOST;
 use crate::client::fabric::{Wishes, wish_setters};
 use crate::client::secret::{Secrets, secret_setters};
 
@@ -29,7 +30,7 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         Self {
-            host: "nqn.2026-12.io.rocewell:client".to_owned(),
+            host: DEFAULT_HOST.to_owned(),
             secrets: Secrets::default(),
             nsid: None,
             queues: 1,

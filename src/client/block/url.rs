@@ -5,7 +5,7 @@ use std::str::FromStr;
 use rocewell_wire::nvme::fabrics::NQN_LENGTH_MAX;
 
 use crate::Error;
-use crate::client::fabric;
+use crate::client::url::{self, Parts};
 
 const FORMS: &str = "use direct://IP:PORT/EXPORT, nvme+rdma://IP:PORT/NQN or nvme+tcp://IP:PORT/NQN";
 const SCHEMES: [(&str, Protocol); 3] =
@@ -64,11 +64,8 @@ impl FromStr for Url {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let bad = |problem: String| Error::invalid(format!("{problem}; {FORMS}"));
-        let (scheme, rest) = text.split_once("://").ok_or_else(|| bad(format!("{text:?} is not a URL")))?;
-        let known = SCHEMES.iter().find(|(known, _)| known.eq_ignore_ascii_case(scheme));
-        let &(_, protocol) = known.ok_or_else(|| bad(format!("{scheme:?} is not supported")))?;
-        let (place, export) = rest.split_once('/').unwrap_or((rest, ""));
-        let address = fabric::parse_address(place).map_err(bad)?;
+        let Parts { scheme: protocol, place, path } = url::split(text, &SCHEMES).map_err(bad)?;
+        let (address, export) = (url::parse_address(place).map_err(bad)?, path.unwrap_or_default());
         // Other targets allow names that are not well-formed NQNs.
         let least = usize::from(protocol != Protocol::Direct);
         if !(least..=NQN_LENGTH_MAX).contains(&export.len()) {

@@ -1,5 +1,6 @@
 use std::time::Duration;
 
+use crate::client::DEFAULT_HOST;
 use crate::client::fabric::{Wishes, wish_setters};
 use crate::client::secret::{Secrets, secret_setters};
 
@@ -19,7 +20,7 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         Self {
-            host: "nqn.2026-12.io.rocewell:client".to_owned(),
+            host: DEFAULT_HOST.to_owned(),
             secrets: Secrets::default(),
             timeout: Duration::from_secs(30),
             endpoints_max: 256,

@@ -4,9 +4,10 @@ use std::str::FromStr;
 use ureq::http::uri::Authority;
 
 use crate::Error;
+use crate::client::url::{self, Parts};
 
 const FORMS: &str = "use s3+rdma://HOST:PORT/BUCKET or s3+http://HOST:PORT/BUCKET";
-const SCHEMES: [&str; 2] = ["s3+http", "s3+rdma"];
+const SCHEMES: [(&str, bool); 2] = [("s3+http", false), ("s3+rdma", true)];
 const DEFAULT_PORT: u16 = 80;
 
 /// A bucket's URL, for a program that wants to check one before it connects.
@@ -53,10 +54,7 @@ impl FromStr for Url {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let bad = |problem: String| Error::invalid(format!("{problem}; {FORMS}"));
-        let (scheme, rest) = text.split_once("://").ok_or_else(|| bad(format!("{text:?} is not a URL")))?;
-        let known = SCHEMES.iter().position(|known| known.eq_ignore_ascii_case(scheme));
-        let wants_rdma = known.ok_or_else(|| bad(format!("{scheme:?} is not supported")))? == 1;
-        let (place, bucket) = rest.split_once('/').unwrap_or((rest, ""));
+        let Parts { scheme: wants_rdma, place, path } = url::split(text, &SCHEMES).map_err(bad)?;
         let is_plain = |found: &Authority| {
             let port = found.port_u16().filter(|port| *port != 0).map(|port| format!(":{port}"));
             !found.host().is_empty() && place == format!("{}{}", found.host(), port.unwrap_or_default())
@@ -64,7 +62,7 @@ impl FromStr for Url {
         // The text is left out, as it may hold a password.
         let authority =
             place.parse().ok().filter(is_plain).ok_or_else(|| bad("the host or port is malformed".into()))?;
-        let bucket = bucket.strip_suffix('/').unwrap_or(bucket);
+        let bucket = path.map_or("", |path| path.strip_suffix('/').unwrap_or(path));
         let is_name = bucket.starts_with(|first: char| first.is_ascii_alphanumeric())
             && bucket.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte));
         if !is_name {
@@ -76,7 +74,7 @@ impl FromStr for Url {
 
 impl fmt::Display for Url {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}://{}/{}", SCHEMES[usize::from(self.wants_rdma)], self.authority, self.bucket)
+        write!(formatter, "{}://{}/{}", SCHEMES[usize::from(self.wants_rdma)].0, self.authority, self.bucket)
     }
 }
 

@@ -322,7 +322,7 @@ impl Node {
     }
 
     /// For people: the provider and its device.
-    pub fn transport(&mut self) -> String {
+    pub fn transport(&self) -> String {
         self.worker.transport()
     }
 }

@@ -3,7 +3,7 @@ use std::net::SocketAddr;
 use std::str::FromStr;
 
 use crate::Error;
-use crate::client::fabric;
+use crate::client::url::{self, Parts};
 
 /// `rpc://IP:PORT`: the echo service of an appliance's direct listener. The port is 4420 if it is left out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,9 +20,11 @@ impl FromStr for Url {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let place = text.split_once("://").filter(|(scheme, _)| scheme.eq_ignore_ascii_case("rpc"));
-        let (_, place) = place.ok_or_else(|| Error::invalid(format!("{text:?} is not rpc://IP:PORT")))?;
-        fabric::parse_address(place.strip_suffix('/').unwrap_or(place)).map(Self).map_err(Error::invalid)
+        let bad = |problem: String| Error::invalid(format!("{problem}; use rpc://IP:PORT"));
+        match url::split(text, &[("rpc", ())]).map_err(bad)? {
+            Parts { place, path: None | Some(""), .. } => url::parse_address(place).map(Self).map_err(bad),
+            _ => Err(bad(format!("{text:?} has a path"))),
+        }
     }
 }
 

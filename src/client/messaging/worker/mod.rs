@@ -57,6 +57,7 @@ pub struct Worker {
     deliveries: Vec<Delivery>,
     waker: Waker,
     address: IpAddr,
+    transport: String,
     pub(in crate::client) options: Options,
     serial: u64,
     requests: u64,
@@ -133,6 +134,7 @@ impl Worker {
             (AnyFabric::Soft(opened), address) => (device::of(*opened), address),
             (AnyFabric::Verbs(opened), address) => (device::of(*opened), address),
         };
+        let transport = device.describe();
         let region = device.register(memory.span(), Access { remote_read: true, remote_write: false });
         let common = Common {
             region: region.map_err(Error::of_fabric)?,
@@ -160,6 +162,7 @@ impl Worker {
             deliveries: Vec::new(),
             waker: Waker(waker),
             address,
+            transport,
             options: options.clone(),
             serial: next_serial(),
             requests: 0,
@@ -351,8 +354,8 @@ impl Worker {
     }
 
     /// For people: the provider and its device.
-    pub fn transport(&mut self) -> String {
-        self.with(|hub, _| hub.common.device.describe())
+    pub fn transport(&self) -> String {
+        self.transport.clone()
     }
 }
 

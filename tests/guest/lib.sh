@@ -82,8 +82,7 @@ json() {
 
 # build_suite NAME: before the guest starts, builds a Rust test that `"$(host suite)"` then runs in it.
 build_suite() {
-    SUITE=$(cargo test --locked --test "$1" --no-run --message-format json-render-diagnostics |
-        jq -r 'select(.executable and .profile.test) | .executable')
+    SUITE=$(tools/test-binary "$1")
     export SUITE
 }
 

@@ -38,15 +38,12 @@ fn address() -> String {
 /// The last argument is a path in the directory.
 fn serve(ip: &str, arguments: &[&str], directory: tempfile::TempDir) -> Appliance {
     let (path, flags) = arguments.split_last().unwrap();
-    // Cargo does not tell an example where the program is, or even build it.
-    let mut command = Command::new(env!("CARGO"));
-    command.args([
-        "run",
-        "--quiet",
-        "--manifest-path",
-        concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml"),
-        "--",
-    ]);
+    // Cargo does not tell an example where the program is, or even build it. `tools/test` does.
+    let mut command = std::env::var_os("ROCEWELL").map(Command::new).unwrap_or_else(|| {
+        let mut cargo = Command::new(env!("CARGO"));
+        cargo.args(["run", "--quiet", "--manifest-path", env!("CARGO_MANIFEST_PATH"), "--"]);
+        cargo
+    });
     command.arg("serve").args(flags).arg(directory.path().join(path));
     let mut appliance = Appliance(command.stdout(Stdio::null()).spawn().unwrap(), directory);
     let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();

@@ -49,7 +49,8 @@ eventually() {
     local deadline=$((SECONDS + patience))
     until "$@"; do
         ((SECONDS < deadline)) || fail "after $patience s, still not true: $*"
-        sleep 0.3
+        # Starting `sleep` would keep an emulated CPU busy.
+        read -r -t 0.3 -u "$silence" _ || true
     done
 }
 
@@ -68,7 +69,7 @@ check() {
 host() {
     if [[ $side == host ]]; then "$@"; return; fi
     local status output
-    echo "${*@Q}" >&"$channel"
+    echo " ${*@Q}" >&"$channel"
     read -r -u "$channel" status
     IFS= read -r -d '' -u "$channel" output
     printf %s "$output"
@@ -127,7 +128,8 @@ serve_guest() {
         tools/guest --net "$namespace" "$0" --guest "$chosen_checks" "$patience" &
     guest=$!
     while kill -0 "$guest" 2>/dev/null; do
-        read -r -t 0 -u "$requests" || { sleep 0.02; continue; }
+        # A read that times out loses what it has, so only one byte, the space before each request, is timed.
+        read -r -t 0.5 -N 1 -u "$requests" _ || continue
         read -r -u "$requests" request
         # In the background, since `set -e` is void inside a command whose status is tested.
         (trap - ERR; eval "$request") >"$work/reply" &
@@ -157,6 +159,7 @@ leave_guest() {
     show_appliance
 }
 
+exec {silence}<> <(:)
 case ${1:-} in
 --guest) side=guest chosen_checks=$2 patience=$3 work=$(mktemp -d) ;;
 --host) side=host chosen_checks=${CHECKS:-} patience=${PATIENCE:-120} work=$(mktemp -d) namespace=$2 guest='' ;;

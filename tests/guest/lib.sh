@@ -44,13 +44,17 @@ refused() {
     expect "the error of ${*:2}" "$output" '=~' "$1"
 }
 
+# nap SECONDS: `sleep` without a process, whose start would keep an emulated CPU busy.
+nap() {
+    read -r -t "$1" -u "$silence" _ || true
+}
+
 # eventually COMMAND...
 eventually() {
     local deadline=$((SECONDS + patience))
     until "$@"; do
         ((SECONDS < deadline)) || fail "after $patience s, still not true: $*"
-        # Starting `sleep` would keep an emulated CPU busy.
-        read -r -t 0.3 -u "$silence" _ || true
+        nap 0.3
     done
 }
 
@@ -69,7 +73,7 @@ check() {
 host() {
     if [[ $side == host ]]; then "$@"; return; fi
     local status output
-    echo " ${*@Q}" >&"$channel"
+    echo "${*@Q}" >&"$channel"
     read -r -u "$channel" status
     IFS= read -r -d '' -u "$channel" output
     printf %s "$output"
@@ -128,8 +132,7 @@ serve_guest() {
         tools/guest --net "$namespace" "$0" --guest "$chosen_checks" "$patience" &
     guest=$!
     while kill -0 "$guest" 2>/dev/null; do
-        # A read that times out loses what it has, so only one byte, the space before each request, is timed.
-        read -r -t 0.5 -N 1 -u "$requests" _ || continue
+        read -r -t 0 -u "$requests" || { nap 0.02; continue; }
         read -r -u "$requests" request
         # In the background, since `set -e` is void inside a command whose status is tested.
         (trap - ERR; eval "$request") >"$work/reply" &

@@ -5,7 +5,7 @@ export AWS_ACCESS_KEY_ID=writer AWS_SECRET_ACCESS_KEY=a-secret-for-tests
 
 # start_with_bucket TABLE...
 start_with_bucket() {
-    target install_appliance "transfers.channel_idle_seconds = 30" "bucket = [{ name = 'models', path = 'models' }]" \
+    target install_appliance "transfers.channel_idle_seconds = 15" "bucket = [{ name = 'models', path = 'models' }]" \
         "access_key = [{ id = 'writer', secret_file = 'secret', buckets.models = 'read-write' }]" \
         "$(listener "$address:9000" | sed s/nvme-rdma/s3/)" "$@"
     target write_secret

@@ -20,11 +20,17 @@ connect() {
     eventually find_device "$1"
 }
 
+# says FILE TEXT: an attribute may go, or fail, while it is read, and that would end the shell in `$(<FILE)`.
+says() {
+    local text
+    read -r text 2>/dev/null <"$1" && [[ $text == "$2" ]]
+}
+
 # find_device EXPORT [NSID]: sets $device, if that namespace (1) has appeared.
 find_device() {
     local disk
     for disk in /sys/class/nvme-subsystem/*/nvme*n*; do
-        [[ -e $disk/nsid && $(<"$disk/../subsysnqn") == "$nqn_prefix:$1" && $(<"$disk/nsid") == "${2:-1}" ]] || continue
+        { says "$disk/../subsysnqn" "$nqn_prefix:$1" && says "$disk/nsid" "${2:-1}"; } || continue
         device=/dev/${disk##*/}
         [[ -b $device ]] && return
     done
@@ -45,7 +51,7 @@ start_nvmet() {
 
 # controller_is STATE [CONTROLLER]: such as live or connecting.
 controller_is() {
-    [[ $(<"/sys/class/nvme/${2:-$controller}/state") == "$1" ]]
+    says "/sys/class/nvme/${2:-$controller}/state" "$1"
 }
 
 # Disconnects every controller.

@@ -139,7 +139,7 @@ fn a_sighup_while_control_is_dead_is_not_lost() {
     signal(supervisor, Signal::STOP);
     wait_for("the supervisor to pause", || is_in(supervisor, "(stopped)").then_some(()));
     signal(control, Signal::KILL);
-    wait_for("control to end", || (has_ended(control) && is_in(control, "Threads:\t1\n")).then_some(()));
+    wait_for("control to end", || has_ended(control).then_some(()));
     site.configure(&[]);
     signal(supervisor, Signal::HUP);
     signal(supervisor, Signal::CONT);

@@ -59,9 +59,10 @@ pub fn signal(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
 }
 
-/// Also true of a process that nobody has reaped yet.
+/// Also true of a process that nobody has reaped yet. Its sockets stay open until its last thread has gone.
 pub fn has_ended(pid: u32) -> bool {
-    fs::read_to_string(format!("/proc/{pid}/stat")).map_or(true, |stat| stat.contains(") Z "))
+    fs::read_to_string(format!("/proc/{pid}/status"))
+        .map_or(true, |status| status.contains("(zombie)") && status.contains("Threads:\t1\n"))
 }
 
 /// The standard error of a command that must have ended with status 1.

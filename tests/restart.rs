@@ -135,9 +135,7 @@ fn a_sighup_while_control_is_dead_is_not_lost() {
     let site = Site::new(&[SCRATCH]);
     let appliance = site.serve();
     let [supervisor, control] = ["supervisor", "control"].map(|name| appliance.pid(name));
-    let is_in = |pid: u32, state| fs::read_to_string(format!("/proc/{pid}/status")).unwrap().contains(state);
     signal(supervisor, Signal::STOP);
-    wait_for("the supervisor to pause", || is_in(supervisor, "(stopped)").then_some(()));
     signal(control, Signal::KILL);
     wait_for("control to end", || has_ended(control).then_some(()));
     site.configure(&[]);

@@ -153,16 +153,6 @@ pub fn succeed(site: &Site, arguments: &[&str]) -> Value {
     serde_json::from_slice(&output.stdout).unwrap_or_default()
 }
 
-/// After SIGSTOP the other threads go on serving until one has taken the signal, so this waits for them all.
 pub fn signal_all(pids: [u32; 2], what: Signal) {
     pids.into_iter().for_each(|pid| signal(pid, what));
-    if what == Signal::STOP {
-        wait_for("every thread to stop", || pids.into_iter().all(is_frozen).then_some(()));
-    }
-}
-
-fn is_frozen(pid: u32) -> bool {
-    std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten().all(|thread| {
-        std::fs::read_to_string(thread.path().join("status")).is_ok_and(|status| status.contains("(stopped)"))
-    })
 }

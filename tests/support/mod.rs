@@ -55,8 +55,18 @@ pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+/// After SIGSTOP the other threads go on serving until one has taken the signal, so this waits for them all.
 pub fn signal(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+    if signal == Signal::STOP {
+        wait_for("every thread to stop", || is_frozen(pid).then_some(()));
+    }
+}
+
+fn is_frozen(pid: u32) -> bool {
+    fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten().all(|thread| {
+        fs::read_to_string(thread.path().join("status")).is_ok_and(|status| status.contains("(stopped)"))
+    })
 }
 
 /// Also true of a process that nobody has reaped yet. Its sockets stay open until its last thread has gone.

@@ -14,7 +14,7 @@ mod tuning;
 mod values;
 
 pub use key::{Key, Problem};
-pub use rules::{DISCOVERY_NQN, GATEWAYS_MAX, LISTENERS_MAX, NSID_MAX, overlap, problems};
+pub use rules::{GATEWAYS_MAX, LISTENERS_MAX, NSID_MAX, overlap, problems};
 pub use schema::{
     AccessKey, Admin, Bucket, Config, Dataplane, Export, Gateway, Host, Hosts, Listener, Namespace, Referral,
     Transfers, Volume, default_state_dir,

@@ -8,6 +8,8 @@ use std::fmt::Display;
 use std::hash::Hash;
 use std::net::SocketAddr;
 
+use rocewell_wire::nvme::fabrics::DISCOVERY_NQN;
+
 use crate::{
     Backend, Config, Export, Key, Listener, Name, Namespace, Problem, Protocol, Size, Volume, tuning,
 };
@@ -23,7 +25,6 @@ const HOSTS_MAX: usize = 1024;
 /// Of hosts and volumes in all exports together, so that the whole fits in one message to the dataplane.
 const REFERENCES_MAX: usize = 32_768;
 const BLOCK_SIZE_MAX: Size = Size(1 << 20);
-pub const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
 
 /// All that is wrong with the values of `config` together.
 pub fn problems(config: &Config) -> Vec<Problem> {

@@ -10,6 +10,7 @@ use rocewell_boundary::{
     Transport, Tuning, VolumeSpec,
 };
 use rocewell_config::{self as config, CephName, Config, Export, Hosts, Listener, Protocol, Volume};
+use rocewell_volume::RbdImage;
 
 use crate::state::State;
 use crate::{identity, inventory};
@@ -82,15 +83,19 @@ fn volume(volume: &Volume, state: &State, service: Service, confined_to: Option<
             create: size.filter(|_| !identity::had_file(volume, state)),
             confined_to,
         },
-        config::Backend::Rbd => Backend::Rbd {
-            ceph_config: volume.ceph_config().to_owned(),
-            user: volume.ceph_user().to_owned(),
-            pool: volume.pool.iter().map(CephName::as_str).collect(),
-            image: volume.image.iter().map(CephName::as_str).collect(),
-        },
+        config::Backend::Rbd => Backend::Rbd(rbd_image(volume)),
     };
     let (name, block_size) = (volume.name.to_string(), volume.block_size.0 as u32);
     VolumeSpec { name, backend, block_size, read_only: volume.read_only, service }
+}
+
+pub fn rbd_image(volume: &Volume) -> RbdImage {
+    RbdImage {
+        ceph_config: volume.ceph_config().to_owned(),
+        user: volume.ceph_user().to_owned(),
+        pool: volume.pool.iter().map(CephName::as_str).collect(),
+        image: volume.image.iter().map(CephName::as_str).collect(),
+    }
 }
 
 fn export(export: &Export, listeners: &[Listener], state: &State) -> ExportSpec {

@@ -2,8 +2,8 @@
 
 use std::thread;
 
-use rocewell_config::{CephName, Config, Key, Size, Volume};
-use rocewell_volume::{RbdError, RbdImage};
+use rocewell_config::{Config, Key, Size, Volume};
+use rocewell_volume::RbdError;
 
 use super::Findings;
 
@@ -30,13 +30,7 @@ pub fn examine(config: &Config, findings: &mut Findings) {
 }
 
 fn probe(volume: &Volume) -> Result<u64, RbdError> {
-    let image = RbdImage {
-        ceph_config: volume.ceph_config().to_owned(),
-        user: volume.ceph_user().to_owned(),
-        pool: volume.pool.iter().map(CephName::as_str).collect(),
-        image: volume.image.iter().map(CephName::as_str).collect(),
-    };
-    image.examine(volume.read_only)
+    rocewell_control::rbd_image(volume).examine(volume.read_only)
 }
 
 fn field_at_fault(error: &RbdError) -> &'static str {

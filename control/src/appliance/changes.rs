@@ -124,7 +124,7 @@ impl Appliance {
             let (Some(host), Some(subsystem)) = (&view.host, &view.subsystem) else {
                 return self.may_stay_on_echo(view);
             };
-            subsystem == rocewell_config::DISCOVERY_NQN
+            subsystem == rocewell_wire::nvme::fabrics::DISCOVERY_NQN
                 || !self.unproven.contains(&view.id)
                     && exports
                         .get(subsystem)

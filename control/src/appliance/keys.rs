@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use rocewell_auth::Keys;
 use rocewell_boundary::ConnectionView;
-use rocewell_config::{Config, DISCOVERY_NQN, Host};
+use rocewell_config::{Config, Host};
+use rocewell_wire::nvme::fabrics::DISCOVERY_NQN;
 
 use super::Appliance;
 

@@ -256,12 +256,7 @@ pub enum Backend {
         /// The directory that the path may not lead out of.
         confined_to: Option<std::path::PathBuf>,
     },
-    Rbd {
-        ceph_config: std::path::PathBuf,
-        user: String,
-        pool: String,
-        image: String,
-    },
+    Rbd(rocewell_volume::RbdImage),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

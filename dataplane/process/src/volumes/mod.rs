@@ -360,7 +360,7 @@ impl Open {
 }
 
 fn is_rbd(spec: &VolumeSpec) -> bool {
-    matches!(spec.backend, Backend::Rbd { .. })
+    matches!(spec.backend, Backend::Rbd(_))
 }
 
 impl Entry {

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use rocewell_boundary::{Backend, Settings, VolumeSpec, ram_name};
-use rocewell_volume::{Image, OpenError, Place, RbdImage, Volume};
+use rocewell_volume::{Image, OpenError, Place, Volume};
 
 use crate::background::Background;
 use crate::housekeeper::{Notice, Services};
@@ -12,7 +12,7 @@ use crate::housekeeper::{Notice, Services};
 pub(super) fn opens_alike(old: &VolumeSpec, new: &VolumeSpec) -> bool {
     let is_same_store = match (&old.backend, &new.backend) {
         (Backend::File { path: old, .. }, Backend::File { path: new, .. }) => old == new,
-        (old @ Backend::Rbd { .. }, new) => old == new,
+        (old @ Backend::Rbd(_), new) => old == new,
         (old, new) => std::mem::discriminant(old) == std::mem::discriminant(new),
     };
     is_same_store && (old.block_size, old.read_only) == (new.block_size, new.read_only)
@@ -47,11 +47,9 @@ fn open(
                 confined_to.as_ref().map_or_else(|| Place::anywhere(path), |root| Place::beneath(root, path));
             Volume::open_at(&place?, *create, block_size, read_only)
         }
-        (Backend::Rbd { ceph_config, user, pool, image }, _) => {
-            let (ceph_config, user) = (ceph_config.clone(), user.clone());
-            let image = RbdImage { ceph_config, user, pool: pool.clone(), image: image.clone() };
+        (Backend::Rbd(image), _) => {
             rocewell_volume::keep_off(&settings.cores);
-            Volume::open_rbd(&image, block_size, read_only, move || background.tell(Notice::ImageChanged))
+            Volume::open_rbd(image, block_size, read_only, move || background.tell(Notice::ImageChanged))
         }
     }
 }

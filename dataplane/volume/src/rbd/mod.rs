@@ -27,7 +27,7 @@ use crate::OpenError;
 pub const CLUSTERS_MAX: usize = 64;
 
 /// Where an image is, and as whom to reach it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct RbdImage {
     pub ceph_config: PathBuf,
     /// Without `client.` in front.

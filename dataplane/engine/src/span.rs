@@ -6,6 +6,8 @@
 //! owner has moved on is therefore a logic error, which gives wrong bytes, and never touches the heap or a stack.
 #![allow(unsafe_code)]
 
+mod checksum;
+
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -227,20 +229,6 @@ impl Span {
         self.inspect(|ours| other.inspect(|theirs| ours == theirs))
     }
 
-    /// Extends `crc`, the IEEE CRC-32 of the bytes before (0 for none), as RoCE uses it.
-    #[inline]
-    pub fn crc32(self, crc: u32) -> u32 {
-        let mut hasher = crc32fast::Hasher::new_with_initial(crc);
-        self.inspect(|bytes| hasher.update(bytes));
-        hasher.finalize()
-    }
-
-    /// The CRC-32C that NVMe/TCP digests use.
-    #[inline]
-    pub fn crc32c(self) -> u32 {
-        self.inspect(crc_fast::crc32_iscsi)
-    }
-
     /// Only for pure functions of the bytes, whose control flow is safe whatever they hold.
     #[inline]
     fn inspect<T>(self, pure: impl FnOnce(&[u8]) -> T) -> T {
@@ -321,15 +309,6 @@ mod tests {
         for (offset, length) in [(101, 0), (0, 101), (1, usize::MAX), (usize::MAX, 2)] {
             assert_eq!(span.get(offset, length), None);
         }
-    }
-
-    #[test]
-    fn checksums_match_their_check_values() {
-        let mapping = Mapping::anonymous(9).unwrap();
-        let span = mapping.span();
-        span.write(0, b"123456789");
-        assert_eq!(span.crc32c(), 0xe306_9283);
-        assert_eq!(span.after(4).crc32(span.first(4).crc32(0)), 0xcbf4_3926);
     }
 
     #[test]

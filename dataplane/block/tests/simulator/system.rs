@@ -7,7 +7,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::slice;
 use std::time::Duration;
 
-use libc::{c_int, c_uint, c_void, mmsghdr, sockaddr_in, syscall};
+use libc::{c_int, c_uint, c_void, mmsghdr, msghdr, sockaddr_in, syscall};
 use rocewell_engine::Time;
 use rocewell_wire::roce::UDP_PORT;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -81,23 +81,57 @@ unsafe extern "C" fn setsockopt(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn sendmmsg(socket: c_int, messages: *mut mmsghdr, count: c_uint, _: c_int) -> c_int {
-    // SAFETY: only the soft provider calls it. Each message has an IPv4 address, one piece of data, and
+unsafe extern "C" fn sendmsg(socket: c_int, header: *const msghdr, flags: c_int) -> isize {
+    // SAFETY: only the soft provider gives an address, which is IPv4. With it come one piece of data, and
     // perhaps a segment size.
     unsafe {
+        let header = &*header;
+        if header.msg_name.is_null() {
+            return syscall(libc::SYS_sendmsg, socket, header, flags) as _;
+        }
         let own = rustix::net::getsockname(BorrowedFd::borrow_raw(socket)).unwrap();
         let from = *std::net::SocketAddrV4::try_from(own).unwrap().ip();
-        for mmsghdr { msg_hdr: header, .. } in slice::from_raw_parts(messages, count as usize) {
-            let to = Ipv4Addr::from((*header.msg_name.cast::<sockaddr_in>()).sin_addr.s_addr.to_ne_bytes());
-            let bytes = slice::from_raw_parts((*header.msg_iov).iov_base.cast(), (*header.msg_iov).iov_len);
-            let segment = match header.msg_controllen {
-                0 => bytes.len(),
-                _ => libc::CMSG_DATA(header.msg_control.cast()).cast::<u16>().read().into(),
-            };
-            link::with(|link| bytes.chunks(segment).for_each(|packet| link.send(from, to, packet)));
+        let to = Ipv4Addr::from((*header.msg_name.cast::<sockaddr_in>()).sin_addr.s_addr.to_ne_bytes());
+        let bytes = slice::from_raw_parts((*header.msg_iov).iov_base.cast(), (*header.msg_iov).iov_len);
+        let segment = match header.msg_controllen {
+            0 => bytes.len(),
+            _ => libc::CMSG_DATA(header.msg_control.cast()).cast::<u16>().read().into(),
+        };
+        link::with(|link| bytes.chunks(segment).for_each(|packet| link.send(from, to, packet)));
+        bytes.len() as isize
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn sendmmsg(socket: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int {
+    // SAFETY: the caller gives so many messages.
+    unsafe {
+        for message in slice::from_raw_parts(messages, count as usize) {
+            sendmsg(socket, &message.msg_hdr, flags);
         }
     }
     count as c_int
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn recvmsg(socket: c_int, header: *mut msghdr, flags: c_int) -> isize {
+    // SAFETY: only the soft provider gives room for an address. With it comes room for any packet.
+    unsafe {
+        let header = &mut *header;
+        if header.msg_name.is_null() {
+            return syscall(libc::SYS_recvmsg, socket, header, flags) as _;
+        }
+        let Some((from, packet)) = link::with(|link| link.receive(socket)) else {
+            *libc::__errno_location() = libc::EAGAIN;
+            return -1;
+        };
+        let address = &mut *header.msg_name.cast::<sockaddr_in>();
+        (address.sin_family, address.sin_port) = (libc::AF_INET as _, UDP_PORT.to_be());
+        address.sin_addr.s_addr = u32::from_ne_bytes(from.octets());
+        (*header.msg_iov).iov_base.cast::<u8>().copy_from(packet.as_ptr(), packet.len());
+        header.msg_controllen = 0;
+        packet.len() as isize
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -105,23 +139,17 @@ unsafe extern "C" fn recvmmsg(
     socket: c_int,
     messages: *mut mmsghdr,
     count: c_uint,
-    _: c_int,
+    flags: c_int,
     _: *mut libc::timespec,
 ) -> c_int {
     let mut filled = 0;
-    // SAFETY: only the soft provider calls it. Each message has room for an address and for any packet.
+    // SAFETY: the caller gives so many messages.
     unsafe {
         for message in slice::from_raw_parts_mut(messages, count as usize) {
-            let Some((from, packet)) = link::with(|link| link.receive(socket)) else { break };
-            let header = &mut message.msg_hdr;
-            let address = &mut *header.msg_name.cast::<sockaddr_in>();
-            (address.sin_family, address.sin_port) = (libc::AF_INET as _, UDP_PORT.to_be());
-            address.sin_addr.s_addr = u32::from_ne_bytes(from.octets());
-            (*header.msg_iov).iov_base.cast::<u8>().copy_from(packet.as_ptr(), packet.len());
-            (header.msg_controllen, message.msg_len) = (0, packet.len() as _);
+            let Ok(length) = recvmsg(socket, &mut message.msg_hdr, flags).try_into() else { break };
+            message.msg_len = length;
             filled += 1;
         }
-        *libc::__errno_location() = libc::EAGAIN;
     }
     if filled == 0 { -1 } else { filled }
 }

@@ -2,7 +2,7 @@
 //!
 //! A datagram is packets of one size for one socket, and at most one shorter packet at its end.
 //! Payloads are copied late, in one pass that can prefetch those that follow whichever queue pair
-//! they belong to, and each ICRC is computed while its packet is in the first-level cache.
+//! they belong to, and each ICRC is computed in that same pass.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -20,6 +20,8 @@ const SEGMENTS_MAX: usize = 64;
 const DATAGRAM_BYTES_MAX: usize = 65_000;
 /// How far ahead of the copy the prefetch runs.
 const PREFETCH_BYTES: usize = 8192;
+/// A payload of whole sectors is checksummed as it is copied. Any other is quicker done with its headers.
+const SECTOR_BYTES: usize = 512;
 
 /// One of a peer's sockets.
 #[derive(Clone, Copy, Debug)]
@@ -121,6 +123,12 @@ impl Outbox {
             })
     }
 
+    /// Whether the last datagram has several packets. The kernel has a quicker way with one.
+    #[inline]
+    pub fn is_segmented(&self) -> bool {
+        self.segments > 1
+    }
+
     /// The outbox must not be full.
     #[inline]
     pub fn push(&mut self, route: &Route, header: &Header, source: Source<'_>) {
@@ -169,6 +177,13 @@ impl Outbox {
                 let ahead = (PREFETCH_BYTES / length).min(8);
                 let upcoming = self.unsealed.get(index + ahead).map_or(Span::EMPTY, |later| later.payload);
                 let at = packet.end - ICRC_BYTES - length.next_multiple_of(4);
+                if length.is_multiple_of(SECTOR_BYTES) {
+                    let headers = &self.staging.bytes()[packet.start..at];
+                    let begun = packet.flow.begin(headers, packet.end - packet.start, packet.id);
+                    let icrc = self.staging.copy_in_checksumming(at, packet.payload, upcoming, begun);
+                    self.staging.bytes_mut()[at + length..packet.end].copy_from_slice(&icrc.to_le_bytes());
+                    continue;
+                }
                 self.staging.copy_in(at, packet.payload, upcoming);
             }
             packet.flow.seal(&mut self.staging.bytes_mut()[packet.start..packet.end], packet.id);

@@ -102,11 +102,18 @@ impl Flow {
 
     #[inline]
     fn compute(self, body: &[u8], id: u8) -> u32 {
-        let words = (body.len() + ICRC_BYTES) / 4;
+        self.begin(body, body.len() + ICRC_BYTES, id)
+    }
+
+    /// The CRC-32 as far as the end of `start`, which has at least the BTH of a packet of `length` bytes.
+    /// Extended by the rest of that packet's body, it is the ICRC.
+    #[inline]
+    pub fn begin(self, start: &[u8], length: usize, id: u8) -> u32 {
+        let words = length / 4;
         let varying = if self.is_v4 { V4_LENGTH[words] ^ V4_ID[usize::from(id)] } else { V6_LENGTH[words] };
         let mut crc =
-            crc32fast::Hasher::new_with_initial(self.state ^ varying ^ BYTE_4[usize::from(body[4])]);
-        crc.update(body);
+            crc32fast::Hasher::new_with_initial(self.state ^ varying ^ BYTE_4[usize::from(start[4])]);
+        crc.update(start);
         crc.finalize()
     }
 }

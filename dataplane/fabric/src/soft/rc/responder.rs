@@ -421,6 +421,7 @@ impl Responder {
     #[inline]
     pub fn poll_acknowledgement(
         &mut self,
+        now: Time,
         link: &Link,
         has_sent: bool,
         outbox: &mut Outbox,
@@ -430,6 +431,8 @@ impl Responder {
             Debt::None => false,
             Debt::Urgent => true,
             Debt::Requested if has_sent => true,
+            // Beside a lone packet it is not quite free, so it lets half of its time go by.
+            Debt::Unrequested if !outbox.is_segmented() && now + IDLE_ACK_DELAY / 2 < self.deadline => false,
             _ => outbox.joins(&link.route, Opcode::ACKNOWLEDGE.packet_bytes(0)),
         };
         if !is_due || !self.readings.is_empty() {

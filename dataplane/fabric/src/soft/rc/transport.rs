@@ -375,7 +375,7 @@ impl Transport {
         }
         let is_done = self.send_requests(now, pin, counters, outbox, true)
             && self.send_requests(now, pin, counters, outbox, false)
-            && self.send_acknowledgements(counters, outbox);
+            && self.send_acknowledgements(now, counters, outbox);
         outbox.seal();
         if is_done {
             // Those that got nothing queue for the window ahead of those that did.
@@ -424,11 +424,11 @@ impl Transport {
         })
     }
 
-    fn send_acknowledgements(&mut self, counters: &Counters, outbox: &mut Outbox) -> bool {
+    fn send_acknowledgements(&mut self, now: Time, counters: &Counters, outbox: &mut Outbox) -> bool {
         self.lists.members[List::Ready as usize].iter().all(|&key| {
             let pair = &mut self.pairs[key];
             if let Machine { link: Some(link), responder, .. } = &mut *pair.machine {
-                responder.poll_acknowledgement(link, pair.has_sent, outbox, counters);
+                responder.poll_acknowledgement(now, link, pair.has_sent, outbox, counters);
             }
             !outbox.is_full()
         })

@@ -69,6 +69,25 @@ fn sessions_share_the_callers_memory_and_give_it_back() {
 }
 
 #[test]
+fn a_deep_queue_of_short_writes_is_not_fetched() {
+    let site = direct_site(&[SCRATCH]);
+    let appliance = serve(&site);
+    let (url, data) = (direct_url(&site, "scratch"), pattern(1, 256 * 4096));
+    let memory = Memory::adopt(data.clone());
+    let mut session = Session::connect(&url, &memory, &Options::new().depth(256)).unwrap();
+    for start in (0..data.len()).step_by(4096).rev() {
+        session.submit(Request::write(start as u64, memory.buffer_at(start..start + 4096).unwrap())).unwrap();
+    }
+    assert!(finish(&mut session).iter().all(|completion| completion.result.is_ok()));
+    let soft = &appliance.stats()["transports"]["soft"];
+    let [sent, again] = ["packets_sent", "packets_retransmitted"].map(|name| soft[name].as_u64().unwrap());
+    assert!((256..512).contains(&(sent - again)), "a reply for each, and no READ: {soft}");
+    let mut found = vec![0; data.len()];
+    Disk::open(&url).unwrap().read_at(&mut found, 0).unwrap();
+    assert!(found == data);
+}
+
+#[test]
 fn a_request_that_cannot_be_sent_comes_straight_back() {
     let site = direct_site(&[SCRATCH]);
     let _appliance = serve(&site);

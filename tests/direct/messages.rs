@@ -1,5 +1,7 @@
 //! The 64-byte messages, good and bad.
 
+use rocewell_fabric::Extra;
+
 use crate::disk::{Mood, with_disk, with_disk_at};
 use crate::raw::*;
 use crate::stage::*;
@@ -51,6 +53,40 @@ fn shortcuts_are_taken_only_as_agreed() {
     nic.send(0, &message(WRITE, 4096, 0, 0));
     assert_eq!(nic.reply(), Reply::Message(message(0, 0, 0, 0)[..16].to_vec()));
     assert_eq!(nic.request(0, &message(WRITE, 1, 0, 0)), (6, 2));
+}
+
+#[test]
+fn bare_writes_are_numbered_as_they_come_and_checked_like_any_other() {
+    let site = direct_site(&[SCRATCH]);
+    let _appliance = serve(&site);
+    let (mut nic, last) = (Nic::new(), (SCRATCH_BYTES / 4096 - 1) as u32);
+    let bare_write = |nic: &mut Nic, block, data: &[u8]| {
+        nic.send_with(0, data, Extra::Immediate(block));
+        let Reply::Message(reply) = nic.reply() else { panic!("the reply is not a message") };
+        assert_eq!([word(&reply, 0), word(&reply, 20)], [0, data.len() as u32]);
+        assert_eq!(reply[32..40], (u64::from(block) * 4096).to_be_bytes());
+        (word(&reply, 4) ^ 1 << 31, word(&reply, 16), word(&reply, 40))
+    };
+    let [good, bad] = [1, 2].map(|seed| pattern(seed, 4160));
+    let _line = nic.session(&site, "scratch", 10, 4);
+    assert_eq!(bare_write(&mut nic, last, &good[..4096]), (0, 0, 0));
+    nic.prove_alive(0);
+    for (number, (block, length, cause)) in
+        (1..).zip([(last, 0, 2), (last, 512, 2), (last, 4160, 2), (last + 1, 4096, 4), (u32::MAX, 4096, 4)])
+    {
+        assert_eq!(bare_write(&mut nic, block, &bad[..length]), (number, 6, cause));
+    }
+
+    nic.reset();
+    let _line = nic.session(&site, "scratch", 8, 4);
+    assert_eq!(bare_write(&mut nic, last, &bad[..4096]), (0, 6, 6), "it needs inline writes");
+
+    // Where it is not agreed, immediate data means nothing.
+    nic.reset();
+    let _line = nic.session(&site, "scratch", 2, 4);
+    nic.send_with(0, &message(READ, 4096, 0, SCRATCH_BYTES - 4096), Extra::Immediate(last));
+    assert_eq!(nic.reply(), Reply::Message(message(0, 4096, 0, SCRATCH_BYTES - 4096)));
+    assert!(nic.memory().first(4096).to_vec() == good[..4096]);
 }
 
 #[test]

@@ -236,11 +236,14 @@ impl Nic {
 
     /// Sends it, but answers nothing that comes of it.
     pub fn send(&mut self, context: u32, bytes: &[u8]) {
+        self.send_with(context, bytes, Extra::None);
+    }
+
+    pub fn send_with(&mut self, context: u32, bytes: &[u8], extra: Extra) {
         self.sent += 1;
         let span = self.private.span().slice((1 << 20) + self.sent % DEPTH as usize * 8192, bytes.len());
         span.write(0, bytes);
-        let operation =
-            Operation::Send { payload: Payload::Registered(Local { span, key: 0 }), extra: Extra::None };
+        let operation = Operation::Send { payload: Payload::Registered(Local { span, key: 0 }), extra };
         self.worker
             .post(self.handles[2 * context as usize + 1], Work { id: 0, operation, signalled: true })
             .unwrap();

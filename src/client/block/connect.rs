@@ -74,6 +74,7 @@ fn check(url: &Url, memory: Span, options: &Options) -> Result<(), Error> {
 }
 
 fn settings(url: &Url, options: &Options) -> Result<initiator::Options, Error> {
+    let inline_max = options.inline_max.and_then(|bytes| bytes.try_into().ok()).unwrap_or(u32::MAX);
     Ok(initiator::Options {
         keys: options.secrets.keys()?,
         target: url.address(),
@@ -83,7 +84,8 @@ fn settings(url: &Url, options: &Options) -> Result<initiator::Options, Error> {
         nsid: options.nsid,
         queues: options.queues,
         depth: options.depth as u16,
-        in_capsule_max: options.inline_max.and_then(|bytes| bytes.try_into().ok()).unwrap_or(u32::MAX),
+        in_capsule_max: inline_max,
+        bare_write_max: inline_max,
         timeout: options.timeout,
         idle: if options.spins { Idle::Spin } else { Idle::Sleep },
     })

@@ -83,7 +83,8 @@ impl Options {
     }
 
     /// The longest write to send along with its request, which saves a round trip. The default is the target's
-    /// limit, except on [`Provider::Soft`](crate::Provider::Soft) with more than 4 requests in flight, where fetching is faster.
+    /// limit, except on [`Provider::Soft`](crate::Provider::Soft) with more than 4 requests in flight, where fetching is faster
+    /// for all but a direct session's writes of one packet.
     pub fn inline_max(self, bytes: usize) -> Self {
         Self { inline_max: Some(bytes), ..self }
     }

@@ -54,6 +54,8 @@ pub struct Options {
     pub depth: u16,
     /// The longest write to send in its command's capsule, if the target allows as much.
     pub in_capsule_max: u32,
+    /// The same for one that a direct session sends with no message at all.
+    pub bare_write_max: u32,
     /// The longest wait for a connection or a command.
     pub timeout: Duration,
     pub idle: Idle,

@@ -92,6 +92,7 @@ fn options(target: SocketAddr) -> Options {
         queues: 1,
         depth: 4,
         in_capsule_max: u32::MAX,
+        bare_write_max: u32::MAX,
         timeout: PATIENCE,
         idle: Idle::Sleep,
         keys: None,

@@ -33,6 +33,20 @@ const _: () = assert!(size_of::<Message>() == Message::SIZE);
 impl Message {
     pub const SIZE: usize = 64;
     pub const SHORT_SIZE: usize = std::mem::offset_of!(Self, code);
+    /// Set in the correlation id of a bare write. The other bits count the earlier ones of its queue pair.
+    pub const BARE: u32 = 1 << 31;
+
+    /// What a bare write stands for, after `earlier` others.
+    #[inline]
+    pub fn bare_write(earlier: u32, storage_offset: u64, length: u32) -> Self {
+        Self {
+            kind: kind::WRITE.into(),
+            correlation: (Self::BARE | earlier).into(),
+            length: length.into(),
+            storage_offset: storage_offset.into(),
+            ..Self::default()
+        }
+    }
 
     /// The reply to this request.
     #[inline]

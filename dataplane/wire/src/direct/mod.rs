@@ -25,7 +25,9 @@ pub mod feature {
     pub const INLINE_WRITES: u32 = 2;
     /// A reply of success ends after its user data. It is then as long as a READ request, and shares its batch.
     pub const SHORT_RESULTS: u32 = 4;
-    pub const ALL: u32 = MERGED_READS | INLINE_WRITES | SHORT_RESULTS;
+    /// An inline write may go without its message. The SEND's immediate value is then its first block.
+    pub const BARE_WRITES: u32 = 8;
+    pub const ALL: u32 = MERGED_READS | INLINE_WRITES | SHORT_RESULTS | BARE_WRITES;
 }
 
 /// A result, numbered as `doca_error_t`.

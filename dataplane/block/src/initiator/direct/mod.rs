@@ -1,12 +1,13 @@
 //! The client's end of a direct session: set up over TCP, then 64-byte messages over RDMA.
 
+mod bare;
 mod line;
 
 use std::net::IpAddr;
 
 use rocewell_engine::{Span, Time};
 use rocewell_fabric::handshake::{self, Preconnection};
-use rocewell_fabric::{Fabric, Kind, Opened, QueuePairShape, Receives, Region};
+use rocewell_fabric::{Fabric, Kind, Opened, QueuePair, QueuePairShape, Receives, Region};
 use rocewell_wire::blob::MemoryBlob;
 use rocewell_wire::direct::{
     BLOCK_UNIT_SHIFT, Cause, Code, Hello, Init, Link, Message, Reply, Request, Role, Welcome, feature, kind,
@@ -15,8 +16,8 @@ use rocewell_wire::nvme::Command;
 use rocewell_wire::nvme::opcode::nvm;
 use zerocopy::IntoBytes;
 
+use self::bare::BareWrites;
 pub use self::line::Line;
-use super::queues::Queue;
 use super::rdma::{Channels, Dialect, REQUEST_BYTES, Rdma};
 use super::{Answer, Error, INLINE_MAX, Initiator, Namespace, Options, Queues};
 
@@ -28,6 +29,8 @@ struct Direct {
     line: Line,
     /// Where buffer offsets count from.
     base: u64,
+    /// By queue index.
+    bare_writes: Vec<BareWrites>,
     is_stopping: bool,
 }
 
@@ -81,19 +84,27 @@ impl Initiator {
 
         let Reply::Init = line.receive()? else { return Err(OUT_OF_TURN) };
         let inline_max = welcome.inline_max.min(options.in_capsule_max).min(INLINE_MAX);
+        let is_bare_granted = welcome.features & feature::BARE_WRITES != 0;
+        let bare_max = if is_bare_granted { welcome.inline_max.min(options.bare_write_max) } else { 0 };
+        let mut bare_writes = Vec::new();
         for (data, control) in offers {
             let mut finish = |offer: Preconnection<F::QueuePair>| {
                 let Reply::Connect(link) = line.receive()? else { return Err(OUT_OF_TURN) };
-                Ok(offer.finish(&handshake::read_blob(&link.blob, options.target.ip())?)?)
+                let peer = handshake::read_blob(&link.blob, options.target.ip())?;
+                Ok((offer.finish(&peer)?, peer.mtu))
             };
-            let (data, control) = (finish(data)?, finish(control)?);
+            let ((data, _), (control, mtu)) = (finish(data)?, finish(control)?);
+            // A longer SEND with immediate data is packets of two sizes, which cannot be batched.
+            let length_max = bare_max.min(mtu).min(control.endpoint().mtu);
+            bare_writes.push(BareWrites::new(options.depth, length_max, block_size));
             channels.attach::<Direct>((control, Some(data)), options.depth, inline_max)?;
             let index = initiator.engine.shared.add(options.depth, inline_max);
             initiator.engine.shared.get(index).is_open = true;
             initiator.io_queues.push(index);
         }
         let Reply::Start = line.receive()? else { return Err(OUT_OF_TURN) };
-        let transport = Rdma::new(channels, Direct { line, base: memory.address(), is_stopping: false });
+        let transport =
+            Rdma::new(channels, Direct { line, base: memory.address(), bare_writes, is_stopping: false });
         initiator.engine.attach(Box::new(transport)).expect("the engine is empty");
         Ok(initiator)
     }
@@ -154,14 +165,26 @@ impl<F: Fabric> Dialect<F> for Direct {
     }
 
     #[inline]
-    fn response(queue: &mut Queue, kind: Kind, buffer: Span) -> Result<(u16, Answer), Error> {
-        let cid = |correlation: u32| correlation.try_into().unwrap_or(u16::MAX);
+    fn bare_write(&mut self, index: u32, command: &Command, data: Span) -> Option<u32> {
+        let writes = (command.opcode == nvm::WRITE).then(|| &mut self.bare_writes[index as usize])?;
+        writes.begin(command.cid.get(), command.lba(), data.len())
+    }
+
+    #[inline]
+    fn response(
+        &mut self,
+        queues: &mut Queues,
+        index: u32,
+        kind: Kind,
+        buffer: Span,
+    ) -> Result<(u16, Answer), Error> {
         match kind {
             Kind::Written { length, immediate }
-                if let Some(slot) = queue.sent(cid(immediate))
+                if let Ok(cid) = immediate.try_into()
+                    && let Some(slot) = queues.get(index).sent(cid)
                     && (slot.command.opcode, slot.data.len()) == (nvm::READ, length as usize) =>
             {
-                Ok((cid(immediate), Answer::Direct(Code::SUCCESS, None)))
+                Ok((cid, Answer::Direct(Code::SUCCESS, None)))
             }
             Kind::Received { length, .. }
                 if let reply = buffer.read::<Message>(0)
@@ -174,7 +197,10 @@ impl<F: Fabric> Dialect<F> for Direct {
                     }
                     _ => Answer::Direct(Code::SUCCESS, None),
                 };
-                Ok((cid(reply.correlation.get()), answer))
+                Ok((
+                    self.bare_writes[index as usize].finish(reply.correlation.get()).unwrap_or(u16::MAX),
+                    answer,
+                ))
             }
             _ => Err(Error::Protocol("it sent something other than a result")),
         }

@@ -101,7 +101,7 @@ impl<F: Fabric> Dialect<F> for Capsules<F> {
     }
 
     #[inline]
-    fn response(_: &mut Queue, kind: Kind, buffer: Span) -> Result<(u16, Answer), Error> {
+    fn response(&mut self, _: &mut Queues, _: u32, kind: Kind, buffer: Span) -> Result<(u16, Answer), Error> {
         if !matches!(kind, Kind::Received { length, .. } if length as usize == Completion::SIZE) {
             return Err(Error::Protocol("it sent something other than a response"));
         }

@@ -112,7 +112,7 @@ impl<F: Fabric> Channels<F> {
     #[inline]
     pub(super) fn exchange<D: Dialect<F>>(
         &mut self,
-        dialect: &D,
+        dialect: &mut D,
         queues: &mut Queues,
         now: Time,
     ) -> Result<usize, Error> {
@@ -125,7 +125,7 @@ impl<F: Fabric> Channels<F> {
         self.completions.clear();
         operations += self.worker.poll(now, &mut self.completions);
         for at in 0..self.completions.len() {
-            self.handle_completion::<D>(queues, self.completions[at])?;
+            self.handle_completion(dialect, queues, self.completions[at])?;
         }
         Ok(operations)
     }
@@ -133,7 +133,7 @@ impl<F: Fabric> Channels<F> {
     #[inline]
     fn post_commands(
         &mut self,
-        dialect: &impl Dialect<F>,
+        dialect: &mut impl Dialect<F>,
         queues: &mut Queues,
         index: u32,
     ) -> Result<usize, Error> {
@@ -145,10 +145,13 @@ impl<F: Fabric> Channels<F> {
             let (command, data) = (&slot.command, slot.data);
             let writes = command.direction() == Direction::ToController && command.opcode != opcode::FABRICS;
             let is_inline = writes && (1..=inline_max).contains(&data.len());
-            let request = dialect.request(command, data, is_inline);
-            let payload = if is_inline {
-                // The room is reused once the response has come, maybe before the send is acknowledged.
-                // A retransmission may then carry other bytes, but the target drops it as a duplicate.
+            let (request, bare) =
+                (dialect.request(command, data, is_inline), dialect.bare_write(index, command, data));
+            // Either memory is reused once the response has come, maybe before the send is acknowledged.
+            // A retransmission may then carry other bytes, but the target drops it as a duplicate.
+            let payload = if bare.is_some() {
+                Payload::Registered(Local { span: data, key: self.region.local_key() })
+            } else if is_inline {
                 let offset = usize::from(command.cid.get()) * channel.stride;
                 let span = channel.staging.slice(offset, REQUEST_BYTES + data.len());
                 span.write(0, &request);
@@ -160,7 +163,7 @@ impl<F: Fabric> Channels<F> {
             channel.posted = channel.posted.wrapping_add(1);
             let work = Work {
                 id: channel.posted,
-                operation: Operation::Send { payload, extra: Extra::None },
+                operation: Operation::Send { payload, extra: bare.map_or(Extra::None, Extra::Immediate) },
                 signalled: channel.posted.is_multiple_of(SIGNAL_INTERVAL),
             };
             posted(self.worker.post(channel.handle, work))?;
@@ -171,6 +174,7 @@ impl<F: Fabric> Channels<F> {
     #[inline]
     fn handle_completion<D: Dialect<F>>(
         &mut self,
+        dialect: &mut D,
         queues: &mut Queues,
         Completion { tag, id, kind }: Completion,
     ) -> Result<(), Error> {
@@ -178,7 +182,7 @@ impl<F: Fabric> Channels<F> {
             Kind::Received { .. } | Kind::Written { .. } => {
                 let channel = &self.channels[tag as usize];
                 let buffer = channel.response(id, D::RESPONSE_BYTES);
-                let (cid, answer) = D::response(queues.get(tag), kind, buffer.span)?;
+                let (cid, answer) = dialect.response(queues, tag, kind, buffer.span)?;
                 queues.complete(tag, cid, answer)?;
                 posted(self.worker.post_receive(channel.handle, id, buffer))
             }

@@ -15,7 +15,6 @@ use rocewell_wire::nvme::Command;
 
 pub(super) use self::capsules::Capsules;
 pub(super) use self::channels::Channels;
-use super::queues::Queue;
 use super::{Answer, Error, Queues};
 
 /// How often a dialect's other channel is looked at while it is awaited, and otherwise. A descriptor in the
@@ -33,8 +32,20 @@ pub(super) trait Dialect<F: Fabric>: Send + 'static {
     /// If `is_inline`, the data follows the request in its SEND.
     fn request(&self, command: &Command, data: Span, is_inline: bool) -> [u8; REQUEST_BYTES];
 
+    /// If a write's data alone can stand for its request, the immediate value that it must then be sent with.
+    #[inline]
+    fn bare_write(&mut self, _index: u32, _command: &Command, _data: Span) -> Option<u32> {
+        None
+    }
+
     /// Reads a used receive. Returns the id of the command that it answers.
-    fn response(queue: &mut Queue, kind: Kind, buffer: Span) -> Result<(u16, Answer), Error>;
+    fn response(
+        &mut self,
+        queues: &mut Queues,
+        index: u32,
+        kind: Kind,
+        buffer: Span,
+    ) -> Result<(u16, Answer), Error>;
 
     /// Takes the news of the channel that set-up uses. Returns whether more is awaited.
     fn watch(&mut self, channels: &mut Channels<F>, queues: &mut Queues, now: Time) -> Result<bool, Error>;
@@ -59,7 +70,7 @@ impl<F: Fabric, D: Dialect<F>> Rdma<F, D> {
 
     #[inline]
     fn exchange(&mut self, queues: &mut Queues, now: Time) -> Result<usize, Error> {
-        let operations = self.channels.exchange(&self.dialect, queues, now)?;
+        let operations = self.channels.exchange(&mut self.dialect, queues, now)?;
         if now >= self.watch_due || queues.wants_farewell {
             let is_awaited = self.dialect.watch(&mut self.channels, queues, now)?;
             self.watch_due = now + if is_awaited { WATCH_INTERVAL_AWAITED } else { WATCH_INTERVAL };

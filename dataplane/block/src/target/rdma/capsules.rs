@@ -78,7 +78,7 @@ impl<F: Fabric> Session<'_, Rdma<F>> {
     pub(super) fn take_capsule(
         &mut self,
         capsule: Span,
-        length: u32,
+        (length, _): (u32, Extra),
         later: &[Completion],
     ) -> Result<(), CloseReason> {
         let data_length = (length as usize).checked_sub(Command::SIZE).ok_or(CloseReason::NotACapsule)?;

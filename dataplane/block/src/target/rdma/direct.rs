@@ -84,6 +84,17 @@ impl Terms {
         Ok(command)
     }
 
+    /// Where in the volume a SEND goes, if it is a bare write.
+    #[inline(always)]
+    fn bare_offset(&self, extra: Extra) -> Option<u64> {
+        match extra {
+            Extra::Immediate(block) if self.features & feature::BARE_WRITES != 0 => {
+                Some(u64::from(block) * u64::from(self.block_size))
+            }
+            _ => None,
+        }
+    }
+
     #[inline(always)]
     fn is_whole_blocks(&self, offset: u64, length: u64) -> bool {
         match u64::from(self.block_size) {
@@ -119,6 +130,7 @@ pub(super) struct Direct<F: Fabric> {
     mtu: usize,
     /// The requests that are not answered, by their commands' ids, each with any refusal of ours.
     requests: Slab<(Message, Option<Cause>)>,
+    bare_writes: u32,
     /// Held back, because the last work of a batch is the one to signal.
     pub last_read: Option<MergedRead>,
     pub data: Pipe<F>,
@@ -141,6 +153,7 @@ impl<F: Fabric> Connection<Rdma<F>> {
             terms,
             mtu: mtu as usize,
             requests: Slab::new(terms.tasks.into()),
+            bare_writes: 0,
             last_read: None,
             data: Pipe::new(data, 2 * u32::from(terms.tasks)),
         };
@@ -190,23 +203,35 @@ impl<F: Fabric> Session<'_, Rdma<F>> {
     pub(super) fn take_message(
         &mut self,
         received: Span,
-        length: u32,
+        (length, extra): (u32, Extra),
         later: &[Completion],
     ) -> Result<(), CloseReason> {
-        let carried = length.checked_sub(Message::SIZE as u32).ok_or(CloseReason::NotAMessage)?;
-        if carried > 0
-            && let [Completion { id: next @ ..SHARED_RECEIVES, kind: Kind::Received { .. }, .. }, ..] = later
-        {
-            let next: Message = self.transport.receives.buffer(*next).span.read(0);
-            self.expect(&Command::io(nvm::WRITE, NSID, next.storage_offset.get() >> BLOCK_UNIT_SHIFT, 1));
-        }
         let direct = self.link.direct.as_mut().expect("the caller has looked");
-        let message: Message = received.read(0);
-        let planned = direct.terms.command(&message, carried);
+        let (message, data) = match direct.terms.bare_offset(extra) {
+            Some(offset) => {
+                let earlier = direct.bare_writes;
+                direct.bare_writes = earlier.wrapping_add(1);
+                (Message::bare_write(earlier, offset, length), received.first(length as usize))
+            }
+            None => {
+                let carried = (length as usize).checked_sub(Message::SIZE).ok_or(CloseReason::NotAMessage)?;
+                (received.read(0), received.slice(Message::SIZE, carried))
+            }
+        };
+        let planned = direct.terms.command(&message, data.len() as u32);
         let cid = direct.requests.insert((message, planned.err())).map_err(|_| CloseReason::QueueOverrun)?;
         let mut command = planned.unwrap_or_else(|_| Command::new(REFUSED, NSID));
         command.cid = (cid as u16).into();
-        self.receive(&command, received.slice(Message::SIZE, carried as usize))
+        if !data.is_empty()
+            && let [Completion { id: next @ ..SHARED_RECEIVES, kind: Kind::Received { extra, .. }, .. }, ..] =
+                later
+        {
+            let stated =
+                || self.transport.receives.buffer(*next).span.read::<Message>(0).storage_offset.get();
+            let offset = direct.terms.bare_offset(*extra).unwrap_or_else(stated);
+            self.expect(&Command::io(nvm::WRITE, NSID, offset >> BLOCK_UNIT_SHIFT, 1));
+        }
+        self.receive(&command, data)
     }
 }
 

@@ -220,9 +220,9 @@ impl<F: Fabric> Rdma<F> {
         }
         let (key, is_data) = (Key(tag & !DATA_PIPE), tag & DATA_PIPE != 0);
         let outcome = match kind {
-            Kind::Received { length, .. } => {
-                port.session(key, resources).map(|mut session| session.take_received(id, length, later))
-            }
+            Kind::Received { length, extra } => port
+                .session(key, resources)
+                .map(|mut session| session.take_received(id, (length, extra), later)),
             Kind::Done => port.session(key, resources).map(|mut session| {
                 session.work_done(is_data, id);
                 Ok(())
@@ -253,18 +253,23 @@ impl<F: Fabric> Rdma<F> {
 
 impl<F: Fabric> Session<'_, Rdma<F>> {
     #[inline]
-    fn take_received(&mut self, id: u32, length: u32, later: &mut &[Completion]) -> Result<(), CloseReason> {
+    fn take_received(
+        &mut self,
+        id: u32,
+        send: (u32, Extra),
+        later: &mut &[Completion],
+    ) -> Result<(), CloseReason> {
         if let Some(pool) = &self.link.own_receives {
             let buffer = pool.buffer(id & !OWN_RECEIVE);
-            self.take_capsule(buffer.span, length, &[])?;
+            self.take_capsule(buffer.span, send, &[])?;
             self.transport
                 .worker
                 .post_receive(self.link.control.handle, id, buffer)
                 .map_err(CloseReason::Post)
         } else if self.link.direct.is_some() {
-            self.take_run(id, length, later, Self::take_message)
+            self.take_run(id, send, later, Self::take_message)
         } else {
-            self.take_run(id, length, later, Self::take_capsule)
+            self.take_run(id, send, later, Self::take_capsule)
         }
     }
 
@@ -273,20 +278,20 @@ impl<F: Fabric> Session<'_, Rdma<F>> {
     fn take_run(
         &mut self,
         mut id: u32,
-        mut length: u32,
+        mut send: (u32, Extra),
         later: &mut &[Completion],
-        take: impl Fn(&mut Self, Span, u32, &[Completion]) -> Result<(), CloseReason>,
+        take: impl Fn(&mut Self, Span, (u32, Extra), &[Completion]) -> Result<(), CloseReason>,
     ) -> Result<(), CloseReason> {
         loop {
             let buffer = self.transport.receives.buffer(id);
-            let taken = take(self, buffer.span, length, later);
+            let taken = take(self, buffer.span, send, later);
             self.transport.repost_shared(id, buffer, self.counters);
             taken?;
             match *later {
-                [Completion { tag, id: next, kind: Kind::Received { length: bytes, .. } }, rest @ ..]
+                [Completion { tag, id: next, kind: Kind::Received { length, extra } }, rest @ ..]
                     if *tag == self.queue.key.0 =>
                 {
-                    (id, length, *later) = (*next, *bytes, rest);
+                    (id, send, *later) = (*next, (*length, *extra), rest);
                 }
                 _ => return Ok(()),
             }

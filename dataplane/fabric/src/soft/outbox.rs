@@ -129,6 +129,15 @@ impl Outbox {
         self.segments > 1
     }
 
+    /// Lets nothing more join the last datagram, if that is one packet of data. Its queue is then shallow, and
+    /// latency counts for more than the cost of another datagram.
+    #[inline]
+    pub fn keep_lone_data_alone(&mut self) {
+        if !self.is_segmented() && self.datagrams.last().is_some_and(|last| last.length > SECTOR_BYTES) {
+            self.vacancies = 0;
+        }
+    }
+
     /// The outbox must not be full.
     #[inline]
     pub fn push(&mut self, route: &Route, header: &Header, source: Source<'_>) {

@@ -430,7 +430,10 @@ impl Responder {
         let is_due = match self.debt {
             Debt::None => false,
             Debt::Urgent => true,
-            Debt::Requested if has_sent => true,
+            Debt::Requested if has_sent => {
+                outbox.keep_lone_data_alone();
+                true
+            }
             // Beside a lone packet it is not quite free, so it lets half of its time go by.
             Debt::Unrequested if !outbox.is_segmented() && now + IDLE_ACK_DELAY / 2 < self.deadline => false,
             _ => outbox.joins(&link.route, Opcode::ACKNOWLEDGE.packet_bytes(0)),

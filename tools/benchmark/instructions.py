@@ -52,7 +52,7 @@ class Instructions(Probe):
         return next((f"needs {tool}" for tool in ("valgrind", "addr2line") if not shutil.which(tool)), None)
 
     def samples_wanted(self, settings: Settings) -> int:
-        return 1  # A count, which the machine's noise does not move.
+        return 1  # A count, which the speed of an idle machine does not move.
 
     def sample(self, lab: Lab) -> Sample:
         short, long = count(lab, 0.5), count(lab, 0.5 + 3 * lab.settings.seconds)

@@ -2,6 +2,8 @@
 
 from botocore import UNSIGNED
 
+from monitoring.appliance import wait_for
+
 from .stage import SECRET, Stage
 
 
@@ -90,6 +92,28 @@ class Access(Stage):
         self.assertEqual([bucket["name"] for bucket in self.manage("bucket", "list")], ["models", "private"])
         self.assertEqual(len(self.manage("access-key", "list")), 2)
         self.assertEqual(list((self.directory / "outside").iterdir()), [])
+
+    def test_rights_in_an_absent_bucket_outlast_a_refused_namesake_and_not_a_made_one(self):
+        secret = self.manage("access-key", "create", "app", "--buckets", "private=read")["secret"]
+        app, file = self.client("app", secret), self.directory / "rocewell.toml"
+        whole = file.read_text()
+        without = whole.replace(', { name = "private", path = "private" }', "")
+        without = without.replace(', private = "read-write"', "")
+        (self.directory / "data/full/mine").mkdir(parents=True)
+
+        def reload(text):
+            file.write_text(text)
+            self.manage("reload")
+            wait_for("health", self.is_healthy)
+
+        reload(without)
+        self.assert_command_fails("not empty", "bucket", "create", "private", "--path", "full")
+        reload(whole)
+        self.assertEqual(self.manage("bucket", "list")[1]["access_keys"], ["reader", "app"])
+        reload(without)
+        self.manage("bucket", "create", "private")
+        with self.refused("AccessDenied"):
+            app.list_objects_v2(Bucket="private")
 
     def test_a_reload_takes_a_new_secret_and_refuses_a_bad_one(self):
         (self.directory / "secret").write_text("short")

@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use rocewell_config::{Bucket, BucketName, Name};
+use rocewell_config::{AccessKey, Bucket, BucketName, Name};
 use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa_axum::router::OpenApiRouter;
@@ -78,6 +78,20 @@ fn remove(appliance: &mut Appliance, name: &str) -> Result<(), ApiError> {
     change::remove::<Bucket>(appliance, name, without_rights(appliance, &bucket))
 }
 
+/// Undoes a creation that has failed, and gives back the rights that it took from keys that have not changed since.
+fn withdraw(appliance: &mut Appliance, name: &str, former_keys: Vec<AccessKey>) -> Result<(), ApiError> {
+    let bucket: Bucket = change::own(appliance, name)?;
+    let mut next = without_rights(appliance, &bucket);
+    for former in former_keys {
+        let mut stripped = former.clone();
+        stripped.buckets.remove(&bucket.name);
+        if let Some(key) = next.made.access_keys.iter_mut().find(|key| **key == stripped) {
+            *key = former;
+        }
+    }
+    change::remove::<Bucket>(appliance, name, next)
+}
+
 /// List the buckets
 #[utoipa::path(get, path = "/api/v1/buckets", responses((status = OK, body = [BucketStatus])))]
 async fn list_buckets(State(appliance): State<Handle>) -> Json<Vec<BucketStatus>> {
@@ -106,9 +120,11 @@ async fn create_bucket(
             return Err(ApiError::invalid("path", "that is the appliance's own directory"));
         }
         // A key's rights may still name a bucket that has left the config file.
-        change::put(appliance, bucket.clone(), without_rights(appliance, &bucket)).map(|()| bucket)
+        let former_keys = appliance.state.made.access_keys.clone();
+        change::put(appliance, bucket.clone(), without_rights(appliance, &bucket))
+            .map(|()| (bucket, former_keys))
     };
-    let bucket = change.appliance.call(save).await?;
+    let (bucket, former_keys) = change.appliance.call(save).await?;
     let name = bucket.id();
     let is_settled = change
         .until(move |appliance| {
@@ -118,7 +134,7 @@ async fn create_bucket(
         .await;
     let conclude = move |appliance: &mut Appliance| match find(appliance, &name)? {
         BucketStatus { reason: Some(reason), .. } => {
-            remove(appliance, &name).and(Err(ApiError::invalid("path", reason)))
+            withdraw(appliance, &name, former_keys).and(Err(ApiError::invalid("path", reason)))
         }
         bucket => Ok(bucket),
     };

@@ -26,6 +26,7 @@ use crate::direct::{News, Sessions};
 use crate::identity::{self, Objection, Store};
 use crate::objects::{BucketState, Objects};
 use crate::state::{SavedVolume, State, StateError};
+use crate::withheld::Withheld;
 use crate::{ControlError, desired, inventory, topology};
 
 /// A volume that takes longer to open no longer holds back the appliance's health.
@@ -91,6 +92,7 @@ pub struct Appliance {
     pub changing: HashSet<String>,
     /// Files that are to be deleted once their deleted volumes have drained.
     pub doomed_files: HashSet<PathBuf>,
+    pub withheld: Withheld,
     pub cores: Vec<usize>,
     pub state: State,
     pub listeners: Vec<ListenerEntry>,
@@ -126,6 +128,7 @@ impl Appliance {
             reload_error: None,
             changing: HashSet::new(),
             doomed_files: HashSet::new(),
+            withheld: Withheld::default(),
             cores,
             state,
             connections: Connections::default(),

@@ -18,6 +18,7 @@ mod secrets;
 mod state;
 mod tcp;
 mod topology;
+mod withheld;
 
 use std::io;
 

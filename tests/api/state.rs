@@ -161,6 +161,28 @@ fn sighup_applies_the_file_under_io_and_a_restarted_control_keeps_the_result() {
 }
 
 #[test]
+fn an_export_waits_for_the_files_volume_until_a_namesake_has_really_been_made() {
+    let declared = [file_volume("old", "1MiB"), file_volume("kept", "1MiB")];
+    let site = site(&[&declared[0], &declared[1]]);
+    let _appliance = serve(&site);
+    let whole = create_export(&site, &["old", "kept"])["volumes"].clone();
+    let volumes_with = |parts: &[&str]| {
+        configure(&site, parts);
+        done(&site, "POST reload", NONE);
+        done(&site, "GET exports/e", NONE)["volumes"].clone()
+    };
+    assert_eq!(length(&volumes_with(&[&declared[1]])), 1);
+    let unfit = json!({ "name": "old", "backend": "file", "path": "short.img" });
+    fs::write(site.path("data/short.img"), "less than a block").unwrap();
+    refused(&site, "POST volumes", unfit, (400, "path", "short.img"));
+    assert_eq!(volumes_with(&[&declared[0], &declared[1]]), whole);
+
+    volumes_with(&[&declared[1]]);
+    create_volume(&site, "old", "ram");
+    assert_eq!(length(&done(&site, "GET exports/e", NONE)["volumes"]), 1);
+}
+
+#[test]
 fn a_bad_file_changes_nothing() {
     let site = site(&[SCRATCH]);
     let appliance = serve(&site);

@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use rocewell_config::{AccessKey, Bucket, BucketName, Name};
+use rocewell_config::{Bucket, BucketName, Name};
 use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa_axum::router::OpenApiRouter;
@@ -17,7 +17,8 @@ use crate::appliance::Appliance;
 use crate::inventory::{Owner, Resource};
 use crate::objects::BucketState;
 use crate::process::Handle;
-use crate::{secrets, state};
+use crate::secrets;
+use crate::withheld::Withheld;
 
 pub fn routes() -> OpenApiRouter<Handle> {
     OpenApiRouter::new()
@@ -63,32 +64,11 @@ fn find(appliance: &Appliance, name: &str) -> Result<BucketStatus, ApiError> {
     change::find(appliance, name).map(|bucket| describe(appliance, bucket))
 }
 
-/// The saved state, in which no key has rights in the bucket.
-fn without_rights(appliance: &Appliance, bucket: &Bucket) -> state::State {
-    let mut next = appliance.state.clone();
-    for key in &mut next.made.access_keys {
-        key.buckets.remove(&bucket.name);
-    }
-    next
-}
-
 /// Keys lose their rights in it, so that they get none in a later bucket of the same name.
-fn remove(appliance: &mut Appliance, name: &str) -> Result<(), ApiError> {
-    let bucket: Bucket = change::own(appliance, name)?;
-    change::remove::<Bucket>(appliance, name, without_rights(appliance, &bucket))
-}
-
-/// Undoes a creation that has failed, and gives back the rights that it took from keys that have not changed since.
-fn withdraw(appliance: &mut Appliance, name: &str, former_keys: Vec<AccessKey>) -> Result<(), ApiError> {
-    let bucket: Bucket = change::own(appliance, name)?;
-    let mut next = without_rights(appliance, &bucket);
-    for former in former_keys {
-        let mut stripped = former.clone();
-        stripped.buckets.remove(&bucket.name);
-        if let Some(key) = next.made.access_keys.iter_mut().find(|key| **key == stripped) {
-            *key = former;
-        }
-    }
+fn remove(appliance: &mut Appliance, name: &str, restored: Withheld) -> Result<(), ApiError> {
+    let mut next = appliance.state.clone();
+    Withheld::take_rights(&mut next.made, &change::own(appliance, name)?);
+    restored.restore(&mut next.made);
     change::remove::<Bucket>(appliance, name, next)
 }
 
@@ -119,12 +99,13 @@ async fn create_bucket(
         if bucket.path.starts_with(secrets::directory(&appliance.config)) {
             return Err(ApiError::invalid("path", "that is the appliance's own directory"));
         }
-        // A key's rights may still name a bucket that has left the config file.
-        let former_keys = appliance.state.made.access_keys.clone();
-        change::put(appliance, bucket.clone(), without_rights(appliance, &bucket))
-            .map(|()| (bucket, former_keys))
+        let mut next = appliance.state.clone();
+        let withheld = Withheld::take_rights(&mut next.made, &bucket);
+        change::put(appliance, bucket.clone(), next)?;
+        appliance.withheld.add(withheld);
+        Ok(bucket)
     };
-    let (bucket, former_keys) = change.appliance.call(save).await?;
+    let bucket = change.appliance.call(save).await?;
     let name = bucket.id();
     let is_settled = change
         .until(move |appliance| {
@@ -132,11 +113,14 @@ async fn create_bucket(
                 || *appliance.objects.state(&bucket) != BucketState::Opening
         })
         .await;
-    let conclude = move |appliance: &mut Appliance| match find(appliance, &name)? {
-        BucketStatus { reason: Some(reason), .. } => {
-            withdraw(appliance, &name, former_keys).and(Err(ApiError::invalid("path", reason)))
+    let conclude = move |appliance: &mut Appliance| {
+        let withheld = appliance.withheld.split_off::<Bucket>(&name);
+        match find(appliance, &name)? {
+            BucketStatus { reason: Some(reason), .. } => {
+                remove(appliance, &name, withheld).and(Err(ApiError::invalid("path", reason)))
+            }
+            bucket => Ok(bucket),
         }
-        bucket => Ok(bucket),
     };
     Ok((change::status(is_settled, StatusCode::CREATED), Json(change.appliance.call(conclude).await?)))
 }
@@ -144,5 +128,6 @@ async fn create_bucket(
 /// Stop serving a bucket. Its directory and objects stay
 #[utoipa::path(delete, path = "/api/v1/buckets/{name}", params(("name" = BucketName, Path)), responses((status = NO_CONTENT)))]
 async fn delete_bucket(change: Change, Path(name): Path<String>) -> Result<StatusCode, ApiError> {
-    change.appliance.call(move |appliance| remove(appliance, &name)).await.map(|()| StatusCode::NO_CONTENT)
+    let delete = move |appliance: &mut Appliance| remove(appliance, &name, Withheld::default());
+    change.appliance.call(delete).await.map(|()| StatusCode::NO_CONTENT)
 }

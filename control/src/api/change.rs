@@ -168,6 +168,7 @@ pub fn fields_of(resource: &impl Resource) -> Fields {
 pub fn put<R: Resource>(appliance: &mut Appliance, resource: R, mut next: State) -> Result<(), ApiError> {
     let (id, key) = (resource.id(), place(appliance, resource, &mut next));
     appliance.reconfigure(appliance.file.clone(), next).map_err(|error| explain(&error, &key))?;
+    appliance.withheld.forget::<R>(&id);
     log::info!("the admin API saved {} {id}", R::TABLE);
     Ok(())
 }
@@ -183,6 +184,7 @@ pub fn rehearse<R: Resource>(appliance: &Appliance, resource: R) -> Result<(), A
 pub fn remove<R: Resource>(appliance: &mut Appliance, id: &str, mut next: State) -> Result<(), ApiError> {
     R::made(&mut next.made).retain(|each| each.id() != id);
     appliance.reconfigure(appliance.file.clone(), next).map_err(|error| explain(&error, &Key::default()))?;
+    appliance.withheld.forget::<R>(id);
     log::info!("the admin API removed {} {id}", R::TABLE);
     Ok(())
 }

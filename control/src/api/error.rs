@@ -30,6 +30,11 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, cause).at(field)
     }
 
+    /// For a failure after a step that cannot be undone.
+    pub fn despite(self, done: impl Display) -> Self {
+        Self { error: format!("{done}, but: {}", self.error), ..self }
+    }
+
     pub fn at(self, field: impl Display) -> Self {
         Self { field: Some(field.to_string()).filter(|field| !field.is_empty()), ..self }
     }

@@ -24,6 +24,7 @@ use crate::identity;
 use crate::inventory::{Owner, Resource};
 use crate::process::Handle;
 use crate::state::SavedVolume;
+use crate::withheld::Withheld;
 
 /// A file that was in use a moment ago may not have been let go yet.
 const FAILURE_GRACE: Duration = Duration::from_millis(500);
@@ -153,8 +154,10 @@ async fn create(change: &Change, mut volume: Volume) -> Result<bool, ApiError> {
     let forgotten = change.appliance.call(move |appliance| add(appliance, added, has_file)).await?;
     let is_decided = await_opening(change, &volume).await;
     let undo = move |appliance: &mut Appliance| {
+        let withheld = appliance.withheld.split_off::<Volume>(volume.name.as_str());
         let VolumeState::Failed { reason } = appliance.volume_state(&volume).clone() else { return Ok(()) };
         let mut next = appliance.state.clone();
+        withheld.restore(&mut next.made);
         next.volumes.extend(forgotten.map(|saved| (volume.name.clone(), saved)));
         change::remove::<Volume>(appliance, volume.name.as_str(), next)?;
         let field = match volume.backend {
@@ -213,9 +216,9 @@ fn add(appliance: &mut Appliance, volume: Volume, has_file: bool) -> Result<Opti
         .map_err(|cause| conflict(cause).at("uuid"))?;
     let mut next = appliance.state.clone();
     let forgotten = if has_file { None } else { next.volumes.remove(&volume.name) };
-    // An export may be waiting for the file's volume of this name, and must not get other data instead.
-    next.made.exports.iter_mut().for_each(|export| export.volumes.retain(|each| each.name != volume.name));
+    let withheld = Withheld::take_namespaces(&mut next.made, &volume);
     change::put(appliance, volume, next)?;
+    appliance.withheld.add(withheld);
     Ok(forgotten)
 }
 
@@ -268,7 +271,8 @@ async fn change_volume(
         if sets_path {
             locate(&change, &mut volume).await?;
         }
-        if let Some(size) = volume.size.filter(|_| sets_size) {
+        let new_size = volume.size.filter(|_| sets_size);
+        if let Some(size) = new_size {
             // An image keeps its size itself.
             volume.size.take_if(|_| volume.backend == Backend::Rbd);
             grow(&change, volume.clone(), size).await?;
@@ -277,7 +281,12 @@ async fn change_volume(
             change.appliance.call(move |appliance| check_memory(appliance, &redefined)).await?;
         }
         let saved = volume.clone();
-        change.appliance.call(|appliance| change::put(appliance, saved, appliance.state.clone())).await?;
+        let outcome =
+            change.appliance.call(|appliance| change::put(appliance, saved, appliance.state.clone())).await;
+        outcome.map_err(|error| match new_size {
+            Some(size) => error.despite(format_args!("the volume now has {size}")),
+            None => error,
+        })?;
         let is_settled = await_opening(&change, &volume).await;
         Ok((change::status(is_settled, StatusCode::OK), show(&change.appliance, name.clone()).await?))
     })
@@ -341,12 +350,11 @@ async fn delete_volume(
         if let Some((place, fingerprint)) = doomed {
             let deleted = place.with_place(move |place| place.delete(&fingerprint)).await;
             change.appliance.call(move |appliance| appliance.doomed_files.remove(&place.path)).await;
-            deleted?.map_err(|error| {
-                ApiError::new(
-                    StatusCode::INTERNAL_SERVER_ERROR,
-                    format!("the volume is deleted, but: {error}"),
-                )
-            })?;
+            deleted
+                .and_then(|deleted| {
+                    deleted.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))
+                })
+                .map_err(|error| error.despite("the volume is deleted"))?;
         }
         Ok(change::status(is_settled, StatusCode::NO_CONTENT))
     })

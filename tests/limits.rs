@@ -24,6 +24,9 @@ use std::{fs, thread};
 
 use raw::Line;
 use rocewell::block::Disk;
+use rocewell::object::{self, Bucket};
+use rocewell::rpc::{Call, Node};
+use rocewell::{Memory, messaging};
 use rocewell_wire::nvme::Command;
 use rocewell_wire::nvme::fabrics::DISCOVERY_NQN;
 use rocewell_wire::nvme::log::page;
@@ -46,6 +49,15 @@ fn withstand(flood: impl FnOnce(&Site, &Appliance<'_>)) {
     let (baseline, is_over) = (Holdings::baseline(&appliance), AtomicBool::new(false));
     let pids = ["supervisor", "control", "dataplane"].map(|process| appliance.pid(process));
     let mut disks = every_url(&site, "scratch").map(|url| Disk::open(&url).unwrap());
+    let memory = Memory::new(16 << 20).unwrap();
+    let options = object::Options::new("writer", peer::SECRET).require_rdma(true);
+    let bucket = Bucket::open(&s3::bucket_url(&site, "rdma"), &memory, &options).unwrap();
+    let (object, mut buffer) = (pattern(1, BLOCK), memory.buffer(BLOCK).unwrap());
+    buffer.copy_from_slice(&object);
+    bucket.put("key", &buffer, BLOCK).unwrap();
+    let mut node = Node::open(site.ip.into(), &memory, &messaging::Options::new()).unwrap();
+    node.set_peers(1);
+    node.dial(0, &format!("rpc://{}", site.address(DIRECT_PORT))).unwrap();
     thread::scope(|scope| {
         scope.spawn(|| {
             while !is_over.load(Ordering::Relaxed) {
@@ -54,6 +66,9 @@ fn withstand(flood: impl FnOnce(&Site, &Appliance<'_>)) {
                     disk.write_at(&written, 0).and_then(|()| disk.read_at(&mut read, 0)).unwrap();
                     assert!(read == written);
                 }
+                buffer.fill(0);
+                assert!(bucket.get("key", 0, &mut buffer).unwrap().by_rdma && *buffer == *object);
+                assert_eq!(echo(&mut node, b"still here"), b"still here");
                 thread::sleep(Duration::from_millis(20));
             }
         });
@@ -62,6 +77,7 @@ fn withstand(flood: impl FnOnce(&Site, &Appliance<'_>)) {
         outcome.unwrap();
     });
     disks.into_iter().for_each(|disk| disk.close().unwrap());
+    drop((bucket, node));
     baseline.expect_again(&appliance);
     for pid in pids {
         let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
@@ -70,6 +86,16 @@ fn withstand(flood: impl FnOnce(&Site, &Appliance<'_>)) {
         println!("process {pid} grew to {mebibytes} MiB");
         assert!(mebibytes < MEMORY_CAP_MIB, "process {pid} grew to {mebibytes} MiB");
     }
+}
+
+/// The call's own deadline bounds the wait.
+fn echo(node: &mut Node, request: &[u8]) -> Vec<u8> {
+    let mut done = Vec::new();
+    node.call(0, Call::new(request));
+    while done.is_empty() {
+        node.progress(&mut done, PATIENCE);
+    }
+    done.remove(0).result.unwrap().to_vec()
 }
 
 fn dial(address: SocketAddr, first_bytes: &[u8]) -> TcpStream {
@@ -138,13 +164,13 @@ fn long_pages_that_nobody_reads() {
 fn http_clients_and_their_heads() {
     withstand(|site, _| {
         let head = |bytes| format!("GET / HTTP/1.1\r\nHost: localhost\r\nX: {}", "x".repeat(bytes));
-        for (port, clients_max, head_max) in [(9420, 128, 16 << 10), (s3::S3_PORT, 256, 256 << 10)] {
+        // The client that was there first has one of S3's places.
+        for (port, places, head_max) in [(9420, 128, 16 << 10), (s3::S3_PORT, 256 - 1, 256 << 10)] {
             let address = site.address(port);
             let whole = format!("{}\r\n\r\n", head(2 * head_max));
             assert!(last_words(dial(address, whole.as_bytes())).starts_with("HTTP/1.1 431"));
             let began = Instant::now();
-            let slow =
-                Vec::from_iter((0..clients_max).map(|_| dial(address, head(head_max - 100).as_bytes())));
+            let slow = Vec::from_iter((0..places).map(|_| dial(address, head(head_max - 100).as_bytes())));
             let late = dial(address, b"GET /healthz HTTP/1.0\r\nHost: localhost\r\n\r\n");
             assert!(last_words(late).starts_with("HTTP/1.0"), "it is answered");
             assert!(began.elapsed().as_secs() >= 5, "it did not have to wait for a slow one's time-out");

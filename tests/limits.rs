@@ -1,6 +1,6 @@
 //! Each limit that a stranger can reach, passed all at once, while hosts that were there first go on working.
 //!
-//! No process may grow beyond a cap. It is checked, not enforced: the processes reserve far more than they touch.
+//! No process may grow beyond a cap. Here that is checked afterwards; `tools/limits` has the kernel enforce it.
 
 #[path = "api/operator.rs"]
 pub mod operator;
@@ -32,8 +32,10 @@ use rocewell_wire::nvme::fabrics::DISCOVERY_NQN;
 use rocewell_wire::nvme::log::page;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use stage::*;
+use support::requester::{ask_to_connect, roce_socket};
 
 const CONNECTIONS_MAX: usize = 4096;
+const HALF_OPEN_MAX: usize = 2048;
 const MEMORY_CAP_MIB: u64 = 256;
 
 /// Runs `flood` while a host on each protocol writes and reads back, without a failure or a new connection.
@@ -141,6 +143,28 @@ fn half_open_sessions_and_their_frames() {
         let count = |cause| endings.iter().filter(|said| said.contains(cause)).count();
         let (refused, timed_out) = (count("the limit is 4096 sessions"), count("timed out"));
         assert!(refused > 0 && timed_out > CONNECTIONS_MAX - 8, "{refused} refused, {timed_out} timed out");
+    });
+}
+
+#[test]
+fn half_open_roce_connections() {
+    withstand(|site, appliance| {
+        let (strangers, mut numbers) = ([(); 4].map(|()| roce_socket()), 1..);
+        let peers = strangers.each_ref().map(|stranger| json!(stranger.local_addr().unwrap()));
+        let held = || connections(appliance).iter().filter(|each| peers.contains(&each["peer"])).count();
+        let dropped = || appliance.stats()["transports"]["soft"]["dropped_backlog_full"].as_u64().unwrap();
+        // One meets the limit for a peer. It takes three more to tell the address's limit from two peers'.
+        for (askers, limit) in [(&strangers[..1], HALF_OPEN_MAX / 2), (&strangers[1..], HALF_OPEN_MAX)] {
+            wait_for("the limit to be passed", || {
+                let (was_full, before) = (held() == limit, dropped());
+                for (stranger, number) in askers.iter().cycle().zip(&mut numbers).take(192) {
+                    ask_to_connect(stranger, site.address(4420), number);
+                }
+                (was_full && held() == limit && dropped() > before).then_some(())
+            });
+        }
+        wait_for("them to time out", || (held() == 0).then_some(()));
+        Host::new(site, Transport::Rdma).connect("scratch").io_queue().read(1, 0, 1);
     });
 }
 

@@ -3,38 +3,14 @@
 
 pub mod support;
 
-use std::io::{IoSliceMut, Result};
-use std::net::{SocketAddr, UdpSocket};
+use std::io::IoSliceMut;
+use std::net::UdpSocket;
 use std::os::fd::AsRawFd;
 
-use rocewell_wire::cm::{Body, Message, Request, Side};
-use rocewell_wire::roce::icrc::Flow;
-use rocewell_wire::roce::{Header, MANAGEMENT_KEY, MANAGEMENT_QPN, Opcode, Psn, UDP_PORT};
-use support::{
-    ADMIN_QUEUE_REQUEST, PATIENCE, RDMA_LISTENER, SCRATCH, Site, TCP_LISTENER, loopback_address, named,
-};
-
-fn ask_to_connect(socket: &UdpSocket, destination: SocketAddr) -> Result<usize> {
-    let source = socket.local_addr()?;
-    let side = Side { qpn: 17, responder_resources: 16, ..Side::default() };
-    let request = Request {
-        side,
-        source,
-        destination,
-        mtu: 1024,
-        response_timeout: 20,
-        ack_timeout: 17,
-        retries: 0,
-        private: &ADMIN_QUEUE_REQUEST,
-    };
-    let mad = Message { transaction: 1, sender: 1, receiver: 0, body: Body::Request(request) }.emit();
-    let header =
-        Header { word: MANAGEMENT_KEY, ..Header::new(Opcode::DATAGRAM, MANAGEMENT_QPN, Psn::new(1)) };
-    let mut packet = vec![0; header.opcode.packet_bytes(mad.len())];
-    header.emit(&mut packet, mad.len()).copy_from_slice(&mad);
-    Flow::new(source, destination.ip()).seal(&mut packet, 0);
-    socket.send_to(&packet, (destination.ip(), UDP_PORT))
-}
+use rocewell_wire::cm::{Body, Message, Side};
+use rocewell_wire::roce::Header;
+use support::requester::{ask_to_connect, roce_socket};
+use support::{RDMA_LISTENER, SCRATCH, Site, TCP_LISTENER, named};
 
 /// The next packet, and one field of its IP header: `option` asks for it, as IP_RECVTOS does.
 fn peek_with(socket: &UdpSocket, option: libc::c_int) -> (Vec<u8>, u8) {
@@ -63,11 +39,8 @@ fn peek_with(socket: &UdpSocket, option: libc::c_int) -> (Vec<u8>, u8) {
 fn the_traffic_class_the_hop_limit_and_the_read_depth_are_on_the_wire() {
     let site = Site::new(&[RDMA_LISTENER, "traffic_class = 106\nhop_limit = 9\nread_depth = 3\n", SCRATCH]);
     let _appliance = site.serve();
-    let host = UdpSocket::bind((loopback_address(), UDP_PORT)).unwrap();
-    host.set_read_timeout(Some(PATIENCE)).unwrap();
-    // The ICRC takes the packet to be one that may not be fragmented.
-    rustix::net::sockopt::set_ip_mtu_discover(&host, rustix::net::sockopt::Ipv4PathMtuDiscovery::DO).unwrap();
-    ask_to_connect(&host, site.address(4420)).unwrap();
+    let host = roce_socket();
+    ask_to_connect(&host, site.address(4420), 1);
 
     let ((packet, class), (_, hops)) =
         (peek_with(&host, libc::IP_RECVTOS), peek_with(&host, libc::IP_RECVTTL));

@@ -5,8 +5,11 @@
 
 pub mod example;
 pub mod host;
+pub mod requester;
 
+use std::env;
 use std::fs::{self, File};
+use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -152,8 +155,14 @@ impl Site {
     /// The same, with a `serve` command of the test's own.
     pub fn spawn_as(&self, mut command: Command) -> Appliance<'_> {
         let log = File::options().create(true).append(true).open(self.path("log")).unwrap();
-        // SAFETY: one system call is safe between fork and exec.
-        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+        // `tools/limits` names the list of a control group that caps the appliance's memory.
+        let group = env::var_os("TEST_CGROUP_PROCS").map(|path| File::create(path).unwrap());
+        let prepare = move || {
+            group.as_ref().map_or(Ok(()), |mut group| group.write_all(b"0"))?;
+            Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
+        };
+        // SAFETY: plain system calls are safe between fork and exec.
+        unsafe { command.pre_exec(prepare) };
         Appliance { site: self, supervisor: command.stderr(log).process_group(0).spawn().unwrap() }
     }
 

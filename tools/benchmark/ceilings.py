@@ -3,16 +3,14 @@
 import json
 import os
 import shutil
-from collections.abc import Hashable
-from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
 from .lab import Lab, Probe, Sample, Settings
 from .network import Link
-from .rocewell import Rocewell
-from .system import MIB, Child, Failure, run
+from .system import MIB, Failure, run
 from .work import Work
 
 
@@ -34,9 +32,6 @@ class Bare(Probe):
             return f"needs root, or a net.core.rmem_max of {in_flight}"
         return self.link.obstacle() if shutil.which("cc") else "needs a C compiler"
 
-    def job(self) -> Hashable:
-        return self.work.job()
-
     def sample(self, lab: Lab) -> Sample:
         settings, work = lab.settings, self.work
         command: list[object] = [lab.wire_limit, "--protocol", self.protocol, "--direction", work.direction]
@@ -54,30 +49,26 @@ class Bare(Probe):
         }
 
 
+@cache
+def fio_file(lab: Lab) -> Path:
+    return lab.written_file(lab.cleanup)
+
+
 @dataclass(frozen=True)
 class Fio(Probe):
-    """fio on the target's core, on the file behind the file volume."""
+    """fio on the target's core, on a file like that of a file volume."""
 
     work: Work
-    # A virtual disk can share its host's processors with ours, and then slows when an initiator polls.
-    beside_busy_cpu: bool = False
-    is_durable: bool = False
+    is_durable: bool
 
     def __str__(self) -> str:
-        traits = " with dsync" * self.is_durable + " beside a busy cpu" * self.beside_busy_cpu
-        return f"local fio{traits}: {self.work}"
+        return f"local fio{' with dsync' * self.is_durable}: {self.work}"
 
     def obstacle(self, settings: Settings) -> str | None:
         return None if shutil.which("fio") else "needs fio"
 
-    def job(self) -> Hashable:
-        return self.work.job()
-
     def sample(self, lab: Lab) -> Sample:
-        target = Rocewell(backend="file", write_cache=not self.is_durable)
-        with lab.awake(target):  # Starting it makes the file, and fills it.
-            path = str(target.volume_file(lab)).replace(":", r"\:")
-        work = self.work
+        path, work = str(fio_file(lab)).replace(":", r"\:"), self.work
         command = ["fio", "--name=bench", f"--filename={path}", "--output-format=json", "--thread"]
         command += ["--ioengine=io_uring", "--direct=1", "--fixedbufs", "--registerfiles"]
         command += [f"--rw=rand{work.direction}", f"--bs={work.size}", f"--iodepth={work.depth}"]
@@ -85,11 +76,6 @@ class Fio(Probe):
         command += ["--norandommap", "--randrepeat=0", "--gtod_reduce=1", "--allow_file_create=0"]
         command += ["--time_based", f"--runtime={round(lab.settings.seconds * 1000)}ms"]
         command += ["--sync=dsync"] * self.is_durable
-        with ExitStack() as meanwhile:
-            if self.beside_busy_cpu:
-                meanwhile.enter_context(
-                    Child(["sh", "-c", "while :; do :; done"], lab.settings.initiator_cpu)
-                )
-            output = run(command, lab.settings.patience, lab.settings.target_cpu)
+        output = run(command, lab.settings.patience, lab.settings.target_cpu)
         job = json.loads(output[output.index("{") :])["jobs"][0][work.direction]
         return {"iops": job["iops"], "bytes_per_second": job["bw_bytes"]}

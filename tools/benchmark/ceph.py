@@ -1,53 +1,45 @@
 """A gateway and `rbd bench`, in turn on one image of a Ceph cluster on this machine."""
 
+import os
 import re
 import shutil
-from collections.abc import Hashable
+import signal
+import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from .host import read_once
 from .lab import Lab, Probe, Sample, Settings
 from .network import loopback_address
 from .rocewell import Rocewell, RocewellBench, figures
-from .system import MIB, REPOSITORY, Child, Failure, run
-from .work import Transport, Work
+from .system import GIB, MIB, REPOSITORY, Child, Command, contents, cpu_seconds, run
+from .work import Work
 
 IMAGE = "bench"
+# More than any sample moves.
+ENDLESS = 1_000_000 * GIB
 
 
-@dataclass(frozen=True)
-class Cluster:
-    config: Path
-    size: int
-
-    def rbd(self, *arguments: object) -> str:
-        return run(["rbd", "--conf", self.config, *arguments], 600)
-
-    def bench(self, work: Work, operations: int, pattern: str = "rand") -> float:
-        """Returns the operations a second. librbd's cache is off, as it is for a gateway."""
-        options = [f"--io-type={work.direction}", f"--io-size={work.size}", f"--io-threads={work.depth}"]
-        options += [f"--io-total={operations * work.size}", f"--io-pattern={pattern}", "--rbd-cache=false"]
-        found = re.search(
-            r"^elapsed:.* ops/sec: +([\d.e+]+)", self.rbd("bench", *options, IMAGE), re.MULTILINE
-        )
-        if not found:
-            raise Failure("rbd bench printed no result")
-        return float(found[1])
+def rbd_bench(config: Path, work: Work, total: int, pattern: str) -> Command:
+    """librbd's cache is off, as it is for a gateway."""
+    options = [f"--io-type={work.direction}", f"--io-size={work.size}", f"--io-threads={work.depth}"]
+    options += [f"--io-total={total}", f"--io-pattern={pattern}", "--rbd-cache=false"]
+    return ["rbd", "--conf", config, "bench", *options, IMAGE]
 
 
 @cache
-def cluster(lab: Lab) -> Cluster:
-    """It stays up between samples, as its daemons would take a long pause for a fault."""
-    home = lab.directory()
-    script = lab.cleanup.enter_context(Child([REPOSITORY / "tools/ceph-cluster", home, loopback_address()]))
-    script.wait_until((home / "ready").stat)
-    made = Cluster(home / "ceph.conf", lab.settings.volume)
-    made.rbd("create", f"--size={made.size // MIB}M", IMAGE)
-    made.bench(Work("write", MIB, 4), made.size // MIB, "seq")
-    return made
+def cluster(lab: Lab) -> Path:
+    """Its config. It stays up between samples, as its daemons would take a long pause for a fault."""
+    home, size = lab.directory(), lab.settings.volume
+    with ExitStack() as starting:
+        script = starting.enter_context(Child([REPOSITORY / "tools/ceph-cluster", home, loopback_address()]))
+        script.wait_until((home / "ready").stat, 180)
+        config = home / "ceph.conf"
+        run(["rbd", "--conf", config, "create", f"--size={size // MIB}M", IMAGE])
+        run(rbd_bench(config, Work("write", MIB, 4), size, "seq"), 600)
+        lab.cleanup.enter_context(starting.pop_all())
+    return config
 
 
 @dataclass(frozen=True)
@@ -58,40 +50,45 @@ class OnCeph(Probe):
         is_installed = all(map(shutil.which, ("rbd", "ceph-mon", "ceph-osd")))
         return None if is_installed else "needs ceph-common, ceph-mon and ceph-osd"
 
-    def job(self) -> Hashable:
-        return "rbd", self.work
-
 
 @dataclass(frozen=True)
 class RbdBench(OnCeph):
-    """It has no time limit, so a short run first finds how much to ask for."""
+    """It has no time limit, but reports when it is interrupted."""
 
     def __str__(self) -> str:
         return f"rbd bench: {self.work}"
 
     def sample(self, lab: Lab) -> Sample:
-        ceph, depth = cluster(lab), self.work.depth
-        operations = max(depth, round(ceph.bench(self.work, 64 * depth) * lab.settings.seconds))
-        iops = ceph.bench(self.work, operations)
-        return {"iops": iops, "bytes_per_second": iops * self.work.size}
+        def has_begun() -> None:
+            if "ops/sec" not in contents(bench.output).lower():
+                raise BlockingIOError("it has printed no heading")
+
+        with Child(rbd_bench(cluster(lab), self.work, ENDLESS, "rand")) as bench:
+            bench.wait_until(has_begun)
+            time.sleep(lab.settings.seconds)
+            bench.send(signal.SIGINT)
+            found = re.search(r"^elapsed:.* ops/sec: +([\d.e+]+)", bench.finish(30), re.MULTILINE)
+            if not found:
+                raise bench.failure("printed no result")
+        return {"iops": float(found[1]), "bytes_per_second": float(found[1]) * self.work.size}
 
 
 @dataclass(frozen=True)
 class Gateway(OnCeph):
     """It runs for one sample only, since it holds the image's lock."""
 
-    transport: Transport = "tcp"
-
     def __str__(self) -> str:
-        return f"Rocewell on RBD, {self.transport}: {self.work}"
+        return f"Rocewell (tcp, rbd): {self.work}"
 
     def sample(self, lab: Lab) -> Sample:
-        ceph, seconds = cluster(lab), lab.settings.seconds
+        seconds = lab.settings.seconds
         with ExitStack() as cleanup:
-            appliance = Rocewell(backend="rbd", ceph_config=ceph.config).launch(lab, cleanup, 0)
-            appliance.child.wait_until(lambda: read_once(appliance))
+            server = Rocewell("tcp", "rbd", ceph_config=cluster(lab)).start(lab, cleanup)
             # A host that polled would take one of the cpus from the OSD.
-            with RocewellBench(polls=False).launch(
-                lab, appliance, self.transport, self.work, seconds
-            ) as bench:
-                return figures(bench, lab)
+            bench = cleanup.enter_context(RocewellBench(False).launch(lab, server, "tcp", self.work, seconds))
+            # Its start and end are left out, since they would add to the credit.
+            time.sleep(0.1 * seconds)
+            used, start = cpu_seconds([bench.process.pid]), time.monotonic()
+            time.sleep(0.8 * seconds)
+            cpus = (cpu_seconds([bench.process.pid]) - used) / (time.monotonic() - start)
+            return figures(bench, lab) | {"initiator_share": cpus / len(os.sched_getaffinity(0))}

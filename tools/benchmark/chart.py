@@ -1,46 +1,61 @@
-"""An SVG chart: a panel for each row, and in it a bar for every contender, with its spread."""
+"""An SVG chart: each row's ratio with its interval, on a logarithmic axis around a line at 1."""
 
+import math
 from collections.abc import Sequence
 from html import escape
+from itertools import groupby
 
-from .results import Figure, Result
+from .results import Comparison
 
-COLUMNS, PANEL_WIDTH, PANEL_HEIGHT = 2, 480, 88
-LABELS, BARS, LINE, BAR, MARGIN = 120, 260, 18, 12, 14
-OURS, PEER, OTHER, INK = "#0b6bcb", "#e08a1e", "#a9b1ba", "#1f2328"
-CAPTION = "Medians; lines span all samples. Each panel has its own scale. For latency, shorter is better."
-
-
-def chart(results: Sequence[Result]) -> str:
-    shown = [result for result in results if isinstance(result.ours, Figure)]
-    shapes, top = [label(MARGIN, MARGIN, CAPTION)], MARGIN + 2 * LINE
-    for index, result in enumerate(shown):
-        x, y = MARGIN + index % COLUMNS * PANEL_WIDTH, top + index // COLUMNS * PANEL_HEIGHT
-        shapes += [f'<g transform="translate({x} {y})">', *panel(result), "</g>"]
-    width, height = MARGIN + COLUMNS * PANEL_WIDTH, top + -(-len(shown) // COLUMNS) * PANEL_HEIGHT
-    size = f'width="{width}" height="{height}"'
-    style = f'font-family="sans-serif" font-size="12" fill="{INK}"'
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="0 0 {width} {height}" {style}>'
-    return "\n".join([opening, f'<rect {size} fill="white"/>', *shapes, "</svg>", ""])
+WIDTH, LEFT, RIGHT, MARGIN, LINE = 880, 390, 820, 16, 21
+TICKS = (0.03, 0.1, 0.25, 0.5, 0.7, 1, 1.5, 2, 3, 5, 10, 20, 50, 200)
+# It has a background of its own, since a page's theme need not be the browser's.
+STYLE = """
+svg { font: 13px sans-serif } rect { fill: #fff } text { fill: #1f2328 } .grid { stroke: #d8dee4 }
+.one { stroke: #1f2328 } .ahead { color: #0b63c4 } .behind { color: #c2410c } .level { color: #656d76 }
+@media (prefers-color-scheme: dark) {
+rect { fill: #0d1117 } text { fill: #e6edf3 } .grid { stroke: #30363d }
+.one { stroke: #e6edf3 } .ahead { color: #58a6ff } .behind { color: #fb923c } .level { color: #9198a1 } }
+"""
 
 
-def panel(result: Result) -> list[str]:
-    sides = [(result.row.ours, result.ours), *((c.goal.against, c.theirs) for c in result.comparisons)]
-    figures = {side.name: figure for side, figure in sides if side and isinstance(figure, Figure)}
-    scale = BARS / max(figure.most for figure in figures.values())
-    shapes = [label(0, 0, result.row.title, 'font-weight="bold"')]
-    for line, (name, figure) in enumerate(figures.items(), 1):
-        colour = OURS if line == 1 else PEER if name.startswith("SPDK") else OTHER
-        y, least, most = line * LINE, LABELS + figure.least * scale, LABELS + figure.most * scale
-        width = figure.median * scale
-        shapes += [
-            label(LABELS - 8, y, name, 'text-anchor="end"'),
-            f'<rect x="{LABELS}" y="{y}" width="{width:.1f}" height="{BAR}" fill="{colour}"/>',
-            f'<path d="M{least:.1f} {y + BAR // 2}H{most:.1f}" stroke="{INK}"/>',
-            label(round(most) + 6, y, result.row.metric.quantity(figure.median)),
-        ]
-    return shapes
+def chart(comparisons: Sequence[Comparison]) -> str:
+    ratios = [ratio for it in comparisons for ratio in (it.ratio, it.raw) if ratio]
+    least, most = min([0.7, *(it.low for it in ratios)]) / 1.1, max([1.5, *(it.high for it in ratios)]) * 1.1
+
+    def x(ratio: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * math.log(ratio / least) / math.log(most / least), 1)
+
+    top = y = MARGIN + LINE
+    shapes = [label(x(1) - 8, MARGIN, "← slower", "end"), label(x(1) + 8, MARGIN, "Rocewell is faster →")]
+    for group, members in groupby(comparisons, lambda it: it.row.group):
+        y += LINE + 5
+        shapes.append(f'<g font-weight="bold">{label(MARGIN, y, group)}</g>')
+        for it in members:
+            y += LINE
+            shapes.append(label(MARGIN + 12, y, f"{it.row.title}, against {it.peer.split(' (')[0]}"))
+            if not (ratio := it.ratio):
+                continue
+            outcome = "ahead" if ratio.low > 1 else "behind" if ratio.high < 1 else "level"
+            raw = f'<circle cx="{x(it.raw.median)}" cy="{y}" r="3.5" fill="none"/>' if it.raw else ""
+            shapes += [
+                f'<g class="{outcome}" stroke="currentColor" fill="currentColor">{raw}',
+                f'<path d="M{x(ratio.low)} {y}H{x(ratio.high)}" stroke-width="2.5"/>',
+                f'<circle cx="{x(ratio.median)}" cy="{y}" r="4"/></g>',
+                label(WIDTH - MARGIN, y, f"{ratio.median:.2f}", "end"),
+            ]
+    grid = [
+        f'<path class="{"one" if tick == 1 else "grid"}" d="M{x(tick)} {top + 10}V{y + 12}"/>'
+        + "".join(label(x(tick), level, f"{tick:g}", "middle") for level in (top, y + 24))
+        for tick in TICKS
+        if least < tick < most
+    ]
+    key = "Dots are medians, and lines their intervals. A hollow dot is a raw ratio. The axis is logarithmic."
+    shapes.append(label(MARGIN, y + 50, key))
+    size = f'width="{WIDTH}" height="{y + 68}"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="0 0 {WIDTH} {y + 68}">'
+    return "\n".join([opening, f"<style>{STYLE}</style>", f"<rect {size}/>", *grid, *shapes, "</svg>", ""])
 
 
-def label(x: int, y: int, text: str, attributes: str = "") -> str:
-    return f'<text x="{x}" y="{y + BAR - 2}" {attributes}>{escape(text)}</text>'
+def label(x: float, y: int, text: str, anchor: str = "start") -> str:
+    return f'<text x="{x:g}" y="{y + 4}" text-anchor="{anchor}">{escape(text)}</text>'

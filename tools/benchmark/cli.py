@@ -1,73 +1,76 @@
 """The command line."""
 
 import argparse
+import ipaddress
 import json
 import os
 import platform
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
-from datetime import date
+from contextlib import suppress
+from datetime import date, datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from . import report, spdk
+from . import publish, report, spdk
+from .chart import chart
 from .lab import Settings
-from .publish import publish
-from .record import Record
-from .results import Row
-from .rows import all_rows
-from .schedule import measure, say
+from .network import free_port
+from .record import Record, Setup
+from .remote import Remote
+from .rows import all_rows, published_rows
+from .schedule import Series, measure, say
 from .system import KIB, MIB, REPOSITORY, Failure, Hugepages, meminfo, run
 
 DESCRIPTION = """\
-Measures Rocewell, SPDK and bare sockets in turn, one core each side, and prints each figure beside
-its target. It needs an otherwise idle machine. SPDK_DIR names an SPDK tree that is already built;
-without it SPDK is left out."""
+Measures Rocewell and its peers in interleaved rounds, and prints each ratio with its interval. It needs
+an otherwise idle machine. SPDK_DIR names an SPDK tree that is already built; without it SPDK is left out."""
 
 EPILOG = """\
-As root it also runs the rows that need a network namespace or the guest, reserves hugepages, and
-lowers the machine's net.core.rmem_max and wmem_max during each stock-buffer sample; it undoes all that.
-The exit status is 1 if anything failed to run, and does not depend on whether targets are met."""
+As root it reserves hugepages, and lowers the machine's net.core.rmem_max and wmem_max during each sample
+of the `buffer` rows; it undoes both. The exit status is 1 if a contender could not be measured."""
 
 
 def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tools/bench", description=DESCRIPTION, epilog=EPILOG)
-    add = parser.add_argument
-    add("rows", nargs="*", metavar="ROW", help="keys, their beginnings or glob patterns (default: all)")
+    add, default = parser.add_argument, " (default: %(default)s)"
+    add(
+        "rows",
+        nargs="*",
+        metavar="ROW",
+        help="keys, their beginnings or patterns (default: the published rows)",
+    )
+    add("--all", action="store_true", help="every row, published or not")
     add("--list", action="store_true", help="list the chosen rows and exit")
-    add("--skip", action="append", default=[], metavar="ROW", help="leave these rows out; may be repeated")
-    add("--rounds", type=int, default=5, metavar="N", help="samples of each contender (default: 5)")
-    add("--seconds", type=float, default=1, metavar="S", help="length of a sample (default: 1)")
+    add("--rounds", type=int, default=publish.ROUNDS, metavar="N", help="samples of each contender" + default)
+    add("--seconds", type=float, default=publish.SECONDS, metavar="S", help="length of a sample" + default)
+    add("--volume", type=int, default=publish.VOLUME_MIB, metavar="MIB", help="size of a volume" + default)
     add("--binary", type=Path, metavar="FILE", help="the rocewell to measure (default: build the release)")
+    add("--before", type=Path, metavar="FILE", help="another rocewell, as one more peer in each row")
     add("--cpus", type=int, nargs=2, default=[0, 1], metavar=("TARGET", "INITIATOR"), help="default: 0 1")
-    add("--volume", type=int, default=1024, metavar="MIB", help="size of each volume (default: 1024)")
     add("--no-hugepages", action="store_true", help="ordinary pages for everyone, as without root")
     add("--all-spdk-settings", action="store_true", help="also try those that are not expected to win")
+    add("--initiator", metavar="USER@HOST", help="run the initiators on that machine; needs --address")
+    add("--address", type=ipaddress.IPv4Address, metavar="IP", help="of this machine's NIC, for --initiator")
+    add("--ssh", default="ssh -o BatchMode=yes", metavar="COMMAND", help="how to reach it" + default)
     output = REPOSITORY / "target/bench"
-    add("--output", type=Path, default=output, metavar="DIR", help="for results.json and the file volumes")
-    publishing = "run nothing: write these results into the manual and the README"
-    add("--publish", type=Path, nargs="+", metavar="FILE", help=publishing)
+    add("--output", type=Path, default=output, metavar="DIR", help="for the results and the file volumes")
+    add("--show", type=Path, metavar="FILE", help="run nothing: print the table of a run, finished or not")
+    publishing = "run nothing: write one whole default run into the manual and the README"
+    add("--publish", type=Path, action="extend", nargs="+", metavar="FILE", help=publishing)
     return parser
 
 
-def choose(wanted: list[str], skipped: list[str]) -> list[Row]:
-    def matching(patterns: list[str]) -> set[str]:
-        keys: set[str] = set()
-        for pattern in patterns:
-            found = {row.key for row in rows if fnmatchcase(row.key, f"{pattern}*")}
-            if not found:
-                raise Failure(f"no row matches '{pattern}'; see --list")
-            keys |= found
-        return keys
-
-    rows = all_rows()
-    keys = matching(wanted or [""]) - matching(skipped)
-    if not keys:
-        raise Failure("--skip leaves no row")
-    return [row for row in rows if row.key in keys]
+def choose(options: argparse.Namespace) -> list[str]:
+    keys = [row.key for row in (all_rows() if options.rows or options.all else published_rows())]
+    for pattern in options.rows:
+        if not any(fnmatchcase(key, f"{pattern}*") for key in keys):
+            raise Failure(f"no row matches '{pattern}'; see --all --list")
+    return [key for key in keys if any(fnmatchcase(key, f"{pattern}*") for pattern in options.rows or [""])]
 
 
 def spdk_tree() -> Path | None:
@@ -90,18 +93,32 @@ def build_release() -> Path:
     return Path([message["executable"] for message in messages if message.get("executable")][-1])
 
 
+def second_machine(options: argparse.Namespace) -> Remote | None:
+    if not options.initiator and not options.address:
+        return None
+    if not options.initiator or not options.address:
+        raise Failure("--initiator and --address go together")
+    try:
+        free_port(str(options.address))
+    except OSError as error:
+        raise Failure(f"--address {options.address} is not an address of this machine") from error
+    return Remote((*shlex.split(options.ssh), options.initiator), str(options.address))
+
+
 def settle(options: argparse.Namespace) -> Settings:
     if options.rounds < 1 or not 0.05 <= options.seconds <= 3600 or options.volume < 16:
         raise Failure("--rounds must be at least 1, --seconds from 0.05 to 3600 and --volume at least 16")
     allowed = os.sched_getaffinity(0)
     if len(allowed.intersection(options.cpus)) != 2:
         raise Failure(f"--cpus must be two different cpus out of {sorted(allowed)}")
-    if options.binary and not (options.binary.is_file() and os.access(options.binary, os.X_OK)):
-        raise Failure(f"--binary {options.binary} is not a program")
-    tree = spdk_tree()
+    for binary in filter(None, [options.binary, options.before]):
+        if not (binary.is_file() and os.access(binary, os.X_OK)):
+            raise Failure(f"{binary} is not a program")
     return Settings(
+        remote=second_machine(options),
+        spdk=spdk_tree(),
         binary=(options.binary or build_release()).resolve(),
-        spdk=tree,
+        before=options.before and options.before.resolve(),
         rounds=options.rounds,
         seconds=options.seconds,
         hugepages=Hugepages.available() and not options.no_hugepages,
@@ -112,45 +129,72 @@ def settle(options: argparse.Namespace) -> Settings:
     )
 
 
-def describe(settings: Settings, options: argparse.Namespace) -> dict[str, str]:
+def clean_commit() -> str | None:
+    git = ["git", "-C", REPOSITORY]
+    with suppress(Failure):
+        if not run([*git, "status", "--porcelain", "--untracked-files=no"]):
+            return run([*git, "rev-parse", "--short", "HEAD"]).strip()
+    return None
+
+
+def describe(settings: Settings, output: Path, commit: str | None) -> Setup:
     processors, kernel = Path("/proc/cpuinfo").read_text(), platform.release().split("-")[0]
     model = re.search(r"^model name\s*: (.*)", processors, re.MULTILINE)
     processor = model[1] if model else platform.machine()
     memory = meminfo("MemTotal") * KIB // MIB
     virtual = " (a virtual machine)" * (" hypervisor" in processors)
-    choices = [*options.rows, *(f"--skip={pattern}" for pattern in options.skip)]
-    choices += ["--all-spdk-settings"] * options.all_spdk_settings
-    return {
-        "Command": shlex.join(["tools/bench", *choices]),
-        "Date": f"{date.today()}, starting at a load average of {os.getloadavg()[0]:.2f}",
-        "Machine": f"{processor}{virtual}, {os.cpu_count()} cpus, {memory:,} MiB, Linux {kernel}",
-        "Rocewell": run([settings.binary, "--version"]).strip(),
-        "SPDK": spdk.version(settings.spdk) if settings.spdk else f"left out ({spdk.NO_SPDK})",
-        "Method": f"{settings.rounds} interleaved rounds of {settings.seconds:g} s on loopback, no RDMA NIC; "
-        f"target on cpu {settings.target_cpu}, initiator on cpu {settings.initiator_cpu}; random I/O on "
-        f"{settings.volume // MIB:,} MiB, filled first; {'' if settings.hugepages else 'no '}hugepages",
-    }
+    return Setup(
+        date=str(date.today()),
+        machine=f"{processor}{virtual}, {os.cpu_count()} CPUs, {memory:,} MiB, Linux {kernel}",
+        rocewell=run([settings.binary, "--version"]).strip(),
+        commit=commit,
+        spdk=spdk.version(settings.spdk) if settings.spdk else None,
+        ceph=f"Ceph {run(['rbd', '--version']).split()[2]}" if shutil.which("rbd") else None,
+        filesystem=run(["df", "--output=fstype", output]).split()[-1],
+        rounds=settings.rounds,
+        seconds=settings.seconds,
+        volume_mib=settings.volume // MIB,
+        hugepages=settings.hugepages,
+        is_remote=bool(settings.remote),
+        has_before=bool(settings.before),
+    )
 
 
 def benchmark(options: argparse.Namespace) -> int:
-    if options.publish:
-        written = publish([Record.load(path) for path in options.publish], REPOSITORY)
-        print(f"Wrote {', '.join(written)}")
-        return 0
-    rows = choose(options.rows, options.skip)
-    if options.list:
-        print("\n".join(f"{row.key:32}{row.title}" for row in rows))
-        return 0
-    settings = settle(options)
-    setup = describe(settings, options)
-    output = options.output.resolve()
+    settings, output = settle(options), options.output.resolve()
     output.mkdir(parents=True, exist_ok=True)
-    probes = [probe for row in rows for probe in row.probes()]
-    record, path = Record(setup, rows, measure(probes, settings, output)), output / "results.json"
+    setup = describe(settings, output, None if options.binary else clean_commit())
+    rows = setup.rows(choose(options))
+    series = {probe: Series(obstacle=probe.obstacle(settings)) for row in rows for probe in row.probes()}
+    record, path = Record(setup, rows, series), output / f"{datetime.now():%Y%m%d-%H%M%S}.json"
+    objections = publish.objections(record)
+    say(
+        f"This run cannot be published: {'; '.join(objections)}."
+        if objections
+        else "This run can be published."
+    )
+    say(f"Each sample is saved in {path}")
     record.save(path)
-    print(report.text(record.results(), setup))
-    print(f"To put this in the manual: tools/bench --publish {shlex.quote(str(path))}")
-    return int(any(taken.failure for taken in record.series.values()))
+    measure(series, settings, output, lambda: record.save(path))
+    print(report.text(record))
+    path.with_suffix(".svg").write_text(chart(record.comparisons()), encoding="utf-8")
+    say(f"The samples are in {path}, and the chart is beside them.")
+    return int(any(taken.is_abandoned for taken in series.values()))
+
+
+def act(options: argparse.Namespace) -> int:
+    keys = choose(options)
+    if options.publish:
+        if len(options.publish) > 1:
+            raise Failure("--publish takes one run")
+        print(f"Wrote {', '.join(publish.publish(Record.load(options.publish[0]), REPOSITORY))}")
+    elif options.show:
+        print(report.text(Record.load(options.show)))
+    elif options.list:
+        print("\n".join(f"{row.key:26}{row.group}: {row.title}" for row in all_rows() if row.key in keys))
+    else:
+        return benchmark(options)
+    return 0
 
 
 def interrupt(number: int, _: object) -> None:
@@ -169,7 +213,7 @@ def main() -> int:
     for number in STOP_SIGNALS:
         signal.signal(number, interrupt)
     try:
-        return benchmark(parser().parse_args())
+        return act(parser().parse_args())
     except (Failure, OSError) as error:
         say(f"tools/bench: {error}")
         return 1

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from .host import Host, read_once
 from .lab import Lab, Probe, Sample, Settings
-from .rocewell import Rocewell, RocewellBench, fill
+from .rocewell import Rocewell, RocewellBench, prepare
 from .spdk import Spdk
 from .system import KIB, MIB, cpu_seconds, resident_bytes
 from .work import Transport, Work
@@ -38,7 +38,7 @@ class Start(Probe):
             with on_cpu(lab.settings.initiator_cpu):
                 server.child.wait_until(lambda: read_once(server))
             seconds = server.child.age()
-            fill(lab, server)
+            prepare(lab, server, "ram")
             return {"start_seconds": seconds, "memory": resident_bytes(server.pids()) - DEFAULT_VOLUME}
 
 

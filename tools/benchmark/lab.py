@@ -1,22 +1,28 @@
 """What probes share: the settings of a run, the targets that it has started, and its clean-up."""
 
+import os
 import signal
 import tempfile
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
-from .network import Link, Network
-from .system import GIB, REPOSITORY, Child, Hugepages, run
+from .network import Link, Network, loopback_address
+from .remote import Remote, Session
+from .system import GIB, MIB, REPOSITORY, Child, Command, Hugepages, run
 
 NQN = "nqn.2026-12.io.rocewell:bench"
 
 # One reading of each figure that a probe measures.
 Sample = dict[str, float]
+# How a target is reached. `tcp` and `verbs` are from the second machine if there is one; otherwise `tcp`
+# is on loopback and `verbs` on the model NIC. `loopback` has every protocol, with soft RoCE.
+Fabric = Literal["loopback", "tcp", "verbs"]
 
 
 @dataclass(frozen=True)
@@ -30,11 +36,17 @@ class Settings:
     target_cpu: int = 0
     initiator_cpu: int = 1
     all_spdk_settings: bool = False
+    before: Path | None = None
+    remote: Remote | None = None
 
     @property
     def patience(self) -> float:
         """How long one sample may take before it counts as hung."""
-        return self.seconds + 180
+        return self.seconds + 30
+
+    def cpus(self, count: int) -> list[int]:
+        """A second core takes the initiator's cpu, as its initiator is the model or on another machine."""
+        return [self.target_cpu, self.initiator_cpu][:count]
 
 
 @dataclass
@@ -44,6 +56,9 @@ class Server:
     child: Child
     address: str
     port: int
+    fabric: Fabric = field(default="loopback", kw_only=True)
+    # The control socket, if it runs on the model NIC.
+    model: Path | None = field(default=None, kw_only=True)
 
     def pids(self) -> list[int]:
         return [self.child.process.pid]
@@ -53,10 +68,23 @@ class Target(ABC):
     """How to start a target. Equal values mean the same running server."""
 
     link = Link()
+    fabric: Fabric = "loopback"
+    cores = 1
 
     def obstacle(self, settings: Settings) -> str | None:
         """Why it cannot run here."""
+        if self.fabric == "verbs" and settings.remote and not any(Path("/sys/class/infiniband").glob("*")):
+            return "this machine has no RDMA device"
         return self.link.obstacle()
+
+    def variant(self) -> str:
+        """Its settings, if it is one of several candidates."""
+        return ""
+
+    def address(self, settings: Settings) -> str:
+        if settings.remote and self.fabric != "loopback":
+            return settings.remote.address
+        return "127.0.0.1" if self.fabric == "verbs" else loopback_address()
 
     @abstractmethod
     def start(self, lab: "Lab", cleanup: ExitStack) -> Server:
@@ -70,15 +98,31 @@ class Probe(ABC):
         """Why it cannot run here."""
         return None
 
-    def job(self) -> Hashable:
-        """Probes with the same job are compared, so they are sampled one after another."""
-        return self
-
     def samples_wanted(self, settings: Settings) -> int:
         return settings.rounds
 
+    def variant(self) -> str:
+        """What tells it from the other candidates of its side."""
+        return ""
+
     @abstractmethod
     def sample(self, lab: "Lab") -> Sample: ...
+
+
+@dataclass(frozen=True)
+class Before(Probe):
+    """A probe of ours, on the binary that `--before` names."""
+
+    probe: Probe
+
+    def __str__(self) -> str:
+        return f"before: {self.probe}"
+
+    def obstacle(self, settings: Settings) -> str | None:
+        return self.probe.obstacle(settings)
+
+    def sample(self, lab: "Lab") -> Sample:
+        return self.probe.sample(lab.before)
 
 
 class Lab:
@@ -87,11 +131,29 @@ class Lab:
         self.scratch = scratch
         self.cleanup = cleanup
         self._hugepages = cleanup.enter_context(Hugepages())
+        self._session = Session(settings.remote, cleanup) if settings.remote else None
         self._networks: dict[Link, Network] = {}
-        self._servers: dict[Target, Server] = {}
+        self._servers: dict[Target, tuple[Server, ExitStack]] = {}
+
+    @cached_property
+    def before(self) -> "Lab":
+        assert self.settings.before
+        return Lab(replace(self.settings, binary=self.settings.before), self.scratch, self.cleanup)
 
     def directory(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    def written_file(self, cleanup: ExitStack) -> Path:
+        """A file for a volume, with every block on the disk and none in the page cache."""
+        path, data = self.directory() / "volume", os.urandom(MIB)
+        cleanup.callback(path.unlink)
+        with path.open("wb") as file:
+            os.posix_fallocate(file.fileno(), 0, self.settings.volume)
+            file.writelines(data for _ in range(self.settings.volume // MIB))
+            file.flush()
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return path
 
     def reserve(self, size: int) -> None:
         """Makes sure that the next process to start finds this much free in hugepages."""
@@ -103,26 +165,45 @@ class Lab:
             self._networks[link] = Network(link, self.cleanup)
         return self._networks[link]
 
+    def remotely(self, server: Server, program: Path, arguments: Command) -> Child | None:
+        """Starts an initiator on the second machine, if that is where this server's initiators run."""
+        if not self._session or server.fabric == "loopback":
+            return None
+        return self._session.start(
+            program, arguments, self.settings.patience + self.settings.volume // GIB * 30
+        )
+
     @cached_property
     def wire_limit(self) -> Path:
         program = self.scratch / "wire-limit"
         run(["cc", "-O2", "-pthread", "-o", program, REPOSITORY / "tools/wire-limit.c"])
         return program
 
+    @cached_property
+    def model_nic(self) -> Path:
+        directory = self.directory()
+        run([REPOSITORY / "tests/model-nic/build", directory], 300)
+        return directory
+
     @contextmanager
     def awake(self, target: Target) -> Iterator[Server]:
-        """Runs the target for this block only, since one that polls would take the next one's core."""
+        """Runs the target for this block only, since one that polls would take the next one's core.
+
+        After a failure the target is ended, so that the next block has a new one."""
         with self.network(target.link).entered():
             if target not in self._servers:
                 with ExitStack() as starting:
-                    self._servers[target] = target.start(self, starting)
-                    self.cleanup.enter_context(starting.pop_all())
-            server = self._servers[target]
-            if not server.child.running():
-                raise server.child.failure("has ended")
-            server.child.send(signal.SIGCONT)
+                    server = target.start(self, starting)
+                    self._servers[target] = server, self.cleanup.enter_context(starting.pop_all())
+            server, resources = self._servers[target]
             try:
+                if not server.child.running():
+                    raise server.child.failure("has ended")
+                server.child.send(signal.SIGCONT)
                 yield server
-            finally:
-                time.sleep(0.02)  # It closes this sample's connections now, not during its next.
-                server.child.send(signal.SIGSTOP)
+            except Exception:
+                del self._servers[target]
+                resources.close()
+                raise
+            time.sleep(0.02)  # It closes this sample's connections now, not during its next.
+            server.child.send(signal.SIGSTOP)

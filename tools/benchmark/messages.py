@@ -2,7 +2,6 @@
 
 import shutil
 import struct
-from collections.abc import Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,6 @@ from .network import free_port
 from .objects import CURL, ENVIRONMENT, Buckets
 from .rocewell import ARENA, Appliance, Rocewell, figures
 from .system import KIB, MIB, Child, run
-from .work import Work
 
 # Of one batch: 65,536 rows, as Feather files have, of 32 bytes.
 BATCH_ROWS, COLUMNS = 64 * KIB, 4
@@ -27,9 +25,6 @@ class Calls(Probe):
 
     def __str__(self) -> str:
         return f"Rocewell, rpc: {self.size} bytes, depth {self.depth}"
-
-    def job(self) -> Hashable:
-        return self.size, self.depth == 1
 
     def sample(self, lab: Lab) -> Sample:
         with lab.awake(Rocewell()) as server:
@@ -57,9 +52,6 @@ class Ucx(Probe):
 
     def obstacle(self, settings: Settings) -> str | None:
         return None if shutil.which("ucx_perftest") else "ucx_perftest is not installed"
-
-    def job(self) -> Hashable:
-        return self.size, self.test.endswith("lat")
 
     def sample(self, lab: Lab) -> Sample:
         # Its server binds the wildcard.
@@ -90,14 +82,9 @@ class ArrowStream(Probe):
     """One table as large as a volume, in the page cache, streamed again and again."""
 
     is_lent: bool
-    # What it is compared with.
-    beside: Work
 
     def __str__(self) -> str:
         return f"Rocewell, arrow: {'lent' if self.is_lent else 'inline'} bodies"
-
-    def job(self) -> Hashable:
-        return self.beside.job()
 
     def sample(self, lab: Lab) -> Sample:
         with lab.awake(Buckets()) as server:

@@ -5,7 +5,6 @@ import re
 import shutil
 import statistics
 import time
-from collections.abc import Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Literal
@@ -53,7 +52,7 @@ class Buckets(Target):
         command = [lab.settings.binary, "serve", "--config", home / "rocewell.toml"]
         child = cleanup.enter_context(Child(command))
         appliance = Appliance(child, address, port, admin_port, direct_port, home)
-        appliance.pids()
+        appliance.wait_until_healthy()
         if self.keys:
             with bench(lab, appliance, "http", Work("write", 64, 32), 64 * self.keys, "--once") as filling:
                 filling.finish(3600)
@@ -75,14 +74,9 @@ class Transfers(Probe):
 
     way: Way
     work: Work
-    # What it is compared with.
-    beside: Work
 
     def __str__(self) -> str:
         return f"Rocewell, s3+{self.way}: {self.work}"
-
-    def job(self) -> Hashable:
-        return self.beside.job()
 
     def sample(self, lab: Lab) -> Sample:
         span = max(lab.settings.volume, self.work.size * self.work.depth)
@@ -140,9 +134,6 @@ class Listing(Probe):
 
     def __str__(self) -> str:
         return f"Rocewell: a page of a listing of {self.keys:,} keys"
-
-    def job(self) -> Hashable:
-        return Listing
 
     def sample(self, lab: Lab) -> Sample:
         names = sorted(map(str, range(self.keys)))[: -1000 : (self.keys - 1000) // PAGES_A_SAMPLE]

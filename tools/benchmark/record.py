@@ -1,45 +1,73 @@
-"""The results file: every sample of a run, from which its verdicts are worked out again."""
+"""The results file: every sample of a run, from which its table is worked out."""
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from .lab import Probe
-from .results import Result, Row, judge
+from .lab import Before, Probe
+from .results import Comparison, Peer, Row, compare
 from .rows import all_rows
 from .schedule import Series
 from .system import Failure
 
-VERSION = 1
+VERSION = 2
+
+
+@dataclass(frozen=True)
+class Setup:
+    date: str
+    machine: str
+    rocewell: str
+    # What the tool built. None if the tree had changes, or if it was given a binary.
+    commit: str | None
+    spdk: str | None
+    ceph: str | None
+    filesystem: str
+    rounds: int
+    seconds: float
+    volume_mib: int
+    hugepages: bool
+    is_remote: bool = False
+    has_before: bool = False
+
+    def rows(self, keys: Sequence[str]) -> list[Row]:
+        known = {row.key: row for row in all_rows(self.is_remote)}
+        return [
+            replace(row, peers=[Peer("Before", [Before(row.ours)]), *row.peers]) if self.has_before else row
+            for row in (known[key] for key in keys)
+        ]
 
 
 @dataclass(frozen=True)
 class Record:
-    setup: Mapping[str, str]
+    setup: Setup
     rows: Sequence[Row]
     series: Mapping[Probe, Series]
 
-    def results(self) -> list[Result]:
-        return [judge(row, self.series) for row in self.rows]
+    def comparisons(self) -> list[Comparison]:
+        return [comparison for row in self.rows for comparison in compare(row, self.series)]
+
+    def json(self) -> str:
+        head = {"version": VERSION, "setup": asdict(self.setup), "rows": [row.key for row in self.rows]}
+        lines = [f"{json.dumps(str(probe))}: {json.dumps(asdict(it))}" for probe, it in self.series.items()]
+        return json.dumps(head)[:-1] + ', "probes": {\n' + ",\n".join(lines) + "\n}}\n"
 
     def save(self, path: Path) -> None:
-        probes = {str(probe): asdict(taken) for probe, taken in self.series.items()}
-        keys = [row.key for row in self.rows]
-        document = {"version": VERSION, "setup": self.setup, "rows": keys, "probes": probes}
-        path.write_text(json.dumps(document, indent=1) + "\n")
+        """The file is whole at every moment."""
+        draft = path.with_suffix(".new")
+        draft.write_text(self.json())
+        draft.replace(path)
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        known = {row.key: row for row in all_rows()}
         try:
             document = json.loads(path.read_bytes())
             if document["version"] != VERSION:
                 raise Failure(f"{path} has format version {document['version']}, not {VERSION}")
-            rows = [known[key] for key in document["rows"]]
-            probes = document["probes"]
-            series = {probe: Series(**probes[str(probe)]) for row in rows for probe in row.probes()}
-            return cls(document["setup"], rows, series)
+            setup, probes = Setup(**document["setup"]), document["probes"]
+            rows = setup.rows(document["rows"])
+            return cls(setup, rows, {it: Series(**probes[str(it)]) for row in rows for it in row.probes()})
         except (ValueError, KeyError, TypeError) as error:
             raise Failure(f"{path} is not a results file of this tools/bench: {error!r}") from error

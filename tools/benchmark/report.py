@@ -1,66 +1,47 @@
-"""The results as lines of a table."""
+"""A run as Markdown, for the terminal and the manual alike."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from itertools import groupby
 
-from .results import Comparison, Figure, Metric, Missing, Result
-
-HEADINGS = ["Rocewell", "Against", "Its figure", "Ratio", "When fast", "Target", "Verdict"]
-LEGEND = (
-    "Figures are medians, with the least and the greatest sample in brackets. Ratio is of the medians, "
-    "and When fast is of each side's better quartile. A target is met only if both say so."
-)
+from .record import Record, Setup
+from .results import Comparison, trimmed
 
 
-def ratios(comparison: Comparison) -> list[str]:
-    return ["" if it is None else f"{it:.2f} x" for it in (comparison.ratio, comparison.quartile_ratio)]
+def table(comparisons: Sequence[Comparison]) -> str:
+    lines = [["Work", "Rocewell", "Against", "Its figure", "Ratio"]]
+    for group, members in groupby(comparisons, lambda it: it.row.group):
+        lines.append([f"**{group}**", "", "", "", ""])
+        for it in members:
+            ours, theirs = ("" if x is None else it.row.metric.quantity(x) for x in (it.ours, it.theirs))
+            ratio = f"{it.ratio}; raw {it.raw}" if it.raw else str(it.ratio or it.gap or "")
+            lines.append([it.row.title, ours, it.peer, theirs, ratio])
+    widths = [*(max(len(line[column]) for line in lines) for column in range(4)), 5]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
 
-def show(figure: Figure | Missing | None, metric: Metric) -> str:
-    if not isinstance(figure, Figure):
-        return "-" if figure else ""
-    text = metric.quantity(figure.median)
-    if figure.least == figure.most:
-        return text
-    return f"{text} ({metric.format(figure.least)} to {metric.format(figure.most)})"
+def legend(setup: Setup) -> str:
+    left_out, coverage = trimmed(setup.rounds)
+    return (
+        f"A ratio is the median of {setup.rounds} paired rounds, and above 1 Rocewell did better. In "
+        f"brackets is a {coverage:.0%} interval for that median: the range of the rounds' ratios"
+        + (f", without the {left_out} lowest and the {left_out} highest." if left_out else ".")
+    )
 
 
-def target(comparison: Comparison, metric: Metric) -> str:
-    goal = comparison.goal
-    if goal.bound is None:
-        return ""
-    bound = f"{goal.bound:g} x" if goal.against else metric.quantity(goal.bound)
-    return f"{'≥' if metric.higher_is_better else '≤'} {bound}"
+def origin(record: Record) -> str:
+    setup = record.setup
+    ours = f"{setup.rocewell} at commit {setup.commit}" if setup.commit else setup.rocewell
+    errors = sum(len(series.errors) for series in record.series.values())
+    return (
+        f"One run of `tools/bench` on {setup.date}, on {setup.machine}, with "
+        f"{', '.join(filter(None, [ours, setup.spdk, setup.ceph]))}. Samples last {setup.seconds:g} s. "
+        f"Volumes have {setup.volume_mib:,} MiB, files are on {setup.filesystem}, and the targets have "
+        f"{'huge' if setup.hugepages else 'ordinary'} pages."
+        + " Without SPDK, `rocewell bench` stood in for `spdk_nvme_perf`." * (not setup.spdk)
+        + f" Attempts that failed, and gave no figure: {errors}." * (errors > 0)
+    )
 
 
-def cells(result: Result, label: str) -> list[list[str]]:
-    """A line for each comparison; only the first repeats the label and our figure."""
-    metric = result.row.metric
-    return [
-        [
-            "" if index else label,
-            "" if index else show(result.ours, metric),
-            comparison.goal.against.name if comparison.goal.against else "",
-            show(comparison.theirs, metric),
-            *ratios(comparison),
-            target(comparison, metric),
-            comparison.verdict,
-        ]
-        for index, comparison in enumerate(result.comparisons)
-    ]
-
-
-def omissions(results: Sequence[Result]) -> list[str]:
-    rows: dict[Missing, dict[str, None]] = {}
-    for result in results:
-        for figure in (result.ours, *(comparison.theirs for comparison in result.comparisons)):
-            if isinstance(figure, Missing):
-                rows.setdefault(figure, {})[result.row.key] = None
-    return [f"{why.verdict} in {', '.join(keys)}: {why.reason.splitlines()[0]}" for why, keys in rows.items()]
-
-
-def text(results: Sequence[Result], setup: Mapping[str, str]) -> str:
-    table = [["Row", *HEADINGS], *(line for result in results for line in cells(result, result.row.key))]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
-    facts = [f"{name}: {value}" for name, value in setup.items()]
-    return "\n".join([*facts, "", *lines, "", LEGEND, *omissions(results)])
+def text(record: Record) -> str:
+    return "\n\n".join([table(record.comparisons()), legend(record.setup), origin(record)])

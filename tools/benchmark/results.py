@@ -1,12 +1,15 @@
-"""What a row is, and how its samples are judged."""
+"""What a row is, and how its samples become a ratio."""
 
-import statistics
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
+from statistics import median
+from typing import Self
 
 from .lab import Probe
 from .schedule import Series
+
+COVERAGE = 0.95
 
 
 @dataclass(frozen=True)
@@ -16,115 +19,104 @@ class Metric:
     scale: float = 1
     higher_is_better: bool = False
 
-    def format(self, value: float) -> str:
-        scaled = value / self.scale
-        return f"{scaled:,.0f}" if abs(scaled) >= 100 else f"{scaled:.3g}"
-
     def quantity(self, value: float) -> str:
-        return self.format(value) + self.unit
+        scaled = value / self.scale
+        return (f"{scaled:,.0f}" if abs(scaled) >= 100 else f"{scaled:.3g}") + self.unit
 
 
 @dataclass(frozen=True)
-class Side:
-    """A contender. Of several probes, the one with the best median stands for it, or else the worst."""
+class Peer:
+    """Of several probes, the one with the best median over the whole run stands for it."""
 
     name: str
     probes: Sequence[Probe]
-    pick: Literal["best", "worst"] = "best"
-
-
-@dataclass(frozen=True)
-class Goal:
-    """A bound on our figure, or on its ratio to another side's. With no bound it is only published."""
-
-    against: Side | None = None
-    bound: float | None = None
 
 
 @dataclass(frozen=True)
 class Row:
     key: str
+    group: str
     title: str
     metric: Metric
-    ours: Side
-    goals: Sequence[Goal]
+    ours: Probe
+    peers: Sequence[Peer] = ()
 
     def probes(self) -> list[Probe]:
-        sides = [self.ours, *(goal.against for goal in self.goals if goal.against)]
-        return [probe for side in sides for probe in side.probes]
+        """Ours is second, so that it runs next to two of the others."""
+        others = [probe for peer in self.peers for probe in peer.probes]
+        return [*others[:1], self.ours, *others[1:]]
+
+
+def trimmed(rounds: int) -> tuple[int, float]:
+    """How many values an interval for the median leaves out at each end, and its coverage (the sign test)."""
+
+    def coverage(left_out: int) -> float:
+        return 1 - 2 * sum(math.comb(rounds, count) for count in range(left_out + 1)) / (1 << rounds)
+
+    left_out = 0
+    while coverage(left_out + 1) >= COVERAGE:
+        left_out += 1
+    return left_out, coverage(left_out)
 
 
 @dataclass(frozen=True)
-class Figure:
-    probe: str
+class Ratio:
+    """Above 1, Rocewell did better."""
+
     median: float
-    least: float
-    most: float
-    # The sample a quarter of the way down from the best.
-    quartile: float
+    low: float
+    high: float
 
+    @classmethod
+    def of(cls, ours: Sequence[float], theirs: Sequence[float], metric: Metric) -> Self:
+        pairs = zip(ours, theirs, strict=False)  # A run may have been cut short between the two.
+        ratios = sorted(a / b if metric.higher_is_better else b / a for a, b in pairs)
+        left_out, _ = trimmed(len(ratios))
+        return cls(median(ratios), ratios[left_out], ratios[-1 - left_out])
 
-@dataclass(frozen=True)
-class Missing:
-    verdict: Literal["not run", "FAILED"]
-    reason: str
+    def __str__(self) -> str:
+        return f"{self.median:.2f} ({self.low:.2f} to {self.high:.2f})"
 
 
 @dataclass(frozen=True)
 class Comparison:
-    goal: Goal
-    theirs: Figure | Missing | None
-    ratio: float | None
-    verdict: str
-    # A virtual machine can have two speeds, and two medians may then be one from each.
-    quartile_ratio: float | None = None
+    """A line of the table. What is `None` was not measured, and `gap` says why."""
 
-
-@dataclass(frozen=True)
-class Result:
     row: Row
-    ours: Figure | Missing
-    comparisons: list[Comparison]
+    peer: str
+    ours: float | None
+    theirs: float | None = None
+    ratio: Ratio | None = None
+    # Where the ratio credits us with the initiator's processor time: the same without that.
+    raw: Ratio | None = None
+    gap: str | None = None
 
 
-def judge(row: Row, series: Mapping[Probe, Series]) -> Result:
-    ours = figure(row.ours, row.metric, series)
-    return Result(row, ours, [compare(ours, goal, row.metric, series) for goal in row.goals])
+def compare(row: Row, series: Mapping[Probe, Series]) -> list[Comparison]:
+    metric = row.metric
 
+    def values(probe: Probe) -> list[float]:
+        return [sample[metric.key] for sample in series[probe].samples]
 
-def figure(side: Side, metric: Metric, series: Mapping[Probe, Series]) -> Figure | Missing:
-    figures, obstacles = [], []
-    for probe in side.probes:
-        taken = series[probe]
-        if taken.failure:  # It may have been the best, so no other can stand in for it.
-            return Missing("FAILED", f"{probe}: {taken.failure}")
-        if taken.obstacle:
-            obstacles.append(taken.obstacle)
-        else:
-            values = sorted((sample[metric.key] for sample in taken.samples), reverse=metric.higher_is_better)
-            median, quartile = statistics.median(values), values[len(values) // 4]
-            figures.append(Figure(str(probe), median, min(values), max(values), quartile))
-    if not figures or (obstacles and side.pick == "worst"):
-        return Missing("not run", obstacles[0])
-    choose = max if metric.higher_is_better == (side.pick == "best") else min
-    chosen = choose(figures, key=lambda candidate: candidate.median)
-    return replace(chosen, quartile=choose(candidate.quartile for candidate in figures))
+    def credited(probe: Probe) -> list[float]:
+        return [it[metric.key] / (1 - it.get("initiator_share", 0)) for it in series[probe].samples]
 
+    def gap(probes: Sequence[Probe]) -> str | None:
+        # One that failed may have been the best, so no other can stand in for it.
+        if failed := next((probe for probe in probes if series[probe].is_abandoned), None):
+            return f"FAILED: {failed}: {series[failed].errors[-1].splitlines()[0]}"
+        return None if any(map(values, probes)) else f"not run: {series[probes[0]].obstacle or 'cut short'}"
 
-def compare(ours: Figure | Missing, goal: Goal, metric: Metric, series: Mapping[Probe, Series]) -> Comparison:
-    theirs = figure(goal.against, metric, series) if goal.against else None
-    if isinstance(ours, Missing):
-        return Comparison(goal, theirs, None, ours.verdict)
-    if isinstance(theirs, Missing):
-        return Comparison(goal, theirs, None, theirs.verdict)
-    if theirs is None:
-        return Comparison(goal, None, None, verdict([ours.median], goal, metric))
-    ratio, quartile_ratio = ours.median / theirs.median, ours.quartile / theirs.quartile
-    return Comparison(goal, theirs, ratio, verdict([ratio, quartile_ratio], goal, metric), quartile_ratio)
+    our_gap = gap([row.ours])
+    ours = None if our_gap else median(values(row.ours))
 
+    def against(peer: Peer) -> Comparison:
+        if reason := our_gap or gap(peer.probes):
+            return Comparison(row, peer.name, ours, gap=reason)
+        choose = max if metric.higher_is_better else min
+        best = choose(filter(values, peer.probes), key=lambda probe: median(values(probe)))
+        name = f"{peer.name} ({best.variant()})" if best.variant() else peer.name
+        ratio, raw = (Ratio.of(it(row.ours), it(best), metric) for it in (credited, values))
+        return Comparison(row, name, ours, median(values(best)), ratio, None if raw == ratio else raw)
 
-def verdict(values: Sequence[float], goal: Goal, metric: Metric) -> str:
-    if goal.bound is None:
-        return "published"
-    met = [value >= goal.bound if metric.higher_is_better else value <= goal.bound for value in values]
-    return "met" if all(met) else "unclear" if any(met) else "SHORT"
+    return list(map(against, row.peers)) or [Comparison(row, "", ours, gap=our_gap)]

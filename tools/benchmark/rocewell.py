@@ -8,11 +8,12 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import Literal
 
-from .host import BLOCK, read_once
-from .lab import NQN, Lab, Sample, Server, Target
-from .network import Link, free_port, free_ports, loopback_address
-from .system import KIB, MIB, Child, Command, run
-from .work import Initiator, Load, Transport, Work
+from . import model
+from .host import BLOCK
+from .lab import NQN, Fabric, Lab, Sample, Server, Target
+from .network import Link, free_port, free_ports
+from .system import KIB, MIB, Child, Command
+from .work import READ_PERCENT, Backend, Initiator, Load, Transport, Work
 
 # Hugepages for a core's buffers, in the target or the initiator.
 ARENA = 128 * MIB
@@ -25,134 +26,131 @@ class Appliance(Server):
     home: Path
 
     def get(self, route: str) -> bytes:
-        return self._request("GET", route, None, {})
-
-    def post(self, route: str, **fields: object) -> None:
-        token = (self.home / "state/admin.token").read_text().strip()
-        headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
-        self._request("POST", route, json.dumps(fields), headers)
-
-    def _request(self, method: str, route: str, body: str | None, headers: dict[str, str]) -> bytes:
         with closing(HTTPConnection("127.0.0.1", self.admin_port, timeout=60)) as connection:
-            connection.request(method, route, body, headers)
+            connection.request("GET", route)
             response = connection.getresponse()
             content = response.read()
         if response.status >= 300:
-            raise OSError(f"{method} {route} gave {response.status}: {content.decode(errors='replace')}")
+            raise OSError(f"{route} gave {response.status}: {content.decode(errors='replace')}")
         return content
+
+    def wait_until_healthy(self) -> None:
+        self.child.wait_until(lambda: self.get("/healthz"))
 
     def pids(self) -> list[int]:
         """The supervisor, control and the dataplane."""
-        self.child.wait_until(lambda: self.get("/healthz"))
+        self.wait_until_healthy()
         processes = json.loads(self.get("/api/v1/status"))["processes"]
         return [self.child.process.pid, processes["control"], processes["dataplane"]]
 
 
 @dataclass(frozen=True)
 class Rocewell(Target):
-    """The appliance with one core, one volume and a listener for each transport."""
+    """The appliance with one volume."""
 
-    link: Link = Link()  # noqa: RUF009
-    backend: Literal["ram", "file", "rbd"] = "ram"
+    fabric: Fabric = "loopback"
+    backend: Backend = "ram"
     write_cache: bool = False
+    cores: int = 1
+    link: Link = Link()  # noqa: RUF009
     idle: Literal["sleep", "spin"] = "sleep"
-    # Where an RDMA device is, to use verbs; otherwise soft RoCE on loopback.
-    device_address: str | None = None
-    # Keeps the state from one launch to the next, and lets the API make files there.
-    home: Path | None = None
     # Of the cluster that has the image `rbd/bench`.
     ceph_config: Path | None = None
 
     def __str__(self) -> str:
-        traits = [str(self.link), "file" * (self.backend == "file"), "cached" * self.write_cache]
-        traits += ["spinning" * (self.idle == "spin")]
-        return f"Rocewell ({', '.join(filter(None, traits))})" if any(traits) else "Rocewell"
+        traits = [self.fabric, self.backend, "write_cache" * self.write_cache, str(self.link)]
+        traits += [f"{self.cores} cores" * (self.cores > 1), "spinning" * (self.idle == "spin")]
+        return f"Rocewell ({', '.join(filter(None, traits))})"
 
     def start(self, lab: Lab, cleanup: ExitStack) -> Server:
         appliance = self.launch(lab, cleanup, lab.settings.volume)
-        appliance.child.wait_until(lambda: read_once(appliance))
-        fill(lab, appliance)
+        appliance.wait_until_healthy()
+        prepare(lab, appliance, self.backend)
         return appliance
 
-    def launch(self, lab: Lab, cleanup: ExitStack, volume: int, wrapper: Command = ()) -> Appliance:
+    def launch(self, lab: Lab, cleanup: ExitStack, volume: int) -> Appliance:
         """Starts the appliance without waiting for it."""
-        address = self.device_address or loopback_address()
+        address, home, cpus = self.address(lab.settings), lab.directory(), lab.settings.cpus(self.cores)
         (port, direct_port), admin_port = free_ports(address), free_port("127.0.0.1")
-        config = (self.home or lab.directory()) / "rocewell.toml"
-        config.write_text(self._config(lab, config.parent, address, (port, direct_port, admin_port), volume))
-        lab.reserve(volume + ARENA)
-        command = [*lab.network(self.link).prefix, *wrapper, lab.settings.binary, "serve", "--config", config]
-        # The kernel's I/O workers would otherwise run on the initiator's core.
-        cpu = lab.settings.target_cpu if self.backend == "file" and not self.home else None
-        child = cleanup.enter_context(Child(command, cpu))
-        return Appliance(child, address, port, admin_port, direct_port, config.parent)
-
-    def volume_file(self, lab: Lab) -> Path:
-        return lab.scratch / ("cached" if self.write_cache else "durable")
-
-    def _config(
-        self, lab: Lab, directory: Path, address: str, ports: tuple[int, int, int], volume: int
-    ) -> str:
-        port, direct_port, admin_port = ports
-        provider = "verbs" if self.device_address else "soft"
-        store = {
-            "ram": f"size = {volume}",
-            "file": f"size = {volume}\npath = {json.dumps(str(self.volume_file(lab)))}",
-            "rbd": f'pool = "rbd"\nimage = "bench"\nceph_config = {json.dumps(str(self.ceph_config))}',
-        }
-        return f"""
-            state_dir = {json.dumps(str(directory / "state"))}
-            {f"data_dirs = [{json.dumps(str(directory / 'data'))}]" if self.home else ""}
+        if self.backend == "rbd":
+            store = f'pool = "rbd"\nimage = "bench"\nceph_config = {json.dumps(str(self.ceph_config))}'
+        elif self.backend == "file":
+            store = f"path = {json.dumps(str(lab.written_file(cleanup)))}"
+        else:
+            store = f"size = {volume}"
+        tcp = f'{{ protocol = "nvme-tcp", address = "{address}:{port}" }}'
+        provider = f'provider = "{"verbs" if self.fabric == "verbs" else "soft"}"'
+        rdma = f'{{ protocol = "nvme-rdma", address = "{address}:{port}", {provider} }}'
+        direct = f'{{ protocol = "direct", address = "{address}:{direct_port}", {provider} }}'
+        listeners = {"loopback": [tcp, rdma, direct], "tcp": [tcp], "verbs": [rdma]}[self.fabric]
+        (home / "rocewell.toml").write_text(f"""
+            state_dir = "state"
             admin = {{ listen = "127.0.0.1:{admin_port}" }}
+            listener = [{", ".join(listeners)}]
+            export = [{{ name = "bench", volumes = ["bench"], hosts = "any" }}]
 
             [dataplane]
-            cores = [{lab.settings.target_cpu}]
+            cores = {cpus}
             hugepages = "{"require" if lab.settings.hugepages else "off"}"
             idle = "{self.idle}"
-
-            [[listener]]
-            protocol = "nvme-tcp"
-            address = "{address}:{port}"
-
-            [[listener]]
-            protocol = "nvme-rdma"
-            address = "{address}:{port}"
-            provider = "{provider}"
-
-            [[listener]]
-            protocol = "direct"
-            address = "{address}:{direct_port}"
-            provider = "{provider}"
 
             [[volume]]
             name = "bench"
             backend = "{self.backend}"
             block_size = {BLOCK}
-            {store[self.backend]}
+            {store}
             {"write_cache = true" * self.write_cache}
+        """)
+        lab.reserve(volume * (self.backend == "ram") + ARENA * self.cores)
+        control, environment = model.attach(lab, self, cleanup)
+        command = [
+            *lab.network(self.link).prefix,
+            lab.settings.binary,
+            "serve",
+            "--config",
+            home / "rocewell.toml",
+        ]
+        # The kernel's I/O workers would otherwise have a second cpu.
+        cpu = lab.settings.target_cpu if self.backend == "file" else None
+        child = cleanup.enter_context(Child(command, cpu, environment))
+        return Appliance(
+            child, address, port, admin_port, direct_port, home, fabric=self.fabric, model=control
+        )
 
-            [[export]]
-            name = "bench"
-            volumes = ["bench"]
-            hosts = "any"
-        """
+
+def prepare(lab: Lab, server: Server, backend: Backend) -> None:
+    """Waits until any target serves I/O, and then writes the whole of a RAM volume."""
+
+    def bench(*options: object) -> None:
+        with start_bench(lab, server, "rdma" if server.fabric == "verbs" else "tcp", options) as child:
+            child.finish(600)
+
+    if server.model:
+        server.child.wait_until(lambda: model.request(lab, server, "report"))
+        if backend == "ram":
+            model.fill(lab, server)
+        return
+    server.child.wait_until(lambda: bench("--once", "--span", BLOCK, "--depth", 1, "--timeout", 5))
+    if backend == "ram":
+        bench("--pattern", "write", "--size", 128 * KIB, "--depth", 16, "--once")
 
 
-def fill(lab: Lab, server: Server) -> None:
-    """Writes the whole volume, of any target."""
-    options = ["--pattern", "write", "--size", 128 * KIB, "--depth", 16, "--once"]
-    run([lab.settings.binary, "bench", url(server, "tcp"), *options], 600, lab.settings.initiator_cpu)
-
-
-def url(server: Server, transport: Transport) -> str:
+def start_bench(
+    lab: Lab, server: Server, transport: Transport, options: Command, prefix: Sequence[str] = ()
+) -> Child:
+    url = f"nvme+{transport}://{server.address}:{server.port}/{NQN}"
     if transport == "direct" and isinstance(server, Appliance):
-        return f"direct://{server.address}:{server.direct_port}/bench"
-    return f"nvme+{transport}://{server.address}:{server.port}/{NQN}"
+        url = f"direct://{server.address}:{server.direct_port}/bench"
+    arguments = ["bench", url, *options]
+    if transport != "tcp":
+        arguments += ["--provider", "verbs" if server.fabric == "verbs" else "soft"]
+    lab.reserve(ARENA)
+    binary = lab.settings.binary
+    return lab.remotely(server, binary, arguments) or Child([*prefix, binary, *arguments])
 
 
 @dataclass(frozen=True)
 class RocewellBench(Initiator):
-    provider: Literal["soft", "verbs"] = "soft"
     polls: bool = True
 
     def __str__(self) -> str:
@@ -172,16 +170,13 @@ class RocewellBench(Initiator):
         seconds: float,
         prefix: Sequence[str] = (),
     ) -> Child:
-        lab.reserve(ARENA)
-        command: list[object] = [*prefix, lab.settings.binary, "bench", url(server, transport), "--json"]
-        command += ["--pattern", f"rand{work.direction}", "--size", work.size, "--depth", work.depth]
-        command += ["--queues", work.queues, "--idle-queues", work.idle_queues]
-        # spdk_nvme_perf can warm up only for whole seconds, so no contender does.
-        command += ["--seconds", seconds, "--warmup", 0]
-        command += ["--cpu", lab.settings.initiator_cpu] if self.polls else []
-        command += ["--provider", self.provider] if transport != "tcp" else []
-        command += ["--header-digest", "--data-digest"] if work.digests else []
-        return Child(command)
+        mixed = ["mixed", "--read-percent", READ_PERCENT["mixed"]]
+        options = ["--pattern", *(mixed if work.direction == "mixed" else [f"rand{work.direction}"])]
+        options += ["--json", "--size", work.size, "--depth", work.depth, "--seconds", seconds]
+        options += ["--queues", work.queues, "--idle-queues", work.idle_queues]
+        options += ["--cpu", lab.settings.initiator_cpu] if self.polls else []
+        options += ["--header-digest", "--data-digest"] if work.digests else []
+        return start_bench(lab, server, transport, options, prefix)
 
 
 def figures(bench: Child, lab: Lab) -> Sample:

@@ -1,8 +1,8 @@
-"""Takes the samples: every probe once a round, so that the machine's moods fall on all alike."""
+"""Takes the samples: every probe once a round, so that the machine's changes of speed fall on all alike."""
 
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,38 +10,48 @@ from pathlib import Path
 from .lab import Lab, Probe, Sample, Settings
 from .system import Failure, scratch_directory
 
+ATTEMPTS = 3
+
 
 @dataclass
 class Series:
+    # One for each round.
     samples: list[Sample] = field(default_factory=list)
     obstacle: str | None = None
-    failure: str | None = None
+    # Of the attempts that gave no figure. One that gave a figure is never repeated.
+    errors: list[str] = field(default_factory=list)
+    is_abandoned: bool = False
 
 
-def measure(probes: Sequence[Probe], settings: Settings, parent: Path | None) -> dict[Probe, Series]:
-    """A probe that fails is not tried again; the others go on. Scratch files go under `parent`."""
-    series = {probe: Series(obstacle=probe.obstacle(settings)) for probe in probes}
-    jobs = [probe.job() for probe in series]
-    order = sorted(series, key=lambda probe: jobs.index(probe.job()))
+def measure(
+    series: Mapping[Probe, Series], settings: Settings, parent: Path, save: Callable[[], None]
+) -> None:
+    """Samples in the order of `series`, and saves after each sample. Scratch files go under `parent`."""
     start = time.monotonic()
     with ExitStack() as cleanup:
         lab = Lab(settings, cleanup.enter_context(scratch_directory(parent)), cleanup)
         for done in range(settings.rounds):
             due = [
                 probe
-                for probe in order
-                if not (series[probe].obstacle or series[probe].failure)
-                and done < probe.samples_wanted(settings)
+                for probe, taken in series.items()
+                if not (taken.obstacle or taken.is_abandoned) and done < probe.samples_wanted(settings)
             ]
             # Turning round each time, nobody always follows the same neighbour.
             for probe in reversed(due) if done % 2 else due:
                 say(f"[{time.monotonic() - start:4.0f} s] round {done + 1}/{settings.rounds}: {probe}")
-                try:
-                    series[probe].samples.append(probe.sample(lab))
-                except Exception as error:  # Even a report that does not parse must not cost the whole run.
-                    series[probe].failure = str(error) if isinstance(error, Failure) else repr(error)
-                    say(f"failed: {series[probe].failure}")
-    return series
+                take(probe, series[probe], lab)
+                save()
+
+
+def take(probe: Probe, series: Series, lab: Lab) -> None:
+    for _ in range(ATTEMPTS):
+        try:
+            series.samples.append(probe.sample(lab))
+            return
+        except Exception as error:  # Even a report that does not parse must not cost the whole run.
+            series.errors.append(str(error) if isinstance(error, Failure) else repr(error))
+            say(f"FAILED: {series.errors[-1]}")
+    series.is_abandoned = True
 
 
 def say(text: str) -> None:

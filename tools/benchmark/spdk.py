@@ -6,143 +6,159 @@ import re
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from .host import BLOCK, read_once
-from .lab import NQN, Lab, Sample, Server, Settings, Target
-from .network import free_port, loopback_address
-from .rocewell import fill
-from .system import KIB, MIB, Child, Command
-from .work import Initiator, Load, Work
+from . import model
+from .host import BLOCK
+from .lab import NQN, Fabric, Lab, Sample, Server, Settings, Target
+from .network import free_port
+from .rocewell import RocewellBench, prepare
+from .system import KIB, MIB, Child, Command, run
+from .work import READ_PERCENT, Initiator, Load
 
 NO_SPDK = "SPDK_DIR is not set"
-PROGRAMS = ("build/bin/nvmf_tgt", "build/bin/spdk_nvme_perf")
-# Memory beside the volume.
-TARGET_MEMORY, INITIATOR_MEMORY = 512 * MIB, 512 * MIB
+NOT_ASKED_FOR = "needs --all-spdk-settings"
+TARGET, INITIATOR = PROGRAMS = ("build/bin/nvmf_tgt", "build/bin/spdk_nvme_perf")
+# What either program takes, beside a volume.
+MEMORY = 512 * MIB
+
+Device = Literal["null", "malloc", "aio", "uring"]
 
 
 @dataclass(frozen=True)
 class Spdk(Target):
-    """nvmf_tgt with one core and a malloc volume."""
+    """nvmf_tgt with one core, one volume and one transport."""
 
-    receive_pipe: bool = True
-    # The transport uses the volume's own memory instead of copying through a buffer.
+    fabric: Fabric = "tcp"
+    device: Device = "malloc"
+    # For TCP: the transport uses the volume's own memory instead of copying through a buffer.
     zero_copy: bool = False
+    receive_pipe: bool = True
+    uring_sockets: bool = False
     in_capsule: int = 4 * KIB
-    device_address: str | None = None
+    # For RDMA.
+    shared_receives: bool = False
     # Not expected to be the best for the work in hand, so tried only on request.
     long_shot: bool = field(default=False, compare=False)
 
     def __str__(self) -> str:
+        return f"SPDK ({self.fabric}, {self.variant()})"
+
+    def variant(self) -> str:
         traits = {
-            "zcopy" if self.zero_copy else "no zcopy": True,
+            self.device.replace("uring", "io_uring"): True,
+            "zcopy": self.zero_copy,
             "no receive pipe": not self.receive_pipe,
+            "io_uring sockets": self.uring_sockets,
             f"{self.in_capsule // KIB} KiB in capsule": self.in_capsule != 4 * KIB,
+            "SRQ": self.shared_receives,
         }
-        return f"SPDK ({', '.join(text for text, holds in traits.items() if holds)})"
+        return ", ".join(text for text, holds in traits.items() if holds)
 
     def obstacle(self, settings: Settings) -> str | None:
         if not settings.spdk:
             return NO_SPDK
-        return "needs --all-spdk-settings" if self.long_shot and not settings.all_spdk_settings else None
+        return (
+            NOT_ASKED_FOR if self.long_shot and not settings.all_spdk_settings else super().obstacle(settings)
+        )
 
     def start(self, lab: Lab, cleanup: ExitStack) -> Server:
         server = self.launch(lab, cleanup, lab.settings.volume)
-        server.child.wait_until(lambda: read_once(server))
-        fill(lab, server)
+        prepare(lab, server, "ram" if self.device == "malloc" else "file")
         return server
 
     def launch(self, lab: Lab, cleanup: ExitStack, volume: int) -> Server:
         """Starts the target without waiting for it."""
-        address = self.device_address or loopback_address()
-        port = free_port(address)
-        config = lab.directory() / "spdk.json"
-        config.write_text(json.dumps(self._config(address, port, volume)))
+        address, config = self.address(lab.settings), lab.directory() / "spdk.json"
+        port, is_file = free_port(address), self.device in ("aio", "uring")
+        store = {"filename": str(lab.written_file(cleanup))} if is_file else {"num_blocks": volume // BLOCK}
+        config.write_text(json.dumps(self._config(address, port, store)))
         options: list[object] = ["--json", config, "--cpumask", f"[{lab.settings.target_cpu}]", "--no-pci"]
         options += ["--no-rpc-server", "--disable-cpumask-locks", "--num-trace-entries", "0"]
-        child = cleanup.enter_context(spawn(lab, "nvmf_tgt", options, volume + TARGET_MEMORY))
-        return Server(child, address, port)
+        control, environment = model.attach(lab, self, cleanup)
+        memory = MEMORY + volume * (self.device == "malloc")
+        child = cleanup.enter_context(spawn(lab, TARGET, options, memory, environment))
+        return Server(child, address, port, fabric=self.fabric, model=control)
 
-    def _config(self, address: str, port: int, volume: int) -> Any:
+    def _config(self, address: str, port: int, store: Any) -> Any:
         def call(method: str, **parameters: object) -> Any:
             return {"method": method, "params": parameters}
 
-        def listen(transport: str) -> Any:
-            at = {"trtype": transport, "adrfam": "IPv4", "traddr": address, "trsvcid": str(port)}
-            return call("nvmf_subsystem_add_listener", nqn=NQN, listen_address=at)
-
+        if self.fabric == "verbs":
+            # The default of 4,096 shared buffers would not stay in the cache.
+            transport = {"trtype": "RDMA", "no_srq": not self.shared_receives, "max_srq_depth": 512}
+        else:
+            transport = {"trtype": "TCP", "c2h_success": True, "zcopy": self.zero_copy}
         # A queue of n entries holds n - 1 commands.
-        queues = {"max_queue_depth": 256, "in_capsule_data_size": self.in_capsule, "zcopy": self.zero_copy}
-        rdma = [call("nvmf_create_transport", trtype="RDMA", max_srq_depth=512, **queues), listen("RDMA")]
-        # Each transport would claim half of the buffers; beside RDMA, TCP only fills the volume.
-        caches = {"iobuf_small_cache_size": 64, "iobuf_large_cache_size": 16} if self.device_address else {}
+        transport |= {"max_queue_depth": 256, "in_capsule_data_size": self.in_capsule}
+        at = {"trtype": transport["trtype"], "adrfam": "IPv4", "traddr": address, "trsvcid": str(port)}
+        sockets = "uring" if self.uring_sockets else "posix"
         # Loopback copies even what is sent with MSG_ZEROCOPY, which then more than halves the read rate.
-        sockets = {"enable_recv_pipe": self.receive_pipe, "enable_zerocopy_send_server": False}
-        # Setting up the default pools takes minutes under emulation. These still far exceed the depth.
-        pools = [call("iobuf_set_options", small_pool_count=2048, large_pool_count=128)]
+        sending = {"enable_zerocopy_send_server": not address.startswith("127.")}
         subsystems = {
-            "iobuf": pools if self.device_address else [],
-            "sock": [call("sock_impl_set_options", impl_name="posix", **sockets)],
-            "bdev": [call("bdev_malloc_create", name="bench", num_blocks=volume // BLOCK, block_size=BLOCK)],
+            "sock": [
+                call("sock_set_default_impl", impl_name=sockets),
+                call(
+                    "sock_impl_set_options", impl_name=sockets, enable_recv_pipe=self.receive_pipe, **sending
+                ),
+            ],
+            "bdev": [call(f"bdev_{self.device}_create", name="bench", block_size=BLOCK, **store)],
             "nvmf": [
+                call("nvmf_create_transport", **transport),
                 call("nvmf_create_subsystem", nqn=NQN, allow_any_host=True),
                 call("nvmf_subsystem_add_ns", nqn=NQN, namespace={"bdev_name": "bench"}),
-                *(rdma if self.device_address else []),
-                call("nvmf_create_transport", trtype="TCP", c2h_success=True, **queues, **caches),
-                listen("TCP"),
+                call("nvmf_subsystem_add_listener", nqn=NQN, listen_address=at),
             ],
         }
         return {"subsystems": [{"subsystem": name, "config": calls} for name, calls in subsystems.items()]}
 
 
 @dataclass(frozen=True)
-class SpdkPerf(Initiator):
-    def __str__(self) -> str:
-        return "spdk_nvme_perf"
+class CommonHost(Initiator):
+    """What drives both targets: the model NIC's host, or spdk_nvme_perf. Without SPDK, ours stands in."""
 
-    def obstacle(self, settings: Settings) -> str | None:
-        return None if settings.spdk else NO_SPDK
+    def __str__(self) -> str:
+        return "the common host"
 
     def drive(self, lab: Lab, server: Server, load: Load) -> Sample:
-        work = load.work
-        options: list[object] = ["-w", f"rand{work.direction}", "-o", work.size, "-q", work.depth]
-        options += ["-t", math.ceil(lab.settings.seconds)]
-        options += ["--enable-tcp-hdgst", "--enable-tcp-ddgst"] if work.digests else []
-        options += ["--enable-sw-latency-tracking"] if work.depth == 1 else []
-        with perf(lab, server, load.transport, options) as child:
-            sample = figures(child.finish(lab.settings.patience), work)
-            if not sample:
+        if server.model:
+            return model.drive(lab, server, load)
+        if not lab.settings.spdk:
+            return RocewellBench().drive(lab, server, load)
+        with perf(lab, server, load) as child:
+            output = child.finish(lab.settings.patience)
+            total = re.search(r"^Total\s*:\s*([\d.]+)\s+[\d.]+\s+([\d.]+)", output, re.MULTILINE)
+            if not total:
                 raise child.failure("completed no operation")
-            return sample
+        iops = float(total[1])
+        return {"iops": iops, "bytes_per_second": iops * load.work.size, "mean_us": float(total[2])}
 
 
-def figures(output: str, work: Work) -> Sample:
-    total = re.search(r"^Total\s*:\s*([\d.]+)\s+[\d.]+\s+([\d.]+)", output, re.MULTILINE)
-    if not total:
-        return {}
-    sample = {"iops": float(total[1]), "bytes_per_second": float(total[1]) * work.size}
-    sample["mean_us"] = float(total[2])
-    if tail := re.search(r"\b99\.00000% :\s*([\d.]+)us", output):
-        sample["p99_us"] = float(tail[1])
-    return sample
+def perf(lab: Lab, server: Server, load: Load) -> Child:
+    assert lab.settings.spdk
+    work, settings = load.work, lab.settings
+    target = f"trtype:{load.transport} adrfam:IPv4 traddr:{server.address} trsvcid:{server.port} subnqn:{NQN}"
+    # Each of its cores has a queue.
+    cpus = ",".join(map(str, [settings.initiator_cpu, settings.target_cpu][: work.queues]))
+    options: list[object] = ["-r", target, "-c", f"[{cpus}]", "-t", math.ceil(settings.seconds)]
+    options += ["-w", "randrw", "-M", READ_PERCENT[work.direction], "-o", work.size, "-q", work.depth]
+    options += ["--enable-tcp-hdgst", "--enable-tcp-ddgst"] if work.digests else []
+    remote = lab.remotely(server, lab.settings.spdk / INITIATOR, [*options, *ordinary_pages(MEMORY)])
+    return remote or spawn(lab, INITIATOR, options, MEMORY, {})
 
 
-def perf(lab: Lab, server: Server, transport: str, options: Command) -> Child:
-    target = f"trtype:{transport} adrfam:IPv4 traddr:{server.address} trsvcid:{server.port} subnqn:{NQN}"
-    options = [*options, "-r", target, "-c", f"[{lab.settings.initiator_cpu}]"]
-    return spawn(lab, "spdk_nvme_perf", options, INITIATOR_MEMORY)
+def ordinary_pages(memory: int) -> Command:
+    return ["--no-huge", "-s", memory // MIB]
 
 
-def spawn(lab: Lab, program: str, options: Command, memory: int) -> Child:
+def spawn(lab: Lab, program: str, options: Command, memory: int, environment: dict[str, str]) -> Child:
     assert lab.settings.spdk
     lab.reserve(memory)
     # Hugepages come from one memfd, so that no hugetlbfs mount is needed.
-    huge = ["-g", "--env-context=--in-memory"]
-    pages = huge if lab.settings.hugepages else ["--no-huge", "-s", str(memory // MIB)]
+    pages = ["-g", "--env-context=--in-memory"] if lab.settings.hugepages else ordinary_pages(memory)
     runtime = {"RUNTIME_DIRECTORY": str(lab.scratch)}
-    return Child([lab.settings.spdk / "build/bin" / program, *options, *pages], environment=runtime)
+    return Child([lab.settings.spdk / program, *options, *pages], environment=environment | runtime)
 
 
 def version(tree: Path) -> str:
-    with Child([tree / PROGRAMS[0], "--version"]) as child:
-        return child.finish(10).strip()
+    return run([tree / TARGET, "--version"]).strip()

@@ -91,14 +91,14 @@ class Child:
             raise self.failure(f"exited with status {status}")
         return contents(self.output)
 
-    def wait_until(self, ready: Callable[[], object], timeout: float = 120) -> None:
-        """Calls `ready` until it stops raising OSError."""
+    def wait_until(self, ready: Callable[[], object], timeout: float = 60) -> None:
+        """Calls `ready` until it stops failing."""
         deadline = time.monotonic() + timeout
         while True:
             try:
                 ready()
                 return
-            except OSError as error:
+            except (OSError, Failure) as error:
                 if not self.running():
                     raise self.failure(f"exited with status {self.process.returncode}") from None
                 if time.monotonic() > deadline:
@@ -120,7 +120,7 @@ def run(command: Command, timeout: float = 60, cpu: int | None = None) -> str:
 
 
 @contextmanager
-def scratch_directory(parent: Path | None) -> Iterator[Path]:
+def scratch_directory(parent: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="scratch-", dir=parent) as path:
         yield Path(path)
 

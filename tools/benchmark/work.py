@@ -1,16 +1,17 @@
 """A load, and the interface of the programs that can make one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal
 
 from .lab import Lab, Probe, Sample, Server, Settings, Target
 from .system import KIB
 
-Direction = Literal["read", "write"]
+Direction = Literal["read", "write", "mixed"]
 Transport = Literal["tcp", "rdma", "direct"]
+Backend = Literal["null", "ram", "file", "rbd"]
 DIRECTIONS: tuple[Direction, ...] = ("read", "write")
+READ_PERCENT: dict[Direction, int] = {"read": 100, "write": 0, "mixed": 70}
 
 
 @dataclass(frozen=True)
@@ -30,17 +31,15 @@ class Work:
             f"{self.queues} queues": self.queues > 1,
             f"{self.idle_queues:,} idle queues": self.idle_queues > 0,
         }
-        basics = [f"{self.size // KIB} KiB {self.direction}", f"depth {self.depth}"]
+        basics = [self.kind, f"depth {self.depth}"]
         return ", ".join(basics + [text for text, holds in extras.items() if holds])
 
-    def job(self) -> Hashable:
-        return self.direction, self.size, self.depth * self.queues == 1, self.digests
+    @property
+    def kind(self) -> str:
+        return f"{self.size // KIB} KiB {self.direction}"
 
 
 class Initiator(ABC):
-    def obstacle(self, settings: Settings) -> str | None:
-        return None
-
     @abstractmethod
     def drive(self, lab: Lab, server: Server, load: "Load") -> Sample: ...
 
@@ -58,10 +57,10 @@ class Load(Probe):
         return f"{self.target}, {self.transport}, by {self.initiator}: {self.work}"
 
     def obstacle(self, settings: Settings) -> str | None:
-        return self.target.obstacle(settings) or self.initiator.obstacle(settings)
+        return self.target.obstacle(settings)
 
-    def job(self) -> Hashable:
-        return self.work.job()
+    def variant(self) -> str:
+        return self.target.variant()
 
     def sample(self, lab: Lab) -> Sample:
         with lab.awake(self.target) as server:

@@ -56,7 +56,7 @@ def load(transport: Transport, work: Work, link: Link | None = None) -> Load:
 def is_likely_best(setting: Spdk, work: Work) -> bool:
     """From runs with --all-spdk-settings. The default run has time only for these."""
     if setting.fabric == "verbs":
-        return setting.device in ("null", "malloc") or not setting.shared_receives
+        return setting.device in ("null", "malloc") or setting.shared_receives
     if setting.uring_sockets or setting.zero_copy != (setting.device == "malloc"):
         return False
     if work.size == 4 * KIB:

@@ -85,8 +85,8 @@ class Spdk(Target):
             return {"method": method, "params": parameters}
 
         if self.fabric == "verbs":
-            # The default of 4,096 shared buffers would not stay in the cache.
-            transport = {"trtype": "RDMA", "no_srq": not self.shared_receives, "max_srq_depth": 512}
+            # Enough shared buffers for the depth. The default of 4,096 would take more of the cache.
+            transport = {"trtype": "RDMA", "no_srq": not self.shared_receives, "max_srq_depth": 256}
         else:
             transport = {"trtype": "TCP", "c2h_success": True, "zcopy": self.zero_copy}
         # A queue of n entries holds n - 1 commands.

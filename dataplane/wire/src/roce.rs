@@ -24,6 +24,13 @@ pub const QPN_OFFSET: usize = 5;
 pub const MANAGEMENT_QPN: u32 = 1;
 pub const MANAGEMENT_KEY: u32 = 0x8001_0000;
 
+/// A congestion notice (CNP) has only these reserved bytes after its BTH (A17.9.3).
+pub const CONGESTION_PAYLOAD: [u8; 16] = [0; 16];
+
+/// MigReq, in the BTH's second byte. A queue pair without an alternate path is in the state Migrated (17.2.8).
+const MIGRATED: u8 = 0x40;
+/// BECN, in its fifth.
+const BACKWARD_CONGESTION: u32 = 0x40 << 24;
 const DEFAULT_PARTITION: u16 = 0xffff;
 const MASK_24: u32 = 0x00ff_ffff;
 
@@ -206,8 +213,10 @@ impl Header {
         let padding = payload.wrapping_neg() % 4;
         let [high, low] = DEFAULT_PARTITION.to_be_bytes();
         let mut rest = packet;
-        put(&mut rest, [self.opcode.code(), (padding as u8) << 4, high, low]);
-        put(&mut rest, (self.qpn & MASK_24).to_be_bytes());
+        let (migrated, congested) =
+            if self.opcode == Opcode::CONGESTION { (0, BACKWARD_CONGESTION) } else { (MIGRATED, 0) };
+        put(&mut rest, [self.opcode.code(), migrated | (padding as u8) << 4, high, low]);
+        put(&mut rest, (congested | self.qpn & MASK_24).to_be_bytes());
         put(&mut rest, (u32::from(self.ack_request) << 31 | self.psn.0).to_be_bytes());
         if self.opcode.has_remote() {
             put(&mut rest, self.address.to_be_bytes());

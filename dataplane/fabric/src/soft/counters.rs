@@ -28,12 +28,17 @@ counter_set! {
         NotReadyReceived = "not_ready_received",
         /// Congestion notification packets received.
         CongestionNotices = "congestion_notices",
+        /// Congestion notification packets sent, for packets with an ECN mark.
+        CongestionNoticesSent = "congestion_notices_sent",
+        /// Peers that lose all but the first packet of a batch, and now get single packets.
+        SegmentationStopped = "segmentation_stopped",
         /// Queue pairs that ended in an error.
         Failures = "queue_pair_failures",
         /// Sends that the kernel refused.
         SendErrors = "send_errors",
         /// Receives that the kernel failed.
         ReceiveErrors = "receive_errors",
+        SocketFull = "dropped_socket_full",
         Malformed = "dropped_malformed",
         Unsupported = "dropped_unsupported",
         BadIcrc = "dropped_bad_icrc",

@@ -10,9 +10,9 @@ use rocewell_wire::roce::{Header, MANAGEMENT_KEY, MANAGEMENT_QPN, Opcode, Psn};
 
 use super::cm::{Connections, LocalQueuePair};
 use super::counters::{Counter, Counters};
-use super::packet_socket::PacketSocket;
+use super::packet_socket::{Envelope, PacketSocket};
 use super::queue_pair::Setup;
-use super::send_batch::{Route, SendBatch, Source};
+use super::send_batch::{Route, SendBatch, Source, SourcePort};
 use super::{QueuePair, Soft};
 use crate::{ConnectionId, Event, Offer, Options, QueuePair as _, Result};
 
@@ -31,7 +31,7 @@ impl Manager {
         let mut manager = Self {
             fabric,
             connections: Connections::new(address, super::random(), options.surviving, Time::now()),
-            socket: PacketSocket::new(group, 0, address)?,
+            socket: PacketSocket::new(group, 0, Vec::new(), address)?,
             batch: SendBatch::new()?,
             psn: Psn::default(),
             counters: options.counters::<Soft, _>(),
@@ -50,7 +50,7 @@ impl Manager {
             self.psn = self.psn + 1;
             let header =
                 Header { word: MANAGEMENT_KEY, ..Header::new(Opcode::DATAGRAM, MANAGEMENT_QPN, self.psn) };
-            let route = Route::new(self.fabric.0.address, peer, MANAGEMENT_QPN);
+            let route = Route::new(self.fabric.0.address, SourcePort::ROCE, peer, MANAGEMENT_QPN);
             self.batch.push(&route, &header, Source::Bytes(&mad));
         }
         self.socket.send(&mut self.batch, &self.counters);
@@ -65,7 +65,7 @@ impl Manager {
 
     fn receive(&mut self, now: Time) {
         let mut mtu = None;
-        self.socket.receive(&self.counters, |(source, _), header, payload| {
+        self.socket.receive(&self.counters, |Envelope { source, .. }, header, payload| {
             let result = match (header.qpn, header.opcode, header.word) {
                 (MANAGEMENT_QPN, Opcode::DATAGRAM, MANAGEMENT_KEY) => {
                     let mtu = *mtu.get_or_insert_with(|| self.fabric.mtu());

@@ -38,12 +38,14 @@ use queue_pair::{QpnAllocator, READS_MAX};
 use rc::Transport;
 use regions::Regions;
 pub use regions::{Domain, Region};
-use send_batch::SendBatch;
+use send_batch::{SendBatch, SourcePort};
 pub use worker::Worker;
 
 /// Socket 0 is the manager's, and the QPNs of socket 255 include the multicast one.
 const WORKERS_MAX: usize = 254;
 const MTU_MIN: u32 = 256;
+/// Each worker's source ports. More would spread better over ECMP, and put fewer packets in a datagram.
+const SENDERS: u8 = 4;
 
 /// A QPN's top byte, which numbers the socket that its packets go to.
 #[inline]
@@ -69,11 +71,54 @@ struct Shared {
     receive_buffer: usize,
     shared_receives: u32,
     numbers: Vec<Arc<QpnAllocator>>,
+    /// By worker.
+    source_ports: Vec<Vec<SourcePort>>,
     regions: Arc<Regions>,
     domains: AtomicU64,
 }
 
 impl Soft {
+    /// Asks for sockets with buffers of `buffer_bytes`, which the kernel doubles.
+    fn open_with_buffer(options: &Options, buffer_bytes: i32) -> Result<Opened<Self>> {
+        let address = validate(options)?;
+        let absent = || FabricError::Unavailable(format!("no interface has the address {address}"));
+        let interface = interface_of(address).map_err(cannot("list the interfaces"))?.ok_or_else(absent)?;
+        let group: Arc<[OwnedFd]> =
+            match socket::bind_group(address, options.workers + 1, &options.tuning, buffer_bytes) {
+                Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => return Err(absent()),
+                bound => bound
+                    .map_err(cannot("bind UDP port 4791, which holds one RoCE endpoint an address"))?
+                    .into(),
+            };
+        let socket_indices = 1..=options.workers as u8;
+        let senders = socket_indices.clone().map(|_| bind_senders(address, &options.tuning));
+        let (senders, source_ports): (Vec<_>, _) =
+            senders.collect::<io::Result<_>>().map_err(cannot("bind a UDP source port"))?;
+        let most = options.queue_pairs_max.min(Transport::QUEUE_PAIRS_MAX);
+        let fabric = Self(Arc::new(Shared {
+            address,
+            interface,
+            ioctl_socket: socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
+                .map_err(cannot("make a socket"))?,
+            mtu_max: options.mtu_max.unwrap_or(u32::MAX).min(MTU_MAX as u32),
+            tuning: options.tuning,
+            receive_buffer: sockopt::socket_recv_buffer_size(&group[0])
+                .map_err(cannot("read a buffer size"))?,
+            shared_receives: options.shared_receives,
+            numbers: socket_indices.clone().map(|index| Arc::new(QpnAllocator::new(index, most))).collect(),
+            source_ports,
+            regions: Regions::new(),
+            domains: AtomicU64::new(1),
+        }));
+        let unmapped = |error| cannot("map packet buffers")(io::Error::other(error));
+        let workers = socket_indices
+            .zip(senders)
+            .map(|sockets| fabric.new_worker(options, &group, sockets).map_err(unmapped));
+        let workers = workers.collect::<Result<_, _>>()?;
+        let manager = Manager::new(fabric.clone(), options, group).map_err(unmapped)?;
+        Ok(Opened { fabric, manager, workers })
+    }
+
     /// The path MTU that fits the link as it is now.
     fn mtu(&self) -> u32 {
         // While the interface is away nothing gets through, and Ethernet's MTU is the safe guess for later.
@@ -85,19 +130,28 @@ impl Soft {
         &self,
         options: &Options,
         group: &Arc<[OwnedFd]>,
-        socket_index: u8,
+        (socket_index, senders): (u8, Vec<OwnedFd>),
     ) -> Result<Worker, MemoryError> {
         Ok(Worker {
             socket_index,
             transport: Transport::new(options, self.0.receive_buffer),
             identities: Slab::new(options.queue_pairs_max.min(Transport::QUEUE_PAIRS_MAX) as usize),
-            socket: PacketSocket::new(group.clone(), socket_index, self.0.address)?,
+            socket: PacketSocket::new(group.clone(), socket_index, senders, self.0.address)?,
             drained_at: Time(0),
             batch: SendBatch::new()?,
             regions: self.0.regions.clone(),
             counters: options.counters::<Self, _>(),
         })
     }
+}
+
+/// One worker's sending sockets.
+fn bind_senders(address: IpAddr, tuning: &Tuning) -> io::Result<(Vec<OwnedFd>, Vec<SourcePort>)> {
+    let bind = |index| {
+        let (socket, number) = socket::bind_sender(address, tuning)?;
+        Ok((socket, SourcePort { number, sender: Some(index) }))
+    };
+    (0..SENDERS).map(bind).collect()
 }
 
 fn path_mtu(address: IpAddr, link_mtu: u32, mtu_max: u32) -> u32 {
@@ -114,7 +168,8 @@ pub struct SocketInfo {
 /// What opening with these options would give, or why it would be refused. It takes no port.
 pub fn query(options: &Options, link_mtu: u32) -> Result<SocketInfo> {
     let address = validate(options)?;
-    let socket = socket::new_socket(address, &options.tuning).map_err(cannot("make a socket"))?;
+    let socket = socket::new_socket(address, &options.tuning, socket::BUFFER_BYTES)
+        .map_err(cannot("make a socket"))?;
     Ok(SocketInfo {
         mtu: path_mtu(address, link_mtu, MTU_MAX as u32),
         receive_buffer: sockopt::socket_recv_buffer_size(socket).map_err(cannot("read a buffer size"))?,
@@ -149,36 +204,7 @@ impl Fabric for Soft {
     type Worker = Worker;
 
     fn open(options: &Options) -> Result<Opened<Self>> {
-        let address = validate(options)?;
-        let absent = || FabricError::Unavailable(format!("no interface has the address {address}"));
-        let interface = interface_of(address).map_err(cannot("list the interfaces"))?.ok_or_else(absent)?;
-        let group: Arc<[OwnedFd]> = match socket::bind_group(address, options.workers + 1, &options.tuning) {
-            Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => return Err(absent()),
-            bound => {
-                bound.map_err(cannot("bind UDP port 4791, which holds one RoCE endpoint an address"))?.into()
-            }
-        };
-        let socket_indices = 1..=options.workers as u8;
-        let most = options.queue_pairs_max.min(Transport::QUEUE_PAIRS_MAX);
-        let fabric = Self(Arc::new(Shared {
-            address,
-            interface,
-            ioctl_socket: socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
-                .map_err(cannot("make a socket"))?,
-            mtu_max: options.mtu_max.unwrap_or(u32::MAX).min(MTU_MAX as u32),
-            tuning: options.tuning,
-            receive_buffer: sockopt::socket_recv_buffer_size(&group[0])
-                .map_err(cannot("read a buffer size"))?,
-            shared_receives: options.shared_receives,
-            numbers: socket_indices.clone().map(|index| Arc::new(QpnAllocator::new(index, most))).collect(),
-            regions: Regions::new(),
-            domains: AtomicU64::new(1),
-        }));
-        let unmapped = |error| cannot("map packet buffers")(io::Error::other(error));
-        let workers = socket_indices.map(|index| fabric.new_worker(options, &group, index).map_err(unmapped));
-        let workers = workers.collect::<Result<_, _>>()?;
-        let manager = Manager::new(fabric.clone(), options, group).map_err(unmapped)?;
-        Ok(Opened { fabric, manager, workers })
+        Self::open_with_buffer(options, socket::BUFFER_BYTES)
     }
 
     fn describe(&self) -> String {

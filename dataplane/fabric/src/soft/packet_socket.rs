@@ -14,12 +14,12 @@ use rustix::net::{SendFlags, sendmsg_addr};
 
 use super::counters::{Counter, Counters};
 use super::send_batch::SendBatch;
-use super::socket::{self, Datagram, ReceiveBatch, SLOTS};
+use super::socket::{self, Arrival, ReceiveBatch, SLOTS};
 
 /// The kernel may merge packets of several sockets and steer them together. One that is misdirected is sent on to our own
-/// address behind this prefix: a vendor's opcode, the socket index where a QPN's would be, the IP id and the
-/// source address.
+/// address behind this prefix: a vendor's opcode, the socket index where a QPN's would be, and the [`Envelope`].
 const FORWARD_OPCODE: u8 = 0xff;
+const FORWARD_MARK_OFFSET: usize = 1;
 const FORWARD_ID_OFFSET: usize = 2;
 const FORWARD_BYTES: usize = 24;
 /// About how much one receive takes, so that it is still in the cache when it is used.
@@ -35,13 +35,21 @@ pub fn check(flow: Flow, packet: &[u8], likely_id: u8) -> Result<(Header, &[u8],
     Ok((header, payload, flow.recover_id(packet, likely_id).ok_or(Counter::BadIcrc)?))
 }
 
-/// A packet's source address and IP id.
-pub type Sender = (IpAddr, u16);
+/// What is known of a packet's IP header.
+#[derive(Clone, Copy)]
+pub struct Envelope {
+    pub source: IpAddr,
+    pub ip_id: u16,
+    /// Whether a switch has marked it for congestion.
+    pub is_marked: bool,
+}
 
 pub struct PacketSocket {
     /// Closing one socket would renumber the group, so they all close together.
     group: Arc<[OwnedFd]>,
     socket_index: u8,
+    /// By [`SourcePort::sender`](super::send_batch::SourcePort::sender).
+    senders: Vec<OwnedFd>,
     local: SocketAddr,
     batch: ReceiveBatch,
     /// The batch's next datagram, and that one's next packet.
@@ -53,12 +61,18 @@ pub struct PacketSocket {
 }
 
 impl PacketSocket {
-    pub fn new(group: Arc<[OwnedFd]>, socket_index: u8, address: IpAddr) -> Result<Self, MemoryError> {
+    pub fn new(
+        group: Arc<[OwnedFd]>,
+        socket_index: u8,
+        senders: Vec<OwnedFd>,
+        address: IpAddr,
+    ) -> Result<Self, MemoryError> {
         let local = SocketAddr::new(address, UDP_PORT);
         let last_flow = (local, Flow::new(local, address));
         Ok(Self {
             group,
             socket_index,
+            senders,
             local,
             batch: ReceiveBatch::new()?,
             next: (0, 0),
@@ -74,7 +88,7 @@ impl PacketSocket {
 
     /// Whether packets have left the socket and not yet been handled.
     pub fn has_backlog(&self) -> bool {
-        self.batch.datagram(self.next.0).is_some()
+        self.next.0 < self.batch.arrivals().len()
     }
 
     /// Whether the last [`Self::receive`] has handled all that had come before it began.
@@ -85,17 +99,19 @@ impl PacketSocket {
     /// Empties the batch. What the kernel refuses is lost, as it could be further on.
     pub fn send(&self, batch: &mut SendBatch, counters: &Counters) {
         counters.add(Counter::PacketsSent, batch.packets() as u64);
-        let (mut datagrams, bytes) = batch.finish();
+        let (mut datagrams, mut senders, bytes) = batch.finish();
         counters.add(Counter::DatagramsSent, datagrams.len() as u64);
         let mut cannot_segment = false;
-        while !datagrams.is_empty() {
-            let done = socket::send(self.descriptor(), datagrams, bytes).unwrap_or_else(|error| {
+        while let Some(&sender) = senders.first() {
+            let socket = sender.map_or(self.descriptor(), |index| self.senders[usize::from(index)].as_fd());
+            let run = senders.iter().take_while(|other| **other == sender).count();
+            let done = socket::send(socket, &datagrams[..run], bytes).unwrap_or_else(|error| {
                 counters.add(Counter::SendErrors, 1);
                 // Older kernels segment only for a device that computes checksums.
                 cannot_segment |= error.raw_os_error() == Some(libc::EIO);
                 1
             });
-            datagrams = &datagrams[done.max(1)..];
+            (datagrams, senders) = (&datagrams[done.max(1)..], &senders[done.max(1)..]);
         }
         if cannot_segment {
             batch.stop_segmenting();
@@ -109,14 +125,17 @@ impl PacketSocket {
     pub fn receive(
         &mut self,
         counters: &Counters,
-        mut handle: impl FnMut(Sender, &Header, &[u8]) -> ControlFlow<()>,
+        mut handle: impl FnMut(Envelope, &Header, &[u8]) -> ControlFlow<()>,
     ) -> usize {
         self.is_drained = false;
         if !self.has_backlog() {
             self.refill(counters);
         }
         let (mut taken, mut flow_control) = (0, ControlFlow::Continue(()));
-        while let Some(datagram) = self.batch.datagram(self.next.0).filter(|_| flow_control.is_continue()) {
+        while let Some(&arrival) =
+            self.batch.arrivals().get(self.next.0).filter(|_| flow_control.is_continue())
+        {
+            let datagram = arrival.datagram;
             if self.last_flow.0 != datagram.peer {
                 self.last_flow = (datagram.peer, Flow::new(datagram.peer, self.local.ip()));
             }
@@ -124,8 +143,8 @@ impl PacketSocket {
                 (&self.batch.bytes()[datagram.start..][..datagram.length], datagram.segment.max(1));
             loop {
                 let rest = &bytes[self.next.1 * segment..];
-                match self.admit(&datagram, &rest[..segment.min(rest.len())]) {
-                    Ok((source, header, payload)) => flow_control = handle(source, &header, payload),
+                match self.admit(&arrival, &rest[..segment.min(rest.len())]) {
+                    Ok((envelope, header, payload)) => flow_control = handle(envelope, &header, payload),
                     Err(cause) => counters.add(cause, 1),
                 }
                 taken += 1;
@@ -142,12 +161,14 @@ impl PacketSocket {
 
     fn refill(&mut self, counters: &Counters) {
         self.next = (0, 0);
+        let drops = self.batch.drops();
         match self.batch.receive(self.group[usize::from(self.socket_index)].as_fd(), self.slots_wanted) {
-            Ok(count) => {
+            Ok(()) => {
+                let count = self.batch.arrivals().len();
+                counters.add(Counter::SocketFull, self.batch.drops().wrapping_sub(drops).into());
                 counters.add(Counter::DatagramsReceived, count as u64);
                 self.is_drained = count < self.slots_wanted;
-                let bytes: usize =
-                    (0..count).filter_map(|index| self.batch.datagram(index)).map(|it| it.length).sum();
+                let bytes: usize = self.batch.arrivals().iter().map(|it| it.datagram.length).sum();
                 self.slots_wanted = (RECEIVE_BYTES * count / bytes.max(1)).clamp(1, SLOTS);
             }
             // What ends a silence is likely to be alone, and looking for a second would delay it.
@@ -161,28 +182,34 @@ impl PacketSocket {
     #[inline]
     fn admit<'a>(
         &self,
-        datagram: &Datagram,
+        &Arrival { datagram, is_marked }: &Arrival,
         packet: &'a [u8],
-    ) -> Result<(Sender, Header, &'a [u8]), Counter> {
+    ) -> Result<(Envelope, Header, &'a [u8]), Counter> {
         if packet.first() == Some(&FORWARD_OPCODE) && datagram.peer == self.local {
             return unwrap_forwarded(packet).ok_or(Counter::Malformed);
         }
-        let (header, payload, id) = check(self.last_flow.1, packet, self.next.1 as u8)?;
-        let sender = (datagram.peer.ip(), id);
+        let (header, payload, ip_id) = check(self.last_flow.1, packet, self.next.1 as u8)?;
+        let envelope = Envelope { source: datagram.peer.ip(), ip_id, is_marked };
         match super::socket_index(header.qpn) {
-            socket_index if socket_index == self.socket_index => Ok((sender, header, payload)),
+            socket_index if socket_index == self.socket_index => Ok((envelope, header, payload)),
             socket_index if usize::from(socket_index) < self.group.len() => {
-                Err(self.forward(socket_index, sender, packet))
+                Err(self.forward(socket_index, envelope, packet))
             }
             _ => Err(Counter::UnknownQueuePair),
         }
     }
 
     #[cold]
-    fn forward(&self, socket_index: u8, (source, id): Sender, packet: &[u8]) -> Counter {
+    fn forward(
+        &self,
+        socket_index: u8,
+        Envelope { source, ip_id, is_marked }: Envelope,
+        packet: &[u8],
+    ) -> Counter {
         let mut prefix = [0; FORWARD_BYTES];
         (prefix[0], prefix[QPN_OFFSET]) = (FORWARD_OPCODE, socket_index);
-        prefix[FORWARD_ID_OFFSET..][..2].copy_from_slice(&id.to_be_bytes());
+        prefix[FORWARD_MARK_OFFSET] = is_marked.into();
+        prefix[FORWARD_ID_OFFSET..][..2].copy_from_slice(&ip_id.to_be_bytes());
         prefix[FORWARD_BYTES - 16..].copy_from_slice(&gid_of(source));
         let parts = [IoSlice::new(&prefix), IoSlice::new(packet)];
         let socket = self.descriptor();
@@ -195,9 +222,13 @@ impl PacketSocket {
 
 /// The ICRC was checked before the packet was forwarded.
 #[cold]
-fn unwrap_forwarded(wrapped: &[u8]) -> Option<(Sender, Header, &[u8])> {
+fn unwrap_forwarded(wrapped: &[u8]) -> Option<(Envelope, Header, &[u8])> {
     let (prefix, packet) = wrapped.split_at_checked(FORWARD_BYTES)?;
     let (header, payload) = Header::parse(packet).ok()?;
-    let id = u16::from_be_bytes(*prefix[FORWARD_ID_OFFSET..].first_chunk()?);
-    Some(((Ipv6Addr::from(*prefix.last_chunk::<16>()?).to_canonical(), id), header, payload))
+    let envelope = Envelope {
+        source: Ipv6Addr::from(*prefix.last_chunk::<16>()?).to_canonical(),
+        ip_id: u16::from_be_bytes(*prefix[FORWARD_ID_OFFSET..].first_chunk()?),
+        is_marked: prefix[FORWARD_MARK_OFFSET] != 0,
+    };
+    Some((envelope, header, payload))
 }

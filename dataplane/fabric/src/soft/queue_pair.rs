@@ -8,7 +8,7 @@ use rustix::net::netdevice::name_to_index;
 
 use super::rc::{RcAttributes, RcState};
 use super::regions::Domain;
-use super::send_batch::Route;
+use super::send_batch::{Route, SourcePort};
 use super::{Shared, Soft};
 use crate::rules::{agree_reads, check_endpoint, check_receives};
 use crate::{DestroyError, Endpoint, Fabric, FabricError, Incarnation, QueuePairShape, ReadDepths, Result};
@@ -50,6 +50,8 @@ pub struct Identity {
     domain: Domain,
     /// The index of its interface.
     scope: u32,
+    source_port: SourcePort,
+    receive_buffer: usize,
     numbers: Arc<QpnAllocator>,
 }
 
@@ -93,7 +95,11 @@ impl QueuePair {
         let scope = if address.is_ipv6() { name_to_index(ioctl_socket, interface).unwrap_or(0) } else { 0 };
         let mut rc = Box::new(RcState::new(endpoint.queue_pair_number, shape));
         rc.tune(tuning);
-        Ok(Self { identity: Box::new(Identity { endpoint, domain, scope, numbers: numbers.clone() }), rc })
+        let ports = &fabric.0.source_ports[shape.worker];
+        let source_port = ports[endpoint.queue_pair_number as usize % ports.len()];
+        let (receive_buffer, numbers) = (fabric.0.receive_buffer, numbers.clone());
+        let identity = Box::new(Identity { endpoint, domain, scope, source_port, receive_buffer, numbers });
+        Ok(Self { identity, rc })
     }
 
     pub(super) fn connect_to(&mut self, peer: &Endpoint, setup: Setup) -> Result<()> {
@@ -106,8 +112,10 @@ impl QueuePair {
             Setup::OutOfBand => (own.first_psn, peer.first_psn),
             Setup::ConnectionManager => (peer.first_psn, own.first_psn),
         };
+        // A soft peer is one thread, which needs whole batches more than it needs several paths.
+        let port = if peer.is_soft { SourcePort::ROCE } else { self.identity.source_port };
         self.rc.connect(RcAttributes {
-            route: Route::new(own.address, address, peer.queue_pair_number).scoped(self.identity.scope),
+            route: Route::new(own.address, port, address, peer.queue_pair_number).scoped(self.identity.scope),
             peer_qpn: peer.queue_pair_number,
             send_psn: Psn::new(send_psn),
             receive_psn: Psn::new(receive_psn),
@@ -115,6 +123,7 @@ impl QueuePair {
             mtu: own.mtu.min(peer.mtu),
             reads: agree_reads(own.reads, peer.reads),
             domain: self.identity.domain,
+            receive_buffer: self.identity.receive_buffer,
         });
         Ok(())
     }

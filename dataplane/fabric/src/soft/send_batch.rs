@@ -23,7 +23,18 @@ const PREFETCH_BYTES: usize = 8192;
 /// A payload of whole sectors is checksummed as it is copied. Any other is quicker done with its headers.
 const SECTOR_BYTES: usize = 512;
 
-/// One of a peer's sockets.
+#[derive(Clone, Copy, Debug)]
+pub struct SourcePort {
+    pub number: u16,
+    /// Which of its worker's sending sockets has it. `None` is the socket that also receives.
+    pub sender: Option<u8>,
+}
+
+impl SourcePort {
+    pub const ROCE: Self = Self { number: UDP_PORT, sender: None };
+}
+
+/// From one of our sockets to one of a peer's.
 #[derive(Clone, Copy, Debug)]
 pub struct Route {
     pub peer: IpAddr,
@@ -31,6 +42,7 @@ pub struct Route {
     pub scope: u32,
     /// A soft peer steers a whole datagram by its first packet's socket index.
     pub socket_index: u8,
+    pub sender: Option<u8>,
     flow: Flow,
 }
 
@@ -39,9 +51,9 @@ impl Route {
         Self { scope, ..self }
     }
 
-    pub fn new(local: IpAddr, peer: IpAddr, qpn: u32) -> Self {
-        let flow = Flow::new(SocketAddr::new(local, UDP_PORT), peer);
-        Self { peer, scope: 0, socket_index: super::socket_index(qpn), flow }
+    pub fn new(local: IpAddr, port: SourcePort, peer: IpAddr, qpn: u32) -> Self {
+        let flow = Flow::new(SocketAddr::new(local, port.number), peer);
+        Self { peer, scope: 0, socket_index: super::socket_index(qpn), sender: port.sender, flow }
     }
 }
 
@@ -68,11 +80,14 @@ pub struct SendBatch {
     packets: usize,
     unsealed: Vec<Unsealed>,
     datagrams: Vec<Datagram>,
+    /// Of each datagram.
+    senders: Vec<Option<u8>>,
     /// The last datagram's socket index, its packets, and how many more it may take.
     socket_index: u8,
     segments: u8,
     segments_left: usize,
     segments_max: usize,
+    may_join: bool,
 }
 
 impl SendBatch {
@@ -83,16 +98,24 @@ impl SendBatch {
             packets: 0,
             unsealed: Vec::with_capacity(PACKETS_MAX),
             datagrams: Vec::with_capacity(DATAGRAMS_MAX),
+            senders: Vec::with_capacity(DATAGRAMS_MAX),
             socket_index: 0,
             segments: 0,
             segments_left: 0,
             segments_max: SEGMENTS_MAX,
+            may_join: true,
         })
     }
 
     /// For a route that cannot segment: every later packet is a datagram of its own.
     pub fn stop_segmenting(&mut self) {
         self.segments_max = 1;
+    }
+
+    /// Whether the packets that are pushed from now on may join a datagram, or must each start one.
+    #[inline]
+    pub fn allow_joining(&mut self, may_join: bool) {
+        self.may_join = may_join;
     }
 
     #[inline]
@@ -111,7 +134,9 @@ impl SendBatch {
     #[inline]
     pub fn joins(&self, route: &Route, length: usize) -> bool {
         self.segments_left != 0
+            && self.may_join
             && self.socket_index == route.socket_index
+            && self.senders.last() == Some(&route.sender)
             && self.datagrams.last().is_some_and(|last| {
                 length <= last.segment
                     && last.length + length <= DATAGRAM_BYTES_MAX
@@ -162,6 +187,7 @@ impl SendBatch {
                 IpAddr::V6(ip) => std::net::SocketAddrV6::new(ip, UDP_PORT, 0, route.scope).into(),
             };
             self.datagrams.push(Datagram { peer, start: self.used, length: 0, segment: length });
+            self.senders.push(route.sender);
             (self.socket_index, self.segments, self.segments_left) =
                 (route.socket_index, 0, self.segments_max);
         }
@@ -197,14 +223,15 @@ impl SendBatch {
         self.unsealed.clear();
     }
 
-    /// The finished datagrams, and the bytes that they refer to.
-    pub fn finish(&mut self) -> (&[Datagram], &[u8]) {
+    /// The finished datagrams, their [senders](SourcePort::sender), and the bytes that they refer to.
+    pub fn finish(&mut self) -> (&[Datagram], &[Option<u8>], &[u8]) {
         self.seal();
-        (&self.datagrams, self.staging.bytes())
+        (&self.datagrams, &self.senders, self.staging.bytes())
     }
 
     pub fn clear(&mut self) {
         self.datagrams.clear();
+        self.senders.clear();
         (self.used, self.packets, self.segments_left) = (0, 0, 0);
     }
 }

@@ -6,12 +6,14 @@
 use std::io;
 use std::mem::{MaybeUninit, zeroed};
 use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::null_mut;
 
 use libc::{c_int, cmsghdr, iovec, mmsghdr, sockaddr_in, sockaddr_in6};
 use rocewell_engine::{Mapping, MemoryError, Span};
 use rocewell_wire::roce::{QPN_OFFSET, UDP_PORT};
+use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with, sockopt};
 
 use crate::{Tuning, sockaddr};
@@ -21,8 +23,13 @@ pub const DATAGRAMS_MAX: usize = 64;
 /// The most datagrams in one receive, and the room for each.
 pub const SLOTS: usize = 32;
 const SLOT_BYTES: usize = 65_536 + 4096 + 256;
-const BUFFER_BYTES: c_int = 16 << 20;
+pub const BUFFER_BYTES: c_int = 16 << 20;
 const UDP_NO_CHECK6_RX: c_int = 102;
+/// The source ports that NICs and Linux use.
+const SOURCE_PORTS: RangeInclusive<u16> = 0xc000..=0xffff;
+const BIND_TRIES: usize = 64;
+/// The ECN bits of a packet that has met congestion (RFC 3168).
+const CONGESTION_EXPERIENCED: u8 = 0b11;
 
 /// Packets of `segment` bytes each, but for a shorter last one, at `start` in some buffer.
 #[derive(Clone, Copy, Debug)]
@@ -31,6 +38,13 @@ pub struct Datagram {
     pub start: usize,
     pub length: usize,
     pub segment: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival {
+    pub datagram: Datagram,
+    /// Whether a switch has marked it for congestion.
+    pub is_marked: bool,
 }
 
 /// Mapped memory that nothing else refers to, so it can be both a slice and the target of a span's copy.
@@ -65,10 +79,15 @@ impl Scratch {
 }
 
 /// Binds `count` sockets to the RoCE port. A packet goes to the one that its QPN's top byte numbers.
-pub fn bind_group(address: IpAddr, count: usize, tuning: &Tuning) -> io::Result<Vec<OwnedFd>> {
+pub fn bind_group(
+    address: IpAddr,
+    count: usize,
+    tuning: &Tuning,
+    buffer_bytes: c_int,
+) -> io::Result<Vec<OwnedFd>> {
     let mut sockets = Vec::with_capacity(count);
     for index in 0..count {
-        let socket = new_socket(address, tuning)?;
+        let socket = new_socket(address, tuning, buffer_bytes)?;
         // The first binds exclusively, or we could join another process's group and share its packets.
         sockopt::set_socket_reuseport(&socket, index != 0)?;
         bind(&socket, &SocketAddr::new(address, UDP_PORT))?;
@@ -87,7 +106,20 @@ pub fn bind_group(address: IpAddr, count: usize, tuning: &Tuning) -> io::Result<
     Ok(sockets)
 }
 
-pub fn new_socket(address: IpAddr, tuning: &Tuning) -> io::Result<OwnedFd> {
+/// A socket that only sends, and its port, which is random.
+pub fn bind_sender(address: IpAddr, tuning: &Tuning) -> io::Result<(OwnedFd, u16)> {
+    let socket = new_socket(address, tuning, BUFFER_BYTES)?;
+    sockopt::set_socket_recv_buffer_size(&socket, 0)?;
+    for port in std::iter::repeat_with(|| fastrand::u16(SOURCE_PORTS)).take(BIND_TRIES) {
+        match bind(&socket, &SocketAddr::new(address, port)) {
+            Err(Errno::ADDRINUSE) => {}
+            bound => return Ok(bound.map(|()| (socket, port))?),
+        }
+    }
+    Err(Errno::ADDRINUSE.into())
+}
+
+pub fn new_socket(address: IpAddr, tuning: &Tuning, buffer_bytes: c_int) -> io::Result<OwnedFd> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let socket = socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
     let class = c_int::from(tuning.traffic_class.unwrap_or(0));
@@ -98,18 +130,21 @@ pub fn new_socket(address: IpAddr, tuning: &Tuning) -> io::Result<OwnedFd> {
         set_option(&socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
         set_option(&socket, libc::IPPROTO_IP, libc::IP_TOS, class)?;
         set_option(&socket, libc::IPPROTO_IP, libc::IP_TTL, hops)?;
+        set_option(&socket, libc::IPPROTO_IP, libc::IP_RECVTOS, 1)?;
     } else {
         set_option(&socket, libc::IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO)?;
         set_option(&socket, libc::IPPROTO_IPV6, libc::IPV6_TCLASS, class)?;
         set_option(&socket, libc::IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS, hops)?;
+        set_option(&socket, libc::IPPROTO_IPV6, libc::IPV6_RECVTCLASS, 1)?;
         set_option(&socket, libc::SOL_UDP, UDP_NO_CHECK6_RX, 1)?;
     }
     set_option(&socket, libc::SOL_UDP, libc::UDP_GRO, 1)?;
+    set_option(&socket, libc::SOL_SOCKET, libc::SO_RXQ_OVFL, 1)?;
     // Without the privilege to exceed the system's limit, the plain option gives that limit.
     for (forced, plain) in [(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF), (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF)]
     {
-        set_option(&socket, libc::SOL_SOCKET, forced, BUFFER_BYTES)
-            .or_else(|_| set_option(&socket, libc::SOL_SOCKET, plain, BUFFER_BYTES))?;
+        set_option(&socket, libc::SOL_SOCKET, forced, buffer_bytes)
+            .or_else(|_| set_option(&socket, libc::SOL_SOCKET, plain, buffer_bytes))?;
     }
     Ok(socket)
 }
@@ -128,16 +163,25 @@ union Address {
     v6: sockaddr_in6,
 }
 
-/// What one message's header points to. The only control message is the segment size.
+/// A control message. Each of ours has at most one number.
+#[repr(C)]
+struct Control {
+    header: cmsghdr,
+    number: [u8; 4],
+}
+
+const _: () = assert!(size_of::<Control>() == size_of::<cmsghdr>() + size_of::<usize>());
+
+/// What one message's header points to.
 #[repr(C)]
 struct Parts {
     address: Address,
     data: iovec,
-    control: cmsghdr,
-    segment: [u8; 8],
+    /// The segment size. On arrival also the traffic class and the socket's drops, in any order.
+    controls: [Control; 3],
 }
 
-const CONTROL_BYTES: usize = size_of::<cmsghdr>() + 8;
+const CONTROL_BYTES: usize = size_of::<[Control; 3]>();
 
 impl Parts {
     #[inline]
@@ -154,7 +198,7 @@ impl Parts {
         header.msg_hdr.msg_namelen = size_of::<Address>() as _;
         header.msg_hdr.msg_iov = &raw mut self.data;
         header.msg_hdr.msg_iovlen = 1;
-        header.msg_hdr.msg_control = (&raw mut self.control).cast();
+        header.msg_hdr.msg_control = (&raw mut self.controls).cast();
         header.msg_hdr.msg_controllen = CONTROL_BYTES as _;
         header
     }
@@ -185,13 +229,12 @@ pub fn send(socket: BorrowedFd<'_>, datagrams: &[Datagram], bytes: &[u8]) -> io:
         let data = &bytes[datagram.start..][..datagram.length];
         let parts = parts.write(Parts::new(data.as_ptr().cast_mut(), data.len()));
         parts.address_to(datagram.peer);
-        parts.control.cmsg_len = (size_of::<cmsghdr>() + 2) as _;
-        (parts.control.cmsg_level, parts.control.cmsg_type) = (libc::SOL_UDP, libc::UDP_SEGMENT);
-        parts.segment[..2].copy_from_slice(&(datagram.segment as u16).to_ne_bytes());
-        let header = header.write(parts.header());
-        if datagram.length <= datagram.segment {
-            header.msg_hdr.msg_controllen = 0;
-        }
+        let [Control { header: control, number }, ..] = &mut parts.controls;
+        control.cmsg_len = (size_of::<cmsghdr>() + 2) as _;
+        (control.cmsg_level, control.cmsg_type) = (libc::SOL_UDP, libc::UDP_SEGMENT);
+        number[..2].copy_from_slice(&(datagram.segment as u16).to_ne_bytes());
+        header.write(parts.header()).msg_hdr.msg_controllen =
+            if datagram.length > datagram.segment { size_of::<Control>() as _ } else { 0 };
     }
     let count = datagrams.len().min(DATAGRAMS_MAX);
     // SAFETY: the first `count` headers are written, and point to parts and bytes that outlive the call.
@@ -210,7 +253,8 @@ pub struct ReceiveBatch {
     memory: Scratch,
     parts: Vec<Parts>,
     headers: Vec<mmsghdr>,
-    filled: usize,
+    arrivals: Vec<Arrival>,
+    drops: u32,
 }
 
 // SAFETY: the pointers lead only to heap and mapped memory that the batch owns.
@@ -222,16 +266,13 @@ impl ReceiveBatch {
         let slot = |index| Parts::new(memory.0.span().after(index * SLOT_BYTES).as_ptr(), SLOT_BYTES);
         let mut parts: Vec<_> = (0..SLOTS).map(slot).collect();
         let headers = parts.iter_mut().map(Parts::header).collect();
-        Ok(Self { memory, parts, headers, filled: 0 })
+        Ok(Self { memory, parts, headers, arrivals: Vec::with_capacity(SLOTS), drops: 0 })
     }
 
-    /// Replaces the content by up to `most` datagrams, and returns how many there are.
+    /// Replaces the content by up to `most` datagrams.
     #[inline]
-    pub fn receive(&mut self, socket: BorrowedFd<'_>, most: usize) -> io::Result<usize> {
-        for header in &mut self.headers[..std::mem::take(&mut self.filled)] {
-            header.msg_hdr.msg_namelen = size_of::<Address>() as _;
-            header.msg_hdr.msg_controllen = CONTROL_BYTES as _;
-        }
+    pub fn receive(&mut self, socket: BorrowedFd<'_>, most: usize) -> io::Result<()> {
+        self.arrivals.clear();
         let (socket, headers) = (socket.as_raw_fd(), &mut self.headers[..most.min(SLOTS)]);
         // SAFETY: the headers point to the parts and the memory, which `self` owns and nothing borrows.
         let received = unsafe {
@@ -243,20 +284,45 @@ impl ReceiveBatch {
                 _ => libc::recvmmsg(socket, headers.as_mut_ptr(), headers.len() as _, 0, null_mut()),
             }
         };
-        self.filled = usize::try_from(received).map_err(|_| io::Error::last_os_error())?;
-        Ok(self.filled)
+        (0..usize::try_from(received).map_err(|_| io::Error::last_os_error())?)
+            .for_each(|index| self.take_slot(index));
+        Ok(())
+    }
+
+    /// Reads what the kernel has left in a slot's header, and makes that ready for the next receive.
+    #[inline]
+    fn take_slot(&mut self, index: usize) {
+        let (mmsghdr { msg_hdr: header, msg_len }, parts) = (&mut self.headers[index], &self.parts[index]);
+        let length = *msg_len as usize;
+        let (mut segment, mut class) = (length, 0);
+        let controls = (header.msg_controllen as usize).div_ceil(size_of::<Control>());
+        for Control { header, number } in parts.controls.iter().take(controls) {
+            match (header.cmsg_level, header.cmsg_type) {
+                (libc::SOL_UDP, libc::UDP_GRO) => segment = u32::from_ne_bytes(*number) as usize,
+                (libc::SOL_SOCKET, libc::SO_RXQ_OVFL) => self.drops = u32::from_ne_bytes(*number),
+                (libc::IPPROTO_IP, libc::IP_TOS) => class = number[0],
+                (libc::IPPROTO_IPV6, libc::IPV6_TCLASS) => class = u32::from_ne_bytes(*number) as u8,
+                _ => {}
+            }
+        }
+        (header.msg_namelen, header.msg_controllen) = (size_of::<Address>() as _, CONTROL_BYTES as _);
+        // SAFETY: the union has room for both families, and all of it is initialised.
+        if let Some(peer) = unsafe { sockaddr::read((&raw const parts.address).cast()) } {
+            let datagram = Datagram { peer, start: index * SLOT_BYTES, length, segment };
+            let is_marked = class & CONGESTION_EXPERIENCED == CONGESTION_EXPERIENCED;
+            self.arrivals.push(Arrival { datagram, is_marked });
+        }
     }
 
     #[inline]
-    pub fn datagram(&self, index: usize) -> Option<Datagram> {
-        let (header, parts) = (self.headers[..self.filled].get(index)?, &self.parts[index]);
-        let length = header.msg_len as usize;
-        let is_merged = header.msg_hdr.msg_controllen != 0 && parts.control.cmsg_type == libc::UDP_GRO;
-        let segment =
-            if is_merged { c_int::from_ne_bytes(*parts.segment.first_chunk()?) as usize } else { length };
-        // SAFETY: the union has room for both families, and all of it is initialised.
-        let peer = unsafe { sockaddr::read((&raw const parts.address).cast()) }?;
-        Some(Datagram { peer, start: index * SLOT_BYTES, length, segment })
+    pub fn arrivals(&self) -> &[Arrival] {
+        &self.arrivals
+    }
+
+    /// How many datagrams the socket had dropped when the last of these came. The count wraps.
+    #[inline]
+    pub fn drops(&self) -> u32 {
+        self.drops
     }
 
     #[inline]

@@ -71,12 +71,20 @@ fn defined_icrc(source: SocketAddr, destination: IpAddr, id: u16, packet: &[u8])
 }
 
 #[test]
-fn captured_packets_parse_and_emit() {
-    for (packet, header, payload) in captured() {
+fn captured_packets_parse_and_emit_but_with_migreq_set_as_a_nic_does() {
+    for (mut packet, header, payload) in captured() {
         assert_eq!(Header::parse(&packet), Ok((header, &payload[..])));
         let body = packet.len() - ICRC_BYTES;
+        packet[1] |= 0x40;
         assert_eq!(emit(&header, &payload)[..body], packet[..body]);
     }
+}
+
+#[test]
+fn a_congestion_notice_has_becn_and_no_migreq() {
+    let packet = emit(&Header::new(Opcode::CONGESTION, 0x118, Psn::new(0)), &CONGESTION_PAYLOAD);
+    assert_eq!(packet.len(), 32);
+    assert_eq!(packet[..BTH_BYTES], bytes("8100ffff4000011800000000"));
 }
 
 #[test]

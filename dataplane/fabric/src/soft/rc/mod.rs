@@ -1,8 +1,10 @@
 //! Reliable connections as state machines: they take packets and the time, and fill a batch.
 
 mod path;
+mod receive_buffer;
 mod requester;
 mod responder;
+mod segmentation;
 mod transport;
 mod work_request;
 
@@ -21,6 +23,8 @@ use requester::Requester;
 use responder::Responder;
 pub use transport::Transport;
 
+const READ_PACKETS: u64 = 32;
+
 /// What is fixed when a queue pair is connected.
 #[derive(Clone, Copy, Debug)]
 pub struct RcAttributes {
@@ -35,6 +39,8 @@ pub struct RcAttributes {
     pub mtu: u32,
     pub reads: ReadDepths,
     pub domain: Domain,
+    /// Of our socket, in bytes.
+    pub receive_buffer: usize,
 }
 
 impl RcAttributes {
@@ -47,7 +53,18 @@ impl RcAttributes {
     /// several are longer than the rest, which would cut a soft peer's datagrams short.
     #[inline]
     fn read_packets(&self) -> u64 {
-        if self.peer_is_soft && self.reads.initiator >= 32 { 1 } else { 32 }
+        match self.peer_is_soft {
+            true if self.reads.initiator >= 32 => 1,
+            true => READ_PACKETS,
+            false => receive_buffer::packets_per_read(self.receive_buffer, self.mtu).min(READ_PACKETS),
+        }
+    }
+
+    /// What each packet of a READ's response reserves in our socket. A soft peer's come in batches, for which
+    /// the path's window is bound enough.
+    #[inline]
+    fn response_room(&self) -> u64 {
+        if self.peer_is_soft { 0 } else { receive_buffer::packet_room(self.mtu) }
     }
 }
 

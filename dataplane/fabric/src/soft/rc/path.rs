@@ -2,9 +2,14 @@
 //! what overflows is that socket's buffer; READs are charged for their responses.
 
 use std::net::IpAddr;
+use std::ops::{AddAssign, SubAssign};
 use std::time::Duration;
 
 use rocewell_engine::Time;
+
+use super::RcAttributes;
+use super::receive_buffer::Share;
+use super::segmentation::Segmentation;
 
 const WINDOW_MIN: u64 = 32 * 1024;
 const WINDOW_MAX: u64 = 2 * 1024 * 1024;
@@ -12,13 +17,37 @@ const WINDOW_MAX: u64 = 2 * 1024 * 1024;
 const WINDOW_STEP: u64 = 8 * 1024;
 const FIRST_TIMEOUT: Duration = Duration::from_millis(20);
 
+/// What packets hold until they are acknowledged, in bytes.
+#[derive(Clone, Copy, Default)]
+pub struct Cost {
+    pub window: u64,
+    /// In our socket, for their responses.
+    pub room: u64,
+}
+
+impl AddAssign for Cost {
+    #[inline]
+    fn add_assign(&mut self, other: Self) {
+        *self = Self { window: self.window + other.window, room: self.room + other.room };
+    }
+}
+
+impl SubAssign for Cost {
+    #[inline]
+    fn sub_assign(&mut self, other: Self) {
+        *self = Self { window: self.window - other.window, room: self.room - other.room };
+    }
+}
+
 pub struct Path {
     pub peer: IpAddr,
     pub socket_index: u8,
     pub users: u32,
-    /// The cost, in bytes, of what is sent and not yet acknowledged.
-    pub flight: u64,
     pub deliveries: u32,
+    pub segmentation: Segmentation,
+    /// What is sent and not yet acknowledged holds so much of the window.
+    flight: u64,
+    share: Share,
     window: u64,
     window_max: u64,
     growth: u64,
@@ -29,11 +58,13 @@ pub struct Path {
 
 impl Path {
     /// Our own receive buffer must hold the READ responses, and is the best guess at the peer's.
-    pub fn new(peer: IpAddr, socket_index: u8, receive_buffer: usize) -> Self {
-        let window = (receive_buffer as u64 * 5 / 8).clamp(WINDOW_MIN, WINDOW_MAX);
+    pub fn new(attrs: &RcAttributes, share: Share) -> Self {
+        let window = (attrs.receive_buffer as u64 * 5 / 8).clamp(WINDOW_MIN, WINDOW_MAX);
         Self {
-            peer,
-            socket_index,
+            peer: attrs.route.peer,
+            socket_index: attrs.route.socket_index,
+            segmentation: Segmentation::new(attrs),
+            share,
             users: 0,
             flight: 0,
             deliveries: 0,
@@ -47,8 +78,21 @@ impl Path {
 
     /// Small messages may overdraw a little, so that bulk data never starves a keep-alive.
     #[inline]
-    pub fn admits(&self, is_bulk: bool) -> bool {
+    pub fn admits(&self, is_bulk: bool, needs_room: bool) -> bool {
         self.flight < if is_bulk { self.window } else { self.window + self.window / 4 }
+            && (!needs_room || self.share.has_room())
+    }
+
+    #[inline]
+    pub fn charge(&mut self, cost: Cost) {
+        self.flight += cost.window;
+        self.share.reserve(cost.room);
+    }
+
+    #[inline]
+    pub fn refund(&mut self, cost: Cost) {
+        self.flight -= cost.window;
+        self.share.release(cost.room);
     }
 
     /// Whether to ask for an ACK in the middle of a burst, so that the window opens before it has closed.

@@ -6,6 +6,8 @@ use std::time::Duration;
 use rocewell_engine::{Span, Time};
 use rocewell_wire::roce::{Header, Operation, Psn, Syndrome};
 
+use super::path::Cost;
+use super::segmentation::Sample;
 use super::work_request::WorkRequest;
 use super::{Path, RcAttributes};
 use crate::soft::counters::{Counter, Counters};
@@ -53,7 +55,7 @@ pub struct Requester {
     frontier: u64,
     posted: u64,
     /// The cost and the READs from `unacked` to `cursor`. The path bears that cost only while flowing.
-    in_flight_cost: u64,
+    in_flight_cost: Cost,
     reads: u32,
     /// The cost sent since an ACK was last asked for.
     unrequested: u64,
@@ -65,6 +67,7 @@ pub struct Requester {
     go_backs: u32,
     /// The packet whose round trip is being measured.
     timed: Option<(u64, Time)>,
+    sample: Option<Sample>,
     /// The frontier when we last went back. Before it, an ACK may answer an earlier round.
     recovery_end: u64,
     /// The last response that passed an unanswered READ, since there was progress.
@@ -129,6 +132,13 @@ impl Requester {
             .filter(|next| !next.is_read() || self.reads < u32::from(attrs.reads.initiator).max(1))
     }
 
+    /// Whether the next packet is bulk data, if there is one and the path admits it.
+    #[inline]
+    fn next_admitted(&self, cx: &Context<'_>) -> Option<bool> {
+        let next = self.next_request(cx.attrs)?;
+        cx.path.admits(next.is_bulk(), next.cost(1, cx.attrs).room != 0).then_some(next.is_bulk())
+    }
+
     #[inline]
     pub fn has_completions(&self) -> bool {
         self.complete != 0
@@ -176,15 +186,15 @@ impl Requester {
             return self.probe(cx, batch);
         }
         let (attrs, start) = (cx.attrs, self.cursor);
-        let mut next =
-            self.next_request(attrs).map(WorkRequest::is_bulk).filter(|is_bulk| cx.path.admits(*is_bulk));
+        batch.allow_joining(cx.path.segmentation.allows_requests());
+        let mut next = self.next_admitted(cx);
         while next.is_some_and(|is_bulk| is_bulk || !bulk_only) && !batch.is_full() {
             let (index, sequence) = (self.sending, self.cursor);
             let wants_ack = self.advance_cursor(cx);
-            let following = self.next_request(attrs).map(WorkRequest::is_bulk);
-            next = following.filter(|is_bulk| cx.path.admits(*is_bulk));
+            next = self.next_admitted(cx);
             // A soft peer acknowledges in its own time what nobody waits for. Others must be asked.
-            let ack_request = wants_ack || next.is_none() && (following.is_some() || !attrs.peer_is_soft);
+            let ack_request =
+                wants_ack || next.is_none() && (self.next_request(attrs).is_some() || !attrs.peer_is_soft);
             if ack_request {
                 self.unrequested = 0;
                 if self.timed.is_none() && sequence >= self.frontier {
@@ -193,6 +203,9 @@ impl Requester {
             }
             let (header, source) = self.queue[index].packet(sequence, attrs);
             batch.push(&attrs.route, &Header { ack_request, ..header }, source);
+            if self.sample.is_none() && batch.is_segmented() {
+                self.sample = cx.path.segmentation.sample(sequence);
+            }
         }
         cx.counters.add(Counter::Retransmitted, self.cursor.min(self.frontier) - start);
         self.frontier = self.frontier.max(self.cursor);
@@ -206,11 +219,11 @@ impl Requester {
     fn advance_cursor(&mut self, cx: &mut Context<'_>) -> bool {
         let request = &self.queue[self.sending];
         let end = request.packet_end(self.cursor, cx.attrs);
-        let cost = (end - self.cursor) * u64::from(request.packet_cost);
+        let cost = request.cost(end - self.cursor, cx.attrs);
         self.cursor = end;
         self.in_flight_cost += cost;
-        self.unrequested += cost;
-        cx.path.flight += cost;
+        self.unrequested += cost.window;
+        cx.path.charge(cost);
         self.reads += u32::from(request.is_read());
         self.sending += usize::from(end == request.end);
         request.is_read() || request.signalled && end == request.end || cx.path.wants_ack(self.unrequested)
@@ -219,7 +232,11 @@ impl Requester {
     fn probe(&mut self, cx: &mut Context<'_>, batch: &mut SendBatch) {
         if self.mode == Mode::ProbeDue && !batch.is_full() {
             let (header, source) = self.queue[self.complete].packet(self.unacked, cx.attrs);
+            batch.allow_joining(cx.attrs.peer_is_soft);
             batch.push(&cx.attrs.route, &Header { ack_request: true, ..header }, source);
+            if let Some(sample) = &mut self.sample {
+                sample.was_repeated |= sample.sequence == self.unacked;
+            }
             cx.counters.add(Counter::Retransmitted, 1);
             (self.mode, self.deadline) = (Mode::ProbeSent, cx.now + self.timeout(cx));
         }
@@ -299,12 +316,12 @@ impl Requester {
     #[inline]
     fn acknowledge(&mut self, end: u64, cx: &mut Context<'_>) {
         let request = &self.queue[self.complete];
-        let cost = (end.min(self.cursor) - self.unacked) * u64::from(request.packet_cost);
+        let cost = request.cost(end.min(self.cursor) - self.unacked, cx.attrs);
         self.in_flight_cost -= cost;
         if self.mode == Mode::Flowing {
-            cx.path.flight -= cost;
+            cx.path.refund(cost);
         }
-        cx.path.handle_delivery(cost);
+        cx.path.handle_delivery(cost.window);
         if request.is_read() && end <= self.cursor && request.packet_end(self.unacked, cx.attrs) == end {
             self.reads -= 1;
         }
@@ -320,6 +337,11 @@ impl Requester {
         if let Some((_, sent)) = self.timed.take_if(|(sequence, _)| *sequence < self.unacked) {
             // After a timeout this may be too long, which errs on the safe side, and lets a slow peer be learnt.
             cx.path.handle_round_trip(cx.now.nanos_since(sent).min(2 * self.timeout(cx).as_nanos() as u64));
+        }
+        match self.sample.take_if(|sample| sample.sequence < self.unacked) {
+            Some(sample) if sample.was_repeated => cx.path.segmentation.handle_loss(sample, cx.counters),
+            Some(_) => cx.path.segmentation.handle_arrival(),
+            None => {}
         }
         (self.timeouts, self.waited, self.go_backs, self.last_out_of_order) = (0, Duration::ZERO, 0, None);
         self.not_ready = 0;
@@ -360,6 +382,9 @@ impl Requester {
     fn go_back(&mut self, cx: &mut Context<'_>) {
         if self.mode != Mode::Paused && self.go_backs < GO_BACKS_MAX {
             self.go_backs += 1;
+            if let Some(sample) = self.sample.filter(|sample| sample.sequence == self.unacked) {
+                cx.path.segmentation.handle_loss(sample, cx.counters);
+            }
             cx.path.handle_congestion(cx.now);
             self.rewind(cx.path);
             (self.mode, self.deadline) = (Mode::Flowing, Time::NEVER);
@@ -368,17 +393,17 @@ impl Requester {
 
     fn rewind(&mut self, path: &mut Path) {
         if self.mode == Mode::Flowing {
-            path.flight -= self.in_flight_cost;
+            path.refund(self.in_flight_cost);
         }
         (self.cursor, self.sending, self.recovery_end) = (self.unacked, self.complete, self.frontier);
-        (self.in_flight_cost, self.reads, self.timed) = (0, 0, None);
+        (self.in_flight_cost, self.reads, self.timed, self.sample) = (Cost::default(), 0, None, None);
     }
 
     #[inline]
     fn set_mode(&mut self, mode: Mode, path: &mut Path) {
         match (self.mode == Mode::Flowing, mode == Mode::Flowing) {
-            (true, false) => path.flight -= self.in_flight_cost,
-            (false, true) => path.flight += self.in_flight_cost,
+            (true, false) => path.refund(self.in_flight_cost),
+            (false, true) => path.charge(self.in_flight_cost),
             _ => {}
         }
         self.mode = mode;

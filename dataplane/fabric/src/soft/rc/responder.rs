@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use rocewell_engine::{Span, Time};
-use rocewell_wire::roce::{Header, Opcode, Operation, Psn, Syndrome};
+use rocewell_wire::roce::{CONGESTION_PAYLOAD, Header, Opcode, Operation, Psn, Syndrome};
 
 use super::RcAttributes;
 use crate::soft::counters::{Counter, Counters};
@@ -16,6 +16,8 @@ use crate::{Access, Extra, Kind, PostError, QueuePairError, Receives, Remote};
 pub const ACK_DELAY: Duration = Duration::from_micros(20);
 /// How long one that was not asked for waits for a datagram with room.
 pub const IDLE_ACK_DELAY: Duration = Duration::from_micros(150);
+/// The least time between two congestion notices, as in DCQCN.
+const NOTICE_INTERVAL: Duration = Duration::from_micros(50);
 /// The timer code for 0.32 ms.
 const NOT_READY: Syndrome = Syndrome::not_ready(10);
 /// READ response packets that one queue pair may send before the others have had their turn.
@@ -98,6 +100,8 @@ pub struct Responder {
     is_nak_pending: bool,
     /// The last packet that came beyond `expected`.
     last_out_of_order: Psn,
+    is_notice_pending: bool,
+    next_notice: Time,
 }
 
 impl Responder {
@@ -116,6 +120,8 @@ impl Responder {
             nak: None,
             is_nak_pending: false,
             last_out_of_order: Psn::default(),
+            is_notice_pending: false,
+            next_notice: Time(0),
         }
     }
 
@@ -142,7 +148,15 @@ impl Responder {
 
     #[inline]
     pub fn wants_to_send(&self) -> bool {
-        self.pending_ack == PendingAck::Urgent || !self.responses.is_empty()
+        self.pending_ack == PendingAck::Urgent || !self.responses.is_empty() || self.is_notice_pending
+    }
+
+    /// A packet has come with an ECN mark.
+    #[cold]
+    pub fn handle_mark(&mut self, now: Time) {
+        if now >= self.next_notice {
+            (self.is_notice_pending, self.next_notice) = (true, now + NOTICE_INTERVAL);
+        }
     }
 
     /// Makes an ACK that is due by `now` urgent.
@@ -396,6 +410,16 @@ impl Responder {
     #[inline]
     pub fn end_turn(&mut self) {
         self.turn = TURN_PACKETS;
+    }
+
+    /// Sends a congestion notice, if one is due. The batch must not be full.
+    #[inline]
+    pub fn poll_notice(&mut self, attrs: &RcAttributes, batch: &mut SendBatch, counters: &Counters) {
+        if std::mem::take(&mut self.is_notice_pending) {
+            let header = Header::new(Opcode::CONGESTION, attrs.peer_qpn, Psn::default());
+            batch.push(&attrs.route, &header, Source::Bytes(&CONGESTION_PAYLOAD));
+            counters.add(Counter::CongestionNoticesSent, 1);
+        }
     }
 
     /// Sends an ACK or a NAK, if one is urgent, is free, or was asked for and `has_sent` holds.

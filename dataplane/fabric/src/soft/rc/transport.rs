@@ -3,16 +3,17 @@
 //! Call [`Transport::handle_packet`] for what arrives, then [`Transport::handle_timeouts`] and
 //! [`Transport::poll_completions`]; after posting, [`Transport::poll_transmit`] until it is done.
 
-use std::net::IpAddr;
 use std::sync::atomic::Ordering;
 
 use rocewell_engine::{Slab, Span, Time, Wakeup};
 use rocewell_wire::roce::{Header, Operation};
 
+use super::receive_buffer::Share;
 use super::responder::{self, Receive};
 use super::{Path, RcState, requester};
 use crate::soft::counters::{Counter, Counters};
 use crate::soft::ip_ids::IpIds;
+use crate::soft::packet_socket::Envelope;
 use crate::soft::regions::RegionGuard;
 use crate::soft::send_batch::SendBatch;
 use crate::{Completion, Handle, Kind, Options, PostError, QueuePairError, Work};
@@ -142,9 +143,12 @@ pub struct Transport {
     next_scan: Time,
     /// Whether some window may have opened since the blocked were last tried.
     has_opened: bool,
+    /// Whether [`Self::poll_transmit`] has begun, and is not yet done.
+    is_in_round: bool,
     shared_receives: Vec<Receive>,
     shared_receives_max: usize,
-    receive_buffer: usize,
+    /// Holds nothing. Each path gets another.
+    share: Share,
 }
 
 impl Transport {
@@ -163,9 +167,10 @@ impl Transport {
             spare: Vec::with_capacity(most),
             next_scan: Time(0),
             has_opened: false,
+            is_in_round: false,
             shared_receives: Vec::with_capacity(options.shared_receives as usize),
             shared_receives_max: options.shared_receives as usize,
-            receive_buffer,
+            share: Share::new(receive_buffer),
         }
     }
 
@@ -175,7 +180,7 @@ impl Transport {
             let (peer, socket_index) = (attrs.route.peer, attrs.route.socket_index);
             let is_it = |path: &Path| path.peer == peer && path.socket_index == socket_index;
             let known = self.paths.iter().find_map(|(key, path)| is_it(path).then_some(key));
-            let add = || self.paths.insert(Path::new(peer, socket_index, self.receive_buffer)).ok();
+            let add = || self.paths.insert(Path::new(&attrs, self.share.another())).ok();
             let key = known.or_else(add).expect(RESERVED);
             self.paths[key].users += 1;
             key
@@ -274,7 +279,7 @@ impl Transport {
     pub fn handle_packet(
         &mut self,
         now: Time,
-        (source, header, payload): (IpAddr, &Header, &[u8]),
+        (envelope, header, payload): (Envelope, &Header, &[u8]),
         has_likely_id: impl FnOnce(&mut IpIds) -> bool,
         regions: &mut RegionGuard<'_>,
         counters: &Counters,
@@ -285,7 +290,7 @@ impl Transport {
             self.pairs.get_mut(key).filter(|pair| pair.rc.qpn == header.qpn && pair.state != State::Closed);
         let Some(pair) = found else { return counters.add(Counter::UnknownQueuePair, 1) };
         let RcState { attrs, requester, responder, has_received, .. } = &mut *pair.rc;
-        let Some(attrs) = attrs.as_ref().filter(|attrs| attrs.route.peer == source) else {
+        let Some(attrs) = attrs.as_ref().filter(|attrs| attrs.route.peer == envelope.source) else {
             return counters.add(Counter::WrongSource, 1);
         };
         if !has_likely_id(&mut pair.ip_ids) {
@@ -294,8 +299,15 @@ impl Transport {
         if !std::mem::replace(&mut pair.has_received, true) {
             has_received.store(true, Ordering::Relaxed);
         }
-        let mut result = Ok(());
-        match header.opcode.operation() {
+        let (operation, mut result) = (header.opcode.operation(), Ok(()));
+        if envelope.is_marked && operation != Operation::Congestion {
+            responder.handle_mark(now);
+            // We asked for it, so it is our window that sets the pace.
+            if operation == Operation::ReadResponse {
+                self.paths[pair.path].handle_congestion(now);
+            }
+        }
+        match operation {
             Operation::Send | Operation::Write | Operation::Read if pair.state == State::Open => {
                 let shared_receives = &mut self.shared_receives;
                 let mut cx = responder::Context { now, attrs, regions, shared_receives, counters };
@@ -382,6 +394,9 @@ impl Transport {
         counters: &Counters,
         batch: &mut SendBatch,
     ) -> bool {
+        if !std::mem::replace(&mut self.is_in_round, true) {
+            self.group_ready();
+        }
         if std::mem::take(&mut self.has_opened) {
             self.unblock();
         }
@@ -390,6 +405,7 @@ impl Transport {
             && self.send_acknowledgements(now, counters, batch);
         batch.seal();
         if is_done {
+            self.is_in_round = false;
             // Those that got nothing queue for the window ahead of those that did.
             let pairs = &self.pairs;
             let ready = &mut self.lists.members[List::Ready as usize];
@@ -402,6 +418,14 @@ impl Transport {
             });
         }
         is_done
+    }
+
+    /// Puts those next to each other whose packets can share a datagram.
+    fn group_ready(&mut self) {
+        self.lists.members[List::Ready as usize].sort_unstable_by_key(|key| {
+            let pair = &self.pairs[*key];
+            (pair.path, pair.rc.attrs.as_ref().and_then(|attrs| attrs.route.sender))
+        });
     }
 
     /// Puts the blocked, in their order, ahead of the ready.
@@ -424,8 +448,9 @@ impl Transport {
             let RcState { attrs: Some(attrs), requester, responder, .. } = &mut *pair.rc else {
                 return true;
             };
-            let result = responder.poll_responses(attrs, regions, batch);
             let mut cx = requester::Context { now, attrs, path: &mut self.paths[pair.path], counters };
+            batch.allow_joining(cx.path.segmentation.allows_responses());
+            let result = responder.poll_responses(attrs, regions, batch);
             requester.poll_transmit(&mut cx, batch, bulk_only);
             pair.has_sent |= batch.packets() != before;
             if let Err(failure) = result {
@@ -440,7 +465,11 @@ impl Transport {
         self.lists.members[List::Ready as usize].iter().all(|&key| {
             let pair = &mut self.pairs[key];
             if let RcState { attrs: Some(attrs), responder, .. } = &mut *pair.rc {
-                responder.poll_acknowledgement(now, attrs, pair.has_sent, batch, counters);
+                batch.allow_joining(self.paths[pair.path].segmentation.allows_responses());
+                responder.poll_notice(attrs, batch, counters);
+                if !batch.is_full() {
+                    responder.poll_acknowledgement(now, attrs, pair.has_sent, batch, counters);
+                }
             }
             !batch.is_full()
         })

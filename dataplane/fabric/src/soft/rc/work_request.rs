@@ -4,6 +4,7 @@ use rocewell_engine::Span;
 use rocewell_wire::roce::{Header, Opcode, Psn};
 
 use super::RcAttributes;
+use super::path::Cost;
 use crate::soft::send_batch::Source;
 use crate::{Extra, INLINE_MAX, Operation, Payload, Remote, Work};
 
@@ -31,7 +32,7 @@ pub struct WorkRequest {
     pub first: u64,
     pub end: u64,
     /// The mean cost of its packets, or of a READ's responses.
-    pub packet_cost: u32,
+    packet_cost: u32,
     verb: Verb,
     length: u32,
     remote: Remote,
@@ -76,6 +77,12 @@ impl WorkRequest {
     #[inline]
     pub fn is_bulk(&self) -> bool {
         self.packet_cost >= BULK_COST
+    }
+
+    #[inline]
+    pub fn cost(&self, packets: u64, attrs: &RcAttributes) -> Cost {
+        let room = if self.is_read() { attrs.response_room() } else { 0 };
+        Cost { window: packets * u64::from(self.packet_cost), room: packets * room }
     }
 
     /// The sequence number after those that the packet at `sequence` uses. A long READ is asked for in

@@ -11,10 +11,10 @@ use rocewell_wire::roce::icrc::Flow;
 use rocewell_wire::roce::{Header, Opcode, Psn, UDP_PORT};
 
 use crate::soft::counters::{Counter, Counters};
-use crate::soft::packet_socket::check;
+use crate::soft::packet_socket::{Envelope, check};
 use crate::soft::rc::{RcAttributes, RcState, Transport};
 use crate::soft::regions::{Domain, Region, RegionGuard, Regions};
-use crate::soft::send_batch::{Route, SendBatch};
+use crate::soft::send_batch::{Route, SendBatch, SourcePort};
 use crate::{
     Access, Completion, Extra, Handle, Kind, Local, Operation, Options, Payload, QueuePairShape, ReadDepths,
     Receives, Region as _, Remote, Work,
@@ -62,6 +62,10 @@ pub struct Faults {
     pub duplication: f64,
     pub corruption: f64,
     pub capacity: Option<usize>,
+    /// Whether only the first packet of each datagram arrives.
+    pub repeats_ip_id: bool,
+    /// Whether every packet gets an ECN mark.
+    pub marks: bool,
 }
 
 pub struct Node {
@@ -95,7 +99,7 @@ impl Node {
             let mut rc =
                 RcState::new(qpn, &QueuePairShape { worker: 0, send_depth: 256, receives: setup.receives });
             rc.connect(RcAttributes {
-                route: Route::new(address, peer, qpn),
+                route: Route::new(address, SourcePort::ROCE, peer, qpn),
                 peer_qpn: qpn,
                 send_psn: psn,
                 receive_psn: psn,
@@ -103,6 +107,7 @@ impl Node {
                 mtu: setup.mtu,
                 reads: ReadDepths { initiator: setup.reads, responder: setup.reads },
                 domain: DOMAIN,
+                receive_buffer: setup.receive_buffer,
             });
             assert_eq!(transport.attach(Box::new(rc), index), Handle(index));
         }
@@ -149,11 +154,15 @@ impl Node {
     }
 
     pub fn handle(&mut self, now: Time, source: IpAddr, header: &Header, payload: &[u8]) {
+        self.handle_in(now, Envelope { source, ip_id: 0, is_marked: false }, header, payload);
+    }
+
+    fn handle_in(&mut self, now: Time, envelope: Envelope, header: &Header, payload: &[u8]) {
         // One place only, so that completions must often wait for room.
         let mut out = Vec::with_capacity(1);
         self.transport.handle_packet(
             now,
-            (source, header, payload),
+            (envelope, header, payload),
             |_| true,
             &mut RegionGuard::new(&self.regions),
             &self.counters,
@@ -162,13 +171,15 @@ impl Node {
         self.completions.extend(out);
     }
 
-    fn receive(&mut self, now: Time, peer: IpAddr) {
-        let flow = Flow::new(SocketAddr::new(peer, UDP_PORT), self.address);
+    fn receive(&mut self, now: Time, source: IpAddr, is_marked: bool) {
+        let flow = Flow::new(SocketAddr::new(source, UDP_PORT), self.address);
         while let Some(entry) = self.arriving.first_entry().filter(|entry| entry.key().0 <= now) {
             let packet = entry.remove();
             self.arriving_bytes -= packet.len();
             match check(flow, &packet, 0) {
-                Ok((header, payload, _)) => self.handle(now, peer, &header, payload),
+                Ok((header, payload, ip_id)) => {
+                    self.handle_in(now, Envelope { source, ip_id, is_marked }, &header, payload)
+                }
                 Err(cause) => self.counters.add(cause, 1),
             }
         }
@@ -183,7 +194,7 @@ impl Node {
         }
     }
 
-    fn transmit(&mut self, now: Time) -> Vec<Vec<u8>> {
+    fn transmit(&mut self, now: Time, repeats_ip_id: bool) -> Vec<Vec<u8>> {
         let mut packets = Vec::new();
         let mut is_done = !self.transport.wants_to_send();
         while !is_done {
@@ -193,11 +204,11 @@ impl Node {
                 &self.counters,
                 &mut self.batch,
             );
-            let (datagrams, bytes) = self.batch.finish();
+            let (datagrams, _, bytes) = self.batch.finish();
             for datagram in datagrams {
                 let segments = bytes[datagram.start..][..datagram.length].chunks(datagram.segment);
                 self.sent.push(segments.clone().map(|packet| Header::parse(packet).unwrap().0).collect());
-                packets.extend(segments.map(<[u8]>::to_vec));
+                packets.extend(segments.take(if repeats_ip_id { 1 } else { usize::MAX }).map(<[u8]>::to_vec));
             }
             self.batch.clear();
         }
@@ -239,7 +250,7 @@ impl Pair {
     /// Both sides flush; time moves to the next event; both sides poll. Returns false if there is no such event.
     pub fn step(&mut self) -> bool {
         for side in 0..2 {
-            for packet in self.nodes[side].transmit(self.now) {
+            for packet in self.nodes[side].transmit(self.now, self.faults.repeats_ip_id) {
                 self.carry(side, packet);
             }
         }
@@ -254,7 +265,7 @@ impl Pair {
         self.now = self.now.max(next);
         for side in 0..2 {
             let peer = self.nodes[1 - side].address;
-            self.nodes[side].receive(self.now, peer);
+            self.nodes[side].receive(self.now, peer, self.faults.marks);
         }
         true
     }

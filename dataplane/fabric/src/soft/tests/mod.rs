@@ -2,6 +2,7 @@
 
 mod connections;
 mod harness;
+mod nic_peers;
 mod refusals;
 mod scenarios;
 mod simulation;

@@ -11,7 +11,7 @@ use crate::soft::rc::RETRY_TIMEOUT;
 use crate::{Extra, Handle, Kind, Operation, Payload, PostError, QueuePairError, Receives, Work};
 
 /// A pair whose first side has signalled work that moves `length` bytes.
-fn transfer(setup: Setup, is_read: bool, length: usize) -> Pair {
+pub fn transfer(setup: Setup, is_read: bool, length: usize) -> Pair {
     let mut pair = Pair::new(setup);
     let [left, right] = &mut pair.nodes;
     scribble(if is_read { right.memory } else { left.memory }.first(length), 1);
@@ -24,13 +24,13 @@ fn transfer(setup: Setup, is_read: bool, length: usize) -> Pair {
     pair
 }
 
-fn assert_transfers(pair: &mut Pair) {
+pub fn assert_transfers(pair: &mut Pair) {
     pair.settle();
     assert_eq!(pair.nodes[0].take_completions(), [(7, Kind::Done)]);
     assert!(pair.nodes[0].memory.same_bytes(pair.nodes[1].memory));
 }
 
-fn foreign() -> Setup {
+pub fn foreign() -> Setup {
     Setup { peer_is_soft: false, ..Setup::default() }
 }
 

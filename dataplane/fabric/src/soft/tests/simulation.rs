@@ -72,8 +72,10 @@ impl Run {
         let mut pair = Pair::new(setup);
         let [loss, reordering, duplication, corruption] =
             [(); 4].map(|()| rng.choice([0.0, 0.01, 0.1]).unwrap());
-        pair.faults =
-            Faults { loss, reordering, duplication, corruption, capacity: rng.bool().then_some(64 << 10) };
+        let capacity = rng.bool().then_some(64 << 10);
+        let repeats_ip_id = !setup.peer_is_soft && !setup.is_v6 && seed.is_multiple_of(2);
+        let marks = seed.is_multiple_of(5);
+        pair.faults = Faults { loss, reordering, duplication, corruption, capacity, repeats_ip_id, marks };
         pair.rng = rng.fork();
         println!("seed {seed}: {setup:?} {:?}", pair.faults);
         pair.nodes.iter().for_each(|node| scribble(node.memory.first(LANDINGS_AT), rng.u64(..)));

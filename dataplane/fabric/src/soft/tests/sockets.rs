@@ -19,20 +19,20 @@ use crate::{
 };
 use support::skipped;
 
-fn free_address() -> IpAddr {
+pub fn free_address() -> IpAddr {
     IpAddr::from([127, fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255)])
 }
 
-fn open(address: IpAddr, workers: usize) -> Result<Opened<Soft>, FabricError> {
+pub fn open(address: IpAddr, workers: usize) -> Result<Opened<Soft>, FabricError> {
     Soft::open(&Options { workers, ..Options::new(address) })
 }
 
-fn create(fabric: &Soft, worker: usize) -> QueuePair {
+pub fn create(fabric: &Soft, worker: usize) -> QueuePair {
     let shape = QueuePairShape { worker, send_depth: 4, receives: Receives::Own(4) };
     fabric.create_queue_pair(fabric.shared_domain(), shape).unwrap()
 }
 
-fn wait_until(mut condition: impl FnMut() -> bool) {
+pub fn wait_until(mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
         assert!(start.elapsed() < Duration::from_secs(60), "the condition never came true");

@@ -59,11 +59,6 @@ pub trait Poller<Shared> {
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;
 
-    /// For a poller that two can wake.
-    fn second_descriptor(&self) -> Option<BorrowedFd<'_>> {
-        None
-    }
-
     /// Whether another poller has left work for this one. Asked on every pass while it is armed.
     fn has_work(&self, _shared: &Shared) -> bool {
         false
@@ -230,13 +225,13 @@ impl<Shared, P: Poller<Shared> + ?Sized> Engine<Shared, P> {
     /// This is `ppoll`, not epoll, so that a busy socket has no waiter for the kernel to wake.
     fn poll_descriptors(&mut self, doorbell: Option<BorrowedFd<'_>>, until: Time) {
         let unused = PollFd::from_borrowed_fd(rustix::fs::CWD, PollFlags::empty());
-        let mut descriptors = [(); 2 * POLLERS_MAX + 1].map(|()| unused.clone());
-        let mut ids = [0; 2 * POLLERS_MAX];
+        let mut descriptors = [(); POLLERS_MAX + 1].map(|()| unused.clone());
+        let mut ids = [0; POLLERS_MAX];
         let mut count = 0;
         for (id, Attached { poller, .. }) in
             self.pollers.iter().filter(|(_, it)| it.state == PollState::Armed)
         {
-            for descriptor in [poller.descriptor(), poller.second_descriptor()].into_iter().flatten() {
+            if let Some(descriptor) = poller.descriptor() {
                 (descriptors[count], ids[count]) = (PollFd::from_borrowed_fd(descriptor, PollFlags::IN), id);
                 count += 1;
             }
@@ -252,7 +247,7 @@ impl<Shared, P: Poller<Shared> + ?Sized> Engine<Shared, P> {
             let _ = poll(polled, timeout.as_ref());
         }
         let readable =
-            (0..count).fold(0u128, |set, n| set | u128::from(!descriptors[n].revents().is_empty()) << n);
+            (0..count).fold(0u64, |set, n| set | u64::from(!descriptors[n].revents().is_empty()) << n);
         if until > self.now {
             self.now = Time::now();
         }

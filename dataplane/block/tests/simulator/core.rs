@@ -138,7 +138,7 @@ impl Core {
         for ((id, poller), next) in (0..).zip(pollers).zip(&mut self.dues) {
             let is_woken = now >= *next
                 || poller.has_work(&self.resources)
-                || [poller.descriptor(), poller.second_descriptor()].into_iter().flatten().any(is_readable);
+                || poller.descriptor().is_some_and(is_readable);
             if is_woken {
                 let timers = &mut self.deadlines.of(PollerId(id));
                 let stays_polled = poller.progress(&mut self.resources, timers, now) > 0 || chance(0.2);

@@ -233,10 +233,6 @@ impl Poller<Shared> for CorePoller {
         poller!(self, it => Poller::<Resources>::descriptor(it))
     }
 
-    fn second_descriptor(&self) -> Option<BorrowedFd<'_>> {
-        poller!(self, it => Poller::<Resources>::second_descriptor(it))
-    }
-
     #[inline]
     fn has_work(&self, shared: &Shared) -> bool {
         poller!(self, it => it.has_work(&shared.resources))

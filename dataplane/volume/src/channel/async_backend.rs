@@ -1,21 +1,30 @@
 //! Where files and RBD images differ, for the stages that they share.
 
+use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use super::task::{Erase, Stage, Task};
-use crate::backend::file::Disk;
+use crate::backend::file::{Disk, Starter};
 use crate::backend::rbd::{Fenced, Permit, RbdChannel};
 use crate::request::TaskKey;
-use crate::submitter::{Action, Call, Submitter, Workers};
+use crate::submitter::{Action, Call, Route, Submitter};
 use crate::{Operation, VolumeError};
 
 pub(crate) enum AsyncBackend {
-    File(Arc<Disk>, Option<Workers>),
+    File(Arc<Disk>, Route),
     Rbd(RbdChannel),
 }
 
 impl AsyncBackend {
+    pub(crate) fn file(disk: &Arc<Disk>, submitter: &mut Submitter) -> io::Result<Self> {
+        let route = match disk.starter {
+            Starter::Issuer => submitter.route_by_issuer(Some(disk.facts.filesystem)),
+            Starter::Core | Starter::KernelWorker => submitter.route_by_core(),
+        };
+        Ok(AsyncBackend::File(disk.clone(), route?))
+    }
+
     pub(crate) fn disk(&self) -> Option<&Disk> {
         if let AsyncBackend::File(disk, _) = self { Some(disk) } else { None }
     }
@@ -37,15 +46,12 @@ impl AsyncBackend {
     pub(crate) fn issue(&self, key: TaskKey, task: &Task, action: Action, submitter: &mut Submitter) -> bool {
         let offset = task.request.offset + task.done;
         match self {
-            AsyncBackend::File(disk, workers) => {
-                let inline = match action {
-                    Action::Read(_) => disk.reads_inline,
-                    Action::Write(_) => disk.writes_inline,
-                    _ => false,
-                };
-                let (descriptor, may_sleep) = (disk.file.as_raw_fd(), !inline || task.retries != 0);
-                let call = Call { descriptor, offset, action, may_sleep, is_fua: task.is_fua };
-                submitter.issue(workers.as_ref(), key, call)
+            AsyncBackend::File(disk, route) => {
+                let needs_worker = disk.starter == Starter::KernelWorker
+                    || !matches!(action, Action::Read(_) | Action::Write(_))
+                    || task.retries != 0;
+                let (descriptor, is_fua) = (disk.file.as_raw_fd(), task.is_fua);
+                submitter.issue(route, key, Call { descriptor, offset, action, needs_worker, is_fua })
             }
             AsyncBackend::Rbd(rbd) => {
                 rbd.issue(key, offset, action, submitter);

@@ -85,7 +85,7 @@ impl IoChannel {
         let asynchronous = |backend| AsyncChannel::new(backend).map(BackendChannel::Async);
         let backend = match &volume.backend {
             Backend::Ram(ram) => BackendChannel::Ram(RamChannel::new(ram.clone(), core_index)?),
-            Backend::File(disk) => asynchronous(AsyncBackend::File(disk.clone(), submitter.prepare()?))?,
+            Backend::File(disk) => asynchronous(AsyncBackend::file(disk, submitter)?)?,
             Backend::Rbd(rbd) => asynchronous(AsyncBackend::Rbd(RbdChannel::new(rbd)))?,
             Backend::Null => BackendChannel::Null,
         };

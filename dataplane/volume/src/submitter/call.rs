@@ -18,7 +18,7 @@ const BLOCK_URING_CMD_DISCARD: u32 = 0x1200;
 #[derive(Clone, Copy, Debug)]
 pub enum Action {
     Read(Span),
-    /// Done on the core itself, so it fails with `EAGAIN` or `EOPNOTSUPP` unless the page cache has some of it.
+    /// Needs no kernel worker, but may fail with `EAGAIN` or `EOPNOTSUPP` unless the page cache has some of it.
     ReadCached(Span),
     Write(Span),
     Sync,
@@ -37,8 +37,8 @@ pub(crate) struct Call {
     pub(crate) descriptor: RawFd,
     pub(crate) offset: u64,
     pub(crate) action: Action,
-    /// Even starting it may sleep, so a kernel worker has to.
-    pub(crate) may_sleep: bool,
+    /// A kernel worker is to start it.
+    pub(crate) needs_worker: bool,
     /// A write goes to the device with FUA.
     pub(crate) is_fua: bool,
 }
@@ -74,7 +74,7 @@ impl Call {
                 opcode::UringCmd16::new(fd, BLOCK_URING_CMD_DISCARD).addr(Some(offset)).cmd(command).build()
             }
         };
-        if self.may_sleep { entry.flags(Flags::ASYNC) } else { entry }
+        if self.needs_worker { entry.flags(Flags::ASYNC) } else { entry }
     }
 
     /// Makes the call on this thread, and blocks.

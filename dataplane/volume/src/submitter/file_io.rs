@@ -4,9 +4,8 @@ use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use super::call::{Action, Call, CallResult};
-use super::workers::Workers;
 use crate::request::TaskKey;
-use crate::submitter::Submitter;
+use crate::submitter::{Route, Submitter};
 use crate::{Owner, VolumeId};
 
 /// In a task's key, marks the volume as an owner.
@@ -32,26 +31,38 @@ pub struct FileCompletion {
 }
 
 pub(crate) struct FileIo {
-    /// Started by the first call.
-    workers: Option<Workers>,
+    /// Found by the first call.
+    route: Option<Route>,
     calls: usize,
     completions: VecDeque<(Owner, FileCompletion)>,
 }
 
 impl FileIo {
     pub(crate) fn new() -> Self {
-        Self { workers: None, calls: 0, completions: VecDeque::with_capacity(CALLS_MAX) }
+        Self { route: None, calls: 0, completions: VecDeque::with_capacity(CALLS_MAX) }
     }
 
     pub(crate) fn issue(&mut self, call: FileRequest<'_>, submitter: &mut Submitter) -> bool {
-        if self.workers.is_none() {
-            self.workers = submitter.spawn_workers().unwrap_or_default();
+        if self.route.is_none() {
+            self.route = submitter.route_by_issuer(None).ok();
         }
-        let (action, may_sleep) = (call.action, !matches!(call.action, Action::ReadCached(_)));
+        // Reading ahead, or noting the time of access, can make even a read of the page cache sleep.
+        let (route, action, needs_worker) = match (&self.route, call.action) {
+            (Some(threads @ Route::Threads(_)), action) => (threads, action, true),
+            (Some(route), Action::ReadCached(_)) if !submitter.is_late(route) => (route, call.action, false),
+            _ if submitter.ring.is_err() => return false,
+            (_, Action::ReadCached(span)) => (&Route::Core, Action::Read(span), true),
+            (_, action) => (&Route::Core, action, true),
+        };
         let key = TaskKey { volume: VolumeId(FILE_IO | call.owner.0), slot: call.tag };
-        let call =
-            Call { descriptor: call.file.as_raw_fd(), offset: call.offset, action, may_sleep, is_fua: false };
-        let is_issued = self.calls < CALLS_MAX && submitter.issue(self.workers.as_ref(), key, call);
+        let call = Call {
+            descriptor: call.file.as_raw_fd(),
+            offset: call.offset,
+            action,
+            needs_worker,
+            is_fua: false,
+        };
+        let is_issued = self.calls < CALLS_MAX && submitter.issue(route, key, call);
         self.calls += usize::from(is_issued);
         is_issued
     }

@@ -1,7 +1,8 @@
-//! How a core's calls leave it, and how their results come back: through its io_uring, or from other threads.
+//! How a core's calls leave it, and how their results come back: through its io_urings, or from other threads.
 
 mod call;
 mod file_io;
+mod issuer;
 pub mod script;
 mod uring;
 mod workers;
@@ -14,6 +15,7 @@ use std::time::Duration;
 
 use rocewell_engine::Span;
 use rocewell_engine::ring::{self, Receiver, Sender};
+use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 pub use self::call::Action;
@@ -23,7 +25,7 @@ pub use self::file_io::{FileCompletion, FileRequest};
 use self::script::Script;
 use self::uring::Uring;
 pub use self::uring::UringUnavailable;
-pub(crate) use self::workers::Workers;
+use self::workers::Workers;
 use crate::request::{TASKS_PER_VOLUME, TaskKey};
 
 const RESULTS_MAX: usize = 1024;
@@ -44,10 +46,26 @@ impl CompletionRing {
     }
 }
 
+/// Where a store's calls go.
+pub(crate) enum Route {
+    /// The core's own ring.
+    Core,
+    /// The ring whose issuer the stores on one filesystem share, as they stall together. It stays while this does.
+    Issuer(Arc<Filesystem>),
+    /// Where there is no io_uring.
+    Threads(Workers),
+}
+
+/// By its device number. Objects' bodies, wherever they are, have `None`.
+pub(crate) type Filesystem = Option<u64>;
+
 pub(crate) struct Submitter {
     pub(crate) ring: Result<Uring, UringUnavailable>,
+    issuer_rings: Vec<(Arc<Filesystem>, Uring)>,
+    arenas: Vec<Span>,
     /// Calls that other threads have, and whose results have not been taken.
     results_due: usize,
+    /// Its doorbell is every ring's too.
     results: Receiver<(TaskKey, CallResult)>,
     completion_ring: CompletionRing,
     cpus: Option<CpuSet>,
@@ -58,49 +76,102 @@ pub(crate) struct Submitter {
 
 impl Submitter {
     pub(crate) fn new(arenas: &[Span], polling_cpus: &[usize]) -> io::Result<Submitter> {
-        let cpus = worker_cpus(polling_cpus);
-        Submitter::with(Uring::new(arenas, cpus.as_ref()), cpus, None)
+        let mut submitter = Submitter::without_ring(None)?;
+        (submitter.arenas, submitter.cpus) = (arenas.into(), worker_cpus(polling_cpus));
+        submitter.ring = Uring::new(submitter.results.as_fd(), submitter.cpus);
+        Ok(submitter)
     }
 
     pub(crate) fn scripted() -> io::Result<(Submitter, Script)> {
         let (sender, calls) = mpsc::sync_channel(TASKS_PER_VOLUME);
-        let submitter =
-            Submitter::with(Err(UringUnavailable::SwitchedOff), None, Some(Workers { calls: sender }))?;
+        let submitter = Submitter::without_ring(Some(Workers { calls: sender }))?;
         let script = Script { calls, ring: submitter.completion_ring.clone() };
         Ok((submitter, script))
     }
 
-    fn with(
-        ring: Result<Uring, UringUnavailable>,
-        cpus: Option<CpuSet>,
-        scripted: Option<Workers>,
-    ) -> io::Result<Submitter> {
+    fn without_ring(scripted: Option<Workers>) -> io::Result<Submitter> {
         let ((sender, results), alive) = (ring::ring(RESULTS_MAX)?, Arc::new(()));
-        let completion_ring = CompletionRing { sender, submitter: Arc::downgrade(&alive) };
-        Ok(Submitter { ring, results_due: 0, results, completion_ring, cpus, scripted, _alive: alive })
+        Ok(Submitter {
+            ring: Err(UringUnavailable::SwitchedOff),
+            issuer_rings: Vec::new(),
+            arenas: Vec::new(),
+            results_due: 0,
+            results,
+            completion_ring: CompletionRing { sender, submitter: Arc::downgrade(&alive) },
+            cpus: None,
+            scripted,
+            _alive: alive,
+        })
     }
 
-    /// Gets ready for one more file volume, and returns its threads if it needs any.
-    pub(crate) fn prepare(&mut self) -> io::Result<Option<Workers>> {
-        self.ring.iter_mut().for_each(Uring::register_arenas);
-        self.spawn_workers()
+    /// For a store whose calls start without sleeping, or else go to the kernel's workers.
+    pub(crate) fn route_by_core(&mut self) -> io::Result<Route> {
+        let arenas = self.arenas_to_register();
+        match &mut self.ring {
+            Ok(ring) if ring.has_fixed_buffers() => {}
+            Ok(ring) => ring.register(arenas),
+            Err(_) => return self.route_by_threads(),
+        }
+        Ok(Route::Core)
     }
 
-    /// `None` if the ring needs none.
-    pub(crate) fn spawn_workers(&self) -> io::Result<Option<Workers>> {
-        let spawn =
-            || self.scripted.clone().map_or_else(|| Workers::spawn(&self.completion_ring, self.cpus), Ok);
-        self.ring.is_err().then(spawn).transpose()
+    /// For a store whose calls mostly start at once, but may sleep.
+    pub(crate) fn route_by_issuer(&mut self, filesystem: Filesystem) -> io::Result<Route> {
+        if self.ring.is_err() {
+            return self.route_by_threads();
+        }
+        if let Some((shared, _)) = self.issuer_rings.iter().find(|(own, _)| **own == filesystem) {
+            return Ok(Route::Issuer(shared.clone()));
+        }
+        let arenas = if filesystem.is_some() { self.arenas_to_register() } else { Vec::new() };
+        let (shared, ring) =
+            (Arc::new(filesystem), Uring::with_issuer(self.results.as_fd(), self.cpus, arenas)?);
+        self.issuer_rings.push((shared.clone(), ring));
+        Ok(Route::Issuer(shared))
+    }
+
+    fn route_by_threads(&self) -> io::Result<Route> {
+        let workers =
+            self.scripted.clone().map_or_else(|| Workers::spawn(&self.completion_ring, self.cpus), Ok);
+        workers.map(Route::Threads)
+    }
+
+    /// Registering pins, and so commits, the arenas. Memlock is charged for each ring, so under a limit only one does.
+    fn arenas_to_register(&self) -> Vec<Span> {
+        let is_limited = getrlimit(Resource::Memlock).current.is_some();
+        if is_limited && self.rings().any(Uring::has_fixed_buffers) {
+            Vec::new()
+        } else {
+            self.arenas.clone()
+        }
+    }
+
+    /// Ends the issuers that no route leads to.
+    pub(crate) fn drop_unused_rings(&mut self) {
+        self.issuer_rings.retain(|(filesystem, _)| Arc::strong_count(filesystem) > 1);
+    }
+
+    /// Whether a call by this route would wait behind one that is asleep.
+    pub(crate) fn is_late(&self, route: &Route) -> bool {
+        let Route::Issuer(filesystem) = route else { return false };
+        self.issuer_rings.iter().any(|(own, ring)| Arc::ptr_eq(own, filesystem) && ring.is_late())
     }
 
     /// False if the call cannot be taken just now.
-    pub(crate) fn issue(&mut self, workers: Option<&Workers>, key: TaskKey, call: Call) -> bool {
-        if let Ok(ring) = &mut self.ring {
-            return ring.issue(key, &call);
-        }
-        let is_issued = workers.is_some_and(|workers| workers.calls.try_send((key, call)).is_ok());
-        self.results_due += usize::from(is_issued);
-        is_issued
+    pub(crate) fn issue(&mut self, route: &Route, key: TaskKey, call: Call) -> bool {
+        let ring = match route {
+            Route::Core => self.ring.as_mut().ok(),
+            Route::Issuer(filesystem) => self
+                .issuer_rings
+                .iter_mut()
+                .find_map(|(own, ring)| Arc::ptr_eq(own, filesystem).then_some(ring)),
+            Route::Threads(workers) => {
+                let is_issued = workers.calls.try_send((key, call)).is_ok();
+                self.results_due += usize::from(is_issued);
+                return is_issued;
+            }
+        };
+        ring.expect("a route's ring stays").issue(key, &call)
     }
 
     /// For one result of a call that is made in some other way.
@@ -111,27 +182,36 @@ impl Submitter {
 
     /// Starts the calls that are batched up, and returns how many.
     pub(crate) fn submit_batch(&mut self) -> usize {
-        self.ring.as_mut().map_or(0, Uring::submit_batch)
+        self.rings_mut().map(Uring::submit_batch).sum()
     }
 
     pub(crate) fn next_result(&mut self) -> Option<(TaskKey, CallResult)> {
-        let posted = self.ring.as_mut().ok().and_then(Uring::next_result);
+        let posted = self.rings_mut().find_map(Uring::next_result);
         posted.or_else(|| self.results.receive().inspect(|_| self.results_due -= 1))
     }
 
     #[inline]
     pub(crate) fn has_work(&self) -> bool {
-        self.ring.as_ref().is_ok_and(Uring::has_work) || self.results_due != 0 && !self.results.is_empty()
+        self.rings().any(Uring::has_work) || self.results_due != 0 && !self.results.is_empty()
     }
 
-    /// Makes sure that a result makes a descriptor readable. False if there is work now.
+    /// Makes sure that a result makes the descriptor readable. False if there is work now.
     pub(crate) fn arm(&self) -> bool {
         self.results.arm() && !self.has_work()
     }
 
-    /// The ring could poll the other, but Linux then took 16 ms to wake the core.
-    pub(crate) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.ring.iter().map(Uring::descriptor).chain([self.results.as_fd()])
+    pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {
+        self.results.as_fd()
+    }
+
+    #[inline]
+    fn rings(&self) -> impl Iterator<Item = &Uring> {
+        self.ring.iter().chain(self.issuer_rings.iter().map(|(_, ring)| ring))
+    }
+
+    #[inline]
+    fn rings_mut(&mut self) -> impl Iterator<Item = &mut Uring> {
+        self.ring.iter_mut().chain(self.issuer_rings.iter_mut().map(|(_, ring)| ring))
     }
 }
 
@@ -167,8 +247,7 @@ mod tests {
             assert!(submitter.arm());
             let completion_ring = submitter.expect_result();
             thread::spawn(move || completion_ring.post(key, Ok(7))).join().unwrap();
-            let mut descriptors =
-                Vec::from_iter(submitter.descriptors().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
+            let mut descriptors = [PollFd::from_borrowed_fd(submitter.descriptor(), PollFlags::IN)];
             assert_eq!(poll(&mut descriptors, Some(&Timespec { tv_sec: 30, tv_nsec: 0 })), Ok(1));
             submitter.submit_batch();
             assert_eq!(submitter.next_result(), Some((key, Ok(7))));

@@ -18,7 +18,8 @@ use crate::{
     UringUnavailable, Volume, VolumeCounter, VolumeError, VolumeId,
 };
 
-/// Made and used on the core's own thread. Only `new`, `add`, `next_retired` and calls to librbd touch the heap.
+/// Made and used on the core's own thread. Only `new`, `add`, `next_retired`, the first file I/O and calls to
+/// librbd touch the heap.
 ///
 /// Drain it before dropping it: what is pending keeps its range locks, which other cores may be waiting for.
 pub struct Volumes {
@@ -99,7 +100,9 @@ impl Volumes {
     pub fn next_retired(&mut self) -> Option<(VolumeId, Arc<Volume>)> {
         let is_drained = |&id: &VolumeId| self.channels.get(id).is_some_and(IoChannel::is_drained);
         let id = self.polled.swap_remove(self.polled.iter().position(is_drained)?);
-        Some((id, self.channels.0[usize::from(id.0)].take()?.volume))
+        let volume = self.channels.0[usize::from(id.0)].take().map(|channel| channel.volume)?;
+        self.submitter.drop_unused_rings();
+        Some((id, volume))
     }
 
     /// A volume that has been added and not retired.

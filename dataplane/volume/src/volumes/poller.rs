@@ -13,11 +13,11 @@ use crate::VolumeId;
 const RESULTS_MAX: usize = 256;
 
 /// Attach one beside the pollers that submit requests. Taking the completions is their affair.
-pub struct VolumePoller(Vec<OwnedFd>);
+pub struct VolumePoller(OwnedFd);
 
 impl VolumePoller {
     pub fn new(volumes: &Volumes) -> io::Result<Self> {
-        volumes.submitter.descriptors().map(|fd| fd.try_clone_to_owned()).collect::<Result<_, _>>().map(Self)
+        volumes.submitter.descriptor().try_clone_to_owned().map(Self)
     }
 }
 
@@ -54,11 +54,7 @@ impl<Shared: BorrowMut<Volumes>> Poller<Shared> for VolumePoller {
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.0.first().map(AsFd::as_fd)
-    }
-
-    fn second_descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.0.get(1).map(AsFd::as_fd)
+        Some(self.0.as_fd())
     }
 
     /// Requests that wait for a disk, for another core or at a gate do not count.

@@ -4,12 +4,17 @@ pub mod harness;
 pub mod model;
 
 use std::fs::{self, File};
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
-use rocewell_volume::{Damage, OpenError, Operation};
+use rocewell_engine::Counters;
+use rocewell_volume::{
+    Action, Damage, FileRequest, OpenError, Operation, Owner, Request, TASKS_PER_VOLUME, VolumeId,
+};
 
 use crate::harness::*;
 use crate::model::agrees_with_model;
@@ -78,4 +83,98 @@ fn a_loop_device_whose_file_is_deleted_is_damaged() {
     assert_eq!(volume.inspect().unwrap().damage, None);
     fs::remove_file(&backing).unwrap();
     assert_eq!(volume.inspect().unwrap().damage, Some(Damage::Displaced));
+}
+
+fn succeed(command: &mut Command) {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+}
+
+/// A filesystem in a file, mounted beside that.
+struct Mount(PathBuf);
+
+impl Mount {
+    fn new(kind: &str, directory: &Path, size: u64) -> Mount {
+        let (image, point) = (directory.join("image"), directory.join("mounted"));
+        File::create(&image).unwrap().set_len(size).unwrap();
+        fs::create_dir(&point).unwrap();
+        succeed(Command::new(format!("mkfs.{kind}")).arg("-q").arg(&image));
+        succeed(Command::new("mount").args(["-o", "loop"]).args([&image, &point]));
+        Mount(point)
+    }
+
+    /// Runs `work` while whoever writes to the filesystem waits. Fails if `work` waits for that too.
+    fn while_frozen(&self, work: impl FnOnce()) {
+        succeed(Command::new("fsfreeze").arg("--freeze").arg(&self.0));
+        std::thread::scope(|scope| {
+            let (working, ended) = mpsc::channel::<()>();
+            let thaw = scope.spawn(move || {
+                let outcome = ended.recv_timeout(Duration::from_secs(20));
+                succeed(Command::new("fsfreeze").arg("--unfreeze").arg(&self.0));
+                outcome
+            });
+            work();
+            drop(working);
+            assert_eq!(
+                thaw.join().unwrap(),
+                Err(mpsc::RecvTimeoutError::Disconnected),
+                "the core waited for the disk"
+            );
+        });
+    }
+}
+
+impl Drop for Mount {
+    fn drop(&mut self) {
+        _ = Command::new("umount").arg("--lazy").arg(&self.0).status();
+    }
+}
+
+/// A loop device stalls at its first write to a frozen filesystem, and its queue holds 128 requests.
+#[test]
+fn a_stalled_disk_with_a_full_queue_stops_no_core() {
+    const REQUESTS: u64 = TASKS_PER_VOLUME as u64;
+    for kind in ["ext4", "xfs", "device"] {
+        let (directory, healthy) = (directory(), file(MIB, 4096));
+        let outer = Mount::new("ext4", directory.path(), 512 * MIB);
+        let inner = Mount::new(kind.replace("device", "ext4").as_str(), &outer.0, 400 * MIB);
+        let [path, object] = ["volume", "object"].map(|name| inner.0.join(name));
+        let path = if kind == "device" { outer.0.join("disk") } else { path };
+        for path in [&path, &object] {
+            fs::write(path, vec![7; 2 * MIB as usize]).unwrap();
+            let file = File::open(path).unwrap();
+            file.sync_all().unwrap();
+            rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+        }
+        let device = (kind == "device").then(|| LoopDevice::attach(&path, "512"));
+        let (stalled, object) =
+            (open(device.as_ref().map_or(&path, |it| &it.0), None), File::open(object).unwrap());
+        stalled.set_write_cache(true);
+        let mut core = Core::serving(&Arc::new(stalled));
+        core.volumes.add(VolumeId(0), healthy.volume.clone(), Counters::unlisted()).unwrap();
+        let [data, into, body] = [7, 0, 0].map(|byte| core.buffer(4096, byte));
+
+        outer.while_frozen(|| {
+            // No two are adjacent, or they would be merged.
+            for tag in 0..REQUESTS {
+                let operation = if tag < 16 { write(data) } else { Operation::Read { into } };
+                core.start(tag, tag * 8192, 4096, operation);
+                (0..2).for_each(|_| core.run_until_idle());
+            }
+            let (file, action) = (object.as_fd(), Action::ReadCached(body));
+            assert!(core.volumes.submit_file_io(FileRequest {
+                file,
+                offset: 0,
+                action,
+                owner: Owner(1),
+                tag: 0
+            }));
+            for operation in [write(data), Operation::Compare { with: data }] {
+                let request = Request { volume: VolumeId(0), owner: Owner(0), ..request(0, 4096, operation) };
+                core.run_request(request).unwrap();
+            }
+        });
+        (0..REQUESTS).for_each(|_| core.wait(OWNER).result.unwrap());
+        assert!(into.same_bytes(data));
+    }
 }

@@ -74,12 +74,8 @@ impl Core {
                 && let Wakeup::At(until) = self.arm()
             {
                 let timeout = Timespec::try_from(until.min(deadline) - now).unwrap();
-                // No vector: the model counts allocations.
-                let polled =
-                    |descriptor: Option<_>| PollFd::from_borrowed_fd(descriptor.unwrap(), PollFlags::IN);
-                let first = Poller::<Volumes>::descriptor(&self.poller);
-                let ends = [first, Poller::<Volumes>::second_descriptor(&self.poller).or(first)];
-                _ = poll(&mut ends.map(polled), Some(&timeout));
+                let descriptor = Poller::<Volumes>::descriptor(&self.poller).unwrap();
+                _ = poll(&mut [PollFd::from_borrowed_fd(descriptor, PollFlags::IN)], Some(&timeout));
             }
             assert!(Time::now() < deadline, "no completion came");
         }

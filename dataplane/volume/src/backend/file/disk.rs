@@ -41,6 +41,16 @@ pub struct StoreFacts {
     pub filesystem: u64,
 }
 
+/// Who starts a store's reads and writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Starter {
+    /// For direct I/O on a block device, which the kernel promises to start without sleeping.
+    Core,
+    /// For direct I/O on ext4 and XFS, which sleeps only when the disk is behind.
+    Issuer,
+    KernelWorker,
+}
+
 pub struct Disk {
     pub(crate) file: File,
     pub(super) path: PathBuf,
@@ -49,9 +59,7 @@ pub struct Disk {
     /// Whether it bypasses the page cache.
     pub is_direct: bool,
     pub(crate) punches_holes: bool,
-    /// Whether the kernel starts a read without sleeping, so that the core itself may issue it.
-    pub(crate) reads_inline: bool,
-    pub(crate) writes_inline: bool,
+    pub(crate) starter: Starter,
     /// Whether FUA makes a write durable for less than a share of a sync.
     pub(crate) prefers_fua: bool,
     pub(crate) durability: Durability,
@@ -90,9 +98,19 @@ impl Disk {
             .is_some_and(|unit| block_size.is_multiple_of(unit))
             && rustix::fs::fcntl_setfl(&file, OFlags::DIRECT).is_ok();
         let kind = system::filesystem_kind(&file).map_err(failed("identify", path))?;
-        let maps_without_sleeping = is_device
-            || kind == libc::XFS_SUPER_MAGIC as u32
-            || (kind == libc::EXT4_SUPER_MAGIC as u32 && system::cache_extents(&file).is_ok());
+        let starter = match kind {
+            _ if !is_direct => Starter::KernelWorker,
+            _ if is_device => Starter::Core,
+            _ if kind == libc::XFS_SUPER_MAGIC as u32 => Starter::Issuer,
+            _ if kind == libc::EXT4_SUPER_MAGIC as u32 && system::cache_extents(&file).is_ok() => {
+                Starter::Issuer
+            }
+            _ => Starter::KernelWorker,
+        };
+        if starter == Starter::Issuer {
+            // Saves a read after a write its trip through the journal. Only the file's owner may ask.
+            _ = rustix::fs::fcntl_setfl(&file, OFlags::DIRECT | OFlags::NOATIME);
+        }
         // The probe lies beyond the end, where there is no data.
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         let size = length - length % u64::from(block_size);
@@ -101,9 +119,7 @@ impl Disk {
             block_size,
             is_direct,
             punches_holes: !is_device && rustix::fs::fallocate(&file, punch, length, 1).is_ok(),
-            reads_inline: is_direct && maps_without_sleeping,
-            // A write to a file may sleep in the journal, if only to update the modification time.
-            writes_inline: is_direct && is_device,
+            starter,
             prefers_fua: is_direct
                 && is_device
                 && Device::numbered(facts.filesystem).is_ok_and(|device| device.has_cheap_fua()),

@@ -15,6 +15,7 @@ mod truncation;
 use std::fs::File;
 use std::os::fd::AsRawFd;
 
+pub(crate) use disk::Starter;
 pub use disk::{Disk, StoreFacts};
 pub(crate) use durability::{Epoch, SyncStatus, SyncTarget};
 pub use inspection::{Damage, Inspection};

@@ -122,9 +122,14 @@ int ibv_destroy_cq(struct ibv_cq *verbs) {
 struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *wanted) {
     const struct ibv_device_attr *limits = &profile()->limits;
     struct ibv_srq_attr *size = &wanted->attr;
+    // No violation: a program may find out by trying.
+    if (!limits->max_srq) {
+        errno = EOPNOTSUPP;
+        return NULL;
+    }
     if (!size->max_wr || size->max_wr > (uint32_t)limits->max_srq_wr ||
         size->max_sge > (uint32_t)limits->max_srq_sge) {
-        refuse(RULE_beyond_limits, limits->max_srq ? EINVAL : EOPNOTSUPP);
+        refuse(RULE_beyond_limits, EINVAL);
         return NULL;
     }
     struct srq *srq = create_object(SRQS, sizeof *srq);

@@ -6,6 +6,7 @@ pub mod direct;
 pub mod disk;
 pub mod example;
 pub mod host;
+pub mod model_nic;
 pub mod nvme;
 pub mod operator;
 pub mod requester;

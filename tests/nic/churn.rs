@@ -1,0 +1,72 @@
+//! Hosts that leave, politely or in the middle of their I/O.
+
+use rocewell_core::limits::SHARED_RECEIVES;
+use support::model_nic::{ModelNic, VERBS_LISTENER};
+use support::nvme::*;
+
+const QUEUES: u32 = 32;
+/// Each queue that is lost leaves one receive half filled.
+const ROUNDS: u32 = SHARED_RECEIVES / QUEUES + 2;
+
+/// The live objects and the posted receives.
+fn holdings(nic: &ModelNic) -> [Value; 2] {
+    let report = nic.report();
+    [report["live"].clone(), report["posted_receives"].clone()]
+}
+
+fn lose_hosts(nic: &ModelNic) {
+    for round in 0..ROUNDS {
+        nic.connect("mixed", &format!("queues={QUEUES} depth=2 nsid={}", [RAM, FILE][round as usize % 2]));
+        nic.request(&format!("start writes=50 fetch={} seconds=600", round / 2 % 2));
+        nic.request("disconnect abrupt=1");
+    }
+    assert_eq!(nic.report()["dropped_flushes"] != 0, nic.profile == "broadcom");
+}
+
+pub fn hosts_come_and_go_and_leave_nothing(nic: &ModelNic) {
+    let site = Site::new(&[&one_core(), VERBS_LISTENER, CACHED]);
+    let appliance = nic.serve(&site);
+    let receives = if nic.has_shared_receives() { SHARED_RECEIVES } else { 0 };
+    wait_for("the shared receives", || (nic.report()["posted_receives"] == receives).then_some(()));
+    let visit = || {
+        nic.connect("mixed", "queues=4 depth=8");
+        nic.verify("writes=50 ios=100 span=262144");
+        let connected = holdings(nic);
+        nic.request("start writes=50 verify=1 seconds=600");
+        nic.request("disconnect");
+        expect_connections(&appliance, 0);
+        connected
+    };
+    let [connected, _] = visit();
+    let idle = wait_for("the queue pairs to go", || {
+        Some(holdings(nic)).filter(|[live, _]| {
+            live["qps"] == 0 && live["cm_ids"] == connected["cm_ids"].as_u64().unwrap() - 5
+        })
+    });
+    lose_hosts(nic);
+    for _ in 0..4 {
+        visit();
+    }
+    wait_for("all to be given back", || (holdings(nic) == idle).then_some(()));
+}
+
+/// The shared queue is never unused, so it cannot simply be replaced.
+pub fn lost_hosts_cost_a_remaining_host_no_receive(nic: &ModelNic) {
+    let site = Site::new(&[&one_core(), VERBS_LISTENER, CACHED, SCRATCH]);
+    let _appliance = nic.serve(&site);
+    nic.connect("scratch", "host=1 depth=16");
+    let work = || nic.verify("host=1 writes=50 ios=1000 span=262144");
+    work();
+    let [live, _] = holdings(nic);
+    let receives = wait_for("the receives", || {
+        // The admin queue has 32 of its own, and so has the I/O queue one for each entry if none are shared.
+        let expected = 32 + if nic.has_shared_receives() { SHARED_RECEIVES } else { 17 };
+        Some(holdings(nic)[1].clone()).filter(|posted| *posted == expected)
+    });
+    lose_hosts(nic);
+    wait_for("all to be given back", || {
+        work();
+        let [live_now, receives_now] = holdings(nic);
+        (live_now == live && receives_now == receives).then_some(())
+    });
+}

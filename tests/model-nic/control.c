@@ -148,6 +148,7 @@ static const char *handle(char *line, FILE *out) {
     }
     struct host *host = &hosts[(int)number(&request, "host", 0, 0, HOSTS_MAX - 1)];
     for (size_t n = 0; n < COUNT(handlers); n++)
+        // cppcheck-suppress returnDanglingLifetime ; every error is a literal
         if (!strcmp(verb, handlers[n].verb)) return handlers[n].handle(host, &request, out);
     return "the verb is unknown";
 }

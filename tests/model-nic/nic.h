@@ -42,15 +42,15 @@ uint32_t power_of_two_from(uint32_t least);
 
 // report.c: violations and counts.
 
-#define RULES(X)                                                                                         \
-    X(beyond_limits)                                                                                     \
-    X(bad_registration)                                                                                  \
-    X(bad_transition)                                                                                    \
-    X(wrong_state) X(bad_opcode) X(send_queue_overflow) X(receive_queue_overflow) X(cq_overrun)          \
-        X(too_many_sges) X(inline_too_long) X(local_key) X(local_domain) X(local_access) X(local_bounds) \
-            X(remote_key) X(remote_domain) X(remote_access) X(remote_bounds) X(receive_too_short)        \
-                X(read_depth) X(object_in_use) X(unacknowledged_event) X(leak) X(bad_response)           \
-                    X(short_transfer)
+// clang-format off
+#define RULES(X) \
+    X(beyond_limits) X(bad_registration) X(bad_transition) X(wrong_state) X(bad_opcode) \
+    X(send_queue_overflow) X(receive_queue_overflow) X(cq_overrun) X(too_many_sges) X(inline_too_long) \
+    X(local_key) X(local_domain) X(local_access) X(local_bounds) \
+    X(remote_key) X(remote_domain) X(remote_access) X(remote_bounds) \
+    X(receive_too_short) X(read_depth) X(object_in_use) X(unacknowledged_event) X(leak) \
+    X(bad_response) X(short_transfer)
+// clang-format on
 #define RULE_CONSTANT(name) RULE_##name,
 enum rule { RULES(RULE_CONSTANT) RULE_COUNT };
 

@@ -1,8 +1,6 @@
 // The rules of the verbs, broken between two queue pairs.
 #include "fixture.h"
 
-#include <sys/mman.h>
-
 enum { READ_DEPTH = 2, RNR_FOR_EVER = 7 };
 
 static struct ibv_device_attr limits;
@@ -91,8 +89,7 @@ static void test_limits(void) {
     BREAKS("beyond_limits", !create(cq, NULL, (struct ibv_qp_cap){.max_inline_data = 1024}));
     BREAKS("bad_registration", !ibv_reg_mr(pd, memory, 0, 0) && errno == EINVAL);
     BREAKS("bad_registration", !ibv_reg_mr(pd, memory, 8, IBV_ACCESS_REMOTE_WRITE) && errno == EINVAL);
-    void *unmapped = mmap(NULL, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    munmap(unmapped, 4096);
+    void *unmapped = (void *)8;
     BREAKS("bad_registration", !ibv_reg_mr(pd, unmapped, 8, 0) && errno == EFAULT);
     CHECK(ibv_reg_mr(pd, memory, 8, IBV_ACCESS_RELAXED_ORDERING));
 

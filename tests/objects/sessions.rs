@@ -82,6 +82,7 @@ fn a_bad_prepare_names_its_cause_and_holds_nothing() {
 fn a_session_is_its_owners_and_moves_once() {
     let site = s3_site(&[]);
     let (appliance, writer, mut peer) = (serve(&site), api(&site, "writer"), soft_peer(4096));
+    peer.withholds_number = true;
     let connection = peer.prepare(&writer, plan("PUT", "key", 3));
     let ready = peer.ready(&connection);
     for step in ["ready", "cancel"] {
@@ -111,11 +112,33 @@ fn a_session_is_its_owners_and_moves_once() {
     });
 }
 
+/// hipObject's WRITE does not wait for READY to be handled.
+#[test]
+fn a_put_may_write_before_its_ready_arrives_and_is_stored_only_then() {
+    let site = s3_site(&[]);
+    let (appliance, api, mut peer) = (serve(&site), api(&site, "writer"), soft_peer(4096));
+    api.put("key", b"old");
+    peer.memory(3).write(0, &b"new"[..]);
+    for (last_step, stored) in [("cancel", b"old"), ("ready", b"new")] {
+        let connection = peer.prepare(&api, plan("PUT", "key", 3));
+        peer.seen.clear();
+        peer.write(&connection, 3, connection.put_buffer(), COOKIE);
+        peer.poll_until(|seen| !seen.is_empty());
+        assert_eq!((&peer.seen[..], api.get("key")), (&[Kind::Done][..], b"old".to_vec()));
+        let another = peer.ready(&connection).with("-qpn", format!("{:x}", connection.number ^ 1));
+        api.hipobj("ready", &another).expect(400, "PREPARE's token");
+        api.hipobj(last_step, &peer.ready(&connection)).ok();
+        assert_eq!(api.get("key"), stored);
+    }
+    expect_nothing_held(&appliance);
+}
+
 #[test]
 fn a_put_that_is_not_as_announced_leaves_the_old_object() {
     let site = s3_site(&[]);
     let (appliance, api, mut peer) = (serve(&site), api(&site, "writer"), soft_peer(8192));
     api.put("key", b"old");
+    peer.withholds_number = true;
     let bystander = peer.prepare(&api, plan("PUT", "other", 4096));
     for (bytes, elsewhere, immediate) in [
         (4095, None, COOKIE),
@@ -143,6 +166,7 @@ fn a_put_that_is_not_as_announced_leaves_the_old_object() {
 fn staging_memory_cannot_be_read_and_a_cancel_ends_the_wait() {
     let site = s3_site(&[]);
     let (appliance, api, mut peer) = (serve(&site), api(&site, "writer"), soft_peer(4096));
+    peer.withholds_number = true;
     for reads in [true, false] {
         let connection = peer.prepare(&api, plan("PUT", "key", 4096));
         let (ready, from): (_, Remote) = (peer.ready(&connection), connection.put_buffer());

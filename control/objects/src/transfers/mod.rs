@@ -79,7 +79,9 @@ pub(crate) struct Plan {
     pub offset: u64,
     pub size: u32,
     pub cookie: u32,
-    /// The client's. READY may name another queue pair and buffer.
+    /// Whether PREPARE connects. hipObject WRITEs 100 ms after it has sent READY, and soon gives up.
+    pub connects_early: bool,
+    /// The client's. READY may name another buffer, and another queue pair unless that is connected.
     pub address: IpAddr,
     pub psn: u32,
     pub queue_pair_number: u32,

@@ -184,6 +184,8 @@ pub struct Peer<F: Fabric> {
     memory: Mapping,
     pub seen: Vec<Kind>,
     pub mtu: Option<u32>,
+    /// Whether its token leaves out the queue pair, so that the appliance connects only at READY.
+    pub withholds_number: bool,
 }
 
 /// A connected queue pair, and the answer that told of the appliance's.
@@ -220,7 +222,16 @@ impl<F: Fabric> Peer<F> {
             F::open(&Options { queue_pairs_max: 64, ..Options::new(ip) })?;
         let memory = Mapping::anonymous(bytes + 1).unwrap();
         let region = fabric.register(fabric.shared_domain(), memory.span(), Access::REMOTE)?;
-        Ok(Self { ip, fabric, worker: workers.remove(0), region, memory, seen: Vec::new(), mtu: None })
+        Ok(Self {
+            ip,
+            fabric,
+            worker: workers.remove(0),
+            region,
+            memory,
+            seen: Vec::new(),
+            mtu: None,
+            withholds_number: false,
+        })
     }
 
     pub fn memory(&self, bytes: usize) -> Span {
@@ -232,7 +243,7 @@ impl<F: Fabric> Peer<F> {
         let mut queue_pair = self.fabric.create_queue_pair(self.fabric.shared_domain(), shape).unwrap();
         let own = queue_pair.endpoint();
         let headers = headers
-            .with("-token", rc_token(self.ip, own.queue_pair_number))
+            .with("-token", rc_token(self.ip, if self.withholds_number { 0 } else { own.queue_pair_number }))
             .with("-psn", format!("{:06x}", own.first_psn));
         let answer = api.call(request, &headers).ok();
         let theirs = hex_simd::decode_to_vec(answer.header("-reply").strip_prefix("200:").unwrap()).unwrap();

@@ -8,7 +8,7 @@ use hyper::StatusCode;
 use percent_encoding::percent_decode_str;
 use rocewell_boundary::{Direction, Remote};
 use rocewell_wire::blob::ConnectionBlob;
-use rocewell_wire::s3rdma::{HIPOBJ, header, hex_number};
+use rocewell_wire::s3rdma::{HIPOBJ, Token, header, hex_number};
 use s3s::{HttpResponse, S3Result};
 
 use super::call::{Call, Reply, decimal, endpoint_headers, respond, short_number};
@@ -32,7 +32,13 @@ pub fn prepare(call: &Call<'_>) -> S3Result<HttpResponse> {
         None if plan.is_put => {}
         None => drop(source(&bucket, &plan)?),
     }
+    let peer =
+        plan.connects_early.then(|| call.blob_of_token(plan.address, plan.queue_pair_number, plan.psn));
+    let peer = peer.transpose()?;
     let (session, own) = call.open(plan.psn, Some(plan))?;
+    if let Some(peer) = peer {
+        session.connect(&peer).inspect_err(|_| session.close())?;
+    }
     let mut reply = endpoint_headers(&session, &own.blob);
     if let Some(Remote { address, key }) = own.put_buffer {
         reply.extend([(header::ADDRESS, format!("{address:x}")), (header::KEY, format!("{key:x}"))]);
@@ -45,6 +51,9 @@ pub fn ready(call: &Call<'_>) -> S3Result<HttpResponse> {
     let session = call.find(Kind::Session)?;
     let mut plan = session.plan(Some(call.required(header::COOKIE, hex_number)?))?;
     let number = call.optional(header::QPN, short_number)?.filter(|number| *number != 0);
+    if plan.connects_early && number.is_some_and(|number| number != plan.queue_pair_number) {
+        return Err(invalid(format_args!("{} is not the queue pair in PREPARE's token", header::QPN)));
+    }
     let peer = call.blob_of_token(plan.address, number.unwrap_or(plan.queue_pair_number), plan.psn)?;
     plan.buffer = buffer(call)?.or(plan.buffer);
     session.spend()?;
@@ -91,7 +100,10 @@ fn plan(call: &Call<'_>) -> S3Result<Plan> {
     } else if !is_put && part.is_some() {
         return Err(invalid("only a PUT's target may name a part"));
     }
+    // Numbers below 2 are reserved, and clients that have no queue pair yet send such a one, or no GID.
+    let is_complete = |token: Token| token.address().is_some() && token.queue_pair_number.get() >= 2;
     Ok(Plan {
+        connects_early: is_put && token.is_some_and(is_complete),
         is_put,
         bucket,
         key,
@@ -137,7 +149,9 @@ fn transfer(
     peer: &ConnectionBlob,
 ) -> S3Result<(String, Option<Checksum>)> {
     let bucket = bucket(call, plan)?;
-    session.connect(peer)?;
+    if !plan.connects_early {
+        session.connect(peer)?;
+    }
     if !plan.is_put {
         let to = plan.buffer.filter(|buffer| buffer.address.checked_add(plan.size.into()).is_some());
         let to = to.ok_or_else(|| invalid("a GET needs the address and the key of a buffer"))?;

@@ -184,6 +184,10 @@ pub struct Listener {
     /// The most RDMA READs outstanding on one connection.
     pub read_depth: Option<u32>,
     pub completion_queue_depth: Option<u32>,
+    /// Whether the NIC may reorder its writes to the appliance's memory. It may by default.
+    pub(crate) relaxed_ordering: Option<bool>,
+    /// Whether a core's I/O queues share their receive buffers. They do by default, if the device can.
+    pub(crate) shared_receives: Option<bool>,
     pub(crate) reset_on_failure: Option<bool>,
 }
 
@@ -217,6 +221,14 @@ impl Listener {
     /// The IP header's byte, from `dscp` or `traffic_class`.
     pub fn traffic_class(&self) -> Option<u8> {
         self.traffic_class.or(self.dscp.map(|dscp| dscp << 2)).map(|class| class as u8)
+    }
+
+    pub fn relaxed_ordering(&self) -> bool {
+        self.relaxed_ordering.unwrap_or(true)
+    }
+
+    pub fn shared_receives(&self) -> bool {
+        self.shared_receives.unwrap_or(true)
     }
 
     pub fn send_with_invalidate(&self) -> bool {

@@ -231,6 +231,10 @@ fn an_s3_listener_follows_the_rdma_of_its_address_unless_it_has_its_own() {
     let apart = parse(&[RDMA, s3, soft, "rdma_address = '2001:db8::1'\nrdma_mtu = 1024"].concat());
     assert_eq!(apart.listeners[1].rdma_ip(), "2001:db8::1".parse().ok());
     refused(&[RDMA, s3, soft], 7, "provider differs");
+    for key in ["relaxed_ordering", "shared_receives"] {
+        refused(&[RDMA, s3, &format!("{key} = false")], 7, &format!("{key} differs"));
+        refused(&[TCP, &format!("{key} = false")], 4, "RDMA listeners only");
+    }
     refused(&[s3, "rdma = false\n", soft], 5, "RDMA listeners only");
     refused(&[s3, "rdma = false\nrdma_address = '192.0.2.2'"], 4, "RDMA is off");
     refused(&[s3, "rdma_address = '0.0.0.0'"], 4, "one address");

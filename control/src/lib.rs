@@ -18,7 +18,7 @@ use rocewell_config::{Config, Key, Problem};
 
 pub use self::api::{TOKEN_FILE, crypto_provider, names_loopback, proof};
 pub use self::inheritance::{consent, inheritance};
-pub use self::model::appliance::desired::{rbd_image, tuning};
+pub use self::model::appliance::desired::{rbd_image, rdma_settings};
 pub use self::model::hazards::hazards;
 pub use self::model::shell_word;
 pub use self::model::state::StateError;

@@ -4,9 +4,12 @@ use std::fs;
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
 
-use rocewell_config::{Config, Key, Listener, Provider, Size};
-use rocewell_fabric::select::{self, LocalAddress, ProviderKind};
-use rocewell_fabric::{FabricError, Options, soft, verbs};
+use rocewell_config::{Config, Key, Listener, Size};
+use rocewell_dataplane::rdma_options;
+use rocewell_engine::numa::Node;
+use rocewell_fabric::select::{self, Choice, LocalAddress, ProviderKind, SOFT_CONFLICT_CURE};
+use rocewell_fabric::verbs::Sizes;
+use rocewell_fabric::{FabricError, soft, verbs};
 use rocewell_wire::roce::{MTU_MAX, UDP_PORT};
 
 use super::Findings;
@@ -17,8 +20,11 @@ pub type Endpoints = std::collections::BTreeMap<IpAddr, Endpoint>;
 pub struct Endpoint {
     /// The first listener on it.
     pub key: Key,
-    /// For verbs, what each core's queues pin before any host connects.
-    pub queue_bytes: Option<u64>,
+    /// Of each core.
+    pub shared_receives: u32,
+    /// For verbs.
+    pub sizes: Option<Sizes>,
+    pub has_objects: bool,
 }
 
 /// While the appliance `is_running`, it holds its own ports.
@@ -38,9 +44,12 @@ pub fn examine(config: &Config, is_running: bool, findings: &mut Findings) -> st
         }
         let mut examine_rdma = |place: &LocalAddress, findings: &mut Findings| {
             let mut failures = Vec::new();
-            match rdma(listener, place, is_running, findings, &mut failures) {
-                Ok(queue_bytes) => {
-                    endpoints.entry(place.address).or_insert(Endpoint { key: key.clone(), queue_bytes });
+            let leader = listener.leader(&config.listeners, place.address);
+            match rdma(config, leader, place, is_running, findings, &mut failures) {
+                Ok((shared_receives, sizes)) => {
+                    let endpoint = Endpoint { key: key.clone(), shared_receives, sizes, has_objects: false };
+                    endpoints.entry(place.address).or_insert(endpoint).has_objects |=
+                        !listener.protocol.needs_rdma();
                 }
                 Err(error) => failures.push(("provider", error.to_string())),
             }
@@ -113,22 +122,21 @@ fn placement(config: &Config, listener: &Listener, place: &LocalAddress, finding
     }
 }
 
-/// Returns [`Endpoint::queue_bytes`]. Each of the `failures` names a field of the listener.
+/// Returns an [`Endpoint`]'s shared receives and sizes. Each of the `failures` names a field of the listener.
 fn rdma(
+    config: &Config,
     listener: &Listener,
     place: &LocalAddress,
     is_running: bool,
     findings: &mut Findings,
     failures: &mut Vec<(&'static str, String)>,
-) -> Result<Option<u64>, FabricError> {
-    let (kind, reason) = match listener.provider() {
-        Provider::Auto => select::choose(place.address).map(|choice| (choice.kind, choice.reason))?,
-        Provider::Soft => (ProviderKind::Soft, "the config asks for it".to_owned()),
-        Provider::Verbs => (ProviderKind::Verbs, "the config asks for it".to_owned()),
-    };
+) -> Result<(u32, Option<Sizes>), FabricError> {
+    let (provider, tuning) = rocewell_control::rdma_settings(listener);
+    let Choice { kind, reason } = rdma_options::choose(provider, place.address)?;
     findings.detail(format!("provider {kind}: {reason}"));
-    let options = Options { tuning: rocewell_control::tuning(listener), ..Options::new(place.address) };
-    let (mtu, queue_bytes) = match kind {
+    let nodes = super::cores(config).into_iter().map(Node::of_cpu).collect();
+    let options = rdma_options::options(place.address, tuning, nodes);
+    let (mtu, sizes) = match kind {
         ProviderKind::Verbs => {
             let found = verbs::query(&options)?;
             let verbs::DeviceInfo { device, port, gid_index, gid, .. } = &found;
@@ -137,13 +145,15 @@ fn rdma(
                 let cause = format!("the link of {device} is down; see to its cable and its switch port");
                 failures.push(("address", cause));
             }
-            (found.mtu, Some(found.queue_bytes))
+            (found.mtu, Some(found.sizes))
         }
         ProviderKind::Soft => {
             let found = soft::query(&options, place.mtu)?;
             receive_buffer(found.receive_buffer, findings);
             let bound = (!is_running).then(|| UdpSocket::bind((place.address, UDP_PORT)));
-            if let Some(Err(error)) = bound {
+            if let Some(conflict) = select::soft_conflict(place.address) {
+                failures.push(("provider", format!("{conflict}; {SOFT_CONFLICT_CURE}")));
+            } else if let Some(Err(error)) = bound {
                 let cure =
                     "stop what holds it, or use provider = \"verbs\" if that is the kernel's Soft-RoCE";
                 let cause = format!("cannot bind UDP port {UDP_PORT} on {}: {error}; {cure}", place.address);
@@ -160,7 +170,16 @@ fn rdma(
             place.interface
         ));
     }
-    Ok(queue_bytes)
+    if tuning.traffic_class.is_none() && (kind == ProviderKind::Verbs || !place.address.is_loopback()) {
+        let unmarked =
+            if kind == ProviderKind::Verbs { "S3 and direct connections" } else { "all connections" };
+        findings.advise(format!(
+            "{unmarked} on {} send RoCE in traffic class 0, which a lossless network does not protect; set \
+             traffic_class as on the hosts, or to 0 if that is meant",
+            place.address
+        ));
+    }
+    Ok((sizes.map_or(options.shared_receives, |sizes| sizes.capacity.shared_receives), sizes))
 }
 
 fn receive_buffer(bytes: usize, findings: &mut Findings) {

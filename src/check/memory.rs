@@ -3,9 +3,11 @@
 use rocewell_boundary::CONNECTIONS_MAX;
 use rocewell_config::{Backend, Config, Hugepages, Key, Problem};
 use rocewell_core::Resources;
-use rocewell_core::limits::{self, SHARED_RECEIVES};
-use rocewell_dataplane::memory::{Budget, Excess, core_mappings, meminfo, ram_cost};
+use rocewell_core::limits::{OWN_RECEIVES_MAX, RECEIVE_BYTES};
+use rocewell_dataplane::memory::{Budget, Excess, OWN_RECEIVE_BYTES, core_mappings, meminfo, ram_cost};
+use rocewell_dataplane::rdma_options::queue_shape;
 use rocewell_engine::mapping;
+use rocewell_fabric::verbs::Sizes;
 use rocewell_volume::ram_length;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
@@ -15,8 +17,9 @@ use super::listeners::Endpoints;
 
 const MIB: u64 = 1 << 20;
 const ARENA_BYTES: u64 = Resources::ARENA_BYTES as u64;
-/// On either provider.
-const RECEIVE_POOL_BYTES: u64 = limits::RECEIVE_POOL_BYTES as u64;
+/// Of Linux's queues, by default.
+const ADMIN_ENTRIES: u32 = 32;
+const IO_ENTRIES: u32 = 128;
 
 fn mib(bytes: u64) -> String {
     format!("{}MiB", bytes.div_ceil(MIB))
@@ -26,6 +29,10 @@ fn mib(bytes: u64) -> String {
 fn ram_volumes(config: &Config) -> impl Iterator<Item = (usize, u64, u32)> {
     let ram = config.volumes.iter().enumerate().filter(|(_, volume)| volume.backend == Backend::Ram);
     ram.filter_map(|(index, volume)| Some((index, volume.size?.0, volume.block_size.0 as u32)))
+}
+
+fn buffer_bytes(receives: u32) -> u64 {
+    u64::from(receives) * RECEIVE_BYTES as u64
 }
 
 fn sum(sizes: impl IntoIterator<Item = u64>) -> u64 {
@@ -69,7 +76,8 @@ pub fn examine(config: &Config, endpoints: &Endpoints, is_running: bool, finding
 }
 
 fn budget(config: &Config, endpoints: &Endpoints, findings: &mut Findings) {
-    let budget = Budget::new(super::cores(config).len(), endpoints.len(), config.volumes.len());
+    let unshared = endpoints.values().filter(|endpoint| endpoint.shared_receives == 0).count();
+    let budget = Budget::new(super::cores(config).len(), (endpoints.len(), unshared), config.volumes.len());
     let mut huge = if config.dataplane.hugepages == Hugepages::Off { 0 } else { meminfo("Hugetlb") << 10 };
     huge = huge.saturating_sub(budget.processes);
     let (mut ordinary, mut excess) = (0, None);
@@ -84,9 +92,14 @@ fn budget(config: &Config, endpoints: &Endpoints, findings: &mut Findings) {
     let parts =
         format!("{} of RAM volumes, and about {} for the processes", mib(ordinary), mib(budget.processes));
     findings.fact("memory", format!("{needed} of {limit}MiB: {parts}"));
-    if !endpoints.is_empty() {
-        let each = mib(RECEIVE_POOL_BYTES);
-        findings.detail(format!("{SHARED_RECEIVES} receive buffers ({each}) for each core and RDMA address"));
+    for (address, endpoint) in endpoints {
+        findings.detail(match endpoint.shared_receives {
+            0 => format!(
+                "{address} has no shared receive queue: each I/O queue has its own buffers, up to {} for each core",
+                mib(OWN_RECEIVE_BYTES)
+            ),
+            count => format!("{count} receive buffers ({}) for each core on {address}", mib(buffer_bytes(count))),
+        });
     }
     if let Some((index, excess)) = excess {
         findings
@@ -119,13 +132,40 @@ fn huge_pages(config: &Config, mappings: &[u64], is_running: bool, findings: &mu
     }
 }
 
+/// What one core locks on one verbs address, in bytes.
+struct Locked {
+    /// With no connection.
+    idle: u64,
+    admin_queue: u64,
+    io_queue: u64,
+    /// How many of those it has room for.
+    io_queues: u64,
+}
+
+impl Locked {
+    fn new(sizes: &Sizes) -> Self {
+        let shared = sizes.capacity.shared_receives;
+        let [admin, io] = [(ADMIN_ENTRIES, false), (IO_ENTRIES, shared > 0)]
+            .map(|(entries, is_shared)| queue_shape(sizes.capacity, 0, entries, is_shared));
+        let [admin_queue, io_queue] =
+            [admin, io].map(|shape| Sizes::queue_pair_bytes(shape) + buffer_bytes(shape.receives.own()));
+        let io_queues = sizes.queue_pairs_that_fit(io).min(OWN_RECEIVES_MAX / io.receives.own().max(1));
+        let idle = ARENA_BYTES + buffer_bytes(shared) + sizes.worker_bytes();
+        Self { idle, admin_queue, io_queue, io_queues: u64::from(io_queues).min(CONNECTIONS_MAX as u64) }
+    }
+}
+
 /// A device counts each registration by itself, so every verbs address locks the same memory again.
 fn locked(config: &Config, endpoints: &Endpoints, findings: &mut Findings) {
-    let verbs: Vec<_> = endpoints.values().filter_map(|each| Some((&each.key, each.queue_bytes?))).collect();
-    let cores = super::cores(config).len() as u64;
-    let needed = cores * sum(verbs.iter().map(|(_, queues)| ARENA_BYTES + RECEIVE_POOL_BYTES + queues));
-    let volumes = sum(ram_volumes(config).map(|(_, size, _)| size)).saturating_mul(verbs.len() as u64);
-    let wanted = needed.saturating_add(volumes);
+    let verbs = endpoints.values().filter_map(|each| Some((each, Locked::new(each.sizes.as_ref()?))));
+    let (verbs, cores) = (Vec::from_iter(verbs), super::cores(config).len() as u64);
+    // With one host on each address, and a queue of its on each core.
+    let needed = sum(verbs.iter().map(|(_, each)| cores * (each.idle + each.io_queue) + each.admin_queue));
+    let volumes = sum(ram_volumes(config).map(|(_, size, block_size)| ram_length(size, block_size)));
+    let wanted = needed.saturating_add(volumes.saturating_mul(verbs.len() as u64));
+    let queues = sum(verbs.iter().map(|(_, each)| cores * each.io_queue * each.io_queues.saturating_sub(1)));
+    let has_objects = verbs.iter().any(|(endpoint, _)| endpoint.has_objects);
+    let most = sum([wanted, queues, if has_objects { config.transfers.max_staging.0 } else { 0 }]);
     // `serve` raises its limit to the hard one.
     let is_exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
     let limit = getrlimit(Resource::Memlock).maximum.filter(|_| !is_exempt);
@@ -134,14 +174,25 @@ fn locked(config: &Config, endpoints: &Endpoints, findings: &mut Findings) {
         "memlock",
         format!("{} is needed, {} with RAM volumes; the limit is {shown}", mib(needed), mib(wanted)),
     );
-    let cure = format!("raise it to over {} (ulimit -l unlimited, LimitMEMLOCK=infinity)", mib(wanted));
+    if let Some(each) = verbs.iter().map(|(_, each)| each.io_queue).max() {
+        let staging = if has_objects { " and max_staging" } else { "" };
+        findings.detail(format!(
+            "each further queue of {IO_ENTRIES} commands locks {}KiB; {} in all with every queue{staging}",
+            each >> 10,
+            mib(most)
+        ));
+    }
+    let cure = format!("raise it to over {} (ulimit -l unlimited, LimitMEMLOCK=infinity)", mib(most));
     match (limit, verbs.first()) {
-        (Some(limit), Some((key, _))) if limit < needed => findings.problem(
-            key.field("address"),
+        (Some(limit), Some((endpoint, _))) if limit < needed => findings.problem(
+            endpoint.key.field("address"),
             format!("verbs locks {} of memory, and the memlock limit is {shown}; {cure}", mib(needed)),
         ),
         (Some(limit), _) if limit < wanted => findings
             .advise(format!("under this memlock limit, reads of RAM volumes take an extra copy; {cure}")),
+        (Some(limit), _) if limit < most => {
+            findings.advise(format!("under this memlock limit, some connections may be refused; {cure}"))
+        }
         _ => {}
     }
 }

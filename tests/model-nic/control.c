@@ -123,6 +123,10 @@ static const char *handle_disconnect(struct host *host, struct request *request,
     return fault_in(request) ? fault_in(request) : disconnect_host(host, is_abrupt);
 }
 
+static const char *handle_stall(struct host *host, struct request *request, FILE *out UNUSED) {
+    return fault_in(request) ? fault_in(request) : stall_host(host);
+}
+
 static const char *handle_report(struct host *host UNUSED, struct request *request, FILE *out) {
     fputs(", ", out);
     write_report(out);
@@ -136,6 +140,7 @@ static const struct {
 } handlers[] = {
     {"connect", handle_connect}, {"start", handle_start},           {"wait", handle_wait},
     {"run", handle_run},         {"disconnect", handle_disconnect}, {"report", handle_report},
+    {"stall", handle_stall},
 };
 
 static const char *handle(char *line, FILE *out) {

@@ -187,6 +187,15 @@ const char *connect_host(struct host *host, const struct connect_options *option
     return error;
 }
 
+const char *stall_host(struct host *host) {
+    if (!host->queue_count || host->has_load) return "the host is not connected and idle";
+    lock_device();
+    for (uint32_t n = 1; n < host->queue_count; n++)
+        if (host->queues[n]->qp) deliver_first_packet(host->queues[n]->qp);
+    unlock_device();
+    return NULL;
+}
+
 const char *disconnect_host(struct host *host, bool is_abrupt) {
     if (!host->queue_count) return "the host is not connected";
     const char *error = NULL;

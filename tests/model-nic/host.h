@@ -121,6 +121,7 @@ struct connect_options {
 };
 
 const char *connect_host(struct host *host, const struct connect_options *options);
+const char *stall_host(struct host *host);
 const char *disconnect_host(struct host *host, bool is_abrupt);
 
 // control.c

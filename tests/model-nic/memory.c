@@ -1,7 +1,9 @@
 // Protection domains and registered memory.
 #include "nic.h"
 
+#include <linux/mempolicy.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 // The header hides the exported function behind a macro.
@@ -40,6 +42,11 @@ static bool fault_in(void *address, size_t length, unsigned access) {
     return madvise((char *)address - offset, length + offset, advice) == 0 || errno == EINVAL;
 }
 
+static bool prefers_a_node(void) {
+    int mode = MPOL_DEFAULT;
+    return syscall(SYS_get_mempolicy, &mode, NULL, 0UL, NULL, 0UL) == 0 && mode == MPOL_PREFERRED;
+}
+
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length, uint64_t iova,
                                 unsigned access) {
     int error = 0;
@@ -61,6 +68,7 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length,
             .context = pd->context, .pd = pd, .addr = address, .length = length, .lkey = key, .rkey = key};
         mr->iova = iova;
         mr->access = access;
+        mr->is_placed = prefers_a_node();
         ((struct pd *)pd)->users++;
     } else {
         refuse(RULE_beyond_limits, ENOMEM);

@@ -122,6 +122,8 @@ struct mr {
     struct ibv_mr verbs;
     uint64_t iova;
     unsigned access;
+    // Whether the registering thread had chosen a NUMA node for the pages that it touched.
+    bool is_placed;
 };
 
 // Memory whose keys have been checked.

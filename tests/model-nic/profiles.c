@@ -120,6 +120,24 @@ static const struct profile profiles[] = {
         .size_qp = irdma_size_qp,
         .size_cq_or_srq = as_asked,
     },
+    {
+        // No real device: every queue is smaller than a target would like.
+        .name = "small",
+        .device_name = "small0",
+        .limits = {.phys_port_cnt = 1,
+                   .max_qp_wr = 32,
+                   .max_sge = 1,
+                   .max_sge_rd = 1,
+                   .max_cqe = 511,
+                   .max_qp_rd_atom = 4,
+                   .max_qp_init_rd_atom = 4,
+                   .max_srq = 16,
+                   .max_srq_wr = 15,
+                   .max_srq_sge = 1},
+        .gids_per_port = 32,
+        .size_qp = bnxt_re_size_qp,
+        .size_cq_or_srq = as_asked,
+    },
 };
 
 static const struct profile *chosen;
@@ -129,7 +147,7 @@ __attribute__((constructor)) static void choose_profile(void) {
     for (size_t n = 0; n < COUNT(profiles); n++)
         if (!strcmp(profiles[n].name, name ? name : "connectx")) chosen = &profiles[n];
     if (!chosen) {
-        fputs("model-nic: MODEL_NIC_PROFILE must be connectx, connectx8, broadcom or e810\n", stderr);
+        fputs("model-nic: MODEL_NIC_PROFILE must be connectx, connectx8, broadcom, e810 or small\n", stderr);
         _Exit(2);
     }
 }

@@ -58,8 +58,9 @@ static void write_mrs(FILE *out) {
     size_t cursor = 0, written = 0;
     for (const struct mr *mr; (mr = next_mr(&cursor));) {
         bool is_relaxed = mr->access & IBV_ACCESS_RELAXED_ORDERING;
-        fprintf(out, "%s{\"length\": %zu, \"access\": %u, \"relaxed_ordering\": %s}", written++ ? ", " : "",
-                mr->verbs.length, mr->access, boolean(is_relaxed));
+        fprintf(out, "%s{\"length\": %zu, \"access\": %u, \"relaxed_ordering\": %s, \"placed\": %s}",
+                written++ ? ", " : "", mr->verbs.length, mr->access, boolean(is_relaxed),
+                boolean(mr->is_placed));
     }
     fputs("]", out);
 }

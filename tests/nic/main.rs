@@ -1,14 +1,19 @@
 //! The verbs path of the built binary, on each profile of the model NIC.
 
 mod churn;
+mod devices;
 mod io;
 mod model;
 mod teardown;
+mod without_model;
 
 /// Declares a test of each scenario on each profile.
 macro_rules! on_every_profile {
     ($($subject:ident::$scenario:ident,)*) => {
         on_every_profile!(@ connectx $($subject::$scenario)*);
+        on_every_profile!(@ connectx8 $($subject::$scenario)*);
+        on_every_profile!(@ broadcom $($subject::$scenario)*);
+        on_every_profile!(@ e810 $($subject::$scenario)*);
     };
     (@ $profile:ident $($subject:ident::$scenario:ident)*) => {
         mod $profile {

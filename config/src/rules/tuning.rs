@@ -1,5 +1,6 @@
 //! The rules for a listener's RoCE settings. What only one provider cannot do, that provider refuses.
 
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use super::Rules;
@@ -27,6 +28,8 @@ impl Rules<'_> {
         self.in_range(key, "dscp", listener.dscp, 0..=63);
         let mut rdma_only = vec![
             ("partition_key", listener.partition_key.is_some()),
+            ("relaxed_ordering", listener.relaxed_ordering.is_some()),
+            ("shared_receives", listener.shared_receives.is_some()),
             ("reset_on_failure", listener.reset_on_failure.is_some()),
         ];
         let class = ("traffic_class", listener.traffic_class, 0..=255);
@@ -68,13 +71,24 @@ impl Listener {
         !self.protocol.needs_rdma()
             && self.provider.is_none()
             && self.traffic_class().is_none()
+            && self.relaxed_ordering.or(self.shared_receives).is_none()
             && numbers(self).iter().all(|(_, value, _)| value.is_none())
+    }
+
+    /// The listener whose RDMA settings hold for this one on `address`.
+    pub fn leader<'a>(&'a self, listeners: &'a [Self], address: IpAddr) -> &'a Self {
+        let leads =
+            |other: &&Self| !other.follows_others() && other.rdma_ip().is_some_and(|ip| overlap(ip, address));
+        listeners.iter().find(leads).filter(|_| self.follows_others()).unwrap_or(self)
     }
 }
 
 fn shares_endpoint(listener: &Listener, other: &Listener) -> bool {
     let own_ip = |each: &Listener| each.rdma_ip().filter(|_| !each.follows_others());
-    let Some((ours, theirs)) = own_ip(listener).zip(own_ip(other)) else { return false };
+    own_ip(listener).zip(own_ip(other)).is_some_and(|(ours, theirs)| overlap(ours, theirs))
+}
+
+fn overlap(ours: IpAddr, theirs: IpAddr) -> bool {
     let is_covered = (ours.is_unspecified() || theirs.is_unspecified()) && ours.is_ipv4() == theirs.is_ipv4();
     ours == theirs || is_covered
 }
@@ -85,6 +99,8 @@ fn difference(listener: &Listener, other: &Listener) -> Option<&'static str> {
     [
         ("provider", listener.provider() != other.provider()),
         (class, listener.traffic_class() != other.traffic_class()),
+        ("relaxed_ordering", listener.relaxed_ordering() != other.relaxed_ordering()),
+        ("shared_receives", listener.shared_receives() != other.shared_receives()),
     ]
     .into_iter()
     .chain(numbers.map(|((field, ours, _), (_, theirs, _))| (field, ours != theirs)))

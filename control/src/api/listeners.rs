@@ -44,7 +44,7 @@ fn describe(appliance: &Appliance, entry: &ListenerEntry) -> ListenerStatus {
     let (state, provider, reason) = match entry.state.clone() {
         ListenerState::Opening => ("opening", None, None),
         ListenerState::Pending { reason } => ("pending", None, Some(reason)),
-        ListenerState::Listening { provider, reason } => ("listening", Some(provider), Some(reason)),
+        ListenerState::Listening { provider, reason, .. } => ("listening", Some(provider), Some(reason)),
     };
     let mut settings = change::fields_of(&entry.config);
     settings

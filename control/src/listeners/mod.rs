@@ -134,7 +134,11 @@ impl Acceptor {
         if is_absent(self.listener.address.0) {
             return self.pending(&io::ErrorKind::AddrNotAvailable.into());
         }
-        ListenerState::Listening { provider: "kernel".into(), reason: "the kernel's TCP stack".into() }
+        ListenerState::Listening {
+            conflict: None,
+            provider: "kernel".into(),
+            reason: "the kernel's TCP stack".into(),
+        }
     }
 
     fn pending(&self, error: &io::Error) -> ListenerState {

@@ -12,6 +12,7 @@ use rocewell_auth::{AccessList, Keys};
 pub use rocewell_engine::counters::{Group, Help};
 pub use rocewell_engine::{Hugepages, Idle};
 pub use rocewell_fabric::Tuning;
+pub use rocewell_fabric::select::SOFT_CONFLICT_CURE;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -293,6 +294,8 @@ pub enum ListenerState {
     },
     /// `reason` says why this provider, and on which device.
     Listening {
+        /// Why the soft provider does not get its packets, if it does not.
+        conflict: Option<String>,
         provider: String,
         reason: String,
     },

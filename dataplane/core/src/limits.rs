@@ -35,6 +35,8 @@ pub const RECEIVE_BYTES: usize = 64 + 4 * KIB;
 /// What arrives is moved out of a receive in the pass that finds it, so this need only cover a burst.
 pub const SHARED_RECEIVES: u32 = 1024;
 pub const RECEIVE_POOL_BYTES: usize = SHARED_RECEIVES as usize * RECEIVE_BYTES;
+/// Without a shared receive queue, each I/O queue has receives of its own. A core has at most so many on an address.
+pub const OWN_RECEIVES_MAX: u32 = 1 << 16;
 
 /// Time-outs are counted in sweeps, so that a pause of our own is never held against a host.
 pub const SWEEP: Duration = Duration::from_millis(500);

@@ -1,12 +1,14 @@
 //! RDMA on one address of one core: one worker, whose completions go to several protocols' tables by their tags.
 
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use rocewell_engine::{Mapping, MemoryError, Span, Time, Wakeup};
 use rocewell_fabric::{Access, Completion, Fabric, FabricError, Kind, Local, Region, Worker};
 use rocewell_volume::VolumeId;
 
-use crate::limits::{RECEIVE_BYTES, SHARED_RECEIVES};
+use crate::limits::{OWN_RECEIVES_MAX, RECEIVE_BYTES};
 use crate::{CloseReason, Connection, ConnectionIndex, Context, Device, Held, Pass, Protocol, Table};
 
 const COMPLETIONS_MAX: usize = 256;
@@ -22,18 +24,50 @@ pub enum SetupError {
     Memory(#[from] MemoryError),
 }
 
+/// How many of [`OWN_RECEIVES_MAX`] are taken.
+#[derive(Clone, Default)]
+pub struct ReceiveQuota(Arc<AtomicU32>);
+
+/// Part of a [`ReceiveQuota`], given back on drop.
+struct ReceiveShare(ReceiveQuota, u32);
+
+impl ReceiveQuota {
+    fn take(&self, count: u32) -> Result<ReceiveShare, FabricError> {
+        let (before, share) = (self.0.fetch_add(count, Ordering::Relaxed), ReceiveShare(self.clone(), count));
+        (before + count <= OWN_RECEIVES_MAX).then_some(share).ok_or(FabricError::Limit("receive buffers"))
+    }
+}
+
+impl Drop for ReceiveShare {
+    fn drop(&mut self) {
+        self.0.0.fetch_sub(self.1, Ordering::Relaxed);
+    }
+}
+
 /// Receive buffers in registered memory.
 pub struct ReceivePool<F: Fabric> {
     // The region goes before its memory.
     region: F::Region,
     memory: Mapping,
+    _share: Option<ReceiveShare>,
 }
 
 impl<F: Fabric> ReceivePool<F> {
-    pub fn new(fabric: &F, memory: Mapping) -> Result<Self, FabricError> {
-        Ok(Self { region: fabric.register(fabric.shared_domain(), memory.span(), Access::LOCAL)?, memory })
+    fn new(fabric: &F, memory: Mapping, _share: Option<ReceiveShare>) -> Result<Self, FabricError> {
+        Ok(Self {
+            region: fabric.register(fabric.shared_domain(), memory.span(), Access::LOCAL)?,
+            memory,
+            _share,
+        })
     }
 
+    /// For one queue pair.
+    pub fn own(fabric: &F, count: u32, quota: Option<&ReceiveQuota>) -> Result<Self, SetupError> {
+        let share = quota.map(|quota| quota.take(count)).transpose()?;
+        Ok(Self::new(fabric, Mapping::anonymous(count as usize * RECEIVE_BYTES)?, share)?)
+    }
+
+    #[inline]
     pub fn count(&self) -> u32 {
         (self.memory.span().len() / RECEIVE_BYTES) as u32
     }
@@ -42,6 +76,12 @@ impl<F: Fabric> ReceivePool<F> {
     pub fn buffer(&self, index: u32) -> Local {
         let span = self.memory.span().slice(index as usize * RECEIVE_BYTES, RECEIVE_BYTES);
         Local { span, key: self.region.local_key() }
+    }
+
+    /// For an id that may be another pool's.
+    #[inline]
+    pub fn get(&self, id: u32) -> Option<Span> {
+        ((id as usize + 1) * RECEIVE_BYTES <= self.memory.span().len()).then(|| self.buffer(id).span)
     }
 }
 
@@ -60,7 +100,7 @@ pub struct RdmaDevice<F: Fabric> {
 
 impl<F: Fabric> RdmaDevice<F> {
     /// Registers memory, which can take long. `arena` holds the core's staging buffers, and `receives` has
-    /// [`RECEIVE_POOL_BYTES`](crate::limits::RECEIVE_POOL_BYTES).
+    /// [`RECEIVE_BYTES`] for each of the fabric's shared receives.
     pub fn new(
         fabric: &F,
         mut worker: F::Worker,
@@ -68,9 +108,9 @@ impl<F: Fabric> RdmaDevice<F> {
         receives: Mapping,
         volumes_max: usize,
     ) -> Result<Self, FabricError> {
-        let receives = ReceivePool::new(fabric, receives)?;
+        let receives = ReceivePool::new(fabric, receives, None)?;
         let arena = fabric.register(fabric.shared_domain(), arena, Access::LOCAL)?;
-        for index in 0..SHARED_RECEIVES {
+        for index in 0..receives.count() {
             let posted = worker.post_shared_receive(index, receives.buffer(index));
             posted.map_err(|_| FabricError::Limit("shared receives"))?;
         }

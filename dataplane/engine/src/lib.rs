@@ -1,6 +1,6 @@
 //! The progress engine, and the memory, rings and counters of a polling core.
 //!
-//! Unsafe code lives in [`span`], [`mapping`], [`stream`] and [`allocations`].
+//! Unsafe code lives in [`span`], [`mapping`], [`numa`], [`stream`] and [`allocations`].
 
 pub mod allocations;
 pub mod buffers;
@@ -10,6 +10,7 @@ pub mod cpu;
 mod deadlines;
 pub mod io_stats;
 pub mod mapping;
+pub mod numa;
 pub mod progress;
 pub mod ring;
 pub mod slab;

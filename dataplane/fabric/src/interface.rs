@@ -21,6 +21,7 @@ use std::any::Any;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 
+use rocewell_engine::numa::Node;
 use rocewell_engine::{CounterSet, Counters, Scope, Span, StatsRegion, Time, Wakeup};
 use serde::{Deserialize, Serialize};
 
@@ -33,7 +34,9 @@ pub const INLINE_MAX: usize = 64;
 pub struct Options {
     pub address: IpAddr,
     pub workers: usize,
-    /// The size of each worker's shared receive queue. Zero for none.
+    /// Where each worker's queues should lie. It may be empty.
+    pub nodes: Vec<Node>,
+    /// The size of each worker's shared receive queue. Zero for none. [`Capacity`] says what a device gave.
     pub shared_receives: u32,
     /// The most queue pairs on one worker.
     pub queue_pairs_max: u32,
@@ -55,6 +58,7 @@ impl Options {
         Self {
             address,
             workers: 1,
+            nodes: Vec::new(),
             shared_receives: 0,
             queue_pairs_max: 4096,
             mtu_max: None,
@@ -64,10 +68,23 @@ impl Options {
         }
     }
 
+    pub(crate) fn node(&self, worker: usize) -> Node {
+        self.nodes.get(worker).copied().unwrap_or_default()
+    }
+
     pub(crate) fn counters<F: Fabric, S: CounterSet>(&self) -> Counters<S> {
         let listed = |region: &StatsRegion| region.counters(Scope::Transport(F::NAME.into()));
         self.stats_region.as_ref().map_or_else(Counters::unlisted, listed)
     }
+}
+
+/// The sizes that a provider allows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capacity {
+    /// Of each worker: at most [`Options::shared_receives`], and zero on a device without shared receive queues.
+    pub shared_receives: u32,
+    /// The most that a [`QueuePairShape`] may ask for, of work and of its own receives.
+    pub queue_depth: u32,
 }
 
 pub struct Opened<F: Fabric> {
@@ -100,6 +117,13 @@ pub trait Fabric: Clone + Send + Sync + 'static {
 
     /// The most RDMA READs that one queue pair can have outstanding, in each direction.
     fn reads_max(&self) -> ReadDepths;
+
+    fn capacity(&self) -> Capacity;
+
+    /// Whether a new queue pair of this worker should use [`Receives::Shared`].
+    fn shares_receives(&self, _worker: usize) -> bool {
+        self.capacity().shared_receives > 0
+    }
 
     /// The domain of the shared receive queues, and so of every queue pair that uses one.
     fn shared_domain(&self) -> &Self::Domain;
@@ -148,7 +172,7 @@ pub enum Receives {
 }
 
 impl Receives {
-    pub(crate) fn own(self) -> u32 {
+    pub fn own(self) -> u32 {
         if let Self::Own(depth) = self { depth } else { 0 }
     }
 }
@@ -327,7 +351,8 @@ pub trait Worker: Send + 'static {
     where
         Self: Sized;
 
-    /// Shared receives are used in any order. Their keys belong to [`Fabric::shared_domain`].
+    /// Shared receives are used in any order. Their keys belong to [`Fabric::shared_domain`]. Each has an id of its
+    /// own below [`Capacity::shared_receives`].
     fn post_shared_receive(&mut self, id: u32, buffer: Local) -> Result<(), PostError>;
 
     /// A queue pair's own receives are used in order.

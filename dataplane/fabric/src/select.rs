@@ -26,6 +26,25 @@ pub fn interfaces_of(device: &str) -> Vec<String> {
     sysfs::interfaces_of(Path::new("/sys/class"), device)
 }
 
+/// Where a port's table has the address as a RoCEv2 GID.
+pub(crate) fn gid_indices(device: &str, port: u8, address: IpAddr) -> Vec<u8> {
+    sysfs::gid_indices(Path::new("/sys/class"), device, port, address)
+}
+
+/// Why the soft provider would not get its packets on this address, if it would not. It can take some milliseconds.
+pub fn soft_conflict(address: IpAddr) -> Option<String> {
+    let interface = interface_of(address).ok()??;
+    let Support::Owned { device } = sysfs::support(Path::new("/sys/class"), &interface, address) else {
+        return None;
+    };
+    Some(format!(
+        "RDMA device {device} owns {address}, and takes the packets for UDP port 4791 away from the soft provider"
+    ))
+}
+
+/// For a [`soft_conflict`].
+pub const SOFT_CONFLICT_CURE: &str = "set provider = \"verbs\", or unload the device's RDMA driver";
+
 /// What `provider = "auto"` means for one local address.
 ///
 /// [`FabricError::Unavailable`] says what is being waited for: ask again later. A NIC that can do RDMA

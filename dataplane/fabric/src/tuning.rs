@@ -37,6 +37,11 @@ pub struct Tuning {
     pub read_depth: Option<u8>,
     /// Entries in each worker's completion queue.
     pub completion_queue_depth: Option<u32>,
+    /// Whether a device may reorder its writes to registered memory until their completion. By default it may
+    /// unless a peer can write there, as that may give no completion.
+    pub relaxed_ordering: Option<bool>,
+    /// Whether a target should ask for [shared receives](crate::Options::shared_receives).
+    pub shared_receives: Option<bool>,
 }
 
 impl Tuning {

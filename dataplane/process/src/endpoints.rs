@@ -8,7 +8,7 @@ use rocewell_boundary::{ListenerSpec, ListenerState, Provider, Transport, Tuning
 use rocewell_core::rdma::SetupError;
 use rocewell_engine::Time;
 use rocewell_fabric::Options;
-use rocewell_fabric::select::{self, LocalAddress};
+use rocewell_fabric::select::{self, LocalAddress, ProviderKind};
 
 use crate::background::Background;
 use crate::context::Services;
@@ -16,6 +16,8 @@ use crate::cores::PollGroupId;
 use crate::endpoint::{self, Endpoint, EndpointEvent, EndpointOptions};
 
 const RETRY: Duration = Duration::from_secs(1);
+/// How often the soft provider's addresses are looked for on RDMA devices, whose drivers may be loaded at any time.
+const EXAMINATION: Duration = Duration::from_secs(10);
 
 /// What an endpoint was opened for. If this changes, it is opened again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +47,8 @@ struct Entry {
     state: State,
     /// Why it, or one of its ports, was last seen not to be listening.
     error_text: Option<String>,
+    conflict: Option<String>,
+    examine_at: Time,
 }
 
 pub struct Endpoints {
@@ -104,8 +108,15 @@ impl Endpoints {
                 && let Some(group) = (1..PollGroupId::COUNT).map(PollGroupId).find(is_free)
             {
                 let background = self.background.clone();
-                let mut entry =
-                    Entry { background, group, parameters, state: State::Opening, error_text: None };
+                let mut entry = Entry {
+                    background,
+                    group,
+                    parameters,
+                    state: State::Opening,
+                    error_text: None,
+                    conflict: None,
+                    examine_at: now,
+                };
                 entry.start_opening(address, services, now);
                 self.entries.insert(address, entry);
             }
@@ -125,11 +136,22 @@ impl Endpoints {
             Ok(mut endpoint) => {
                 endpoint.install(&mut services.cores);
                 entry.state = State::Open { endpoint, listening: BTreeSet::new() };
-                entry.error_text = None;
+                (entry.error_text, entry.conflict, entry.examine_at) = (None, None, now);
             }
             Err(error) => entry.fail(error, now),
         }
         entry.endpoint()
+    }
+
+    pub fn examined(&mut self, address: IpAddr, conflict: Option<String>) {
+        if let Some(entry) = self.entries.get_mut(&address).filter(|entry| entry.is_soft()) {
+            entry.conflict = conflict;
+        }
+    }
+
+    /// How many give each I/O queue receives of its own.
+    pub fn count_unshared(&mut self) -> usize {
+        self.iter_mut().filter(|(.., endpoint)| !endpoint.has_shared_receives()).count()
     }
 
     fn entry(&mut self, group: PollGroupId) -> Option<&mut Entry> {
@@ -196,7 +218,9 @@ impl Endpoints {
         }
         match (providers.is_empty(), reasons.join("; ")) {
             (false, reason) => {
-                ListenerState::Listening { provider: Vec::from_iter(providers).join(", "), reason }
+                let conflict =
+                    addresses.iter().find_map(|address| self.entries.get(address)?.conflict.clone());
+                ListenerState::Listening { conflict, provider: Vec::from_iter(providers).join(", "), reason }
             }
             (true, _) if is_opening => ListenerState::Opening,
             (true, reason) => ListenerState::Pending { reason },
@@ -217,6 +241,10 @@ impl Entry {
         }
     }
 
+    fn is_soft(&self) -> bool {
+        matches!(&self.state, State::Open { endpoint, .. } if endpoint.choice().kind == ProviderKind::Soft)
+    }
+
     /// `ports` is `None` if the endpoint is not wanted. Returns false once it has gone.
     fn follow(
         &mut self,
@@ -226,6 +254,10 @@ impl Entry {
         is_in_use: bool,
         now: Time,
     ) -> bool {
+        if self.is_soft() && now >= self.examine_at {
+            self.examine_at = now + EXAMINATION;
+            _ = self.background.run(move || EndpointEvent::Examined(address, select::soft_conflict(address)));
+        }
         match (&mut self.state, ports) {
             (State::Failed { .. }, None) | (State::Leaving { cores: 0, .. }, _) => return false,
             (State::Failed { retry_at }, Some(_)) if now >= *retry_at => {
@@ -264,7 +296,7 @@ impl Entry {
                 provider: self.parameters.provider,
                 tuning: self.parameters.tuning,
                 hugepages: services.settings.hugepages,
-                arenas: services.cores.facts.iter().map(|facts| facts.arena).collect(),
+                cores: services.cores.facts.clone(),
                 surviving,
                 stats_region: services.stats_region.clone(),
                 background: self.background.clone(),

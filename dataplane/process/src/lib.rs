@@ -8,6 +8,7 @@ mod endpoints;
 mod error;
 mod main_thread;
 pub mod memory;
+pub mod rdma_options;
 mod registry;
 mod retransmissions;
 mod supervisor;

@@ -4,7 +4,7 @@ use std::fs;
 
 use rocewell_block::tcp::Tcp;
 use rocewell_core::Resources;
-use rocewell_core::limits::RECEIVE_POOL_BYTES;
+use rocewell_core::limits::{OWN_RECEIVES_MAX, RECEIVE_BYTES, RECEIVE_POOL_BYTES};
 use rocewell_engine::memory_limit;
 use rocewell_volume::ram_length;
 
@@ -14,6 +14,9 @@ const PROCESSES_BYTES: u64 = 32 << 20;
 const VOLUME_BYTES: u64 = 256 << 10;
 /// A page of 4 KiB takes 8 bytes of a page table.
 const PAGE_TABLE_SHARE: u64 = 512;
+
+/// The most that a core's I/O queues have on an address without shared receives.
+pub const OWN_RECEIVE_BYTES: u64 = OWN_RECEIVES_MAX as u64 * RECEIVE_BYTES as u64;
 
 /// Of ordinary pages. Huge ones are reserved beforehand, and no control group is charged for them.
 #[derive(Clone, Copy, Default)]
@@ -38,9 +41,11 @@ impl Excess {
 }
 
 impl Budget {
-    pub fn new(cores: usize, rdma_addresses: usize, volumes: usize) -> Self {
+    /// So many of the RDMA addresses are `unshared`: they have no shared receives.
+    pub fn new(cores: usize, (rdma_addresses, unshared): (usize, usize), volumes: usize) -> Self {
         let ordinary = meminfo("MemTotal").saturating_sub(meminfo("Hugetlb")) << 10;
-        let core = core_mappings(rdma_addresses).sum::<u64>() + Resources::SPILL_BYTES as u64;
+        let mappings = core_mappings(rdma_addresses.saturating_sub(unshared)).sum::<u64>();
+        let core = mappings + Resources::SPILL_BYTES as u64 + unshared as u64 * OWN_RECEIVE_BYTES;
         Self {
             limit: if ordinary == 0 { memory_limit() } else { memory_limit().min(ordinary) },
             processes: PROCESSES_BYTES + cores as u64 * (core + volumes as u64 * VOLUME_BYTES),

@@ -172,7 +172,7 @@ impl ListenerEntry {
             && !self.config.protocol.needs_rdma()
         {
             let reason = format!("objects move by HTTP only: {reason}");
-            return Some(Listening { provider: provider.clone(), reason });
+            return Some(Listening { conflict: None, provider: provider.clone(), reason });
         }
         let rank = |state: &&ListenerState| match state {
             Pending { .. } => 0,

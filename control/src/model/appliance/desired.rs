@@ -130,12 +130,8 @@ pub fn rbd_image(volume: &Volume) -> RbdImage {
 
 /// `None` for one that control serves by itself.
 fn listener(ListenerEntry { config: listener, name, state, .. }: &ListenerEntry) -> Option<ListenerSpec> {
-    let provider = match listener.provider() {
-        config::Provider::Auto => Provider::Auto,
-        config::Provider::Verbs => Provider::Verbs,
-        config::Provider::Soft => Provider::Soft,
-    };
-    let (tuning, send_with_invalidate) = (tuning(listener), listener.send_with_invalidate());
+    let ((provider, tuning), send_with_invalidate) =
+        (rdma_settings(listener), listener.send_with_invalidate());
     let transport = match listener.protocol {
         Protocol::NvmeRdma => Transport::Rdma { provider, send_with_invalidate, tuning },
         Protocol::Direct => Transport::Direct { provider, tuning },
@@ -153,10 +149,15 @@ fn listener(ListenerEntry { config: listener, name, state, .. }: &ListenerEntry)
     })
 }
 
-/// A listener's RoCE settings. The config has checked their ranges.
-pub fn tuning(listener: &Listener) -> Tuning {
+/// A listener's provider and RoCE settings. The config has checked their ranges.
+pub fn rdma_settings(listener: &Listener) -> (Provider, Tuning) {
+    let provider = match listener.provider() {
+        config::Provider::Auto => Provider::Auto,
+        config::Provider::Verbs => Provider::Verbs,
+        config::Provider::Soft => Provider::Soft,
+    };
     let byte = |value: Option<u32>| value.map(|value| value as u8);
-    Tuning {
+    let tuning = Tuning {
         traffic_class: listener.traffic_class(),
         service_level: byte(listener.service_level),
         hop_limit: byte(listener.hop_limit),
@@ -165,5 +166,8 @@ pub fn tuning(listener: &Listener) -> Tuning {
         rnr_retry_count: byte(listener.rnr_retry_count),
         read_depth: byte(listener.read_depth),
         completion_queue_depth: listener.completion_queue_depth,
-    }
+        relaxed_ordering: Some(listener.relaxed_ordering()),
+        shared_receives: Some(listener.shared_receives()),
+    };
+    (provider, tuning)
 }

@@ -118,7 +118,12 @@ impl Appliance {
             let cure = "put that right, and run `rocewell reload`";
             add(CONFIG, &format!("the last reload failed: {error}"), cure);
         }
-        for ListenerEntry { name, state, .. } in &self.listeners {
+        for ListenerEntry { name, state, halves, .. } in &self.listeners {
+            for half in halves {
+                if let Some(ListenerState::Listening { conflict: Some(conflict), .. }) = half {
+                    add(&format!("listener {name}"), conflict, rocewell_boundary::SOFT_CONFLICT_CURE);
+                }
+            }
             let ListenerState::Pending { reason } = state else { continue };
             let cure = "put that right, which `rocewell check` can help with; it is tried again every second";
             add(&format!("listener {name}"), &format!("it is pending: {reason}"), cure);

@@ -1,16 +1,15 @@
 //! NVMe on a queue pair (NVMe over RDMA specification).
 
-use rocewell_core::limits::{RECEIVE_BYTES, SHARED_RECEIVES};
-use rocewell_core::rdma::{RdmaDevice, ReceivePool, SetupError};
+use rocewell_core::rdma::{RdmaDevice, ReceiveQuota, SetupError};
 use rocewell_core::{CloseReason, ConnectionIndex};
-use rocewell_engine::{Mapping, Span};
-use rocewell_fabric::{Completion, Extra, Fabric, Kind, Offer, Operation, Payload, QueuePairShape, Receives};
+use rocewell_engine::Span;
+use rocewell_fabric::{Completion, Extra, Fabric, Kind, Offer, Operation, Payload};
 use rocewell_wire::nvme::Command;
 use rocewell_wire::nvme::rdma::{Accept, Reject, Request};
 use zerocopy::FromBytes;
 
 use super::send_queue::Awaiting;
-use super::{RdmaLink, remote, send_depth};
+use super::{LinkPlan, RdmaLink, remote};
 use crate::io::{BlockConnection, QueueContext, Reply};
 use crate::limits::{IO_QUEUES_MAX, QUEUE_ENTRIES_MAX, RDMA_IN_CAPSULE_MAX};
 use crate::queue::Queue;
@@ -54,19 +53,16 @@ impl<F: Fabric> BlockConnection<RdmaDevice<F>> {
         fabric: &F,
         index: ConnectionIndex,
         request: ConnectRequest,
-        worker: usize,
+        (worker, quota): (usize, &ReceiveQuota),
         may_invalidate: bool,
     ) -> Result<Box<Self>, SetupError> {
         let entries = u32::from(request.entries);
-        let own_receives = match request.queue_id {
-            0 => Some(ReceivePool::new(fabric, Mapping::anonymous(entries as usize * RECEIVE_BYTES)?)?),
-            _ => None,
+        let LinkPlan { shape, own_receives } = match request.queue_id {
+            0 => LinkPlan::admin(fabric, worker, entries)?,
+            _ => LinkPlan::io(fabric, worker, entries, quota)?,
         };
-        let receives = if own_receives.is_some() { Receives::Own(entries) } else { Receives::Shared };
-        let send_depth = send_depth(entries);
-        let queue_pair = fabric
-            .create_queue_pair(fabric.shared_domain(), QueuePairShape { worker, send_depth, receives })?;
-        let link = RdmaLink { may_invalidate, own_receives, ..RdmaLink::new(queue_pair, send_depth) };
+        let queue_pair = fabric.create_queue_pair(fabric.shared_domain(), shape)?;
+        let link = RdmaLink { may_invalidate, ..RdmaLink::new(queue_pair, shape.send_depth, own_receives) };
         Ok(Box::new(Self { queue: Queue::new(index, RDMA_IN_CAPSULE_MAX)?, link }))
     }
 
@@ -85,9 +81,10 @@ impl<F: Fabric> QueueContext<'_, RdmaDevice<F>> {
     ) -> Result<(), CloseReason> {
         let data_length = (length as usize).checked_sub(Command::SIZE).ok_or(CloseReason::NotACapsule)?;
         if data_length > 0
-            && let [Completion { id: next @ ..SHARED_RECEIVES, kind: Kind::Received { .. }, .. }, ..] = later
+            && let [Completion { id, kind: Kind::Received { .. }, .. }, ..] = later
+            && let Some(next) = self.transport.receives.get(*id)
         {
-            self.prefetch(&self.transport.receives.buffer(*next).span.read(0));
+            self.prefetch(&next.read(0));
         }
         self.receive(&capsule.read(0), capsule.slice(Command::SIZE, data_length))
     }

@@ -3,8 +3,7 @@
 
 use std::net::IpAddr;
 
-use rocewell_core::limits::SHARED_RECEIVES;
-use rocewell_core::rdma::RdmaDevice;
+use rocewell_core::rdma::{RdmaDevice, ReceiveQuota, SetupError};
 use rocewell_core::{CloseReason, ConnectionIndex, Held, Holder};
 use rocewell_engine::{MemoryError, Slab, Span};
 use rocewell_fabric::{
@@ -17,7 +16,7 @@ use rocewell_wire::nvme::opcode::nvm;
 use rocewell_wire::nvme::{self, Command, Sgl, Status};
 
 use super::send_queue::{Awaiting, SendQueue};
-use super::{RdmaLink, remote, send_depth};
+use super::{LinkPlan, RdmaLink, remote};
 use crate::io::{BlockConnection, QueueContext, Reply};
 use crate::limits::{RDMA_IN_CAPSULE_MAX, TRANSFER_MAX};
 use crate::queue::Queue;
@@ -39,18 +38,22 @@ pub struct DirectParameters {
 }
 
 impl DirectParameters {
-    pub fn shape(&self, role: Role, worker: usize) -> QueuePairShape {
-        let (send_depth, receives) = match role {
+    pub fn plan<F: Fabric>(
+        &self,
+        fabric: &F,
+        role: Role,
+        (worker, quota): (usize, &ReceiveQuota),
+    ) -> Result<LinkPlan<F>, SetupError> {
+        let tasks = u32::from(self.tasks);
+        match role {
             // A request has one transfer, which ends before the request does.
-            Role::Data => (self.tasks.into(), Receives::Own(0)),
-            // The one more is for `Direct::last_read`.
-            Role::Control => (self.room() + 1, Receives::Shared),
-        };
-        QueuePairShape { worker, send_depth, receives }
-    }
-
-    fn room(&self) -> u32 {
-        send_depth(u32::from(self.tasks) + 1)
+            Role::Data => LinkPlan::new(
+                fabric,
+                QueuePairShape { worker, send_depth: tasks, receives: Receives::Own(0) },
+                None,
+            ),
+            Role::Control => LinkPlan::io(fabric, worker, tasks + 2, quota),
+        }
     }
 
     /// `carried` bytes came after the message.
@@ -139,13 +142,14 @@ pub(super) struct Direct<F: Fabric> {
 }
 
 impl<F: Fabric> BlockConnection<RdmaDevice<F>> {
-    /// One core of a direct session, from queue pairs of [`DirectParameters::shape`] that are connected to `peer` with this `mtu`.
-    /// It refuses every request until it is given an [`Attachment::direct`].
+    /// One core of a direct session, from queue pairs of [`DirectParameters::plan`] that are connected to `peer` with this `mtu`.
+    /// `plan` is the control queue pair's. It refuses every request until it is given an [`Attachment::direct`].
     pub fn direct(
         index: ConnectionIndex,
         queue_id: u16,
         parameters: DirectParameters,
         [data, control]: [F::QueuePair; 2],
+        plan: LinkPlan<F>,
         (peer, mtu): (IpAddr, u32),
     ) -> Result<Box<Self>, MemoryError> {
         let mut queue = Queue::new(index, RDMA_IN_CAPSULE_MAX)?;
@@ -161,7 +165,9 @@ impl<F: Fabric> BlockConnection<RdmaDevice<F>> {
             last_read: None,
             data: SendQueue::new(data, 2 * u32::from(parameters.tasks)),
         };
-        let link = RdmaLink { direct: Some(Box::new(direct)), ..RdmaLink::new(control, parameters.room()) };
+        // One entry is for `Direct::last_read`.
+        let link = RdmaLink::new(control, plan.shape.send_depth - 1, plan.own_receives);
+        let link = RdmaLink { direct: Some(Box::new(direct)), ..link };
         Ok(Box::new(Self { queue, link }))
     }
 }
@@ -229,11 +235,10 @@ impl<F: Fabric> QueueContext<'_, RdmaDevice<F>> {
         let mut command = planned.unwrap_or_else(|_| Command::new(REFUSED, NSID));
         command.cid = (cid as u16).into();
         if !data.is_empty()
-            && let [Completion { id: next @ ..SHARED_RECEIVES, kind: Kind::Received { extra, .. }, .. }, ..] =
-                later
+            && let [Completion { id, kind: Kind::Received { extra, .. }, .. }, ..] = later
+            && let Some(next) = self.transport.receives.get(*id)
         {
-            let stated =
-                || self.transport.receives.buffer(*next).span.read::<Message>(0).storage_offset.get();
+            let stated = || next.read::<Message>(0).storage_offset.get();
             let offset = direct.parameters.bare_offset(*extra).unwrap_or_else(stated);
             self.prefetch(&Command::io(nvm::WRITE, NSID, offset >> BLOCK_UNIT_SHIFT, 1));
         }

@@ -6,6 +6,7 @@
 
 mod capsules;
 mod direct;
+mod plan;
 mod send_queue;
 
 use rocewell_core::rdma::{RdmaConnection, RdmaDevice, ReceivePool, SECOND_QUEUE_PAIR};
@@ -19,6 +20,7 @@ use zerocopy::IntoBytes;
 pub use self::capsules::ConnectRequest;
 use self::direct::Direct;
 pub use self::direct::DirectParameters;
+pub use self::plan::{LinkPlan, queue_shape};
 use self::send_queue::{Awaiting, SendQueue};
 use crate::io::{BlockConnection, QueueContext, Reply, Review, Transport};
 use crate::limits::LENT_BYTES_MAX;
@@ -27,15 +29,10 @@ use crate::queue::Step;
 
 /// Responses wait for no more data than this, so that the host works while we go on sending.
 const BATCH_BYTES: usize = 120 << 10;
-/// Marks the ids of an admin queue's own receives.
+/// Marks the ids of a connection's own receives.
 const OWN_RECEIVE: u32 = 1 << 31;
 /// A reply is a WRITE and a SEND.
 const WORK_PER_REPLY: u32 = 2;
-
-/// A host may use a response before we learn that it has arrived, hence the room for half as much again.
-fn send_depth(entries: u32) -> u32 {
-    entries * WORK_PER_REPLY * 3 / 2
-}
 
 pub struct RdmaLink<F: Fabric> {
     /// Of `control`. A direct connection's data queue pair is its second.
@@ -49,12 +46,12 @@ pub struct RdmaLink<F: Fabric> {
     may_invalidate: bool,
     responses: Vec<(nvme::Completion, Extra)>,
     direct: Option<Box<Direct<F>>>,
-    /// An admin queue's, so that I/O never keeps a Keep Alive out.
+    /// Unless it uses the shared ones.
     own_receives: Option<ReceivePool<F>>,
 }
 
 impl<F: Fabric> RdmaLink<F> {
-    fn new(queue_pair: F::QueuePair, room: u32) -> Self {
+    fn new(queue_pair: F::QueuePair, room: u32, own_receives: Option<ReceivePool<F>>) -> Self {
         Self {
             tag: 0,
             control: SendQueue::new(queue_pair, room + 1),
@@ -64,7 +61,7 @@ impl<F: Fabric> RdmaLink<F> {
             may_invalidate: false,
             responses: Vec::with_capacity(room as usize),
             direct: None,
-            own_receives: None,
+            own_receives,
         }
     }
 
@@ -150,21 +147,17 @@ impl<F: Fabric> QueueContext<'_, RdmaDevice<F>> {
         send: (u32, Extra),
         later: &mut &[Completion],
     ) -> Result<(), CloseReason> {
-        if let Some(pool) = &self.link.own_receives {
-            let buffer = pool.buffer(id & !OWN_RECEIVE);
-            self.take_capsule(buffer.span, send, &[])?;
-            let handle = self.link.control.handle;
-            self.transport.worker.post_receive(handle, id, buffer).map_err(CloseReason::Post)
-        } else if self.link.direct.is_some() {
-            self.take_run(id, send, later, Self::take_message)
-        } else {
-            self.take_run(id, send, later, Self::take_capsule)
+        match (&self.link.own_receives, &self.link.direct) {
+            (None, None) => self.take_run::<false>(id, send, later, Self::take_capsule),
+            (None, Some(_)) => self.take_run::<false>(id, send, later, Self::take_message),
+            (Some(_), None) => self.take_run::<true>(id, send, later, Self::take_capsule),
+            (Some(_), Some(_)) => self.take_run::<true>(id, send, later, Self::take_message),
         }
     }
 
-    /// Takes one shared receive, and those of the same connection that directly follow. Each is posted again.
+    /// Takes one receive, and those of the same connection that directly follow. Each is posted again.
     #[inline(never)]
-    fn take_run(
+    fn take_run<const IS_OWN: bool>(
         &mut self,
         mut id: u32,
         mut send: (u32, Extra),
@@ -172,9 +165,16 @@ impl<F: Fabric> QueueContext<'_, RdmaDevice<F>> {
         take: impl Fn(&mut Self, Span, (u32, Extra), &[Completion]) -> Result<(), CloseReason>,
     ) -> Result<(), CloseReason> {
         loop {
-            let buffer = self.transport.receives.buffer(id);
+            let buffer = match &self.link.own_receives {
+                Some(pool) if IS_OWN => pool.buffer(id & !OWN_RECEIVE),
+                _ => self.transport.receives.buffer(id),
+            };
             let taken = take(self, buffer.span, send, later);
-            self.transport.repost(id, buffer);
+            if IS_OWN {
+                self.link.control.post_receive(&mut self.transport.worker, id, buffer);
+            } else {
+                self.transport.repost(id, buffer);
+            }
             taken?;
             match *later {
                 [Completion { tag, id: next, kind: Kind::Received { length, extra } }, rest @ ..]

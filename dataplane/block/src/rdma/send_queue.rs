@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use rocewell_core::{CloseReason, Held, Resources, TeardownResources};
 use rocewell_engine::Span;
-use rocewell_fabric::{Fabric, Handle, Operation, PostError, Work, Worker};
+use rocewell_fabric::{Fabric, Handle, Local, Operation, PostError, Work, Worker};
 
 use crate::queue::StallTimer;
 
@@ -54,6 +54,13 @@ impl<F: Fabric> SendQueue<F> {
     pub fn post(&mut self, worker: &mut F::Worker, operation: Operation<'_>, signalled: bool) {
         self.posted = self.posted.wrapping_add(1);
         if let Err(error) = worker.post(self.handle, Work { id: self.posted, operation, signalled }) {
+            self.failure.get_or_insert(error);
+        }
+    }
+
+    #[inline]
+    pub fn post_receive(&mut self, worker: &mut F::Worker, id: u32, buffer: Local) {
+        if let Err(error) = worker.post_receive(self.handle, id, buffer) {
             self.failure.get_or_insert(error);
         }
     }

@@ -186,7 +186,9 @@ impl Target {
     fn admit(&mut self, id: ConnectionId, offer: &Offer) {
         let Some((index, core)) = self.place() else { return self.manager.reject(id, &[]) };
         let request = ConnectRequest::parse(offer).unwrap();
-        let mut connection = BlockConnection::for_request(&self.fabric, index, request, core, true).unwrap();
+        let mut connection =
+            BlockConnection::for_request(&self.fabric, index, request, (core, &Default::default()), true)
+                .unwrap();
         if self.manager.bind(id, connection.queue_pair()).is_ok() {
             self.enter(
                 index,

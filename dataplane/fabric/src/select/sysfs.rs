@@ -29,8 +29,8 @@ pub(super) fn support(class: &Path, interface: &str, address: IpAddr) -> Support
     let mut serving = None;
     for (device, path) in entries(&class.join("infiniband")) {
         for (_, port) in entries(&path.join("ports")) {
-            let gids = roce_gids(&port, interface);
-            if gids.iter().any(|gid| gid.to_canonical() == address) {
+            let gids = Vec::from_iter(roce_gids(&port).filter(|gid| gid.interface == interface));
+            if gids.iter().any(|gid| gid.address == address) {
                 return Support::Owned { device };
             }
             if !gids.is_empty() {
@@ -60,14 +60,29 @@ pub(super) fn interfaces_of(class: &Path, device: &str) -> Vec<String> {
     gids.filter_map(|(_, gid)| Some(fs::read_to_string(gid).ok()?.trim().to_owned())).collect()
 }
 
-fn roce_gids(port: &Path, interface: &str) -> Vec<Ipv6Addr> {
-    let read =
-        |table: &str, index: &str| fs::read_to_string(port.join(table).join(index)).unwrap_or_default();
-    entries(&port.join("gids"))
-        .filter(|(index, _)| read("gid_attrs/ndevs", index).trim() == interface)
-        .filter(|(index, _)| read("gid_attrs/types", index).trim() == "RoCE v2")
-        .filter_map(|(index, _)| read("gids", &index).trim().parse().ok())
-        .collect()
+pub(super) fn gid_indices(class: &Path, device: &str, port: u8, address: IpAddr) -> Vec<u8> {
+    let port = class.join(format!("infiniband/{device}/ports/{port}"));
+    let own = roce_gids(&port).filter(|gid| gid.address == address);
+    let mut indices = Vec::from_iter(own.filter_map(|gid| gid.index.parse().ok()));
+    indices.sort_unstable();
+    indices
+}
+
+struct Gid {
+    index: String,
+    address: IpAddr,
+    interface: String,
+}
+
+fn roce_gids(port: &Path) -> impl Iterator<Item = Gid> {
+    let read = |table: &str, index: &str| {
+        Some(fs::read_to_string(port.join(table).join(index)).ok()?.trim().to_owned())
+    };
+    entries(&port.join("gids")).filter_map(move |(index, _)| {
+        read("gid_attrs/types", &index).filter(|kind| kind == "RoCE v2")?;
+        let address = read("gids", &index)?.parse::<Ipv6Addr>().ok()?.to_canonical();
+        Some(Gid { address, interface: read("gid_attrs/ndevs", &index)?, index })
+    })
 }
 
 /// An Ethernet driver announces an RDMA function as an auxiliary device, such as `mlx5_core.rdma.0` or
@@ -78,10 +93,7 @@ fn capable_nic(net: &Path, interface: &str, depth: u32) -> Option<String> {
     if entries(&path.join("device")).any(|(name, _)| is_rdma(&name)) {
         return Some(interface.to_owned());
     }
-    // No driver gives GIDs to the addresses of a bridge.
-    if path.join("bridge").exists() {
-        return None;
-    }
+    // Linux gives a NIC GIDs for the addresses of every interface above it (`roce_gid_mgmt.c`).
     let depth = depth.checked_sub(1)?;
     entries(&path).find_map(|(name, _)| capable_nic(net, name.strip_prefix("lower_")?, depth))
 }
@@ -97,14 +109,33 @@ mod tests {
 
     const MAPPED: &str = "0000:0000:0000:0000:0000:ffff:c000:0202\n";
 
-    fn support_with(files: &[(&str, &str)], interface: &str) -> Support {
+    fn class_with(files: &[(&str, &str)]) -> tempfile::TempDir {
         let class = tempfile::tempdir().unwrap();
         for (name, content) in files {
             let path = class.path().join(name);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, content).unwrap();
         }
-        support(class.path(), interface, "192.0.2.2".parse().unwrap())
+        class
+    }
+
+    fn support_with(files: &[(&str, &str)], interface: &str) -> Support {
+        support(class_with(files).path(), interface, "192.0.2.2".parse().unwrap())
+    }
+
+    #[test]
+    fn an_address_is_found_in_one_port_s_table() {
+        let class = class_with(&[
+            ("infiniband/mlx5_0/ports/12/gids/254", MAPPED),
+            ("infiniband/mlx5_0/ports/12/gid_attrs/types/254", "RoCE v2\n"),
+            ("infiniband/mlx5_0/ports/12/gid_attrs/ndevs/254", "eth0\n"),
+        ]);
+        let indices =
+            |port, address: &str| gid_indices(class.path(), "mlx5_0", port, address.parse().unwrap());
+        assert_eq!(
+            [indices(12, "192.0.2.2"), indices(1, "192.0.2.2"), indices(12, "192.0.2.3")],
+            [vec![254], vec![], vec![]]
+        );
     }
 
     fn support_with_gid(gid: &str, kind: &str, interface: &str) -> Support {
@@ -143,7 +174,7 @@ mod tests {
     }
 
     #[test]
-    fn a_capable_nic_is_found_under_a_vlan_and_a_bond_but_not_under_a_bridge() {
+    fn a_capable_nic_is_found_under_a_vlan_a_bond_and_a_bridge() {
         let files = [
             ("net/vlan7/lower_bond0", ""),
             ("net/bond0/lower_eth0", ""),
@@ -153,7 +184,7 @@ mod tests {
             ("net/eth1/device/mlx5_core.eth.0", ""),
         ];
         assert_eq!(support_with(&files, "vlan7"), Support::DriverMissing { nic: "eth0".into() });
-        assert_eq!(support_with(&files, "br0"), Support::None);
+        assert_eq!(support_with(&files, "br0"), Support::DriverMissing { nic: "eth0".into() });
         assert_eq!(support_with(&files, "eth1"), Support::None);
     }
 }

@@ -132,6 +132,7 @@ impl Soft {
         group: &Arc<[OwnedFd]>,
         (socket_index, senders): (u8, Vec<OwnedFd>),
     ) -> Result<Worker, MemoryError> {
+        let _near = options.node(usize::from(socket_index) - 1).prefer();
         Ok(Worker {
             socket_index,
             transport: Transport::new(options, self.0.receive_buffer),
@@ -214,6 +215,10 @@ impl Fabric for Soft {
 
     fn reads_max(&self) -> ReadDepths {
         ReadDepths { initiator: self.0.tuning.read_depth.unwrap_or(READS_MAX.initiator), ..READS_MAX }
+    }
+
+    fn capacity(&self) -> crate::Capacity {
+        crate::Capacity { shared_receives: self.0.shared_receives, queue_depth: u16::MAX.into() }
     }
 
     fn shared_domain(&self) -> &Domain {

@@ -141,7 +141,7 @@ impl Batch {
 
     #[inline]
     pub fn post_shared_receives(&self, chain: Chain, queues: &Queues) -> io::Result<()> {
-        let (post, shared) = (queues.operations.post_srq_recv, queues.raw_shared());
+        let (post, shared) = (queues.operations.post_srq_recv, queues.shared.raw());
         assert!(chain.is_empty() || !shared.is_null());
         // SAFETY: the shared queue exists, and the chain's requests name only spans.
         self.post(chain, |first| unsafe { post(shared, first.cast(), &mut null_mut()) })

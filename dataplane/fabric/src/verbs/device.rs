@@ -14,8 +14,13 @@ use rocewell_wire::blob::gid_of;
 use super::cm::Id;
 use super::ffi::{self, Owned, cannot, cannot_pin, check};
 use super::queue_pair::report_failure;
+use crate::select::gid_indices;
 use crate::tuning::ProviderKind;
 use crate::{Access, FabricError, Options, QueuePairError, ReadDepths, Region, Result, Tuning};
+
+/// An attribute of a call to the kernel has at most 65,535 bytes.
+const GID_ENTRIES_MAX: usize = u16::MAX as usize / size_of::<ibv_gid_entry>();
+const BROADCOM: u32 = 0x14e4;
 
 pub struct Device {
     pub rdma: &'static Rdma,
@@ -55,10 +60,6 @@ impl Device {
         // SAFETY: the context is open.
         check(unsafe { rdma.ibv_query_device(context.raw(), &mut limits) })
             .map_err(cannot("query the RDMA device"))?;
-        if options.shared_receives > 0 && limits.max_srq == 0 {
-            let cause = format!("{name} has no shared receive queues, which a target needs");
-            return Err(FabricError::Unavailable(cause));
-        }
         let Tuning { read_depth, completion_queue_depth, .. } = options.tuning;
         for (setting, wanted, most) in [
             ("read_depth", read_depth.map(u32::from), limits.max_qp_init_rd_atom as u32),
@@ -110,6 +111,12 @@ impl Device {
         }
     }
 
+    /// Whether its driver is known to drop flushed shared receives. Its queue is then known to be a ring, too, whose
+    /// entries are taken in the order of their posting.
+    pub fn drops_shared_receives(&self) -> bool {
+        self.limits.vendor_id == BROADCOM
+    }
+
     /// The largest path MTU that the link and the options allow now, in bytes.
     pub fn mtu(&self) -> Result<u32> {
         let link = 128 << self.port_attributes()?.active_mtu.clamp(IBV_MTU_256, IBV_MTU_4096);
@@ -127,13 +134,17 @@ impl Device {
     /// Where the port's table has the address as a RoCEv2 GID.
     pub fn gid_indices(&self) -> Result<Vec<u8>> {
         let ports = usize::from(self.limits.phys_port_cnt);
-        let mut table = vec![ibv_gid_entry::default(); self.port_attributes()?.gid_tbl_len as usize * ports];
+        let places = self.port_attributes()?.gid_tbl_len as usize * ports;
+        // The call lists only the entries that are in use, and fails if they do not fit.
+        let mut table = vec![ibv_gid_entry::default(); places.min(GID_ENTRIES_MAX)];
         let entry_size = size_of::<ibv_gid_entry>();
         // SAFETY: the table has room for as many entries as the call is told.
         let count = unsafe {
             self.rdma._ibv_query_gid_table(self.raw(), table.as_mut_ptr(), table.len(), 0, entry_size)
         };
-        if count < 0 {
+        if count == -libc::EINVAL as isize && places > table.len() {
+            return Ok(gid_indices(&self.name, self.port, self.address));
+        } else if count < 0 {
             return Err(cannot("read the GID table")(io::Error::from_raw_os_error(-count as i32)));
         }
         let wanted = gid_of(self.address);
@@ -208,14 +219,27 @@ impl VerbsDomain {
         let flags = IBV_ACCESS_LOCAL_WRITE
             | if access.remote_read { IBV_ACCESS_REMOTE_READ } else { 0 }
             | if access.remote_write { IBV_ACCESS_REMOTE_WRITE } else { 0 };
-        let rdma = self.device().rdma;
+        let Device { rdma, tuning, .. } = &**self.device();
         // SAFETY: a span stays mapped and holds no Rust object, so a device may write to it at any time.
-        unsafe {
-            let raw = rdma.ibv_reg_mr(self.raw(), memory.as_ptr().cast(), memory.len(), flags as i32);
-            let owned =
-                Owned::new(raw, rdma.ibv_dereg_mr).map_err(cannot_pin("register memory", memory.len()))?;
-            (region.local_key, region.remote_key, region._region) = ((*raw).lkey, (*raw).rkey, Some(owned));
-        }
+        let register = |flags| unsafe {
+            let (start, length) = (memory.as_ptr().cast(), memory.len());
+            Owned::new(
+                rdma.ibv_reg_mr_iova2(self.raw(), start, length, memory.address(), flags),
+                rdma.ibv_dereg_mr,
+            )
+        };
+        let is_relaxed = tuning.relaxed_ordering.unwrap_or(!access.remote_write);
+        // The library leaves the flag out for a kernel that does not know it. A driver may still refuse it.
+        let is_refused =
+            |error: &io::Error| matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP));
+        let owned = match is_relaxed.then(|| register(flags | IBV_ACCESS_RELAXED_ORDERING)) {
+            Some(outcome) if !outcome.as_ref().is_err_and(is_refused) => outcome,
+            _ => register(flags),
+        };
+        let owned = owned.map_err(cannot_pin("register memory", memory.len()))?;
+        // SAFETY: the region exists.
+        (region.local_key, region.remote_key) = unsafe { ((*owned.raw()).lkey, (*owned.raw()).rkey) };
+        region._region = Some(owned);
         Ok(region)
     }
 }

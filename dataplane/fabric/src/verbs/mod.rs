@@ -1,6 +1,6 @@
 //! The provider for RDMA NICs and the kernel's Soft-RoCE, through libibverbs and librdmacm.
 //!
-//! Unsafe code lives in `ffi`, `device`, `queues`, `queue_pair`, `batch` and `cm`.
+//! Unsafe code lives in `ffi`, `device`, `queues`, `shared_queue`, `queue_pair`, `batch` and `cm`.
 
 mod batch;
 mod cm;
@@ -9,6 +9,8 @@ mod ffi;
 mod manager;
 mod queue_pair;
 mod queues;
+mod shared_queue;
+mod sizes;
 mod worker;
 mod wr_id;
 
@@ -23,16 +25,18 @@ pub use device::{VerbsDomain, VerbsRegion};
 pub use manager::VerbsManager;
 pub use queue_pair::VerbsQueuePair;
 use queues::Queues;
+pub use sizes::Sizes;
 pub use worker::VerbsWorker;
 
 use crate::rules::check_receives;
-use crate::{Access, Fabric, FabricError, Opened, Options, QueuePairShape, ReadDepths, Result};
+use crate::{Access, Capacity, Fabric, FabricError, Opened, Options, QueuePairShape, ReadDepths, Result};
 
 #[derive(Clone)]
 pub struct Verbs {
     shared_domain: VerbsDomain,
     /// By worker.
     queues: Arc<[Arc<Queues>]>,
+    capacity: Capacity,
     try_inline: bool,
 }
 
@@ -48,13 +52,12 @@ pub struct DeviceInfo {
     pub gid_index: u8,
     pub gid: Ipv6Addr,
     pub mtu: u32,
-    /// About what each worker's completion queue pins.
-    pub queue_bytes: u64,
+    pub sizes: Sizes,
 }
 
-/// What opening with these options would give, or why it would be refused. It pins no memory.
+/// What opening with these options would give, or why it would be refused. It keeps nothing.
 pub fn query(options: &Options) -> Result<DeviceInfo> {
-    let device = Device::open(&find_device(options.address.to_canonical())?, options)?;
+    let device = Arc::new(Device::open(&find_device(options.address.to_canonical())?, options)?);
     Ok(DeviceInfo {
         device: device.name.clone(),
         port: device.port,
@@ -62,7 +65,7 @@ pub fn query(options: &Options) -> Result<DeviceInfo> {
         gid_index: device.gid_index,
         gid: rocewell_wire::blob::gid_of(device.address).into(),
         mtu: device.mtu()?,
-        queue_bytes: u64::from(queues::completion_queue_size(options, &device)) * queues::ENTRY_BYTES as u64,
+        sizes: Sizes::new(&VerbsDomain::new(&device)?, options),
     })
 }
 
@@ -103,13 +106,18 @@ impl Fabric for Verbs {
         let bound_id = find_device(options.address.to_canonical())?;
         let device = Arc::new(Device::open(&bound_id, options)?);
         let shared_domain = VerbsDomain::new(&device)?;
-        let queues = (0..options.workers)
-            .map(|worker| Queues::new(&shared_domain, worker, options).map(Arc::new))
-            .collect::<Result<Arc<[_]>, _>>()?;
+        let sizes = Sizes::new(&shared_domain, options);
+        let (mut queues, mut workers) = (Vec::new(), Vec::new());
+        for worker in 0..options.workers {
+            let _near = options.node(worker).prefer();
+            let own = Arc::new(Queues::new(&shared_domain, worker, sizes, options)?);
+            workers.push(VerbsWorker::new(own.clone(), options));
+            queues.push(own);
+        }
         Ok(Opened {
             manager: VerbsManager::new(device, bound_id)?,
-            workers: queues.iter().map(|queues| VerbsWorker::new(queues.clone(), options)).collect(),
-            fabric: Self { shared_domain, queues, try_inline: true },
+            workers,
+            fabric: Self { shared_domain, queues: queues.into(), capacity: sizes.capacity, try_inline: true },
         })
     }
 
@@ -119,6 +127,14 @@ impl Fabric for Verbs {
 
     fn reads_max(&self) -> ReadDepths {
         self.shared_domain.device().reads_max()
+    }
+
+    fn capacity(&self) -> Capacity {
+        self.capacity
+    }
+
+    fn shares_receives(&self, worker: usize) -> bool {
+        self.queues.get(worker).is_some_and(|queues| queues.shared.is_dependable())
     }
 
     fn shared_domain(&self) -> &VerbsDomain {
@@ -135,7 +151,7 @@ impl Fabric for Verbs {
 
     fn create_queue_pair(&self, domain: &VerbsDomain, shape: QueuePairShape) -> Result<VerbsQueuePair> {
         let queues = self.queues.get(shape.worker).ok_or(FabricError::Invalid("there is no such worker"))?;
-        check_receives(shape.receives, queues.shared_receives, domain.raw() == self.shared_domain.raw())?;
+        check_receives(shape.receives, queues.shared.size, domain.raw() == self.shared_domain.raw())?;
         VerbsQueuePair::new(domain, queues, shape, self.try_inline)
     }
 }

@@ -12,7 +12,8 @@ use rocewell_wire::blob::gid_of;
 
 use super::device::{VerbsDomain, VerbsRegion};
 use super::ffi::{Owned, cannot, cannot_pin, check};
-use super::queues::{ENTRY_BYTES, Queues, Reservation};
+use super::queues::{Queues, Reservation};
+use super::sizes::Sizes;
 use super::wr_id::{WrId, WrKind};
 use crate::rules::{NUMBER_MAX, agree_reads, check_endpoint};
 use crate::{
@@ -21,9 +22,7 @@ use crate::{
 };
 
 /// Send queue entries beyond the caller's: one drain marker and one error marker.
-const MARKERS: u32 = 2;
-/// A `wr_id`'s sequence has 16 bits.
-const SEND_DEPTH_MAX: u32 = u16::MAX as u32;
+pub const MARKERS: u32 = 2;
 
 /// Asks a peer that found no receive to try again in 0.64 ms. The kernel's default is 655 ms.
 const RNR_TIMER: u8 = 12;
@@ -67,19 +66,19 @@ impl VerbsQueuePair {
         try_inline: bool,
     ) -> Result<Self> {
         let device = domain.device();
-        let depth_max = (device.limits.max_qp_wr as u32).saturating_sub(MARKERS).min(SEND_DEPTH_MAX);
-        if shape.send_depth.max(shape.receives.own()) > depth_max {
-            return Err(FabricError::Limit("a queue pair's depth"));
+        if shape.send_depth.max(shape.receives.own()) > queues.sizes.capacity.queue_depth {
+            return Err(FabricError::Invalid(
+                "the RDMA device has no queues that deep; ask for fewer requests at once",
+            ));
         }
-        // When a queue pair fails, even its unsignalled work completes.
-        let entries = shape.send_depth + MARKERS + shape.receives.own();
-        let mut reservation = queues.reserve(entries)?;
+        let mut reservation = queues.reserve(shape)?;
         let identity = Arc::new(Identity { serial: reservation.serial, stop_known: AtomicBool::new(false) });
         let create = |inline| create(domain, queues, shape, &identity, inline);
         let (raw, bounce) = match try_inline.then(|| create(INLINE_MAX as u32)) {
             Some(Ok(raw)) => (raw, None),
             _ => (
-                create(0).map_err(cannot_pin("create a queue pair", entries as usize * ENTRY_BYTES))?,
+                create(0)
+                    .map_err(cannot_pin("create a queue pair", Sizes::queue_pair_bytes(shape) as usize))?,
                 Some(Box::new(Bounce::new(domain, shape.send_depth)?)),
             ),
         };
@@ -167,6 +166,7 @@ impl VerbsQueuePair {
             rnr_retry_count: Some(found.rnr_retry),
             read_depth: Some(found.max_rd_atomic),
             completion_queue_depth: Some(entries as u32),
+            ..Tuning::default()
         })
     }
 
@@ -275,7 +275,7 @@ fn create(
         qp_context: Arc::as_ptr(identity).cast_mut().cast(),
         send_cq: queues.raw_completions(),
         recv_cq: queues.raw_completions(),
-        srq: if shared { queues.raw_shared() } else { null_mut() },
+        srq: if shared { queues.shared.raw() } else { null_mut() },
         cap: ibv_qp_cap {
             max_send_wr: shape.send_depth + MARKERS,
             max_recv_wr: if shared { 0 } else { shape.receives.own().max(1) },

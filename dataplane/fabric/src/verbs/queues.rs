@@ -9,24 +9,19 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rocewell_verbs_sys::*;
 
-use super::device::{Device, VerbsDomain};
+use super::device::VerbsDomain;
 use super::ffi::{self, Owned, cannot, cannot_pin, check};
-use crate::{FabricError, Options, Result};
-
-/// Many devices cannot resize a completion queue, so it is made large at the start: this many entries
-/// for each queue pair that the worker may have, and at least `COMPLETIONS_MIN`.
-const COMPLETIONS_PER_QUEUE_PAIR: u64 = 32;
-const COMPLETIONS_MIN: u64 = 1 << 15;
-/// Roughly what a device pins for one entry of any queue, for error messages.
-pub const ENTRY_BYTES: usize = 64;
+use super::shared_queue::{Census, SharedQueue};
+use super::sizes::{Sizes, completions_of};
+use crate::{FabricError, Options, QueuePairShape, Receives, Result};
 
 pub struct Queues {
-    shared: Option<Owned<ibv_srq>>,
+    pub shared: SharedQueue,
     completions: Owned<ibv_cq>,
     channel: Owned<ibv_comp_channel>,
     /// The driver's data-path functions, which C reaches through inline functions.
     pub operations: Operations,
-    pub shared_receives: u32,
+    pub sizes: Sizes,
     quota: Mutex<Quota>,
     domain: VerbsDomain,
 }
@@ -61,13 +56,10 @@ struct Quota {
 }
 
 impl Queues {
-    pub fn new(domain: &VerbsDomain, worker: usize, options: &Options) -> Result<Self> {
+    pub fn new(domain: &VerbsDomain, worker: usize, sizes: Sizes, options: &Options) -> Result<Self> {
         let device = domain.device();
         let (rdma, context) = (device.rdma, device.raw());
-        let size = completion_queue_size(options, device);
-        if options.shared_receives >= size || options.shared_receives > device.limits.max_srq_wr as u32 {
-            return Err(FabricError::Limit("the device's shared receives"));
-        }
+        let size = sizes.completions;
         // SAFETY: `domain` keeps the context open for as long as the objects made here, and the fields
         // are declared so that the completion queue goes before its channel.
         let (operations, channel, completions) = unsafe {
@@ -76,17 +68,17 @@ impl Queues {
             let vector = worker as i32 % (*context).num_comp_vectors.max(1);
             let queue = rdma.ibv_create_cq(context, size as i32, null_mut(), channel.raw(), vector);
             let completions = Owned::new(queue, rdma.ibv_destroy_cq)
-                .map_err(cannot_pin("create a completion queue", size as usize * ENTRY_BYTES))?;
+                .map_err(cannot_pin("create a completion queue", sizes.completion_queue_bytes() as usize))?;
             (Operations::new(&(*context).ops), channel, completions)
         };
         let queues = Self {
-            shared: create_shared(domain, options.shared_receives)?,
+            shared: SharedQueue::new(domain, &sizes)?,
             completions,
             channel,
             operations: operations.ok_or(FabricError::Invalid("the device's driver lacks a classic verb"))?,
-            shared_receives: options.shared_receives,
+            sizes,
             quota: Mutex::new(Quota {
-                free_completions: size - options.shared_receives,
+                free_completions: size - sizes.capacity.shared_receives,
                 free_queue_pairs: options.queue_pairs_max,
                 last_serial: 0,
                 serials: HashMap::new(),
@@ -99,12 +91,6 @@ impl Queues {
 
     pub fn raw_completions(&self) -> *mut ibv_cq {
         self.completions.raw()
-    }
-
-    /// Null if there is none.
-    #[inline]
-    pub fn raw_shared(&self) -> *mut ibv_srq {
-        self.shared.as_ref().map_or(null_mut(), Owned::raw)
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
@@ -142,9 +128,9 @@ impl Queues {
         }
     }
 
-    /// Sets aside room for a queue pair that can have `completions` waiting at once.
-    pub fn reserve(self: &Arc<Self>, completions: u32) -> Result<Reservation> {
-        let mut quota = self.quota();
+    /// Sets aside room for all the completions that a queue pair can have waiting at once.
+    pub fn reserve(self: &Arc<Self>, shape: QueuePairShape) -> Result<Reservation> {
+        let (completions, mut quota) = (completions_of(shape), self.quota());
         if quota.free_queue_pairs == 0 {
             return Err(FabricError::Limit("queue pairs"));
         }
@@ -154,7 +140,8 @@ impl Queues {
         quota.free_queue_pairs -= 1;
         quota.free_completions -= completions;
         quota.last_serial += 1;
-        Ok(Reservation { queues: self.clone(), completions, serial: quota.last_serial, number: None })
+        let census = (shape.receives == Receives::Shared).then(|| self.shared.join());
+        Ok(Reservation { queues: self.clone(), census, completions, serial: quota.last_serial, number: None })
     }
 
     /// The serial of the queue pair that has this number now. Takes a lock: not for the steady state.
@@ -167,34 +154,12 @@ impl Queues {
     }
 }
 
-/// By default one less than a power of two, as drivers add one and round up.
-pub fn completion_queue_size(options: &Options, device: &Device) -> u32 {
-    if let Some(depth) = options.tuning.completion_queue_depth {
-        return depth;
-    }
-    let wanted = (u64::from(options.queue_pairs_max) * COMPLETIONS_PER_QUEUE_PAIR)
-        .max(u64::from(options.shared_receives) * 2)
-        .max(COMPLETIONS_MIN);
-    u32::try_from(wanted.next_power_of_two() - 1).unwrap_or(u32::MAX).min(device.limits.max_cqe as u32)
-}
-
-fn create_shared(domain: &VerbsDomain, size: u32) -> Result<Option<Owned<ibv_srq>>> {
-    if size == 0 {
-        return Ok(None);
-    }
-    let rdma = domain.device().rdma;
-    let attr = ibv_srq_attr { max_wr: size, max_sge: 1, srq_limit: 0 };
-    let mut attributes = ibv_srq_init_attr { srq_context: null_mut(), attr };
-    // SAFETY: the domain exists, and the caller keeps it for as long as the queue.
-    unsafe { Owned::new(rdma.ibv_create_srq(domain.raw(), &mut attributes), rdma.ibv_destroy_srq) }
-        .map(Some)
-        .map_err(cannot_pin("create a shared receive queue", size as usize * ENTRY_BYTES))
-}
-
 /// A queue pair's share of a worker, given back on drop.
 pub struct Reservation {
     pub queues: Arc<Queues>,
     pub serial: u64,
+    /// If it uses the shared receive queue, the last that it has answered.
+    pub census: Option<Census>,
     completions: u32,
     number: Option<u32>,
 }
@@ -208,6 +173,9 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
+        if let Some(census) = self.census {
+            self.queues.shared.leave(census);
+        }
         let mut quota = self.queues.quota();
         quota.free_queue_pairs += 1;
         quota.free_completions += self.completions;

@@ -1417,11 +1417,12 @@ pub struct Rdma {
     ) -> isize,
     pub ibv_alloc_pd: unsafe extern "C" fn(context: *mut ibv_context) -> *mut ibv_pd,
     pub ibv_dealloc_pd: unsafe extern "C" fn(pd: *mut ibv_pd) -> libc::c_int,
-    pub ibv_reg_mr: unsafe extern "C" fn(
+    pub ibv_reg_mr_iova2: unsafe extern "C" fn(
         pd: *mut ibv_pd,
         addr: *mut libc::c_void,
         length: usize,
-        access: libc::c_int,
+        iova: u64,
+        access: libc::c_uint,
     ) -> *mut ibv_mr,
     pub ibv_dereg_mr: unsafe extern "C" fn(mr: *mut ibv_mr) -> libc::c_int,
     pub ibv_create_comp_channel: unsafe extern "C" fn(context: *mut ibv_context) -> *mut ibv_comp_channel,
@@ -1524,7 +1525,7 @@ impl Rdma {
         let _ibv_query_gid_table = unsafe { __library.get(b"_ibv_query_gid_table\0") }.map(|sym| *sym)?;
         let ibv_alloc_pd = unsafe { __library.get(b"ibv_alloc_pd\0") }.map(|sym| *sym)?;
         let ibv_dealloc_pd = unsafe { __library.get(b"ibv_dealloc_pd\0") }.map(|sym| *sym)?;
-        let ibv_reg_mr = unsafe { __library.get(b"ibv_reg_mr\0") }.map(|sym| *sym)?;
+        let ibv_reg_mr_iova2 = unsafe { __library.get(b"ibv_reg_mr_iova2\0") }.map(|sym| *sym)?;
         let ibv_dereg_mr = unsafe { __library.get(b"ibv_dereg_mr\0") }.map(|sym| *sym)?;
         let ibv_create_comp_channel =
             unsafe { __library.get(b"ibv_create_comp_channel\0") }.map(|sym| *sym)?;
@@ -1573,7 +1574,7 @@ impl Rdma {
             _ibv_query_gid_table,
             ibv_alloc_pd,
             ibv_dealloc_pd,
-            ibv_reg_mr,
+            ibv_reg_mr_iova2,
             ibv_dereg_mr,
             ibv_create_comp_channel,
             ibv_destroy_comp_channel,
@@ -1662,14 +1663,15 @@ impl Rdma {
     pub unsafe fn ibv_dealloc_pd(&self, pd: *mut ibv_pd) -> libc::c_int {
         unsafe { (self.ibv_dealloc_pd)(pd) }
     }
-    pub unsafe fn ibv_reg_mr(
+    pub unsafe fn ibv_reg_mr_iova2(
         &self,
         pd: *mut ibv_pd,
         addr: *mut libc::c_void,
         length: usize,
-        access: libc::c_int,
+        iova: u64,
+        access: libc::c_uint,
     ) -> *mut ibv_mr {
-        unsafe { (self.ibv_reg_mr)(pd, addr, length, access) }
+        unsafe { (self.ibv_reg_mr_iova2)(pd, addr, length, iova, access) }
     }
     pub unsafe fn ibv_dereg_mr(&self, mr: *mut ibv_mr) -> libc::c_int {
         unsafe { (self.ibv_dereg_mr)(mr) }

@@ -9,6 +9,7 @@ use std::thread;
 use rocewell_block::tcp::Tcp;
 use rocewell_boundary::{SessionId, Settings, VOLUMES_MAX};
 use rocewell_core::{ConnectionEvent, ConnectionIndex, Resources};
+use rocewell_engine::numa::Node;
 use rocewell_engine::ring::{self, Receiver, Sender};
 use rocewell_engine::{Engine, Mapping, PollerId, Scope, Span, StatsRegion, Time, cpu};
 use rocewell_volume::{AddError, Volume, VolumeId, VolumePoller, Volumes};
@@ -117,6 +118,7 @@ pub struct Route {
 #[derive(Clone, Copy)]
 pub struct CoreFacts {
     pub cpu: usize,
+    pub node: Node,
     pub arena: Span,
     pub on_hugepages: bool,
 }
@@ -217,7 +219,8 @@ fn set_up(
     let cpu = settings.cores[index];
     cpu::pin_this_thread(cpu)?;
     let arena = Mapping::arena(Resources::ARENA_BYTES, settings.hugepages)?;
-    let facts = CoreFacts { cpu, arena: arena.span(), on_hugepages: arena.on_hugepages() };
+    let facts =
+        CoreFacts { cpu, node: Node::of_cpu(cpu), arena: arena.span(), on_hugepages: arena.on_hugepages() };
     let volumes = Volumes::new(index, &[arena.span()], &settings.cores)?;
     let resources =
         Resources::new(volumes, &mut arena.span(), VOLUMES_MAX, stats.counters(Scope::Pools(cpu)));

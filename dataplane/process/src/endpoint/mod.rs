@@ -10,13 +10,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use rocewell_block::BlockConnection;
 use rocewell_block::rdma::{ConnectRequest, DirectParameters};
-use rocewell_boundary::{CONNECTIONS_MAX, Hugepages, Provider, RdmaChannelKind, Tuning, VOLUMES_MAX};
+use rocewell_boundary::{Hugepages, Provider, RdmaChannelKind, Tuning, VOLUMES_MAX};
 use rocewell_core::ConnectionIndex;
-use rocewell_core::limits::{RECEIVE_POOL_BYTES, SHARED_RECEIVES};
-use rocewell_core::rdma::{RdmaDevice, SetupError};
-use rocewell_engine::{Mapping, Span, StatsRegion};
+use rocewell_core::limits::RECEIVE_BYTES;
+use rocewell_core::rdma::{RdmaDevice, ReceiveQuota, SetupError};
+use rocewell_engine::numa::Node;
+use rocewell_engine::{Mapping, StatsRegion};
 use rocewell_fabric::handshake::{self, HandshakeError};
-use rocewell_fabric::select::{self, Choice, ProviderKind};
+use rocewell_fabric::select::{Choice, ProviderKind};
 use rocewell_fabric::soft::Soft;
 use rocewell_fabric::verbs::Verbs;
 use rocewell_fabric::{
@@ -27,7 +28,8 @@ use rocewell_wire::direct::Role;
 
 pub use self::rdma_channels::{Lender, StageResult, Stager, UnconnectedChannel};
 use crate::background::Background;
-use crate::cores::{self, CorePoller, Cores, NewConnection, PollGroupId, Route};
+use crate::cores::{self, CoreFacts, CorePoller, Cores, NewConnection, PollGroupId, Route};
+use crate::rdma_options;
 use crate::registry::{RegistryError, Reserved};
 
 /// All that opening an endpoint takes.
@@ -37,8 +39,7 @@ pub struct EndpointOptions {
     pub provider: Provider,
     pub tuning: Tuning,
     pub hugepages: Hugepages,
-    /// Each core's.
-    pub arenas: Vec<Span>,
+    pub cores: Vec<CoreFacts>,
     pub surviving: OwnedFd,
     pub stats_region: StatsRegion,
     pub background: Background<EndpointEvent>,
@@ -48,6 +49,8 @@ pub struct EndpointOptions {
 pub enum EndpointEvent {
     Opened(IpAddr, Result<Box<dyn Endpoint>, SetupError>),
     Registered(PollGroupId, VolumeId, Result<Registration, FabricError>),
+    /// With the address's [`soft_conflict`](rocewell_fabric::select::soft_conflict).
+    Examined(IpAddr, Option<String>),
 }
 
 /// A RAM volume's memory, registered with one endpoint's device.
@@ -91,6 +94,7 @@ pub struct Admission {
 pub trait Endpoint: Send {
     fn choice(&self) -> &Choice;
     fn manager(&mut self) -> &mut dyn Manager;
+    fn has_shared_receives(&self) -> bool;
 
     /// Gives each core its poll group.
     fn install(&mut self, cores: &mut Cores);
@@ -133,12 +137,7 @@ pub trait Endpoint: Send {
 
 /// Can block.
 pub fn open(options: EndpointOptions) -> Result<Box<dyn Endpoint>, SetupError> {
-    let configured = |kind| Choice { kind, reason: "the config asks for it".into() };
-    let choice = match options.provider {
-        Provider::Auto => select::choose(options.address)?,
-        Provider::Soft => configured(ProviderKind::Soft),
-        Provider::Verbs => configured(ProviderKind::Verbs),
-    };
+    let choice = rdma_options::choose(options.provider, options.address)?;
     Ok(match choice.kind {
         ProviderKind::Soft => Box::new(OpenEndpoint::<Soft>::open(options, choice)?),
         ProviderKind::Verbs => Box::new(OpenEndpoint::<Verbs>::open(options, choice)?),
@@ -152,6 +151,8 @@ struct OpenEndpoint<F: Fabric> {
     manager: F::Manager,
     choice: Choice,
     group: PollGroupId,
+    /// By core.
+    cores: Vec<(Node, ReceiveQuota)>,
     /// Until they are installed.
     #[expect(clippy::vec_box, reason = "a core must not allocate to take one")]
     pollers: Vec<Box<CorePoller>>,
@@ -164,29 +165,30 @@ struct OpenEndpoint<F: Fabric> {
 impl<F: cores::Provider> OpenEndpoint<F> {
     fn open(options: EndpointOptions, choice: Choice) -> Result<Self, SetupError> {
         let surviving = Mapping::shared(options.surviving.as_fd(), Options::SURVIVING_BYTES)?;
+        let nodes = options.cores.iter().map(|core| core.node).collect();
         let Opened { fabric, manager, workers } = F::open(&Options {
-            workers: options.arenas.len(),
-            shared_receives: SHARED_RECEIVES,
-            // A direct queue has two, and a handshake may try a few more.
-            queue_pairs_max: 2 * CONNECTIONS_MAX as u32,
-            tuning: options.tuning,
             stats_region: Some(options.stats_region.clone()),
             surviving: Some(surviving.span()),
-            ..Options::new(options.address)
+            ..rdma_options::options(options.address, options.tuning, nodes)
         })?;
         let mut pollers = Vec::new();
-        for (worker, arena) in workers.into_iter().zip(options.arenas) {
-            let receives = Mapping::arena(RECEIVE_POOL_BYTES, options.hugepages)?;
-            let device = RdmaDevice::new(&fabric, worker, arena, receives, VOLUMES_MAX)?;
+        let receive_bytes = fabric.capacity().shared_receives as usize * RECEIVE_BYTES;
+        for (worker, core) in workers.into_iter().zip(&options.cores) {
+            let _near = core.node.prefer();
+            let receives = Mapping::arena(receive_bytes, options.hugepages)?;
+            let device = RdmaDevice::new(&fabric, worker, core.arena, receives, VOLUMES_MAX)?;
             pollers.push(CorePoller::rdma(options.group, device, &options.stats_region));
         }
-        let choice = Choice { reason: format!("{} ({})", choice.reason, fabric.describe()), ..choice };
+        let receives = if receive_bytes == 0 { ", no shared receive queue" } else { "" };
+        let choice =
+            Choice { reason: format!("{} ({}{receives})", choice.reason, fabric.describe()), ..choice };
         Ok(Self {
             waiting: HashMap::new(),
             fabric,
             manager,
             choice,
             group: options.group,
+            cores: options.cores.iter().map(|core| (core.node, ReceiveQuota::default())).collect(),
             pollers,
             background: options.background,
             volumes: HashMap::new(),
@@ -209,6 +211,10 @@ impl<F: cores::Provider> Endpoint for OpenEndpoint<F> {
         &mut self.manager
     }
 
+    fn has_shared_receives(&self) -> bool {
+        self.fabric.capacity().shared_receives > 0
+    }
+
     fn install(&mut self, cores: &mut Cores) {
         let id = self.group;
         for (index, poller) in self.pollers.drain(..).enumerate() {
@@ -228,8 +234,10 @@ impl<F: cores::Provider> Endpoint for OpenEndpoint<F> {
         cores: &mut Cores,
     ) -> Result<(), AdmitError> {
         let (Admission { id, peer, request, core, may_invalidate }, index) = (admission, entry.index());
+        let (node, quota) = &self.cores[core];
+        let _near = node.prefer();
         let mut connection =
-            BlockConnection::for_request(&self.fabric, index, request, core, may_invalidate)?;
+            BlockConnection::for_request(&self.fabric, index, request, (core, quota), may_invalidate)?;
         connection.set_peer(peer);
         self.manager.bind(id, connection.queue_pair()).map_err(SetupError::from)?;
         entry.record(connection.queue_pair())?;
@@ -246,7 +254,10 @@ impl<F: cores::Provider> Endpoint for OpenEndpoint<F> {
         peer: &rocewell_fabric::Endpoint,
         cores: &mut Cores,
     ) -> Result<Vec<u8>, AdmitError> {
-        let (domain, shape) = (self.fabric.shared_domain(), parameters.shape(role, core));
+        let (node, quota) = &self.cores[core];
+        let _near = node.prefer();
+        let plan = parameters.plan(&self.fabric, role, (core, quota))?;
+        let (domain, shape) = (self.fabric.shared_domain(), plan.shape);
         let queue_pair = handshake::answer(&self.fabric, domain, shape, peer, |each| entry.may_use(each))?;
         entry.record(&queue_pair)?;
         let (index, blob) = (entry.index(), handshake::blob_of(&queue_pair));
@@ -256,8 +267,14 @@ impl<F: cores::Provider> Endpoint for OpenEndpoint<F> {
         }
         let data = self.waiting.remove(&index).expect("control has checked the order");
         let (route, mtu) = (Route { core, group: self.group }, queue_pair.endpoint().mtu.min(peer.mtu));
-        let direct =
-            BlockConnection::direct(index, queue_id, parameters, [data, queue_pair], (peer.address, mtu));
+        let direct = BlockConnection::direct(
+            index,
+            queue_id,
+            parameters,
+            [data, queue_pair],
+            plan,
+            (peer.address, mtu),
+        );
         entry.place(cores.attach(route, index, NewConnection::<F>::Block(direct.map_err(SetupError::from)?)));
         Ok(blob)
     }
@@ -267,7 +284,12 @@ impl<F: cores::Provider> Endpoint for OpenEndpoint<F> {
     }
 
     fn stager(&self, core: usize, kind: RdmaChannelKind) -> Stager {
-        rdma_channels::stager(self.fabric.clone(), Route { core, group: self.group }, kind)
+        rdma_channels::stager(
+            self.fabric.clone(),
+            Route { core, group: self.group },
+            self.cores[core].0,
+            kind,
+        )
     }
 
     fn register(&mut self, id: VolumeId, volume: &Arc<Volume>) {

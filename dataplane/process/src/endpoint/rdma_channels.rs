@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use rocewell_boundary::{RdmaChannelKind, Reply};
 use rocewell_core::rdma::SetupError;
+use rocewell_engine::numa::Node;
 use rocewell_fabric::handshake::Preconnection;
 use rocewell_fabric::{Access, Endpoint, Fabric};
 use rocewell_messaging::MessageChannel;
@@ -31,15 +32,16 @@ pub trait UnconnectedChannel: Send {
     fn connect(self: Box<Self>, entry: Reserved<'_>, peer: &Endpoint, cores: &mut Cores) -> Connected;
 }
 
-pub(super) fn stager<F: Provider>(fabric: F, route: Route, kind: RdmaChannelKind) -> Stager {
+pub(super) fn stager<F: Provider>(fabric: F, route: Route, node: Node, kind: RdmaChannelKind) -> Stager {
     Box::new(move || {
+        let _near = node.prefer();
         let (domain, access) = match kind {
             RdmaChannelKind::Objects => (fabric.shared_domain().clone(), Access::LOCAL),
             RdmaChannelKind::PutBuffer(_) => (fabric.create_domain()?, Staging::PUT_BUFFER),
             RdmaChannelKind::Echo | RdmaChannelKind::Stream => (fabric.create_domain()?, Staging::LENT),
         };
         let staging = Staging::new(&fabric, &domain, kind.staging_bytes() as usize, access)?;
-        Ok(Box::new(Staged { queue_pair: None, staging, domain, fabric, route, kind }))
+        Ok(Box::new(Staged { queue_pair: None, staging, domain, fabric, route, node, kind }))
     })
 }
 
@@ -50,11 +52,13 @@ struct Staged<F: Fabric> {
     domain: F::Domain,
     fabric: F,
     route: Route,
+    node: Node,
     kind: RdmaChannelKind,
 }
 
 impl<F: Provider> UnconnectedChannel for Staged<F> {
     fn preconnect(&mut self, entry: Reserved<'_>, psn: u32) -> Result<Reply, AdmitError> {
+        let _near = self.node.prefer();
         let shape = match self.kind {
             RdmaChannelKind::Echo | RdmaChannelKind::Stream => MessageChannel::shape(self.route.core),
             RdmaChannelKind::Objects | RdmaChannelKind::PutBuffer(_) => {
@@ -68,7 +72,8 @@ impl<F: Provider> UnconnectedChannel for Staged<F> {
     }
 
     fn connect(self: Box<Self>, mut entry: Reserved<'_>, peer: &Endpoint, cores: &mut Cores) -> Connected {
-        let Self { fabric, domain, staging, queue_pair, route, kind } = *self;
+        let Self { fabric, domain, staging, queue_pair, route, node, kind } = *self;
+        let _near = node.prefer();
         let queue_pair = queue_pair.expect("it has been opened").finish(peer)?;
         entry.record(&queue_pair)?;
         let index = entry.index();
@@ -84,7 +89,10 @@ impl<F: Provider> UnconnectedChannel for Staged<F> {
             }
         };
         entry.place(cores.attach(route, index, connection));
-        let lender: Lender = Arc::new(move |length| Staging::new(&fabric, &domain, length, Staging::LENT));
+        let lender: Lender = Arc::new(move |length| {
+            let _near = node.prefer();
+            Staging::new(&fabric, &domain, length, Staging::LENT)
+        });
         Ok((kind == RdmaChannelKind::Stream).then_some(lender))
     }
 }

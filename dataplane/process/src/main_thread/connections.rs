@@ -175,6 +175,7 @@ impl MainThread {
         self.make_room();
         let index = self.registry.reserve(view, origin, ConnectionKind::Tcp, self.now).ok()?;
         let watched = WatchedSocket::new(socket.as_raw_fd());
+        let _near = self.services.cores.facts[core].node.prefer();
         match BlockConnection::<Tcp>::for_socket(index, socket.into(), in_capsule) {
             Ok(mut connection) => {
                 connection.set_peer(peer.ip());

@@ -108,6 +108,7 @@ impl MainThread {
                     self.volumes.open_volumes().for_each(|(id, volume)| endpoint.register(id, volume));
                 }
             }
+            EndpointEvent::Examined(address, conflict) => self.endpoints.examined(address, conflict),
             EndpointEvent::Registered(group, id, Ok(registration)) => {
                 if let Some(endpoint) = self.endpoints.get(group) {
                     endpoint.registered(id, registration, &mut self.services.cores);

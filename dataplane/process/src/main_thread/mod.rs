@@ -215,8 +215,8 @@ impl MainThread {
         let rdma = self.desired.listeners.iter().filter(|listener| listener.transport.fabric().is_some());
         let addresses =
             BTreeSet::from_iter(rdma.flat_map(|listener| self.endpoints.expand(listener.address.ip())));
-        self.volumes.budget =
-            Budget::new(self.services.cores.count(), addresses.len(), self.desired.volumes.len());
+        let (cores, unshared) = (self.services.cores.count(), self.endpoints.count_unshared());
+        self.volumes.budget = Budget::new(cores, (addresses.len(), unshared), self.desired.volumes.len());
     }
 
     fn announce(&mut self, warning: String) {

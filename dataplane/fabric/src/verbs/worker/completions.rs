@@ -19,8 +19,8 @@ const REVIEW_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Completions taken from the device and not yet passed on.
 pub struct Polled {
-    entries: Box<[ibv_wc; POLL_BATCH]>,
-    left: Range<usize>,
+    pub entries: Box<[ibv_wc; POLL_BATCH]>,
+    pub left: Range<usize>,
 }
 
 impl Polled {
@@ -31,6 +31,10 @@ impl Polled {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.left.is_empty()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.left.len() == POLL_BATCH
     }
 }
 
@@ -44,6 +48,10 @@ pub struct Unattached {
 impl Unattached {
     pub fn new(capacity: usize) -> Self {
         Self { entries: VecDeque::with_capacity(capacity), due: Time::NEVER }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
     }
 
     pub fn review_now(&mut self) {
@@ -60,6 +68,11 @@ pub fn has_room(out: &Vec<Completion>) -> bool {
 impl VerbsWorker {
     #[inline]
     pub(super) fn refill(&mut self) {
+        if self.queues.shared.departures() == 0 { self.take_batch() } else { self.take_audited_batch() }
+    }
+
+    #[inline]
+    pub(super) fn take_batch(&mut self) {
         match self.queues.poll(&mut self.polled.entries[..]) {
             Some(0) => {}
             Some(count) => {

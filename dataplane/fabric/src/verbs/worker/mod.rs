@@ -1,6 +1,7 @@
 //! A core's side of the provider: posting here, completions and teardown in the modules below.
 
 mod completions;
+mod recovery;
 mod table;
 mod teardown;
 
@@ -17,6 +18,7 @@ use super::queues::Queues;
 use super::wr_id::{WrId, WrKind};
 use crate::{Completion, Handle, Local, Operation, Options, PostError, QueuePairError, Work, Worker};
 use completions::{Polled, Unattached};
+use recovery::Audit;
 use table::{QueuePairTable, State};
 use teardown::Teardowns;
 
@@ -34,6 +36,10 @@ counter_set! {
         DrainTimeouts = "drain_timeouts",
         /// Calls that the driver refused.
         DeviceErrors = "device_errors",
+        /// Shared receives that the device used up without a completion, and that were posted again.
+        RecoveredReceives = "recovered_receives",
+        /// Shared receive queues that were replaced, as many of their receives could have been lost.
+        SharedQueueRenewals = "shared_queue_renewals",
     }
 }
 
@@ -47,6 +53,7 @@ pub struct VerbsWorker {
     polled: Polled,
     unattached: Unattached,
     teardowns: Teardowns,
+    audit: Audit,
     /// Whether a completion event has been asked for and not yet consumed.
     armed: bool,
     counters: Counters<Counter>,
@@ -55,16 +62,17 @@ pub struct VerbsWorker {
 
 impl VerbsWorker {
     pub(super) fn new(queues: Arc<Queues>, options: &Options) -> Self {
-        let queue_pairs = options.queue_pairs_max as usize;
+        let (queue_pairs, shared_receives) = (options.queue_pairs_max as usize, queues.shared.size);
         Self {
             pairs: QueuePairTable::new(queue_pairs),
             batch: Batch::new(),
             waiting: Vec::with_capacity(BATCH_SIZE),
             shared_chain: Chain::default(),
-            shared_room: options.shared_receives,
+            shared_room: shared_receives,
             polled: Polled::new(),
-            unattached: Unattached::new(options.shared_receives as usize + queue_pairs),
+            unattached: Unattached::new(shared_receives as usize + queue_pairs),
             teardowns: Teardowns::new(queue_pairs),
+            audit: Audit::new(shared_receives),
             armed: false,
             counters: options.counters::<Verbs, _>(),
             queues,
@@ -111,12 +119,14 @@ impl Worker for VerbsWorker {
             "the queue pair is another worker's"
         );
         self.unattached.review_now();
+        self.audit.attached += u32::from(queue_pair.reservation.census.is_some());
         Handle(self.pairs.insert(queue_pair, tag))
     }
 
     #[inline]
     fn post_shared_receive(&mut self, id: u32, buffer: Local) -> Result<(), PostError> {
         self.shared_room = self.shared_room.checked_sub(1).ok_or(PostError::Full)?;
+        debug_assert!(id < self.queues.shared.size);
         self.make_room();
         self.batch.add_receive(&mut self.shared_chain, WrId::new(WrKind::SharedReceive, 0, 0, id), buffer);
         Ok(())
@@ -184,11 +194,12 @@ impl Worker for VerbsWorker {
     fn detach(&mut self, Handle(key): Handle) -> VerbsQueuePair {
         let pair = self.pairs.remove(key);
         assert!(pair.state == State::Drained, "a queue pair is detached only once it has drained");
+        self.audit.attached -= u32::from(pair.queue_pair.reservation.census.is_some());
         pair.queue_pair
     }
 
     fn arm(&mut self, now: Time) -> Wakeup {
-        let due = self.unattached.due.min(self.teardowns.due);
+        let due = self.unattached.due.min(self.teardowns.due).min(self.audit_due(now));
         if due <= now || !self.batch.is_empty() || !self.polled.is_empty() {
             return Wakeup::Now;
         }

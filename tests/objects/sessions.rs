@@ -126,7 +126,7 @@ fn a_put_may_write_before_its_ready_arrives_and_is_stored_only_then() {
         peer.poll_until(|seen| !seen.is_empty());
         assert_eq!((&peer.seen[..], api.get("key")), (&[Kind::Done][..], b"old".to_vec()));
         let another = peer.ready(&connection).with("-qpn", format!("{:x}", connection.number ^ 1));
-        api.hipobj("ready", &another).expect(400, "PREPARE's token");
+        api.hipobj("ready", &another).expect(400, "is not the queue pair");
         api.hipobj(last_step, &peer.ready(&connection)).ok();
         assert_eq!(api.get("key"), stored);
     }

@@ -195,6 +195,11 @@ impl Submitter {
         self.rings().any(Uring::has_work) || self.results_due != 0 && !self.results.is_empty()
     }
 
+    /// Whether a disk has calls, and no kernel worker has any: those may need this CPU.
+    pub(crate) fn awaits_disk(&self) -> bool {
+        self.rings().any(Uring::has_calls) && self.rings().all(Uring::needs_no_thread)
+    }
+
     /// Makes sure that a result makes the descriptor readable. False if there is work now.
     pub(crate) fn arm(&self) -> bool {
         self.results.arm() && !self.has_work()

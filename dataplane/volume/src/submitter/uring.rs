@@ -21,6 +21,8 @@ const SUBMISSIONS: u32 = 256;
 const COMPLETIONS: u32 = 2048;
 /// The kernel's limit for one fixed buffer.
 const FIXED_BYTES_MAX: usize = 1 << 30;
+/// In an entry's user data, above its task's key.
+const FOR_WORKER: u64 = 1 << 32;
 
 /// Why file volumes run on threads instead of io_uring.
 #[derive(Debug, Error)]
@@ -40,6 +42,8 @@ pub(crate) struct Uring {
     /// Its fixed buffers.
     registered: Vec<Span>,
     in_flight: u32,
+    /// Those of them that were given to kernel workers.
+    with_workers: u32,
     /// Only the thread that made it may use it.
     thread: PhantomData<*const ()>,
 }
@@ -71,7 +75,7 @@ impl Uring {
     }
 
     fn with(ring: Arc<IoUring>, issuer: Option<Issuer>, registered: Vec<Span>) -> Uring {
-        Uring { ring, issuer, registered, in_flight: 0, thread: PhantomData }
+        Uring { ring, issuer, registered, in_flight: 0, with_workers: 0, thread: PhantomData }
     }
 
     pub(super) fn has_fixed_buffers(&self) -> bool {
@@ -89,6 +93,15 @@ impl Uring {
         self.issuer.as_ref().is_some_and(Issuer::is_late)
     }
 
+    pub(super) fn has_calls(&self) -> bool {
+        self.in_flight != 0
+    }
+
+    /// Whether all its calls have reached their disks, as far as is known.
+    pub(super) fn needs_no_thread(&self) -> bool {
+        self.with_workers == 0 && !self.is_late()
+    }
+
     /// Queues a call for the next [`Uring::submit_batch`]. False if the kernel takes no more just now.
     pub(super) fn issue(&mut self, key: TaskKey, call: &Call) -> bool {
         if self.submissions().is_full() {
@@ -96,10 +109,12 @@ impl Uring {
         }
         let registered =
             |span| self.registered.iter().position(|arena| arena.contains(span)).map(|index| index as u16);
-        let entry = call.entry(registered).user_data(u64::from(key.volume.0) << 16 | u64::from(key.slot));
+        let key = u64::from(key.volume.0) << 16 | u64::from(key.slot);
+        let entry = call.entry(registered).user_data(if call.needs_worker { key | FOR_WORKER } else { key });
         // SAFETY: the entry points only into a span, which stays mapped whatever becomes of the request.
         let queued = unsafe { self.submissions().push(&entry) }.is_ok();
         self.in_flight += u32::from(queued);
+        self.with_workers += u32::from(queued && call.needs_worker);
         queued
     }
 
@@ -122,6 +137,7 @@ impl Uring {
     pub(super) fn next_result(&mut self) -> Option<(TaskKey, CallResult)> {
         let entry = (self.in_flight != 0).then(|| self.completions().next())??;
         self.in_flight -= 1;
+        self.with_workers -= u32::from(entry.user_data() & FOR_WORKER != 0);
         let key =
             TaskKey { volume: VolumeId((entry.user_data() >> 16) as u16), slot: entry.user_data() as u16 };
         Some((key, u32::try_from(entry.result()).map_err(|_| -entry.result())))

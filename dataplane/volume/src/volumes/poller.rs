@@ -3,6 +3,7 @@
 use std::borrow::BorrowMut;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use rocewell_engine::{Poller, Time, Timer, Timers, Wakeup};
 
@@ -11,13 +12,18 @@ use crate::VolumeId;
 
 /// Results taken in one pass.
 const RESULTS_MAX: usize = 256;
+/// How long the core stays awake for a disk. Waking costs a deep queue more than its share, as the disk runs dry meanwhile.
+const DISK_POLL: Duration = Duration::from_millis(2);
 
 /// Attach one beside the pollers that submit requests. Taking the completions is their affair.
-pub struct VolumePoller(OwnedFd);
+pub struct VolumePoller {
+    doorbell: OwnedFd,
+    last_hit: Time,
+}
 
 impl VolumePoller {
     pub fn new(volumes: &Volumes) -> io::Result<Self> {
-        volumes.submitter.descriptor().try_clone_to_owned().map(Self)
+        Ok(Self { doorbell: volumes.submitter.descriptor().try_clone_to_owned()?, last_hit: Time(0) })
     }
 }
 
@@ -40,6 +46,9 @@ impl<Shared: BorrowMut<Volumes>> Poller<Shared> for VolumePoller {
             operations += channel.poll(now, submitter, completions, timers);
             channel.needs_polling()
         });
+        if operations > 0 {
+            self.last_hit = now;
+        }
         operations
     }
 
@@ -49,12 +58,14 @@ impl<Shared: BorrowMut<Volumes>> Poller<Shared> for VolumePoller {
         }
     }
 
-    fn arm(&mut self, shared: &mut Shared, _: Time) -> Wakeup {
-        if shared.borrow_mut().submitter.arm() { Wakeup::NEVER } else { Wakeup::Now }
+    fn arm(&mut self, shared: &mut Shared, now: Time) -> Wakeup {
+        let submitter = &shared.borrow_mut().submitter;
+        let awaits_disk = submitter.awaits_disk() && now < self.last_hit + DISK_POLL;
+        if !awaits_disk && submitter.arm() { Wakeup::NEVER } else { Wakeup::Now }
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.0.as_fd())
+        Some(self.doorbell.as_fd())
     }
 
     /// Requests that wait for a disk, for another core or at a gate do not count.

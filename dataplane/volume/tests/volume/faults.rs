@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::fs::File;
 
-use rocewell_engine::{Counters, Wakeup};
+use rocewell_engine::{Counters, Time, Wakeup};
 use rocewell_volume::{
     Damage, Gate, Operation, Owner, Request, Submitted, SyncRecord, TASKS_PER_VOLUME, VolumeError, VolumeId,
     Volumes,
@@ -191,7 +191,10 @@ fn a_stalled_volume_holds_up_nothing_else() {
         core.volumes.set_gate(ID, Gate::Retired);
         core.run_until_idle();
         assert!(!core.volumes.has_completions(OWNER) && core.volumes.next_retired().is_none());
-        assert_eq!(core.arm(), Wakeup::NEVER);
+        let deadline = Time::now() + TIME_LIMIT;
+        while core.arm() != Wakeup::NEVER {
+            assert!(core.progress(Time::now()) == 0 && Time::now() < deadline, "the core does not sleep");
+        }
 
         drop(stall);
         (0..reads).for_each(|_| assert!(matches!(core.wait(OWNER).result, Err(VolumeError::Io(_)))));

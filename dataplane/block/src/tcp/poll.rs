@@ -23,7 +23,11 @@ impl Device<TcpTable> for Tcp {
         }
         let mut active = 0;
         if let Some(index) = pass.device.sockets.busy_polled() {
-            let was_active = service(table, index, Readiness::BOTH, pass);
+            let may_be_ready =
+                table.open(index, pass).is_some_and(|(BlockConnection { link, .. }, context)| {
+                    context.device.sockets.may_be_ready(link.socket.as_fd(), !link.backlog.is_empty())
+                });
+            let was_active = may_be_ready && service(table, index, Readiness::BOTH, pass);
             active += usize::from(was_active);
             if pass.device.sockets.has_gone_idle(was_active, now)
                 && let Some((BlockConnection { link, .. }, context)) = table.open(index, pass)

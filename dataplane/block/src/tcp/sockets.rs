@@ -2,7 +2,7 @@
 //!
 //! epoll watches them, so idle ones cost nothing. But it costs a system call before each receive, and a
 //! callback for each segment that arrives, so one socket that is busy alone is taken out of the set and
-//! simply read on every pass.
+//! visited on every pass.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use rocewell_core::ConnectionIndex;
 use rocewell_engine::{Time, Wakeup};
-use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 const EVENTS_MAX: usize = 64;
 /// Events in a row, close together, that make a socket the busy-polled one.
@@ -75,6 +75,15 @@ impl Sockets {
     #[inline]
     pub fn busy_polled(&self) -> Option<ConnectionIndex> {
         self.busy_polled.map(|(index, _)| index)
+    }
+
+    /// Whether to read the busy-polled one. While it is quiet `poll` is asked first, because a receive takes the
+    /// socket's lock, and so holds up the segment that it is waiting for.
+    #[inline]
+    pub fn may_be_ready(&self, socket: BorrowedFd<'_>, wants_output: bool) -> bool {
+        wants_output
+            || self.busy_polled.is_some_and(|(_, last_active)| last_active == Time::NEVER)
+            || poll(&mut [PollFd::new(&socket, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
     }
 
     /// Notes a visit to the busy-polled one. If this returns true, call [`Self::demote`].

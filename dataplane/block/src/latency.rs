@@ -27,7 +27,7 @@ struct Sample {
 }
 
 pub(super) struct LatencyBatch {
-    /// Whose commands are being answered as they are found, and its reads and writes so far.
+    /// Whose reads and writes, found in one pass, are being answered, and how many so far.
     run_of: (ConnectionIndex, VolumeId),
     run: [IoCounts; 2],
     run_found: Time,
@@ -48,18 +48,19 @@ impl LatencyBatch {
         }
     }
 
-    /// A read or a write that succeeded in the pass that found it.
+    /// A read or a write that succeeded.
     #[inline(always)]
-    pub fn answered_at_once(
+    pub fn transferred(
         &mut self,
         queue: &Queue,
         resources: &Resources,
         volume: VolumeId,
+        found: Time,
         kind: IoKind,
         bytes: u32,
     ) {
-        if self.run_of != (queue.index, volume) {
-            self.begin_run(queue, resources, volume);
+        if self.run_of != (queue.index, volume) || self.run_found != found {
+            self.begin_run(queue, resources, volume, found);
         }
         let counts = &mut self.run[kind as usize];
         counts.operations += 1;
@@ -108,9 +109,9 @@ impl LatencyBatch {
     }
 
     #[inline(never)]
-    fn begin_run(&mut self, queue: &Queue, resources: &Resources, volume: VolumeId) {
+    fn begin_run(&mut self, queue: &Queue, resources: &Resources, volume: VolumeId, found: Time) {
         self.end_run();
-        self.run_found = resources.now;
+        self.run_found = found;
         (self.run_of, self.run_targets) =
             ((queue.index, volume), [queue.io_stats, resources.volumes.io_stats(volume)]);
     }
@@ -168,9 +169,9 @@ mod tests {
         let mut batch = LatencyBatch::new();
         resources.now = Time(Time::now().0 - 1_000_000);
         for _ in 0..SAMPLES_MAX {
-            batch.answered_at_once(&queues[0], &resources, VolumeId(0), IoKind::Read, 512);
-            batch.answered_at_once(&queues[0], &resources, VolumeId(0), IoKind::Read, 512);
-            batch.answered_at_once(&queues[1], &resources, VolumeId(0), IoKind::Write, 4096);
+            batch.transferred(&queues[0], &resources, VolumeId(0), resources.now, IoKind::Read, 512);
+            batch.transferred(&queues[0], &resources, VolumeId(0), resources.now, IoKind::Read, 512);
+            batch.transferred(&queues[1], &resources, VolumeId(0), resources.now, IoKind::Write, 4096);
         }
         let count = SAMPLES_MAX as u64;
         assert_eq!((batch.stop(), batch.stop()), (3 * count, 0));

@@ -36,25 +36,46 @@ pub(super) enum Step {
 
 /// A command that could not be answered as it arrived.
 #[derive(Debug)]
+#[repr(C)]
 pub(super) struct Slot {
     pub command: Command,
     pub plan: Plan,
-    pub step: Step,
-    /// Once this is an error, nothing more is done for the command.
-    pub status: Status,
-    pub result: u64,
     pub held: Held,
     /// In `held`, or in the queue's in-capsule buffer.
     pub data: Span,
-    /// Bytes received so far, then ranges deallocated so far, then `FLUSHING`.
-    pub progress: u32,
-    pub partner: Option<u32>,
-    /// Sweeps spent waiting for the host.
-    pub age: u32,
-    /// Whether it was waiting for the host at the last review.
-    pub awaited_host: bool,
     /// When the pass that found the command began.
     pub found: Time,
+    pub result: u64,
+    pub partner: Option<u32>,
+    /// Bytes received so far, then ranges deallocated so far, then `FLUSHING`.
+    pub progress: u32,
+    /// Sweeps spent waiting for the host.
+    pub age: u32,
+    /// Once this is an error, nothing more is done for the command.
+    pub status: Status,
+    pub step: Step,
+    /// Whether it was waiting for the host at the last review.
+    pub awaited_host: bool,
+}
+
+impl Slot {
+    #[inline(always)]
+    pub fn new(command: &Command, plan: Plan, step: Step, found: Time) -> Self {
+        Self {
+            command: *command,
+            plan,
+            held: Held::Nothing,
+            data: Span::EMPTY,
+            found,
+            result: 0,
+            partner: None,
+            progress: 0,
+            age: 0,
+            status: Status::SUCCESS,
+            step,
+            awaited_host: false,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,6 +110,8 @@ pub struct Queue {
     pub(super) flow_control: bool,
     /// Whether `waiting` has any, or the state or a fused command rules out answering on arrival.
     pub(super) is_backlogged: bool,
+    /// Writes that may come before it is time to prefetch again.
+    pub(super) writes_prefetched: u8,
 
     pub(super) io_stats: Option<IoStats>,
     pub(super) slots: Slab<Slot>,
@@ -123,6 +146,7 @@ impl Queue {
             head: 0,
             flow_control: true,
             is_backlogged: true,
+            writes_prefetched: 0,
             io_stats: None,
             slots: Slab::new(capacity),
             waiting: VecDeque::with_capacity(capacity),

@@ -13,27 +13,29 @@ pub(crate) type Counts = [u16; CLASSES];
 pub(crate) struct HeldCounts<H>(pub Vec<(H, Counts)>);
 
 impl<H: Copy + PartialEq> HeldCounts<H> {
-    /// `hint` is tried first.
     #[inline]
-    pub fn find(&self, holder: H, hint: u16) -> Option<u16> {
-        let is_it = |(own, _): &(H, Counts)| *own == holder;
-        if self.0.get(usize::from(hint)).is_some_and(is_it) {
-            return Some(hint);
-        }
-        self.0.iter().position(is_it).map(|place| place as u16)
+    pub fn find(&self, holder: H) -> Option<u16> {
+        self.0.iter().position(|(own, _)| *own == holder).map(|place| place as u16)
     }
 
-    #[inline]
+    /// `hint` is tried first.
+    #[inline(always)]
     pub fn place(&mut self, holder: H, hint: u16) -> u16 {
-        self.find(holder, hint).unwrap_or_else(|| {
-            let vacant = self.0.iter().position(|(_, counts)| *counts == [0; CLASSES]);
-            let place = vacant.unwrap_or_else(|| {
-                self.0.push((holder, [0; CLASSES]));
-                self.0.len() - 1
-            });
-            self.0[place].0 = holder;
-            place as u16
-        })
+        match self.0.get(usize::from(hint)) {
+            Some((own, _)) if *own == holder => hint,
+            _ => self.find(holder).unwrap_or_else(|| self.admit(holder)),
+        }
+    }
+
+    #[cold]
+    fn admit(&mut self, holder: H) -> u16 {
+        let vacant = self.0.iter().position(|(_, counts)| *counts == [0; CLASSES]);
+        let place = vacant.unwrap_or_else(|| {
+            self.0.push((holder, [0; CLASSES]));
+            self.0.len() - 1
+        });
+        self.0[place].0 = holder;
+        place as u16
     }
 
     #[inline]

@@ -115,14 +115,14 @@ impl Resources {
         self.gauges.set(PoolGauge::Loans, self.volumes.loans());
     }
 
+    #[inline(always)]
     pub fn take_io(&mut self, account: &mut Account, id: VolumeId, size: u32, need: Need) -> Option<Held> {
         let class = self.io_buffers.class_for(size as usize)?;
         let last = self.held_by_volume.len() as u16 - 1;
         let volume = self.volumes.cluster_of(id).map_or(id, |cluster| VolumeId(last - cluster));
         let controller = account.holder.controller;
         // To their own controller, spilled buffers count as still taken, or a dead host would take ever more.
-        let spilled =
-            self.spilled.find(controller, 0).map_or(0, |place| self.spilled.at(place)[class].into());
+        let spilled = self.spilled.find(controller).map_or(0, |place| self.spilled.at(place)[class].into());
         let host = self.held_by_host.place(account.holder.host, account.host_place);
         account.host_place = host;
         let by_queue = &mut account.counts(volume)[class];
@@ -161,6 +161,7 @@ impl Resources {
         buffer.map(Held::Admin)
     }
 
+    #[cold]
     fn note_refusal(&mut self, class: usize, controller: u64, has_none: bool) {
         let (Refusals { latest: [last, other], to_a_host_with_none }, now) =
             (&mut self.refusals[class], self.now);
@@ -236,7 +237,7 @@ impl Resources {
     }
 
     /// Gives back what a live queue held.
-    #[inline]
+    #[inline(always)]
     pub fn release_from(&mut self, account: &mut Account, held: Held) {
         match &held {
             Held::Nothing | Held::Loan(_) | Held::Spilled(..) => {}
@@ -246,7 +247,7 @@ impl Resources {
         self.release(held);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, held: Held) {
         match held {
             Held::Nothing => return,

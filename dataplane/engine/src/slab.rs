@@ -18,17 +18,20 @@ impl<T> Slab<T> {
     }
 
     /// Gives the value back if the pool is full.
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, value: T) -> Result<u32, T> {
-        if let Some(key) = self.free.pop() {
-            self.entries[key as usize] = Some(value);
-            Ok(key)
-        } else if self.entries.len() < self.capacity {
-            self.entries.push(Some(value));
-            Ok(self.entries.len() as u32 - 1)
-        } else {
-            Err(value)
-        }
+        // With one place to store it, a large value is built there instead of being copied.
+        let Some(key) = self.free.pop().or_else(|| self.add_entry()) else { return Err(value) };
+        self.entries[key as usize] = Some(value);
+        Ok(key)
+    }
+
+    #[cold]
+    fn add_entry(&mut self) -> Option<u32> {
+        (self.entries.len() < self.capacity).then(|| {
+            self.entries.push(None);
+            self.entries.len() as u32 - 1
+        })
     }
 
     /// The key that the next `insert` will give.

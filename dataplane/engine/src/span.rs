@@ -225,6 +225,17 @@ impl Span {
         unsafe { ptr::write_bytes(self.as_ptr(), byte, self.length) }
     }
 
+    /// As `fill(0)`, and quicker for a page or so, where `memset`'s string instruction is slow to start.
+    #[inline]
+    pub fn zero(self) {
+        #[cfg(target_arch = "x86_64")]
+        if self.length.is_multiple_of(CACHE_LINE) && std::is_x86_feature_detected!("avx2") {
+            // SAFETY: the processor has AVX2.
+            return unsafe { zero_lines_avx2(self) };
+        }
+        self.fill(0);
+    }
+
     pub fn same_bytes(self, other: Self) -> bool {
         self.inspect(|ours| other.inspect(|theirs| ours == theirs))
     }
@@ -249,6 +260,19 @@ impl Span {
 #[target_feature(enable = "avx2")]
 fn copy_lines_avx2(target: Span, source: Span, upcoming: Span, lines: usize) {
     copy_lines(target, source, upcoming, lines);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn zero_lines_avx2(target: Span) {
+    use std::arch::x86_64::{__m256i, _mm256_set1_epi64x};
+
+    // The compiler would turn a loop of known zeroes back into `memset`.
+    let zeroes = [_mm256_set1_epi64x(std::hint::black_box(0)); 2];
+    for line in 0..target.length / CACHE_LINE {
+        // SAFETY: the line is within the span.
+        unsafe { target.as_ptr().cast::<[__m256i; 2]>().add(line).write_unaligned(zeroes) }
+    }
 }
 
 /// # Safety
@@ -321,6 +345,17 @@ mod tests {
             room.slice(offset, length).copy_streaming(source.first(length));
             assert!(room.slice(offset, length).same_bytes(source.first(length)));
             assert_eq!(room.to_vec().iter().filter(|byte| **byte != 0).count(), length);
+        }
+    }
+
+    #[test]
+    fn zeroing_reaches_exactly_its_bytes_however_aligned() {
+        let mapping = Mapping::anonymous(4096).unwrap();
+        for (offset, length) in [(64, 1024), (64, 1000), (65, 1024), (64, 0)] {
+            mapping.span().fill(1);
+            mapping.span().slice(offset, length).zero();
+            let zeroed = (0..4096).filter(|&at| mapping.span().read::<u8>(at) == 0);
+            assert!(zeroed.eq(offset..offset + length));
         }
     }
 

@@ -48,6 +48,7 @@ pub(crate) fn count_write(counters: &Counters<VolumeCounter>, bytes: u64) {
     counters.add(VolumeCounter::WrittenBytes, bytes);
 }
 
+#[inline(always)]
 pub(crate) fn count(counters: &Counters<VolumeCounter>, request: &Request, result: Result<(), VolumeError>) {
     let counter = match (result, request.operation) {
         (Ok(()), Operation::Read { .. }) => return count_read(counters, request.length),

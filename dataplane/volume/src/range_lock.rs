@@ -104,7 +104,7 @@ impl RangeLocks {
     }
 
     /// A shared `try_lock`, shortest for a range inside one granule, whose size the caller knows.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn try_lock_shared<const GRANULE: u64>(&self, offset: u64, length: u64) -> Option<Stripes> {
         debug_assert_eq!(GRANULE, 1 << self.granule_shift);
         if offset % GRANULE + length > GRANULE {

@@ -2,7 +2,7 @@
 
 use rocewell_core::ConnectionIndex;
 use rocewell_volume::{Operation, Request, Submitted, VolumeError, Volumes};
-use rocewell_wire::nvme::{DsmRange, Fuse, Status};
+use rocewell_wire::nvme::{Command, DsmRange, Fuse, Status};
 
 use super::{QueueContext, Transport};
 use crate::QueueEvent;
@@ -51,7 +51,7 @@ impl<T: Transport> QueueContext<'_, T> {
             return self.execute_fused(key);
         }
         debug_assert!(!status.is_success() || command.fuse() == Fuse::None);
-        let durable = self.is_durable(key);
+        let durable = self.is_durable(&command);
         let operation = match plan.action {
             _ if !status.is_success() => return Some(Step::Reply),
             _ if progress == FLUSHING => return self.submit(key, Operation::Flush, 0, 0),
@@ -70,10 +70,11 @@ impl<T: Transport> QueueContext<'_, T> {
         self.submit(key, operation, plan.offset, plan.length)
     }
 
-    pub(super) fn is_durable(&self, key: u32) -> bool {
-        self.queue.attachment.write_through || self.queue.slots[key].command.force_unit_access()
+    pub(super) fn is_durable(&self, command: &Command) -> bool {
+        self.queue.attachment.write_through || command.force_unit_access()
     }
 
+    #[inline(always)]
     pub(super) fn submit(&mut self, key: u32, operation: Operation, at: u64, length: u64) -> Option<Step> {
         let (volume, tag) = (self.queue.slots[key].plan.volume, tag(self.queue.index, key));
         let request = Request { volume, offset: at, length, operation, owner: self.protocol.owner, tag };
@@ -85,7 +86,20 @@ impl<T: Transport> QueueContext<'_, T> {
     }
 
     /// Takes a volume's answer, and returns the slot's next step. It sends nothing.
+    #[inline(always)]
     pub(super) fn executed(&mut self, key: u32, result: Result<(), VolumeError>) -> Step {
+        let Slot { command, plan, partner, .. } = &self.queue.slots[key];
+        let is_over =
+            plan.action == Action::Write || plan.action == Action::Read && !command.force_unit_access();
+        if is_over && result.is_ok() && partner.is_none() {
+            Step::Reply
+        } else {
+            self.step_after(key, result)
+        }
+    }
+
+    #[inline(never)]
+    fn step_after(&mut self, key: u32, result: Result<(), VolumeError>) -> Step {
         if self.is_fused(key) {
             return self.fused_executed(key, result);
         }

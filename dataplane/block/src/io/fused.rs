@@ -67,7 +67,7 @@ impl<T: Transport> QueueContext<'_, T> {
             let status = Status::INVALID_FIELD.do_not_retry();
             return Some(self.finish_pair(key, status, status));
         }
-        let durable = self.is_durable(write_key);
+        let durable = self.is_durable(&write.command);
         let operation = Operation::CompareAndWrite { expect: compare.data, replace: write.data, durable };
         self.submit(key, operation, write.plan.offset, write.plan.length)
     }

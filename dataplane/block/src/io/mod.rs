@@ -4,6 +4,7 @@ mod connection;
 mod execute;
 mod fused;
 mod overdue;
+mod plain;
 mod transport;
 
 use rocewell_core::{CloseReason, Held, Need, Protocol, Resources};
@@ -21,6 +22,8 @@ use crate::plan::{self, Action, Plan, SglLimits};
 use crate::queue::{Queue, Slot, State, Step};
 use crate::{QueueEvent, TargetCounter};
 
+const PREFETCH_COMMANDS: usize = 16;
+
 /// One connection, with all that working on it takes.
 pub struct QueueContext<'a, T: Transport> {
     pub(crate) queue: &'a mut Queue,
@@ -36,57 +39,32 @@ impl<T: Transport> QueueContext<'_, T> {
     pub(crate) fn receive(&mut self, command: &Command, capsule: Span) -> Result<(), CloseReason> {
         if !self.queue.is_backlogged
             && self.transport.has_room(self.link)
-            && self.answer_at_once(command, capsule)
+            && self.take_plain(command, capsule)
         {
             return Ok(());
         }
         self.receive_into_slot(command, capsule)
     }
 
-    /// A hint, given one write ahead, which hides the page walk of a random write. `command` is unchecked.
+    /// For each write that has come with its data, with the commands that follow it, unchecked. Page walks overlap
+    /// only when they begin together, so it looks several writes ahead at a time.
+    #[inline(always)]
+    pub(crate) fn prefetch_writes(&mut self, upcoming: impl Fn(&Self, usize) -> Option<Span>) {
+        self.queue.writes_prefetched = self.queue.writes_prefetched.checked_sub(1).unwrap_or_else(|| {
+            let commands = (0..PREFETCH_COMMANDS).map_while(|ahead| upcoming(self, ahead));
+            let writes = commands
+                .map(|capsule| capsule.read(0))
+                .filter(|it: &Command| it.opcode == opcode::nvm::WRITE);
+            writes.map(|write| self.prefetch(&write)).count().saturating_sub(1) as u8
+        });
+    }
+
+    /// A hint, given ahead, which hides the page walk of a random write. `command` is unchecked.
     #[inline]
     pub(crate) fn prefetch(&self, command: &Command) {
         if let Ok(namespace) = self.queue.attachment.namespace(command.nsid.get()) {
             self.resources.volumes.prefetch(namespace.volume, command.lba() << namespace.block_shift);
         }
-    }
-
-    /// The fast path: reads and whole writes of a RAM volume need no slot and no buffer.
-    #[inline(always)]
-    fn answer_at_once(&mut self, command: &Command, capsule: Span) -> bool {
-        if command.flags != Command::FLAGS_SGL {
-            return false;
-        }
-        let limits = SglLimits { sgl_type: T::SGL_TYPE, in_capsule: capsule.len() as u32 };
-        let held = match command.opcode {
-            opcode::nvm::READ => {
-                let Ok(plan) = plan::io(command, &self.queue.attachment, limits) else { return false };
-                let Some(loan) = self.borrow(&plan) else { return false };
-                self.count_at_once(&plan, IoKind::Read);
-                loan
-            }
-            opcode::nvm::WRITE => {
-                let Ok(plan) = plan::io(command, &self.queue.attachment, limits) else { return false };
-                let Sgl::InCapsule { offset, length } = command.sgl() else { return false };
-                let data = capsule.slice(offset as usize, length as usize);
-                if !self.resources.volumes.try_write(plan.volume, plan.offset, data) {
-                    return false;
-                }
-                self.count_at_once(&plan, IoKind::Write);
-                Held::Nothing
-            }
-            _ => return false,
-        };
-        self.queue.count_arrival();
-        let completion = self.queue.completion(command, Status::SUCCESS, 0);
-        self.transport.reply(self.link, Reply { command, completion, data: held.span(), held });
-        true
-    }
-
-    #[inline(always)]
-    fn count_at_once(&mut self, plan: &Plan, kind: IoKind) {
-        let latencies = &mut self.protocol.shared.latencies;
-        latencies.answered_at_once(self.queue, self.resources, plan.volume, kind, plan.transfer);
     }
 
     #[inline(always)]
@@ -126,21 +104,7 @@ impl<T: Transport> QueueContext<'_, T> {
             Ok(plan) => (plan, Status::SUCCESS),
             Err(status) => (Plan::NOTHING, plan::refusal(status)),
         };
-        let (command, held, data) = (*command, Held::Nothing, Span::EMPTY);
-        let slot = Slot {
-            command,
-            plan,
-            step: Step::Receiving,
-            status,
-            result: 0,
-            held,
-            data,
-            progress: 0,
-            partner: None,
-            age: 0,
-            awaited_host: false,
-            found: self.resources.now,
-        };
+        let slot = Slot { status, ..Slot::new(command, plan, Step::Receiving, self.resources.now) };
         let key = self.queue.slots.insert(slot).map_err(|_| CloseReason::QueueOverrun)?;
         self.match_fused(key);
         let is_in_capsule = plan.transfer > 0 && matches!(command.sgl(), Sgl::InCapsule { .. });
@@ -205,9 +169,13 @@ impl<T: Transport> QueueContext<'_, T> {
     pub(crate) fn proceed(&mut self, key: u32, step: Step) {
         self.queue.slots[key].step = step;
         if step == Step::Prepare && !self.queue.waiting.is_empty() || !self.advance(key) {
-            self.protocol.shared.counters.add(TargetCounter::Waits, 1);
-            self.queue.wait(key);
+            self.wait(key);
         }
+    }
+
+    fn wait(&mut self, key: u32) {
+        self.protocol.shared.counters.add(TargetCounter::Waits, 1);
+        self.queue.wait(key);
     }
 
     /// Gives each waiting slot a turn, and returns how many stopped waiting.
@@ -221,7 +189,10 @@ impl<T: Transport> QueueContext<'_, T> {
                 break;
             }
             let key = self.queue.waiting.pop_front().expect("it was counted");
-            if self.advance(key) {
+            if self.queue.slots[key].step == Step::Reply {
+                self.reply(key);
+                moved += 1;
+            } else if self.advance(key) {
                 moved += 1;
             } else {
                 self.queue.waiting.push_back(key);
@@ -278,20 +249,35 @@ impl<T: Transport> QueueContext<'_, T> {
         Some(next)
     }
 
+    #[inline(never)]
     fn reply(&mut self, key: u32) {
-        let Slot { command, plan, status, result, mut held, mut data, found, .. } =
-            self.queue.slots.remove(key).expect("it is in use");
-        let moved = status.is_success().then_some(plan.transfer);
-        self.protocol.shared.latencies.answered(self.queue, &self.resources.volumes, &command, found, moved);
-        if !status.is_success() || command.direction() != Direction::ToHost {
-            self.release(std::mem::take(&mut held));
-            data = Span::EMPTY;
+        let slot = &self.queue.slots[key];
+        let (status, Plan { action, volume, transfer, .. }) = (slot.status, slot.plan);
+        let latencies = &mut self.protocol.shared.latencies;
+        match action {
+            Action::Read | Action::Write if status.is_success() => {
+                let kind = if action == Action::Read { IoKind::Read } else { IoKind::Write };
+                latencies.transferred(self.queue, self.resources, volume, slot.found, kind, transfer);
+            }
+            _ => {
+                let moved = status.is_success().then_some(transfer);
+                latencies.answered(self.queue, &self.resources.volumes, &slot.command, slot.found, moved);
+            }
         }
+        let completion = self.queue.completion(&slot.command, status, slot.result);
         if !status.is_success() {
-            self.log_error(&command, status);
+            self.log_error(&{ slot.command }, status);
         }
-        let completion = self.queue.completion(&command, status, result);
-        self.transport.reply(self.link, Reply { command: &command, completion, data, held });
+        let slot = &mut self.queue.slots[key];
+        let (command, held) = (&slot.command, std::mem::take(&mut slot.held));
+        if status.is_success() && command.direction() == Direction::ToHost {
+            self.transport.reply(self.link, Reply { command, completion, data: slot.data, held });
+        } else {
+            self.resources.release_from(&mut self.queue.account, held);
+            self.transport
+                .reply(self.link, Reply { command, completion, data: Span::EMPTY, held: Held::Nothing });
+        }
+        self.queue.slots.remove(key);
     }
 
     #[cold]

@@ -9,7 +9,7 @@ use rocewell_wire::nvme::rdma::{Accept, Reject, Request};
 use zerocopy::FromBytes;
 
 use super::send_queue::Awaiting;
-use super::{LinkPlan, RdmaLink, remote};
+use super::{LinkPlan, OWN_RECEIVE, RdmaLink, remote};
 use crate::io::{BlockConnection, QueueContext, Reply};
 use crate::limits::{IO_QUEUES_MAX, QUEUE_ENTRIES_MAX, RDMA_IN_CAPSULE_MAX};
 use crate::queue::Queue;
@@ -80,11 +80,18 @@ impl<F: Fabric> QueueContext<'_, RdmaDevice<F>> {
         later: &[Completion],
     ) -> Result<(), CloseReason> {
         let data_length = (length as usize).checked_sub(Command::SIZE).ok_or(CloseReason::NotACapsule)?;
-        if data_length > 0
-            && let [Completion { id, kind: Kind::Received { .. }, .. }, ..] = later
-            && let Some(next) = self.transport.receives.get(*id)
-        {
-            self.prefetch(&next.read(0));
+        if data_length > 0 {
+            self.prefetch_writes(|context, ahead| {
+                let &Completion { id, kind: Kind::Received { .. }, .. } = later.get(ahead)? else {
+                    return None;
+                };
+                context
+                    .link
+                    .own_receives
+                    .as_ref()
+                    .unwrap_or(&context.transport.receives)
+                    .get(id & !OWN_RECEIVE)
+            });
         }
         self.receive(&capsule.read(0), capsule.slice(Command::SIZE, data_length))
     }

@@ -1,9 +1,7 @@
 //! One queue pair on a core: its numbered work, and what waits for that.
 
-use std::collections::VecDeque;
-
 use rocewell_core::{CloseReason, Held, Resources, TeardownResources};
-use rocewell_engine::Span;
+use rocewell_engine::{Fifo, Span};
 use rocewell_fabric::{Fabric, Handle, Local, Operation, PostError, Work, Worker};
 
 use crate::queue::StallTimer;
@@ -26,7 +24,7 @@ pub(super) struct SendQueue<F: Fabric> {
     /// What had been posted at the last review.
     reviewed: u32,
     failure: Option<PostError>,
-    pending: VecDeque<(u32, Awaiting)>,
+    pending: Fifo<(u32, Awaiting)>,
     /// Here until it is attached, and again once it has drained.
     pub queue_pair: Option<F::QueuePair>,
     stall_timer: StallTimer,
@@ -40,7 +38,7 @@ impl<F: Fabric> SendQueue<F> {
             completed: 0,
             reviewed: 0,
             failure: None,
-            pending: VecDeque::with_capacity(awaited_max as usize),
+            pending: Fifo::new(awaited_max as usize),
             queue_pair: Some(queue_pair),
             stall_timer: StallTimer::default(),
         }
@@ -68,7 +66,7 @@ impl<F: Fabric> SendQueue<F> {
     /// It waits for the work that was posted last.
     #[inline(always)]
     pub fn then(&mut self, awaiting: Awaiting) {
-        self.pending.push_back((self.posted, awaiting));
+        self.pending.push((self.posted, awaiting));
     }
 
     #[inline]
@@ -77,16 +75,16 @@ impl<F: Fabric> SendQueue<F> {
     }
 
     /// Notes that all work up to `id` is done, and gives the next thing that waited for any of it.
-    #[inline]
+    #[inline(always)]
     pub fn next_done(&mut self, id: u32) -> Option<Awaiting> {
         self.completed = id;
-        let (_, awaiting) = self.pending.pop_front_if(|(work, _)| id.wrapping_sub(*work) as i32 >= 0)?;
+        let (_, awaiting) = self.pending.pop_if(|(work, _)| id.wrapping_sub(*work) as i32 >= 0)?;
         Some(awaiting)
     }
 
     #[inline]
     pub fn upcoming(&self) -> Option<&Awaiting> {
-        self.pending.front().map(|(_, awaiting)| awaiting)
+        self.pending.iter().next().map(|(_, awaiting)| awaiting)
     }
 
     #[inline]
@@ -128,7 +126,7 @@ impl<F: Fabric> SendQueue<F> {
     }
 
     pub fn take_resources(&mut self, mut resources: TeardownResources) -> TeardownResources {
-        for (_, awaiting) in self.pending.drain(..) {
+        while let Some((_, awaiting)) = self.pending.pop_if(|_| true) {
             if let Awaiting::Release(held) = awaiting {
                 resources.held.push(held);
             }

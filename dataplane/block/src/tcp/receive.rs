@@ -58,12 +58,14 @@ impl QueueContext<'_, Tcp> {
     }
 
     fn take_input(&mut self, mut input: Span) -> Result<(), CloseReason> {
+        let mut before = input.len();
         while let Some(event) = self.link.reader.next(&mut input)? {
-            if let Event::Pdu { payload: Payload::Whole { .. }, .. } = event
-                && let Some(next) = input.get(Common::SIZE, Command::SIZE)
-            {
-                self.prefetch(&next.read(0));
+            if let Event::Pdu { payload: Payload::Whole { .. }, .. } = event {
+                // A guess, that the PDUs to come are as long as this one.
+                let stride = before - input.len();
+                self.prefetch_writes(|_, ahead| input.get(ahead * stride + Common::SIZE, Command::SIZE));
             }
+            before = input.len();
             match event {
                 Event::Pdu { header, payload } => self.take_pdu(&header, payload)?,
                 Event::PayloadEnd { intact } => self.payload_arrived(intact),

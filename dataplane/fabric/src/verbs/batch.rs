@@ -3,6 +3,7 @@
 
 use std::cell::UnsafeCell;
 use std::io;
+use std::num::NonZero;
 use std::ptr::null_mut;
 
 use rocewell_verbs_sys::*;
@@ -13,18 +14,24 @@ use super::queues::Queues;
 use super::wr_id::WrId;
 use crate::{Extra, INLINE_MAX, Local, Operation, Payload, Remote, Work};
 
-/// Of sends and receives together.
-pub const BATCH_SIZE: usize = 256;
+/// Of sends and receives together. More would not stay in the first-level cache.
+pub const BATCH_SIZE: usize = 64;
 
 /// The first and last slot of the sends, or of the receives, for one queue. It must be posted or
 /// forgotten before the batch is cleared.
 #[derive(Default)]
-pub struct Chain(Option<(u8, u8)>);
+pub struct Chain {
+    first: Option<SlotNumber>,
+    last: Option<SlotNumber>,
+}
+
+/// From one, so that an optional one is a single word.
+type SlotNumber = NonZero<u32>;
 
 impl Chain {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.0.is_none()
+        self.last.is_none()
     }
 }
 
@@ -89,7 +96,7 @@ impl Batch {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn add_work(&mut self, chain: &mut Chain, queue_pair: &VerbsQueuePair, wr_id: WrId, work: Work<'_>) {
         let (opcode, payload, remote, extra) = translate(work.operation);
         let slot = self.append(chain);
@@ -149,27 +156,26 @@ impl Batch {
 
     #[inline]
     fn post(&self, chain: Chain, post: impl FnOnce(*mut Request) -> i32) -> io::Result<()> {
-        chain.0.map_or(Ok(()), |(first, _)| check(post(self.request(first))))
+        chain.first.map_or(Ok(()), |first| check(post(self.request(first))))
     }
 
     /// Takes the next slot and links the chain to it. Panics if the batch is full.
-    #[inline]
+    #[inline(always)]
     fn append(&mut self, chain: &mut Chain) -> *mut Slot {
-        let (slot, index) = (self.slots[self.used].get(), self.used as u8);
+        let (slot, number) = (self.slots[self.used].get(), SlotNumber::MIN.saturating_add(self.used as u32));
         self.used += 1;
-        let first = chain.0.map_or(index, |(first, last)| {
-            // SAFETY: the slot is ours, and no reference to it exists.
-            unsafe { (*self.request(last)).receive.next = self.request(index).cast() };
-            first
-        });
-        chain.0 = Some((first, index));
+        match chain.last.replace(number) {
+            // SAFETY: the slots are ours, and no reference to either exists.
+            Some(last) => unsafe { (*self.request(last)).receive.next = (&raw mut (*slot).request).cast() },
+            None => chain.first = Some(number),
+        }
         slot
     }
 
-    #[inline]
-    fn request(&self, index: u8) -> *mut Request {
+    #[inline(always)]
+    fn request(&self, number: SlotNumber) -> *mut Request {
         // SAFETY: this only computes an address within the slot.
-        unsafe { &raw mut (*self.slots[usize::from(index)].get()).request }
+        unsafe { &raw mut (*self.slots[number.get() as usize - 1].get()).request }
     }
 }
 
@@ -188,7 +194,7 @@ fn element(local: Local) -> ibv_sge {
 }
 
 /// The opcode, the local and the remote memory, and the immediate data or the key to invalidate.
-#[inline]
+#[inline(always)]
 fn translate(operation: Operation<'_>) -> (ibv_wr_opcode, Payload<'_>, Remote, u32) {
     const NOWHERE: Remote = Remote { address: 0, key: 0 };
     match operation {

@@ -33,6 +33,7 @@ impl IoChannel {
     }
 
     /// Nothing overtakes a request that has waited.
+    #[inline]
     pub(super) fn is_open(&self) -> bool {
         self.gate == Gate::Open && self.gated.is_empty()
     }
@@ -43,7 +44,7 @@ impl IoChannel {
     }
 
     /// The caller has `volume` in a register, which saves loading the channel's own.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lend(&mut self, volume: VolumeId, offset: u64, length: usize) -> Option<Loan> {
         if length == 0 {
             return None;
@@ -70,15 +71,27 @@ impl IoChannel {
         Some(())
     }
 
+    /// Inlined, so that the caller's choice of operation settles most of it.
+    #[inline(always)]
     pub(crate) fn submit(&mut self, mut request: Request, submitter: &mut Submitter) -> Submitted {
         if request.operation.is_flush() {
             (request.offset, request.length) = (0, 0);
         }
-        let refusal = self.check(&request).map(Err);
-        if let Some(result) = refusal.or_else(|| self.is_open().then(|| self.at_once(&request))?) {
-            counters::count(&self.counters, &request, result);
-            return Submitted::Done(result);
-        }
+        let result = match self.check(&request) {
+            Some(refusal) => Err(refusal),
+            None if self.is_open()
+                && let Some(result) = self.at_once(&request) =>
+            {
+                result
+            }
+            None => return self.submit_as_task(request, submitter),
+        };
+        counters::count(&self.counters, &request, result);
+        Submitted::Done(result)
+    }
+
+    #[inline(never)]
+    fn submit_as_task(&mut self, request: Request, submitter: &mut Submitter) -> Submitted {
         if self.tasks.len() + self.abandoned.len() >= TASKS_PER_VOLUME {
             self.counters.add(VolumeCounter::Full, 1);
             return Submitted::Full;
@@ -94,6 +107,7 @@ impl IoChannel {
         Submitted::Pending
     }
 
+    #[inline(always)]
     fn check(&self, request: &Request) -> Option<VolumeError> {
         let Request { offset, length, operation, .. } = *request;
         if self.gate == Gate::Retired {

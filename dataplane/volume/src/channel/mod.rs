@@ -47,6 +47,8 @@ pub(crate) struct IoChannel {
     pub(crate) volume: Arc<Volume>,
     pub(crate) counters: Counters<VolumeCounter>,
     pub(crate) gate: Gate,
+    /// An RBD volume's.
+    pub(crate) cluster: Option<u16>,
     /// Tasks that wait at the gate.
     gated: VecDeque<u16>,
     /// A RAM volume's data while the gate is open; otherwise empty.
@@ -93,6 +95,7 @@ impl IoChannel {
         let mut channel = IoChannel {
             backend,
             erase_step: whole_blocks(erase_step, volume.block_size()),
+            cluster: volume.rbd().map(|rbd| rbd.cluster),
             volume,
             counters,
             gate: Gate::Open,
@@ -124,6 +127,7 @@ impl IoChannel {
     }
 
     /// The result, if the request needs no task.
+    #[inline(always)]
     fn at_once(&self, request: &Request) -> Option<Result<(), VolumeError>> {
         let (Request { offset, length, operation, .. }, locks) = (*request, &self.volume.locks);
         match &self.backend {
@@ -288,11 +292,12 @@ impl IoChannel {
     }
 }
 
+#[inline(always)]
 fn perform_on_null(operation: Operation, length: usize) -> Result<(), VolumeError> {
     let is_zeroes =
         |span: Span| (0..length).step_by(64).all(|offset| span.read::<[u64; 8]>(offset) == [0; 8]);
     match operation {
-        Operation::Read { into } => into.first(length).fill(0),
+        Operation::Read { into } => into.first(length).zero(),
         Operation::Compare { with: expect } | Operation::CompareAndWrite { expect, .. }
             if !is_zeroes(expect) =>
         {

@@ -114,7 +114,7 @@ impl Volumes {
     /// For an RBD volume, a number below [`crate::CLUSTERS_MAX`] that it shares with those that stall when it does.
     #[inline]
     pub fn cluster_of(&self, id: VolumeId) -> Option<u16> {
-        Some(self.channels.get(id)?.volume.rbd()?.cluster)
+        self.channels.get(id)?.cluster
     }
 
     /// Where a protocol records the commands that it has answered for a volume. Good until `next_retired`.
@@ -124,12 +124,12 @@ impl Volumes {
     }
 
     /// Reads a RAM volume in place. On `None`, for whatever reason, submit a `Read`.
-    #[inline]
+    #[inline(always)]
     pub fn lend(&mut self, id: VolumeId, offset: u64, length: usize) -> Option<Loan> {
         self.channels.get_mut(id)?.lend(id, offset, length)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn give_back(&mut self, loan: Loan) {
         let channel = self.channels.held(loan.volume);
         channel.volume.locks.unlock(loan.stripes, Mode::Shared);
@@ -166,6 +166,7 @@ impl Volumes {
     }
 
     /// Calls to the kernel are batched: they start in the poller's next pass.
+    #[inline(always)]
     pub fn submit(&mut self, request: Request) -> Submitted {
         assert!(usize::from(request.owner.0) < Owner::COUNT);
         let Some(channel) = self.channels.get_mut(request.volume) else {

@@ -87,6 +87,7 @@ impl VerbsWorker {
     }
 
     /// Receives go first, so that an answer to the work finds them.
+    #[inline(never)]
     fn post_batch(&mut self) {
         if self.batch.post_shared_receives(take(&mut self.shared_chain), &self.queues).is_err() {
             self.counters.add(Counter::DeviceErrors, 1);
@@ -145,7 +146,7 @@ impl Worker for VerbsWorker {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn post(&mut self, Handle(key): Handle, work: Work<'_>) -> Result<(), PostError> {
         self.make_room();
         let pair = self.pairs.open(key)?;

@@ -32,7 +32,7 @@ impl Redo {
         while !from.is_empty() {
             let length = from.len().min(self.chunk.len());
             let (staged, target) = (self.chunk.first(length), data.slice(offset, length));
-            staged.copy_from(from.take(length));
+            staged.copy_prefetching(from.take(length), Span::EMPTY);
             self.under_record(offset, length as u64, || target.copy_streaming(staged));
             offset += length;
         }

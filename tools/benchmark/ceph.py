@@ -13,7 +13,7 @@ from pathlib import Path
 from .lab import Lab, Probe, Sample, Settings
 from .network import loopback_address
 from .rocewell import Rocewell, RocewellBench, figures
-from .system import GIB, MIB, REPOSITORY, Child, Command, contents, cpu_seconds, run
+from .system import GIB, MIB, REPOSITORY, Child, Command, contents, run
 from .work import Work
 
 IMAGE = "bench"
@@ -42,6 +42,21 @@ def cluster(lab: Lab) -> Path:
     return config
 
 
+def watch(generator: Child, seconds: float) -> Sample:
+    """Waits that long, and finds the share of all the cpus' time that the generator's main thread took."""
+
+    def used() -> float:
+        return int(Path(f"/proc/{generator.process.pid}/schedstat").read_text().split()[0]) / 1e9
+
+    # Its start and end are no part of the load.
+    time.sleep(0.1 * seconds)
+    before, start = used(), time.monotonic()
+    time.sleep(0.8 * seconds)
+    cpus = (used() - before) / (time.monotonic() - start)
+    time.sleep(0.1 * seconds)
+    return {"initiator_share": cpus / len(os.sched_getaffinity(0))}
+
+
 @dataclass(frozen=True)
 class OnCeph(Probe):
     work: Work
@@ -65,12 +80,12 @@ class RbdBench(OnCeph):
 
         with Child(rbd_bench(cluster(lab), self.work, ENDLESS, "rand")) as bench:
             bench.wait_until(has_begun)
-            time.sleep(lab.settings.seconds)
+            share = watch(bench, lab.settings.seconds)
             bench.send(signal.SIGINT)
             found = re.search(r"^elapsed:.* ops/sec: +([\d.e+]+)", bench.finish(30), re.MULTILINE)
             if not found:
                 raise bench.failure("printed no result")
-        return {"iops": float(found[1]), "bytes_per_second": float(found[1]) * self.work.size}
+        return {"iops": float(found[1]), "bytes_per_second": float(found[1]) * self.work.size} | share
 
 
 @dataclass(frozen=True)
@@ -86,9 +101,4 @@ class Gateway(OnCeph):
             server = Rocewell("tcp", "rbd", ceph_config=cluster(lab)).start(lab, cleanup)
             # A host that polled would take one of the cpus from the OSD.
             bench = cleanup.enter_context(RocewellBench(False).launch(lab, server, "tcp", self.work, seconds))
-            # Its start and end are left out, since they would add to the credit.
-            time.sleep(0.1 * seconds)
-            used, start = cpu_seconds([bench.process.pid]), time.monotonic()
-            time.sleep(0.8 * seconds)
-            cpus = (cpu_seconds([bench.process.pid]) - used) / (time.monotonic() - start)
-            return figures(bench, lab) | {"initiator_share": cpus / len(os.sched_getaffinity(0))}
+            return watch(bench, seconds) | figures(bench, lab)

@@ -211,7 +211,8 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 def main() -> int:
     os.environ["PATH"] += ":/usr/sbin:/sbin"
     for number in STOP_SIGNALS:
-        signal.signal(number, interrupt)
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, interrupt)
     try:
         return act(parser().parse_args())
     except (Failure, OSError) as error:

@@ -89,9 +89,10 @@ def losses(comparisons: Sequence[Comparison]) -> str:
         lines = []
         for group, members in groupby(chosen, lambda it: it.row.group):
             lines.append(f"- {group}")
-            lines += [
-                f"  - {it.row.title}: {it.ratio.median:.2f} times {it.peer}" for it in members if it.ratio
-            ]
+            for it in members:
+                assert it.ratio
+                raw = f"; raw {it.raw.median:.2f}" if it.raw else ""
+                lines.append(f"  - {it.row.title}: {it.ratio.median:.2f} times {it.peer}{raw}")
         return "\n".join(lines) or "- None"
 
     behind, level = map(listed, behind_and_level(comparisons))

@@ -87,7 +87,7 @@ class Comparison:
     ours: float | None
     theirs: float | None = None
     ratio: Ratio | None = None
-    # Where the ratio credits us with the initiator's processor time: the same without that.
+    # Where the ratio credits each side with its initiator's processor time: the same without that.
     raw: Ratio | None = None
     gap: str | None = None
 

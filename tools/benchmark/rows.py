@@ -54,14 +54,16 @@ def load(transport: Transport, work: Work, link: Link | None = None) -> Load:
 
 
 def is_likely_best(setting: Spdk, work: Work) -> bool:
-    """From runs with --all-spdk-settings. The default run has time only for these."""
+    """The default run has time and memory only for these. The others did no better in short trials."""
     if setting.fabric == "verbs":
         return setting.device in ("null", "malloc") or setting.shared_receives
-    if setting.uring_sockets or setting.zero_copy != (setting.device == "malloc"):
+    if setting.device != "malloc":
+        return setting.receive_pipe and not setting.uring_sockets
+    if not setting.zero_copy:
         return False
-    if work.size == 4 * KIB:
-        return setting.receive_pipe
-    return setting.in_capsule == 4 * KIB or not setting.receive_pipe
+    if setting.uring_sockets:
+        return setting.receive_pipe and work.direction == "read" and work.depth > 1
+    return setting.in_capsule == 4 * KIB if setting.receive_pipe else work.size > 4 * KIB
 
 
 def spdk(fabric: Fabric, backend: Backend, work: Work) -> Peer:

@@ -2,6 +2,7 @@
 
 import sys
 import time
+import traceback
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -49,9 +50,13 @@ def take(probe: Probe, series: Series, lab: Lab) -> None:
             series.samples.append(probe.sample(lab))
             return
         except Exception as error:  # Even a report that does not parse must not cost the whole run.
-            series.errors.append(str(error) if isinstance(error, Failure) else repr(error))
+            series.errors.append(str(error) if isinstance(error, Failure) else describe(error))
             say(f"FAILED: {series.errors[-1]}")
     series.is_abandoned = True
+
+
+def describe(error: Exception) -> str:
+    return "\n".join([repr(error), *traceback.format_tb(error.__traceback__)[-3:]])
 
 
 def say(text: str) -> None:

@@ -163,8 +163,10 @@ class Hugepages:
 
     def keep_free(self, size: int) -> None:
         wanted = -(-size // (meminfo("Hugepagesize") * KIB))
-        for _ in range(3):  # The kernel compacts memory further on each attempt.
-            short = wanted - meminfo("HugePages_Free") + meminfo("HugePages_Rsvd")
+        for _ in range(10):  # The kernel compacts memory further on each attempt.
+            # A count that has fallen below zero shows as a huge one.
+            reserved = max(0, ctypes.c_long(meminfo("HugePages_Rsvd")).value)
+            short = wanted - meminfo("HugePages_Free") + reserved
             if short <= 0:
                 return
             self._grow(short)

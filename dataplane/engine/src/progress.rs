@@ -194,6 +194,13 @@ impl<Shared, P: Poller<Shared> + ?Sized> Engine<Shared, P> {
         }
     }
 
+    /// Lets the next wait sleep at once, unless the engine is to spin.
+    pub fn end_busy_poll(&mut self) {
+        if self.idle == Idle::Sleep {
+            self.arm_all();
+        }
+    }
+
     /// Call after a miss. If every poller is armed, sleeps until one has work or `deadline` comes.
     pub fn wait(&mut self, deadline: Time) {
         if self.is_all_armed() {
@@ -388,6 +395,17 @@ mod tests {
             engine.progress();
         }
         assert_eq!(engine.shared, 2);
+    }
+
+    #[test]
+    fn ending_the_busy_poll_arms_at_once_unless_the_engine_spins() {
+        for (idle, is_armed) in [(Idle::Sleep, true), (Idle::Spin, false)] {
+            let mut engine = Engine::<_, dyn Poller<usize>>::new(0, idle, Counters::unlisted());
+            engine.attach(Box::new(Timed)).unwrap();
+            assert!(!engine.is_all_armed());
+            engine.end_busy_poll();
+            assert_eq!(engine.is_all_armed(), is_armed);
+        }
     }
 
     #[test]

@@ -101,6 +101,10 @@ impl Core {
                 self.notify(CoreEvent::VolumeRetired(id, Some(volume)));
             }
             if self.engine.shared.events.flush() && !is_busy {
+                // Ceph's answer takes longer than a sleep costs, and its threads have a use for the CPU.
+                if self.resources().volumes.waits_only_for_ceph() {
+                    self.engine.end_busy_poll();
+                }
                 self.engine.wait_for_task(tasks, Time::NEVER);
             }
         }

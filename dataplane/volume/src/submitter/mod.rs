@@ -180,6 +180,11 @@ impl Submitter {
         self.completion_ring.clone()
     }
 
+    #[inline]
+    pub(crate) fn has_results_due(&self) -> bool {
+        self.results_due != 0
+    }
+
     /// Starts the calls that are batched up, and returns how many.
     pub(crate) fn submit_batch(&mut self) -> usize {
         self.rings_mut().map(Uring::submit_batch).sum()

@@ -117,6 +117,13 @@ impl Volumes {
         self.channels.get(id)?.cluster
     }
 
+    /// Whether librbd has calls of this core, which has no other kind of volume.
+    #[inline]
+    pub fn waits_only_for_ceph(&self) -> bool {
+        self.submitter.has_results_due()
+            && self.channels.0.iter().flatten().all(|channel| channel.volume.rbd().is_some())
+    }
+
     /// Where a protocol records the commands that it has answered for a volume. Good until `next_retired`.
     #[inline]
     pub fn io_stats(&self, id: VolumeId) -> Option<IoStats> {

@@ -17,6 +17,8 @@ from .system import GIB, MIB, REPOSITORY, Child, Command, contents, run
 from .work import Work
 
 IMAGE = "bench"
+# An OSD in memory grows to seven times the image, as that is overwritten.
+IMAGE_BYTES_MAX = 256 * MIB
 # More than any sample moves.
 ENDLESS = 1_000_000 * GIB
 
@@ -31,7 +33,7 @@ def rbd_bench(config: Path, work: Work, total: int, pattern: str) -> Command:
 @cache
 def cluster(lab: Lab) -> Path:
     """Its config. It stays up between samples, as its daemons would take a long pause for a fault."""
-    home, size = lab.directory(), lab.settings.volume
+    home, size = lab.directory(), min(lab.settings.volume, IMAGE_BYTES_MAX)
     with ExitStack() as starting:
         script = starting.enter_context(Child([REPOSITORY / "tools/ceph-cluster", home, loopback_address()]))
         script.wait_until((home / "ready").stat, 180)

@@ -110,7 +110,7 @@ class Rocewell(Target):
             "--config",
             home / "rocewell.toml",
         ]
-        # The kernel's I/O workers would otherwise have a second cpu.
+        # Its I/O threads and the kernel's workers would otherwise have a second cpu.
         cpu = lab.settings.target_cpu if self.backend == "file" else None
         child = cleanup.enter_context(Child(command, cpu, environment))
         return Appliance(

@@ -484,6 +484,11 @@ pub trait Manager: Send + 'static {
     /// Handles what has arrived, runs timers, and returns the next event. Call it until `None`.
     fn poll(&mut self, now: Time) -> Option<Event>;
 
+    /// Once every connection has been ended: whether a peer may still have to be told so again.
+    fn is_disconnecting(&mut self, now: Time) -> bool {
+        self.arm(now) != Wakeup::NEVER
+    }
+
     /// As `Poller::arm`.
     fn arm(&mut self, now: Time) -> Wakeup;
 

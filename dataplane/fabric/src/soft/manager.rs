@@ -131,6 +131,10 @@ impl crate::Manager for Manager {
         })
     }
 
+    fn is_disconnecting(&mut self, _now: Time) -> bool {
+        self.connections.is_disconnecting()
+    }
+
     fn arm(&mut self, _now: Time) -> Wakeup {
         self.connections.arm()
     }

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use rocewell_engine::{Span, Time, Wakeup};
+use rocewell_engine::{Span, Time};
 use rocewell_fabric::{
     Access, ConnectionId, DisconnectReason, Event, Fabric, FabricError, Kind, Manager, Offer, ReadDepths,
     Region,
@@ -159,6 +159,6 @@ impl<F: Fabric> Protocol<F> for Capsules<F> {
 
     fn is_disconnected(&mut self, now: Time) -> bool {
         while self.manager.poll(now).is_some() {}
-        self.manager.arm(now) == Wakeup::NEVER
+        !self.manager.is_disconnecting(now)
     }
 }

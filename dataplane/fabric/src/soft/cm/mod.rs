@@ -167,6 +167,11 @@ impl Connections {
         Wakeup::At(self.timers.first().map_or(Time::NEVER, |(deadline, _)| *deadline))
     }
 
+    /// A connection that lingers needs nothing more from us.
+    pub fn is_disconnecting(&self) -> bool {
+        self.table.values().any(|connection| connection.state == State::DisconnectSent)
+    }
+
     pub fn listen(&mut self, port: u16) -> Result<()> {
         self.ports.insert(port).then_some(()).ok_or(Errno::ADDRINUSE).map_err(cannot("listen"))
     }

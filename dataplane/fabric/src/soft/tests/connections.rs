@@ -329,3 +329,14 @@ fn damaged_messages_never_panic_and_leave_no_timer_behind() {
         assert_eq!(rc.arm(), Wakeup::NEVER);
     }
 }
+
+#[test]
+fn a_disconnect_is_over_once_it_is_answered() {
+    let mut peers = Peers::new();
+    let [active, passive] = peers.handshake();
+    peers.sides[ACTIVE].end(peers.now, active, &[]);
+    assert!(peers.sides[ACTIVE].is_disconnecting());
+    peers.assert_ends(PASSIVE, passive, DisconnectReason::Disconnected);
+    assert!(!peers.sides[ACTIVE].is_disconnecting());
+    assert_ne!(peers.sides[ACTIVE].arm(), Wakeup::NEVER, "it lingers");
+}

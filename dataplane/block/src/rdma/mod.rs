@@ -116,7 +116,13 @@ impl<F: Fabric> RdmaConnection<F> for BlockConnection<RdmaDevice<F>> {
             Completion { id, kind: Kind::Received { length, extra }, .. } => {
                 self.with(context).take_received(id, (length, extra), later)
             }
-            Completion { tag, id, kind: Kind::Done } => {
+            Completion { tag, mut id, kind: Kind::Done } => {
+                // The last of a run stands for all.
+                while let [Completion { tag: same, id: next, kind: Kind::Done }, rest @ ..] = *later
+                    && *same == tag
+                {
+                    (id, *later) = (*next, rest);
+                }
                 self.with(context).work_done(tag & SECOND_QUEUE_PAIR != 0, id);
                 Ok(())
             }
@@ -187,7 +193,18 @@ impl<F: Fabric> QueueContext<'_, RdmaDevice<F>> {
         }
     }
 
+    /// Page walks overlap only if they start together, so this is done for all the writes whose data has come.
+    fn prefetch_fetched(&self, is_data: bool, id: u32) {
+        let data = self.link.direct.as_ref().filter(|_| is_data).map(|direct| &direct.data);
+        for awaiting in data.unwrap_or(&self.link.control).done(id) {
+            if let Awaiting::Data { slot } = *awaiting {
+                self.prefetch(&self.queue.slots[slot].command);
+            }
+        }
+    }
+
     fn work_done(&mut self, is_data: bool, id: u32) {
+        let mut has_prefetched = false;
         while let Some(awaiting) = self.link.send_queue(is_data).next_done(id) {
             match awaiting {
                 Awaiting::Release(held) => {
@@ -195,8 +212,8 @@ impl<F: Fabric> QueueContext<'_, RdmaDevice<F>> {
                     self.release(held);
                 }
                 Awaiting::Data { slot } => {
-                    if let Some(&Awaiting::Data { slot: next }) = self.link.send_queue(is_data).upcoming() {
-                        self.prefetch(&self.queue.slots[next].command);
+                    if !std::mem::replace(&mut has_prefetched, true) {
+                        self.prefetch_fetched(is_data, id);
                     }
                     self.proceed(slot, Step::Execute);
                 }

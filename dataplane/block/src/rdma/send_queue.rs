@@ -16,6 +16,11 @@ pub(super) enum Awaiting {
     Reply { cid: u16 },
 }
 
+#[inline]
+fn is_done(work: u32, completed: u32) -> bool {
+    completed.wrapping_sub(work) as i32 >= 0
+}
+
 pub(super) struct SendQueue<F: Fabric> {
     pub handle: Handle,
     /// Work is numbered as it is posted, and completes in order.
@@ -78,13 +83,14 @@ impl<F: Fabric> SendQueue<F> {
     #[inline(always)]
     pub fn next_done(&mut self, id: u32) -> Option<Awaiting> {
         self.completed = id;
-        let (_, awaiting) = self.pending.pop_if(|(work, _)| id.wrapping_sub(*work) as i32 >= 0)?;
+        let (_, awaiting) = self.pending.pop_if(|(work, _)| is_done(*work, id))?;
         Some(awaiting)
     }
 
+    /// What [`Self::next_done`] has yet to give.
     #[inline]
-    pub fn upcoming(&self) -> Option<&Awaiting> {
-        self.pending.iter().next().map(|(_, awaiting)| awaiting)
+    pub fn done(&self, id: u32) -> impl Iterator<Item = &Awaiting> {
+        self.pending.iter().map_while(move |(work, awaiting)| is_done(*work, id).then_some(awaiting))
     }
 
     #[inline]

@@ -166,7 +166,7 @@ impl Header {
     }
 
     /// Splits a UDP payload into headers and payload. It does not check the ICRC: see [`icrc`].
-    #[inline]
+    #[inline(always)]
     pub fn parse(packet: &[u8]) -> Result<(Self, &[u8]), ParseError> {
         if packet.len() > PACKET_MAX || !packet.len().is_multiple_of(4) {
             return Err(ParseError::Length(packet.len()));
@@ -208,7 +208,7 @@ impl Header {
 
     /// Writes the headers and the padding of `packet`, which is [`Opcode::packet_bytes`] long, and returns
     /// the place for the payload. Datagrams are sent from the management queue pair.
-    #[inline]
+    #[inline(always)]
     pub fn emit<'a>(&self, packet: &'a mut [u8], payload: usize) -> &'a mut [u8] {
         let padding = payload.wrapping_neg() % 4;
         let [high, low] = DEFAULT_PARTITION.to_be_bytes();

@@ -1,6 +1,8 @@
 //! Checksums of spans.
 #![allow(unsafe_code)]
 
+use std::ptr::NonNull;
+
 use super::Span;
 
 impl Span {
@@ -25,64 +27,103 @@ impl Span {
     pub fn copy_checksumming(self, source: Self, upcoming: Self, crc: u32) -> u32 {
         assert!(self.length == source.length);
         #[cfg(target_arch = "x86_64")]
-        if !self.is_empty()
-            && self.length.is_multiple_of(folding::STRIDE)
-            && std::is_x86_feature_detected!("avx2")
-            && std::is_x86_feature_detected!("vpclmulqdq")
-        {
+        if !self.is_empty() && std::is_x86_feature_detected!("vpclmulqdq") {
             let upcoming = if upcoming.length < self.length { source } else { upcoming };
-            // SAFETY: the processor has both features, and the spans are equally long, of one or more whole strides.
-            return unsafe { folding::copy(self, source, upcoming, crc) };
+            if self.length.is_multiple_of(avx512::STRIDE) && std::is_x86_feature_detected!("avx512f") {
+                // SAFETY: the processor has both features, and the spans are equally long, of one or more whole strides.
+                return unsafe { avx512::copy(self, source, upcoming, crc) };
+            }
+            if self.length.is_multiple_of(avx2::STRIDE) && std::is_x86_feature_detected!("avx2") {
+                // SAFETY: as above.
+                return unsafe { avx2::copy(self, source, upcoming, crc) };
+            }
         }
         self.copy_prefetching(source, upcoming);
         self.crc32(crc)
+    }
+
+    /// As [`Self::copy_checksumming`], from bytes.
+    #[inline]
+    #[track_caller]
+    pub fn write_checksumming(self, bytes: &[u8], upcoming: Self, crc: u32) -> u32 {
+        // The span is only read, and only during the call.
+        let source = Self { start: NonNull::from(bytes).cast(), length: bytes.len() };
+        self.copy_checksumming(source, upcoming, crc)
     }
 }
 
 /// The method of Gopal and others, "Fast CRC Computation for Generic Polynomials Using PCLMULQDQ Instruction":
 /// each stride is multiplied forward into the next, which leaves one stride with the same remainder as the whole.
-#[cfg(target_arch = "x86_64")]
-mod folding {
-    use std::arch::x86_64::{__m256i, _mm256_clmulepi64_epi128, _mm256_setr_epi64x, _mm256_xor_si256};
+///
+/// The factors are x to the powers of a stride's bits + 32 and - 32, modulo the polynomial, reflected in 33 bits.
+macro_rules! folding {
+    ($module:ident, $features:literal, $vector:ident, $multiply:ident, $xor:ident, $factors:expr) => {
+        #[cfg(target_arch = "x86_64")]
+        mod $module {
+            use std::arch::x86_64::{$multiply, $vector, $xor};
+            use std::mem::transmute;
 
-    use crate::span::{CACHE_LINE, Span, prefetch};
+            use crate::span::{CACHE_LINE, Span, prefetch};
 
-    type Stride = [__m256i; 4];
-    pub const STRIDE: usize = size_of::<Stride>();
-    /// x to the powers 1,024 + 32 and 1,024 - 32, modulo the polynomial, reflected in 33 bits.
-    const FACTORS: [i64; 2] = [0x1_e88e_f372, 0x1_4a7f_e880];
+            type Stride = [$vector; 4];
+            pub const STRIDE: usize = size_of::<Stride>();
+            /// A vector, as its lanes of 128 bits.
+            type Lanes = [[u64; 2]; size_of::<$vector>() / 16];
 
-    /// # Safety
-    /// `target` must be one or more whole strides, and `source` as long.
-    #[target_feature(enable = "avx2,vpclmulqdq")]
-    pub unsafe fn copy(target: Span, source: Span, upcoming: Span, crc: u32) -> u32 {
-        let copy_stride = |offset: usize| {
-            prefetch(upcoming.as_ptr().wrapping_add(offset));
-            prefetch(upcoming.as_ptr().wrapping_add(offset + CACHE_LINE));
-            // SAFETY: every offset below starts a stride of both spans.
-            unsafe {
-                let stride = source.as_ptr().add(offset).cast::<Stride>().read_unaligned();
-                target.as_ptr().add(offset).cast::<Stride>().write_unaligned(stride);
-                stride
-            }
-        };
-        let factors = _mm256_setr_epi64x(FACTORS[0], FACTORS[1], FACTORS[0], FACTORS[1]);
-        let mut residue = copy_stride(0);
-        // A CRC's register holds its complement.
-        residue[0] = _mm256_xor_si256(residue[0], _mm256_setr_epi64x((!crc).into(), 0, 0, 0));
-        for offset in (STRIDE..target.len()).step_by(STRIDE) {
-            for (sum, next) in residue.iter_mut().zip(copy_stride(offset)) {
-                let low = _mm256_clmulepi64_epi128::<0x00>(*sum, factors);
-                let high = _mm256_clmulepi64_epi128::<0x11>(*sum, factors);
-                *sum = _mm256_xor_si256(_mm256_xor_si256(low, next), high);
+            /// # Safety
+            /// `target` must be one or more whole strides, and `source` as long.
+            #[target_feature(enable = $features)]
+            pub unsafe fn copy(target: Span, source: Span, upcoming: Span, crc: u32) -> u32 {
+                let copy_stride = |offset: usize| {
+                    for line in 0..STRIDE / CACHE_LINE {
+                        prefetch(upcoming.as_ptr().wrapping_add(offset + line * CACHE_LINE));
+                    }
+                    // SAFETY: every offset below starts a stride of both spans.
+                    unsafe {
+                        let stride = source.as_ptr().add(offset).cast::<Stride>().read_unaligned();
+                        target.as_ptr().add(offset).cast::<Stride>().write_unaligned(stride);
+                        stride
+                    }
+                };
+                // SAFETY: any words are valid as a vector.
+                let vector = |lanes| unsafe { transmute::<Lanes, $vector>(lanes) };
+                let (factors, mut register) = (vector([$factors; _]), Lanes::default());
+                // A CRC's register holds its complement.
+                register[0][0] = (!crc).into();
+                let mut residue = copy_stride(0);
+                residue[0] = $xor(residue[0], vector(register));
+                for offset in (STRIDE..target.len()).step_by(STRIDE) {
+                    for (sum, next) in residue.iter_mut().zip(copy_stride(offset)) {
+                        let (low, high) =
+                            ($multiply::<0x00>(*sum, factors), $multiply::<0x11>(*sum, factors));
+                        *sum = $xor($xor(low, next), high);
+                    }
+                }
+                let mut hasher = crc32fast::Hasher::new_with_initial(!0);
+                // SAFETY: any vector is valid as bytes.
+                hasher.update(&unsafe { transmute::<Stride, [u8; STRIDE]>(residue) });
+                hasher.finalize()
             }
         }
-        let mut hasher = crc32fast::Hasher::new_with_initial(!0);
-        // SAFETY: any vector is valid as bytes.
-        hasher.update(&unsafe { std::mem::transmute::<Stride, [u8; STRIDE]>(residue) });
-        hasher.finalize()
-    }
+    };
 }
+
+folding!(
+    avx2,
+    "avx2,vpclmulqdq",
+    __m256i,
+    _mm256_clmulepi64_epi128,
+    _mm256_xor_si256,
+    [0x1_e88e_f372, 0x1_4a7f_e880]
+);
+folding!(
+    avx512,
+    "avx512f,vpclmulqdq",
+    __m512i,
+    _mm512_clmulepi64_epi128,
+    _mm512_xor_si512,
+    [0x1_1542_778a, 0x1_322d_1430]
+);
 
 #[cfg(test)]
 mod tests {

@@ -10,7 +10,7 @@ use rocewell_wire::roce::{Header, MANAGEMENT_KEY, MANAGEMENT_QPN, Opcode, Psn};
 
 use super::cm::{Connections, LocalQueuePair};
 use super::counters::{Counter, Counters};
-use super::packet_socket::{Envelope, PacketSocket};
+use super::packet_socket::PacketSocket;
 use super::queue_pair::Setup;
 use super::send_batch::{Route, SendBatch, Source, SourcePort};
 use super::{QueuePair, Soft};
@@ -65,15 +65,16 @@ impl Manager {
 
     fn receive(&mut self, now: Time) {
         let mut mtu = None;
-        self.socket.receive(&self.counters, |Envelope { source, .. }, header, payload| {
-            let result = match (header.qpn, header.opcode, header.word) {
+        self.socket.receive(&self.counters, |packet| {
+            let Header { qpn, opcode, word, .. } = packet.header;
+            let result = packet.check(None).and_then(|()| match (qpn, opcode, word) {
                 (MANAGEMENT_QPN, Opcode::DATAGRAM, MANAGEMENT_KEY) => {
                     let mtu = *mtu.get_or_insert_with(|| self.fabric.mtu());
-                    self.connections.handle_datagram(now, source, payload, mtu)
+                    self.connections.handle_datagram(now, packet.envelope.source, packet.payload, mtu)
                 }
                 (MANAGEMENT_QPN, ..) => Err(Counter::Unsupported),
                 _ => Err(Counter::UnknownQueuePair),
-            };
+            });
             result.unwrap_or_else(|cause| self.counters.add(cause, 1));
             ControlFlow::Continue(())
         });

@@ -5,6 +5,7 @@
 
 mod cm;
 mod counters;
+mod incoming;
 mod ip_ids;
 mod manager;
 mod packet_socket;

@@ -1,4 +1,4 @@
-//! One thread's socket: it sends a batch, and yields checked packets that are steered to it.
+//! One thread's socket: it sends a batch, and yields the packets that are steered to it.
 
 use std::io::{ErrorKind, IoSlice};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
@@ -9,10 +9,11 @@ use std::sync::Arc;
 use rocewell_engine::MemoryError;
 use rocewell_wire::blob::gid_of;
 use rocewell_wire::roce::icrc::Flow;
-use rocewell_wire::roce::{Header, ParseError, QPN_OFFSET, UDP_PORT};
+use rocewell_wire::roce::{QPN_OFFSET, UDP_PORT};
 use rustix::net::{SendFlags, sendmsg_addr};
 
 use super::counters::{Counter, Counters};
+use super::incoming::{Envelope, Incoming};
 use super::send_batch::SendBatch;
 use super::socket::{self, Arrival, ReceiveBatch, SLOTS};
 
@@ -24,25 +25,6 @@ const FORWARD_ID_OFFSET: usize = 2;
 const FORWARD_BYTES: usize = 24;
 /// About how much one receive takes, so that it is still in the cache when it is used.
 const RECEIVE_BYTES: usize = 256 * 1024;
-
-/// Parses a packet and finds the IP id that fits its ICRC, or says what to count it as.
-#[inline]
-pub fn check(flow: Flow, packet: &[u8], likely_id: u8) -> Result<(Header, &[u8], u16), Counter> {
-    let (header, payload) = Header::parse(packet).map_err(|error| match error {
-        ParseError::Truncated | ParseError::Length(_) => Counter::Malformed,
-        ParseError::Version(_) | ParseError::Partition(_) | ParseError::Opcode(_) => Counter::Unsupported,
-    })?;
-    Ok((header, payload, flow.recover_id(packet, likely_id).ok_or(Counter::BadIcrc)?))
-}
-
-/// What is known of a packet's IP header.
-#[derive(Clone, Copy)]
-pub struct Envelope {
-    pub source: IpAddr,
-    pub ip_id: u16,
-    /// Whether a switch has marked it for congestion.
-    pub is_marked: bool,
-}
 
 pub struct PacketSocket {
     /// Closing one socket would renumber the group, so they all close together.
@@ -125,7 +107,7 @@ impl PacketSocket {
     pub fn receive(
         &mut self,
         counters: &Counters,
-        mut handle: impl FnMut(Envelope, &Header, &[u8]) -> ControlFlow<()>,
+        mut handle: impl FnMut(&mut Incoming<'_>) -> ControlFlow<()>,
     ) -> usize {
         self.is_drained = false;
         if !self.has_backlog() {
@@ -144,7 +126,7 @@ impl PacketSocket {
             loop {
                 let rest = &bytes[self.next.1 * segment..];
                 match self.admit(&arrival, &rest[..segment.min(rest.len())]) {
-                    Ok((envelope, header, payload)) => flow_control = handle(envelope, &header, payload),
+                    Ok(mut packet) => flow_control = handle(&mut packet),
                     Err(cause) => counters.add(cause, 1),
                 }
                 taken += 1;
@@ -179,24 +161,27 @@ impl PacketSocket {
         }
     }
 
-    #[inline]
-    fn admit<'a>(
-        &self,
-        &Arrival { datagram, is_marked }: &Arrival,
-        packet: &'a [u8],
-    ) -> Result<(Envelope, Header, &'a [u8]), Counter> {
-        if packet.first() == Some(&FORWARD_OPCODE) && datagram.peer == self.local {
-            return unwrap_forwarded(packet).ok_or(Counter::Malformed);
+    #[inline(always)]
+    fn admit<'a>(&self, arrival: &Arrival, bytes: &'a [u8]) -> Result<Incoming<'a>, Counter> {
+        let Arrival { datagram, is_marked } = *arrival;
+        let (bytes, envelope, flow) = if bytes.first() == Some(&FORWARD_OPCODE) && datagram.peer == self.local
+        {
+            let (bytes, envelope) = unwrap_forwarded(bytes).ok_or(Counter::Malformed)?;
+            (bytes, envelope, None)
+        } else {
+            let ip_id = u16::from(self.next.1 as u8);
+            (bytes, Envelope { source: datagram.peer.ip(), ip_id, is_marked }, Some(self.last_flow.1))
+        };
+        let mut packet = Incoming::parse(bytes, envelope, flow)?;
+        let socket_index = super::socket_index(packet.header.qpn);
+        if socket_index == self.socket_index {
+            return Ok(packet);
         }
-        let (header, payload, ip_id) = check(self.last_flow.1, packet, self.next.1 as u8)?;
-        let envelope = Envelope { source: datagram.peer.ip(), ip_id, is_marked };
-        match super::socket_index(header.qpn) {
-            socket_index if socket_index == self.socket_index => Ok((envelope, header, payload)),
-            socket_index if usize::from(socket_index) < self.group.len() => {
-                Err(self.forward(socket_index, envelope, packet))
-            }
-            _ => Err(Counter::UnknownQueuePair),
+        packet.check(None)?;
+        if usize::from(socket_index) >= self.group.len() {
+            return Err(Counter::UnknownQueuePair);
         }
+        Err(self.forward(socket_index, packet.envelope, bytes))
     }
 
     #[cold]
@@ -222,13 +207,12 @@ impl PacketSocket {
 
 /// The ICRC was checked before the packet was forwarded.
 #[cold]
-fn unwrap_forwarded(wrapped: &[u8]) -> Option<(Envelope, Header, &[u8])> {
+fn unwrap_forwarded(wrapped: &[u8]) -> Option<(&[u8], Envelope)> {
     let (prefix, packet) = wrapped.split_at_checked(FORWARD_BYTES)?;
-    let (header, payload) = Header::parse(packet).ok()?;
     let envelope = Envelope {
         source: Ipv6Addr::from(*prefix.last_chunk::<16>()?).to_canonical(),
         ip_id: u16::from_be_bytes(*prefix[FORWARD_ID_OFFSET..].first_chunk()?),
         is_marked: prefix[FORWARD_MARK_OFFSET] != 0,
     };
-    Some((envelope, header, payload))
+    Some((packet, envelope))
 }

@@ -160,7 +160,7 @@ impl SendBatch {
     }
 
     /// The batch must not be full.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, route: &Route, header: &Header, source: Source<'_>) {
         let payload_length = match source {
             Source::Bytes(bytes) => bytes.len(),

@@ -78,10 +78,9 @@ impl crate::Worker for Worker {
         self.transport.poll_completions(out);
         if out.len() < out.capacity() {
             let mut regions = RegionGuard::new(&self.regions);
-            packets = self.socket.receive(&self.counters, |envelope, header, payload| {
+            packets = self.socket.receive(&self.counters, |packet| {
                 // The clock is read afresh, as this thread may have been paused since `now`.
-                let is_likely = |ids: &mut IpIds| ids.admits(envelope.ip_id, self.drained_at, Time::now);
-                let packet = (envelope, header, payload);
+                let is_likely = |ids: &mut IpIds, id| ids.admits(id, self.drained_at, Time::now);
                 self.transport.handle_packet(now, packet, is_likely, &mut regions, &self.counters, out);
                 if out.len() < out.capacity() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
             });

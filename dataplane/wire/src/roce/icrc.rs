@@ -98,11 +98,17 @@ impl Flow {
     /// only saves time.
     #[inline]
     pub fn recover_id(self, packet: &[u8], likely_id: u8) -> Option<u16> {
-        let (body, icrc) = packet.split_last_chunk()?;
+        let (body, _) = packet.split_last_chunk::<ICRC_BYTES>()?;
         if body.len() < BTH_BYTES || packet.len() > PACKET_MAX || !packet.len().is_multiple_of(4) {
             return None;
         }
-        let difference = self.compute(body, likely_id) ^ u32::from_le_bytes(*icrc);
+        self.fit_id(packet, likely_id, self.compute(body, likely_id))
+    }
+
+    /// As [`Self::recover_id`], for a packet that has been parsed, and whose ICRC would be `computed` with `likely_id`.
+    #[inline]
+    pub fn fit_id(self, packet: &[u8], likely_id: u8, computed: u32) -> Option<u16> {
+        let difference = computed ^ u32::from_le_bytes(*packet.last_chunk()?);
         match (difference, self.is_v4) {
             (0, is_v4) => Some(if is_v4 { likely_id.into() } else { 0 }),
             (_, false) => None,
@@ -120,7 +126,7 @@ impl Flow {
 
     /// The CRC-32 as far as the end of `start`, which has at least the BTH of a packet of `length` bytes.
     /// Extended by the rest of that packet's body, it is the ICRC.
-    #[inline]
+    #[inline(always)]
     pub fn begin(self, start: &[u8], length: usize, id: u8) -> u32 {
         let words = length / 4;
         let varying = if self.is_v4 { V4_LENGTH[words] ^ V4_ID[usize::from(id)] } else { V6_LENGTH[words] };

@@ -11,6 +11,7 @@ use super::segmentation::Sample;
 use super::work_request::WorkRequest;
 use super::{Path, RcAttributes};
 use crate::soft::counters::{Counter, Counters};
+use crate::soft::incoming::Landing;
 use crate::soft::send_batch::SendBatch;
 use crate::{PostError, QueuePairError, Tuning, Work};
 
@@ -98,7 +99,7 @@ impl Requester {
             .map(u32::from);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, work: &Work<'_>, attrs: &RcAttributes) -> Result<(), PostError> {
         if self.queue.len() == self.depth {
             return Err(PostError::Full);
@@ -248,7 +249,8 @@ impl Requester {
             return timeout;
         }
         let least = if cx.attrs.peer_is_soft { SOFT_TIMEOUT_MIN } else { TIMEOUT_MIN };
-        (cx.path.timeout().max(least) * (1 << self.timeouts.min(10))).min(TIMEOUT_MAX)
+        let timeout = cx.path.timeout().max(least);
+        if self.timeouts == 0 { timeout } else { timeout * (1 << self.timeouts.min(10)) }.min(TIMEOUT_MAX)
     }
 
     pub fn handle_timeout(&mut self, cx: &mut Context<'_>) -> Result<(), QueuePairError> {
@@ -269,13 +271,28 @@ impl Requester {
         Ok(())
     }
 
-    /// Takes an ACK, a NAK or a READ response.
+    /// Where a packet's payload goes, if it claims to be the READ response that is awaited next.
+    #[inline]
+    pub fn landing(&self, attrs: &RcAttributes, header: &Header, length: usize) -> Option<Landing> {
+        let is_next = header.psn == Psn::new(self.unacked as u32) && self.unacked < self.frontier;
+        if header.opcode.operation() != Operation::ReadResponse || !is_next {
+            return None;
+        }
+        let request = &self.queue[self.complete];
+        let place = request.destination(self.unacked, attrs).filter(|place| place.len() == length)?;
+        let next = self.queue.get(self.complete + usize::from(self.unacked + 1 == request.end));
+        let upcoming = next.and_then(|next| next.destination(self.unacked + 1, attrs));
+        Some(Landing { place, upcoming: upcoming.unwrap_or_default() })
+    }
+
+    /// Takes an ACK, a NAK or a READ response, whose payload may be at its [landing](Self::landing) already.
     #[inline]
     pub fn handle_response(
         &mut self,
         cx: &mut Context<'_>,
         header: &Header,
         payload: &[u8],
+        has_landed: bool,
     ) -> Result<(), QueuePairError> {
         let sequence = self.unacked + u64::from(header.psn.since(Psn::new(self.unacked as u32)));
         if sequence >= self.frontier {
@@ -291,9 +308,11 @@ impl Requester {
         }
         let passed_a_read = self.unacked < through;
         if is_data && !passed_a_read {
-            let place = self.queue[self.complete].destination(sequence, cx.attrs);
-            let place = place.filter(|place| place.len() == payload.len());
-            place.ok_or(QueuePairError::Protocol)?.write(0, payload);
+            if !has_landed {
+                let place = self.queue[self.complete].destination(sequence, cx.attrs);
+                let place = place.filter(|place| place.len() == payload.len());
+                place.ok_or(QueuePairError::Protocol)?.write(0, payload);
+            }
             self.acknowledge(sequence + 1, cx);
         }
         if self.unacked != before {

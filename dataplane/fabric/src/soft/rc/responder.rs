@@ -20,8 +20,9 @@ pub const IDLE_ACK_DELAY: Duration = Duration::from_micros(150);
 const NOTICE_INTERVAL: Duration = Duration::from_micros(50);
 /// The timer code for 0.32 ms.
 const NOT_READY: Syndrome = Syndrome::not_ready(10);
-/// READ response packets that one queue pair may send before the others have had their turn.
-const TURN_PACKETS: u32 = 128;
+/// What one queue pair may send of READ responses before the others have had their turn, and the application has
+/// polled. It is two full datagrams: with more, the peer runs out of commands while we send it data.
+const TURN_BYTES: u32 = 120 << 10;
 /// A READ may use a quarter of the sequence space, so that its duplicates still look old.
 const READ_PACKETS_MAX: u32 = 1 << 22;
 
@@ -92,6 +93,7 @@ pub struct Responder {
     receives: Receives,
     own_receives: VecDeque<Receive>,
     responses: VecDeque<ReadResponse>,
+    /// What is left of its turn, in which each packet counts as a whole MTU.
     turn: u32,
     pending_ack: PendingAck,
     deadline: Time,
@@ -114,7 +116,7 @@ impl Responder {
             receives,
             own_receives: VecDeque::with_capacity(receives.own() as usize),
             responses: VecDeque::new(),
-            turn: TURN_PACKETS,
+            turn: TURN_BYTES,
             pending_ack: PendingAck::None,
             deadline: Time::NEVER,
             nak: None,
@@ -396,7 +398,7 @@ impl Responder {
             };
             let header = Header { msn: response.msn, ..Header::new(opcode, attrs.peer_qpn, response.psn) };
             batch.push(&attrs.route, &header, Source::Memory(data));
-            self.turn -= 1;
+            self.turn -= attrs.mtu;
             response.from.address = response.from.address.wrapping_add(length.into());
             (response.psn, response.left, response.has_begun) =
                 (response.psn + 1, response.left - length, true);
@@ -409,7 +411,7 @@ impl Responder {
 
     #[inline]
     pub fn end_turn(&mut self) {
-        self.turn = TURN_PACKETS;
+        self.turn = TURN_BYTES;
     }
 
     /// Sends a congestion notice, if one is due. The batch must not be full.

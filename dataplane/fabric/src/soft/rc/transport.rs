@@ -6,14 +6,14 @@
 use std::sync::atomic::Ordering;
 
 use rocewell_engine::{Slab, Span, Time, Wakeup};
-use rocewell_wire::roce::{Header, Operation};
+use rocewell_wire::roce::Operation;
 
 use super::receive_buffer::Share;
 use super::responder::{self, Receive};
 use super::{Path, RcState, requester};
 use crate::soft::counters::{Counter, Counters};
+use crate::soft::incoming::Incoming;
 use crate::soft::ip_ids::IpIds;
-use crate::soft::packet_socket::Envelope;
 use crate::soft::regions::RegionGuard;
 use crate::soft::send_batch::SendBatch;
 use crate::{Completion, Handle, Kind, Options, PostError, QueuePairError, Work};
@@ -248,7 +248,7 @@ impl Transport {
         pair.rc.responder.post_receive(Receive { id, buffer })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, Handle(key): Handle, work: &Work<'_>) -> Result<(), PostError> {
         let pair =
             self.pairs.get_mut(key).filter(|pair| pair.state == State::Open).ok_or(PostError::Closed)?;
@@ -279,23 +279,27 @@ impl Transport {
     pub fn handle_packet(
         &mut self,
         now: Time,
-        (envelope, header, payload): (Envelope, &Header, &[u8]),
-        has_likely_id: impl FnOnce(&mut IpIds) -> bool,
+        packet: &mut Incoming<'_>,
+        has_likely_id: impl FnOnce(&mut IpIds, u16) -> bool,
         regions: &mut RegionGuard<'_>,
         counters: &Counters,
         out: &mut Vec<Completion>,
     ) {
-        let key = u32::from(self.keys[usize::from(header.qpn as u16)]).wrapping_sub(1);
-        let found =
-            self.pairs.get_mut(key).filter(|pair| pair.rc.qpn == header.qpn && pair.state != State::Closed);
-        let Some(pair) = found else { return counters.add(Counter::UnknownQueuePair, 1) };
+        let (qpn, source) = (packet.header.qpn, packet.envelope.source);
+        let key = u32::from(self.keys[usize::from(qpn as u16)]).wrapping_sub(1);
+        let found = self.pairs.get_mut(key).filter(|pair| pair.rc.qpn == qpn && pair.state != State::Closed);
+        let refuse =
+            |packet: &mut Incoming<'_>, cause| counters.add(packet.check(None).err().unwrap_or(cause), 1);
+        let Some(pair) = found else { return refuse(packet, Counter::UnknownQueuePair) };
         let RcState { attrs, requester, responder, has_received, .. } = &mut *pair.rc;
-        let Some(attrs) = attrs.as_ref().filter(|attrs| attrs.route.peer == envelope.source) else {
-            return counters.add(Counter::WrongSource, 1);
+        let Some(attrs) = attrs.as_ref().filter(|attrs| attrs.route.peer == source) else {
+            return refuse(packet, Counter::WrongSource);
         };
-        if !has_likely_id(&mut pair.ip_ids) {
+        let landing = requester.landing(attrs, &packet.header, packet.payload.len());
+        if packet.check(landing).is_err() || !has_likely_id(&mut pair.ip_ids, packet.envelope.ip_id) {
             return counters.add(Counter::BadIcrc, 1);
         }
+        let Incoming { ref header, payload, envelope, .. } = *packet;
         if !std::mem::replace(&mut pair.has_received, true) {
             has_received.store(true, Ordering::Relaxed);
         }
@@ -320,7 +324,7 @@ impl Transport {
             Operation::Send | Operation::Write | Operation::Read => responder.repeat_nak(),
             Operation::Acknowledge | Operation::ReadResponse => {
                 let mut cx = requester::Context { now, attrs, path: &mut self.paths[pair.path], counters };
-                result = requester.handle_response(&mut cx, header, payload);
+                result = requester.handle_response(&mut cx, header, payload, landing.is_some());
                 pair.report(out);
                 self.has_opened = true;
             }

@@ -40,7 +40,7 @@ pub struct WorkRequest {
 }
 
 impl WorkRequest {
-    #[inline]
+    #[inline(always)]
     pub fn new(work: &Work<'_>, first: u64, attrs: &RcAttributes) -> Self {
         let (verb, payload, remote) = match work.operation {
             Operation::Send { payload, extra } => (Verb::Send(extra), payload, Remote { address: 0, key: 0 }),
@@ -114,7 +114,7 @@ impl WorkRequest {
         (offset(from), offset(to) - offset(from))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn packet(&self, sequence: u64, attrs: &RcAttributes) -> (Header, Source<'_>) {
         let (offset, length) = self.range(sequence, self.packet_end(sequence, attrs), attrs);
         let (opcode, word) = self.opcode(sequence == self.first, sequence + 1 == self.end);

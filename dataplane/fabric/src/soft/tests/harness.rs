@@ -11,7 +11,7 @@ use rocewell_wire::roce::icrc::Flow;
 use rocewell_wire::roce::{Header, Opcode, Psn, UDP_PORT};
 
 use crate::soft::counters::{Counter, Counters};
-use crate::soft::packet_socket::{Envelope, check};
+use crate::soft::incoming::{Envelope, Incoming};
 use crate::soft::rc::{RcAttributes, RcState, Transport};
 use crate::soft::regions::{Domain, Region, RegionGuard, Regions};
 use crate::soft::send_batch::{Route, SendBatch, SourcePort};
@@ -154,16 +154,22 @@ impl Node {
     }
 
     pub fn handle(&mut self, now: Time, source: IpAddr, header: &Header, payload: &[u8]) {
-        self.handle_in(now, Envelope { source, ip_id: 0, is_marked: false }, header, payload);
+        let mut bytes = vec![0; header.opcode.packet_bytes(payload.len())];
+        header.emit(&mut bytes, payload.len()).copy_from_slice(payload);
+        self.handle_bytes(now, &bytes, Envelope { source, ip_id: 0, is_marked: false }, None);
     }
 
-    fn handle_in(&mut self, now: Time, envelope: Envelope, header: &Header, payload: &[u8]) {
+    fn handle_bytes(&mut self, now: Time, bytes: &[u8], envelope: Envelope, flow: Option<Flow>) {
+        let mut packet = match Incoming::parse(bytes, envelope, flow) {
+            Ok(packet) => packet,
+            Err(cause) => return self.counters.add(cause, 1),
+        };
         // One place only, so that completions must often wait for room.
         let mut out = Vec::with_capacity(1);
         self.transport.handle_packet(
             now,
-            (envelope, header, payload),
-            |_| true,
+            &mut packet,
+            |_, _| true,
             &mut RegionGuard::new(&self.regions),
             &self.counters,
             &mut out,
@@ -176,12 +182,7 @@ impl Node {
         while let Some(entry) = self.arriving.first_entry().filter(|entry| entry.key().0 <= now) {
             let packet = entry.remove();
             self.arriving_bytes -= packet.len();
-            match check(flow, &packet, 0) {
-                Ok((header, payload, ip_id)) => {
-                    self.handle_in(now, Envelope { source, ip_id, is_marked }, &header, payload)
-                }
-                Err(cause) => self.counters.add(cause, 1),
-            }
+            self.handle_bytes(now, &packet, Envelope { source, ip_id: 0, is_marked }, Some(flow));
         }
         self.transport.handle_timeouts(now, &self.counters);
         let mut out = Vec::with_capacity(3);

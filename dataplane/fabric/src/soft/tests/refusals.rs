@@ -6,7 +6,7 @@ use rocewell_wire::roce::{Header, Opcode, Psn, Syndrome};
 
 use super::harness::*;
 use crate::soft::counters::Counter;
-use crate::soft::packet_socket::check;
+use crate::soft::incoming::{Envelope, Incoming};
 use crate::soft::regions::Domain;
 use crate::{Access, Extra, Kind, Operation, Payload, QueuePairError, Region, Remote};
 
@@ -153,13 +153,15 @@ fn packets_from_the_wrong_source_or_for_no_queue_pair_are_counted_and_not_answer
 fn random_bytes_are_dropped() {
     let (mut rng, mut packet) = (Rng::with_seed(1), [0; 4200]);
     let flow = Flow::new("[2001:db8::1]:1".parse().unwrap(), "2001:db8::2".parse().unwrap());
+    let envelope = Envelope { source: "2001:db8::1".parse().unwrap(), ip_id: 0, is_marked: false };
     for _ in 0..20_000 {
         rng.fill(&mut packet[..64]);
         if rng.bool() {
             packet[..4].copy_from_slice(&[rng.u8(..0x18), rng.u8(..4) << 4, 0xff, 0xff]);
         }
         let longest = if rng.bool() { 64 } else { packet.len() };
-        assert!(check(flow, &packet[..rng.usize(..=longest)], 0).is_err());
+        let parsed = Incoming::parse(&packet[..rng.usize(..=longest)], envelope, Some(flow));
+        assert!(parsed.and_then(|mut packet| packet.check(None)).is_err());
     }
 }
 

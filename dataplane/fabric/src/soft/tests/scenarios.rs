@@ -237,3 +237,11 @@ fn shared_receives_go_newest_first_and_come_back_from_a_closed_queue_pair() {
         [(4, Kind::Done), (0, Kind::Failed(QueuePairError::RetriesExceeded))]
     );
 }
+
+#[test]
+fn a_damaged_read_response_completes_nothing_and_touches_only_its_own_place() {
+    let mut pair = transfer(Setup::default(), true, 64 * 1024 + 3);
+    pair.faults.corruption = 0.3;
+    assert_transfers(&mut pair);
+    assert!(pair.nodes[0].counters.get(Counter::BadIcrc) > 10);
+}

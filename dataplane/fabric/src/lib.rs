@@ -8,6 +8,7 @@ pub mod select;
 pub mod sharing;
 mod sockaddr;
 pub mod soft;
+mod sysfs;
 mod tuning;
 pub mod verbs;
 

@@ -1,16 +1,14 @@
 //! Which provider suits an address, and which addresses there are.
 
 mod addresses;
-mod sysfs;
 
 use std::net::IpAddr;
-use std::path::Path;
 
 pub use addresses::{LocalAddress, local_addresses, source_for};
 pub(crate) use addresses::{interface_mtu, interface_of};
-use sysfs::Support;
 
 use crate::error::cannot;
+use crate::sysfs::{self, Support};
 pub use crate::tuning::ProviderKind;
 use crate::{FabricError, Result};
 
@@ -23,18 +21,13 @@ pub struct Choice {
 
 /// The interfaces of the RDMA device that has this name or PCI address.
 pub fn interfaces_of(device: &str) -> Vec<String> {
-    sysfs::interfaces_of(Path::new("/sys/class"), device)
-}
-
-/// Where a port's table has the address as a RoCEv2 GID.
-pub(crate) fn gid_indices(device: &str, port: u8, address: IpAddr) -> Vec<u8> {
-    sysfs::gid_indices(Path::new("/sys/class"), device, port, address)
+    sysfs::interfaces_of(sysfs::class(), device)
 }
 
 /// Why the soft provider would not get its packets on this address, if it would not. It can take some milliseconds.
 pub fn soft_conflict(address: IpAddr) -> Option<String> {
     let interface = interface_of(address).ok()??;
-    let Support::Owned { device } = sysfs::support(Path::new("/sys/class"), &interface, address) else {
+    let Support::Owned { device } = sysfs::support(sysfs::class(), &interface, address) else {
         return None;
     };
     Some(format!(
@@ -63,7 +56,7 @@ pub fn choose(address: IpAddr) -> Result<Choice> {
     let Some(interface) = interface_of(address).map_err(cannot("list the interfaces"))? else {
         return wait(format!("waiting for {address} to appear on an interface that is up"));
     };
-    match sysfs::support(Path::new("/sys/class"), &interface, address) {
+    match sysfs::support(sysfs::class(), &interface, address) {
         Support::Owned { device } => match crate::verbs::probe(address) {
             Ok(()) => Ok(Choice { kind: Verbs, reason: format!("RDMA device {device} owns {address}") }),
             Err(error) => wait(format!("waiting for RDMA device {device} to be usable: {error}")),

@@ -14,9 +14,8 @@ use rocewell_wire::blob::gid_of;
 use super::cm::Id;
 use super::ffi::{self, Owned, cannot, cannot_pin, check};
 use super::queue_pair::report_failure;
-use crate::select::gid_indices;
 use crate::tuning::ProviderKind;
-use crate::{Access, FabricError, Options, QueuePairError, ReadDepths, Region, Result, Tuning};
+use crate::{Access, FabricError, Options, QueuePairError, ReadDepths, Region, Result, Tuning, sysfs};
 
 /// An attribute of a call to the kernel has at most 65,535 bytes.
 const GID_ENTRIES_MAX: usize = u16::MAX as usize / size_of::<ibv_gid_entry>();
@@ -143,7 +142,7 @@ impl Device {
             self.rdma._ibv_query_gid_table(self.raw(), table.as_mut_ptr(), table.len(), 0, entry_size)
         };
         if count == -libc::EINVAL as isize && places > table.len() {
-            return Ok(gid_indices(&self.name, self.port, self.address));
+            return Ok(sysfs::gid_indices(sysfs::class(), &self.name, self.port, self.address));
         } else if count < 0 {
             return Err(cannot("read the GID table")(io::Error::from_raw_os_error(-count as i32)));
         }

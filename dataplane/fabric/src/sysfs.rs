@@ -24,7 +24,11 @@ pub(super) enum Support {
     None,
 }
 
-/// `class` is /sys/class.
+/// The `class` of the functions below, outside tests.
+pub(super) fn class() -> &'static Path {
+    Path::new("/sys/class")
+}
+
 pub(super) fn support(class: &Path, interface: &str, address: IpAddr) -> Support {
     let mut serving = None;
     for (device, path) in entries(&class.join("infiniband")) {
@@ -60,6 +64,7 @@ pub(super) fn interfaces_of(class: &Path, device: &str) -> Vec<String> {
     gids.filter_map(|(_, gid)| Some(fs::read_to_string(gid).ok()?.trim().to_owned())).collect()
 }
 
+/// Where a port's table has the address as a RoCEv2 GID.
 pub(super) fn gid_indices(class: &Path, device: &str, port: u8, address: IpAddr) -> Vec<u8> {
     let port = class.join(format!("infiniband/{device}/ports/{port}"));
     let own = roce_gids(&port).filter(|gid| gid.address == address);

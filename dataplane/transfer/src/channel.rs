@@ -103,7 +103,14 @@ impl<F: Fabric> Channel<F> {
             chunk.was_cached_only = matches!(action, Action::ReadCached(_));
             let (offset, tag) =
                 (job.offset + chunk.at + chunk.filed as u64, (self.index.0 * CHUNKS + index) as u16);
-            let request = FileRequest { file: job.file.as_fd(), offset, action, owner, tag };
+            let request = FileRequest {
+                file: job.file.as_fd(),
+                filesystem: job.filesystem,
+                offset,
+                action,
+                owner,
+                tag,
+            };
             if !context.resources.volumes.submit_file_io(request) {
                 return Ok(Next::Retry);
             }

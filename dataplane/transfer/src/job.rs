@@ -13,7 +13,7 @@ pub const JOBS_MAX: usize = 64;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Direction {
-    /// By WRITEs, of which the last carries `immediate`. While the file `is_cached`, the core reads it itself.
+    /// By WRITEs, of which the last carries `immediate`. While the file `is_cached`, it is read without a kernel worker.
     Send { to: Remote, immediate: Option<u32>, is_cached: bool },
     /// By READs.
     Fetch { from: Remote },
@@ -34,6 +34,7 @@ pub enum JobError {
 /// It comes back as an event, unless its RDMA channel closes first. Dropping it can block.
 pub struct Job {
     pub file: File,
+    pub(crate) filesystem: u64,
     pub offset: u64,
     /// More than zero.
     pub length: u64,
@@ -50,7 +51,7 @@ pub struct Job {
 
 impl Job {
     pub fn new(
-        file: File,
+        (file, filesystem): (File, u64),
         offset: u64,
         length: u64,
         direction: Direction,
@@ -59,6 +60,7 @@ impl Job {
         let (outcome, began, unissued, unsent) = (Ok(()), Time(0), length, length);
         Box::new(Self {
             file,
+            filesystem,
             offset,
             length,
             direction,

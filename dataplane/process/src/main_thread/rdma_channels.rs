@@ -16,6 +16,7 @@ use rocewell_engine::Time;
 use rocewell_fabric::FabricError;
 use rocewell_fabric::handshake::{self, HandshakeError};
 use rocewell_transfer::{Job, JobError};
+use rustix::fs::{AtFlags, StatxFlags, makedev, statx};
 
 use super::sessions::{DONE, Outcome, Session, ended, full};
 use super::streams::Stream;
@@ -130,7 +131,10 @@ impl MainThread {
         if self.registry[index].state() != ConnectionState::Live {
             return Err(ended("it is not connected"));
         }
-        let job = Job::new(file.into(), offset, length, direction, (request, digest));
+        // It does not wait for a server.
+        let found = statx(&file, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::empty());
+        let filesystem = found.map_or(0, |found| makedev(found.stx_dev_major, found.stx_dev_minor));
+        let job = Job::new((file.into(), filesystem), offset, length, direction, (request, digest));
         self.command(index, GroupCommand::Job(job));
         Ok(None)
     }

@@ -8,7 +8,7 @@ use super::task::{Erase, Stage, Task};
 use crate::backend::file::{Disk, Starter};
 use crate::backend::rbd::{Fenced, Permit, RbdChannel};
 use crate::request::TaskKey;
-use crate::submitter::{Action, Call, Route, Submitter};
+use crate::submitter::{Action, Call, Filesystem, Route, Submitter};
 use crate::{Operation, VolumeError};
 
 pub(crate) enum AsyncBackend {
@@ -19,7 +19,7 @@ pub(crate) enum AsyncBackend {
 impl AsyncBackend {
     pub(crate) fn file(disk: &Arc<Disk>, submitter: &mut Submitter) -> io::Result<Self> {
         let route = match disk.starter {
-            Starter::Issuer => submitter.route_by_issuer(Some(disk.facts.filesystem)),
+            Starter::Issuer => submitter.route_by_issuer(Filesystem::OfVolumes(disk.facts.filesystem)),
             Starter::Core | Starter::KernelWorker => submitter.route_by_core(),
         };
         Ok(AsyncBackend::File(disk.clone(), route?))
@@ -47,7 +47,7 @@ impl AsyncBackend {
         let offset = task.request.offset + task.done;
         match self {
             AsyncBackend::File(disk, route) => {
-                let needs_worker = disk.starter == Starter::KernelWorker
+                let needs_worker = disk.starter != Starter::Core && !matches!(route, Route::Issuer(_))
                     || !matches!(action, Action::Read(_) | Action::Write(_))
                     || task.retries != 0;
                 let (descriptor, is_fua) = (disk.file.as_raw_fd(), task.is_fua);

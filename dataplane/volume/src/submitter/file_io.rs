@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use super::call::{Action, Call, CallResult};
 use crate::request::TaskKey;
-use crate::submitter::{Route, Submitter};
+use crate::submitter::{Filesystem, Route, Submitter};
 use crate::{Owner, VolumeId};
 
 /// In a task's key, marks the volume as an owner.
@@ -17,6 +17,8 @@ const CALLS_MAX: usize = 4096;
 #[derive(Clone, Copy, Debug)]
 pub struct FileRequest<'a> {
     pub file: BorrowedFd<'a>,
+    /// Its `st_dev`.
+    pub filesystem: u64,
     pub offset: u64,
     pub action: Action,
     pub owner: Owner,
@@ -31,26 +33,32 @@ pub struct FileCompletion {
 }
 
 pub(crate) struct FileIo {
-    /// Found by the first call.
-    route: Option<Route>,
+    /// For each filesystem, from its first call.
+    routes: Vec<(u64, Route)>,
     calls: usize,
     completions: VecDeque<(Owner, FileCompletion)>,
 }
 
 impl FileIo {
     pub(crate) fn new() -> Self {
-        Self { route: None, calls: 0, completions: VecDeque::with_capacity(CALLS_MAX) }
+        Self { routes: Vec::new(), calls: 0, completions: VecDeque::with_capacity(CALLS_MAX) }
     }
 
     pub(crate) fn issue(&mut self, call: FileRequest<'_>, submitter: &mut Submitter) -> bool {
-        if self.route.is_none() {
-            self.route = submitter.route_by_issuer(None).ok();
-        }
+        let known = self.routes.iter().position(|(filesystem, _)| *filesystem == call.filesystem);
+        let Some(index) = known.or_else(|| {
+            let route = submitter.route_by_issuer(Filesystem::OfObjects(call.filesystem)).ok()?;
+            self.routes.push((call.filesystem, route));
+            Some(self.routes.len() - 1)
+        }) else {
+            return false;
+        };
         // Reading ahead, or noting the time of access, can make even a read of the page cache sleep.
-        let (route, action, needs_worker) = match (&self.route, call.action) {
-            (Some(threads @ Route::Threads(_)), action) => (threads, action, true),
-            (Some(route), Action::ReadCached(_)) if !submitter.is_late(route) => (route, call.action, false),
-            _ if submitter.ring.is_err() => return false,
+        let (route, action, needs_worker) = match (&self.routes[index].1, call.action) {
+            (threads @ Route::Threads(_), action) => (threads, action, true),
+            (issuer @ Route::Issuer(_), Action::ReadCached(_)) if !submitter.is_late(issuer) => {
+                (issuer, call.action, false)
+            }
             (_, Action::ReadCached(span)) => (&Route::Core, Action::Read(span), true),
             (_, action) => (&Route::Core, action, true),
         };

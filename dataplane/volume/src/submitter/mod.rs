@@ -56,8 +56,12 @@ pub(crate) enum Route {
     Threads(Workers),
 }
 
-/// By its device number. Objects' bodies, wherever they are, have `None`.
-pub(crate) type Filesystem = Option<u64>;
+/// By its device number, and by what it holds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Filesystem {
+    OfVolumes(u64),
+    OfObjects(u64),
+}
 
 pub(crate) struct Submitter {
     pub(crate) ring: Result<Uring, UringUnavailable>,
@@ -115,7 +119,8 @@ impl Submitter {
         Ok(Route::Core)
     }
 
-    /// For a store whose calls mostly start at once, but may sleep.
+    /// For a store whose calls mostly start at once, but may sleep. If there is no thread or no ring to be had, it is
+    /// [`Route::Core`], by which they must go to the kernel's workers.
     pub(crate) fn route_by_issuer(&mut self, filesystem: Filesystem) -> io::Result<Route> {
         if self.ring.is_err() {
             return self.route_by_threads();
@@ -123,9 +128,15 @@ impl Submitter {
         if let Some((shared, _)) = self.issuer_rings.iter().find(|(own, _)| **own == filesystem) {
             return Ok(Route::Issuer(shared.clone()));
         }
-        let arenas = if filesystem.is_some() { self.arenas_to_register() } else { Vec::new() };
-        let (shared, ring) =
-            (Arc::new(filesystem), Uring::with_issuer(self.results.as_fd(), self.cpus, arenas)?);
+        let arenas = if matches!(filesystem, Filesystem::OfVolumes(_)) {
+            self.arenas_to_register()
+        } else {
+            Vec::new()
+        };
+        let Ok(ring) = Uring::with_issuer(self.results.as_fd(), self.cpus, arenas) else {
+            return Ok(Route::Core);
+        };
+        let shared = Arc::new(filesystem);
         self.issuer_rings.push((shared.clone(), ring));
         Ok(Route::Issuer(shared))
     }

@@ -70,7 +70,11 @@ impl Uring {
             Ok((ring, registered))
         };
         let (issuer, (ring, registered)) =
-            Issuer::spawn(doorbell.try_clone_to_owned()?, make, |(ring, _), count| _ = enter(ring, count))?;
+            Issuer::spawn(doorbell.try_clone_to_owned()?, make, |(ring, _), count| {
+                let before = sleeps();
+                _ = enter(ring, count);
+                sleeps() != before
+            })?;
         Ok(Uring::with(ring, Some(issuer), registered))
     }
 
@@ -87,7 +91,7 @@ impl Uring {
         self.registered = register(&self.ring, arenas);
     }
 
-    /// Whether its issuer is asleep in the kernel. Nothing starts or completes until that returns.
+    /// Whether its issuer has a call that the core has not waited for. Nothing starts or completes until that returns.
     #[inline]
     pub(super) fn is_late(&self) -> bool {
         self.issuer.as_ref().is_some_and(Issuer::is_late)
@@ -205,6 +209,16 @@ fn register(ring: &IoUring, mut arenas: Vec<Span>) -> Vec<Span> {
 fn enter(ring: &IoUring, count: u32) -> io::Result<usize> {
     // SAFETY: there is no argument, and `Uring::issue` vouches for every queued entry.
     unsafe { ring.submitter().enter::<libc::sigset_t>(count, 0, EnterFlags::GETEVENTS.bits(), None) }
+}
+
+/// How often this thread has given its CPU up.
+fn sleeps() -> libc::c_long {
+    // SAFETY: zeroes are a valid `rusage`, and the call writes one.
+    unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        usage.ru_nvcsw
+    }
 }
 
 fn libc_cpu_set(cpus: &CpuSet) -> libc::cpu_set_t {

@@ -18,7 +18,7 @@ use crate::{
     UringUnavailable, Volume, VolumeCounter, VolumeError, VolumeId,
 };
 
-/// Made and used on the core's own thread. Only `new`, `add`, `next_retired`, the first file I/O and calls to
+/// Made and used on the core's own thread. Only `new`, `add`, `next_retired`, a filesystem's first file I/O and calls to
 /// librbd touch the heap.
 ///
 /// Drain it before dropping it: what is pending keeps its range locks, which other cores may be waiting for.

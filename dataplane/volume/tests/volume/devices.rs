@@ -163,6 +163,7 @@ fn a_stalled_disk_with_a_full_queue_stops_no_core() {
             }
             let (file, action) = (object.as_fd(), Action::ReadCached(body));
             assert!(core.volumes.submit_file_io(FileRequest {
+                filesystem: object.metadata().unwrap().dev(),
                 file,
                 offset: 0,
                 action,

@@ -63,6 +63,9 @@ def watch(generator: Child, seconds: float) -> Sample:
 class OnCeph(Probe):
     work: Work
 
+    def is_last(self) -> bool:
+        return True
+
     def obstacle(self, settings: Settings) -> str | None:
         is_installed = all(map(shutil.which, ("rbd", "ceph-mon", "ceph-osd")))
         return None if is_installed else "needs ceph-common, ceph-mon and ceph-osd"

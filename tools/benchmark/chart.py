@@ -20,7 +20,7 @@ rect { fill: #0d1117 } text { fill: #e6edf3 } .grid { stroke: #30363d }
 
 
 def chart(comparisons: Sequence[Comparison]) -> str:
-    ratios = [ratio for it in comparisons for ratio in (it.ratio, it.raw) if ratio]
+    ratios = [ratio for it in comparisons for ratio in (it.ratio, it.credited) if ratio]
     least, most = min([0.7, *(it.low for it in ratios)]) / 1.1, max([1.5, *(it.high for it in ratios)]) * 1.1
 
     def x(ratio: float) -> float:
@@ -37,9 +37,9 @@ def chart(comparisons: Sequence[Comparison]) -> str:
             if not (ratio := it.ratio):
                 continue
             outcome = "ahead" if ratio.low > 1 else "behind" if ratio.high < 1 else "level"
-            raw = f'<circle cx="{x(it.raw.median)}" cy="{y}" r="3.5" fill="none"/>' if it.raw else ""
+            credited = it.credited and f'<circle cx="{x(it.credited.median)}" cy="{y}" r="3.5" fill="none"/>'
             shapes += [
-                f'<g class="{outcome}" stroke="currentColor" fill="currentColor">{raw}',
+                f'<g class="{outcome}" stroke="currentColor" fill="currentColor">{credited or ""}',
                 f'<path d="M{x(ratio.low)} {y}H{x(ratio.high)}" stroke-width="2.5"/>',
                 f'<circle cx="{x(ratio.median)}" cy="{y}" r="4"/></g>',
                 label(WIDTH - MARGIN, y, f"{ratio.median:.2f}", "end"),
@@ -50,7 +50,7 @@ def chart(comparisons: Sequence[Comparison]) -> str:
         for tick in TICKS
         if least < tick < most
     ]
-    key = "Dots are medians, and lines their intervals. A hollow dot is a raw ratio. The axis is logarithmic."
+    key = "Dots are medians, lines their intervals, and hollow dots credited ratios. The axis is logarithmic."
     shapes.append(label(MARGIN, y + 50, key))
     size = f'width="{WIDTH}" height="{y + 68}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="0 0 {WIDTH} {y + 68}">'

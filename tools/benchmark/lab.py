@@ -94,6 +94,10 @@ class Target(ABC):
 class Probe(ABC):
     """One contender doing one job. Equal probes share their samples among rows."""
 
+    def is_last(self) -> bool:
+        """Whether it starts what cannot be paused, so that its rounds must follow all the others'."""
+        return False
+
     def obstacle(self, settings: Settings) -> str | None:
         """Why it cannot run here."""
         return None
@@ -117,6 +121,9 @@ class Before(Probe):
 
     def __str__(self) -> str:
         return f"before: {self.probe}"
+
+    def is_last(self) -> bool:
+        return self.probe.is_last()
 
     def obstacle(self, settings: Settings) -> str | None:
         return self.probe.obstacle(settings)

@@ -48,6 +48,8 @@ def publish(record: Record, root: Path) -> list[str]:
         for probe, series in record.series.items()
         if not series.obstacle and len(series.samples) != record.setup.rounds
     ]
+    failed = dict.fromkeys(row.ours for row in record.rows if record.series[row.ours].errors)
+    reasons += [f"Rocewell failed in it: {probe}" for probe in failed]
     if reasons:
         raise Failure("\n    ".join(["this run cannot be published:", *reasons]))
     files = render(record, root)
@@ -91,8 +93,8 @@ def losses(comparisons: Sequence[Comparison]) -> str:
             lines.append(f"- {group}")
             for it in members:
                 assert it.ratio
-                raw = f"; raw {it.raw.median:.2f}" if it.raw else ""
-                lines.append(f"  - {it.row.title}: {it.ratio.median:.2f} times {it.peer}{raw}")
+                credited = f"; credited {it.credited.median:.2f}" if it.credited else ""
+                lines.append(f"  - {it.row.title}: {it.ratio.median:.2f} times {it.peer}{credited}")
         return "\n".join(lines) or "- None"
 
     behind, level = map(listed, behind_and_level(comparisons))

@@ -13,7 +13,7 @@ def table(comparisons: Sequence[Comparison]) -> str:
         lines.append([f"**{group}**", "", "", "", ""])
         for it in members:
             ours, theirs = ("" if x is None else it.row.metric.quantity(x) for x in (it.ours, it.theirs))
-            ratio = f"{it.ratio}; raw {it.raw}" if it.raw else str(it.ratio or it.gap or "")
+            ratio = str(it.ratio or it.gap or "") + (f"; credited {it.credited}" if it.credited else "")
             lines.append([it.row.title, ours, it.peer, theirs, ratio])
     widths = [*(max(len(line[column]) for line in lines) for column in range(4)), 5]
     lines.insert(1, ["-" * width for width in widths])
@@ -32,14 +32,14 @@ def legend(setup: Setup) -> str:
 def origin(record: Record) -> str:
     setup = record.setup
     ours = f"{setup.rocewell} at commit {setup.commit}" if setup.commit else setup.rocewell
-    errors = sum(len(series.errors) for series in record.series.values())
+    errors = "; ".join(f"{probe} ({len(it.errors)})" for probe, it in record.series.items() if it.errors)
     return (
         f"One run of `tools/bench` on {setup.date}, on {setup.machine}, with "
         f"{', '.join(filter(None, [ours, setup.spdk, setup.ceph]))}. Samples last {setup.seconds:g} s. "
         f"Volumes have {setup.volume_mib:,} MiB, files are on {setup.filesystem}, and the targets have "
         f"{'huge' if setup.hugepages else 'ordinary'} pages."
         + " Without SPDK, `rocewell bench` stood in for `spdk_nvme_perf`." * (not setup.spdk)
-        + f" Attempts that failed, and gave no figure: {errors}." * (errors > 0)
+        + f" Attempts that failed, and gave no figure: {errors}." * bool(errors)
     )
 
 

@@ -87,8 +87,8 @@ class Comparison:
     ours: float | None
     theirs: float | None = None
     ratio: Ratio | None = None
-    # Where the ratio credits each side with its initiator's processor time: the same without that.
-    raw: Ratio | None = None
+    # Where the initiators share the target's cpus: an estimate of the ratio without their processor time.
+    credited: Ratio | None = None
     gap: str | None = None
 
 
@@ -116,7 +116,8 @@ def compare(row: Row, series: Mapping[Probe, Series]) -> list[Comparison]:
         choose = max if metric.higher_is_better else min
         best = choose(filter(values, peer.probes), key=lambda probe: median(values(probe)))
         name = f"{peer.name} ({best.variant()})" if best.variant() else peer.name
-        ratio, raw = (Ratio.of(it(row.ours), it(best), metric) for it in (credited, values))
-        return Comparison(row, name, ours, median(values(best)), ratio, None if raw == ratio else raw)
+        ratio, estimate = (Ratio.of(it(row.ours), it(best), metric) for it in (values, credited))
+        theirs = median(values(best))
+        return Comparison(row, name, ours, theirs, ratio, None if estimate == ratio else estimate)
 
     return list(map(against, row.peers)) or [Comparison(row, "", ours, gap=our_gap)]

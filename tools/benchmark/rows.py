@@ -60,7 +60,8 @@ def is_likely_best(setting: Spdk, work: Work) -> bool:
     if setting.device != "malloc":
         return setting.receive_pipe and not setting.uring_sockets
     if not setting.zero_copy:
-        return False
+        # As SPDK comes.
+        return setting.receive_pipe and not setting.uring_sockets and work.size == 4 * KIB
     if setting.uring_sockets:
         return setting.receive_pipe and work.direction == "read" and work.depth > 1
     return setting.in_capsule == 4 * KIB if setting.receive_pipe else work.size > 4 * KIB

@@ -29,19 +29,21 @@ def measure(
 ) -> None:
     """Samples in the order of `series`, and saves after each sample. Scratch files go under `parent`."""
     start = time.monotonic()
-    with ExitStack() as cleanup:
-        lab = Lab(settings, cleanup.enter_context(scratch_directory(parent)), cleanup)
-        for done in range(settings.rounds):
-            due = [
-                probe
-                for probe, taken in series.items()
-                if not (taken.obstacle or taken.is_abandoned) and done < probe.samples_wanted(settings)
-            ]
-            # Turning round each time, nobody always follows the same neighbour.
-            for probe in reversed(due) if done % 2 else due:
-                say(f"[{time.monotonic() - start:4.0f} s] round {done + 1}/{settings.rounds}: {probe}")
-                take(probe, series[probe], lab)
-                save()
+    for is_last in sorted({probe.is_last() for probe in series}):
+        with ExitStack() as cleanup:
+            lab = Lab(settings, cleanup.enter_context(scratch_directory(parent)), cleanup)
+            for done in range(settings.rounds):
+                due = [
+                    probe
+                    for probe, taken in series.items()
+                    if probe.is_last() == is_last and done < probe.samples_wanted(settings)
+                    if not (taken.obstacle or taken.is_abandoned)
+                ]
+                # Turning round each time, nobody always follows the same neighbour.
+                for probe in reversed(due) if done % 2 else due:
+                    say(f"[{time.monotonic() - start:4.0f} s] round {done + 1}/{settings.rounds}: {probe}")
+                    take(probe, series[probe], lab)
+                    save()
 
 
 def take(probe: Probe, series: Series, lab: Lab) -> None:

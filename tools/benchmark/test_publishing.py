@@ -61,6 +61,15 @@ class Publishing(unittest.TestCase):
             path.write_text(content)
             self.assertRaises(Failure, Record.load, path)
 
+    def test_a_run_in_which_rocewell_failed_is_refused_and_a_peers_failure_is_named(self) -> None:
+        record = made_up()
+        row = record.rows[0]
+        record.series[row.peers[0].probes[0]].errors.append("it broke")
+        publish(record, self.root)
+        self.assertIn(f"gave no figure: {row.peers[0].probes[0]} (1).", self.text(PAGE))
+        record.series[row.ours].errors.append("it broke")
+        self.assertRaisesRegex(Failure, "Rocewell failed", publish, record, self.root)
+
     def test_the_page_the_headline_the_chart_and_the_samples_tell_of_one_run(self) -> None:
         publish(made_up(), self.root)
         for name in README, PAGE:

@@ -55,9 +55,9 @@ class Ratios(unittest.TestCase):
         self.assertEqual({rounds: trimmed(rounds) for rounds in known}, known)
         self.assertEqual(compared(RATE, taken(*range(9, 0, -1)), taken(*[1] * 9)).ratio, Ratio(5, 2, 8))
 
-    def test_each_initiators_share_is_credited_and_the_raw_ratio_kept(self) -> None:
+    def test_each_initiators_share_is_credited_beside_the_measured_ratio(self) -> None:
         result = compared(RATE, taken(6, initiator_share=0.5), taken(12, initiator_share=0.25))
-        self.assertEqual((result.ours, result.ratio, result.raw), (6, Ratio(*[0.75] * 3), Ratio(*[0.5] * 3)))
+        self.assertEqual((result.ratio, result.credited), (Ratio(*[0.5] * 3), Ratio(*[0.75] * 3)))
 
     def test_a_failed_candidate_is_not_replaced_by_a_slower_one(self) -> None:
         result = compared(RATE, taken(9), Series(errors=["died"], is_abandoned=True), taken(1))

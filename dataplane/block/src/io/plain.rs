@@ -83,7 +83,7 @@ impl<T: Transport> QueueContext<'_, T> {
         self.queue.count_arrival();
         let data = held.span().first(plan.transfer as usize);
         let slot = Slot { held, data, ..Slot::new(command, plan, Step::Executing, self.resources.now) };
-        let key = self.queue.slots.insert(slot).ok().expect("the queue is not full");
+        let key = self.queue.slots.insert(slot).expect("the queue is not full");
         match self.submit(key, operation(data), plan.offset, plan.length) {
             Some(Step::Executing) => {}
             Some(Step::Reply) => self.reply(key),

@@ -295,7 +295,7 @@ impl ReceiveBatch {
         let (mmsghdr { msg_hdr: header, msg_len }, parts) = (&mut self.headers[index], &self.parts[index]);
         let length = *msg_len as usize;
         let (mut segment, mut class) = (length, 0);
-        let controls = (header.msg_controllen as usize).div_ceil(size_of::<Control>());
+        let controls = usize::div_ceil(header.msg_controllen as _, size_of::<Control>());
         for Control { header, number } in parts.controls.iter().take(controls) {
             match (header.cmsg_level, header.cmsg_type) {
                 (libc::SOL_UDP, libc::UDP_GRO) => segment = u32::from_ne_bytes(*number) as usize,

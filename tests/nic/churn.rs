@@ -38,9 +38,13 @@ pub fn hosts_come_and_go_and_leave_nothing(nic: &ModelNic) {
         connected
     };
     let [connected, _] = visit();
-    let idle = wait_for("the queue pairs to go", || {
-        Some(holdings(nic)).filter(|[live, _]| {
-            live["qps"] == 0 && live["cm_ids"] == connected["cm_ids"].as_u64().unwrap() - 5
+    // Each of the five queues had an id, and a region if it had receives of its own.
+    let regions = if nic.has_shared_receives() { 1 } else { 5 };
+    let has_fallen = |live: &Value, kind, by| live[kind] == connected[kind].as_u64().unwrap() - by;
+    let idle = wait_for("the queues to go", || {
+        Some(holdings(nic)).filter(|[live, posted]| {
+            let has_freed = has_fallen(live, "cm_ids", 5) && has_fallen(live, "mrs", regions);
+            live["qps"] == 0 && has_freed && *posted == receives
         })
     });
     lose_hosts(nic);

@@ -14,8 +14,10 @@ const LOADS: [&str; 4] = [
 
 fn read_back_what_was_written(nic: &ModelNic, cores: &str, core_count: usize) {
     let site = Site::new(&[cores, VERBS_LISTENER, CACHED]);
-    let _appliance = nic.serve(&site);
+    let appliance = nic.serve(&site);
     for nsid in [RAM, FILE] {
+        // A queue that has yet to close would count when the new ones are given their cores.
+        expect_connections(&appliance, 0);
         let controller = nic.connect("mixed", &format!("nsid={nsid} queues=2"));
         assert_eq!(controller["in_capsule_max"], 4096);
         for load in LOADS {

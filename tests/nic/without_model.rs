@@ -66,7 +66,10 @@ fn a_core_s_own_receives_are_bounded_and_strangers_make_room() {
     let request = Request { queue_id, host_receive_size, host_send_size, ..Request::default() };
     let fitting = OWN_RECEIVES_MAX as usize / 256;
     let stranger = |_| Queue::over_rdma(site.address(4420), request.as_bytes()).unwrap();
-    let _strangers = Vec::from_iter((0..fitting + 2).map(stranger));
+    let mut strangers = Vec::from_iter((0..fitting).map(stranger));
+    // None is evicted in its first second.
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    strangers.extend((0..2).map(stranger));
     assert!(connections(&appliance).len() <= fitting);
 
     let mut controller = Host::new(&site, Transport::Rdma).connect("scratch");

@@ -76,7 +76,10 @@ pub fn examine(config: &Config, endpoints: &Endpoints, is_running: bool, finding
 }
 
 fn budget(config: &Config, endpoints: &Endpoints, findings: &mut Findings) {
-    let unshared = endpoints.values().filter(|endpoint| endpoint.shared_receives == 0).count();
+    let unshared = endpoints
+        .values()
+        .filter(|it| it.shared_receives == 0 || it.sizes.is_some_and(|it| it.capacity.may_not_share));
+    let unshared = unshared.count();
     let budget = Budget::new(super::cores(config).len(), (endpoints.len(), unshared), config.volumes.len());
     let mut huge = if config.dataplane.hugepages == Hugepages::Off { 0 } else { meminfo("Hugetlb") << 10 };
     huge = huge.saturating_sub(budget.processes);

@@ -51,7 +51,31 @@ pub fn hosts_come_and_go_and_leave_nothing(nic: &ModelNic) {
     for _ in 0..4 {
         visit();
     }
-    wait_for("all to be given back", || (holdings(nic) == idle).then_some(()));
+    // A device that drops receives gets a new queue once a quarter of them may be lost.
+    let is_lossy = nic.profile == "broadcom";
+    let least = if is_lossy { receives * 3 / 4 } else { receives };
+    wait_for("all to be given back", || {
+        let [live, posted] = holdings(nic);
+        (live == idle[0] && (least..=receives).contains(&(posted.as_u64().unwrap() as u32))).then_some(())
+    });
+    assert!(!is_lossy || counter(&appliance, "transports", "verbs", "shared_queue_renewals") > 0);
+}
+
+/// Each queue that is lost may take a shared receive, and here there are more of them than there are receives.
+pub fn a_host_outlives_a_crowd_that_is_lost_at_once(nic: &ModelNic) {
+    const CROWD: std::ops::RangeInclusive<u32> = 1..=SHARED_RECEIVES / 128 + 1;
+    let site = Site::new(&[&one_core(), VERBS_LISTENER, CACHED, SCRATCH]);
+    let appliance = nic.serve(&site);
+    nic.connect("scratch", "depth=16");
+    for host in CROWD {
+        nic.connect("mixed", &format!("host={host} queues=128 depth=2 nsid={RAM}"));
+    }
+    for host in CROWD {
+        nic.request(&format!("start host={host} writes=100 seconds=600"));
+        nic.request(&format!("disconnect host={host} abrupt=1"));
+    }
+    expect_connections(&appliance, 2);
+    nic.verify("writes=50 ios=1000 span=262144");
 }
 
 /// The shared queue is never unused, so it cannot simply be replaced.

@@ -31,6 +31,7 @@ on_every_profile! {
     io::two_cores_read_back_what_was_written,
     churn::hosts_come_and_go_and_leave_nothing,
     churn::lost_hosts_cost_a_remaining_host_no_receive,
+    churn::a_host_outlives_a_crowd_that_is_lost_at_once,
     teardown::a_listener_removed_under_load_gives_back_every_object,
     teardown::a_stop_under_load_is_clean,
 }

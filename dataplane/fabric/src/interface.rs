@@ -83,6 +83,8 @@ impl Options {
 pub struct Capacity {
     /// Of each worker: at most [`Options::shared_receives`], and zero on a device without shared receive queues.
     pub shared_receives: u32,
+    /// Whether [`Fabric::shares_receives`] can be false.
+    pub may_not_share: bool,
     /// The most that a [`QueuePairShape`] may ask for, of work and of its own receives.
     pub queue_depth: u32,
 }

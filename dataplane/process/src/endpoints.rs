@@ -151,7 +151,7 @@ impl Endpoints {
 
     /// How many give each I/O queue receives of its own.
     pub fn count_unshared(&mut self) -> usize {
-        self.iter_mut().filter(|(.., endpoint)| !endpoint.has_shared_receives()).count()
+        self.iter_mut().filter(|(.., endpoint)| endpoint.may_not_share_receives()).count()
     }
 
     fn entry(&mut self, group: PollGroupId) -> Option<&mut Entry> {

@@ -41,7 +41,7 @@ impl Excess {
 }
 
 impl Budget {
-    /// So many of the RDMA addresses are `unshared`: they have no shared receives.
+    /// So many of the RDMA addresses are `unshared`: their queues may have receives of their own.
     pub fn new(cores: usize, (rdma_addresses, unshared): (usize, usize), volumes: usize) -> Self {
         let ordinary = meminfo("MemTotal").saturating_sub(meminfo("Hugetlb")) << 10;
         let mappings = core_mappings(rdma_addresses.saturating_sub(unshared)).sum::<u64>();

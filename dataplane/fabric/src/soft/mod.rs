@@ -219,7 +219,8 @@ impl Fabric for Soft {
     }
 
     fn capacity(&self) -> crate::Capacity {
-        crate::Capacity { shared_receives: self.0.shared_receives, queue_depth: u16::MAX.into() }
+        let shared_receives = self.0.shared_receives;
+        crate::Capacity { shared_receives, may_not_share: shared_receives == 0, queue_depth: u16::MAX.into() }
     }
 
     fn shared_domain(&self) -> &Domain {

@@ -134,7 +134,7 @@ impl Fabric for Verbs {
     }
 
     fn shares_receives(&self, worker: usize) -> bool {
-        self.queues.get(worker).is_some_and(|queues| queues.shared.is_dependable())
+        self.queues.get(worker).is_some_and(|queues| queues.shared.takes_members())
     }
 
     fn shared_domain(&self) -> &VerbsDomain {

@@ -83,9 +83,15 @@ impl SharedQueue {
         self.departures.load(Acquire)
     }
 
-    /// Whether there is a queue, and most of its receives must still be there.
-    pub fn is_dependable(&self) -> bool {
-        self.departures() < self.size.div_ceil(2)
+    /// Whether there is a queue, and half of its receives would be left if every queue pair that could lose one did.
+    pub fn takes_members(&self) -> bool {
+        let at_risk = if self.drops_receives { self.departures() + self.members() } else { 0 };
+        at_risk < self.size.div_ceil(2)
+    }
+
+    /// Whether enough receives may be lost to be worth a new queue, which takes the core a call to the firmware.
+    pub fn is_due_for_renewal(&self) -> bool {
+        self.departures() >= self.size.div_ceil(4)
     }
 
     /// The receives that so many of the departures may have taken are accounted for.

@@ -39,7 +39,8 @@ impl Sizes {
             if shared > 0 && limits.max_srq > 0 && is_supported(domain) { shared } else { 0 };
         let queue_depth = (limits.max_qp_wr as u32).min((completions - shared_receives) / 2);
         let queue_depth = queue_depth.saturating_sub(MARKERS).min(DEPTH_MAX);
-        Self { capacity: Capacity { shared_receives, queue_depth }, completions }
+        let may_not_share = shared_receives == 0 || domain.device().drops_shared_receives();
+        Self { capacity: Capacity { shared_receives, may_not_share, queue_depth }, completions }
     }
 
     /// What a worker pins before it has a queue pair.

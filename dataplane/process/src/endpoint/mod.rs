@@ -94,7 +94,7 @@ pub struct Admission {
 pub trait Endpoint: Send {
     fn choice(&self) -> &Choice;
     fn manager(&mut self) -> &mut dyn Manager;
-    fn has_shared_receives(&self) -> bool;
+    fn may_not_share_receives(&self) -> bool;
 
     /// Gives each core its poll group.
     fn install(&mut self, cores: &mut Cores);
@@ -211,8 +211,8 @@ impl<F: cores::Provider> Endpoint for OpenEndpoint<F> {
         &mut self.manager
     }
 
-    fn has_shared_receives(&self) -> bool {
-        self.fabric.capacity().shared_receives > 0
+    fn may_not_share_receives(&self) -> bool {
+        self.fabric.capacity().may_not_share
     }
 
     fn install(&mut self, cores: &mut Cores) {

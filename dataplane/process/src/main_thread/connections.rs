@@ -96,13 +96,13 @@ impl MainThread {
     pub(super) fn make_room(&mut self) {
         self.registry.expire(self.now);
         while self.registry.is_short(self.registry.free_places(), CONNECTIONS_SPARE)
-            && let Some(index) = self.registry.evict(|_, _| true)
+            && let Some(index) = self.registry.evict(false, |_, _| true)
         {
             self.close(index, CloseReason::Dropped);
         }
         // A gateway has fewer controller ids than connections.
         while self.registry.is_short(self.admin.free_controller_ids(), CONNECTIONS_SPARE)
-            && let Some(index) = self.registry.evict(|index, _| self.admin.has_controller(index))
+            && let Some(index) = self.registry.evict(false, |index, _| self.admin.has_controller(index))
         {
             self.close(index, CloseReason::Dropped);
         }
@@ -115,7 +115,7 @@ impl MainThread {
             (entry.state(), entry.kind().group(), entry.view.core)
                 == (ConnectionState::Live, Some(group), cpu)
         };
-        self.registry.evict(is_there).map(|index| self.close(index, CloseReason::Dropped)).is_some()
+        self.registry.evict(true, is_there).map(|index| self.close(index, CloseReason::Dropped)).is_some()
     }
 
     pub(super) fn admit_those_awaiting_room(&mut self) {

@@ -6,7 +6,7 @@ use rocewell_core::ConnectionIndex;
 
 use super::{Entry, Phase, Registry};
 
-/// One that is younger may be a host that is just connecting, so it goes only if there is a crowd.
+/// One that is younger may be a host that is just connecting, so it goes only if there is a crowd, or no room at all.
 const GRACE: Duration = Duration::from_secs(1);
 const CROWD: usize = 1024;
 
@@ -26,6 +26,7 @@ impl Registry {
     /// flood of one kind costs the other nothing.
     pub fn evict(
         &mut self,
+        is_full: bool,
         is_candidate: impl Fn(ConnectionIndex, &Entry) -> bool,
     ) -> Option<ConnectionIndex> {
         let mut groups = [(0, None::<(ConnectionIndex, &Entry)>); 2];
@@ -38,7 +39,8 @@ impl Registry {
             }
         }
         let (count, oldest) = groups[usize::from(groups[1].0 > groups[0].0)];
-        let (index, _) = oldest.filter(|(_, entry)| count > CROWD || self.now >= entry.made + GRACE)?;
+        let (index, _) =
+            oldest.filter(|(_, entry)| is_full || count > CROWD || self.now >= entry.made + GRACE)?;
         self[index].is_evicted = true;
         Some(index)
     }

@@ -359,8 +359,9 @@ impl Requester {
         }
         match self.sample.take_if(|sample| sample.sequence < self.unacked) {
             Some(sample) if sample.was_repeated => cx.path.segmentation.handle_loss(sample, cx.counters),
-            Some(_) => cx.path.segmentation.handle_arrival(),
-            None => {}
+            // The peer may have had a retransmitted packet from before.
+            Some(sample) if sample.sequence >= self.recovery_end => cx.path.segmentation.handle_arrival(),
+            _ => {}
         }
         (self.timeouts, self.waited, self.go_backs, self.last_out_of_order) = (0, Duration::ZERO, 0, None);
         self.not_ready = 0;

@@ -81,8 +81,7 @@ impl VerbsWorker {
         let shared = &self.queues.shared;
         let (size, departures) = (shared.size, shared.departures());
         let are_all_posted = self.shared_room == 0 && self.shared_chain.is_empty();
-        let may_renew =
-            are_all_posted && shared.members() == 0 && (shared.drops_receives || !shared.is_dependable());
+        let may_renew = are_all_posted && shared.members() == 0 && shared.is_due_for_renewal();
         let is_answered = matches!(self.audit.stage, Stage::Asking(_)) && shared.all_have_answered();
         if matches!(self.audit.stage, Stage::Off) && are_all_posted && self.unattached.is_empty() {
             self.audit.begin(Stage::Watching { later: 0 }, departures);

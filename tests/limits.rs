@@ -35,15 +35,18 @@ fn under_flood(flood: impl FnOnce(&Site, &Appliance<'_>)) {
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
     let site = s3::s3_site(&[DIRECT_LISTENER, SCRATCH, &one_core()]);
     let appliance = serve(&site);
+    let memory = Memory::new(16 << 20).unwrap();
+    let options = object::Options::new("writer", s3::SECRET).require_rdma(true);
+    let open_bucket = || Bucket::open(&s3::bucket_url(&site, "rdma"), &memory, &options).unwrap();
+    let (object, mut buffer) = (pattern(1, BLOCK), memory.buffer(BLOCK).unwrap());
+    buffer.copy_from_slice(&object);
+    // Before the baseline, as a core keeps the ring that it makes for a filesystem's first object.
+    open_bucket().put("key", &buffer, BLOCK).unwrap();
+    support::nvme::expect_connections(&appliance, 0);
     let (baseline, is_over) = (Resources::baseline(&appliance), AtomicBool::new(false));
     let pids = ["supervisor", "control", "dataplane"].map(|process| appliance.pid(process));
     let mut disks = every_url(&site, "scratch").map(|url| Disk::open(&url).unwrap());
-    let memory = Memory::new(16 << 20).unwrap();
-    let options = object::Options::new("writer", s3::SECRET).require_rdma(true);
-    let bucket = Bucket::open(&s3::bucket_url(&site, "rdma"), &memory, &options).unwrap();
-    let (object, mut buffer) = (pattern(1, BLOCK), memory.buffer(BLOCK).unwrap());
-    buffer.copy_from_slice(&object);
-    bucket.put("key", &buffer, BLOCK).unwrap();
+    let bucket = open_bucket();
     let mut node = Node::open(site.ip.into(), &memory, &messaging::Options::new()).unwrap();
     node.set_peers(1);
     node.dial(0, &format!("rpc://{}", site.address(DIRECT_PORT))).unwrap();

@@ -172,7 +172,7 @@ fn rdma(
     }
     if tuning.traffic_class.is_none() && (kind == ProviderKind::Verbs || !place.address.is_loopback()) {
         let unmarked =
-            if kind == ProviderKind::Verbs { "S3 and direct connections" } else { "all connections" };
+            if kind == ProviderKind::Verbs { "any S3 or direct connections" } else { "all connections" };
         findings.advise(format!(
             "{unmarked} on {} send RoCE in traffic class 0, which a lossless network does not protect; set \
              traffic_class as on the hosts, or to 0 if that is meant",

@@ -143,6 +143,8 @@ struct Locked {
     io_queue: u64,
     /// How many of those it has room for.
     io_queues: u64,
+    /// The buffers of those that a shared receive queue will not take.
+    unshared: u64,
 }
 
 impl Locked {
@@ -154,7 +156,10 @@ impl Locked {
             [admin, io].map(|shape| Sizes::queue_pair_bytes(shape) + buffer_bytes(shape.receives.own()));
         let io_queues = sizes.queue_pairs_that_fit(io).min(OWN_RECEIVES_MAX / io.receives.own().max(1));
         let idle = ARENA_BYTES + buffer_bytes(shared) + sizes.worker_bytes();
-        Self { idle, admin_queue, io_queue, io_queues: u64::from(io_queues).min(CONNECTIONS_MAX as u64) }
+        let may_be_unshared = if shared > 0 && sizes.capacity.may_not_share { io_queues } else { 0 };
+        let unshared = buffer_bytes(may_be_unshared.saturating_mul(IO_ENTRIES).min(OWN_RECEIVES_MAX));
+        let io_queues = u64::from(io_queues).min(CONNECTIONS_MAX as u64);
+        Self { idle, admin_queue, io_queue, io_queues, unshared }
     }
 }
 
@@ -166,7 +171,9 @@ fn locked(config: &Config, endpoints: &Endpoints, findings: &mut Findings) {
     let needed = sum(verbs.iter().map(|(_, each)| cores * (each.idle + each.io_queue) + each.admin_queue));
     let volumes = sum(ram_volumes(config).map(|(_, size, block_size)| ram_length(size, block_size)));
     let wanted = needed.saturating_add(volumes.saturating_mul(verbs.len() as u64));
-    let queues = sum(verbs.iter().map(|(_, each)| cores * each.io_queue * each.io_queues.saturating_sub(1)));
+    let queues = sum(verbs
+        .iter()
+        .map(|(_, each)| cores * (each.io_queue * each.io_queues.saturating_sub(1) + each.unshared)));
     let has_objects = verbs.iter().any(|(endpoint, _)| endpoint.has_objects);
     let most = sum([wanted, queues, if has_objects { config.transfers.max_staging.0 } else { 0 }]);
     // `serve` raises its limit to the hard one.

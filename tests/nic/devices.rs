@@ -79,6 +79,10 @@ fn check_counts_the_completion_queue_and_the_connections_against_memlock() {
     assert!(said.contains("memlock   73MiB is needed"), "{said}");
     // 386 entries of 320 bytes, rounded up, and a page.
     assert!(said.contains("each further queue of 128 commands locks 132KiB"), "{said}");
+    // Its queues are the same, but some may have 260 MiB of buffers of their own.
+    let most = |said: &str| said.split("MiB in all").next()?.rsplit(' ').next()?.parse::<u32>().ok();
+    let broadcom = check(&ModelNic::new("broadcom"), site.command("check"));
+    assert_eq!(most(&broadcom).unwrap() - most(&said).unwrap(), 260, "{broadcom}");
     let said = check(&ModelNic::new("e810"), site.command("check"));
     assert!(said.contains("each further queue of 128 commands locks 664KiB"), "{said}");
 }

@@ -61,7 +61,7 @@ def parser() -> argparse.ArgumentParser:
     add("--output", type=Path, default=output, metavar="DIR", help="for the results and the file volumes")
     add("--show", type=Path, metavar="FILE", help="run nothing: print the table of a run, finished or not")
     publishing = "run nothing: write one whole default run into the manual and the README"
-    add("--publish", type=Path, action="extend", nargs="+", metavar="FILE", help=publishing)
+    add("--publish", type=Path, metavar="FILE", help=publishing)
     return parser
 
 
@@ -185,9 +185,7 @@ def benchmark(options: argparse.Namespace) -> int:
 def act(options: argparse.Namespace) -> int:
     keys = choose(options)
     if options.publish:
-        if len(options.publish) > 1:
-            raise Failure("--publish takes one run")
-        print(f"Wrote {', '.join(publish.publish(Record.load(options.publish[0]), REPOSITORY))}")
+        print(f"Wrote {', '.join(publish.publish(Record.load(options.publish), REPOSITORY))}")
     elif options.show:
         print(report.text(Record.load(options.show)))
     elif options.list:

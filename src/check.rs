@@ -4,6 +4,7 @@ mod devices;
 mod images;
 mod listeners;
 mod memory;
+mod pools;
 
 use std::fmt::Display;
 use std::fs::{self, File, TryLockError};
@@ -11,7 +12,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
-use rocewell_config::{Bucket, Config, Cores, Key, Problem, Size, Source, Volume};
+use rocewell_config::{Bucket, Config, Cores, Key, Name, Problem, Size, Source, Volume};
 use rocewell_control::StateError;
 use rocewell_engine::cpu;
 use rocewell_volume::{Image, Place, RamHeader};
@@ -85,9 +86,12 @@ fn examine_machine(config: &Config, findings: &mut Findings) -> Result<(), Comma
     }
     examine_cores(config, findings);
     let endpoints = listeners::examine(config, is_running, findings)?;
-    examine_volumes(config, findings)?;
+    let offline = pools::examine(config, findings);
+    let established = rocewell_control::established_volumes(config)?;
+    let is_expected = |volume: &Volume| is_expected(volume, &offline, &established);
+    examine_volumes(config, &established, is_expected, findings);
     devices::examine(config, findings);
-    images::examine(config, findings);
+    images::examine(config, is_expected, findings);
     for problem in image_problems(config, |_| false) {
         match is_running {
             true => findings.advise(format!("the next start from a stop will be refused: {}", problem.cause)),
@@ -97,7 +101,7 @@ fn examine_machine(config: &Config, findings: &mut Findings) -> Result<(), Comma
     for export in &config.exports {
         findings.fact("export", format_args!("{}: {}", export.name, export.nqn()));
     }
-    for (index, Bucket { name, path }) in config.buckets.iter().enumerate() {
+    for (index, Bucket { name, path, .. }) in config.buckets.iter().enumerate() {
         findings.fact("bucket", format_args!("{name}: {}", path.display()));
         if let Err(cause) = require_parent(config, path).and_then(|_| can_fill(path)) {
             findings.problem(Key::new("bucket").index(index).field("path"), cause);
@@ -163,14 +167,29 @@ fn examine_cores(config: &Config, findings: &mut Findings) {
     }
 }
 
-fn examine_volumes(config: &Config, findings: &mut Findings) -> Result<(), StateError> {
-    let established = rocewell_control::established_volumes(config)?;
+/// False for a pool's volume that has yet to be made, or whose pool is `offline`.
+fn is_expected(volume: &Volume, offline: &[&Name], established: &[&Volume]) -> bool {
+    volume.placed_in.as_ref().is_none_or(|pool| {
+        !offline.contains(&pool) && (established.contains(&volume) || !pools::can_be_made(volume))
+    })
+}
+
+fn examine_volumes(
+    config: &Config,
+    established: &[&Volume],
+    is_expected: impl Fn(&Volume) -> bool,
+    findings: &mut Findings,
+) {
     for (index, volume) in config.volumes.iter().enumerate() {
         let Volume { name, backend, block_size, .. } = volume;
         let path = volume.path.iter().map(|path| format!(" {}", path.display()));
         let path = path.chain(volume.image_spec().map(|image| format!(" {image}")));
-        let extent: String = path.chain(volume.size.map(|size| format!(" {size}"))).collect();
-        findings.fact("volume", format_args!("{name}: {backend}{extent}, blocks of {block_size}"));
+        let place = match &volume.placed_in {
+            Some(pool) => format!("pool {pool}"),
+            None => format!("{backend}{}", String::from_iter(path)),
+        };
+        let size = volume.size.map(|size| format!(" {size}")).unwrap_or_default();
+        findings.fact("volume", format_args!("{name}: {place}{size}, blocks of {block_size}"));
         let unit =
             volume.path.as_ref().and_then(|path| Place::anywhere(path).ok()?.examine().ok()?.atomic_unit);
         if let Some(unit) = unit.filter(|unit| u64::from(*unit) < block_size.0 && !volume.read_only) {
@@ -179,12 +198,12 @@ fn examine_volumes(config: &Config, findings: &mut Findings) -> Result<(), State
             ));
         }
         if let Some(path) = &volume.path
+            && is_expected(volume)
             && let Err(cause) = can_open(config, volume, path, established.contains(&volume))
         {
             findings.problem(Key::new("volume").index(index).field("path"), cause);
         }
     }
-    Ok(())
 }
 
 fn absent(directory: &Path) -> String {

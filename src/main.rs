@@ -94,7 +94,13 @@ fn run(command: Command) -> Result<(), CommandError> {
 }
 
 fn main() -> ExitCode {
-    match run(Cli::parse().command) {
+    let cli = Cli::try_parse().unwrap_or_else(|error| {
+        if error.use_stderr() {
+            manage::report_bad_usage(&error);
+        }
+        error.exit()
+    });
+    match run(cli.command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             eprintln!("{failure}");

@@ -11,7 +11,7 @@ use crate::manage::print;
 pub fn completions(shell: Shell, mut root: Command) -> Result<(), CommandError> {
     let (mut script, name) = (Vec::new(), root.get_name().to_owned());
     clap_complete::generate(shell, &mut root, name, &mut script);
-    print(&String::from_utf8(script)?)
+    Ok(print(&String::from_utf8(script)?)?)
 }
 
 /// One page that describes every subcommand.
@@ -27,7 +27,7 @@ pub fn man(root: Command) -> Result<(), CommandError> {
     commands.control("SH", ["COMMANDS"]);
     describe_subcommands(&root, &mut commands);
     commands.to_writer(&mut page)?;
-    print(&String::from_utf8(page)?)
+    Ok(print(&String::from_utf8(page)?)?)
 }
 
 fn describe_subcommands(parent: &Command, page: &mut Roff) {

@@ -1,4 +1,4 @@
-//! Keys are read in any letter case.
+//! Keys are read in any letter case, but for those of labels, which are the operator's own text.
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
@@ -7,8 +7,10 @@ use toml::de::{DeTable, DeValue};
 pub(crate) fn fold_keys(table: &mut DeTable) -> Vec<(Option<usize>, String)> {
     let mut repeats = Vec::new();
     for (key, mut value) in std::mem::take(table) {
-        repeats.extend(fold_within(value.get_mut()));
         let (span, folded) = (key.span(), key.get_ref().to_ascii_lowercase());
+        if folded != "labels" {
+            repeats.extend(fold_within(value.get_mut()));
+        }
         let cause = format!("`{folded}` is also written in another letter case; keep to one");
         if table.insert(Spanned::new(span.clone(), folded.into()), value).is_some() {
             repeats.push((Some(span.start), cause));

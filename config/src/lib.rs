@@ -5,7 +5,9 @@
 
 mod case;
 mod key;
+mod labels;
 mod openapi;
+mod pool;
 mod rules;
 mod schema;
 mod source;
@@ -13,7 +15,9 @@ mod spelling;
 mod values;
 
 pub use key::{Key, Problem};
-pub use rules::{GATEWAYS_MAX, LISTENERS_MAX, NSID_MAX, overlap, problems};
+pub use labels::Labels;
+pub use pool::{DATA_FILE, IMAGE_PREFIX, POOL_DIRECTORY, Pool, VOLUMES_DIRECTORY};
+pub use rules::{GATEWAYS_MAX, LISTENERS_MAX, NSID_MAX, overlap, problems, problems_among};
 pub use schema::{
     AccessKey, Admin, Bucket, Config, Dataplane, Export, Gateway, Host, Hosts, Listener, Namespace, Referral,
     Transfers, Volume, default_state_dir,
@@ -21,6 +25,6 @@ pub use schema::{
 pub use source::{ConfigError, Source};
 pub use spelling::with_suggestion;
 pub use values::{
-    Access, Address, Backend, BucketName, CephName, Cores, Hugepages, Idle, Name, Nguid, Nqn, Protocol,
-    Provider, Serial, Size,
+    Access, Address, Backend, BucketName, CephName, Cores, Hugepages, Idle, Name, Nguid, Nqn, PoolBackend,
+    Protocol, Provider, Serial, Size,
 };

@@ -2,6 +2,7 @@
 
 mod ceph;
 mod objects;
+mod pools;
 mod tuning;
 
 use std::collections::HashSet;
@@ -29,13 +30,27 @@ const BLOCK_SIZE_MAX: Size = Size(1 << 20);
 
 /// All that is wrong with the values of `config` together.
 pub fn problems(config: &Config) -> Vec<Problem> {
+    problems_among(config, |_| true, |_| true)
+}
+
+/// The same, if the volumes and exports that fail these tests of their names were in a valid config as they are.
+pub fn problems_among(
+    config: &Config,
+    is_new_volume: impl Fn(&Name) -> bool,
+    is_new_export: impl Fn(&Name) -> bool,
+) -> Vec<Problem> {
     let mut rules = Rules { config, problems: Vec::new() };
     rules.require(!config.state_dir.as_os_str().is_empty(), Key::new("state_dir"), "state_dir is empty");
     rules.admin();
     rules.hosts();
     rules.listeners();
-    rules.volumes();
-    rules.exports();
+    rules.pools();
+    if config.volumes.iter().any(|volume| is_new_volume(&volume.name)) {
+        rules.volumes(is_new_volume);
+    }
+    if config.exports.iter().any(|export| is_new_export(&export.name)) {
+        rules.exports(is_new_export);
+    }
     rules.gateway();
     rules.buckets();
     rules.access_keys();
@@ -83,13 +98,15 @@ impl Rules<'_> {
     /// Refuses each item of the array at `array` whose `field` repeats an earlier item's.
     fn unique<T, V>(&mut self, array: &Key, items: &[T], field: &'static str, value: impl Fn(&T) -> Option<V>)
     where
-        V: Clone + Display + Eq + Hash,
+        V: Display + Eq + Hash,
     {
-        let mut seen = HashSet::new();
+        let mut seen = HashSet::with_capacity(items.len());
         for (index, item) in items.iter().enumerate() {
-            if let Some(value) = value(item) {
-                let cause = format_args!("the {field} \"{value}\" is used twice");
-                self.require(seen.insert(value.clone()), array.index(index).field(field), cause);
+            if let Some(value) = value(item).and_then(|value| seen.replace(value)) {
+                self.refuse(
+                    array.index(index).field(field),
+                    format_args!("the {field} \"{value}\" is used twice"),
+                );
             }
         }
     }
@@ -189,12 +206,14 @@ impl Rules<'_> {
         }
     }
 
-    fn volumes(&mut self) {
+    fn volumes(&mut self, is_new: impl Fn(&Name) -> bool) {
         let (array, volumes) = (Key::new("volume"), &self.config.volumes);
         self.at_most("volume", volumes.len(), VOLUMES_MAX);
-        for (index, volume) in volumes.iter().enumerate() {
-            self.volume(&array.index(index), volume);
-            self.image(&array.index(index), volume);
+        for (index, volume) in volumes.iter().enumerate().filter(|(_, volume)| is_new(&volume.name)) {
+            let key = array.index(index);
+            self.pool_volume(&key, volume);
+            self.volume(&key, volume);
+            self.image(&key, volume);
         }
         self.unique(&array, volumes, "name", |volume| Some(volume.name.clone()));
         self.unique(&array, volumes, "path", |volume| Some(volume.path.as_ref()?.display().to_string()));
@@ -210,7 +229,7 @@ impl Rules<'_> {
         if backend == Backend::File {
             let has_path = path.as_ref().is_some_and(|path| !path.as_os_str().is_empty());
             self.require(has_path, key.field("path"), "a file volume needs a path");
-        } else if backend != Backend::Rbd {
+        } else if !backend.is_persistent() {
             self.require(path.is_none(), key.field("path"), format!("a {backend} volume has no path"));
             self.require(size.is_some(), key.field("size"), format!("a {backend} volume needs a size"));
         }
@@ -219,7 +238,11 @@ impl Rules<'_> {
         }
         for (field, is_set) in [("write_cache", volume.write_cache), ("overcommit", volume.overcommit)] {
             let cause = format_args!("{field} is for file volumes only");
-            self.require(!is_set || backend == Backend::File, key.field(field), cause);
+            self.require(
+                !is_set || matches!(backend, Backend::File | Backend::Pool),
+                key.field(field),
+                cause,
+            );
         }
         if !(1..=BLOCK_SIZE_MAX.0).contains(&block_size) || !block_size.is_multiple_of(64) {
             let cause = format!(
@@ -233,15 +256,19 @@ impl Rules<'_> {
         self.require(volume.uuid != Some(Uuid::nil()), key.field("uuid"), "uuid may not be all zeros");
     }
 
-    fn exports(&mut self) {
+    fn exports(&mut self, is_new: impl Fn(&Name) -> bool) {
         let (array, exports) = (Key::new("export"), &self.config.exports);
         self.at_most("export", exports.len(), EXPORTS_MAX);
         let (volumes, listeners) = (self.config.volume_names(|_| true), self.config.export_listeners());
         let odd_sized = self.config.volume_names(|volume| !matches!(volume.block_size, Size(512 | 4096)));
         let mut references = 0;
         for (index, export) in exports.iter().enumerate() {
-            let (key, hosts) = (array.index(index), export.hosts.listed().len());
+            let hosts = export.hosts.listed().len();
             references += hosts + export.volumes.len() + export.listeners.as_ref().map_or(0, Vec::len);
+            if !is_new(&export.name) && references <= REFERENCES_MAX {
+                continue;
+            }
+            let key = array.index(index);
             let cause =
                 format_args!("exports may list at most {REFERENCES_MAX} hosts, volumes and listeners in all");
             self.require(references <= REFERENCES_MAX, key.clone(), cause);
@@ -277,9 +304,13 @@ impl Rules<'_> {
 
     fn namespaces(&mut self, array: &Key, export: &Export, volumes: &HashSet<&Name>) {
         for (index, Namespace { name, nsid }) in export.volumes.iter().enumerate() {
-            let cause = format_args!("there is no volume named \"{name}\"");
-            self.require(volumes.contains(name), array.index(index), cause);
-            self.in_range(&array.index(index), "nsid", *nsid, 1..=NSID_MAX);
+            let (key, cause) = (array.index(index), format_args!("there is no volume named \"{name}\""));
+            if !volumes.contains(name) {
+                self.refuse(key.clone(), cause);
+            }
+            if nsid.is_some() {
+                self.in_range(&key, "nsid", *nsid, 1..=NSID_MAX);
+            }
         }
         self.unique(array, &export.volumes, "name", |namespace| Some(namespace.name.clone()));
         self.unique(array, &export.volumes, "nsid", |namespace| namespace.nsid);

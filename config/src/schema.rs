@@ -12,8 +12,8 @@ use utoipa::ToSchema;
 use uuid::Uuid;
 
 use crate::{
-    Access, Address, Backend, BucketName, CephName, Cores, Hugepages, Idle, Name, Nguid, Nqn, Protocol,
-    Provider, Serial, Size,
+    Access, Address, Backend, BucketName, CephName, Cores, Hugepages, Idle, Labels, Name, Nguid, Nqn, Pool,
+    Protocol, Provider, Serial, Size,
 };
 
 /// A whole config. One that comes from [`Source::parse`](crate::Source::parse) is valid.
@@ -38,6 +38,8 @@ pub struct Config {
     pub gateway: Gateway,
     #[serde(default, rename = "listener")]
     pub listeners: Vec<Listener>,
+    #[serde(default, rename = "pool")]
+    pub pools: Vec<Pool>,
     #[serde(default, rename = "volume")]
     pub volumes: Vec<Volume>,
     #[serde(default, rename = "export")]
@@ -189,6 +191,8 @@ pub struct Listener {
     /// Whether a core's I/O queues share their receive buffers. They do by default, if the device can.
     pub(crate) shared_receives: Option<bool>,
     pub(crate) reset_on_failure: Option<bool>,
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
 }
 
 fn four_kib() -> Size {
@@ -199,7 +203,7 @@ impl Listener {
     pub fn name(&self) -> Name {
         self.name.clone().unwrap_or_else(|| {
             let (ip, port) = (self.address.0.ip().to_string().replace(':', "_"), self.address.0.port());
-            Name(format!("{}-{ip}-{port}", self.protocol))
+            Name(format!("{}-{ip}-{port}", self.protocol).into())
         })
     }
 
@@ -240,8 +244,9 @@ impl Listener {
 #[serde(deny_unknown_fields, expecting = "a [[volume]] table")]
 pub struct Volume {
     pub name: Name,
+    #[serde(default)]
     pub backend: Backend,
-    /// Always present for `ram` and `null`. For `file` it is what the file is made with, or grows to.
+    /// Always present for `ram` and `null`. For `file` and `pool` it is what the volume is made with, or grows to.
     pub size: Option<Size>,
     /// Present for `file` only.
     #[schema(value_type = Option<String>)]
@@ -249,7 +254,7 @@ pub struct Volume {
     /// For `ram`: an image to fill it with. Only the config file may name one.
     #[schema(ignore, value_type = Option<String>)]
     pub preload: Option<PathBuf>,
-    /// This and the next are present for `rbd`, and the two after them may be.
+    /// One of the appliance's pools. For `rbd` it is Ceph's, and goes with `image` and the two after that.
     #[schema(value_type = Option<String>)]
     pub pool: Option<CephName>,
     #[schema(value_type = Option<String>)]
@@ -262,7 +267,7 @@ pub struct Volume {
     pub block_size: Size,
     #[serde(default)]
     pub read_only: bool,
-    /// For `file`: acknowledge writes before they are durable. A power cut loses those that no host has flushed.
+    /// For `file`, and in a directory pool: acknowledge writes before they are durable. A power cut loses those that no host has flushed.
     #[serde(default)]
     pub write_cache: bool,
     /// For `file`: make or grow its file even if the filesystem could not hold all its volumes in full.
@@ -270,17 +275,26 @@ pub struct Volume {
     pub overcommit: bool,
     pub uuid: Option<Uuid>,
     pub nguid: Option<Nguid>,
+    /// In a pool: what it is made a clone of. Neither need exist afterwards.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from_snapshot: Option<Name>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from_volume: Option<Name>,
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
+    /// Set by [`Pool::place`], which gives the volume the backend and the place of its data.
+    #[serde(skip)]
+    pub placed_in: Option<Name>,
 }
 
 impl Volume {
     pub fn ceph_config(&self) -> &Path {
-        self.ceph_config.as_deref().unwrap_or(Path::new("/etc/ceph/ceph.conf"))
+        crate::pool::ceph_config(self.ceph_config.as_deref())
     }
 
     /// Without `client.` in front.
     pub fn ceph_user(&self) -> &str {
-        let user = self.ceph_user.as_ref().map_or("admin", CephName::as_str);
-        user.strip_prefix("client.").unwrap_or(user)
+        crate::pool::ceph_user(self.ceph_user.as_ref())
     }
 
     /// As Ceph's tools write it: `pool/image`.
@@ -305,11 +319,21 @@ pub struct Export {
     /// `None` means all.
     pub listeners: Option<Vec<Name>>,
     pub hosts: Hosts,
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
 }
 
 impl Export {
     pub fn nqn(&self) -> Nqn {
-        self.nqn.clone().unwrap_or_else(|| Nqn(format!("nqn.2026-12.io.rocewell:{}", self.name)))
+        self.nqn.clone().unwrap_or_else(|| Nqn(format!("nqn.2026-12.io.rocewell:{}", self.name).into()))
+    }
+
+    pub fn stated_nqn(&self) -> Option<&Nqn> {
+        self.nqn.as_ref()
+    }
+
+    pub fn state_nqn(&mut self, nqn: Option<Nqn>) {
+        self.nqn = nqn;
     }
 
     pub fn is_on(&self, listener: &Listener) -> bool {
@@ -333,12 +357,21 @@ pub struct Host {
     pub secret_file: Option<PathBuf>,
     #[schema(ignore, value_type = Option<String>)]
     pub controller_secret_file: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
 }
 
 impl Host {
     /// One that need not authenticate.
     pub fn new(nqn: Nqn) -> Self {
-        Self { nqn, secret: None, controller_secret: None, secret_file: None, controller_secret_file: None }
+        Self {
+            nqn,
+            secret: None,
+            controller_secret: None,
+            secret_file: None,
+            controller_secret_file: None,
+            labels: Labels::default(),
+        }
     }
 }
 
@@ -349,6 +382,8 @@ pub struct Bucket {
     /// A directory that holds this bucket and nothing else.
     #[schema(value_type = String)]
     pub path: PathBuf,
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -361,6 +396,8 @@ pub struct AccessKey {
     #[serde(default)]
     #[schema(value_type = BTreeMap<String, Access>)]
     pub buckets: BTreeMap<BucketName, Access>,
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
 }
 
 /// A volume in an export, written as `"db"` or `{ name = "db", nsid = 7 }`.

@@ -14,7 +14,7 @@ use crate::key::Step;
 use crate::{Config, Key, Problem, rules, with_suggestion};
 
 const BUILT_IN: &str = "built-in config";
-const FILE_BYTES_MAX: u64 = 4 << 20;
+const FILE_BYTES_MAX: u64 = 64 << 20;
 
 /// One or more problems, each on a line of its own as `FILE:LINE: CAUSE`.
 #[derive(Debug, thiserror::Error)]
@@ -121,7 +121,8 @@ fn paths(config: &mut Config) -> impl Iterator<Item = &mut PathBuf> {
     let hosts = config.hosts.iter_mut().flat_map(|it| [&mut it.secret_file, &mut it.controller_secret_file]);
     let keys = config.access_keys.iter_mut().map(|key| &mut key.secret_file);
     let tls = [&mut config.admin.tls_cert_file, &mut config.admin.tls_key_file];
-    let files = volumes.chain(hosts).chain(keys).chain(tls).flatten();
+    let pools = config.pools.iter_mut().flat_map(|it| [&mut it.path, &mut it.ceph_config]);
+    let files = volumes.chain(pools).chain(hosts).chain(keys).chain(tls).flatten();
     let buckets = config.buckets.iter_mut().map(|bucket| &mut bucket.path);
     files.chain(buckets).chain(&mut config.data_dirs).chain([&mut config.state_dir])
 }

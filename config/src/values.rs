@@ -5,6 +5,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
+use std::sync::Arc;
 
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize, Serializer};
@@ -108,7 +109,8 @@ fn unknown_word(word: &str, known: &[&str]) -> String {
 
 keywords!(Protocol { NvmeRdma = "nvme-rdma", NvmeTcp = "nvme-tcp", Direct = "direct", S3 = "s3" });
 keywords!(Access { Read = "read", ReadWrite = "read-write" });
-keywords!(Backend { Ram = "ram", Null = "null", File = "file", Rbd = "rbd" });
+keywords!(#[derive(Default)] Backend { Ram = "ram", Null = "null", File = "file", Rbd = "rbd", #[default] Pool = "pool" });
+keywords!(#[derive(Default)] PoolBackend { #[default] Directory = "directory", Rbd = "rbd" });
 keywords!(#[derive(Default)] Provider { #[default] Auto = "auto", Verbs = "verbs", Soft = "soft" });
 keywords!(#[derive(Default)] Hugepages { #[default] Auto = "auto", Require = "require", Off = "off" });
 keywords!(#[derive(Default)] Idle { #[default] Sleep = "sleep", Spin = "spin" });
@@ -116,7 +118,7 @@ keywords!(#[derive(Default)] Idle { #[default] Sleep = "sleep", Spin = "spin" })
 impl Backend {
     /// Whether its data, and its size, are kept outside the appliance.
     pub fn is_persistent(self) -> bool {
-        matches!(self, Self::File | Self::Rbd)
+        matches!(self, Self::File | Self::Rbd | Self::Pool)
     }
 }
 
@@ -136,12 +138,12 @@ impl Protocol {
     }
 }
 
-/// A string that has passed `$check`.
+/// A string that has passed `$check`. Its clones share it, as every change copies the config.
 macro_rules! checked_string {
     ($(#[$meta:meta])* $type:ident, $expecting:literal, $check:ident) => {
         $(#[$meta])*
         #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        pub struct $type(pub(crate) String);
+        pub struct $type(pub(crate) Arc<str>);
 
         impl $type {
             pub fn as_str(&self) -> &str {
@@ -160,7 +162,7 @@ macro_rules! checked_string {
 
             fn from_str(text: &str) -> Result<Self, String> {
                 $check(text).map_err(|rule| format!("{text:?} is not {}: {rule}", $expecting))?;
-                Ok(Self(text.to_owned()))
+                Ok(Self(text.into()))
             }
         }
 
@@ -169,7 +171,7 @@ macro_rules! checked_string {
 }
 
 checked_string!(
-    /// The name of a listener, volume, export or access key. It is safe in a URL, an NQN and a log line.
+    /// The name of a listener, pool, volume, snapshot, export or access key. It is safe in a URL, an NQN and a log line.
     Name, "a name", check_name
 );
 checked_string!(
@@ -190,6 +192,12 @@ checked_string!(
     CephName, "a Ceph name", check_ceph_name
 );
 
+impl From<&Name> for CephName {
+    fn from(name: &Name) -> Self {
+        Self(name.0.clone())
+    }
+}
+
 fn check_ceph_name(text: &str) -> Result<(), &'static str> {
     let valid = (1..=128).contains(&text.len())
         && text.trim() == text
@@ -198,10 +206,12 @@ fn check_ceph_name(text: &str) -> Result<(), &'static str> {
 }
 
 fn check_name(text: &str) -> Result<(), &'static str> {
-    let valid = text.len() <= 64
+    let valid = text.len() <= 128
         && text.starts_with(|first: char| first.is_ascii_alphanumeric())
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
-    valid.then_some(()).ok_or("use 1 to 64 letters, digits, '.', '_' or '-', starting with a letter or digit")
+    valid
+        .then_some(())
+        .ok_or("use 1 to 128 letters, digits, '.', '_' or '-', starting with a letter or digit")
 }
 
 fn check_bucket_name(text: &str) -> Result<(), &'static str> {

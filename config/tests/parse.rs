@@ -275,3 +275,42 @@ fn bad_gateways() {
         "cannot serve volume \"b\"",
     );
 }
+
+const POOL: &str = "[[pool]]\nname = 'fast'\npath = '/srv/fast'\n";
+const POOLED: &str = "[[volume]]\nname = 'db'\npool = 'fast'\nsize = '1GiB'\n";
+
+#[test]
+fn a_pools_volume_is_placed_and_can_be_stated_again() {
+    let ceph = "[[pool]]\nname = 'fast'\nbackend = 'rbd'\nceph_pool = 'rbd'\nceph_user = 'gw'\n";
+    let [file, image] = [POOL, ceph].map(|pool| {
+        let config = parse(&[pool, POOLED].concat());
+        let placed = config.clone().placed().volumes.remove(0);
+        assert_eq!(placed.stated(), config.volumes[0]);
+        placed
+    });
+    assert_eq!(file.path.unwrap(), Path::new("/srv/fast/rocewell-pool/volumes/db/data"));
+    assert_eq!((image.image_spec().unwrap().as_str(), image.ceph_user()), ("rbd/rocewell.volume.db", "gw"));
+}
+
+#[test]
+fn pools_and_their_volumes_are_checked() {
+    refused(&[POOLED], 3, "no pool named \"fast\"");
+    refused(&["[[volume]]\nname = 'a'\nsize = '1MiB'\n"], 1, "needs a backend, or else a pool");
+    refused(&[POOL, "[[pool]]\nname = 'b'\npath = '/srv/fast/'\n"], 6, "is there already");
+    refused(&[POOL, "ceph_pool = 'rbd'\n"], 4, "needs backend = \"rbd\"");
+    refused(&[POOL, POOLED, "image = 'db'\n"], 8, "set backend = \"rbd\"");
+    refused(&[POOL, POOLED, "overcommit = true\n"], 8, "on the volume's pool");
+    refused(&[POOL, POOLED, "from_volume = 'db'\n"], 8, "from itself");
+    refused(&[RAM, "from_snapshot = 's'\n"], 5, "for a pool's volume");
+    let snapshot =
+        "[[volume]]\nname = 'a'\nbackend = 'file'\npath = '/srv/fast/rocewell-pool/snapshots/s/data'\n";
+    refused(&[POOL, snapshot], 7, "belongs to pool");
+}
+
+#[test]
+fn labels_keep_their_letter_case() {
+    let config = parse(&[RAM, "Labels = { Team = 'Web', team = 'db' }\n"].concat());
+    let labels = &config.volumes[0].labels;
+    assert_eq!((labels.get("Team"), labels.get("team")), (Some("Web"), Some("db")));
+    refused(&[RAM, "labels = { 'a b' = 'c' }\n"], 5, "not a label's key");
+}

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use rocewell_boundary::Diagnosis;
-use rocewell_config::Bucket;
+use rocewell_config::{Bucket, Config};
 use rocewell_objects::{
     self as store, Expected, HealthIssue, Loss, Purge, STALL, StoreError, Swept, blocking,
 };
@@ -43,13 +43,13 @@ impl BucketTasks {
             return;
         }
         objects.follow_keys(config);
-        for (bucket, task) in self.running.extract_if(.., |(running, _)| !config.buckets.contains(running)) {
+        for (bucket, task) in self.running.extract_if(.., |(running, _)| !is_declared(config, running)) {
             task.abort();
             objects.remove(&bucket.name);
         }
         marks::forget_all_but(config);
         for bucket in &config.buckets {
-            if self.running.iter().all(|(running, _)| running != bucket) {
+            if self.running.iter().all(|(running, _)| !is_same(running, bucket)) {
                 let (commands, queue) = mpsc::channel(1);
                 objects.add(&bucket.name, move |command| commands.try_send(command).is_ok());
                 let task =
@@ -58,6 +58,15 @@ impl BucketTasks {
             }
         }
     }
+}
+
+/// Its labels can change while it is open.
+fn is_same(one: &Bucket, other: &Bucket) -> bool {
+    (&one.name, &one.path) == (&other.name, &other.path)
+}
+
+pub fn is_declared(config: &Config, bucket: &Bucket) -> bool {
+    config.buckets.iter().any(|declared| is_same(declared, bucket))
 }
 
 struct BucketTask {
@@ -242,7 +251,7 @@ impl BucketTask {
         call: impl FnOnce(&mut Appliance, &Bucket) -> T + Send + 'static,
     ) -> Option<T> {
         let bucket = self.bucket.clone();
-        let call = move |it: &mut Appliance| it.config.buckets.contains(&bucket).then(|| call(it, &bucket));
+        let call = move |it: &mut Appliance| is_declared(&it.config, &bucket).then(|| call(it, &bucket));
         self.appliance.call(call).await
     }
 }
@@ -264,7 +273,7 @@ pub fn with_directory<T>(
 
 /// Its identity is saved first, so that a directory that is later unmounted is not taken for an empty bucket.
 fn serve(appliance: &mut Appliance, bucket: &Bucket, opened: Arc<store::Bucket>) -> Result<(), BucketError> {
-    let Bucket { name, path } = bucket;
+    let Bucket { name, path, .. } = bucket;
     let mut next = appliance.state.clone();
     next.buckets.insert(path.clone(), opened.id());
     appliance.save_identities(next, &[opened.id()].into())?;
@@ -277,7 +286,7 @@ fn serve(appliance: &mut Appliance, bucket: &Bucket, opened: Arc<store::Bucket>)
     Ok(())
 }
 
-fn sweep(opened: Arc<store::Bucket>, Bucket { name, path }: &Bucket) {
+fn sweep(opened: Arc<store::Bucket>, Bucket { name, path, .. }: &Bucket) {
     let Swept { deleted, set_aside } = match opened.sweep() {
         Ok(swept) => swept,
         Err(error) => {

@@ -10,27 +10,29 @@ mod inheritance;
 mod link;
 mod listeners;
 mod model;
+mod pools;
 mod process;
 mod slots;
 mod tcp;
 
 use rocewell_config::{Config, Key, Problem};
 
-pub use self::api::{TOKEN_FILE, crypto_provider, names_loopback, proof};
+pub use self::api::{MONITOR_TOKEN_FILE, TOKEN_FILE, crypto_provider, names_loopback, proof};
 pub use self::inheritance::{consent, inheritance};
 pub use self::model::appliance::desired::{rbd_image, rdma_settings};
 pub use self::model::hazards::hazards;
 pub use self::model::shell_word;
 pub use self::model::state::StateError;
 pub use self::model::topology::{listener_cores, nic_cpus};
-use self::model::{identity, inventory, secrets, state};
+use self::model::{identity, inventory, secrets, state, takeover};
 pub use self::process::{ControlError, run};
 pub use self::tcp::bind_admin;
 
 /// Where `config` conflicts with the saved state, or names TLS keys or secrets that do not work. Nothing is written.
 pub fn state_problems(config: &Config) -> Result<Vec<Problem>, StateError> {
     let mut state = state::State::load(&config.state_dir)?;
-    api::read_token(&config.state_dir.join(TOKEN_FILE))?;
+    api::check_tokens(&config.state_dir)?;
+    takeover::apply(config, &mut state);
     let conflicts = inventory::resolve(config, &mut state).err().unwrap_or_default();
     let mut problems = inventory::blame_file(config, conflicts, &state.made);
     problems.extend(api::tls_acceptor(&config.admin).err().map(|error| Key::new("admin").problem(error)));
@@ -43,7 +45,8 @@ pub fn examine_all<E: From<StateError>>(
     file: &Config,
     examine: impl FnOnce(&Config) -> Result<Vec<Problem>, E>,
 ) -> Result<Vec<Problem>, E> {
-    let state = state::State::load(&file.state_dir)?;
+    let mut state = state::State::load(&file.state_dir)?;
+    takeover::apply(file, &mut state);
     Ok(inventory::blame_file(file, examine(&inventory::merge(file, &state))?, &state.made))
 }
 
@@ -51,4 +54,14 @@ pub fn examine_all<E: From<StateError>>(
 pub fn established_volumes(config: &Config) -> Result<Vec<&rocewell_config::Volume>, StateError> {
     let state = state::State::load(&config.state_dir)?;
     Ok(config.volumes.iter().filter(|volume| identity::had_file(volume, &state)).collect())
+}
+
+/// Why a pool would be offline, if it would, and the cure. Nothing is written or locked.
+pub fn examine_pool(config: &Config, pool: &rocewell_config::Pool) -> Result<(), String> {
+    let state = state::State::load(&config.state_dir).map_err(|error| error.to_string())?;
+    let outcome = match pool.directory() {
+        Some(path) => rocewell_pools::Directory::examine(&path, state.pools.expected(pool)),
+        None => rocewell_pools::CephPool::examine(pool).map(drop),
+    };
+    outcome.map_err(|error| model::pools::diagnose(&error).to_string())
 }

@@ -23,6 +23,7 @@ use crate::link::Link;
 use crate::listeners::{Acceptors, direct};
 use crate::model::appliance::{Accepted, Appliance, ApplianceError};
 use crate::model::state::State;
+use crate::pools::PoolTasks;
 use crate::slots::Slots;
 
 /// How long to wait for the supervisor. Then control exits, which makes the supervisor begin again.
@@ -85,6 +86,7 @@ struct Process {
     acceptors: Acceptors,
     session_slots: Slots,
     bucket_tasks: BucketTasks,
+    pool_tasks: PoolTasks,
     reloader: api::Reloader,
 }
 
@@ -99,7 +101,7 @@ impl Process {
         let (acceptor, accepted) = mpsc::channel(LISTENERS_MAX + 1);
         let admin = kept.remove(ADMIN).ok_or(ApplianceError::NoDescriptor(ADMIN))?;
         let reloader = api::spawn(TcpListener::from_std(admin.into())?, &appliance.config, &handle)?;
-        api::resume(appliance.state.unfinished.clone(), &handle);
+        tokio::spawn(api::resume(handle.clone()));
         tokio::spawn(watch_state(appliance.config.state_dir.clone(), handle.clone()));
         let s3 = Server::start(appliance.objects.catalog.clone(), appliance.objects.transfers.clone())?;
         let acceptors = Acceptors::new(handle.clone(), acceptor, s3, kept);
@@ -110,6 +112,7 @@ impl Process {
             dataplane: None,
             unlinked_since: Instant::now(),
             bucket_tasks: BucketTasks::new(handle.clone()),
+            pool_tasks: PoolTasks::new(handle.clone()),
             handle,
             calls,
             accepted,
@@ -121,6 +124,7 @@ impl Process {
 
     /// `submitted` is notified when the requester has commands.
     async fn run(mut self, submitted: &Notify) -> Result<(), ControlError> {
+        self.pool_tasks.follow(&mut self.appliance);
         let mut ticks = interval(Duration::from_secs(1));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
@@ -151,6 +155,7 @@ impl Process {
                 _ = ticks.tick() => self.tick(),
             };
             self.bucket_tasks.follow(&mut self.appliance);
+            self.pool_tasks.follow(&mut self.appliance);
             self.acceptors.follow(&mut self.appliance);
             for session in self.appliance.sessions.new.drain(..) {
                 direct::spawn(session, &self.session_slots, self.handle.clone());

@@ -22,28 +22,28 @@ fn uuid_of(service: &Service) -> String {
     uuid.to_string()
 }
 
-/// One run in which the config's last volume, `name`, opens with `fingerprint` and is thereupon decided anew.
+/// One run in which the volume `name` opens with `fingerprint` and is thereupon decided anew.
 fn decide(site: &Site, config: &str, name: &str, fingerprint: &str) -> (Control, Service) {
     let (mut control, _) = site.start(config);
     control.open(&[(name, fingerprint)]);
-    let service = control.desired().volumes.pop().unwrap().service;
+    let service = control.desired().volumes[name].service.clone();
     (control, service)
 }
 
 fn creates(desired: &Desired) -> bool {
-    matches!(desired.volumes[0].backend, Backend::File { may_create: true, .. })
+    matches!(desired.volumes.values().next().unwrap().backend, Backend::File { may_create: true, .. })
 }
 
 #[test]
 fn an_identity_is_saved_before_it_is_served_and_offered_at_once_by_the_next_control() {
     let site = Site::default();
     let (mut control, first) = site.start(&file("a"));
-    assert!(creates(&first) && first.volumes[0].service == Service::Undecided);
+    assert!(creates(&first) && first.volumes["a"].service == Service::Undecided);
     control.open(&[("a", "one")]);
     let served = control.desired();
     let saved = fs::read_to_string(site.directory.path().join("state.json")).unwrap();
-    assert!(saved.contains(&uuid_of(&served.volumes[0].service)) && !creates(&served));
-    assert!(matches!(served.volumes[0].service, Service::Online { size_min: 4096, .. }));
+    assert!(saved.contains(&uuid_of(&served.volumes["a"].service)) && !creates(&served));
+    assert!(matches!(served.volumes["a"].service, Service::Online { size_min: 4096, .. }));
     assert_eq!(control.relink(), served);
     drop(control);
     assert_eq!(site.start(&file("a")).1, served);
@@ -70,7 +70,7 @@ fn a_state_file_of_format_1_is_read_as_released() {
     assert_eq!(read("state.json.1"), state.to_string());
     assert!(read("state.json").contains("\"format\": 2"));
     let (fingerprint, uuid) = ("one".into(), UUID.parse().unwrap());
-    assert_eq!(volumes[0].service, Service::Online { fingerprint, size_min: 8192, uuid, nguid: [1; 16] });
+    assert_eq!(volumes["a"].service, Service::Online { fingerprint, size_min: 8192, uuid, nguid: [1; 16] });
     assert_eq!((exports[0].serial.as_str(), exports[0].namespaces[0].nsid), ("S1", 7));
 }
 
@@ -81,10 +81,10 @@ fn an_identity_that_cannot_be_saved_is_not_served_until_it_can() {
     let obstacle = site.directory.path().join("state.json.new");
     fs::create_dir(&obstacle).unwrap();
     control.open(&[("a", "one")]);
-    assert_eq!(control.desired().volumes[0].service, Service::Offline);
+    assert_eq!(control.desired().volumes["a"].service, Service::Offline);
     control.get_when("status", |status| status["volumes"][0]["reason"].to_string().contains("not saved"));
     fs::remove_dir(obstacle).unwrap();
-    assert!(matches!(control.desired().volumes[0].service, Service::Online { .. }));
+    assert!(matches!(control.desired().volumes["a"].service, Service::Online { .. }));
 }
 
 #[test]
@@ -92,7 +92,7 @@ fn an_identity_is_remembered_while_its_volume_is_out_of_the_config() {
     let site = Site::default();
     let (_, first) = decide(&site, &file("a"), "a", "one");
     decide(&site, &file("b"), "b", "two");
-    assert_eq!(site.start(&file("a")).1.volumes[0].service, first);
+    assert_eq!(site.start(&file("a")).1.volumes["a"].service, first);
 }
 
 #[test]
@@ -103,7 +103,7 @@ fn a_fixed_identity_follows_its_data_to_a_new_name_but_not_to_other_data() {
     assert_eq!(uuid_of(&decide(&site, &fixed("b"), "b", "one").1), UUID);
     let (mut control, service) = decide(&site, &fixed("c"), "c", "two");
     assert_eq!((service, control.accept("c")), (Service::Offline, 200));
-    assert_eq!(uuid_of(&control.desired().volumes[0].service), UUID);
+    assert_eq!(uuid_of(&control.desired().volumes["c"].service), UUID);
     drop(control);
     assert_ne!(uuid_of(&decide(&site, &file("b"), "b", "one").1), UUID);
 }
@@ -116,7 +116,7 @@ fn the_identity_of_a_volume_in_the_config_cannot_be_taken() {
     control.open(&[("a", "one"), ("b", "two")]);
     let desired = control.desired();
     assert_eq!(
-        (uuid_of(&desired.volumes[0].service).as_str(), &desired.volumes[1].service),
+        (uuid_of(&desired.volumes["a"].service).as_str(), &desired.volumes["b"].service),
         (UUID, &Service::Offline)
     );
     assert_eq!(
@@ -133,7 +133,7 @@ fn a_ram_volume_may_become_a_new_file_but_a_file_does_not_become_ram_unasked() {
     assert!(creates(&site.start(&file("a")).1));
     assert_ne!(uuid_of(&decide(&site, &file("a"), "a", "one").1), uuid_of(&first));
     let (mut control, desired) = site.start(ram);
-    assert!(matches!(desired.volumes[0].service, Service::Inaccessible { .. }));
+    assert!(matches!(desired.volumes["a"].service, Service::Inaccessible { .. }));
     control.open(&[("a", "ram two")]);
     control.get_when("status", |status| status["volumes"][0]["state"] == "offline");
 }
@@ -176,7 +176,7 @@ fn a_disk_that_was_known_by_its_name_and_size_keeps_its_identity_under_its_slot(
         "slot",
         StoreTraits { former_fingerprint: Some("name=vdb:sectors=8".into()), ..StoreTraits::default() },
     );
-    let second = control.desired().volumes.remove(0).service;
+    let second = control.desired().volumes["a"].service.clone();
     assert!(
         uuid_of(&second) == uuid_of(&first)
             && matches!(second, Service::Online { fingerprint, .. } if fingerprint == "slot")
@@ -188,7 +188,7 @@ fn a_device_that_has_only_its_kernel_name_waits_to_be_accepted() {
     let site = Site::default();
     let (mut control, _) = site.start(&file("a"));
     open_device(&mut control, "name=zd16", StoreTraits { is_nameless: true, ..StoreTraits::default() });
-    assert_eq!(control.desired().volumes[0].service, Service::Offline);
+    assert_eq!(control.desired().volumes["a"].service, Service::Offline);
     control.get_when("status", |status| status["problems"].to_string().contains("by-id"));
     assert_eq!(control.accept("a"), 200);
 }

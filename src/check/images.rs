@@ -10,8 +10,9 @@ use super::Findings;
 /// Each takes seconds if its cluster is down.
 const AT_ONCE: usize = 16;
 
-pub fn examine(config: &Config, findings: &mut Findings) {
-    let volumes = config.volumes.iter().enumerate().filter(|(_, volume)| volume.image.is_some());
+pub fn examine(config: &Config, is_expected: impl Fn(&Volume) -> bool, findings: &mut Findings) {
+    let volumes =
+        config.volumes.iter().enumerate().filter(|(_, volume)| volume.image.is_some() && is_expected(volume));
     for batch in Vec::from_iter(volumes).chunks(AT_ONCE) {
         thread::scope(|scope| {
             let probes = Vec::from_iter(batch.iter().map(|(_, volume)| scope.spawn(|| probe(volume))));

@@ -15,15 +15,15 @@ use rocewell_control::{TOKEN_FILE, names_loopback};
 use serde_json::Value;
 use ureq::Agent;
 use ureq::http::uri::Scheme;
-use ureq::http::{Request, StatusCode, Uri};
+use ureq::http::{self, StatusCode, Uri};
 use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 
-use super::table::cell;
-use crate::CommandError;
+use super::failure::{Code, Failure};
 
 /// The appliance's own limit.
 const TIMEOUT: Duration = Duration::from_secs(60);
 const ANSWER_BYTES_MAX: u64 = 256 << 20;
+const TOML: &str = "application/toml";
 
 #[derive(Args)]
 pub struct Api {
@@ -36,9 +36,41 @@ pub struct Api {
     /// For https: trust the certificates in this PEM file, and no others
     #[arg(long, global = true, value_name = "FILE")]
     ca_file: Option<PathBuf>,
-    /// Print the API's answer as JSON
+    /// Print the API's answer, or the error, as JSON
     #[arg(long, global = true)]
     pub json: bool,
+    /// How long to go on waiting for a creation, deletion or rollback that takes over 20 s
+    #[arg(long, global = true, value_name = "SECONDS", default_value = "600")]
+    pub wait: u64,
+}
+
+pub struct Request {
+    method: &'static str,
+    /// It follows `/api/v1/`.
+    pub route: String,
+    pub body: Option<Value>,
+    pub if_match: Option<String>,
+}
+
+impl Request {
+    pub fn new(method: &'static str, route: impl Into<String>) -> Self {
+        Self { method, route: route.into(), body: None, if_match: None }
+    }
+}
+
+pub struct Answer {
+    /// Null if there is none, and a string if it is TOML.
+    pub body: Value,
+    pub etag: Option<String>,
+    /// The change is saved, and not yet in effect.
+    pub is_pending: bool,
+}
+
+impl Answer {
+    pub fn settled(self) -> Result<Value, Failure> {
+        let cause = "the change is saved, but not yet in effect; see `rocewell status`";
+        if self.is_pending { Err(Failure::new(Code::Pending, cause)) } else { Ok(self.body) }
+    }
 }
 
 /// Where to send a request, and what to present there or why there is nothing.
@@ -48,59 +80,68 @@ struct Destination {
 }
 
 impl Api {
-    /// `route` follows `/api/v1/`. An answer without a body is null.
-    pub fn send(&self, method: &str, route: &str, body: Option<&Value>) -> Result<Value, CommandError> {
-        let agent = self.agent()?;
-        let Destination { base, bearer } = self.destination(&agent, method == "GET")?;
+    pub fn send(&self, method: &'static str, route: &str, body: Option<Value>) -> Result<Value, Failure> {
+        self.exchange(&Request { body, ..Request::new(method, route) })?.settled()
+    }
+
+    pub fn exchange(&self, Request { method, route, body, if_match }: &Request) -> Result<Answer, Failure> {
+        let (agent, is_read) = (self.agent()?, *method == "GET");
+        let Destination { base, bearer } = self.destination(&agent, is_read)?;
         let url = format!("{base}/api/v1/{route}");
         let mut request =
-            Request::builder().method(method).uri(&url).header("Content-Type", "application/json");
+            http::Request::builder().method(*method).uri(&url).header("Content-Type", "application/json");
         match &bearer {
             Ok(bearer) => request = request.header("Authorization", format!("Bearer {bearer}")),
             // A read on loopback needs none.
-            Err(_) if method == "GET" => {}
-            Err(cause) => return Err(cause.as_str().into()),
+            Err(_) if is_read => {}
+            Err(cause) => return Err(Failure::new(Code::Unauthorized, cause)),
+        }
+        if let Some(etag) = if_match {
+            request = request.header("If-Match", etag);
         }
         let unreachable = |error: ureq::Error| self.unreachable(error);
-        let request = request.body(body.map(Value::to_string).unwrap_or_default()).map_err(Into::into);
+        let request =
+            request.body(body.as_ref().map(Value::to_string).unwrap_or_default()).map_err(Into::into);
         let mut response = request.and_then(|request| agent.run(request)).map_err(unreachable)?;
-        let status = response.status();
+        let header = |name: &str| Some(response.headers().get(name)?.to_str().ok()?.to_owned());
+        let is_toml = header("Content-Type").is_some_and(|kind| kind.starts_with(TOML));
+        let (status, etag) = (response.status(), header("ETag"));
         let bytes =
             response.body_mut().with_config().limit(ANSWER_BYTES_MAX).read_to_vec().map_err(unreachable)?;
-        let answer = match serde_json::from_slice(&bytes) {
-            Ok(answer) => answer,
+        let body = match serde_json::from_slice(&bytes) {
+            _ if is_toml => Value::from(String::from_utf8_lossy(&bytes)),
+            Ok(body) => body,
             Err(_) if matches!(status, StatusCode::NO_CONTENT | StatusCode::ACCEPTED) => Value::Null,
             Err(_) => {
                 let cause = format!("{url} answered {status}, but not as an appliance does; see --admin");
-                return Err(cause.into());
+                return Err(Failure::new(Code::Unreachable, cause));
             }
         };
-        let cause = match (status, bearer) {
-            (StatusCode::ACCEPTED, _) => {
-                "the change is saved, but not yet in effect; see `rocewell status`".into()
+        match (status, bearer) {
+            _ if status.is_success() => Ok(Answer { body, etag, is_pending: status == StatusCode::ACCEPTED }),
+            (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, Err(cause)) => {
+                Err(Failure::new(Code::Unauthorized, cause))
             }
-            _ if status.is_success() => return Ok(answer),
-            (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, Err(cause)) => cause,
-            (StatusCode::UNAUTHORIZED, Ok(_)) => {
-                format!("{status}: that is not its token, or it has just restarted; see --token-file")
-            }
-            _ => refusal(status, &answer),
-        };
-        Err(cause.into())
+            (StatusCode::UNAUTHORIZED, Ok(_)) => Err(Failure::refusal(status, body)
+                .explained("that is not its token, or it has just restarted; see --token-file")),
+            _ => Err(Failure::refusal(status, body)),
+        }
     }
 
-    fn unreachable(&self, error: impl std::fmt::Display) -> String {
-        format!("cannot reach {}: {error}; see --admin", self.admin)
+    fn unreachable(&self, error: impl std::fmt::Display) -> Failure {
+        Failure::new(Code::Unreachable, format_args!("cannot reach {}: {error}; see --admin", self.admin))
     }
 
     /// With HTTPS the certificate shows who is there. Otherwise the other end must prove that it has the token.
-    fn destination(&self, agent: &Agent, is_read: bool) -> Result<Destination, CommandError> {
+    fn destination(&self, agent: &Agent, is_read: bool) -> Result<Destination, Failure> {
         let scheme = if self.admin.contains("://") { "" } else { "http://" };
         let base = format!("{scheme}{}", self.admin.trim_end_matches('/'));
         let uri: Uri = base.parse().map_err(|error| self.unreachable(error))?;
         let token = match self.token() {
             Ok(token) if uri.scheme() != Some(&Scheme::HTTPS) => token,
-            Err(cause) if !is_read || self.token_file.is_some() => return Err(cause.into()),
+            Err(cause) if !is_read || self.token_file.is_some() => {
+                return Err(Failure::new(Code::Unauthorized, cause));
+            }
             bearer => return Ok(Destination { base, bearer }),
         };
         let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
@@ -112,7 +153,7 @@ impl Api {
         if candidates.is_empty() {
             candidates.push((base, None));
         }
-        let mut outcome = Err(String::new());
+        let mut outcome = Err(self.unreachable("it has no address"));
         for (base, local) in candidates {
             match self.ticket(agent, &token, &base, local) {
                 Ok(bearer @ Ok(_)) => return Ok(Destination { base, bearer }),
@@ -120,7 +161,7 @@ impl Api {
                 Err(error) => outcome = outcome.map_err(|_| self.unreachable(error)),
             }
         }
-        Ok(outcome?)
+        outcome
     }
 
     /// `local` is the address of `base`, if that is on this machine.
@@ -175,30 +216,27 @@ impl Api {
     }
 
     /// The token goes to the appliance alone: through no proxy, and after no redirect.
-    fn agent(&self) -> Result<Agent, CommandError> {
+    fn agent(&self) -> Result<Agent, Failure> {
         let mut tls =
             TlsConfig::builder().unversioned_rustls_crypto_provider(rocewell_control::crypto_provider());
         if let Some(path) = &self.ca_file {
-            let pem = fs::read(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+            let pem = fs::read(path).map_err(|error| {
+                Failure::new(Code::Invalid, format_args!("cannot read {}: {error}", path.display()))
+            })?;
             let certificates = parse_pem(&pem).filter_map(|item| match item {
                 Ok(PemItem::Certificate(certificate)) => Some(certificate),
                 _ => None,
             });
             let certificates: Vec<_> = certificates.collect();
             if certificates.is_empty() {
-                return Err(format!("{} holds no certificate in PEM", path.display()).into());
+                let cause = format!("{} holds no certificate in PEM", path.display());
+                return Err(Failure::new(Code::Invalid, cause));
             }
             tls = tls.root_certs(RootCerts::new_with_certs(&certificates));
         }
         let settings = Agent::config_builder().proxy(None).max_redirects(0).http_status_as_error(false);
         Ok(settings.tls_config(tls.build()).timeout_global(Some(TIMEOUT)).build().new_agent())
     }
-}
-
-fn refusal(status: StatusCode, answer: &Value) -> String {
-    let field = answer.get("field").map(|field| format!("{}: ", cell(field))).unwrap_or_default();
-    let lines = answer["error"].as_str().unwrap_or("no cause was given").lines();
-    format!("{status}: {field}{}", lines.map(|line| cell(&line.into())).collect::<Vec<_>>().join("\n"))
 }
 
 #[cfg(test)]
@@ -214,7 +252,7 @@ mod tests {
             ("http://192.0.2.1:9420", false),
             ("http://localhost@example.com", false),
         ] {
-            let api = Api { admin: admin.into(), token_file: None, ca_file: None, json: false };
+            let api = Api { admin: admin.into(), token_file: None, ca_file: None, json: false, wait: 0 };
             assert_eq!(api.token_path().is_some(), is_sent, "{admin}");
         }
     }

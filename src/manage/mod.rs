@@ -1,10 +1,19 @@
 //! The commands that show and change a running appliance.
 
 mod admin;
+mod call;
+mod consent;
+mod failure;
+mod labels;
 mod objects;
+mod pools;
+mod progress;
 mod resources;
+mod snapshots;
 mod stats;
+mod status;
 mod table;
+mod volumes;
 
 use std::io::{self, Write};
 
@@ -12,11 +21,15 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
 use self::admin::Api;
+use self::call::Call;
+use self::failure::{Code, Failure};
 use self::objects::{AccessKeyAction, BucketAction};
-use self::resources::{ExportAction, HostAction, ListenerAction, VolumeAction};
-use self::table::{
-    BUCKETS, CONNECTIONS, Columns, DISCONNECTS, EXPORTS, GATEWAY, LISTENERS, VOLUMES, cell, table,
-};
+use self::pools::PoolAction;
+use self::resources::{ExportAction, HostAction, ListenerAction};
+use self::snapshots::SnapshotAction;
+pub use self::table::amount;
+use self::table::{CONNECTIONS, DISCONNECTS, GATEWAY, cell};
+use self::volumes::VolumeAction;
 use crate::CommandError;
 
 #[derive(Subcommand)]
@@ -38,8 +51,12 @@ pub enum Command {
         #[command(flatten)]
         api: Api,
     },
-    /// List, create, grow and delete volumes
+    /// Manage the pools that volumes are made in, and show their space
+    Pool(Scoped<PoolAction>),
+    /// List, create, clone, grow, roll back and delete volumes
     Volume(Scoped<VolumeAction>),
+    /// List, take and delete snapshots of volumes
+    Snapshot(Scoped<SnapshotAction>),
     /// Manage exports: which hosts see which volumes
     Export(Scoped<ExportAction>),
     /// List, declare and remove hosts, and set their keys
@@ -52,6 +69,8 @@ pub enum Command {
     Bucket(Scoped<BucketAction>),
     /// Manage the keys that S3 clients sign with, and their rights
     AccessKey(Scoped<AccessKeyAction>),
+    /// Show the config that the appliance runs
+    Config(Scoped<ConfigAction>),
     /// Read the config file again, as SIGHUP does, and say what is wrong with it
     Reload {
         /// Go ahead even if that destroys a RAM volume, or gives an NSID to another volume
@@ -97,52 +116,32 @@ pub enum GatewayAction {
     Resume,
 }
 
-/// One request to the API, and the columns in which to show its answer.
-struct Call {
-    method: &'static str,
-    route: String,
-    body: Option<Value>,
-    columns: Columns,
-}
-
-impl Call {
-    fn new(method: &'static str, route: impl Into<String>, columns: Columns) -> Self {
-        Self { method, route: route.into(), body: None, columns }
-    }
-
-    fn with(self, body: Value) -> Self {
-        Self { body: Some(body), ..self }
-    }
-
-    fn run(self, api: &Api) -> Result<(), CommandError> {
-        let answer = api.send(self.method, &self.route, self.body.as_ref())?;
-        print(&match &answer {
-            Value::Null => String::new(),
-            _ if api.json => format!("{answer:#}\n"),
-            Value::Array(rows) => table(self.columns, rows),
-            row => table(self.columns, std::slice::from_ref(row)),
-        })
-    }
+#[derive(Subcommand)]
+pub enum ConfigAction {
+    /// Print all that runs, from the config file and from commands, as a file that `serve` accepts
+    Show,
 }
 
 impl Command {
     pub fn run(self) -> Result<(), CommandError> {
-        match self {
-            Self::Status { check, api } => {
-                let status = api.send("GET", "status", None)?;
-                print(&if api.json { format!("{status:#}\n") } else { summary(&status) })?;
-                match check && status["health"] != "ok" {
-                    true => Err(format!("the appliance is {}", cell(&status["health"])).into()),
-                    false => Ok(()),
-                }
+        // The status that `status --check` has printed is its one JSON document.
+        Ok(self.execute().inspect_err(|failure| {
+            if !failure.is(Code::Unhealthy) {
+                print_if_json(failure);
             }
+        })?)
+    }
+
+    fn execute(self) -> Result<(), Failure> {
+        match self {
+            Self::Status { check, api } => status::run(&api, check),
             Self::Stats(stats) => stats.run(),
             Self::LogLevel { level, api } => {
                 let answer = match level {
-                    Some(level) => api.send("PUT", "log-level", Some(&json!({ "level": level })))?,
+                    Some(level) => api.send("PUT", "log-level", Some(json!({ "level": level })))?,
                     None => api.send("GET", "log-level", None)?,
                 };
-                print(&if api.json { format!("{answer:#}\n") } else { cell(&answer["level"]) + "\n" })
+                Ok(print(&if api.json { format!("{answer:#}\n") } else { cell(&answer["level"]) + "\n" })?)
             }
             Self::Connections { action, api } => match action {
                 None | Some(ConnectionsAction::List) => Call::new("GET", "connections", CONNECTIONS),
@@ -150,7 +149,9 @@ impl Command {
                 Some(ConnectionsAction::Drop { id }) => Call::new("DELETE", format!("connections/{id}"), &[]),
             }
             .run(&api),
-            Self::Volume(Scoped { action, api }) => action.call().run(&api),
+            Self::Pool(Scoped { action, api }) => action.call().run(&api),
+            Self::Volume(Scoped { action, api }) => action.call(&api)?.run(&api),
+            Self::Snapshot(Scoped { action, api }) => action.call(&api)?.run(&api),
             Self::Export(Scoped { action, api }) => action.call().run(&api),
             Self::Host(Scoped { action, api }) => action.call().run(&api),
             Self::Listener(Scoped { action, api }) => action.call().run(&api),
@@ -162,6 +163,7 @@ impl Command {
             .run(&api),
             Self::Bucket(Scoped { action, api }) => action.call().run(&api),
             Self::AccessKey(Scoped { action, api }) => action.call().run(&api),
+            Self::Config(Scoped { action: ConfigAction::Show, api }) => show_config(&api),
             Self::Reload { force, api } => {
                 Call::new("POST", if force { "reload?force=true" } else { "reload" }, &[]).run(&api)
             }
@@ -169,41 +171,32 @@ impl Command {
     }
 }
 
-fn summary(status: &Value) -> String {
-    let rows = |name: &str| status[name].as_array().map_or(&[][..], Vec::as_slice);
-    let processes = ["supervisor", "control", "dataplane"]
-        .map(|name| format!("{name} {}", cell(&status["processes"][name])));
-    let mut text = format!(
-        "rocewell {}: {}\nprocesses    {}\ncores        {}\nconnections  {}\n",
-        cell(&status["version"]),
-        cell(&status["health"]),
-        processes.join(", "),
-        cell(&rows("cores").iter().map(|core| core["cpu"].clone()).collect()),
-        cell(&status["connections"]),
-    );
-    if status["gateway"]["drained"] == true {
-        text += "gateway      drained; `rocewell gateway resume` ends that\n";
+fn show_config(api: &Api) -> Result<(), Failure> {
+    let answer = api.send("GET", "config", None)?;
+    let text = answer.as_str().unwrap_or_default();
+    let tables: Value = toml::from_str(text).map_err(|error| Failure::new(Code::Failed, error))?;
+    Ok(if api.json { print(&format!("{tables:#}\n")) } else { print(text) }?)
+}
+
+pub fn report_bad_usage(error: &clap::Error) {
+    let text = error.to_string();
+    let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+    print_if_json(&Failure::new(Code::Invalid, cause));
+}
+
+/// It goes by the raw arguments, as they may be what is wrong. The standard error gets the same in words.
+fn print_if_json(failure: &Failure) {
+    let arguments = Vec::from_iter(std::env::args_os().skip(1));
+    let is_ours = arguments.first().and_then(|name| name.to_str()).is_some_and(Command::has_subcommand);
+    if is_ours && arguments.iter().any(|argument| argument == "--json") {
+        let _ = print(&failure.json());
     }
-    text.extend(rows("notices").iter().map(|notice| format!("notice       {}\n", cell(notice))));
-    for problem in rows("problems") {
-        let cause = problem["cause"].as_str().unwrap_or_default().lines().map(|line| cell(&line.into()));
-        let cause = Vec::from_iter(cause).join("\n             ");
-        let (resource, cure) = (cell(&problem["resource"]), cell(&problem["cure"]));
-        text += &format!("problem      {resource}: {cause}\n  cure       {cure}\n");
-    }
-    for (name, columns) in [("listeners", LISTENERS), ("volumes", VOLUMES), ("exports", EXPORTS)] {
-        text += &format!("\n{name}\n{}", table(columns, rows(name)));
-    }
-    if !rows("buckets").is_empty() {
-        text += &format!("\nbuckets\n{}", table(BUCKETS, rows("buckets")));
-    }
-    text
 }
 
 /// A reader that has seen enough, such as `head`, is no failure.
-pub fn print(text: &str) -> Result<(), CommandError> {
+pub fn print(text: &str) -> io::Result<()> {
     match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written,
     }
 }

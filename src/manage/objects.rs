@@ -4,14 +4,15 @@ use clap::Subcommand;
 use rocewell_config::{Access, BucketName, Name};
 use serde_json::{Value, json};
 
-use super::Call;
+use super::call::{Call, given};
+use super::labels::{LabelEdit, LabelFilter, NewLabels};
 use super::resources::items;
 use super::table::{ACCESS_KEYS, BUCKETS, NEW_ACCESS_KEY};
 
 #[derive(Subcommand)]
 pub enum BucketAction {
     /// List the buckets
-    List,
+    List(LabelFilter),
     /// Show one bucket
     Show { name: BucketName },
     /// Create a bucket
@@ -23,6 +24,14 @@ pub enum BucketAction {
         /// Serve the bucket that the directory holds already, with its objects
         #[arg(long)]
         existing: bool,
+        #[command(flatten)]
+        labels: NewLabels,
+    },
+    /// Change a bucket's labels
+    Set {
+        name: BucketName,
+        #[command(flatten)]
+        labels: LabelEdit,
     },
     /// Stop serving a bucket. Its directory and objects stay, unless asked
     Delete {
@@ -39,10 +48,14 @@ impl BucketAction {
     pub(super) fn call(self) -> Call {
         let call = |method, rest: String| Call::new(method, format!("buckets{rest}"), BUCKETS);
         match self {
-            Self::List => call("GET", String::new()),
+            Self::List(filter) => call("GET", String::new()).filtered(filter),
             Self::Show { name } => call("GET", format!("/{name}")),
-            Self::Create { name, path, existing } => call("POST", format!("?existing={existing}"))
-                .with(json!({ "name": name, "path": path.as_deref().unwrap_or(name.as_str()) })),
+            Self::Create { name, path, existing, labels } => call("POST", format!("?existing={existing}"))
+                .with(json!({ "name": name, "path": path.as_deref().unwrap_or(name.as_str()) }))
+                .labelled(labels),
+            Self::Set { name, labels } => {
+                call("PATCH", format!("/{name}")).with(json!({})).relabelled(labels)
+            }
             Self::Delete { name, delete_objects } => {
                 call("DELETE", format!("/{name}?delete_objects={delete_objects}"))
             }
@@ -54,7 +67,7 @@ impl BucketAction {
 #[derive(Subcommand)]
 pub enum AccessKeyAction {
     /// List the access keys
-    List,
+    List(LabelFilter),
     /// Show one access key
     Show { id: Name },
     /// Create an access key, and print its secret this once
@@ -63,13 +76,17 @@ pub enum AccessKeyAction {
         /// Rights with commas between, such as models=read,logs=read-write
         #[arg(long, value_name = "RIGHTS", value_parser = rights, default_value = "", hide_default_value = true)]
         buckets: Value,
+        #[command(flatten)]
+        labels: NewLabels,
     },
-    /// Replace a key's rights
+    /// Replace a key's rights, or change its labels
     Set {
         id: Name,
         /// Rights with commas between, such as models=read,logs=read-write
         #[arg(long, value_name = "RIGHTS", value_parser = rights)]
-        buckets: Value,
+        buckets: Option<Value>,
+        #[command(flatten)]
+        labels: LabelEdit,
     },
     /// Delete an access key
     Delete { id: Name },
@@ -87,12 +104,14 @@ impl AccessKeyAction {
     pub(super) fn call(self) -> Call {
         let call = |method, rest: String| Call::new(method, format!("access-keys{rest}"), ACCESS_KEYS);
         match self {
-            Self::List => call("GET", String::new()),
+            Self::List(filter) => call("GET", String::new()).filtered(filter),
             Self::Show { id } => call("GET", format!("/{id}")),
-            Self::Create { id, buckets } => {
-                Call::new("POST", "access-keys", NEW_ACCESS_KEY).with(json!({ "id": id, "buckets": buckets }))
-            }
-            Self::Set { id, buckets } => call("PATCH", format!("/{id}")).with(json!({ "buckets": buckets })),
+            Self::Create { id, buckets, labels } => Call::new("POST", "access-keys", NEW_ACCESS_KEY)
+                .with(json!({ "id": id, "buckets": buckets }))
+                .labelled(labels),
+            Self::Set { id, buckets, labels } => call("PATCH", format!("/{id}"))
+                .with(given([json!({ "buckets": buckets })]))
+                .relabelled(labels),
             Self::Delete { id } => call("DELETE", format!("/{id}")),
         }
     }

@@ -1,129 +1,20 @@
-//! From the command line of `volume`, `export`, `host` and `listener` to a request. The appliance does the checking.
+//! From the command line of `export`, `host` and `listener` to a request. The appliance does the checking.
 
 use clap::{Args, Subcommand};
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use rocewell_auth::Key;
-use rocewell_config::{Address, Backend, CephName, Cores, Name, Nqn, Protocol, Provider, Size};
+use rocewell_config::{Address, Cores, Name, Nqn, Protocol, Provider};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::Call;
-use super::table::{EXPORTS, HOSTS, LISTENERS, VOLUMES};
+use super::call::{Call, escaped, given};
+use super::labels::{LabelEdit, LabelFilter, NewLabels};
+use super::table::{EXPORTS, HOSTS, LISTENERS};
 use crate::secret_file;
-
-/// The fields of these objects that have been given.
-fn given<const N: usize>(objects: [Value; N]) -> Value {
-    let fields = objects.iter().filter_map(Value::as_object).flatten();
-    fields.filter(|(_, value)| !value.is_null()).map(|(name, value)| (name, value.clone())).collect()
-}
-
-fn escaped(nqn: &Nqn) -> String {
-    utf8_percent_encode(nqn.as_str(), NON_ALPHANUMERIC).to_string()
-}
-
-#[derive(Subcommand)]
-pub enum VolumeAction {
-    /// List the volumes
-    List,
-    /// Show one volume
-    Show { name: Name },
-    /// Create a volume. Hosts see it once it is in an export
-    Create {
-        name: Name,
-        /// ram, file, rbd or null
-        #[arg(long)]
-        backend: Backend,
-        #[command(flatten)]
-        fields: VolumeFields,
-    },
-    /// Grow a volume with --size, set --write-cache, or redefine a file or rbd volume that is offline
-    Set {
-        name: Name,
-        #[command(flatten)]
-        fields: VolumeFields,
-    },
-    /// Delete a volume that is in no export. A RAM volume's content is lost
-    Delete {
-        name: Name,
-        /// Delete its file too
-        #[arg(long)]
-        delete_file: bool,
-    },
-    /// Serve an offline volume as it is now, under a new identity unless its config or RBD image fixes one
-    Accept {
-        name: Name,
-        /// Its file or device is a true copy of the last one, so hosts may go on as they were
-        #[arg(long)]
-        keep_identity: bool,
-    },
-    /// Let another gateway have an rbd volume's image
-    HandOver { name: Name },
-}
-
-#[derive(Args, Serialize)]
-pub struct VolumeFields {
-    /// Such as 10GiB, which makes a new file. Leave it out to serve a file or device that exists
-    #[arg(long)]
-    size: Option<Size>,
-    /// A file or device inside the appliance's data_dirs. A relative path starts at the first of those
-    #[arg(long)]
-    path: Option<String>,
-    /// For rbd: the Ceph pool
-    #[arg(long)]
-    pool: Option<CephName>,
-    /// For rbd: an image in that pool
-    #[arg(long)]
-    image: Option<CephName>,
-    /// For rbd [default: /etc/ceph/ceph.conf]
-    #[arg(long, value_name = "PATH")]
-    ceph_config: Option<String>,
-    /// For rbd [default: admin]
-    #[arg(long, value_name = "USER")]
-    ceph_user: Option<CephName>,
-    /// 512 or 4096
-    #[arg(long, value_name = "SIZE")]
-    block_size: Option<Size>,
-    /// Hosts may not write to it
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    read_only: Option<bool>,
-    /// For file: acknowledge writes before they are durable. A power cut loses those that no host has flushed
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    write_cache: Option<bool>,
-    /// For file: go ahead even if the filesystem could not hold all its volumes in full
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    overcommit: Option<bool>,
-    /// The identity that hosts know it by [default: random, or an RBD image's own]
-    #[arg(long)]
-    uuid: Option<String>,
-    /// 32 hexadecimal digits [default: the UUID's]
-    #[arg(long)]
-    nguid: Option<String>,
-}
-
-impl VolumeAction {
-    pub(super) fn call(self) -> Call {
-        let call = |method, rest: String| Call::new(method, format!("volumes{rest}"), VOLUMES);
-        match self {
-            Self::List => call("GET", String::new()),
-            Self::Show { name } => call("GET", format!("/{name}")),
-            Self::Create { name, backend, fields } => call("POST", String::new())
-                .with(given([json!({ "name": name, "backend": backend }), json!(fields)])),
-            Self::Set { name, fields } => call("PATCH", format!("/{name}")).with(given([json!(fields)])),
-            Self::Delete { name, delete_file } => {
-                call("DELETE", format!("/{name}?delete_file={delete_file}"))
-            }
-            Self::Accept { name, keep_identity } => {
-                call("POST", format!("/{name}/accept?keep_identity={keep_identity}"))
-            }
-            Self::HandOver { name } => call("POST", format!("/{name}/hand-over")),
-        }
-    }
-}
 
 #[derive(Subcommand)]
 pub enum ExportAction {
     /// List the exports
-    List,
+    List(LabelFilter),
     /// Show one export
     Show { name: Name },
     /// Create an export. It needs --hosts
@@ -131,12 +22,16 @@ pub enum ExportAction {
         name: Name,
         #[command(flatten)]
         fields: ExportFields,
+        #[command(flatten)]
+        labels: NewLabels,
     },
     /// Change an export. A list replaces the one that it has
     Set {
         name: Name,
         #[command(flatten)]
         fields: ExportFields,
+        #[command(flatten)]
+        labels: LabelEdit,
     },
     /// Delete an export, and cut its hosts off. Its volumes stay
     Delete { name: Name },
@@ -198,20 +93,23 @@ impl ExportAction {
     pub(super) fn call(self) -> Call {
         let call = |method, rest: String| Call::new(method, format!("exports{rest}"), EXPORTS);
         match self {
-            Self::List => call("GET", String::new()),
+            Self::List(filter) => call("GET", String::new()).filtered(filter),
             Self::Show { name } => call("GET", format!("/{name}")),
-            Self::Create { name, fields } => {
-                call("POST", String::new()).with(given([json!({ "name": name }), json!(fields)]))
+            Self::Create { name, fields, labels } => call("POST", String::new())
+                .with(given([json!({ "name": name }), json!(fields)]))
+                .labelled(labels),
+            Self::Set { name, fields, labels } => {
+                call("PATCH", format!("/{name}")).with(given([json!(fields)])).relabelled(labels)
             }
-            Self::Set { name, fields } => call("PATCH", format!("/{name}")).with(given([json!(fields)])),
             Self::Delete { name } => call("DELETE", format!("/{name}")),
             Self::AddVolume { name, volume, nsid } => {
-                let query = nsid.map(|nsid| format!("?nsid={nsid}")).unwrap_or_default();
-                call("PUT", format!("/{name}/volumes/{volume}{query}"))
+                call("PUT", format!("/{name}/volumes/{volume}")).query("nsid", nsid)
             }
             Self::RemoveVolume { name, volume } => call("DELETE", format!("/{name}/volumes/{volume}")),
-            Self::AddHost { name, nqn } => call("PUT", format!("/{name}/hosts/{}", escaped(&nqn))),
-            Self::RemoveHost { name, nqn } => call("DELETE", format!("/{name}/hosts/{}", escaped(&nqn))),
+            Self::AddHost { name, nqn } => call("PUT", format!("/{name}/hosts/{}", escaped(nqn.as_str()))),
+            Self::RemoveHost { name, nqn } => {
+                call("DELETE", format!("/{name}/hosts/{}", escaped(nqn.as_str())))
+            }
         }
     }
 }
@@ -219,7 +117,7 @@ impl ExportAction {
 #[derive(Subcommand)]
 pub enum HostAction {
     /// List the hosts that are declared, or that an export lists
-    List,
+    List(LabelFilter),
     /// Show one host
     Show { nqn: Nqn },
     /// Declare a host. That admits it to no export
@@ -227,8 +125,10 @@ pub enum HostAction {
         nqn: Nqn,
         #[command(flatten)]
         keys: HostKeys,
+        #[command(flatten)]
+        labels: NewLabels,
     },
-    /// Change a host's keys. If it had none, its connections are cut
+    /// Change a host's keys or labels. If it gets its first key, its connections are cut
     Set {
         nqn: Nqn,
         #[command(flatten)]
@@ -239,6 +139,8 @@ pub enum HostAction {
         /// Remove the controller's key
         #[arg(long, conflicts_with = "controller_secret")]
         no_controller_secret: bool,
+        #[command(flatten)]
+        labels: LabelEdit,
     },
     /// Take a host out of every export, and cut it off
     Delete { nqn: Nqn },
@@ -256,14 +158,14 @@ pub struct HostKeys {
 
 impl HostAction {
     pub(super) fn call(self) -> Call {
-        let call = |method, nqn| Call::new(method, format!("hosts/{}", escaped(&nqn)), HOSTS);
+        let call = |method, nqn: Nqn| Call::new(method, format!("hosts/{}", escaped(nqn.as_str())), HOSTS);
         match self {
-            Self::List => Call::new("GET", "hosts", HOSTS),
+            Self::List(filter) => Call::new("GET", "hosts", HOSTS).filtered(filter),
             Self::Show { nqn } => call("GET", nqn),
-            Self::Create { nqn, keys } => {
-                Call::new("POST", "hosts", HOSTS).with(given([json!({ "nqn": nqn }), json!(keys)]))
-            }
-            Self::Set { nqn, keys, no_secret, no_controller_secret } => {
+            Self::Create { nqn, keys, labels } => Call::new("POST", "hosts", HOSTS)
+                .with(given([json!({ "nqn": nqn }), json!(keys)]))
+                .labelled(labels),
+            Self::Set { nqn, keys, no_secret, no_controller_secret, labels } => {
                 let mut body = given([json!(keys)]);
                 if no_secret {
                     body["secret"] = Value::Null;
@@ -271,7 +173,7 @@ impl HostAction {
                 if no_secret || no_controller_secret {
                     body["controller_secret"] = Value::Null;
                 }
-                call("PATCH", nqn).with(body)
+                call("PATCH", nqn).with(body).relabelled(labels)
             }
             Self::Delete { nqn } => call("DELETE", nqn),
         }
@@ -281,7 +183,7 @@ impl HostAction {
 #[derive(Subcommand)]
 pub enum ListenerAction {
     /// List the listeners
-    List,
+    List(LabelFilter),
     /// Show one listener
     Show { name: Name },
     /// Create a listener. It needs --protocol and --address
@@ -290,12 +192,16 @@ pub enum ListenerAction {
         name: Option<Name>,
         #[command(flatten)]
         fields: ListenerFields,
+        #[command(flatten)]
+        labels: NewLabels,
     },
     /// Change a listener
     Set {
         name: Name,
         #[command(flatten)]
         fields: ListenerFields,
+        #[command(flatten)]
+        labels: LabelEdit,
     },
     /// Delete a listener, and cut its connections
     Delete { name: Name },
@@ -338,10 +244,14 @@ impl ListenerAction {
     pub(super) fn call(self) -> Call {
         let call = |method, rest: String| Call::new(method, format!("listeners{rest}"), LISTENERS);
         match self {
-            Self::List => call("GET", String::new()),
+            Self::List(filter) => call("GET", String::new()).filtered(filter),
             Self::Show { name } => call("GET", format!("/{name}")),
-            Self::Create { name, fields } => call("POST", String::new()).with(fields.body(name)),
-            Self::Set { name, fields } => call("PATCH", format!("/{name}")).with(fields.body(None)),
+            Self::Create { name, fields, labels } => {
+                call("POST", String::new()).with(fields.body(name)).labelled(labels)
+            }
+            Self::Set { name, fields, labels } => {
+                call("PATCH", format!("/{name}")).with(fields.body(None)).relabelled(labels)
+            }
             Self::Delete { name } => call("DELETE", format!("/{name}")),
         }
     }

@@ -8,8 +8,8 @@ use clap::Args;
 use serde_json::{Value, json};
 
 use super::admin::Api;
+use super::failure::Failure;
 use super::table::{Columns, table};
-use crate::CommandError;
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 const INTERVALS: std::ops::RangeInclusive<f64> = 0.01..=86_400.0;
@@ -43,12 +43,12 @@ fn interval(text: &str) -> Result<Duration, String> {
 }
 
 impl Stats {
-    pub fn run(self) -> Result<(), CommandError> {
+    pub fn run(self) -> Result<(), Failure> {
         let read = || self.api.send("GET", "stats", None);
         let mut before = read()?;
         if !self.watch {
             let totals = Period { before: &Value::Null, after: &before, seconds: None };
-            return super::print(&if self.api.json { format!("{before:#}\n") } else { totals.tables() });
+            return Ok(super::print(&if self.api.json { format!("{before:#}\n") } else { totals.tables() })?);
         }
         let clear = if io::stdout().is_terminal() { CLEAR_SCREEN } else { "" };
         for _ in 0..self.count.unwrap_or(u64::MAX) {

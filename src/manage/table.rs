@@ -6,26 +6,62 @@ use serde_json::Value;
 /// The fields to show.
 pub type Columns = &'static [&'static str];
 
-pub const VOLUMES: Columns =
-    &["name", "owner", "backend", "size", "block_size", "state", "uuid", "path", "image", "reason"];
+pub const POOLS: Columns = &[
+    "name",
+    "owner",
+    "state",
+    "capacity",
+    "used",
+    "provisioned",
+    "available",
+    "overcommit",
+    "volumes",
+    "snapshots",
+    "path",
+    "ceph_pool",
+    "undeclared",
+    "labels",
+    "reason",
+];
+pub const VOLUMES: Columns = &[
+    "name",
+    "owner",
+    "backend",
+    "size",
+    "block_size",
+    "state",
+    "pool",
+    "allocated",
+    "uuid",
+    "path",
+    "image",
+    "labels",
+    "reason",
+];
+pub const SNAPSHOTS: Columns = &["name", "volume", "pool", "state", "size", "allocated", "created", "labels"];
 pub const GATEWAY: Columns = &["id", "drained", "owned"];
-pub const EXPORTS: Columns = &["name", "owner", "nqn", "volumes", "listeners", "hosts"];
-pub const HOSTS: Columns = &["nqn", "owner", "authentication", "connections", "exports"];
+pub const EXPORTS: Columns = &["name", "owner", "nqn", "volumes", "listeners", "hosts", "labels"];
+pub const HOSTS: Columns = &["nqn", "owner", "authentication", "connections", "exports", "labels"];
 pub const LISTENERS: Columns =
-    &["name", "owner", "protocol", "address", "cores", "state", "provider", "reason"];
-pub const BUCKETS: Columns = &["name", "owner", "state", "path", "access_keys", "reason", "cure"];
-pub const ACCESS_KEYS: Columns = &["id", "owner", "buckets", "reason"];
+    &["name", "owner", "protocol", "address", "cores", "state", "provider", "labels", "reason"];
+pub const BUCKETS: Columns = &["name", "owner", "state", "path", "access_keys", "labels", "reason", "cure"];
+pub const ACCESS_KEYS: Columns = &["id", "owner", "buckets", "labels", "reason"];
 pub const NEW_ACCESS_KEY: Columns = &["id", "secret", "buckets"];
 pub const CONNECTIONS: Columns = &["id", "listener", "peer", "core", "queue", "state", "host", "subsystem"];
 pub const DISCONNECTS: Columns = &["time", "listener", "peer", "queue", "host", "reason"];
 
+/// Shown only if a row has something there.
+const OPTIONAL: Columns = &["pool", "ceph_pool", "undeclared", "labels"];
+/// Bytes that are measured, and so seldom round.
+const AMOUNTS: Columns = &["capacity", "used", "provisioned", "available", "allocated"];
+const NOTHING: &str = "-";
+
 pub fn table(columns: Columns, rows: &[Value]) -> String {
-    let show = |row: &Value, column: &str| match row[column].as_u64() {
-        Some(bytes) if column.ends_with("size") => Size(bytes).to_string(),
-        _ => cell(&row[column]),
-    };
+    let is_shown =
+        |column: &&str| !OPTIONAL.contains(column) || rows.iter().any(|row| cell(&row[*column]) != NOTHING);
+    let columns = Vec::from_iter(columns.iter().copied().filter(is_shown));
     let mut lines = vec![Vec::from_iter(columns.iter().map(|column| column.to_uppercase()))];
-    lines.extend(rows.iter().map(|row| columns.iter().map(|column| show(row, column)).collect()));
+    lines.extend(rows.iter().map(|row| columns.iter().map(|column| field(row, column)).collect()));
     let width = |index: usize| lines.iter().map(|line| line[index].chars().count()).max().unwrap_or(0);
     let widths: Vec<_> = (0..columns.len()).map(width).collect();
     let lay_out = |line: &Vec<String>| {
@@ -35,6 +71,28 @@ pub fn table(columns: Columns, rows: &[Value]) -> String {
     lines.iter().map(lay_out).collect()
 }
 
+/// A field of an answer, as its column shows it.
+pub fn field(row: &Value, name: &str) -> String {
+    match row[name].as_u64() {
+        Some(bytes) if name.ends_with("size") => Size(bytes).to_string(),
+        Some(bytes) if AMOUNTS.contains(&name) => amount(bytes),
+        _ => cell(&row[name]),
+    }
+}
+
+/// Rounded down to a tenth of its unit, so that what is shown as available is.
+pub fn amount(bytes: u64) -> String {
+    let units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+    let power = bytes.max(1).ilog2() / 10;
+    let tenths = (u128::from(bytes) * 10) >> (10 * power);
+    format!("{}{}", tenths as f64 / 10.0, units[power as usize])
+}
+
+/// The lines of a message, each as a [`cell`].
+pub fn lines(message: &Value) -> Vec<String> {
+    message.as_str().unwrap_or_default().lines().map(|line| cell(&line.into())).collect()
+}
+
 /// Hosts choose some of this text, so nothing in it may steer the terminal.
 pub fn cell(value: &Value) -> String {
     let escape = |character: char| match character {
@@ -42,9 +100,9 @@ pub fn cell(value: &Value) -> String {
         _ => character.escape_debug().to_string(),
     };
     match value {
-        Value::Null => "-".to_owned(),
+        Value::Null => NOTHING.to_owned(),
         Value::String(text) => text.chars().map(escape).collect(),
-        Value::Array(items) if items.is_empty() => "-".to_owned(),
+        Value::Array(items) if items.is_empty() => NOTHING.to_owned(),
         Value::Array(items) => items.iter().map(cell).collect::<Vec<_>>().join(","),
         Value::Object(_) if value["nsid"].is_number() => {
             format!("{}={}", cell(&value["name"]), value["nsid"])
@@ -61,6 +119,12 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn an_amount_is_never_shown_as_more_than_it_is() {
+        let amounts = [0, 1023, 1024, (2 << 30) - 1, 100 << 40, u64::MAX].map(amount);
+        assert_eq!(amounts, ["0B", "1023B", "1KiB", "1.9GiB", "100TiB", "15.9EiB"]);
+    }
 
     #[test]
     fn columns_line_up_and_a_hosts_text_cannot_steer_the_terminal() {

@@ -19,7 +19,7 @@ pub const LAYERS: &[&[&str]] = &[
     &["dataplane/boundary"],
     &["dataplane/process"],
     &["config"],
-    &["control/objects"],
+    &["control/objects", "control/pools"],
     &["control"],
     &["src/client"],
     &["."],

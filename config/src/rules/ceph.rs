@@ -1,19 +1,20 @@
 //! The rules for RBD volumes, and for appliances that share them.
 
 use std::collections::HashSet;
+use std::path::Path;
 
 use super::{GATEWAYS_MAX, Rules};
-use crate::{Backend, Export, Gateway, Key, Name, Protocol, Volume};
+use crate::{Backend, Export, Gateway, Key, Name, PoolBackend, Protocol, Volume};
 
 const REFERRALS_MAX: usize = 128;
 const TAKEOVER_SECONDS: std::ops::RangeInclusive<u32> = 2..=300;
 
 impl Rules<'_> {
     pub(super) fn image(&mut self, key: &Key, volume: &Volume) {
-        let is_rbd = volume.backend == Backend::Rbd;
+        let (is_rbd, is_pools) = (volume.backend == Backend::Rbd, volume.backend == Backend::Pool);
         for (field, is_set, is_needed) in [
-            ("pool", volume.pool.is_some(), true),
-            ("image", volume.image.is_some(), true),
+            ("pool", volume.pool.is_some() && !is_pools, true),
+            ("image", volume.image.is_some() && !is_pools, true),
             ("ceph_config", volume.ceph_config.is_some(), false),
             ("ceph_user", volume.ceph_user.is_some(), false),
         ] {
@@ -24,15 +25,19 @@ impl Rules<'_> {
             }
         }
         if is_rbd {
-            let path = volume.ceph_config().to_string_lossy();
-            // librados takes a list of files.
-            let is_one = !path.is_empty() && !path.contains([',', ';', '=', ' ', '\t', '$', '\0']);
-            let cause = "Ceph reads no file whose path has a space or any of , ; = $";
-            self.require(is_one, key.field("ceph_config"), cause);
+            self.ceph_config(key, volume.ceph_config());
             self.require(volume.path.is_none(), key.field("path"), "an rbd volume has no path");
             let cause = "an rbd volume has the size of its image; `rbd create` and `rbd resize` set that";
             self.require(volume.size.is_none(), key.field("size"), cause);
         }
+    }
+
+    pub(super) fn ceph_config(&mut self, table: &Key, path: &Path) {
+        let path = path.to_string_lossy();
+        // librados takes a list of files.
+        let is_one = !path.is_empty() && !path.contains([',', ';', '=', ' ', '\t', '$', '\0']);
+        let cause = "Ceph reads no file whose path has a space or any of , ; = $";
+        self.require(is_one, table.field("ceph_config"), cause);
     }
 
     pub(super) fn gateway(&mut self) {
@@ -52,7 +57,10 @@ impl Rules<'_> {
             self.require(is_one, key.field("address"), "a referral needs the address that hosts connect to");
         }
         if id.is_some() {
-            let images = self.config.volume_names(|volume| volume.backend == Backend::Rbd);
+            let images = self.config.volume_names(|volume| {
+                volume.backend == Backend::Rbd
+                    || self.config.pool_of(volume).is_some_and(|pool| pool.backend == PoolBackend::Rbd)
+            });
             for (index, export) in self.config.exports.iter().enumerate() {
                 self.shared_export(&Key::new("export").index(index).field("volumes"), export, &images);
             }

@@ -2,34 +2,33 @@
 
 use std::collections::BTreeMap;
 
-use axum::Json;
 use axum::http::StatusCode;
-use rocewell_config::{Access, AccessKey, Bucket, BucketName, Name};
+use rocewell_config::{Access, AccessKey, Bucket, BucketName, Labels, Name};
 use serde::Serialize;
+use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use super::audience::{Audience, Reader};
-use super::change::{self, Answer, Change};
-use super::extract::{Body, Fields, Path};
-use super::{ApiError, ApiResult};
+use super::audience::Audience;
+use super::change::{self, Change};
+use super::extract::Path;
+use super::kind::{self, Edit, Kind, Wish};
+use super::selection::Selection;
+use super::{ApiError, ApiResult, Code};
 use crate::model::{Appliance, Owner, Resource, secrets};
 
 #[derive(Serialize, ToSchema)]
 pub struct AccessKeyStatus {
-    /// Withheld without the token.
+    /// Withheld without a token.
     id: String,
     owner: Owner,
     #[schema(value_type = BTreeMap<String, Access>)]
     buckets: BTreeMap<BucketName, Access>,
     /// Why it cannot be used, if that is so.
     reason: Option<String>,
+    labels: Labels,
     /// Only in the reply that creates it.
     #[serde(skip_serializing_if = "Option::is_none")]
     secret: Option<String>,
-}
-
-fn all(appliance: &Appliance, audience: Audience) -> Vec<AccessKeyStatus> {
-    appliance.config.access_keys.iter().map(|key| describe(appliance, key, audience)).collect()
 }
 
 fn describe(appliance: &Appliance, key: &AccessKey, audience: Audience) -> AccessKeyStatus {
@@ -38,6 +37,7 @@ fn describe(appliance: &Appliance, key: &AccessKey, audience: Audience) -> Acces
         owner: key.owner(&appliance.file),
         buckets: key.buckets.clone(),
         reason: appliance.objects.fault(key).map(|fault| audience.message(fault)),
+        labels: key.labels.clone(),
         secret: None,
     }
 }
@@ -54,59 +54,83 @@ fn check(appliance: &Appliance, key: &AccessKey) -> ApiResult<()> {
     }
 }
 
-/// List the access keys
-#[utoipa::path(get, path = "/api/v1/access-keys", responses((status = OK, body = [AccessKeyStatus])))]
-pub async fn list_access_keys(reader: Reader) -> Json<Vec<AccessKeyStatus>> {
-    Json(reader.call(all).await)
-}
+impl Kind for AccessKey {
+    type Status = AccessKeyStatus;
+    const NOUN: &str = "access_key";
+    const KEY: &str = "id";
+    const CREATION: &str = "Create an access key. Only this reply holds its secret";
+    const CHANGE: &str = "Change a key's rights or its labels. The rights hold from the next request";
+    const READ_ONLY: &[&str] = &["owner", "reason", "secret"];
+    const KEPT: &[&str] = &["secret_file"];
 
-/// Show an access key
-#[utoipa::path(get, path = "/api/v1/access-keys/{id}", params(("id" = Name, Path)), responses((status = OK, body = AccessKeyStatus)))]
-pub async fn get_access_key(reader: Reader, Path(id): Path<String>) -> ApiResult<Json<AccessKeyStatus>> {
-    reader.audience.may_look_up()?;
-    reader.call(move |it, audience| Ok(Json(describe(it, change::find(it, &id)?, audience)))).await
-}
+    fn stated(appliance: &Appliance, id: &str) -> ApiResult<(Self, Owner)> {
+        kind::of_config(appliance, id)
+    }
 
-/// Create an access key. Only this reply holds its secret
-#[utoipa::path(post, path = "/api/v1/access-keys", request_body = AccessKey, responses((status = CREATED, body = AccessKeyStatus)))]
-pub async fn create_access_key(change: Change, Body(key): Body<AccessKey>) -> Answer<AccessKeyStatus> {
-    let create = move |appliance: &mut Appliance| {
-        change::require_new(appliance, &key)?;
-        check(appliance, &key)?;
-        let secret = secrets::make(&appliance.config, &key).map_err(ApiError::internal)?;
-        change::put(appliance, key.clone(), appliance.state.clone())
-            .inspect_err(|_| secrets::discard(&appliance.config, &key))?;
-        let status = describe(appliance, &key, Audience::Operator);
-        Ok((StatusCode::CREATED, Json(AccessKeyStatus { secret: Some(secret), ..status })))
-    };
-    change.call(create).await
-}
+    fn has_suspended_rights(&self, appliance: &Appliance) -> bool {
+        appliance.state.made.access_keys.iter().any(|saved| saved.id == self.id && saved != self)
+    }
 
-/// Change a key's rights. They hold from the next request
-#[utoipa::path(patch, path = "/api/v1/access-keys/{id}", params(("id" = Name, Path)), request_body = AccessKey,
-    responses((status = OK, body = AccessKeyStatus)))]
-pub async fn change_access_key(
-    change: Change,
-    Path(id): Path<String>,
-    Body(patch): Body<Fields>,
-) -> ApiResult<Json<AccessKeyStatus>> {
-    let edit = move |appliance: &mut Appliance| {
-        let key: AccessKey = change::patched(&change::own(appliance, &id)?, patch)?;
-        check(appliance, &key)?;
-        change::put(appliance, key.clone(), appliance.state.clone())
-            .map(|()| describe(appliance, &key, Audience::Operator))
-    };
-    change.call(edit).await.map(Json)
+    /// Only a secret that the API has made is sure to be too long to be guessed from an ETag.
+    fn identity(&self, appliance: &Appliance) -> Value {
+        json!({ "secret": self.secret_file.is_none().then(|| secrets::read(&appliance.config, self).ok()) })
+    }
+
+    fn show(appliance: &Appliance, id: &str, audience: Audience) -> ApiResult<AccessKeyStatus> {
+        audience.may_look_up(id)?;
+        Ok(describe(appliance, change::find(appliance, id)?, audience))
+    }
+
+    fn show_new(appliance: &Appliance, id: &str) -> ApiResult<AccessKeyStatus> {
+        let key: &Self = change::find(appliance, id)?;
+        let secret = secrets::read(&appliance.config, key).map_err(ApiError::internal)?;
+        Ok(AccessKeyStatus { secret: Some(secret), ..describe(appliance, key, Audience::Operator) })
+    }
+
+    fn list(appliance: &Appliance, audience: Audience, selection: &Selection) -> Vec<AccessKeyStatus> {
+        let wanted = appliance.config.access_keys.iter().filter(|key| selection.admits(&key.labels));
+        wanted.map(|key| describe(appliance, key, audience)).collect()
+    }
+
+    /// A client that gives a secret counts on the key having it.
+    fn complete(self, appliance: &Appliance, old: Option<&Self>, wish: &Wish) -> ApiResult<Self> {
+        match (wish.answered.get("secret").filter(|given| !given.is_null()), old) {
+            (Some(_), None) => Err(ApiError::invalid("secret", "leave it out; the API makes a secret")),
+            (Some(given), Some(old))
+                if !secrets::read(&appliance.config, old).is_ok_and(|secret| *given == secret) =>
+            {
+                Err(ApiError::refused(Code::Clash, "the key has another secret, which cannot change")
+                    .at("secret"))
+            }
+            _ => Ok(self),
+        }
+    }
+
+    fn save(appliance: &mut Appliance, Edit { old, new, .. }: &Edit<Self>) -> ApiResult<()> {
+        check(appliance, new)?;
+        if old.is_some() {
+            return change::put(appliance, new.clone(), appliance.state.clone());
+        }
+        secrets::make(&appliance.config, new).map_err(ApiError::internal)?;
+        change::put(appliance, new.clone(), appliance.state.clone())
+            .inspect_err(|_| secrets::discard(&appliance.config, new))
+    }
+
+    /// Control itself checks requests, so the dataplane has no part in it.
+    async fn settle(_: &Change, _: &str) -> bool {
+        true
+    }
 }
 
 /// Delete an access key. No later request is accepted with it, a presigned one included
 #[utoipa::path(delete, path = "/api/v1/access-keys/{id}", params(("id" = Name, Path)), responses((status = NO_CONTENT)))]
 pub async fn delete_access_key(change: Change, Path(id): Path<String>) -> ApiResult<StatusCode> {
+    let subject = AccessKey::subject(&id);
     let remove = move |appliance: &mut Appliance| {
         let key: AccessKey = change::own(appliance, &id)?;
         appliance.remove::<AccessKey>(&id, appliance.state.clone())?;
         secrets::discard(&appliance.config, &key);
         Ok(StatusCode::NO_CONTENT)
     };
-    change.call(remove).await
+    change.decide(subject, remove).await
 }

@@ -1,5 +1,5 @@
-//! Who reads. Without the token, the names of hosts and access keys are withheld: for a host that has no key, its
-//! name is all that it needs to get in.
+//! Who reads. For a host that has no key, its name is all that it needs to get in, so only the operator is told
+//! hosts' names. Without any token, those of access keys are withheld too.
 
 use std::convert::Infallible;
 
@@ -7,16 +7,18 @@ use axum::extract::FromRequestParts;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 
-use super::{ApiError, ApiResult, TOKEN_FILE};
+use super::{ApiError, ApiResult, TOKEN_FILE, auth};
 use crate::handle::Handle;
 use crate::model::Appliance;
 
-const REDACTED: &str = "(withheld)";
+pub const REDACTED: &str = "(withheld)";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Audience {
-    /// Has the token.
+    /// Has the admin token.
     Operator,
+    /// Has the read-only token.
+    Monitor,
     Anybody,
 }
 
@@ -47,7 +49,11 @@ impl Reader {
 impl Audience {
     /// Of a host or an access key.
     pub fn name(self, name: &str) -> &str {
-        if self == Self::Operator { name } else { REDACTED }
+        if self.is_told(name) { name } else { REDACTED }
+    }
+
+    fn is_told(self, name: &str) -> bool {
+        self == Self::Operator || self == Self::Monitor && !name.starts_with("nqn.")
     }
 
     /// For a message that may quote such a name, or give the path of a key's file. Each line loses all from its
@@ -75,12 +81,16 @@ impl Audience {
     }
 
     /// Before such a name is looked up, as the answer would confirm a guess.
-    pub fn may_look_up(self) -> ApiResult<()> {
-        if self == Self::Operator {
+    pub fn may_look_up(self, name: &str) -> ApiResult<()> {
+        if self.is_told(name) {
             return Ok(());
         }
-        let cause =
-            format!("hosts and access keys are looked up by name only with the token in {TOKEN_FILE}");
+        let cause = format!("that is looked up by name only with the token in {TOKEN_FILE}");
         Err(ApiError::new(StatusCode::FORBIDDEN, cause))
+    }
+
+    /// For a read that needs one even on loopback.
+    pub fn require_token(self) -> ApiResult<()> {
+        if self == Self::Anybody { Err(auth::unauthorized()) } else { Ok(()) }
     }
 }

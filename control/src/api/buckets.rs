@@ -1,30 +1,31 @@
 //! `/api/v1/buckets`
 
-use std::sync::Arc;
-
 use axum::http::StatusCode;
-use axum::{Extension, Json};
 use rocewell_boundary::Diagnosis;
-use rocewell_config::{Bucket, BucketName};
+use rocewell_config::{AccessKey, Bucket, BucketName, Labels};
 use rocewell_objects::{self as store, Purge, StoreError};
 use rocewell_volume::Place;
 use serde::{Deserialize, Serialize};
-use tokio::sync::Mutex;
+use serde_json::{Value, json};
 use tokio::time::timeout;
 use utoipa::{IntoParams, ToSchema};
 use uuid::Uuid;
 
-use super::audience::{Audience, Reader};
-use super::change::{self, Answer, CHANGE_TIMEOUT, Change, conflict};
-use super::extract::{Body, Path, Query};
-use super::files::DataPath;
-use super::{ApiError, ApiResult};
-use crate::buckets::with_directory;
-use crate::model::buckets::{BucketAction, BucketError, BucketState, Outcome, diagnose, marks};
-use crate::model::{Appliance, Owner, Resource, rights, secrets};
+use super::audience::Audience;
+use super::change::{self, CHANGE_TIMEOUT, Change, conflict};
+use super::extract::{Path, Query};
+use super::files::{self, DataPath};
+use super::kind::{self, Edit, Kind, Wish};
+use super::resources::{self, Shown};
+use super::selection::Selection;
+use super::subject::Subject;
+use super::{ApiError, ApiResult, Code};
+use crate::buckets::{is_declared, with_directory};
+use crate::model::buckets::{BucketAction, BucketError, BucketState, Outcome, diagnose};
+use crate::model::{Appliance, Owner, Resource, rights};
 
-/// Held from before a creation touches its directory until it is saved, so that no two share one.
-pub type CreationLock = Arc<Mutex<()>>;
+/// Claimed from before a creation touches its directory until it is saved, so that no two share one.
+const CREATION_CLAIM: &str = "the creation of a bucket";
 
 #[derive(Serialize, ToSchema)]
 pub struct BucketStatus {
@@ -38,8 +39,9 @@ pub struct BucketStatus {
     reason: Option<String>,
     /// What to do about that.
     cure: Option<String>,
-    /// Those that have rights in it. Their names are withheld without the token.
+    /// Those that have rights in it. Their names are withheld without a token.
     access_keys: Vec<String>,
+    labels: Labels,
 }
 
 pub fn all(appliance: &Appliance, audience: Audience) -> Vec<BucketStatus> {
@@ -57,74 +59,91 @@ fn describe(appliance: &Appliance, bucket: &Bucket, audience: Audience) -> Bucke
         reason: fault.map(|fault| fault.cause.clone()),
         cure: fault.map(|fault| fault.cure.clone()),
         access_keys: keys.map(|key| audience.name(key.id.as_str()).to_owned()).collect(),
+        labels: bucket.labels.clone(),
     }
-}
-
-fn find(appliance: &Appliance, name: &str, audience: Audience) -> ApiResult<BucketStatus> {
-    change::find(appliance, name).map(|bucket| describe(appliance, bucket, audience))
 }
 
 /// `None` once it has left the config.
 fn state(appliance: &Appliance, bucket: &Bucket) -> Option<BucketState> {
-    appliance.config.buckets.contains(bucket).then(|| appliance.objects.state(bucket))
+    is_declared(&appliance.config, bucket).then(|| appliance.objects.state(bucket))
 }
 
-/// List the buckets
-#[utoipa::path(get, path = "/api/v1/buckets", responses((status = OK, body = [BucketStatus])))]
-pub async fn list_buckets(reader: Reader) -> Json<Vec<BucketStatus>> {
-    Json(reader.call(all).await)
-}
+impl Kind for Bucket {
+    type Status = BucketStatus;
+    const NOUN: &str = "bucket";
+    const CREATION: &str = "Make a bucket in a directory that is absent or empty, or serve an existing one";
+    const CHANGE: &str = "Set a bucket's labels";
+    const READ_ONLY: &[&str] = &["owner", "state", "reason", "cure", "access_keys"];
+    const CHANGEABLE: Option<&[&str]> = Some(&["labels"]);
+    const HAS_STEPS: bool = true;
+    const TAKES_EXISTING: bool = true;
 
-/// Show a bucket
-#[utoipa::path(get, path = "/api/v1/buckets/{name}", params(("name" = BucketName, Path)), responses((status = OK, body = BucketStatus)))]
-pub async fn get_bucket(reader: Reader, Path(name): Path<String>) -> ApiResult<Json<BucketStatus>> {
-    reader.call(move |appliance, audience| find(appliance, &name, audience)).await.map(Json)
-}
+    fn stated(appliance: &Appliance, name: &str) -> ApiResult<(Self, Owner)> {
+        kind::of_config(appliance, name)
+    }
 
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-#[serde(deny_unknown_fields)]
-pub struct Creation {
-    /// Serve the bucket that the directory holds already, with its objects.
-    #[serde(default)]
-    existing: bool,
-}
+    fn identity(&self, appliance: &Appliance) -> Value {
+        json!({ "identity": appliance.state.buckets.get(&self.path) })
+    }
 
-/// Make a bucket in a directory that is absent or empty, or serve an existing one
-#[utoipa::path(post, path = "/api/v1/buckets", params(Creation), request_body = Bucket,
-    responses((status = CREATED, body = BucketStatus)))]
-pub async fn create_bucket(
-    change: Change,
-    Extension(lock): Extension<CreationLock>,
-    Query(Creation { existing }): Query<Creation>,
-    Body(bucket): Body<Bucket>,
-) -> Answer<BucketStatus> {
-    let alone =
-        timeout(CHANGE_TIMEOUT, lock.lock()).await.map_err(|_| conflict("another creation is under way"))?;
-    let bucket = create(&change, bucket, existing).await?;
-    drop(alone);
-    let name = bucket.id();
-    let has_opened = move |it: &mut Appliance| state(it, &bucket) != Some(BucketState::Opening);
-    let is_settled = change.until(has_opened).await;
-    let status = change.call(move |appliance| find(appliance, &name, Audience::Operator)).await?;
-    Ok((change::status(is_settled, StatusCode::CREATED), Json(status)))
+    fn show(appliance: &Appliance, name: &str, audience: Audience) -> ApiResult<BucketStatus> {
+        change::find(appliance, name).map(|bucket| describe(appliance, bucket, audience))
+    }
+
+    fn list(appliance: &Appliance, audience: Audience, selection: &Selection) -> Vec<BucketStatus> {
+        selection.among(all(appliance, audience), |bucket| &bucket.labels)
+    }
+
+    fn complete(self, appliance: &Appliance, old: Option<&Self>, _: &Wish) -> ApiResult<Self> {
+        let same = old.filter(|old| files::is_same(&appliance.config, Some(&self.path), Some(&old.path)));
+        Ok(Self { path: same.map_or(self.path, |old| old.path.clone()), ..self })
+    }
+
+    fn save(appliance: &mut Appliance, Edit { old, new, .. }: &Edit<Self>) -> ApiResult<()> {
+        match old {
+            Some(_) => change::put(appliance, new.clone(), appliance.state.clone()),
+            None => Ok(()),
+        }
+    }
+
+    async fn finish(change: &Change, Edit { old, new, wish }: Edit<Self>) -> ApiResult<bool> {
+        let name = new.id();
+        if old.is_none() {
+            change.alone(CREATION_CLAIM, create(change, new, &wish)).await?;
+        }
+        Ok(Self::settle(change, &name).await)
+    }
+
+    async fn settle(change: &Change, name: &str) -> bool {
+        let name = name.to_owned();
+        let has_opened = move |it: &mut Appliance| {
+            Self::find(&it.config, &name)
+                .is_none_or(|bucket| it.objects.state(bucket) != BucketState::Opening)
+        };
+        change.until(has_opened).await
+    }
 }
 
 /// The directory is made ready first, and counts as empty until the one save that decides the creation.
-async fn create(change: &Change, mut bucket: Bucket, is_existing: bool) -> ApiResult<Bucket> {
+async fn create(change: &Change, mut bucket: Bucket, wish: &Wish) -> ApiResult<()> {
+    let (is_existing, is_answer) = (wish.existing, wish.is_answer());
     let validate = move |appliance: &mut Appliance| {
         change::require_new(appliance, &bucket)?;
-        let (config, place) = (&appliance.config, DataPath::new(&appliance.config, &bucket.path)?);
+        let place = DataPath::new(&appliance.config, &bucket.path)?;
         bucket.path = place.path.clone();
-        let own = [secrets::directory(config), marks::directory(config)];
-        if own.iter().any(|own| bucket.path.starts_with(own)) {
+        if files::is_own(appliance, &bucket.path) {
             return Err(ApiError::invalid("path", "that is the appliance's own directory"));
         }
         change::dry_run(appliance, bucket.clone()).map(|()| (bucket, place))
     };
     let (bucket, place) = change.call(validate).await?;
     let (asked, saved) = (bucket.clone(), bucket.clone());
-    let prepared = place.with_place(move |place| Ok(prepare(&place, &asked, is_existing))).await?;
+    let ready = move |place: Place| match prepare(&place, &asked, is_existing) {
+        // An answer describes the bucket that is there.
+        Err(error) if is_answer && error.code() == Code::Clash => Ok(prepare(&place, &asked, true)),
+        outcome => Ok(outcome),
+    };
+    let prepared = place.with_place(ready).await?;
     let (id, purge) = prepared.map_err(|error| ApiError::invalid("path", error))??;
     let save = move |appliance: &mut Appliance| {
         change::require_new(appliance, &saved)?;
@@ -138,7 +157,7 @@ async fn create(change: &Change, mut bucket: Bucket, is_existing: bool) -> ApiRe
         let name = bucket.path.file_name().unwrap_or_default().to_owned();
         _ = place.with_place(move |_| Ok(purge.erase().and_then(|()| purge.remove(&name)))).await;
     }
-    outcome.map(|()| bucket)
+    outcome
 }
 
 fn prepare(place: &Place, bucket: &Bucket, is_existing: bool) -> ApiResult<(Uuid, Option<Purge>)> {
@@ -147,7 +166,9 @@ fn prepare(place: &Place, bucket: &Bucket, is_existing: bool) -> ApiResult<(Uuid
         false => store::Bucket::prepare(directory).map(|(id, purge)| (id, Some(purge))),
     });
     prepared.map_err(|error| match error {
-        BucketError::Store(StoreError::Exists) => conflict(diagnose(&error, bucket)).at("path"),
+        BucketError::Store(StoreError::Exists) => {
+            ApiError::refused(Code::Clash, diagnose(&error, bucket)).at("path")
+        }
         BucketError::Store(StoreError::Absent) => ApiError::invalid("path", diagnose(&error, bucket)),
         // The other cures are for a bucket that is served.
         error => ApiError::invalid("path", error),
@@ -171,20 +192,26 @@ pub async fn delete_bucket(
     Path(name): Path<String>,
     Query(asked): Query<Deletion>,
 ) -> ApiResult<StatusCode> {
+    let (subject, record) = (Bucket::subject(&name), change.record.clone());
+    let own = move |appliance: &Appliance| {
+        let bucket: Bucket = change::own(appliance, &name)?;
+        let keys = appliance.config.access_keys.iter().filter(|key| key.buckets.contains_key(&bucket.name));
+        keys.for_each(|key| record.watch(appliance, AccessKey::subject(key.id.as_str())));
+        Ok::<_, ApiError>(bucket)
+    };
     if !asked.delete_objects {
         let delete = move |appliance: &mut Appliance| {
-            let bucket: Bucket = change::own(appliance, &name)?;
+            let bucket = own(appliance)?;
             if appliance.objects.state(&bucket) == BucketState::Deleting
                 && appliance.objects.bucket_fault(&bucket).is_none()
             {
-                return Err(conflict("the bucket is being deleted, with its objects"));
+                return Err(ApiError::refused(Code::Busy, "the bucket is being deleted, with its objects"));
             }
             Ok(appliance.remove_bucket(&bucket.name)?)
         };
-        return change.call(delete).await.map(|()| StatusCode::NO_CONTENT);
+        return change.decide(subject, delete).await.map(|()| StatusCode::NO_CONTENT);
     }
-    let bucket: Bucket = change.call(move |appliance| change::own(appliance, &name)).await?;
-    let outcome = command(&change, bucket.clone(), BucketAction::Purge).await?;
+    let (bucket, outcome) = command(&change, subject, BucketAction::Purge, own).await?;
     match (outcome, change.call(move |appliance| state(appliance, &bucket)).await) {
         (Some(Ok(())), _) => Ok(StatusCode::NO_CONTENT),
         (None, None | Some(BucketState::Deleting)) => Ok(StatusCode::ACCEPTED),
@@ -195,7 +222,7 @@ pub async fn delete_bucket(
         (Some(Err(Diagnosis { cause, .. })), _) => {
             let cause =
                 format!("nothing is deleted: {cause}; without --delete-objects the bucket can be dropped");
-            Err(conflict(cause).at("delete_objects"))
+            Err(ApiError::refused(Code::Offline, cause).at("delete_objects"))
         }
     }
 }
@@ -203,23 +230,34 @@ pub async fn delete_bucket(
 /// Serve an offline bucket's directory as it is now: with an older index, another bucket, or none
 #[utoipa::path(post, path = "/api/v1/buckets/{name}/accept", params(("name" = BucketName, Path)),
     responses((status = OK, body = BucketStatus)))]
-pub async fn accept_bucket(change: Change, Path(name): Path<String>) -> ApiResult<Json<BucketStatus>> {
-    let find_offline = move |appliance: &mut Appliance| {
+pub async fn accept_bucket(change: Change, Path(name): Path<String>) -> ApiResult<Shown<Bucket>> {
+    let subject = Bucket::subject(&name);
+    let find_offline = move |appliance: &Appliance| {
         let bucket: &Bucket = change::find(appliance, &name)?;
         let is_offline = appliance.objects.state(bucket) == BucketState::Offline;
         is_offline.then(|| bucket.clone()).ok_or_else(|| conflict("the bucket is not offline"))
     };
-    let bucket = change.call(find_offline).await?;
-    let outcome = command(&change, bucket.clone(), BucketAction::Accept).await?;
-    outcome.ok_or_else(unanswered)?.map_err(conflict)?;
-    change.call(move |appliance| find(appliance, &bucket.id(), Audience::Operator)).await.map(Json)
+    let (bucket, outcome) = command(&change, subject, BucketAction::Accept, find_offline).await?;
+    outcome.ok_or_else(unanswered)?.map_err(|fault| ApiError::refused(Code::Offline, fault))?;
+    resources::answer(&change.appliance, bucket.id(), StatusCode::OK).await
 }
 
-/// `None` if the time ran out first.
-async fn command(change: &Change, bucket: Bucket, action: BucketAction) -> ApiResult<Option<Outcome>> {
-    let answer = change.call(move |appliance| appliance.objects.command(&bucket, action)).await;
-    let answer = answer.ok_or_else(|| conflict("another change to this bucket is under way"))?;
-    Ok(timeout(CHANGE_TIMEOUT, answer).await.ok().and_then(Result::ok))
+/// For the bucket that `find` gives. There is no outcome if the time ran out first.
+async fn command(
+    change: &Change,
+    subject: Subject,
+    action: BucketAction,
+    find: impl FnOnce(&Appliance) -> ApiResult<Bucket> + Send + 'static,
+) -> ApiResult<(Bucket, Option<Outcome>)> {
+    let submit = move |appliance: &mut Appliance| {
+        let bucket = find(appliance)?;
+        let busy = || ApiError::refused(Code::Busy, "another change to this bucket is under way");
+        Ok((appliance.objects.command(&bucket, action).ok_or_else(busy)?, bucket))
+    };
+    let (answer, bucket) = change.decide(subject, submit).await?;
+    let outcome = timeout(CHANGE_TIMEOUT, answer).await.ok().and_then(Result::ok);
+    change.observe().await;
+    Ok((bucket, outcome))
 }
 
 fn unanswered() -> ApiError {

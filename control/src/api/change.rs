@@ -1,4 +1,5 @@
-//! What every change through the API has in common: the rule for state, and the wait until it is in effect.
+//! What every change through the API has in common: its preconditions, its audit record, the rule for
+//! state, and the wait until it is in effect.
 
 use std::collections::HashSet;
 use std::fmt::Display;
@@ -6,18 +7,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
-use axum::extract::{FromRequestParts, Request};
+use axum::extract::FromRequestParts;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
-use axum::middleware::Next;
-use axum::response::{IntoResponse, Response};
 use rocewell_boundary::{self as boundary, ConnectionId, Reply, RequestError};
 use rocewell_config::Key;
+use serde::Serialize;
 use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::extract::{Fields, from_fields};
-use super::{ApiError, ApiResult};
+use super::audit::Record;
+use super::extract::Fields;
+use super::subject::{Preconditions, Subject};
+use super::{ApiError, ApiResult, Code};
 use crate::handle::Handle;
 use crate::model::Resource;
 use crate::model::appliance::{Appliance, ChangeError};
@@ -30,39 +32,134 @@ const POLL_MAX: Duration = Duration::from_millis(50);
 
 pub type Answer<T> = ApiResult<(StatusCode, Json<T>)>;
 
-/// A change runs to its end even if its client hangs up.
-pub async fn detach(request: Request, next: Next) -> Response {
-    if request.method().is_safe() {
-        return next.run(request).await;
-    }
-    tokio::spawn(next.run(request)).await.unwrap_or_else(|error| ApiError::internal(error).into_response())
+/// For work that may outlast a request. `None` if it does: it then goes on, and a failure is logged.
+pub async fn at_length<T: Send + 'static>(
+    work: impl Future<Output = ApiResult<T>> + Send + 'static,
+) -> ApiResult<Option<T>> {
+    let (sender, outcome) = tokio::sync::oneshot::channel();
+    tokio::spawn(async move {
+        if let Err(Err(error)) = sender.send(work.await) {
+            log::error!("a change that was accepted has failed: {error}");
+        }
+    });
+    // A refusal that has waited for the deadline is still an answer.
+    let outcome = tokio::time::timeout(CHANGE_TIMEOUT + Duration::from_secs(2), outcome).await.ok();
+    outcome.map(|outcome| outcome.map_err(ApiError::internal)?).transpose()
 }
 
 /// One change, begun once the dataplane has said what exists.
 pub struct Change {
     pub appliance: Handle,
+    pub record: Record,
+    preconditions: Preconditions,
     deadline: Instant,
     /// Connections that earlier changes revoked. A stalled one must not hold up this change too.
     closing: HashSet<ConnectionId>,
 }
 
+/// For a route that may answer while there is no dataplane.
+pub struct Unbegun(pub Change);
+
+impl FromRequestParts<Handle> for Unbegun {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, appliance: &Handle) -> ApiResult<Self> {
+        let (record, preconditions) =
+            (parts.extensions.get().cloned(), Preconditions::parse(&parts.headers)?);
+        Ok(Self(Change { preconditions, ..Change::new(appliance, record.unwrap_or_default()) }))
+    }
+}
+
 impl FromRequestParts<Handle> for Change {
     type Rejection = ApiError;
 
-    async fn from_request_parts(_: &mut Parts, appliance: &Handle) -> ApiResult<Self> {
-        Self::begin(appliance).await
+    async fn from_request_parts(parts: &mut Parts, appliance: &Handle) -> ApiResult<Self> {
+        Unbegun::from_request_parts(parts, appliance).await?.0.begun().await
     }
 }
 
 impl Change {
+    pub fn new(appliance: &Handle, record: Record) -> Self {
+        let (appliance, deadline) = (appliance.clone(), Instant::now() + CHANGE_TIMEOUT);
+        Self { appliance, record, preconditions: Preconditions::default(), deadline, closing: HashSet::new() }
+    }
+
+    /// For a step that has no request of its own.
     pub async fn begin(appliance: &Handle) -> ApiResult<Self> {
-        let closing = appliance.call(|appliance| appliance.revoked_connections()).await;
-        let change =
-            Self { appliance: appliance.clone(), deadline: Instant::now() + CHANGE_TIMEOUT, closing };
+        Self::new(appliance, Record::default()).begun().await
+    }
+
+    /// Its time starts now.
+    pub async fn begun(self) -> ApiResult<Self> {
+        let closing = self.appliance.call(|appliance| appliance.revoked_connections()).await;
+        let change = Self { deadline: Instant::now() + CHANGE_TIMEOUT, closing, ..self };
         if !change.until(|appliance| appliance.has_report()).await {
             return Err(ApiError::unavailable("the dataplane is starting; try again"));
         }
         Ok(change)
+    }
+
+    /// Calls `call` if the request's preconditions hold for `subject`. Nothing can come between the two.
+    pub async fn check<T: Send + 'static>(
+        &self,
+        subject: Subject,
+        call: impl FnOnce(&mut Appliance) -> ApiResult<T> + Send + 'static,
+    ) -> ApiResult<T> {
+        let preconditions = self.preconditions.clone();
+        self.call(move |appliance| preconditions.check(appliance, &subject).and_then(|()| call(appliance)))
+            .await
+    }
+
+    /// The same, for the call that changes `subject`, or begins to. Every request's change goes through here.
+    pub async fn decide<T: Send + 'static>(
+        &self,
+        subject: Subject,
+        call: impl FnOnce(&mut Appliance) -> ApiResult<T> + Send + 'static,
+    ) -> ApiResult<T> {
+        self.record.begin().await;
+        let (record, watched) = (self.record.clone(), subject.clone());
+        let recorded = move |appliance: &mut Appliance| {
+            record.watch(appliance, watched);
+            let outcome = call(appliance);
+            record.observe(appliance);
+            outcome
+        };
+        self.check(subject, recorded).await
+    }
+
+    /// For a change that takes more than one call.
+    pub async fn in_steps<T>(
+        &self,
+        subject: Subject,
+        work: impl Future<Output = ApiResult<T>>,
+    ) -> ApiResult<T> {
+        let decided = async {
+            self.decide(subject.clone(), |_| Ok(())).await?;
+            work.await
+        };
+        self.holding(&subject, decided).await
+    }
+
+    /// Keeps other changes from `subject` until the outcome of `work` has been recorded.
+    pub async fn holding<T>(
+        &self,
+        subject: &Subject,
+        work: impl Future<Output = ApiResult<T>>,
+    ) -> ApiResult<T> {
+        let recorded = async {
+            let outcome = work.await;
+            let error = outcome.as_ref().err().cloned();
+            self.observe().await;
+            self.record.finish(error.as_ref()).await;
+            outcome
+        };
+        self.alone(&subject.claim(), recorded).await
+    }
+
+    /// Has the audit record take its new values.
+    pub async fn observe(&self) {
+        let record = self.record.clone();
+        self.call(move |appliance| record.observe(appliance)).await
     }
 
     pub async fn call<T: Send + 'static>(
@@ -72,11 +169,11 @@ impl Change {
         self.appliance.call(call).await
     }
 
-    /// A change to a volume has several steps, between which no other may come.
-    pub async fn alone<T>(&self, volume: &str, work: impl Future<Output = ApiResult<T>>) -> ApiResult<T> {
-        let (claimed, released) = (volume.to_owned(), volume.to_owned());
+    /// No other work with the same [claim](Subject::claim) comes between the steps of this.
+    pub async fn alone<T>(&self, claim: &str, work: impl Future<Output = ApiResult<T>>) -> ApiResult<T> {
+        let (claimed, released) = (claim.to_owned(), claim.to_owned());
         if !self.until(move |appliance| appliance.changing.insert(claimed.clone())).await {
-            return Err(conflict("another change to this volume is under way"));
+            return Err(ApiError::refused(Code::Busy, "another change to it is under way; try again"));
         }
         let outcome = work.await;
         self.appliance.call(move |appliance| appliance.changing.remove(&released)).await;
@@ -146,26 +243,11 @@ pub fn require_new<R: Resource>(appliance: &Appliance, resource: &R) -> ApiResul
     if R::find(&appliance.config, &id).is_none() {
         return Ok(());
     }
-    let taken = own::<R>(appliance, &id).err();
-    Err(taken.unwrap_or_else(|| conflict(format!("{} {id:?} exists already", R::TABLE))).at(R::ID))
+    let clash = || ApiError::refused(Code::Clash, format!("{} {id:?} exists already", R::TABLE));
+    Err(own::<R>(appliance, &id).err().unwrap_or_else(clash).at(R::ID))
 }
 
-/// `resource` with these fields in place of its own. A null restores a field's default.
-pub fn patched<R: Resource>(resource: &R, patch: Fields) -> ApiResult<R> {
-    let mut fields = fields_of(resource);
-    for (name, value) in patch {
-        if !value.is_null() || fields.remove(&name).is_none() {
-            fields.insert(name, value);
-        }
-    }
-    let new: R = from_fields(fields)?;
-    if new.id() != resource.id() {
-        return Err(ApiError::invalid(R::ID, format!("the {} cannot be changed", R::ID)));
-    }
-    Ok(new)
-}
-
-pub fn fields_of(resource: &impl Resource) -> Fields {
+pub fn fields_of(resource: &impl Serialize) -> Fields {
     match serde_json::to_value(resource) {
         Ok(Value::Object(fields)) => fields,
         _ => unreachable!("a resource is a table, and its paths came from text"),
@@ -201,7 +283,7 @@ fn explain(error: &ChangeError, subject: &Key) -> ApiError {
         ChangeError::Refused(problems) => {
             ApiError::invalid(problems[0].key.within(subject).unwrap_or_default(), error)
         }
-        ChangeError::Declared(..) => conflict(error),
+        ChangeError::Declared(..) => ApiError::refused(Code::Declared, error),
         ChangeError::State(_) => ApiError::internal(error),
     }
 }

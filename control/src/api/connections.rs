@@ -4,11 +4,13 @@ use axum::Json;
 use axum::http::StatusCode;
 use rocewell_boundary::{ConnectionId, ConnectionState, ConnectionView, Protocol};
 use serde::Serialize;
+use serde_json::json;
 use utoipa::ToSchema;
 
 use super::audience::{Audience, Reader};
 use super::change::{self, Change};
 use super::extract::Path;
+use super::subject::Subject;
 use super::{ApiError, ApiResult};
 use crate::model::Appliance;
 use crate::model::connections::Disconnect;
@@ -161,8 +163,14 @@ pub async fn get_connection(reader: Reader, Path(id): Path<u64>) -> ApiResult<Js
 /// Drop a connection. An admin queue takes its I/O queues with it, and a direct one its session. The host may connect again
 #[utoipa::path(delete, path = "/api/v1/connections/{id}", params(("id" = u64, Path)), responses((status = NO_CONTENT)))]
 pub async fn drop_connection(change: Change, Path(id): Path<u64>) -> ApiResult<StatusCode> {
-    change.call(move |appliance| find(appliance, id, Audience::Operator)).await?;
-    Ok(change::status(close(&change, vec![ConnectionId(id)]).await, StatusCode::NO_CONTENT))
+    let subject = Subject::new("connection", &id.to_string(), |appliance, id| {
+        let view = appliance.connections.open().find(|view| view.id.0.to_string() == id)?;
+        Some(change::fields_of(&json!({ "peer": view.peer, "host": view.host, "subsystem": view.subsystem })))
+    });
+    change.decide(subject, move |appliance| find(appliance, id, Audience::Operator)).await?;
+    let is_closed = close(&change, vec![ConnectionId(id)]).await;
+    change.observe().await;
+    Ok(change::status(is_closed, StatusCode::NO_CONTENT))
 }
 
 /// List the latest disconnects and their reasons, newest first

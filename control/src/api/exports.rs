@@ -1,19 +1,24 @@
 //! `/api/v1/exports`
 
-use axum::Json;
+use std::collections::BTreeSet;
+
 use axum::http::StatusCode;
-use rocewell_config::{Export, Hosts, Listener, Name, Namespace, Nqn, Serial, Volume};
+use rocewell_config::{Export, Hosts, Labels, Listener, Name, Namespace, Nqn, Serial, Volume};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use utoipa::{IntoParams, ToSchema};
 
-use super::audience::{Audience, Reader};
+use super::audience::Audience;
 use super::change::{self, Change, conflict};
-use super::extract::{Body, Fields, Path, Query};
-use super::{ApiError, ApiResult};
+use super::chosen::Chosen;
+use super::extract::{Path, Query};
+use super::kind::{self, Edit, Kind, Wish};
+use super::resources::{self, Shown};
+use super::selection::Selection;
+use super::{ApiError, ApiResult, plan};
 use crate::model::{Appliance, Owner, Resource};
 
-type Answer = change::Answer<ExportStatus>;
+type Answer = ApiResult<Shown<Export>>;
 
 #[derive(Serialize, ToSchema)]
 pub struct ExportStatus {
@@ -24,8 +29,10 @@ pub struct ExportStatus {
     /// Each with its NSID.
     volumes: Vec<Namespace>,
     listeners: Vec<Name>,
-    /// `"any"`, or a list of names, which are withheld without the token.
+    /// `"any"`, or a list of names, which are withheld without the admin token.
     hosts: Value,
+    labels: Labels,
+    chosen: Chosen,
 }
 
 pub fn all(appliance: &Appliance, audience: Audience) -> Vec<ExportStatus> {
@@ -37,13 +44,19 @@ fn describe(appliance: &Appliance, export: &Export, audience: Audience) -> Expor
     let namespace =
         |each: &Namespace| Namespace { name: each.name.clone(), nsid: Some(saved.nsids[&each.name]) };
     let listeners = appliance.listeners.iter().filter(|entry| export.is_on(&entry.config));
+    let listeners = Vec::from_iter(listeners.map(|entry| entry.name.clone()));
     ExportStatus {
+        chosen: Chosen::default()
+            .with("nqn", export.nqn(), export.stated_nqn())
+            .with("serial", &saved.serial, &export.serial)
+            .with("listeners", &listeners, &export.listeners),
+        labels: export.labels.clone(),
         name: export.name.clone(),
         owner: export.owner(&appliance.file),
         nqn: export.nqn(),
         serial: saved.serial.clone(),
         volumes: export.volumes.iter().map(namespace).collect(),
-        listeners: listeners.map(|entry| entry.name.clone()).collect(),
+        listeners,
         hosts: match &export.hosts {
             Hosts::Only(hosts) => hosts.iter().map(|host| audience.name(host.as_str())).collect(),
             Hosts::Any => json!(Hosts::Any),
@@ -51,33 +64,84 @@ fn describe(appliance: &Appliance, export: &Export, audience: Audience) -> Expor
     }
 }
 
-/// Saves the export that `make` gives, and answers once hosts see it.
-async fn put(
-    change: Change,
-    done: StatusCode,
-    make: impl FnOnce(&Appliance) -> ApiResult<Export> + Send + 'static,
-) -> Answer {
-    let save = |appliance: &mut Appliance| {
-        let export = make(appliance)?;
-        require_existing::<Volume>(appliance, "volumes", export.volumes.iter().map(|each| &each.name))?;
-        require_existing::<Listener>(appliance, "listeners", export.listeners.iter().flatten())?;
-        change::put(appliance, export.clone(), appliance.state.clone())?;
-        Ok::<_, ApiError>(describe(appliance, &export, Audience::Operator))
-    };
-    let saved = change.call(save).await?;
-    Ok((change::status(change.settle().await, done), Json(saved)))
+impl Kind for Export {
+    type Status = ExportStatus;
+    const NOUN: &str = "export";
+    const CREATION: &str = "Create an export";
+    const CHANGE: &str = "Change an export. Hosts that lose access are cut off before the reply";
+    const READ_ONLY: &[&str] = &["owner"];
+    const NAMES_HOSTS: bool = true;
+
+    fn stated(appliance: &Appliance, name: &str) -> ApiResult<(Self, Owner)> {
+        kind::of_config(appliance, name)
+    }
+
+    fn has_suspended_rights(&self, appliance: &Appliance) -> bool {
+        appliance.state.made.exports.iter().any(|saved| saved.name == self.name && saved != self)
+    }
+
+    fn identity(&self, appliance: &Appliance) -> Value {
+        json!({ "serial": appliance.state.exports.get(&self.name).map(|saved| &saved.serial) })
+    }
+
+    fn show(appliance: &Appliance, name: &str, audience: Audience) -> ApiResult<ExportStatus> {
+        Ok(describe(appliance, change::find(appliance, name)?, audience))
+    }
+
+    fn list(appliance: &Appliance, audience: Audience, selection: &Selection) -> Vec<ExportStatus> {
+        selection.among(all(appliance, audience), |export| &export.labels)
+    }
+
+    /// Hosts know it by its NQN, its serial and its NSIDs, so those stay unless others are given.
+    fn complete(mut self, appliance: &Appliance, old: Option<&Self>, _: &Wish) -> ApiResult<Self> {
+        let Some((old, saved)) = old.zip(appliance.state.exports.get(&self.name)) else { return Ok(self) };
+        if self.stated_nqn().is_none_or(|nqn| *nqn == old.nqn()) {
+            self.state_nqn(old.stated_nqn().cloned());
+        }
+        self.serial = self.serial.filter(|serial| *serial != saved.serial).or(old.serial.clone());
+        for Namespace { name, nsid } in &mut self.volumes {
+            let before = old.volumes.iter().find(|each| each.name == *name);
+            if let Some(before) =
+                before.filter(|_| nsid.is_none() || nsid.as_ref() == saved.nsids.get(&*name))
+            {
+                *nsid = before.nsid;
+            }
+        }
+        if are_alike(&self.volumes, &old.volumes, |each| (each.name.clone(), each.nsid)) {
+            self.volumes.clone_from(&old.volumes);
+        }
+        if let (Hosts::Only(new), Hosts::Only(old)) = (&mut self.hosts, &old.hosts)
+            && are_alike(new, old, Nqn::clone)
+        {
+            new.clone_from(old);
+        }
+        if let (Some(new), Some(old)) = (&mut self.listeners, &old.listeners)
+            && are_alike(new, old, Name::clone)
+        {
+            new.clone_from(old);
+        }
+        Ok(self)
+    }
+
+    fn save(appliance: &mut Appliance, Edit { new, .. }: &Edit<Self>) -> ApiResult<()> {
+        require_existing::<Volume>(appliance, "volumes", new.volumes.iter().map(|each| &each.name))?;
+        require_existing::<Listener>(appliance, "listeners", new.listeners.iter().flatten())?;
+        change::put(appliance, new.clone(), appliance.state.clone())
+    }
+}
+
+/// Whether two lists differ only in their order.
+fn are_alike<T, K: Ord>(one: &[T], other: &[T], key: impl Fn(&T) -> K) -> bool {
+    one.len() == other.len()
+        && BTreeSet::from_iter(one.iter().map(&key)) == BTreeSet::from_iter(other.iter().map(&key))
 }
 
 async fn edit(
     change: Change,
     name: String,
-    edit: impl FnOnce(&mut Export) -> ApiResult<()> + Send + 'static,
+    edit: impl Fn(&mut Export) -> ApiResult<()> + Send + Sync + 'static,
 ) -> Answer {
-    put(change, StatusCode::OK, move |appliance| {
-        let mut export = change::own(appliance, &name)?;
-        edit(&mut export).map(|()| export)
-    })
-    .await
+    resources::carry_out(change, name, move |appliance, name| plan::part(appliance, name, &edit)).await
 }
 
 fn require_existing<'a, R: Resource>(
@@ -90,41 +154,16 @@ fn require_existing<'a, R: Resource>(
     Err(ApiError::invalid(format!("{field}[{index}]"), format!("there is no {} named \"{name}\"", R::TABLE)))
 }
 
-/// List the exports
-#[utoipa::path(get, path = "/api/v1/exports", responses((status = OK, body = [ExportStatus])))]
-pub async fn list_exports(reader: Reader) -> Json<Vec<ExportStatus>> {
-    Json(reader.call(all).await)
-}
-
-/// Show an export
-#[utoipa::path(get, path = "/api/v1/exports/{name}", params(("name" = Name, Path)),
-    responses((status = OK, body = ExportStatus)))]
-pub async fn get_export(reader: Reader, Path(name): Path<String>) -> ApiResult<Json<ExportStatus>> {
-    reader.call(move |it, audience| Ok(Json(describe(it, change::find(it, &name)?, audience)))).await
-}
-
-/// Create an export
-#[utoipa::path(post, path = "/api/v1/exports", request_body = Export, responses((status = CREATED, body = ExportStatus)))]
-pub async fn create_export(change: Change, Body(export): Body<Export>) -> Answer {
-    put(change, StatusCode::CREATED, |it| change::require_new(it, &export).map(|()| export)).await
-}
-
-/// Change an export. Hosts that lose access are cut off before the reply
-#[utoipa::path(patch, path = "/api/v1/exports/{name}", params(("name" = Name, Path)), request_body = Export,
-    responses((status = OK, body = ExportStatus)))]
-pub async fn change_export(change: Change, Path(name): Path<String>, Body(patch): Body<Fields>) -> Answer {
-    edit(change, name, |export| change::patched(export, patch).map(|new| *export = new)).await
-}
-
 /// Delete an export, and cut its hosts off. Its volumes stay
 #[utoipa::path(delete, path = "/api/v1/exports/{name}", params(("name" = Name, Path)), responses((status = NO_CONTENT)))]
 pub async fn delete_export(change: Change, Path(name): Path<String>) -> ApiResult<StatusCode> {
+    let subject = Export::subject(&name);
     let remove = move |appliance: &mut Appliance| {
         let mut next = appliance.state.clone();
         next.exports.remove(&change::own::<Export>(appliance, &name)?.name);
         appliance.remove::<Export>(&name, next).map_err(ApiError::from)
     };
-    change.call(remove).await?;
+    change.decide(subject, remove).await?;
     Ok(change::status(change.settle().await, StatusCode::NO_CONTENT))
 }
 
@@ -147,7 +186,7 @@ pub async fn add_export_volume(
     edit(change, name, move |export| {
         match export.volumes.iter_mut().find(|each| each.name == volume) {
             Some(present) => present.nsid = nsid.or(present.nsid),
-            None => export.volumes.push(Namespace { name: volume, nsid }),
+            None => export.volumes.push(Namespace { name: volume.clone(), nsid }),
         }
         Ok(())
     })
@@ -166,10 +205,10 @@ pub async fn remove_export_volume(change: Change, Path((name, volume)): Path<(St
 #[utoipa::path(put, path = "/api/v1/exports/{name}/hosts/{nqn}",
     params(("name" = Name, Path), ("nqn" = Nqn, Path)), responses((status = OK, body = ExportStatus)))]
 pub async fn add_export_host(change: Change, Path((name, nqn)): Path<(String, Nqn)>) -> Answer {
-    edit(change, name, |export| {
+    edit(change, name, move |export| {
         let hosts = host_list(export)?;
         if !hosts.contains(&nqn) {
-            hosts.push(nqn);
+            hosts.push(nqn.clone());
         }
         Ok(())
     })

@@ -4,16 +4,40 @@
 use std::io::ErrorKind;
 use std::path::{Component, Path, PathBuf};
 
-use rocewell_config::Config;
+use rocewell_config::{Config, Pool};
 use rocewell_objects::blocking;
 use rocewell_volume::{OpenError, Place};
 
-use super::{ApiError, ApiResult, TOKEN_FILE};
+use super::{ApiError, ApiResult, MONITOR_TOKEN_FILE, TOKEN_FILE, audit};
 use crate::handle::Handle;
 use crate::model::buckets::marks;
-use crate::model::{inventory, secrets, state};
+use crate::model::{Appliance, inventory, secrets, state};
 
 const PATH_BYTES_MAX: usize = 1024;
+const CEPH_DIRECTORY: &str = "/etc/ceph";
+
+/// A Ceph config can name code to load.
+pub fn require_trusted(appliance: &Appliance, ceph_config: Option<&Path>) -> ApiResult<()> {
+    let Some(path) = ceph_config else { return Ok(()) };
+    let Config { volumes, pools, .. } = &appliance.file;
+    let mut named = volumes.iter().map(|it| &it.ceph_config).chain(pools.iter().map(|it| &it.ceph_config));
+    if path.parent() == Some(CEPH_DIRECTORY.as_ref()) || named.any(|named| named.as_deref() == Some(path)) {
+        return Ok(());
+    }
+    let cause = format!("it must be in {CEPH_DIRECTORY}, or be one that the config file names");
+    Err(ApiError::invalid("ceph_config", cause))
+}
+
+/// Whether a path is among a pool's own files, or the appliance's, going by its text.
+pub fn is_own(appliance: &Appliance, path: &Path) -> bool {
+    own_files(appliance).iter().any(|own| path.starts_with(own))
+}
+
+/// Whether a path in a request is one that has been saved, going by its text.
+pub fn is_same(config: &Config, asked: Option<&Path>, saved: Option<&Path>) -> bool {
+    let start = config.data_dirs.first().cloned().unwrap_or_default();
+    asked.map(|asked| start.join(asked)).as_deref() == saved
+}
 
 /// A path inside one of `data_dirs`, going by its text.
 #[derive(Clone)]
@@ -45,7 +69,7 @@ impl DataPath {
 
     /// Whether the file exists. The appliance's own files are refused, should `data_dirs` cover them.
     pub async fn examine(&self, appliance: &Handle) -> ApiResult<bool> {
-        let own = appliance.call(|appliance| own_files(&appliance.config)).await;
+        let own = appliance.call(|appliance| own_files(appliance)).await;
         let path = self.path.clone();
         let look = self.with_place(move |place| {
             let real = resolve(&path);
@@ -79,8 +103,10 @@ pub fn is_absent(error: &OpenError) -> bool {
     }
 }
 
-fn own_files(config: &Config) -> Vec<PathBuf> {
-    let saved = [state::FILE, state::FORMAT_1_COPY, TOKEN_FILE].map(|name| config.state_dir.join(name));
+fn own_files(appliance: &Appliance) -> Vec<PathBuf> {
+    let config = &appliance.config;
+    let saved = [state::FILE, state::FORMAT_1_COPY, TOKEN_FILE, MONITOR_TOKEN_FILE, audit::DIRECTORY];
+    let saved = saved.map(|name| config.state_dir.join(name));
     let drafts = saved.iter().map(|path| state::draft_of(path));
     let tls = [&config.admin.tls_cert_file, &config.admin.tls_key_file];
     let secrets = config.access_keys.iter().map(|key| &key.secret_file);
@@ -90,6 +116,8 @@ fn own_files(config: &Config) -> Vec<PathBuf> {
         .chain(saved.clone())
         .chain(named)
         .chain([secrets::directory(config), marks::directory(config)])
+        .chain(config.pools.iter().filter_map(Pool::directory))
+        .chain(appliance.state.pools.directories.keys().cloned())
         .collect()
 }
 

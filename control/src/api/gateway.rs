@@ -5,13 +5,17 @@ use axum::http::StatusCode;
 use rocewell_boundary::Request;
 use rocewell_config::{Backend, Name, Volume};
 use serde::Serialize;
+use serde_json::json;
 use utoipa::ToSchema;
 
 use super::audience::Reader;
 use super::change::{self, Answer, Change, conflict};
 use super::extract::Path;
-use super::volumes::{self, VolumeStatus};
-use super::{ApiError, ApiResult};
+use super::kind::Kind;
+use super::resources::{self, Shown};
+use super::subject::Subject;
+use super::volumes::VolumeStatus;
+use super::{ApiError, ApiResult, Code};
 use crate::model::Appliance;
 
 #[derive(Serialize, ToSchema)]
@@ -50,7 +54,7 @@ pub async fn get_gateway(reader: Reader) -> Json<GatewayStatus> {
 /// Give up every RBD image until resumed, even across a restart. 202 says that some have no other owner yet
 #[utoipa::path(post, path = "/api/v1/gateway/drain", responses((status = OK, body = GatewayStatus)))]
 pub async fn drain(change: Change) -> Answer<GatewayStatus> {
-    let owned = change.call(|appliance| set_drained(appliance, true)).await?.owned;
+    let owned = change.decide(subject(), |appliance| set_drained(appliance, true)).await?.owned;
     let is_over = move |appliance: &mut Appliance| {
         describe(appliance).owned.is_empty() && owned.iter().all(|name| has_moved(appliance, name.as_str()))
     };
@@ -61,8 +65,12 @@ pub async fn drain(change: Change) -> Answer<GatewayStatus> {
 /// End a drain. The gateway stands by, and takes the images that nobody owns
 #[utoipa::path(post, path = "/api/v1/gateway/resume", responses((status = OK, body = GatewayStatus)))]
 pub async fn resume(change: Change) -> Answer<GatewayStatus> {
-    change.call(|appliance| set_drained(appliance, false)).await?;
+    change.decide(subject(), |appliance| set_drained(appliance, false)).await?;
     Ok((change::status(change.settle().await, StatusCode::OK), Json(change.call(|it| describe(it)).await)))
+}
+
+fn subject() -> Subject {
+    Subject::new("gateway", "", |it, _| Some(change::fields_of(&json!({ "drained": it.state.is_drained }))))
 }
 
 fn set_drained(appliance: &mut Appliance, is_drained: bool) -> ApiResult<GatewayStatus> {
@@ -76,16 +84,16 @@ fn set_drained(appliance: &mut Appliance, is_drained: bool) -> ApiResult<Gateway
 /// Let another gateway have an rbd volume's image. If none takes it, this one does again
 #[utoipa::path(post, path = "/api/v1/volumes/{name}/hand-over", params(("name" = Name, Path)),
     responses((status = OK, body = VolumeStatus)))]
-pub async fn hand_over(change: Change, Path(name): Path<String>) -> Answer<VolumeStatus> {
+pub async fn hand_over(change: Change, Path(name): Path<String>) -> ApiResult<Shown<Volume>> {
     let [checked, volume, left, taken] = [(); 4].map(|()| name.clone());
     let check = move |appliance: &mut Appliance| match change::find::<Volume>(appliance, &checked)? {
         Volume { backend: Backend::Rbd, read_only: false, .. } if is_owned(appliance, &checked) => Ok(()),
         Volume { backend: Backend::Rbd, read_only: false, .. } => {
             Err(conflict("this gateway does not own the image"))
         }
-        _ => Err(conflict("only an rbd volume that can be written has an owner")),
+        _ => Err(ApiError::refused(Code::Unsupported, "only an rbd volume that can be written has an owner")),
     };
-    change.call(check).await?;
+    change.decide(Volume::subject(&name), check).await?;
     change.ask(Request::HandOver { volume }).await.transpose().map_err(conflict)?;
     let is_decided = change.until(move |appliance| !is_owned(appliance, &left)).await
         && change.until(move |appliance| is_owned(appliance, &taken) || has_moved(appliance, &taken)).await;
@@ -93,5 +101,5 @@ pub async fn hand_over(change: Change, Path(name): Path<String>) -> Answer<Volum
     if is_decided && change.call(move |appliance| is_owned(appliance, &asked)).await {
         return Err(conflict("no other gateway took the image, so this one has it again"));
     }
-    Ok((change::status(is_decided, StatusCode::OK), volumes::show(&change.appliance, name).await?))
+    resources::answer(&change.appliance, name, change::status(is_decided, StatusCode::OK)).await
 }

@@ -2,21 +2,22 @@
 
 use std::collections::BTreeMap;
 
-use axum::Json;
 use axum::http::StatusCode;
-use rocewell_config::{Host, Hosts, Name, Nqn};
+use rocewell_config::{Export, Host, Hosts, Labels, Name, Nqn};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::audience::Reader;
-use super::change::{self, Answer, Change, conflict};
-use super::extract::{Body, Fields, Path};
-use super::{ApiError, ApiResult, connections};
+use super::audience::Audience;
+use super::change::{self, Change};
+use super::extract::Path;
+use super::kind::{self, Edit, Kind, Wish};
+use super::selection::Selection;
+use super::{ApiError, ApiResult, Code, config, connections};
 use crate::model::{Appliance, Owner, Resource};
 
 #[derive(Serialize, ToSchema)]
 pub struct HostStatus {
-    /// Withheld without the token.
+    /// Withheld without the admin token.
     nqn: String,
     /// `file` if the config file declares it, or lists it in an export.
     owner: Owner,
@@ -25,25 +26,39 @@ pub struct HostStatus {
     /// The exports that list it.
     exports: Vec<Name>,
     connections: usize,
+    labels: Labels,
 }
 
-fn all(appliance: &Appliance) -> BTreeMap<&str, HostStatus> {
+fn authentication(host: &Host) -> &'static str {
+    match (&host.secret, &host.controller_secret) {
+        (None, _) => "none",
+        (Some(_), None) => "one-way",
+        (Some(_), Some(_)) => "two-way",
+    }
+}
+
+/// All of them, or `only` one.
+fn all<'a>(appliance: &'a Appliance, only: Option<&str>) -> BTreeMap<&'a str, HostStatus> {
     let Appliance { config, file, .. } = appliance;
-    let declared = config.hosts.iter().map(|host| (&host.nqn, host.owner(file), None));
-    let listed = config.exports.iter().flat_map(|export| {
-        let owner = export.owner(file);
-        export.hosts.listed().iter().map(move |nqn| (nqn, owner, Some(export.name.clone())))
-    });
+    let is_wanted = |nqn: &Nqn| only.is_none_or(|only| only == nqn.as_str());
+    let declared = config.hosts.iter().filter(|host| is_wanted(&host.nqn));
+    let declared = declared.map(|host| (&host.nqn, host.owner(file), Some(host), None));
+    let listed =
+        config.exports.iter().filter(|it| it.hosts.listed().iter().any(is_wanted)).flat_map(|export| {
+            let (owner, listed) =
+                (export.owner(file), export.hosts.listed().iter().filter(|nqn| is_wanted(nqn)));
+            listed.map(move |nqn| (nqn, owner, None, Some(export.name.clone())))
+        });
     let mut hosts = BTreeMap::new();
-    for (nqn, owner, export) in declared.chain(listed) {
-        let authentication = match appliance.keys.get(nqn.as_str()) {
-            None => "none",
-            Some(keys) if keys.controller.is_none() => "one-way",
-            Some(_) => "two-way",
-        };
-        let fresh =
-            HostStatus { nqn: nqn.to_string(), owner, authentication, exports: vec![], connections: 0 };
-        let host = hosts.entry(nqn.as_str()).or_insert(fresh);
+    for (nqn, owner, declared, export) in declared.chain(listed) {
+        let host = hosts.entry(nqn.as_str()).or_insert_with(|| HostStatus {
+            nqn: nqn.to_string(),
+            owner,
+            authentication: declared.map_or("none", authentication),
+            exports: Vec::new(),
+            connections: 0,
+            labels: declared.map(|host| host.labels.clone()).unwrap_or_default(),
+        });
         host.exports.extend(export);
         if owner == Owner::File {
             host.owner = owner;
@@ -56,96 +71,99 @@ fn all(appliance: &Appliance) -> BTreeMap<&str, HostStatus> {
 }
 
 fn find(appliance: &Appliance, nqn: &str) -> ApiResult<HostStatus> {
-    all(appliance).remove(nqn).ok_or_else(|| ApiError::not_found(format!("there is no host {nqn:?}")))
+    all(appliance, Some(nqn))
+        .remove(nqn)
+        .ok_or_else(|| ApiError::not_found(format!("there is no host {nqn:?}")))
 }
 
-fn require_own(appliance: &Appliance, nqn: &str) -> ApiResult<()> {
-    match find(appliance, nqn)?.owner {
-        Owner::File => {
-            Err(conflict(format!("the config file names host {nqn:?}; edit the file and reload it")))
-        }
-        Owner::Api => Ok(()),
+impl Kind for Host {
+    type Status = HostStatus;
+    const NOUN: &str = "host";
+    const KEY: &str = "nqn";
+    const CREATION: &str = "Declare a host. That admits it to no export";
+    const CHANGE: &str = "Change a host's keys or its labels. A null removes a key";
+    const READ_ONLY: &[&str] = &["owner", "authentication", "exports", "connections"];
+    const KEPT: &[&str] = &["secret", "controller_secret", "secret_file", "controller_secret_file"];
+
+    /// One that an export only lists can still be given keys, even if that export is the config file's.
+    fn stated(appliance: &Appliance, nqn: &str) -> ApiResult<(Self, Owner)> {
+        kind::of_config(appliance, nqn).or_else(|_| {
+            let listed = find(appliance, nqn)?.nqn.parse().expect("it is the text of an NQN");
+            Ok((Self::new(listed), Owner::Api))
+        })
     }
-}
 
-fn put(appliance: &mut Appliance, host: Host) -> ApiResult<()> {
-    let files =
-        [("secret_file", &host.secret_file), ("controller_secret_file", &host.controller_secret_file)];
-    if let Some((field, _)) = files.iter().find(|(_, path)| path.is_some()) {
-        return Err(ApiError::invalid(field, "only the config file may name one; give the key itself"));
+    fn is_implied(appliance: &Appliance, nqn: &str) -> bool {
+        Self::find(&appliance.config, nqn).is_none()
     }
-    change::put(appliance, host, appliance.state.clone())
-}
 
-/// Once the host's key is in force.
-async fn settled(change: &Change, nqn: String, status: StatusCode) -> Answer<HostStatus> {
-    let status = change::status(change.settle().await, status);
-    Ok((status, Json(change.call(move |appliance| find(appliance, &nqn)).await?)))
-}
+    fn show(appliance: &Appliance, nqn: &str, audience: Audience) -> ApiResult<HostStatus> {
+        audience.may_look_up(nqn)?;
+        find(appliance, nqn)
+    }
 
-/// List the hosts
-#[utoipa::path(get, path = "/api/v1/hosts", responses((status = OK, body = [HostStatus])))]
-pub async fn list_hosts(Reader { appliance, audience }: Reader) -> Json<Vec<HostStatus>> {
-    let shown = move |(nqn, host): (&str, _)| HostStatus { nqn: audience.name(nqn).to_owned(), ..host };
-    Json(appliance.call(move |appliance| all(appliance).into_iter().map(shown).collect()).await)
-}
+    fn list(appliance: &Appliance, audience: Audience, selection: &Selection) -> Vec<HostStatus> {
+        let shown = |(nqn, host): (&str, _)| HostStatus { nqn: audience.name(nqn).to_owned(), ..host };
+        selection.among(all(appliance, None).into_iter().map(shown).collect(), |host| &host.labels)
+    }
 
-/// Show a host
-#[utoipa::path(get, path = "/api/v1/hosts/{nqn}", params(("nqn" = Nqn, Path)), responses((status = OK, body = HostStatus)))]
-pub async fn get_host(reader: Reader, Path(nqn): Path<String>) -> ApiResult<Json<HostStatus>> {
-    reader.audience.may_look_up()?;
-    reader.call(move |appliance, _| find(appliance, &nqn)).await.map(Json)
-}
-
-/// Declare a host. That admits it to no export
-#[utoipa::path(post, path = "/api/v1/hosts", request_body = Host, responses((status = CREATED, body = HostStatus)))]
-pub async fn create_host(change: Change, Body(host): Body<Host>) -> Answer<HostStatus> {
-    let nqn = host.id();
-    let create = move |appliance: &mut Appliance| {
-        change::require_new(appliance, &host)?;
-        put(appliance, host)
-    };
-    change.call(create).await?;
-    settled(&change, nqn, StatusCode::CREATED).await
-}
-
-/// Change a host's keys. A null removes one
-#[utoipa::path(patch, path = "/api/v1/hosts/{nqn}", params(("nqn" = Nqn, Path)), request_body = Host,
-    responses((status = OK, body = HostStatus)))]
-pub async fn change_host(
-    change: Change,
-    Path(nqn): Path<String>,
-    Body(patch): Body<Fields>,
-) -> Answer<HostStatus> {
-    let edited = nqn.clone();
-    let edit = move |appliance: &mut Appliance| {
-        // One that the file only lists in an export can still be given keys.
-        if Host::find(&appliance.file, &edited).is_some() {
-            require_own(appliance, &edited)?;
+    /// An answer has no keys, and to make a host from it would let anybody in under that host's name.
+    fn complete(self, _: &Appliance, _: Option<&Self>, wish: &Wish) -> ApiResult<Self> {
+        let shown = wish.answered.get("authentication").and_then(|it| it.as_str()).unwrap_or_default();
+        let needs = [
+            ("secret", shown.ends_with("-way") && self.secret.is_none()),
+            ("controller_secret", shown == "two-way" && self.controller_secret.is_none()),
+        ];
+        match needs.iter().find(|(field, is_lacking)| *is_lacking && !wish.has(field)) {
+            Some((field, _)) => {
+                let cause = format!(
+                    "authentication is {shown}, and no answer has the keys; give {field}, or null for none"
+                );
+                Err(ApiError::invalid(field, cause))
+            }
+            None => Ok(self),
         }
-        let listed = Host::new(find(appliance, &edited)?.nqn.parse().expect("it is the text of an NQN"));
-        let host = change::patched(Host::find(&appliance.config, &edited).unwrap_or(&listed), patch)?;
-        put(appliance, host)
-    };
-    change.call(edit).await?;
-    settled(&change, nqn, StatusCode::OK).await
+    }
+
+    fn save(appliance: &mut Appliance, Edit { old, new, .. }: &Edit<Self>) -> ApiResult<()> {
+        let files =
+            [("secret_file", &new.secret_file), ("controller_secret_file", &new.controller_secret_file)];
+        if let Some((field, _)) = files.iter().find(|(_, path)| path.is_some()) {
+            return Err(ApiError::invalid(field, "only the config file may name one; give the key itself"));
+        }
+        change::put(appliance, new.clone(), appliance.state.clone())?;
+        if old
+            .as_ref()
+            .is_none_or(|old| (&old.secret, &old.controller_secret) != (&new.secret, &new.controller_secret))
+        {
+            config::discard_key_files(&appliance.config, new.nqn.as_str());
+        }
+        Ok(())
+    }
 }
 
 /// Delete a host, and take it out of every export. All its connections are cut before the reply
 #[utoipa::path(delete, path = "/api/v1/hosts/{nqn}", params(("nqn" = Nqn, Path)), responses((status = NO_CONTENT)))]
 pub async fn delete_host(change: Change, Path(nqn): Path<String>) -> ApiResult<StatusCode> {
-    let gone = nqn.clone();
+    let (gone, record) = (nqn.clone(), change.record.clone());
     let remove = move |appliance: &mut Appliance| {
-        require_own(appliance, &gone)?;
+        let HostStatus { owner, exports, .. } = find(appliance, &gone)?;
+        if owner == Owner::File {
+            let cause = format!("the config file names host {gone:?}; edit the file and reload it");
+            return Err(ApiError::refused(Code::Declared, cause));
+        }
+        exports.iter().for_each(|export| record.watch(appliance, Export::subject(export.as_str())));
         let mut next = appliance.state.clone();
         for export in &mut next.made.exports {
             if let Hosts::Only(hosts) = &mut export.hosts {
                 hosts.retain(|host| host.as_str() != gone);
             }
         }
-        appliance.remove::<Host>(&gone, next).map_err(ApiError::from)
+        appliance.remove::<Host>(&gone, next)?;
+        config::discard_key_files(&appliance.config, &gone);
+        Ok(())
     };
-    change.call(remove).await?;
+    change.decide(Host::subject(&nqn), remove).await?;
     let is_settled = change.settle().await;
     // Those to discovery, and to exports that admit any host.
     let rest = change.call(move |appliance| {

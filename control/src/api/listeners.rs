@@ -1,20 +1,19 @@
 //! `/api/v1/listeners`
 
-use axum::Json;
 use axum::http::StatusCode;
 use rocewell_boundary::ListenerState;
-use rocewell_config::{Listener, Name, Protocol};
+use rocewell_config::{Labels, Listener, Name, Protocol};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::audience::Reader;
-use super::change::{self, Change, conflict};
-use super::extract::{Body, Fields, Path};
-use super::{ApiError, ApiResult};
-use crate::model::appliance::{Appliance, ListenerEntry};
-use crate::model::{Owner, Resource};
-
-type Answer = change::Answer<ListenerStatus>;
+use super::audience::Audience;
+use super::change::{self, Change};
+use super::chosen::Chosen;
+use super::extract::{Fields, Path, from_fields};
+use super::kind::{self, Edit, Kind, Wish};
+use super::selection::Selection;
+use super::{ApiError, ApiResult, Code};
+use crate::model::{Appliance, Owner, Resource};
 
 /// It also has the other fields of a `Listener`, as they were set.
 #[derive(Serialize, ToSchema)]
@@ -31,105 +30,126 @@ pub struct ListenerStatus {
     provider: Option<String>,
     /// Why it is pending, or why it has this provider.
     reason: Option<String>,
+    labels: Labels,
+    chosen: Chosen,
     #[serde(flatten)]
     #[schema(value_type = std::collections::BTreeMap<String, Value>)]
     settings: Fields,
 }
 
 pub fn all(appliance: &Appliance) -> Vec<ListenerStatus> {
-    appliance.listeners.iter().map(|entry| describe(appliance, entry)).collect()
+    appliance.config.listeners.iter().map(|listener| describe(appliance, listener)).collect()
 }
 
-fn describe(appliance: &Appliance, entry: &ListenerEntry) -> ListenerStatus {
+fn describe(appliance: &Appliance, listener: &Listener) -> ListenerStatus {
+    let name = listener.name();
+    let entry =
+        appliance.listeners.iter().find(|entry| entry.name == name).expect("each listener has an entry");
     let (state, provider, reason) = match entry.state.clone() {
         ListenerState::Opening => ("opening", None, None),
         ListenerState::Pending { reason } => ("pending", None, Some(reason)),
         ListenerState::Listening { provider, reason, .. } => ("listening", Some(provider), Some(reason)),
     };
-    let mut settings = change::fields_of(&entry.config);
-    settings
-        .retain(|field, _| !["name", "protocol", "address", "cores", "provider"].contains(&field.as_str()));
+    let cores = match listener.protocol {
+        Protocol::S3 if listener.rdma_ip().is_none() => Vec::new(),
+        _ => entry.cores.clone(),
+    };
+    let mut settings = change::fields_of(listener);
+    let chosen = Chosen::default().with("cores", &cores, settings.remove("cores")).with(
+        "provider",
+        &provider,
+        settings.remove("provider"),
+    );
+    settings.retain(|field, _| !["name", "protocol", "address", "labels"].contains(&field.as_str()));
     ListenerStatus {
-        name: entry.name.clone(),
-        owner: entry.config.owner(&appliance.file),
-        protocol: entry.config.protocol,
-        address: entry.config.address.to_string(),
-        cores: match entry.config.protocol {
-            Protocol::S3 if entry.config.rdma_ip().is_none() => Vec::new(),
-            _ => entry.cores.clone(),
-        },
+        name,
+        owner: listener.owner(&appliance.file),
+        protocol: listener.protocol,
+        address: listener.address.to_string(),
+        cores,
         state,
         provider,
         reason,
+        labels: listener.labels.clone(),
+        chosen,
         settings,
     }
 }
 
-fn find(appliance: &Appliance, name: &str) -> ApiResult<ListenerStatus> {
-    let listener: &Listener = change::find(appliance, name)?;
-    let entry = appliance.listeners.iter().find(|entry| entry.config == *listener);
-    Ok(describe(appliance, entry.expect("each listener has an entry")))
-}
+impl Kind for Listener {
+    type Status = ListenerStatus;
+    const NOUN: &str = "listener";
+    const CREATION: &str = "Create a listener. It is pending until the machine has its address";
+    const CHANGE: &str = "Change a listener";
+    const READ_ONLY: &[&str] = &["owner", "state", "reason"];
 
-/// Saves the listener that `make` gives, and answers once it is listening or pending.
-async fn put(
-    change: Change,
-    done: StatusCode,
-    make: impl FnOnce(&Appliance) -> ApiResult<Listener> + Send + 'static,
-) -> Answer {
-    let save = |appliance: &mut Appliance| {
-        let listener = make(appliance)?.named();
-        let name = listener.id();
-        change::put(appliance, listener, appliance.state.clone()).map(|()| name)
-    };
-    let name = change.call(save).await?;
-    let opening = name.clone();
-    let has_opened =
-        move |it: &mut Appliance| !find(it, &opening).is_ok_and(|found| found.state == "opening");
-    let is_settled = change.settle().await && change.until(has_opened).await;
-    let listener = change.call(move |appliance| find(appliance, &name)).await?;
-    Ok((change::status(is_settled, done), Json(listener)))
-}
+    fn stated(appliance: &Appliance, name: &str) -> ApiResult<(Self, Owner)> {
+        kind::of_config::<Self>(appliance, name).map(|(listener, owner)| (listener.named(), owner))
+    }
 
-/// List the listeners
-#[utoipa::path(get, path = "/api/v1/listeners", responses((status = OK, body = [ListenerStatus])))]
-pub async fn list_listeners(reader: Reader) -> Json<Vec<ListenerStatus>> {
-    Json(reader.call(|appliance, _| all(appliance)).await)
-}
+    fn show(appliance: &Appliance, name: &str, _: Audience) -> ApiResult<ListenerStatus> {
+        Ok(describe(appliance, change::find(appliance, name)?))
+    }
 
-/// Show a listener
-#[utoipa::path(get, path = "/api/v1/listeners/{name}", params(("name" = Name, Path)),
-    responses((status = OK, body = ListenerStatus)))]
-pub async fn get_listener(reader: Reader, Path(name): Path<String>) -> ApiResult<Json<ListenerStatus>> {
-    reader.call(move |appliance, _| find(appliance, &name)).await.map(Json)
-}
+    fn list(appliance: &Appliance, _: Audience, selection: &Selection) -> Vec<ListenerStatus> {
+        selection.among(all(appliance), |listener| &listener.labels)
+    }
 
-/// Create a listener. It is pending until the machine has its address
-#[utoipa::path(post, path = "/api/v1/listeners", request_body = Listener,
-    responses((status = CREATED, body = ListenerStatus)))]
-pub async fn create_listener(change: Change, Body(listener): Body<Listener>) -> Answer {
-    put(change, StatusCode::CREATED, |it| change::require_new(it, &listener).map(|()| listener)).await
-}
+    fn parse(fields: Fields) -> ApiResult<Self> {
+        from_fields(fields).map(Self::named)
+    }
 
-/// Change a listener
-#[utoipa::path(patch, path = "/api/v1/listeners/{name}", params(("name" = Name, Path)), request_body = Listener,
-    responses((status = OK, body = ListenerStatus)))]
-pub async fn change_listener(change: Change, Path(name): Path<String>, Body(patch): Body<Fields>) -> Answer {
-    put(change, StatusCode::OK, move |it| change::patched(&change::own(it, &name)?, patch)).await
+    /// To spell out a default must not reopen it.
+    fn complete(self, _: &Appliance, old: Option<&Self>, _: &Wish) -> ApiResult<Self> {
+        let Some(old) = old else { return Ok(self) };
+        let (mut fields, before) = (change::fields_of(&self), change::fields_of(old));
+        for (field, is_same) in [
+            ("provider", self.provider() == old.provider()),
+            ("rdma", self.rdma_ip() == old.rdma_ip()),
+            ("relaxed_ordering", self.relaxed_ordering() == old.relaxed_ordering()),
+            ("shared_receives", self.shared_receives() == old.shared_receives()),
+            ("send_with_invalidate", self.send_with_invalidate() == old.send_with_invalidate()),
+        ] {
+            if is_same && self.protocol == old.protocol {
+                fields[field] = before[field].clone();
+            }
+        }
+        from_fields(fields)
+    }
+
+    fn key(&self) -> String {
+        self.id()
+    }
+
+    fn save(appliance: &mut Appliance, Edit { new, .. }: &Edit<Self>) -> ApiResult<()> {
+        change::put(appliance, new.clone().named(), appliance.state.clone())
+    }
+
+    /// Until it is listening or pending.
+    async fn settle(change: &Change, name: &str) -> bool {
+        let name = name.to_owned();
+        let has_opened = move |it: &mut Appliance| {
+            !it.listeners
+                .iter()
+                .any(|entry| entry.name.as_str() == name && entry.state == ListenerState::Opening)
+        };
+        change.settle().await && change.until(has_opened).await
+    }
 }
 
 /// Delete a listener that no export names. Its connections are cut before the reply
 #[utoipa::path(delete, path = "/api/v1/listeners/{name}", params(("name" = Name, Path)), responses((status = NO_CONTENT)))]
 pub async fn delete_listener(change: Change, Path(name): Path<String>) -> ApiResult<StatusCode> {
+    let subject = Listener::subject(&name);
     let remove = move |appliance: &mut Appliance| {
         let listener: Listener = change::own(appliance, &name)?;
         let mut exports = appliance.config.exports.iter();
         if let Some(export) = exports.find(|export| export.listeners.is_some() && export.is_on(&listener)) {
             let cause = format!("export \"{}\" names the listener; take it out of that first", export.name);
-            return Err(conflict(cause));
+            return Err(ApiError::refused(Code::InUse, cause));
         }
         appliance.remove::<Listener>(&name, appliance.state.clone()).map_err(ApiError::from)
     };
-    change.call(remove).await?;
+    change.decide(subject, remove).await?;
     Ok(change::status(change.settle().await, StatusCode::NO_CONTENT))
 }

@@ -2,9 +2,12 @@
 
 mod access_keys;
 mod audience;
+mod audit;
 mod auth;
 mod buckets;
 mod change;
+mod chosen;
+mod config;
 mod connections;
 mod error;
 mod exports;
@@ -12,33 +15,44 @@ mod extract;
 mod files;
 mod gateway;
 mod hosts;
+mod kind;
 mod listeners;
 mod log_level;
 mod openapi;
 mod page;
+mod plan;
+mod pool_volumes;
+mod pools;
 pub mod proof;
 mod reload;
+mod resources;
+mod rollback;
+mod selection;
 mod server;
+mod snapshots;
 mod stats;
 mod status;
+mod subject;
 mod tls;
 mod unfinished;
 mod volumes;
+mod wording;
 
 use std::sync::Arc;
 
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::StatusCode;
 use axum::routing::get;
-use axum::{Extension, Json, middleware};
-use rocewell_config::Config;
+use axum::{Extension, Json, Router, middleware};
+use rocewell_config::{AccessKey, Bucket, Config, Export, Host, Listener, Pool, Volume};
+use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-pub use auth::{CredentialsError, TOKEN_FILE, names_loopback, read_token};
-pub use error::{ApiError, ApiResult};
+pub use auth::{CredentialsError, MONITOR_TOKEN_FILE, TOKEN_FILE, check_tokens, names_loopback};
+pub use error::{ApiError, ApiResult, Code};
 pub use reload::Reloader;
 pub use tls::{acceptor as tls_acceptor, crypto_provider};
 pub use unfinished::resume;
@@ -59,53 +73,73 @@ fn management() -> OpenApiRouter<Handle> {
     OpenApiRouter::new()
         .routes(routes!(status::get_status))
         .routes(routes!(reload::reload))
-        .routes(routes!(access_keys::list_access_keys, access_keys::create_access_key))
-        .routes(routes!(
-            access_keys::get_access_key,
-            access_keys::change_access_key,
-            access_keys::delete_access_key
-        ))
-        .routes(routes!(buckets::list_buckets, buckets::create_bucket))
-        .routes(routes!(buckets::get_bucket, buckets::delete_bucket))
+        .routes(routes!(config::get_config))
+        .routes(routes!(audit::reading::get_audit))
+        .routes(routes!(access_keys::delete_access_key))
+        .routes(routes!(buckets::delete_bucket))
         .routes(routes!(buckets::accept_bucket))
         .routes(routes!(connections::list_connections))
         .routes(routes!(connections::get_registry))
         .routes(routes!(connections::get_connection, connections::drop_connection))
         .routes(routes!(connections::list_disconnects))
-        .routes(routes!(exports::list_exports, exports::create_export))
-        .routes(routes!(exports::get_export, exports::change_export, exports::delete_export))
+        .routes(routes!(exports::delete_export))
         .routes(routes!(exports::add_export_volume, exports::remove_export_volume))
         .routes(routes!(exports::add_export_host, exports::remove_export_host))
         .routes(routes!(gateway::get_gateway))
         .routes(routes!(gateway::drain))
         .routes(routes!(gateway::resume))
         .routes(routes!(gateway::hand_over))
-        .routes(routes!(hosts::list_hosts, hosts::create_host))
-        .routes(routes!(hosts::get_host, hosts::change_host, hosts::delete_host))
-        .routes(routes!(listeners::list_listeners, listeners::create_listener))
-        .routes(routes!(listeners::get_listener, listeners::change_listener, listeners::delete_listener))
-        .routes(routes!(volumes::list_volumes, volumes::create_volume))
-        .routes(routes!(volumes::get_volume, volumes::change_volume, volumes::delete_volume))
+        .routes(routes!(hosts::delete_host))
+        .routes(routes!(listeners::delete_listener))
+        .routes(routes!(pools::delete_pool))
+        .routes(routes!(pools::accept_pool))
+        .routes(routes!(snapshots::delete_snapshot))
+        .routes(routes!(rollback::roll_back_volume))
+        .routes(routes!(volumes::delete_volume))
         .routes(routes!(volumes::accept_volume))
-        .layer(Extension(buckets::CreationLock::default()))
-        .layer(middleware::from_fn(change::detach))
+}
+
+/// Each adds the routes that all kinds have, and their entries in the document.
+const KINDS: [fn(Router<Handle>, &mut Value) -> Router<Handle>; 8] = [
+    add_kind::<AccessKey>,
+    add_kind::<Bucket>,
+    add_kind::<Export>,
+    add_kind::<Host>,
+    add_kind::<Listener>,
+    add_kind::<Pool>,
+    add_kind::<snapshots::Snapshot>,
+    add_kind::<Volume>,
+];
+
+fn add_kind<K: kind::Kind>(router: Router<Handle>, document: &mut Value) -> Router<Handle> {
+    openapi::describe_kind::<K>(document);
+    resources::routes::<K>(router)
 }
 
 pub fn spawn(socket: TcpListener, config: &Config, appliance: &Handle) -> Result<Reloader, CredentialsError> {
     let authenticator = Arc::new(auth::AdminAuthenticator::new(config)?);
-    let reloader =
-        Reloader { appliance: appliance.clone(), authenticator: authenticator.clone(), lock: Arc::default() };
+    let audit = audit::Audit::start(&config.state_dir, authenticator.clone());
+    let reloader = Reloader {
+        appliance: appliance.clone(),
+        authenticator: authenticator.clone(),
+        audit: audit.clone(),
+        lock: Arc::default(),
+    };
     let (router, described) = routes().split_for_parts();
-    let document = Arc::new(openapi::document(&described));
+    let mut document = json!(described);
+    let router = KINDS.iter().fold(router, |router, add| add(router, &mut document));
+    let document = Arc::new(openapi::finish(document));
     let router = router
-        .route("/openapi.json", get(async move || Json(serde_json::Value::clone(&document))))
+        .route("/openapi.json", get(async move || Json(Value::clone(&document))))
         .fallback(async || ApiError::not_found("there is no such route"))
         .method_not_allowed_fallback(async || {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "the route has no such method")
         })
         .layer(DefaultBodyLimit::max(server::BODY_BYTES_MAX))
         .layer(Extension(reloader.clone()))
-        .layer(middleware::from_fn_with_state(authenticator.clone(), auth::check))
+        .layer(Extension(audit.clone()))
+        .layer(middleware::from_fn_with_state(audit.clone(), audit::follow))
+        .layer(middleware::from_fn_with_state((authenticator.clone(), audit), auth::check))
         .with_state(appliance.clone());
     let router = page::routes().merge(router);
     tokio::spawn(server::serve(socket, router, authenticator));

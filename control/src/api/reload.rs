@@ -1,31 +1,39 @@
 //! Reads the config file and the API's keys again, for SIGHUP and for `/api/v1/reload`.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use axum::Extension;
 use axum::http::StatusCode;
 use rocewell_boundary::Request;
-use rocewell_config::{Config, Key, Problem, Source, Volume};
+use rocewell_config::{
+    AccessKey, Bucket, Config, Export, Host, Key, Listener, Pool, Problem, Source, Volume,
+};
 use rocewell_objects::blocking;
 use serde::Deserialize;
+use serde_json::json;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 use utoipa::IntoParams;
 
+use super::audit::{Audit, Difference, Record};
 use super::auth::{AdminAuthenticator, Credentials};
-use super::change::{self, Change};
+use super::change::{self, Change, Unbegun};
 use super::extract::Query;
+use super::kind::Kind;
 use super::server::READ_TIME_MAX;
+use super::subject::Subject;
 use super::{ApiError, ApiResult};
 use crate::handle::Handle;
 use crate::inheritance;
 use crate::model::appliance::{Appliance, ChangeError};
-use crate::model::{bindings, hazards, inventory, secrets};
+use crate::model::{Resource, bindings, hazards, inventory, secrets, takeover};
 
 #[derive(Clone)]
 pub struct Reloader {
     pub(super) appliance: Handle,
     pub(super) authenticator: Arc<AdminAuthenticator>,
+    pub(super) audit: Audit,
     /// Held from reading the file to applying it, so that an older one never follows a newer.
     pub(super) lock: Arc<Mutex<()>>,
 }
@@ -39,19 +47,32 @@ pub struct Consent {
     force: bool,
 }
 
-/// Read the config file, the token, the TLS keys and the secrets again. If any is bad, nothing changes
+/// Read the config file, the tokens, the TLS keys and the secrets again. If any is bad, nothing changes
 #[utoipa::path(post, path = "/api/v1/reload", tag = "appliance", params(Consent), responses((status = NO_CONTENT)))]
 pub async fn reload(
+    Unbegun(change): Unbegun,
     Extension(reloader): Extension<Reloader>,
     Query(Consent { force }): Query<Consent>,
 ) -> ApiResult<StatusCode> {
-    Ok(change::status(reloader.reload(force).await?, StatusCode::NO_CONTENT))
+    Ok(change::status(reloader.reload_for(change, force).await?, StatusCode::NO_CONTENT))
 }
 
 impl Reloader {
+    /// For SIGHUP.
+    pub async fn reload(self, is_forced: bool) {
+        let record = self.audit.record_signal();
+        let (status, error) =
+            match self.reload_for(Change::new(&self.appliance, record.clone()), is_forced).await {
+                Ok(is_settled) => (change::status(is_settled, StatusCode::NO_CONTENT), None),
+                Err(error) => (error.status(), Some(error)),
+            };
+        record.answer(status, error.as_ref()).await;
+    }
+
     /// Returns whether the result is in effect yet. The log and the status tell of a failure too.
-    pub async fn reload(self, is_forced: bool) -> ApiResult<bool> {
-        let outcome = self.attempt(is_forced).await;
+    async fn reload_for(&self, change: Change, is_forced: bool) -> ApiResult<bool> {
+        change.check(settings(), |_| Ok(())).await?;
+        let outcome = self.attempt(change, is_forced).await;
         let failure = outcome.as_ref().err().map(ToString::to_string);
         match &failure {
             Some(failure) => failure.lines().for_each(|line| log::error!("reload failed: {line}")),
@@ -62,20 +83,29 @@ impl Reloader {
     }
 
     /// The inner error is a growth's. That is its volume's problem, and ends when the volume grows.
-    async fn attempt(&self, is_forced: bool) -> ApiResult<ApiResult<bool>> {
+    async fn attempt(&self, change: Change, is_forced: bool) -> ApiResult<ApiResult<bool>> {
         let lock = self.lock.lock().await;
-        let (change, authenticator) = (Change::begin(&self.appliance).await?, self.authenticator.clone());
+        let (change, authenticator) = (change.begun().await?, self.authenticator.clone());
         let (source, file) = self.appliance.call(read).await?;
-        source.refuse(self.space_problems(file.clone()).await).map_err(refused)?;
-        change.call(move |appliance| apply(appliance, &authenticator, &source, file, is_forced)).await?;
+        source
+            .refuse(self.space_problems(file.clone()).await)
+            .map_err(|error| refused(error).or_no_space())?;
+        let record = change.record.clone();
+        let apply = move |it: &mut Appliance| apply(it, (&authenticator, &record), &source, file, is_forced);
+        change.decide(settings(), apply).await?;
         drop(lock);
         let is_measured = change.ask(Request::Measure).await.transpose();
         let have_opened = |appliance: &mut Appliance| {
             appliance.objects.have_opened()
-                && appliance.config.volumes.iter().all(|it| appliance.is_decided(it))
+                && !appliance.pools.entries.values().any(|entry| entry.is_opening())
+                && appliance
+                    .config
+                    .volumes
+                    .iter()
+                    .all(|it| appliance.is_decided(it) && appliance.has_grown(it))
         };
         let is_settled = change.settle().await && change.until(have_opened).await && change.settle().await;
-        let failed = |causes| change::conflict(causes).despite("the file is in effect");
+        let failed = |causes| change::conflict(causes).or_no_space().despite("the file is in effect");
         Ok(is_measured.map(|answer| answer.is_some() && is_settled).map_err(failed))
     }
 
@@ -86,8 +116,9 @@ impl Reloader {
             let has_changed = |new: &Volume| new.path.is_some() && !appliance.file.volumes.contains(new);
             asked.volumes.iter().any(has_changed).then(|| appliance.state.clone())
         };
-        let Some(state) = self.appliance.call(snapshot).await else { return Vec::new() };
+        let Some(mut state) = self.appliance.call(snapshot).await else { return Vec::new() };
         let look = blocking::spawn(move || {
+            takeover::apply(&file, &mut state);
             let problems = hazards::space_problems(&inventory::merge(&file, &state), &state);
             inventory::blame_file(&file, problems, &state.made)
         });
@@ -111,14 +142,16 @@ fn read(appliance: &mut Appliance) -> ApiResult<(Source, Config)> {
 
 fn apply(
     appliance: &mut Appliance,
-    authenticator: &AdminAuthenticator,
+    (authenticator, record): (&AdminAuthenticator, &Record),
     source: &Source,
     file: Config,
     is_forced: bool,
 ) -> ApiResult<()> {
     let credentials = Credentials::load(&file).map_err(refused)?;
     let copy = inheritance::config_copy(&file).map_err(ApiError::internal)?;
-    let (mut next, made) = (appliance.state.clone(), appliance.state.made.clone());
+    let mut next = appliance.state.clone();
+    takeover::apply(&file, &mut next);
+    let made = next.made.clone();
     let locate = |problems| source.locate(inventory::blame_file(&file, problems, &made));
     let explain = |error| match error {
         ChangeError::Refused(problems) => refused(locate(problems)),
@@ -133,12 +166,51 @@ fn apply(
         let losses = locate(losses);
         return Err(refused(format!("{losses}\n`rocewell reload --force` goes ahead in spite of this")));
     }
+    watch_changes(appliance, &file, record);
     appliance.reconfigure(file.clone(), next).map_err(explain)?;
     appliance.releases_all |= is_forced;
     appliance.keep(inheritance::CONFIG.to_owned(), copy);
     appliance.objects.forget_secrets();
+    for file in credentials.replaced(&authenticator.credentials()) {
+        let token = |which| Some(change::fields_of(&json!({ "secret": which })));
+        record.note(Difference::new("token", file, token("old"), token("new")));
+    }
     authenticator.replace(credentials);
     Ok(())
+}
+
+/// What a reload can change besides resources.
+fn settings() -> Subject {
+    Subject::new("config", "", |Appliance { file, .. }, _| {
+        let Config { data_dirs, admin, transfers, gateway, .. } = file;
+        let settings =
+            json!({ "data_dirs": data_dirs, "admin": admin, "transfers": transfers, "gateway": gateway });
+        Some(change::fields_of(&settings))
+    })
+}
+
+/// Has the audit record follow each resource that `new` declares otherwise than the file did before.
+fn watch_changes(appliance: &Appliance, new: &Config, record: &Record) {
+    fn changed<R: Resource + Kind>(old: &Config, new: &Config) -> Vec<Subject> {
+        let [old, new] =
+            [old, new].map(|it| BTreeMap::from_iter(R::all(it).iter().map(|each| (each.id(), each))));
+        let ids = BTreeSet::from_iter(old.keys().chain(new.keys()));
+        ids.into_iter().filter(|id| old.get(*id) != new.get(*id)).map(|id| R::subject(id)).collect()
+    }
+
+    let kinds = [
+        changed::<Listener>,
+        changed::<Pool>,
+        changed::<Volume>,
+        changed::<Export>,
+        changed::<Host>,
+        changed::<Bucket>,
+        changed::<AccessKey>,
+    ];
+    kinds
+        .iter()
+        .flat_map(|changed| changed(&appliance.file, new))
+        .for_each(|subject| record.watch(appliance, subject));
 }
 
 fn restart_only(old: &Config, new: &Config) -> Vec<Problem> {

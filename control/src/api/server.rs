@@ -1,9 +1,12 @@
 //! HTTP connections, and the limits that keep them from using up what hosts' connections need.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use axum::extract::Request;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -23,19 +26,29 @@ pub const BODY_BYTES_MAX: usize = 1 << 20;
 pub const READ_TIME_MAX: Duration = Duration::from_secs(10);
 const CONNECTION_TIME_MAX: Duration = Duration::from_secs(60);
 
+#[derive(Clone, Copy)]
+pub struct Peer(SocketAddr);
+
+impl Peer {
+    pub fn of(request: &Request) -> SocketAddr {
+        request.extensions().get::<Self>().expect("the server gives each request its peer").0
+    }
+}
+
 pub async fn serve(socket: TcpListener, router: Router, authenticator: Arc<AdminAuthenticator>) {
     let slots = Slots::new(CLIENTS_MAX);
     loop {
-        let (stream, _) = tcp::accept(&socket).await;
+        let (stream, peer) = tcp::accept(&socket).await;
+        let peer = Peer(SocketAddr::new(peer.ip().to_canonical(), peer.port()));
         let slot = slots.take().await;
         let (router, tls) = (router.clone(), authenticator.credentials().tls.clone());
         tokio::spawn(async move {
             let talk = async {
                 match tls {
-                    None => answer(stream, router, &slot).await,
+                    None => answer(stream, peer, router, &slot).await,
                     Some(tls) => {
                         if let Ok(Ok(stream)) = timeout(READ_TIME_MAX, tls.accept(stream)).await {
-                            answer(stream, router, &slot).await;
+                            answer(stream, peer, router, &slot).await;
                         }
                     }
                 }
@@ -50,9 +63,10 @@ pub async fn serve(socket: TcpListener, router: Router, authenticator: Arc<Admin
 
 /// A client's slot is safe only while its request is handled: not before its head is whole, nor if it then
 /// leaves the answer unread.
-async fn answer(stream: impl AsyncRead + AsyncWrite + Unpin, router: Router, slot: &Slot) {
+async fn answer(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, router: Router, slot: &Slot) {
     let router = TowerToHyperService::new(router);
-    let service = service_fn(|request| {
+    let service = service_fn(|mut request: Request<Incoming>| {
+        request.extensions_mut().insert(peer);
         let response = router.call(request);
         async move {
             slot.pin();

@@ -9,6 +9,7 @@ use super::buckets::{self, BucketStatus};
 use super::exports::{self, ExportStatus};
 use super::gateway::{self, GatewayStatus};
 use super::listeners::{self, ListenerStatus};
+use super::pools::{self, PoolStatus};
 use super::volumes::{self, VolumeStatus};
 use crate::model::Appliance;
 use crate::model::appliance::health::{Health, Problem};
@@ -21,12 +22,13 @@ pub struct Status {
     problems: Vec<Problem>,
     /// Whether `/healthz` gives 200.
     healthy: bool,
-    /// The request had no token, so it is not told the names of hosts and access keys.
+    /// The request lacked the admin token, so it is not told hosts' names, nor without any token those of access keys.
     names_withheld: bool,
     processes: Processes,
     cores: Vec<CoreStatus>,
     gateway: GatewayStatus,
     listeners: Vec<ListenerStatus>,
+    pools: Vec<PoolStatus>,
     volumes: Vec<VolumeStatus>,
     exports: Vec<ExportStatus>,
     buckets: Vec<BucketStatus>,
@@ -79,6 +81,7 @@ fn status(appliance: &mut Appliance, audience: Audience) -> Status {
         cores: cores.iter().map(|&cpu| CoreStatus { cpu, io_queues: connections.io_queues(cpu) }).collect(),
         gateway: gateway::describe(appliance),
         listeners: listeners::all(appliance),
+        pools: pools::all(appliance),
         volumes: volumes::all(appliance),
         exports: exports::all(appliance, audience),
         buckets: buckets::all(appliance, audience),

@@ -2,55 +2,74 @@
 
 use std::path::PathBuf;
 
-use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
 use rocewell_boundary::{Request, VolumeState};
-use rocewell_config::{Backend, Name, Nguid, Size, Volume};
+use rocewell_config::{Backend, CephName, Labels, Name, Nguid, Size, Volume};
+use rocewell_pools::{Charge, PoolError};
+use rocewell_volume::Shortfall;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use utoipa::{IntoParams, ToSchema};
 use uuid::Uuid;
 
-use super::audience::Reader;
-use super::change::{self, Answer, Change, conflict};
-use super::extract::{Body, Fields, Path, Query};
+use super::audience::Audience;
+use super::change::{self, Change, Unbegun, conflict};
+use super::chosen::Chosen;
+use super::extract::{Fields, Path, Query, from_fields};
 use super::files::{self, DataPath};
+use super::kind::{self, Edit, Kind, Verb, Wish};
+use super::resources::Shown;
+use super::selection::Selection;
 use super::unfinished::{self, FAILURE_GRACE};
-use super::{ApiError, ApiResult};
-use crate::handle::Handle;
+use super::{ApiError, ApiResult, Code, pool_volumes};
 use crate::model::appliance::ownership::unavailability;
 use crate::model::appliance::{AcceptError, Appliance};
 use crate::model::hazards::never_shrinks;
 use crate::model::state::Unfinished;
 use crate::model::{Owner, Resource, identity};
-
-const CEPH_DIRECTORY: &str = "/etc/ceph";
+use crate::pools::operations;
 
 #[derive(Serialize, ToSchema)]
 pub struct VolumeStatus {
     name: Name,
     owner: Owner,
+    /// `pool` for a pool's volume.
     backend: Backend,
+    /// One of the appliance's pools. For `rbd`, Ceph's.
+    #[schema(value_type = Option<String>)]
+    pool: Option<CephName>,
+    from_snapshot: Option<Name>,
+    from_volume: Option<Name>,
+    /// The file or the image that a pool keeps it in.
+    stored_at: Option<String>,
     #[schema(value_type = Option<String>)]
     path: Option<PathBuf>,
     #[schema(value_type = Option<String>)]
     preload: Option<PathBuf>,
     /// For `rbd`, as `pool/image`.
     image: Option<String>,
+    #[schema(value_type = Option<String>)]
+    ceph_config: Option<PathBuf>,
+    #[schema(value_type = Option<String>)]
+    ceph_user: Option<CephName>,
     /// Who has that image's lock, if anybody does.
     holder: Option<String>,
     /// In bytes, once it is open.
     size: Option<u64>,
+    /// The bytes that it holds, whether or not it shares them. Null for a device, and for an image outside a pool.
+    allocated: Option<u64>,
     block_size: u64,
     read_only: bool,
     write_cache: bool,
     overcommit: bool,
-    /// `opening`, `online` or `offline`. An `rbd` volume can be `standby` or `stalled` too.
+    /// `opening`, `online`, `offline` or `rolling-back`. A volume in Ceph can be `standby` or `stalled` too.
     state: &'static str,
     /// Why it is not online.
     reason: Option<String>,
     uuid: Option<Uuid>,
     nguid: Option<Nguid>,
+    labels: Labels,
+    chosen: Chosen,
 }
 
 pub fn all(appliance: &Appliance) -> Vec<VolumeStatus> {
@@ -60,80 +79,161 @@ pub fn all(appliance: &Appliance) -> Vec<VolumeStatus> {
 fn describe(appliance: &Appliance, volume: &Volume) -> VolumeStatus {
     let saved = appliance.state.volumes.get(&volume.name);
     let ownership = appliance.ownership(volume.name.as_str());
-    let offline = appliance.offline.get(&volume.name).map(|it| ("offline", it.to_string()));
+    let word = if appliance.is_withheld(&volume.name) { "rolling-back" } else { "offline" };
+    let offline = appliance.offline.get(&volume.name).map(|it| (word, it.to_string()));
+    let (stated, place) = (volume.stated(), volume.path.as_ref().map(|path| path.display().to_string()));
     let (state, reason) = offline.or_else(|| ownership.and_then(unavailability)).unzip();
+    let (size, uuid, nguid) =
+        (appliance.open_size(volume), saved.map(|it| it.uuid), saved.map(|it| it.nguid));
     VolumeStatus {
+        chosen: Chosen::default().with("size", size, volume.size).with("uuid", uuid, volume.uuid).with(
+            "nguid",
+            nguid,
+            volume.nguid,
+        ),
         name: volume.name.clone(),
         owner: volume.owner(&appliance.file),
-        backend: volume.backend,
-        path: volume.path.clone(),
-        preload: volume.preload.clone(),
-        image: volume.image_spec(),
+        backend: stated.backend,
+        stored_at: place.or(volume.image_spec()).filter(|_| volume.placed_in.is_some()),
+        image: stated.image_spec(),
+        pool: stated.pool,
+        from_snapshot: stated.from_snapshot,
+        from_volume: stated.from_volume,
+        path: stated.path,
+        preload: stated.preload,
+        ceph_config: stated.ceph_config,
+        ceph_user: stated.ceph_user,
+        labels: stated.labels,
+        allocated: appliance.allocated(volume),
         holder: ownership.and_then(|ownership| ownership.holder.clone()),
-        size: open_size(appliance, volume),
+        size,
         block_size: volume.block_size.0,
         read_only: volume.read_only,
         write_cache: volume.write_cache,
         overcommit: volume.overcommit,
         state: state.unwrap_or(if appliance.is_serving(volume) { "online" } else { "opening" }),
         reason,
-        uuid: saved.map(|saved| saved.uuid),
-        nguid: saved.map(|saved| saved.nguid),
+        uuid,
+        nguid,
     }
 }
 
-fn open_size(appliance: &Appliance, volume: &Volume) -> Option<u64> {
-    match appliance.volume_state(volume) {
-        VolumeState::Open { size, .. } => Some(*size),
-        _ => None,
+impl Kind for Volume {
+    type Status = VolumeStatus;
+    const NOUN: &str = "volume";
+    const CREATION: &str = "Create a volume";
+    const CHANGE: &str = "Grow a volume, set its write cache or its labels, or redefine one that is offline";
+    const READ_ONLY: &[&str] = &["owner", "stored_at", "holder", "allocated", "state", "reason"];
+    const KEPT: &[&str] = &["pool", "block_size", "from_snapshot", "from_volume"];
+    const CHANGEABLE: Option<&[&str]> = Some(&["size", "write_cache", "overcommit", "labels"]);
+    const IS_REDEFINABLE: bool = true;
+    const HAS_STEPS: bool = true;
+
+    fn stated(appliance: &Appliance, name: &str) -> ApiResult<(Self, Owner)> {
+        kind::of_config::<Self>(appliance, name).map(|(volume, owner)| (volume.stated(), owner))
+    }
+
+    fn identity(&self, appliance: &Appliance) -> Value {
+        let Some(saved) = appliance.state.volumes.get(&self.name) else { return Value::Null };
+        json!({ "uuid": saved.uuid, "store": saved.fingerprint, "size": self.size.or(saved.size.map(Size)) })
+    }
+
+    fn show(appliance: &Appliance, name: &str, _: Audience) -> ApiResult<VolumeStatus> {
+        Ok(describe(appliance, change::find(appliance, name)?))
+    }
+
+    fn list(appliance: &Appliance, _: Audience, selection: &Selection) -> Vec<VolumeStatus> {
+        let wanted = appliance.config.volumes.iter().filter(|volume| selection.admits(&volume.labels));
+        wanted.map(|volume| describe(appliance, volume)).collect()
+    }
+
+    fn parse(mut fields: Fields) -> ApiResult<Self> {
+        fields.retain(|key, value| !value.is_null() || !["backend", "block_size"].contains(&key.as_str()));
+        // An answer gives `pool/image`.
+        let spec = fields.get("image").and_then(Value::as_str).and_then(|it| it.split_once('/'));
+        if let Some((pool, image)) = spec.map(|(pool, image)| (json!(pool), json!(image)))
+            && fields.get("pool").is_none_or(|given| given.is_null() || *given == pool)
+        {
+            fields.extend([("pool".to_owned(), pool), ("image".to_owned(), image)]);
+        }
+        from_fields(fields)
+    }
+
+    fn complete(self, appliance: &Appliance, old: Option<&Self>, wish: &Wish) -> ApiResult<Self> {
+        let mut new = pool_volumes::completed(appliance, self, wish)?;
+        let Some(old) = old else { return Ok(new) };
+        let saved = appliance.state.volumes.get(&old.name);
+        new.size = new.size.filter(|size| Some(*size) != present_size(appliance, old)).or(old.size);
+        new.uuid = new.uuid.filter(|uuid| Some(*uuid) != saved.map(|it| it.uuid)).or(old.uuid);
+        new.nguid = new.nguid.filter(|nguid| Some(*nguid) != saved.map(|it| it.nguid)).or(old.nguid);
+        if files::is_same(&appliance.config, new.path.as_deref(), old.path.as_deref()) {
+            new.path.clone_from(&old.path);
+        }
+        if (new.ceph_config(), new.ceph_user()) == (old.ceph_config(), old.ceph_user()) {
+            (new.ceph_config, new.ceph_user) = (old.ceph_config.clone(), old.ceph_user.clone());
+        }
+        Ok(new)
+    }
+
+    fn save(appliance: &mut Appliance, Edit { old, new, wish }: &Edit<Self>) -> ApiResult<()> {
+        let old = old.as_ref().filter(|old| wish.verb == Verb::Put && new.size != old.size);
+        match old.and_then(|old| present_size(appliance, old)).filter(|size| new.size < Some(*size)) {
+            Some(size) => Err(ApiError::refused(Code::Clash, never_shrinks(size)).at("size")),
+            None => Ok(()),
+        }
+    }
+
+    async fn finish(change: &Change, Edit { old, new, wish }: Edit<Self>) -> ApiResult<bool> {
+        match (old, new.from_volume.clone().filter(|source| *source != new.name)) {
+            (Some(old), _) => edit(change, old, new, &wish).await,
+            (None, Some(source)) => change.alone(source.as_str(), create(change, new, &wish)).await,
+            (None, None) => create(change, new, &wish).await,
+        }
+    }
+
+    async fn settle(change: &Change, name: &str) -> bool {
+        let Ok(name) = name.parse::<Name>() else { return true };
+        unfinished::await_opening(change, &name).await
     }
 }
 
-pub(super) async fn show(appliance: &Handle, name: String) -> ApiResult<Json<VolumeStatus>> {
-    appliance.call(move |appliance| Ok(Json(describe(appliance, change::find(appliance, &name)?)))).await
+fn present_size(appliance: &Appliance, volume: &Volume) -> Option<Size> {
+    let saved = || appliance.state.volumes.get(&volume.name)?.size;
+    appliance.open_size(volume).or_else(saved).map(Size)
 }
 
-/// List the volumes
-#[utoipa::path(get, path = "/api/v1/volumes", responses((status = OK, body = [VolumeStatus])))]
-pub async fn list_volumes(reader: Reader) -> Json<Vec<VolumeStatus>> {
-    Json(reader.call(|appliance, _| all(appliance)).await)
-}
-
-/// Show a volume
-#[utoipa::path(get, path = "/api/v1/volumes/{name}", params(("name" = Name, Path)),
-    responses((status = OK, body = VolumeStatus)))]
-pub async fn get_volume(reader: Reader, Path(name): Path<String>) -> ApiResult<Json<VolumeStatus>> {
-    show(&reader.appliance, name).await
-}
-
-/// Create a volume
-#[utoipa::path(post, path = "/api/v1/volumes", request_body = Volume, responses((status = CREATED, body = VolumeStatus)))]
-pub async fn create_volume(change: Change, Body(volume): Body<Volume>) -> Answer<VolumeStatus> {
-    change.alone(&volume.id(), create(&change, volume)).await
-}
-
-async fn create(change: &Change, mut volume: Volume) -> Answer<VolumeStatus> {
+async fn create(change: &Change, mut volume: Volume, wish: &Wish) -> ApiResult<bool> {
     refuse_untrusted_files(change, &volume).await?;
-    let (name, asked) = (volume.id(), volume.clone());
-    change.call(move |appliance| change::require_new(appliance, &asked)).await?;
     let has_file = locate(change, &mut volume).await?;
+    if let Some(path) = volume.path.clone().filter(|_| has_file && wish.is_answer()) {
+        // An answer describes the data that is there.
+        let place = change.call(move |appliance| DataPath::new(&appliance.config, &path)).await?;
+        let length = place.with_place(|place| place.examine()).await?.ok().map(|facts| Size(facts.length));
+        volume.size.take_if(|size| Some(*size) == length);
+    }
+    let _charge = if has_file { None } else { admit_file(change, volume.clone()).await? };
     let task = change.call(move |appliance| add(appliance, volume, has_file)).await?;
-    let is_settled = unfinished::finish(change, task).await?;
-    Ok((change::status(is_settled, StatusCode::CREATED), show(&change.appliance, name).await?))
+    unfinished::finish(change, task).await
 }
 
-/// A preloaded image would show any file of the machine to hosts, and a Ceph config can name code to load.
+/// The dataplane's own check knows nothing of what pools have set aside.
+async fn admit_file(change: &Change, volume: Volume) -> ApiResult<Option<Charge>> {
+    operations::admit_file(&change.appliance, volume).await.map_err(|error| match error {
+        PoolError::NoSpace { .. } => {
+            ApiError::invalid("size", format!("on its filesystem, {error}; {}", Shortfall::CURE))
+                .coded(Code::NoSpace)
+        }
+        error => error.into(),
+    })
+}
+
+/// A preloaded image would show any file of the machine to hosts.
 async fn refuse_untrusted_files(change: &Change, volume: &Volume) -> ApiResult<()> {
     if volume.preload.is_some() {
         return Err(ApiError::invalid("preload", "only the config file may name an image to preload"));
     }
-    let Some(path) = volume.ceph_config.clone() else { return Ok(()) };
-    let is_trusted = move |appliance: &mut Appliance| {
-        path.parent() == Some(CEPH_DIRECTORY.as_ref())
-            || appliance.file.volumes.iter().any(|volume| volume.ceph_config.as_ref() == Some(&path))
-    };
-    let cause = format!("it must be in {CEPH_DIRECTORY}, or be one that the config file names");
-    change.call(is_trusted).await.then_some(()).ok_or_else(|| ApiError::invalid("ceph_config", cause))
+    let path = volume.ceph_config.clone();
+    change.call(move |appliance| files::require_trusted(appliance, path.as_deref())).await
 }
 
 /// Makes a file volume's path absolute, and says whether its file exists.
@@ -156,37 +256,49 @@ fn add(appliance: &mut Appliance, volume: Volume, has_file: bool) -> ApiResult<U
     if appliance.holds(&volume.name) {
         let cause =
             "the content of an earlier volume of that name is still held; `rocewell reload --force` frees it";
-        return Err(conflict(cause).at("name"));
+        return Err(ApiError::refused(Code::Clash, cause).at("name"));
+    }
+    let empties_it = |task: &_| matches!(task, Unfinished::Deletion { volume: name, pool: Some(_), .. } if *name == volume.name);
+    if appliance.state.unfinished.iter().any(empties_it) {
+        let cause = "a volume of that name is being deleted; try again when it is gone";
+        return Err(ApiError::refused(Code::Busy, cause).at("name"));
+    }
+    let deletes_it = |task: &_| matches!(task, Unfinished::Deletion { file: Some((path, _)), .. } if Some(path) == volume.path.as_ref());
+    if appliance.state.unfinished.iter().any(deletes_it) {
+        let cause = "that file is being deleted; try again when it is gone";
+        return Err(ApiError::invalid("path", cause).coded(Code::Busy));
     }
     identity::refuse_taken(&appliance.config, &volume, &appliance.state)
-        .map_err(|cause| conflict(cause).at("uuid"))?;
+        .map_err(|cause| ApiError::refused(Code::Clash, cause).at("uuid"))?;
     if let Some(path) = volume.path.as_ref().filter(|_| has_file && volume.size.is_some()) {
         change::dry_run(appliance, volume.clone())?;
         let cause =
             format!("{path:?} exists already; choose another path, or leave the size out to serve its data");
-        return Err(conflict(cause).at("path"));
+        return Err(ApiError::refused(Code::Clash, cause).at("path"));
+    }
+    let exists = pool_volumes::is_held(appliance, &volume)? || has_file;
+    if appliance.rollback_of(&volume.name).is_some() && !exists {
+        let cause = "a volume of that name is still to be rolled back; declare it again";
+        return Err(ApiError::refused(Code::Clash, cause).at("name"));
     }
     let mut next = appliance.state.clone();
-    let forgotten = if has_file { None } else { next.volumes.remove(&volume.name) };
+    let forgotten = if exists { None } else { next.volumes.remove(&volume.name) };
     let task = Unfinished::Creation { volume: volume.name.clone(), forgotten };
     next.unfinished.push(task.clone());
     change::put(appliance, volume, next).map(|()| task)
 }
 
-/// Grow a volume, turn its write cache on or off, or redefine a file or rbd volume that is offline
-#[utoipa::path(patch, path = "/api/v1/volumes/{name}", params(("name" = Name, Path)), request_body = Volume,
-    responses((status = OK, body = VolumeStatus)))]
-pub async fn change_volume(
-    change: Change,
-    Path(name): Path<String>,
-    Body(patch): Body<Fields>,
-) -> Answer<VolumeStatus> {
-    change.alone(&name, edit(&change, name.clone(), patch)).await
-}
-
-async fn edit(change: &Change, name: String, patch: Fields) -> Answer<VolumeStatus> {
-    let [sets_path, sets_size] = ["path", "size"].map(|key| patch.contains_key(key));
-    let mut volume: Volume = change.call(move |it| change::patched(&change::own(it, &name)?, patch)).await?;
+async fn edit(change: &Change, old: Volume, mut volume: Volume, wish: &Wish) -> ApiResult<bool> {
+    let is_patched = |field| wish.verb == Verb::Patch && wish.has(field);
+    let (sets_path, sets_size) = (is_patched("path"), is_patched("size") || volume.size != old.size);
+    for (field, differs) in [
+        ("from_snapshot", old.from_snapshot != volume.from_snapshot),
+        ("from_volume", old.from_volume != volume.from_volume),
+    ] {
+        if differs {
+            return Err(ApiError::refused(Code::Clash, "what a volume was made from cannot change").at(field));
+        }
+    }
     refuse_untrusted_files(change, &volume).await?;
     if sets_path {
         locate(change, &mut volume).await?;
@@ -203,26 +315,41 @@ async fn edit(change: &Change, name: String, patch: Fields) -> Answer<VolumeStat
         Some(size) => error.despite(format_args!("the volume now has {size}")),
         None => error,
     })?;
-    let is_settled = unfinished::await_opening(change, &name).await;
-    Ok((change::status(is_settled, StatusCode::OK), show(&change.appliance, name.to_string()).await?))
+    Ok(unfinished::await_opening(change, &name).await)
 }
 
 /// The store grows before the new size is saved, as only the saving could be undone.
 async fn grow(change: &Change, volume: Volume, size: Size) -> ApiResult<()> {
-    let (name, overcommit) = (volume.id(), volume.overcommit);
+    let name = volume.id();
     let check = move |appliance: &mut Appliance| {
         change::dry_run(appliance, volume.clone())?;
-        match open_size(appliance, &volume).filter(|_| appliance.is_serving(&volume)) {
-            None => Err(conflict("only a volume that is online can grow").at("size")),
+        match appliance.open_size(&volume).filter(|_| appliance.is_serving(&volume)) {
+            None => Err(ApiError::refused(Code::Offline, "only a volume that is online can grow").at("size")),
             Some(now) if size.0 < now => Err(ApiError::invalid("size", never_shrinks(Size(now)))),
-            Some(_) => Ok(()),
+            Some(_) => Ok(Volume {
+                size: Some(size),
+                overcommit: volume.overcommit,
+                ..change::own(appliance, &volume.id())?
+            }),
         }
     };
-    change.call(check).await?;
-    match change.ask(Request::Grow { volume: name, size: size.0, overcommit }).await {
+    let grown = change.call(check).await?;
+    let late = || ApiError::unavailable("the volume may yet grow; ask again").at("size");
+    if grown.placed_in.is_some() {
+        unfinished::await_ledger(change, &grown).await?;
+        operations::provide(&change.appliance, grown.clone())
+            .await
+            .map_err(|error| ApiError::from(error).at("size"))?;
+        let has_followed = move |appliance: &mut Appliance| appliance.open_size(&grown) >= Some(size.0);
+        return change.until(has_followed).await.then_some(()).ok_or_else(late);
+    }
+    let _charge = admit_file(change, grown.clone()).await?;
+    match change.ask(Request::Grow { volume: name, size: size.0, overcommit: grown.overcommit }).await {
         Some(Ok(_)) => Ok(()),
-        Some(Err(cause)) => Err(ApiError::invalid("size", format!("the volume cannot grow: {cause}"))),
-        None => Err(ApiError::unavailable("the volume may yet grow; ask again").at("size")),
+        Some(Err(cause)) => {
+            Err(ApiError::invalid("size", format!("the volume cannot grow: {cause}")).or_no_space())
+        }
+        None => Err(late()),
     }
 }
 
@@ -233,9 +360,12 @@ pub struct Deletion {
     /// Delete its file too.
     #[serde(default)]
     delete_file: bool,
+    /// Of a pool's volume: only stop serving it, and leave its data in the pool.
+    #[serde(default)]
+    keep_data: bool,
 }
 
-/// Delete a volume that is in no export. Its file stays, unless asked
+/// Delete a volume that is in no export. A pool's volume loses its data. Any other's file stays, unless asked
 #[utoipa::path(delete, path = "/api/v1/volumes/{name}", params(("name" = Name, Path), Deletion),
     responses((status = NO_CONTENT)))]
 pub async fn delete_volume(
@@ -243,25 +373,59 @@ pub async fn delete_volume(
     Path(name): Path<String>,
     Query(asked): Query<Deletion>,
 ) -> ApiResult<StatusCode> {
-    change.alone(&name, delete(&change, name.clone(), asked.delete_file)).await
+    if asked.delete_file && asked.keep_data {
+        return Err(ApiError::invalid("keep_data", "that contradicts delete_file"));
+    }
+    let work =
+        async move { change.in_steps(Volume::subject(&name), delete(&change, name.clone(), asked)).await };
+    Ok(change::status(change::at_length(work).await?.unwrap_or(false), StatusCode::NO_CONTENT))
 }
 
-async fn delete(change: &Change, name: String, deletes_file: bool) -> ApiResult<StatusCode> {
-    let file = if deletes_file { file_to_delete(change, name.clone()).await? } else { None };
+async fn delete(change: &Change, name: String, asked: Deletion) -> ApiResult<bool> {
+    let file = if asked.delete_file { file_to_delete(change, name.clone()).await? } else { None };
+    let id = name.clone();
+    if let Volume { name, placed_in: Some(pool), .. } = change.call(move |it| deletable(it, &id)).await?
+        && !asked.keep_data
+    {
+        operations::check_deletion(&change.appliance, pool, name).await.map_err(|error| match error {
+            PoolError::Offline(_) => ApiError::refused(
+                Code::Offline,
+                format!("{error}; or use `keep_data`, to only stop serving the volume"),
+            ),
+            error => error.into(),
+        })?;
+    }
     let remove = move |appliance: &mut Appliance| {
-        let (mut next, volume) = (appliance.state.clone(), deletable(appliance, &name)?.name);
-        if !deletes_file && appliance.deleted_file(&name).is_some() {
+        let (mut next, found) = (appliance.state.clone(), deletable(appliance, &name)?);
+        if asked.keep_data && !found.backend.is_persistent() {
+            return Err(ApiError::invalid(
+                "keep_data",
+                format!("a {} volume's data cannot be kept", found.backend),
+            ));
+        }
+        let (volume, pool) = (found.name, found.placed_in.filter(|_| !asked.keep_data));
+        let deletes_data = asked.delete_file || pool.is_some();
+        if !deletes_data && appliance.deleted_file(&name).is_some() {
             let cause = "its deleted file could then not be rescued; add --delete-file to let that go";
             return Err(conflict(cause).at("delete_file"));
+        } else if !deletes_data && appliance.is_withheld(&volume) {
+            return Err(ApiError::refused(
+                Code::Busy,
+                "its data is half rolled back; let that finish, or delete the data too",
+            ));
         }
-        next.volumes.remove(&volume);
-        let task = Unfinished::Deletion { volume, file };
+        // Its snapshots know it by its identity.
+        if !asked.keep_data {
+            next.volumes.remove(&volume);
+        }
+        next.unfinished
+            .retain(|task| *task.volume() != volume || matches!(task, Unfinished::Deletion { .. }));
+        let task = Unfinished::Deletion { volume, file, pool };
         next.unfinished.push(task.clone());
         appliance.remove::<Volume>(&name, next)?;
         Ok(task)
     };
-    let is_settled = unfinished::finish(change, change.call(remove).await?).await?;
-    Ok(change::status(is_settled, StatusCode::NO_CONTENT))
+    unfinished::finish(change, change.call(remove).await?).await
 }
 
 fn deletable(appliance: &Appliance, name: &str) -> ApiResult<Volume> {
@@ -269,7 +433,8 @@ fn deletable(appliance: &Appliance, name: &str) -> ApiResult<Volume> {
     let mut exports = appliance.config.exports.iter();
     match exports.find(|export| export.volumes.iter().any(|each| each.name == volume.name)) {
         Some(export) => {
-            Err(conflict(format!("the volume is in export \"{}\"; take it out of that first", export.name)))
+            let cause = format!("the volume is in export \"{}\"; take it out of that first", export.name);
+            Err(ApiError::refused(Code::InUse, cause))
         }
         None => Ok(volume),
     }
@@ -281,7 +446,7 @@ async fn file_to_delete(change: &Change, name: String) -> ApiResult<Option<(Path
     let is_deleted = change.call(move |appliance| appliance.deleted_file(&id).is_some()).await;
     let look = move |appliance: &mut Appliance| {
         let volume = deletable(appliance, &name)?;
-        let place = volume.path.map(|path| DataPath::new(&appliance.config, &path)).transpose()?;
+        let place = volume.stated().path.map(|path| DataPath::new(&appliance.config, &path)).transpose()?;
         let fingerprint = appliance.state.volumes.get(&volume.name).map(|saved| saved.fingerprint.clone());
         Ok::<_, ApiError>(place.map(|place| (place, fingerprint.unwrap_or_default())))
     };
@@ -292,7 +457,7 @@ async fn file_to_delete(change: &Change, name: String) -> ApiResult<Option<(Path
         Err(error) if files::is_absent(&error) => Ok(None),
         // Its own file is the deleted one, which goes with it.
         Err(_) if is_deleted => Ok(None),
-        Err(error) => Err(conflict(error).at("delete_file")),
+        Err(error) => Err(ApiError::refused(Code::Clash, error).at("delete_file")),
     }
 }
 
@@ -309,20 +474,20 @@ pub struct Acceptance {
 #[utoipa::path(post, path = "/api/v1/volumes/{name}/accept", params(("name" = Name, Path), Acceptance),
     responses((status = OK, body = VolumeStatus)))]
 pub async fn accept_volume(
-    State(appliance): State<Handle>,
+    Unbegun(change): Unbegun,
     Path(name): Path<String>,
     Query(asked): Query<Acceptance>,
-) -> ApiResult<Json<VolumeStatus>> {
+) -> ApiResult<Shown<Volume>> {
     // An unknown name is refused even while there is no dataplane.
     let id = name.clone();
-    if appliance.call(move |appliance| Volume::find(&appliance.config, &id).is_none()).await {
+    if change.call(move |appliance| Volume::find(&appliance.config, &id).is_none()).await {
         return Err(ApiError::not_found(AcceptError::Unknown(name)));
     }
-    let change = Change::begin(&appliance).await?;
-    change.alone(&name, accept(&change, name.clone(), asked.keep_identity)).await
+    let change = change.begun().await?;
+    change.in_steps(Volume::subject(&name), accept(&change, name.clone(), asked.keep_identity)).await
 }
 
-async fn accept(change: &Change, name: String, keeps_identity: bool) -> ApiResult<Json<VolumeStatus>> {
+async fn accept(change: &Change, name: String, keeps_identity: bool) -> ApiResult<Shown<Volume>> {
     let id = name.clone();
     let offline_file = move |appliance: &mut Appliance| {
         let volume: &Volume = change::find(appliance, &id)?;
@@ -337,14 +502,17 @@ async fn accept(change: &Change, name: String, keeps_identity: bool) -> ApiResul
         if !is_fresh {
             return Err(ApiError::unavailable("its store is still opening; ask again"));
         }
-        change.until_at_most(FAILURE_GRACE, move |appliance| open_size(appliance, &opened).is_some()).await;
+        change.until_at_most(FAILURE_GRACE, move |appliance| appliance.open_size(&opened).is_some()).await;
     }
-    let accepted = change.call(move |appliance| {
-        appliance.accept(&name, keeps_identity).map(|volume| describe(appliance, &volume))
-    });
-    accepted.await.map(Json).map_err(|cause| match cause {
-        AcceptError::Unknown(_) => ApiError::not_found(cause),
-        AcceptError::State(_) => ApiError::internal(cause),
-        _ => conflict(cause),
-    })
+    let accept = move |appliance: &mut Appliance| {
+        appliance.accept(&name, keeps_identity).map_err(|cause| match cause {
+            AcceptError::Unknown(_) => ApiError::not_found(cause),
+            AcceptError::State(_) => ApiError::internal(cause),
+            AcceptError::NotOpen(_) => ApiError::refused(Code::Offline, cause),
+            AcceptError::Identity(_) => ApiError::refused(Code::Clash, cause),
+            AcceptError::NotOffline => conflict(cause),
+        })?;
+        Shown::of(appliance, &name, Audience::Operator)
+    };
+    change.call(accept).await
 }

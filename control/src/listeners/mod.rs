@@ -47,7 +47,8 @@ impl Acceptors {
     }
 
     pub fn follow(&mut self, appliance: &mut Appliance) {
-        let wanted = appliance.config.listeners.iter().filter(|each| each.protocol.uses_tcp());
+        let wanted =
+            appliance.listeners.iter().map(|entry| &entry.config).filter(|each| each.protocol.uses_tcp());
         let mut forget = |name| appliance.to_supervisor.push((ToSupervisor::Forget { name }, Vec::new()));
         for (listener, task) in self.running.extract_if(.., |(old, _)| wanted.clone().all(|new| new != old)) {
             task.abort();
@@ -160,7 +161,9 @@ impl Acceptor {
     /// A call may still be in the queue when its listener is removed or changed.
     async fn if_current(&self, call: impl FnOnce(&mut Appliance) + Send + 'static) {
         let listener = self.listener.clone();
-        self.appliance.call(move |it| it.config.listeners.contains(&listener).then(|| call(it))).await;
+        self.appliance
+            .call(move |it| it.listeners.iter().any(|entry| entry.config == listener).then(|| call(it)))
+            .await;
     }
 }
 

@@ -7,8 +7,9 @@ pub mod desired;
 pub mod health;
 mod identities;
 pub mod ownership;
+mod pools;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -17,8 +18,8 @@ use std::time::{Duration, Instant};
 
 use rocewell_auth::{AccessList, Keys};
 use rocewell_boundary::{
-    Command, ConnectionId, Desired, Diagnosis, Event, Identified, ListenerState, Orphan, RdmaChannelRequest,
-    Request, Requester, ToSupervisor, View, VolumeState, VolumeView,
+    Command, ConnectionId, Desired, Diagnosis, Event, ExportSpec, Identified, ListenerState, Orphan,
+    RdmaChannelRequest, Request, Requester, ToSupervisor, View, VolumeState, VolumeView,
 };
 use rocewell_config::{Config, Listener, Name, Volume};
 use rocewell_engine::StatsRegion;
@@ -29,6 +30,8 @@ pub use self::identities::AcceptError;
 use crate::model::bindings::{self, Conflict};
 use crate::model::buckets::{BucketState, Objects};
 use crate::model::connections::Connections;
+use crate::model::pools::Pools;
+use crate::model::scope::Scope;
 use crate::model::sessions::DirectSessions;
 use crate::model::state::{State, StateError};
 use crate::model::{inventory, topology};
@@ -68,7 +71,7 @@ pub struct ListenerEntry {
 pub struct Dataplane {
     pub pid: u32,
     pub stats_region: StatsRegion,
-    /// The latest, but for its volumes, which are kept by name.
+    /// The latest, with every group of counters. Its volumes are kept by name.
     pub view: View,
     volumes: HashMap<String, VolumeView>,
     /// From then on, what is added and still opening does not count against the health.
@@ -109,6 +112,7 @@ pub struct Appliance {
     pub connections: Connections,
     pub sessions: DirectSessions,
     pub objects: Objects,
+    pub pools: Pools,
     pub dataplane: Option<Dataplane>,
     /// Why each offline volume is so.
     pub offline: HashMap<Name, Diagnosis>,
@@ -116,8 +120,12 @@ pub struct Appliance {
     pub to_supervisor: Vec<(ToSupervisor, Vec<OwnedFd>)>,
     pub requester: Arc<Requester>,
     applied: Option<Desired>,
-    /// Whether the volumes' identities need another look.
+    /// Whether every volume and export needs another look.
     unreviewed: bool,
+    /// Or only these, with all that is neither a volume nor an export.
+    changed: Option<Scope>,
+    /// The volumes that were not open, or were offline, when they were last looked at.
+    unsettled: Vec<Name>,
     /// Why the state is behind what has been found.
     unsaved: Option<String>,
     announced: bool,
@@ -133,6 +141,7 @@ impl Appliance {
     ) -> Result<Self, ApplianceError> {
         let mut state = State::load(&file.state_dir)?;
         let mut next = state.clone();
+        crate::model::takeover::apply(&file, &mut next);
         let config = inventory::resolve(&file, &mut next)
             .map_err(|mut problems| ApplianceError::Conflict(problems.swap_remove(0).cause))?;
         if is_forced {
@@ -142,9 +151,9 @@ impl Appliance {
         Ok(Self {
             listeners: config.listeners.iter().map(|listener| ListenerEntry::new(listener, &cores)).collect(),
             keys: access::keys(&config),
-            access: access::lists(&config),
+            access: access::lists(&config, &Scope::all()),
             unauthenticated: HashSet::new(),
-            conflicts: bindings::conflicts(&config, &state),
+            conflicts: bindings::conflicts(&config, &state, &Scope::all()),
             identified: Vec::new(),
             releases_all: is_forced,
             unwritten: None,
@@ -159,6 +168,7 @@ impl Appliance {
             connections: Connections::default(),
             sessions: DirectSessions::new(requester.clone()),
             objects: Objects::new(requester.clone()),
+            pools: Pools::default(),
             dataplane: None,
             offline: HashMap::new(),
             to_dataplane: Vec::new(),
@@ -166,6 +176,8 @@ impl Appliance {
             requester,
             applied: None,
             unreviewed: true,
+            changed: None,
+            unsettled: Vec::new(),
             unsaved: None,
             announced: false,
         })
@@ -201,6 +213,7 @@ impl Appliance {
                 });
             }
             Event::Identified(identified) => self.identified.push(identified),
+            Event::Allocated(volumes) => self.pools.allocated.extend(volumes),
             Event::View(view) => self.handle_view(view),
             Event::Alive => self.dataplane.iter_mut().for_each(|it| it.alive_at = Instant::now()),
             Event::ConnectRequest { connection, listener, peer, queue } => {
@@ -230,10 +243,30 @@ impl Appliance {
             self.set_listener_state(&listener.name, Half::Rdma, listener.state.clone());
         }
         let Some(dataplane) = &mut self.dataplane else { return };
-        let volumes = view.volumes.drain(..).map(|volume| (volume.name.clone(), volume)).collect();
-        ownership::log_changes(&dataplane.volumes, &volumes);
-        self.unreviewed |= dataplane.volumes != volumes || dataplane.view.orphans != view.orphans;
-        (dataplane.volumes, dataplane.view) = (volumes, view);
+        let mut changed = Scope::default();
+        for name in view.removed_volumes.drain(..) {
+            dataplane.volumes.remove(&name);
+            changed.volumes.insert(name);
+        }
+        for volume in view.volumes.drain(..) {
+            ownership::log_change(dataplane.volumes.get(&volume.name), &volume);
+            changed.volumes.insert(volume.name.clone());
+            dataplane.volumes.insert(volume.name.clone(), volume);
+        }
+        let mut counters = std::mem::take(&mut dataplane.view.counters);
+        let slots = view.counters.iter().map(|group| group.slot);
+        let replaced = BTreeSet::from_iter(slots.chain(view.removed_counters.drain(..)));
+        counters.retain(|group| !replaced.contains(&group.slot));
+        counters.append(&mut view.counters);
+        self.unreviewed |= dataplane.view.orphans != view.orphans;
+        dataplane.view = View { counters, ..view };
+        if !changed.volumes.is_empty() {
+            self.note_change(changed);
+        }
+    }
+
+    fn note_change(&mut self, scope: Scope) {
+        self.changed.get_or_insert_default().include(scope);
     }
 
     pub fn set_listener_state(&mut self, name: &str, half: Half, state: ListenerState) {
@@ -284,15 +317,13 @@ impl Appliance {
 
     /// Acts on all that has changed.
     fn reconcile(&mut self) {
-        if std::mem::take(&mut self.unreviewed) {
-            self.review_identities();
-            let releases_all = std::mem::take(&mut self.releases_all);
-            let desired = self.desired(releases_all);
-            if self.applied.as_ref() != Some(&desired) {
-                self.to_dataplane.push((Command::Apply(desired.clone()), Vec::new()));
-                self.applied = Some(desired);
-            }
-            self.problems();
+        if let Some(mut scope) = self.take_scope() {
+            self.review_identities(&scope);
+            // What that has changed is sent now, and is looked at in the next turn.
+            scope.include(self.changed.clone().unwrap_or_default());
+            self.tell_ledger();
+            self.send_desired(&scope);
+            self.log_problems(&scope);
         }
         if self.starting().is_none() {
             self.dataplane.iter_mut().for_each(|dataplane| dataplane.has_started = true);
@@ -302,12 +333,32 @@ impl Appliance {
         }
     }
 
+    /// What has changed, and what may have without notice.
+    fn take_scope(&mut self) -> Option<Scope> {
+        let (is_all, changed) = (std::mem::take(&mut self.unreviewed), self.changed.take());
+        let mut scope = changed.or(is_all.then(Scope::all))?;
+        scope.is_all |= is_all || self.unsaved.is_some();
+        let unfinished = self.state.unfinished.iter().map(|task| task.volume());
+        let waiting = self.unsettled.iter().chain(&self.pools.withheld).chain(unfinished);
+        scope.volumes.extend(waiting.map(Name::to_string));
+        scope.volumes.extend(self.state.rights.suspended_volumes().map(|(_, volume)| volume.to_owned()));
+        // A succession ends with time.
+        let has_successor = |export: &&ExportSpec| export.namespaces.iter().any(|it| it.known_to.is_some());
+        let exports = self.applied.iter().flat_map(|applied| &applied.exports).filter(has_successor);
+        scope.exports.extend(exports.map(|export| export.name.clone()));
+        Some(scope)
+    }
+
     pub fn volume_view(&self, name: &str) -> Option<&VolumeView> {
         self.dataplane.as_ref()?.volumes.get(name)
     }
 
     pub fn volume_state(&self, volume: &Volume) -> &VolumeState {
         self.volume_view(volume.name.as_str()).map_or(&VolumeState::Opening, |view| &view.state)
+    }
+
+    pub fn open_size(&self, volume: &Volume) -> Option<u64> {
+        if let VolumeState::Open { size, .. } = self.volume_state(volume) { Some(*size) } else { None }
     }
 
     /// Whether the volume is online, or is known not to be.
@@ -350,7 +401,9 @@ impl Appliance {
         let volume = self.config.volumes.iter().find(|volume| !self.is_decided(volume));
         let bucket =
             self.config.buckets.iter().find(|bucket| self.objects.state(bucket) == BucketState::Opening);
-        let opening = listener.map(|listener| &listener.name).or(volume.map(|volume| &volume.name));
+        let pool =
+            self.pools.entries.iter().filter(|(_, entry)| entry.is_opening()).find_map(|(id, _)| id.pool());
+        let opening = listener.map(|listener| &listener.name).or(pool).or(volume.map(|volume| &volume.name));
         let opening = opening.map(Name::as_str).or(bucket.map(|bucket| bucket.name.as_str()));
         opening.filter(|_| dataplane.since.elapsed() < OPENING_GRACE).map(|name| format!("{name} is opening"))
     }

@@ -8,6 +8,7 @@ use rocewell_config::{Config, Export, Key, Name, Problem};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use crate::model::scope::Scope;
 use crate::model::state::State;
 
 /// Of NSIDs that are no longer in use. The oldest is forgotten first.
@@ -66,73 +67,98 @@ impl Conflict {
     }
 }
 
-/// Each namespace's position in the config, its export, its address and its volume.
-fn namespaces<'a>(config: &'a Config, state: &State) -> Vec<((usize, usize), &'a Export, Address, &'a Name)> {
-    let mut all = Vec::new();
-    for (index, export) in config.exports.iter().enumerate() {
-        let (nqn, saved) = (export.nqn().to_string(), state.exports.get(&export.name));
-        for (position, namespace) in export.volumes.iter().enumerate() {
-            let nsid = saved.and_then(|saved| saved.nsids.get(&namespace.name));
-            all.extend(nsid.map(|nsid| ((index, position), export, (nqn.clone(), *nsid), &namespace.name)));
-        }
-    }
-    all
+/// Each namespace's position in the export, its NSID and its volume.
+fn namespaces<'a>(export: &'a Export, state: &'a State) -> impl Iterator<Item = (usize, u32, &'a Name)> {
+    let saved = state.exports.get(&export.name);
+    let all = export.volumes.iter().enumerate();
+    all.filter_map(move |(position, each)| Some((position, *saved?.nsids.get(&each.name)?, &each.name)))
 }
 
-pub fn conflicts(config: &Config, state: &State) -> Vec<Conflict> {
+pub fn conflicts(config: &Config, state: &State, scope: &Scope) -> Vec<Conflict> {
     let fixed: HashMap<_, _> =
         config.volumes.iter().filter_map(|volume| Some((&volume.name, volume.uuid?))).collect();
-    let conflict = |((index, position), export, address, name): (_, &Export, Address, &Name)| {
-        let binding = state.bindings.get(&address.0)?.get(&address.1)?;
-        let is_renamed = fixed.get(name) == Some(&binding.uuid);
-        (binding.left_at.is_none() && binding.volume != *name && !is_renamed).then(|| Conflict {
-            key: Key::new("export").index(index).field("volumes").index(position),
-            export: export.name.clone(),
-            address,
-            holder: binding.volume.clone(),
-        })
-    };
-    namespaces(config, state).into_iter().filter_map(conflict).collect()
+    let mut conflicts = Vec::new();
+    for (index, export) in scope.exports_of(&config.exports) {
+        let nqn = export.nqn();
+        let Some(bindings) = state.bindings.get(nqn.as_str()) else { continue };
+        conflicts.extend(namespaces(export, state).filter_map(|(position, nsid, name)| {
+            let binding = bindings.get(&nsid)?;
+            let is_renamed = fixed.get(name) == Some(&binding.uuid);
+            (binding.left_at.is_none() && binding.volume != *name && !is_renamed).then(|| Conflict {
+                key: Key::new("export").index(index).field("volumes").index(position),
+                export: export.name.clone(),
+                address: (nqn.to_string(), nsid),
+                holder: binding.volume.clone(),
+            })
+        }));
+    }
+    conflicts
 }
 
 /// Binds every NSID that is in no conflict to its volume's identity.
-pub fn follow(config: &Config, state: &mut State) {
-    let mut in_use: HashSet<_> =
-        conflicts(config, state).into_iter().map(|conflict| conflict.address).collect();
-    for (_, _, address, name) in namespaces(config, state) {
-        let Some(saved) = state.volumes.get(name) else { continue };
-        if in_use.insert(address.clone()) {
-            let bindings = state.bindings.entry(address.0).or_default();
-            let succession = match bindings.remove(&address.1) {
+pub fn follow(config: &Config, state: &mut State, scope: &Scope) {
+    let conflicts = conflicts(config, state, scope);
+    let mut unexported: BTreeSet<String> =
+        if scope.is_all { state.bindings.keys().cloned().collect() } else { scope.former_nqns.clone() };
+    for (_, export) in scope.exports_of(&config.exports) {
+        let nqn = export.nqn().to_string();
+        let mut bindings = state.bindings.get(&nqn).cloned().unwrap_or_default();
+        let mut in_use: HashSet<u32> =
+            conflicts.iter().filter(|it| it.address.0 == nqn).map(|it| it.address.1).collect();
+        for (_, nsid, name) in namespaces(export, state) {
+            let Some(saved) = state.volumes.get(name).filter(|_| in_use.insert(nsid)) else { continue };
+            let succession = match bindings.get_mut(&nsid) {
                 Some(old) if old.uuid != saved.uuid => Some(Succession { at: now(), known_to: [].into() }),
-                Some(old) if old.known_to().is_some() => old.succession,
+                Some(old) if old.known_to().is_some() => old.succession.take(),
                 _ => None,
             };
-            let binding = Binding { volume: name.clone(), uuid: saved.uuid, left_at: None, succession };
-            bindings.insert(address.1, binding);
+            bindings
+                .insert(nsid, Binding { volume: name.clone(), uuid: saved.uuid, left_at: None, succession });
         }
+        unexported.remove(&nqn);
+        replace(state, &nqn, bindings, &in_use);
     }
+    for nqn in unexported {
+        let bindings = state.bindings.get(&nqn).cloned().unwrap_or_default();
+        replace(state, &nqn, bindings, &HashSet::new());
+    }
+    if scope.is_all || !scope.exports.is_empty() {
+        forget_oldest(state);
+    }
+}
+
+fn replace(state: &mut State, nqn: &String, mut bindings: BTreeMap<u32, Binding>, in_use: &HashSet<u32>) {
+    let unused = bindings.iter_mut().filter(|(nsid, _)| !in_use.contains(*nsid));
+    unused.for_each(|(_, binding)| _ = binding.left_at.get_or_insert_with(now));
+    state.bindings.set(nqn, Some(bindings).filter(|bindings| !bindings.is_empty()));
+}
+
+fn forget_oldest(state: &mut State) {
     let mut departed = Vec::new();
-    for (nqn, bindings) in &mut state.bindings {
-        let unused = bindings.iter_mut().filter(|(nsid, _)| !in_use.contains(&(nqn.clone(), **nsid)));
-        for (nsid, binding) in unused {
-            departed.push((*binding.left_at.get_or_insert_with(now), nqn.clone(), *nsid));
-        }
+    for (nqn, bindings) in state.bindings.iter() {
+        departed.extend(bindings.iter().filter_map(|(nsid, binding)| Some((binding.left_at?, nqn, *nsid))));
     }
-    departed.sort_unstable();
-    for (_, nqn, nsid) in departed.iter().rev().skip(DEPARTED_MAX) {
-        state.bindings.get_mut(nqn).map(|bindings| bindings.remove(nsid));
+    let excess @ 1.. = departed.len().saturating_sub(DEPARTED_MAX) else { return };
+    departed.select_nth_unstable(excess);
+    for (nqn, nsid) in Vec::from_iter(departed[..excess].iter().map(|&(_, nqn, nsid)| (nqn.clone(), nsid))) {
+        state.bindings.get_mut(&nqn).map(|bindings| bindings.remove(&nsid));
     }
     state.bindings.retain(|_, bindings| !bindings.is_empty());
 }
 
+/// Whether [`follow`] has a succession to forget, in whichever export.
+pub fn has_lapsed_succession(state: &State) -> bool {
+    let mut all = state.bindings.values().flat_map(BTreeMap::values);
+    all.any(|it| it.succession.is_some() && it.left_at.is_none() && it.known_to().is_none())
+}
+
 /// The operator's word that the config is right.
 pub fn accept(config: &Config, state: &mut State) {
-    for Conflict { address: (nqn, nsid), .. } in &conflicts(config, state) {
+    for Conflict { address: (nqn, nsid), .. } in &conflicts(config, state, &Scope::all()) {
         let binding = state.bindings.get_mut(nqn).and_then(|bindings| bindings.get_mut(nsid));
         binding.into_iter().for_each(|binding| binding.left_at = Some(now()));
     }
-    follow(config, state);
+    follow(config, state, &Scope::all());
 }
 
 pub fn record(identified: &[Identified], state: &mut State) {

@@ -5,16 +5,18 @@ use rocewell_config::{Backend, Config, Key, Name, Problem, Size, Volume};
 use rocewell_volume::{Demand, Place, RamHeader, Shortfall, StoreFacts, shortfalls};
 
 use crate::model::identity::{self, Store};
+use crate::model::scope::Scope;
 use crate::model::state::{State, StateError};
 use crate::model::{bindings, buckets, inventory};
 
 /// For `check`, and so for a restart. `ram` is what the appliance that runs is holding.
 pub fn hazards(file: &Config, ram: &[RamHeader]) -> Result<Vec<Problem>, StateError> {
     let mut state = State::load(&file.state_dir)?;
+    crate::model::takeover::apply(file, &mut state);
     // What does not resolve is an obstacle, and reported as one.
     let Ok(config) = inventory::resolve(file, &mut state) else { return Ok(Vec::new()) };
-    let mut problems =
-        Vec::from_iter(bindings::conflicts(&config, &state).iter().map(bindings::Conflict::problem));
+    let conflicts = bindings::conflicts(&config, &state, &Scope::all());
+    let mut problems = Vec::from_iter(conflicts.iter().map(bindings::Conflict::problem));
     problems.extend(space_problems(&config, &state));
     problems.extend(ram_problems(&config, &state, ram));
     problems.extend(buckets::missing_buckets(&config, &state));
@@ -41,7 +43,9 @@ fn store_problem(
     let length = facts.length;
     let cause = match lowered_size(volume, state) {
         Some(size) => never_shrinks(size),
-        None if (facts.is_device || volume.read_only) && volume.size?.0 > length => {
+        None if (facts.is_device || volume.read_only && volume.placed_in.is_none())
+            && volume.size?.0 > length =>
+        {
             format!("the device or read-only file has only {length} bytes; enlarge it, or leave the size out")
         }
         None => return None,
@@ -49,10 +53,10 @@ fn store_problem(
     Some(key.field("size").problem(cause))
 }
 
-/// The size that a file volume was given, if it is now given less.
+/// The size that a file volume or a pool's was given, if it is now given less.
 pub fn lowered_size(volume: &Volume, state: &State) -> Option<Size> {
     let declared = Size(state.volumes.get(&volume.name)?.declared_size?);
-    (volume.backend == Backend::File && volume.size? < declared).then_some(declared)
+    (volume.backend.is_persistent() && volume.size? < declared).then_some(declared)
 }
 
 pub fn never_shrinks(size: Size) -> String {
@@ -63,7 +67,8 @@ pub fn never_shrinks(size: Size) -> String {
 pub fn space_problems(config: &Config, state: &State) -> Vec<Problem> {
     let demand = |(index, volume): (usize, &Volume)| {
         let path = volume.path.clone().filter(|_| !volume.read_only)?;
-        let size = volume.size.filter(|_| !identity::had_file(volume, state) || path.exists());
+        let size = volume.size.filter(|_| volume.placed_in.is_none());
+        let size = size.filter(|_| !identity::had_file(volume, state) || path.exists());
         Some((index, Demand { path, size: size.map(|size| size.0), overcommit: volume.overcommit }))
     };
     let (indices, demands): (Vec<_>, Vec<_>) = config.volumes.iter().enumerate().filter_map(demand).unzip();

@@ -126,9 +126,12 @@ pub fn settle(
     if current(volume, state).is_none_or(|saved| Store::saved(saved) != store) {
         decide(config, volume, store, origin, state)?;
     }
-    let saved = state.volumes.get_mut(&volume.name).expect("it has an identity now");
+    let saved = &state.volumes[&volume.name];
     let declared = volume.size.zip(store.size).map(|(declared, size)| declared.0.min(size));
-    saved.declared_size = declared.and(declared.max(saved.declared_size));
+    let declared_size = declared.and(declared.max(saved.declared_size));
+    if declared_size != saved.declared_size {
+        state.volumes.get_mut(&volume.name).expect("it has an identity now").declared_size = declared_size;
+    }
     Ok(())
 }
 
@@ -145,7 +148,7 @@ fn decide(
     origin: &StoreTraits,
     state: &mut State,
 ) -> Result<(), IdentityError> {
-    for saved in state.volumes.values_mut() {
+    for saved in state.volumes.values_mut().filter(|saved| saved.fingerprint == store.fingerprint) {
         if let Some(IdentityError::CutShort { to, .. }) = change(volume, store, saved) {
             saved.cut_to = Some(to);
         }
@@ -163,7 +166,14 @@ fn decide(
         return Err(error);
     }
     match had_file(volume, state) {
-        false if origin.has_data && volume.size.is_some() && !volume.read_only => Err(IdentityError::NotNew),
+        false
+            if origin.has_data
+                && volume.size.is_some()
+                && !volume.read_only
+                && volume.placed_in.is_none() =>
+        {
+            Err(IdentityError::NotNew)
+        }
         false if origin.is_nameless => Err(IdentityError::Nameless),
         _ => accept(config, volume, store, state),
     }
@@ -249,7 +259,7 @@ fn claimed_identities<'a>(
     volume: &'a Volume,
     state: &'a State,
 ) -> impl Iterator<Item = (&'a Name, &'a SavedVolume)> {
-    let candidates = is_fixed(volume).then_some(&state.volumes).into_iter().flatten();
+    let candidates = is_fixed(volume).then_some(&*state.volumes).into_iter().flatten();
     candidates.filter(|(name, saved)| **name != volume.name && claims(volume, saved))
 }
 

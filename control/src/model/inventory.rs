@@ -3,11 +3,15 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use rocewell_config::{AccessKey, Backend, Bucket, Config, Export, Host, Key, Listener, Problem, Volume};
+use rocewell_config::{
+    AccessKey, Backend, Bucket, Config, Export, Host, Key, Listener, Name, Pool, Problem, Volume,
+};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::model::scope::Scope;
+use crate::model::shared::Shared;
 use crate::model::state::State;
 use crate::model::{bindings, exports, rights};
 
@@ -16,9 +20,10 @@ use crate::model::{bindings, exports, rights};
 #[serde(deny_unknown_fields, default)]
 pub struct ApiResources {
     pub listeners: Vec<Listener>,
-    pub volumes: Vec<Volume>,
-    pub exports: Vec<Export>,
-    pub hosts: Vec<Host>,
+    pub pools: Vec<Pool>,
+    pub volumes: Shared<Vec<Volume>>,
+    pub exports: Shared<Vec<Export>>,
+    pub hosts: Shared<Vec<Host>>,
     pub buckets: Vec<Bucket>,
     pub access_keys: Vec<AccessKey>,
 }
@@ -73,6 +78,7 @@ macro_rules! resource {
 }
 
 resource!(Listener, "listener", listeners, name());
+resource!(Pool, "pool", pools, name);
 resource!(Volume, "volume", volumes, name);
 resource!(Export, "export", exports, name);
 resource!(Host, "host", hosts, nqn);
@@ -81,47 +87,78 @@ resource!(AccessKey, "access_key", access_keys, id);
 
 /// All that is to be served: the file's resources, then the API's. Serials, NSIDs and rights are added to `state`.
 pub fn resolve(file: &Config, state: &mut State) -> Result<Config, Vec<Problem>> {
-    state.rights = rights::bind(file, state);
+    resolve_within(file, state, &Scope::all())
+}
+
+/// The same, for a state that was resolved before it had changes within `scope`.
+pub fn resolve_change(file: &Config, state: &mut State, scope: &Scope) -> Result<Config, Vec<Problem>> {
+    let before = (cfg!(debug_assertions) && !scope.is_all).then(|| state.clone());
+    let outcome = resolve_within(file, state, scope);
+    if let Some(before) = before {
+        // Serials and times are new each time, so a success is checked by resolving its result in full.
+        let mut whole = if outcome.is_ok() { state.clone() } else { before };
+        assert_eq!(resolve(file, &mut whole), outcome, "{scope:?}");
+        assert!(outcome.is_err() || whole == *state, "{scope:?} left out: {whole:?}");
+    }
+    outcome
+}
+
+fn resolve_within(file: &Config, state: &mut State, scope: &Scope) -> Result<Config, Vec<Problem>> {
+    state.rights = rights::bind(file, state, scope);
     let made = &state.made;
     let mut problems = [
         taken(file, &made.listeners),
-        taken(file, &made.volumes),
-        taken(file, &made.exports),
+        taken(file, &made.pools),
+        taken(file, scope.volumes_of(&made.volumes)),
+        taken(file, scope.exports_of(&made.exports).map(|(_, export)| export)),
         taken(file, &made.hosts),
         taken(file, &made.buckets),
         taken(file, &made.access_keys),
-        outside_data_dirs(file, &made.volumes, |volume| {
+        outside_data_dirs(file, &made.volumes[..], |volume| {
             volume.path.as_ref().filter(|_| volume.backend == Backend::File)
         }),
+        outside_data_dirs(file, &made.pools, |pool| pool.path.as_ref()),
         outside_data_dirs(file, &made.buckets, |bucket| Some(&bucket.path)),
     ]
     .concat();
-    let config = merge(file, state);
+    let config = stated(file, state);
     if problems.is_empty() {
-        problems = rocewell_config::problems(&config);
+        let (has_volume, has_export) =
+            (|name: &Name| scope.has_volume(name.as_str()), |name: &Name| scope.has_export(name.as_str()));
+        problems = rocewell_config::problems_among(&config, has_volume, has_export);
     }
+    let config = config.placed();
     if problems.is_empty() {
         if state.upgrade() {
-            bindings::follow(&config, state);
+            bindings::follow(&config, state, scope);
         }
-        problems = exports::assign(&config, state);
-        bindings::follow(&config, state);
+        problems = exports::assign(&config, state, scope);
+        bindings::follow(&config, state, scope);
         state.buckets.retain(|path, _| config.buckets.iter().any(|bucket| bucket.path == *path));
     }
     if problems.is_empty() { Ok(config) } else { Err(problems) }
 }
 
+/// With each pool's volumes in their places.
+pub fn merge(file: &Config, state: &State) -> Config {
+    stated(file, state).placed()
+}
+
 /// An export or access key of the API's does without what the file no longer declares, until that data returns.
-pub fn merge(file: &Config, State { made, rights, .. }: &State) -> Config {
+pub fn stated(file: &Config, State { made, rights, .. }: &State) -> Config {
     let mut config = file.clone();
     config.listeners.extend_from_slice(&made.listeners);
+    config.pools.extend_from_slice(&made.pools);
     config.volumes.extend_from_slice(&made.volumes);
     config.hosts.extend_from_slice(&made.hosts);
     let volumes: HashSet<_> = config.volumes.iter().map(|volume| &volume.name).collect();
-    let listeners = config.export_listeners();
+    let (listeners, suspended) =
+        (config.export_listeners(), HashSet::<_>::from_iter(rights.suspended_volumes()));
     for stated in &made.exports {
         let mut export = stated.clone();
-        export.volumes.retain(|each| volumes.contains(&each.name) && rights.lets_export(stated, &each.name));
+        export.volumes.retain(|each| {
+            volumes.contains(&each.name) && !suspended.contains(&(stated.name.as_str(), each.name.as_str()))
+        });
         export.listeners.iter_mut().for_each(|names| names.retain(|name| listeners.contains(name)));
         config.exports.push(export);
     }
@@ -135,11 +172,14 @@ pub fn merge(file: &Config, State { made, rights, .. }: &State) -> Config {
     config
 }
 
-fn taken<R: Resource>(file: &Config, made: &[R]) -> Vec<Problem> {
-    let made: HashSet<_> = made.iter().map(R::id).collect();
+fn taken<'a, R: Resource>(file: &Config, made: impl IntoIterator<Item = &'a R>) -> Vec<Problem> {
+    if R::all(file).is_empty() {
+        return Vec::new();
+    }
+    let made: HashSet<_> = made.into_iter().map(R::id).collect();
     let problem = |(index, id): (usize, String)| {
-        let cause =
-            format!("the admin API has made a {} {id:?}; delete that first, or choose another", R::TABLE);
+        let cure = "declare it as `rocewell config show` prints it, delete that first, or choose another";
+        let cause = format_args!("the admin API has made a {} {id:?}; {cure}", R::TABLE);
         made.contains(&id).then(|| Key::new(R::TABLE).index(index).field(R::ID).problem(cause))
     };
     R::all(file).iter().map(R::id).enumerate().filter_map(problem).collect()
@@ -180,9 +220,10 @@ pub fn blame_file(file: &Config, merged: Vec<Problem>, made: &ApiResources) -> V
 
     let refit = |problem: Problem| {
         blame(file, &made.listeners, &problem)
-            .or_else(|| blame(file, &made.volumes, &problem))
-            .or_else(|| blame(file, &made.exports, &problem))
-            .or_else(|| blame(file, &made.hosts, &problem))
+            .or_else(|| blame(file, &made.pools, &problem))
+            .or_else(|| blame(file, &made.volumes[..], &problem))
+            .or_else(|| blame(file, &made.exports[..], &problem))
+            .or_else(|| blame(file, &made.hosts[..], &problem))
             .or_else(|| blame(file, &made.buckets, &problem))
             .or_else(|| blame(file, &made.access_keys, &problem))
             .unwrap_or(problem)

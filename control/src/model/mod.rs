@@ -9,10 +9,14 @@ pub mod exports;
 pub mod hazards;
 pub mod identity;
 pub mod inventory;
+pub mod pools;
 pub mod rights;
+pub mod scope;
 pub mod secrets;
 pub mod sessions;
+pub mod shared;
 pub mod state;
+pub mod takeover;
 pub mod topology;
 
 pub use self::appliance::Appliance;

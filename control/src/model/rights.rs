@@ -2,17 +2,20 @@
 //!
 //! They name volumes and buckets that the config file may drop, and later declare again for other data.
 
-use std::collections::{BTreeMap, HashMap};
+use std::cell::LazyCell;
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use rocewell_config::{AccessKey, BucketName, Config, Export, Name};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::model::inventory::{ApiResources, Resource};
+use crate::model::scope::Scope;
+use crate::model::shared::Shared;
 use crate::model::state::State;
 
 /// By the holder's name, and then the volume's or bucket's.
-type Table = BTreeMap<String, BTreeMap<String, Right>>;
+type Table = Shared<BTreeMap<String, BTreeMap<String, Right>>>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -34,77 +37,106 @@ struct Right {
 type Declared<'a> = HashMap<&'a str, Option<Uuid>>;
 
 impl Rights {
-    pub fn lets_export(&self, export: &Export, volume: &Name) -> bool {
-        holds(&self.exports, export.name.as_str(), volume.as_str())
+    /// The name of an export, and of a volume that it may not reach for now.
+    pub fn suspended_volumes(&self) -> impl Iterator<Item = (&str, &str)> {
+        suspended(&self.exports)
+    }
+
+    pub fn are_all_in_force(&self) -> bool {
+        suspended(&self.exports).chain(suspended(&self.access_keys)).next().is_none()
     }
 
     pub fn lets_key(&self, key: &AccessKey, bucket: &BucketName) -> bool {
-        holds(&self.access_keys, key.id.as_str(), bucket.as_str())
+        let right = self.access_keys.get(key.id.as_str()).and_then(|rights| rights.get(bucket.as_str()));
+        right.is_none_or(|right| !right.is_suspended)
+    }
+
+    pub fn differing_exports<'a>(&'a self, other: &'a Self) -> Vec<&'a String> {
+        self.exports.differences(&other.exports)
     }
 
     /// For a resource that the operator has just stated in full: its names mean what they mean now.
     pub fn renew<R: Resource>(&mut self, id: &str) {
         for (kind, table) in [(Export::TABLE, &mut self.exports), (AccessKey::TABLE, &mut self.access_keys)] {
-            table.retain(|holder, _| (kind, holder.as_str()) != (R::TABLE, id));
+            if kind == R::TABLE {
+                table.set(&id.to_owned(), None);
+            }
         }
     }
 }
 
-fn holds(table: &Table, holder: &str, name: &str) -> bool {
-    table.get(holder).and_then(|rights| rights.get(name)).is_none_or(|right| !right.is_suspended)
+fn suspended(table: &Table) -> impl Iterator<Item = (&str, &str)> {
+    table.iter().flat_map(|(holder, rights)| {
+        rights
+            .iter()
+            .filter(|(_, right)| right.is_suspended)
+            .map(move |(name, _)| (holder.as_str(), name.as_str()))
+    })
 }
 
-fn declared<'a>(file: &'a Config, state: &'a State) -> (Declared<'a>, Declared<'a>) {
+fn declared_volumes<'a>(file: &'a Config, state: &'a State) -> Declared<'a> {
     let volumes = file.volumes.iter().chain(&state.made.volumes);
+    volumes.map(|it| (it.name.as_str(), state.volumes.get(&it.name).map(|saved| saved.uuid))).collect()
+}
+
+fn declared_buckets<'a>(file: &'a Config, state: &'a State) -> Declared<'a> {
     let buckets = file.buckets.iter().chain(&state.made.buckets);
-    (
-        volumes.map(|it| (it.name.as_str(), state.volumes.get(&it.name).map(|saved| saved.uuid))).collect(),
-        buckets.map(|it| (it.name.as_str(), state.buckets.get(&it.path).copied())).collect(),
-    )
+    buckets.map(|it| (it.name.as_str(), state.buckets.get(&it.path).copied())).collect()
 }
 
 /// Binds new rights, and suspends those whose data is not there.
-pub fn bind(file: &Config, state: &State) -> Rights {
-    let (volumes, buckets) = declared(file, state);
-    let bind = |table: &Table, holder: &Name, name: &str, declared: &Declared, last: Option<Uuid>| {
-        let present = declared.get(name).copied();
-        let right = match table.get(holder.as_str()).and_then(|rights| rights.get(name)) {
+pub fn bind(file: &Config, state: &State, scope: &Scope) -> Rights {
+    let bind = |held: Option<&BTreeMap<String, Right>>,
+                name: &str,
+                present: Option<Option<Uuid>>,
+                last: Option<Uuid>| {
+        let right = match held.and_then(|rights| rights.get(name)) {
             Some(right) => *right,
             None => Right { id: present.unwrap_or(Some(last.unwrap_or_default()))?, is_suspended: false },
         };
         let is_suspended = right.is_suspended || present.flatten() != Some(right.id);
         Some((name.to_owned(), Right { is_suspended, ..right }))
     };
-    let of_export = |export: &Export| {
-        let rights = export.volumes.iter().filter_map(|each| {
+    let volumes: LazyCell<HashSet<&Name>, _> =
+        LazyCell::new(|| file.volumes.iter().chain(&state.made.volumes).map(|volume| &volume.name).collect());
+    let mut rights = Rights { exports: state.rights.exports.clone(), access_keys: Table::default() };
+    let mut deleted: HashSet<&String> =
+        state.rights.exports.keys().filter(|it| scope.has_export(it)).collect();
+    for (_, export) in scope.exports_of(&state.made.exports) {
+        let holder = export.id();
+        let held = state.rights.exports.get(&holder);
+        let bound = export.volumes.iter().filter_map(|each| {
             let last = state.volumes.get(&each.name).map(|saved| saved.uuid);
-            bind(&state.rights.exports, &export.name, each.name.as_str(), &volumes, last)
+            bind(held, each.name.as_str(), volumes.contains(&each.name).then_some(last), last)
         });
-        (export.id(), rights.collect())
-    };
-    let of_key = |key: &AccessKey| {
-        let names = key.buckets.keys();
-        let rights =
-            names.filter_map(|name| bind(&state.rights.access_keys, &key.id, name.as_str(), &buckets, None));
-        (key.id(), rights.collect())
-    };
-    Rights {
-        exports: state.made.exports.iter().map(of_export).collect(),
-        access_keys: state.made.access_keys.iter().map(of_key).collect(),
+        rights.exports.set(&holder, Some(bound.collect()));
+        deleted.remove(&holder);
     }
+    deleted.into_iter().for_each(|holder| rights.exports.set(holder, None));
+    let buckets = declared_buckets(file, state);
+    for key in &state.made.access_keys {
+        let (held, names) =
+            (state.rights.access_keys.get(key.id.as_str()), key.buckets.keys().map(BucketName::as_str));
+        let bound = names.filter_map(|name| bind(held, name, buckets.get(name).copied(), None));
+        rights.access_keys.insert(key.id(), bound.collect());
+    }
+    rights
 }
 
 /// For a state in which something has got a new identity without leaving: it was accepted, or is a RAM volume that
 /// starts afresh. Rights that are in force go with it. Suspended ones return if their data `has_opened`.
 pub fn follow(file: &Config, state: &State, has_opened: impl Fn(Uuid) -> bool) -> Rights {
-    let (volumes, buckets) = declared(file, state);
+    let (volumes, buckets) = (declared_volumes(file, state), declared_buckets(file, state));
     let mut rights = state.rights.clone();
     for (table, declared) in [(&mut rights.exports, volumes), (&mut rights.access_keys, buckets)] {
-        for (name, right) in table.values_mut().flatten() {
-            let Some(id) = declared.get(name.as_str()).copied().flatten() else { continue };
-            if !right.is_suspended || right.id == id && has_opened(id) {
-                *right = Right { id, is_suspended: false };
+        let followed = |name: &str, right: Right| match declared.get(name) {
+            Some(&Some(id)) if !right.is_suspended || right.id == id && has_opened(id) => {
+                Right { id, is_suspended: false }
             }
+            _ => right,
+        };
+        if table.values().flatten().any(|(name, right)| followed(name, *right) != *right) {
+            table.values_mut().flatten().for_each(|(name, right)| *right = followed(name, *right));
         }
     }
     rights

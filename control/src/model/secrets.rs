@@ -35,7 +35,7 @@ pub fn directory(config: &Config) -> PathBuf {
 }
 
 /// The extension keeps one key's draft from being another's file.
-fn path(config: &Config, key: &AccessKey) -> PathBuf {
+pub fn path(config: &Config, key: &AccessKey) -> PathBuf {
     key.secret_file.clone().unwrap_or_else(|| directory(config).join(format!("{}.secret", key.id)))
 }
 
@@ -73,7 +73,7 @@ pub fn with_host_keys(file: &Config) -> Result<Config, Vec<Problem>> {
     if problems.is_empty() { Ok(config) } else { Err(problems) }
 }
 
-fn read_host(host: &mut Host) -> Result<(), SecretError> {
+pub fn read_host(host: &mut Host) -> Result<(), SecretError> {
     let read = |path: &PathBuf| {
         // A key that is pasted in place of its file's name must not be quoted.
         if path.to_string_lossy().contains("DHHC-") {
@@ -94,11 +94,16 @@ pub fn random() -> String {
     format!("{}{}", Uuid::new_v4().simple(), Uuid::new_v4().simple())
 }
 
-/// Durably gives a key of the admin API's a new secret.
-pub fn make(config: &Config, key: &AccessKey) -> Result<String, StateError> {
+/// Durably, unless it is there.
+pub fn make_directory(config: &Config) -> Result<(), StateError> {
     let made = DirBuilder::new().recursive(true).mode(0o700).create(directory(config));
     made.and_then(|()| File::open(&config.state_dir)?.sync_all())
-        .map_err(|source| StateError::Save { path: directory(config), source })?;
+        .map_err(|source| StateError::Save { path: directory(config), source })
+}
+
+/// Durably gives a key of the admin API's a new secret.
+pub fn make(config: &Config, key: &AccessKey) -> Result<String, StateError> {
+    make_directory(config)?;
     let secret = random();
     state::replace_file(&path(config, key), &secret)?;
     Ok(secret)

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
@@ -12,7 +12,9 @@ use uuid::Uuid;
 
 use crate::model::bindings::Binding;
 use crate::model::inventory::ApiResources;
+use crate::model::pools::SavedPools;
 use crate::model::rights::Rights;
+use crate::model::shared::Shared;
 
 pub const FILE: &str = "state.json";
 const FORMAT: u32 = 2;
@@ -39,8 +41,8 @@ pub enum StateError {
 #[serde(deny_unknown_fields)]
 pub struct State {
     format: u32,
-    pub volumes: BTreeMap<Name, SavedVolume>,
-    pub exports: BTreeMap<Name, SavedExport>,
+    pub volumes: Shared<BTreeMap<Name, SavedVolume>>,
+    pub exports: Shared<BTreeMap<Name, SavedExport>>,
     /// Which bucket each directory holds. These go with their place in the config.
     #[serde(default)]
     pub buckets: BTreeMap<PathBuf, Uuid>,
@@ -51,12 +53,17 @@ pub struct State {
     pub is_drained: bool,
     /// By subsystem NQN and NSID, the data that hosts know there. Format 1 has neither this nor what follows.
     #[serde(default)]
-    pub bindings: BTreeMap<String, BTreeMap<u32, Binding>>,
+    pub bindings: Shared<BTreeMap<String, BTreeMap<u32, Binding>>>,
     #[serde(default)]
     pub rights: Rights,
+    #[serde(default)]
+    pub pools: SavedPools,
     /// What the next control finishes, if this one dies.
     #[serde(default)]
     pub unfinished: Vec<Unfinished>,
+    /// A save failed after it had replaced the file, which may so hold a change that was refused.
+    #[serde(skip)]
+    pub is_file_in_doubt: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -64,8 +71,24 @@ pub struct State {
 pub enum Unfinished {
     /// It is undone if the volume cannot be opened. `forgotten` is an earlier volume's identity.
     Creation { volume: Name, forgotten: Option<SavedVolume> },
-    /// The volume has gone. What the supervisor holds for it is to follow, and perhaps its file, by its fingerprint.
-    Deletion { volume: Name, file: Option<(PathBuf, String)> },
+    /// The volume has gone. What the supervisor holds for it is to follow, and perhaps its file, by its fingerprint,
+    /// or what a pool holds of it.
+    Deletion {
+        volume: Name,
+        file: Option<(PathBuf, String)>,
+        #[serde(default)]
+        pool: Option<Name>,
+    },
+    /// The volume may be a mixture of its old data and the snapshot's, and is not served.
+    Rollback { volume: Name, snapshot: Name, id: Uuid },
+}
+
+impl Unfinished {
+    pub fn volume(&self) -> &Name {
+        let (Self::Creation { volume, .. } | Self::Deletion { volume, .. } | Self::Rollback { volume, .. }) =
+            self;
+        volume
+    }
 }
 
 /// An identity, and the data that it belongs to.
@@ -97,14 +120,16 @@ impl Default for State {
     fn default() -> Self {
         Self {
             format: FORMAT,
-            volumes: BTreeMap::new(),
-            exports: BTreeMap::new(),
+            volumes: Shared::default(),
+            exports: Shared::default(),
             buckets: BTreeMap::new(),
             made: ApiResources::default(),
             is_drained: false,
-            bindings: BTreeMap::new(),
+            bindings: Shared::default(),
             rights: Rights::default(),
+            pools: SavedPools::default(),
             unfinished: Vec::new(),
+            is_file_in_doubt: false,
         }
     }
 }
@@ -137,9 +162,19 @@ impl State {
         found.map_or_else(|error| error.kind() == io::ErrorKind::NotFound, |file| file.len() == 0)
     }
 
-    pub fn save(&self, directory: &Path) -> Result<(), StateError> {
-        let json = serde_json::to_string_pretty(self).expect("every key is a string");
-        replace_file(&directory.join(FILE), &(json + "\n"))
+    /// Writes the file again, as this state is.
+    pub fn rewrite(&mut self, directory: &Path) -> Result<(), StateError> {
+        self.put_in_place(directory)?;
+        sync_parent(&directory.join(FILE))?;
+        self.is_file_in_doubt = false;
+        Ok(())
+    }
+
+    fn put_in_place(&self, directory: &Path) -> Result<(), StateError> {
+        put_in_place(&directory.join(FILE), |file| {
+            serde_json::to_writer_pretty(&mut *file, self)?;
+            writeln!(file)
+        })
     }
 
     /// Becomes `next`, but only once that is durable.
@@ -149,9 +184,15 @@ impl State {
         {
             replace_file(&directory.join(FORMAT_1_COPY), &String::from_utf8_lossy(&old))?;
         }
-        if *self != next {
-            next.save(directory)?;
-            *self = next;
+        if *self != next || self.is_file_in_doubt {
+            next.put_in_place(directory)?;
+            if let Err(error) = sync_parent(&directory.join(FILE)) {
+                self.is_file_in_doubt = true;
+                // If this fails too, it is tried again every second.
+                _ = self.rewrite(directory);
+                return Err(error);
+            }
+            *self = Self { is_file_in_doubt: false, ..next };
         }
         Ok(())
     }
@@ -172,13 +213,26 @@ pub fn draft_of(path: &Path) -> PathBuf {
 
 /// Puts a private file in place durably. A crash leaves the old content or the new.
 pub fn replace_file(path: &Path, content: &str) -> Result<(), StateError> {
+    put_in_place(path, |file| file.write_all(content.as_bytes()))?;
+    sync_parent(path)
+}
+
+fn put_in_place(
+    path: &Path,
+    write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
+) -> Result<(), StateError> {
     let replace = || {
         let draft = draft_of(path);
-        let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-        file.write_all(content.as_bytes())?;
-        file.sync_all()?;
-        fs::rename(&draft, path)?;
-        File::open(path.with_file_name("."))?.sync_all()
+        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        let mut file = BufWriter::new(file);
+        write(&mut file)?;
+        file.into_inner()?.sync_all()?;
+        fs::rename(&draft, path)
     };
     replace().map_err(|source| StateError::Save { path: path.into(), source })
+}
+
+fn sync_parent(path: &Path) -> Result<(), StateError> {
+    let synced = File::open(path.with_file_name(".")).and_then(|directory| directory.sync_all());
+    synced.map_err(|source| StateError::Save { path: path.into(), source })
 }

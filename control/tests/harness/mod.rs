@@ -55,8 +55,15 @@ impl Site {
         let thread = Some(std::thread::spawn(|| rocewell_control::run(theirs)));
         let stats_region = StatsRegion::new().unwrap();
         let dataplane = link(&mut supervisor, &stats_region);
-        let mut control =
-            Control { supervisor, dataplane, stats_region, address, token: String::new(), thread };
+        let mut control = Control {
+            supervisor,
+            dataplane,
+            desired: Desired::default(),
+            stats_region,
+            address,
+            token: String::new(),
+            thread,
+        };
         let desired = control.desired();
         control.token = fs::read_to_string(self.directory.path().join(rocewell_control::TOKEN_FILE)).unwrap();
         (control, desired)
@@ -82,6 +89,7 @@ fn link(
 pub struct Control {
     pub supervisor: Channel<ToChild, ToSupervisor>,
     dataplane: Channel<Event, Command>,
+    desired: Desired,
     pub stats_region: StatsRegion,
     pub address: SocketAddr,
     pub token: String,
@@ -91,7 +99,7 @@ pub struct Control {
 impl Control {
     /// As after a restart of the dataplane.
     pub fn relink(&mut self) -> Desired {
-        self.dataplane = link(&mut self.supervisor, &self.stats_region);
+        (self.dataplane, self.desired) = (link(&mut self.supervisor, &self.stats_region), Desired::default());
         self.desired()
     }
 
@@ -105,9 +113,11 @@ impl Control {
 
     pub fn desired(&mut self) -> Desired {
         match self.command().0 {
-            Command::Apply(desired) => desired,
-            other => panic!("expected Apply, not {other:?}"),
+            Command::Apply(desired) => self.desired = desired,
+            Command::Amend(amendment) => self.desired.amend(amendment),
+            other => panic!("expected Apply or Amend, not {other:?}"),
         }
+        self.desired.clone()
     }
 
     /// Reports volumes as open, each with its fingerprint.

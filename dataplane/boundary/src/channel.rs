@@ -21,8 +21,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 const HEADER_BYTES: usize = size_of::<u32>();
-const MESSAGE_BYTES_MAX: usize = 16 << 20;
-const BACKLOG_BYTES_MAX: usize = 2 * MESSAGE_BYTES_MAX;
+/// At every limit, with the longest names and paths, what control desires takes about 40 MiB.
+const MESSAGE_BYTES_MAX: usize = 48 << 20;
+const BACKLOG_BYTES_MAX: usize = MESSAGE_BYTES_MAX + (16 << 20);
 const BACKLOG_MESSAGES_MAX: usize = 1 << 16;
 /// The most descriptors that one message carries: the kernel's `SCM_MAX_FD`.
 pub const DESCRIPTORS_MAX: usize = 253;

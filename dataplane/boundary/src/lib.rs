@@ -1,5 +1,6 @@
 //! What the supervisor, control and the dataplane say to each other.
 
+mod amendment;
 mod channel;
 mod connections;
 mod direct;
@@ -9,6 +10,7 @@ mod requester;
 mod requests;
 mod volumes;
 
+pub use amendment::Amendment;
 pub use channel::{Channel, ChannelError, DESCRIPTORS_MAX};
 pub use connections::*;
 pub use direct::*;

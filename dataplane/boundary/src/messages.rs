@@ -2,7 +2,8 @@
 //!
 //! The boundary is declarative. Control sends all that should exist as a [`Desired`], the dataplane
 //! works towards it, and reports what does exist. Either side may restart at any moment: each new
-//! link begins with [`Command::Apply`] one way and [`Event::Hello`] the other.
+//! link begins with [`Command::Apply`] one way and [`Event::Hello`] the other. After that, each side may
+//! leave out the volumes, exports and counters that are as it has already said on that link.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -17,8 +18,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    ConnectionId, ConnectionView, Orphan, RegistryView, Release, Reply, Request, RequestError, RequestId,
-    SessionId, VolumeSpec, VolumeView,
+    Amendment, ConnectionId, ConnectionView, Orphan, RegistryView, Release, Reply, Request, RequestError,
+    RequestId, SessionId, VolumeSpec, VolumeView,
 };
 
 /// The most volumes, and the most connections, that one appliance serves.
@@ -82,6 +83,8 @@ pub struct Settings {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Command {
     Apply(Desired),
+    /// Means the same as an `Apply` of the amended whole.
+    Amend(Amendment),
     /// Answers [`Event::ConnectRequest`].
     Admit {
         connection: ConnectionId,
@@ -120,10 +123,13 @@ pub enum Event {
     Hello {
         pid: u32,
     },
-    /// Sent after every `Apply`, and whenever it changes.
+    /// Sent after every `Apply` or `Amend`, and whenever it changes.
     View(View),
     /// As [`ToSupervisor::Alive`].
     Alive,
+    /// The bytes that open file volumes take on their filesystems: for all after `Hello`, then for those that have
+    /// changed, at most once a second.
+    Allocated(Vec<(String, u64)>),
     /// For [`NamespaceSpec::known_to`].
     Identified(Identified),
     /// An RDMA host wants to connect.
@@ -173,8 +179,10 @@ pub struct Identified {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Desired {
-    pub volumes: Vec<VolumeSpec>,
+    /// By name.
+    pub volumes: BTreeMap<String, VolumeSpec>,
     pub release: Release,
+    /// In the order in which discovery lists them.
     pub exports: Vec<ExportSpec>,
     pub listeners: Vec<ListenerSpec>,
     pub gateway: GatewaySpec,
@@ -266,7 +274,9 @@ pub enum Provider {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct View {
+    /// Only those that are new on this link, or have changed. Likewise `counters`.
     pub volumes: Vec<VolumeView>,
+    pub removed_volumes: Vec<String>,
     /// Volumes that are no longer served, and still have commands with their backends.
     pub draining: Vec<String>,
     pub orphans: Vec<Orphan>,
@@ -274,6 +284,8 @@ pub struct View {
     pub listeners: Vec<ListenerView>,
     pub registry: RegistryView,
     pub counters: Vec<Group>,
+    /// By slot.
+    pub removed_counters: Vec<usize>,
     pub counter_help: Help,
     /// What an operator should be told once, such as running without huge pages. Already logged.
     pub notices: Vec<String>,

@@ -4,6 +4,7 @@
 //! or HTTP, and the dataplane makes the queue pairs. It is either a direct session or an RDMA channel.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use rocewell_digest::Digests;
 use serde::{Deserialize, Serialize};
@@ -40,6 +41,19 @@ pub enum Request {
     HandOver {
         volume: String,
     },
+    /// Takes a crash-consistent snapshot of a volume that is served. A file volume's goes into the empty file that
+    /// comes as one descriptor, which control then syncs. An RBD volume's becomes its image's snapshot `name`.
+    Snapshot {
+        volume: String,
+        name: String,
+    },
+    /// Durably makes a volume that is open, and not served, what a snapshot holds: the file that comes as one
+    /// descriptor, or its image's snapshot `name`. It keeps its size and its fingerprint, and reads as zeroes beyond
+    /// the snapshot's end. If this fails or is cut short, the volume is a mixture until it is asked again.
+    Rollback {
+        volume: String,
+        name: String,
+    },
     /// Answered once every core has acted on all earlier commands, and the caches that they took from hosts are
     /// flushed.
     Sync,
@@ -56,6 +70,11 @@ pub enum Reply {
         put_buffer: Option<Remote>,
     },
     Digests(Digests),
+    Snapshot {
+        size: u64,
+        /// The longest that a command can have waited for it.
+        pause: Duration,
+    },
     Ticket {
         name: Vec<u8>,
         wants_addresses: bool,
@@ -93,9 +112,12 @@ pub enum RequestError {
     Setup(String),
     #[error("{}", std::io::Error::from_raw_os_error(*.0))]
     Disk(i32),
-    /// Why a volume cannot grow, or be handed over.
+    /// Why a volume cannot grow, be handed over, have a snapshot or be rolled back.
     #[error("{0}")]
     Volume(String),
+    /// Why an image's rollback is refused for good. No attempt at it has changed the volume.
+    #[error("{0}")]
+    NotBegun(String),
     #[error("the session has ended: {0}")]
     Ended(String),
 }

@@ -83,6 +83,9 @@ pub struct Diagnosis {
 }
 
 impl Diagnosis {
+    /// Of a RAM volume that does not fit.
+    pub const MEMORY_CURE: &str = "make it or another RAM volume smaller, or add memory";
+
     pub fn new(cause: impl Display, cure: impl Display) -> Self {
         Self { cause: cause.to_string(), cure: cure.to_string() }
     }
@@ -125,6 +128,8 @@ pub struct StoreTraits {
     pub is_nameless: bool,
     /// It is a file that had been written to before it was opened.
     pub has_data: bool,
+    /// Of a file: its filesystem's device number.
+    pub filesystem: Option<u64>,
 }
 
 impl From<&StoreFacts> for StoreTraits {
@@ -133,6 +138,7 @@ impl From<&StoreFacts> for StoreTraits {
             former_fingerprint: facts.former_fingerprint.clone(),
             is_nameless: !facts.is_certain,
             has_data: !facts.is_device && !facts.is_blank,
+            filesystem: (!facts.is_device).then_some(facts.filesystem),
         }
     }
 }

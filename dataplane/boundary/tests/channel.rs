@@ -71,7 +71,7 @@ fn what_was_sent_before_a_close_still_arrives() {
 #[test]
 fn sending_is_bounded() {
     let (mut sender, _receiver) = pair();
-    assert!(matches!(sender.send(&"x".repeat(16 << 20), vec![]), Err(ChannelError::TooLarge(_))));
+    assert!(matches!(sender.send(&"x".repeat(48 << 20), vec![]), Err(ChannelError::TooLarge(_))));
     let many = (0..=DESCRIPTORS_MAX).map(|_| descriptor_holding("")).collect();
     assert!(matches!(sender.send(&String::new(), many), Err(ChannelError::TooManyDescriptors(_))));
     let refusal = (0..100_000).find_map(|_| sender.send(&String::new(), vec![]).err());

@@ -1,6 +1,6 @@
 //! Counters in shared memory: one thread writes each, and another process reads them for free.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -100,7 +100,8 @@ struct Directory {
     idle: Vec<usize>,
     /// Slots from here on have never been used.
     fresh: usize,
-    version: u64,
+    /// The slots that have gained or lost a group since [`StatsRegion::take_changes`].
+    changed: BTreeSet<usize>,
 }
 
 struct Memory {
@@ -144,7 +145,7 @@ impl StatsRegion {
             let mut directory = self.directory();
             directory.help.add::<S>(&scope);
             directory.groups.insert(slot, Group { scope, slot, names });
-            directory.version += 1;
+            directory.changed.insert(slot);
         }
         counters
     }
@@ -175,9 +176,12 @@ impl StatsRegion {
         self.directory().help.clone()
     }
 
-    /// Changes whenever [`Self::groups`] does.
-    pub fn version(&self) -> u64 {
-        self.directory().version
+    /// How [`Self::groups`] has changed since the last call: the new groups, and the slots that now have none.
+    pub fn take_changes(&self) -> (Vec<Group>, Vec<usize>) {
+        let Directory { groups, changed, .. } = &mut *self.directory();
+        let slots = std::mem::take(changed);
+        let new = slots.iter().filter_map(|slot| groups.get(slot).cloned()).collect();
+        (new, slots.into_iter().filter(|slot| !groups.contains_key(slot)).collect())
     }
 
     pub fn read<'a>(&self, group: &'a Group) -> impl Iterator<Item = (&'a str, u64)> + use<'a> {
@@ -267,7 +271,9 @@ impl<S> Drop for Counters<S> {
             if let Some(Group { scope: Scope::Transport(_), .. }) = directory.groups.get(slot) {
                 return directory.idle.push(*slot);
             }
-            directory.version += u64::from(directory.groups.remove(slot).is_some());
+            if directory.groups.remove(slot).is_some() {
+                directory.changed.insert(*slot);
+            }
             directory.free.push(*slot);
         }
     }
@@ -295,8 +301,10 @@ mod tests {
         counters.add(Fruit::Pears, 3);
         assert_eq!(reader.read(&stats_region.groups()[0]).collect::<Vec<_>>(), [("apples", 0), ("pears", 5)]);
         assert_eq!(stats_region.help().core["apples"], "Red ones, and green.");
+        assert_eq!(stats_region.take_changes(), (stats_region.groups(), Vec::new()));
         drop(counters);
         assert!(stats_region.groups().is_empty());
+        assert_eq!(stats_region.take_changes(), (Vec::new(), vec![0]));
         let next = stats_region.counters(Scope::Core(4));
         assert_eq!((next.get(Fruit::Apples), next.get(Fruit::Pears)), (0, 0));
     }

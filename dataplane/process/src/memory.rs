@@ -37,7 +37,7 @@ pub struct Excess {
 }
 
 impl Excess {
-    pub const CURE: &str = "make it or another RAM volume smaller, or add memory";
+    pub const CURE: &str = rocewell_boundary::Diagnosis::MEMORY_CURE;
 }
 
 impl Budget {

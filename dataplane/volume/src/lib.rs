@@ -10,25 +10,32 @@ mod channel;
 mod counters;
 mod error;
 mod image;
+mod pause;
 mod range_lock;
 mod recent_errors;
 mod request;
+mod snapshot;
 mod submitter;
 mod volume;
 mod volumes;
 
 pub use backend::error::{GrowError, OpenError};
 pub use backend::file::{
-    Damage, Demand, Disk, InUse, Inspection, Place, Shortfall, StoreFacts, SyncRecord, shortfalls,
+    Damage, Demand, Disk, InUse, Inspection, Place, Shortfall, StoreFacts, SyncRecord, reflink, shortfalls,
 };
 pub use backend::ram::{RamHeader, ram_length};
-pub use backend::rbd::{CLUSTERS_MAX, LockPolicy, LockState, Rbd, RbdError, RbdImage, Role};
+pub use backend::rbd::{
+    CLUSTERS_MAX, ImageHandle, ImageSnapshot, LockPolicy, LockState, RadosClient, Rbd, RbdError, RbdImage,
+    Role,
+};
 pub use channel::Gate;
 pub use counters::VolumeCounter;
 pub use error::{AddError, VolumeError};
 pub use image::Image;
+pub use pause::Pause;
 pub use recent_errors::RecentErrors;
 pub use request::{Completion, Loan, Operation, Owner, Request, Submitted, TASKS_PER_VOLUME, VolumeId};
+pub use snapshot::{SnapshotError, SnapshotPlace};
 pub use submitter::{Action, FileCompletion, FileRequest, UringUnavailable, avoid_polling_cpus, script};
 pub use volume::Volume;
 pub use volumes::{VolumePoller, Volumes};

@@ -127,7 +127,7 @@ impl Stage {
         let address = "192.0.2.1:4420".parse().unwrap();
         self.has_key = !has(4);
         let catalog = Catalog {
-            subsystems: (!has(5)).then_some(subsystem).into_iter().collect(),
+            subsystems: (!has(5)).then_some(subsystem.into()).into_iter().collect(),
             listeners: vec![Listener {
                 name: "l".into(),
                 kind: ListenerKind::Tcp,

@@ -3,6 +3,8 @@
 //! A scrape may share a CPU with a host's initiator. So each set of labels is escaped once, and a sample
 //! is a few copies: a metrics library would first want every figure copied into a registry of its own.
 
+mod space;
+
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
@@ -66,8 +68,9 @@ pub fn render(appliance: &mut Appliance, audience: Audience) -> String {
     let cores: Vec<_> =
         stats.cores.iter().map(|(cpu, totals)| (label("cpu", &cpu.to_string()), totals)).collect();
     page.counters("core", &help.core, &cores);
-    page.pools(&stats, help);
+    page.core_pools(&stats, help);
     page.volumes(appliance, &stats, help);
+    page.space(appliance);
     page.connections(&stats.connections);
     page.transports(&stats, help);
     page.transfers(&stats.transfers);
@@ -97,7 +100,7 @@ struct Page {
 }
 
 impl Page {
-    fn pools(&mut self, stats: &Stats, help: &Help) {
+    fn core_pools(&mut self, stats: &Stats, help: &Help) {
         for (name, help) in &help.pools {
             self.gauge(&format!("core_{name}"), help);
             for (cpu, levels) in &stats.pools {

@@ -74,7 +74,9 @@ impl SessionError {
                 RequestError::Opening | RequestError::NoFabric(_) => Code::AGAIN,
                 RequestError::Invalid(_) => Code::INVALID_VALUE,
                 RequestError::Setup(_) => Code::INITIALIZATION,
-                RequestError::Disk(_) | RequestError::Volume(_) => Code::IO_FAILED,
+                RequestError::Disk(_) | RequestError::Volume(_) | RequestError::NotBegun(_) => {
+                    Code::IO_FAILED
+                }
                 RequestError::Ended(_) => Code::CONNECTION_ABORTED,
             },
         };

@@ -9,8 +9,9 @@ use rocewell_wire::nvme::fabrics::DISCOVERY_NQN;
 
 use super::Appliance;
 use crate::model::Resource;
+use crate::model::scope::Scope;
 
-pub(super) fn lists(config: &Config) -> HashMap<String, AccessList> {
+pub(super) fn lists(config: &Config, scope: &Scope) -> HashMap<String, AccessList> {
     let entry = |export: &Export| {
         let listeners = config.listeners.iter().filter(|each| export.is_on(each)).map(Listener::id).collect();
         let hosts = match &export.hosts {
@@ -19,7 +20,7 @@ pub(super) fn lists(config: &Config) -> HashMap<String, AccessList> {
         };
         (export.nqn().to_string(), AccessList { listeners, hosts })
     };
-    config.exports.iter().map(entry).collect()
+    scope.exports_of(&config.exports).map(|(_, export)| entry(export)).collect()
 }
 
 pub(super) fn keys(config: &Config) -> BTreeMap<String, Keys> {

@@ -3,11 +3,12 @@
 use std::collections::{HashMap, HashSet};
 
 use rocewell_boundary::{Command, ConnectionId, ListenerState, VolumeState};
-use rocewell_config::{Backend, Bucket, BucketName, Config, Key, Listener, Problem, Volume};
+use rocewell_config::{Backend, Bucket, BucketName, Config, Key, Labels, Listener, Problem, Volume};
 
 use super::{Appliance, ListenerEntry, access};
 use crate::model::bindings::{self, Conflict};
 use crate::model::hazards::{self, never_shrinks};
+use crate::model::scope::Scope;
 use crate::model::state::{State, StateError, Unfinished};
 use crate::model::{Resource, inventory, rights, topology};
 
@@ -25,14 +26,17 @@ pub enum ChangeError {
 impl Appliance {
     /// Moves to another file, or another state, or both. It is durable when this returns; or nothing changes.
     pub fn reconfigure(&mut self, file: Config, mut next: State) -> Result<(), ChangeError> {
-        let config = self.validate(&file, &mut next)?;
-        self.adopt_config(config, next)?;
-        (self.file, self.objects.is_current, self.unreviewed) = (file, false, true);
+        let scope = self.scope_of(&file, &next);
+        let config = self.validate_within(&file, &mut next, &scope)?;
+        self.adopt_config(config, next, scope)?;
+        (self.file, self.objects.is_current) = (file, false);
+        self.forget_departed_volumes();
         let mut old = std::mem::take(&mut self.listeners);
-        let entry = |listener: &Listener| match old.iter().position(|entry| entry.config == *listener) {
-            Some(index) => old.swap_remove(index),
-            None => ListenerEntry::new(listener, &self.cores),
-        };
+        let entry =
+            |listener: &Listener| match old.iter().position(|entry| entry.config == unlabelled(listener)) {
+                Some(index) => old.swap_remove(index),
+                None => ListenerEntry::new(listener, &self.cores),
+            };
         self.listeners = self.config.listeners.iter().map(entry).collect();
         self.follow_keys();
         self.close_revoked_echoes();
@@ -60,19 +64,45 @@ impl Appliance {
         self.remove::<Bucket>(name.as_str(), next)
     }
 
+    /// What moving to `file` and `next` concerns.
+    pub(super) fn scope_of(&self, file: &Config, next: &State) -> Scope {
+        let is_partial = *file == self.file && !bindings::has_lapsed_succession(next);
+        let scope = Scope::between(file, &self.state, next).filter(|_| is_partial);
+        let mut scope = scope.unwrap_or_else(Scope::all);
+        scope.exports.extend(self.conflicts.iter().map(|conflict| conflict.export.to_string()));
+        scope
+    }
+
     /// `config` is what `next` resolves to.
-    pub(super) fn adopt_config(&mut self, config: Config, next: State) -> Result<(), StateError> {
+    pub(super) fn adopt_config(
+        &mut self,
+        config: Config,
+        next: State,
+        scope: Scope,
+    ) -> Result<(), StateError> {
         self.state.commit(next, &config.state_dir)?;
-        self.conflicts = bindings::conflicts(&config, &self.state);
+        self.conflicts = bindings::conflicts(&config, &self.state, &scope);
         self.objects.is_current &= config.access_keys == self.config.access_keys;
-        self.unreviewed |= config.exports != self.config.exports;
-        (self.access, self.config) = (access::lists(&config), config);
+        self.pools.is_current &=
+            (&config.pools, &config.data_dirs) == (&self.config.pools, &self.config.data_dirs);
+        for (_, export) in scope.exports_of(&self.config.exports) {
+            self.access.remove(export.nqn().as_str());
+        }
+        self.access.extend(access::lists(&config, &scope));
+        debug_assert_eq!(self.access, access::lists(&config, &Scope::all()));
+        debug_assert_eq!(
+            self.conflicts.len(),
+            bindings::conflicts(&config, &self.state, &Scope::all()).len()
+        );
+        self.config = config;
+        self.note_change(scope);
         Ok(())
     }
 
     /// What moving to `config` would lose, unless the operator agrees.
     pub fn losses(&self, config: &Config, next: &State) -> Vec<Problem> {
-        let mut losses = Vec::from_iter(bindings::conflicts(config, next).iter().map(Conflict::problem));
+        let conflicts = bindings::conflicts(config, next, &Scope::all());
+        let mut losses = Vec::from_iter(conflicts.iter().map(Conflict::problem));
         let declared: HashSet<_> =
             config.volumes.iter().map(|volume| (&volume.name, volume.backend)).collect();
         for volume in self.config.volumes.iter().filter(|it| !declared.contains(&(&it.name, it.backend))) {
@@ -91,25 +121,37 @@ impl Appliance {
 
     /// The merged config, if the appliance can move to it while it runs.
     pub fn validate(&self, file: &Config, next: &mut State) -> Result<Config, ChangeError> {
-        let config = inventory::resolve(file, next).map_err(ChangeError::Refused)?;
-        let problems = [self.volume_problems(&config), self.nsid_problems(&config, next)].concat();
+        let scope = self.scope_of(file, next);
+        self.validate_within(file, next, &scope)
+    }
+
+    fn validate_within(&self, file: &Config, next: &mut State, scope: &Scope) -> Result<Config, ChangeError> {
+        let config = inventory::resolve_change(file, next, scope).map_err(ChangeError::Refused)?;
+        let problems =
+            [self.volume_problems(&config, scope), self.nsid_problems(&config, next, scope)].concat();
         if problems.is_empty() { Ok(config) } else { Err(ChangeError::Refused(problems)) }
     }
 
     /// Reopening a volume would fail the commands in flight, so only one that is not served may be redefined.
-    fn volume_problems(&self, config: &Config) -> Vec<Problem> {
-        let old: HashMap<_, _> = self.config.volumes.iter().map(|volume| (&volume.name, volume)).collect();
+    fn volume_problems(&self, config: &Config, scope: &Scope) -> Vec<Problem> {
+        let old: HashMap<_, _> = scope.volumes_of(&self.config.volumes).map(|it| (&it.name, it)).collect();
         let problem = |(index, new): (usize, &Volume)| {
-            let key = Key::new("volume").index(index);
+            let key = |field| Key::new("volume").index(index).field(field);
             let deletes_it = |task: &_| matches!(task, Unfinished::Deletion { file: Some((path, _)), .. } if Some(path) == new.path.as_ref());
             if self.state.unfinished.iter().any(deletes_it) {
                 let cause = "that file is being deleted; try again when it is gone";
-                return Some(key.field("path").problem(cause));
+                return Some(key("path").problem(cause));
+            }
+            let empties_it = |task: &_| matches!(task, Unfinished::Deletion { volume, pool: Some(_), .. } if *volume == new.name);
+            if self.state.unfinished.iter().any(empties_it) {
+                let cause = "a volume of that name is being deleted; try again when it is gone";
+                return Some(key("name").problem(cause));
             }
             let old = *old.get(&new.name)?;
             let is_persistent = old.backend.is_persistent();
             let saved_uuid = self.state.volumes.get(&new.name).map(|saved| saved.uuid);
             let differences = [
+                ("pool", old.placed_in != new.placed_in),
                 ("backend", old.backend != new.backend),
                 ("path", old.path != new.path),
                 ("pool", old.pool != new.pool),
@@ -121,26 +163,27 @@ impl Appliance {
                 ("uuid", old.uuid != new.uuid && new.uuid != saved_uuid),
                 ("nguid", old.nguid != new.nguid),
             ];
-            let is_idle = is_persistent && self.offline.contains_key(&old.name);
+            let is_idle =
+                is_persistent && self.offline.contains_key(&old.name) && !self.is_withheld(&old.name);
             if let Some((field, _)) = differences.into_iter().find(|(_, differs)| *differs && !is_idle) {
                 let cause =
                     format!("{field} cannot change while the volume is in service; remove the volume first");
-                return Some(key.field(field).problem(cause));
+                return Some(key(field).problem(cause));
             }
             let size = if is_persistent {
                 hazards::lowered_size(new, &self.state).filter(|_| new.size != old.size && !is_idle)?
             } else {
                 old.size.filter(|_| new.size < old.size && !self.offline.contains_key(&old.name))?
             };
-            Some(key.field("size").problem(never_shrinks(size)))
+            Some(key("size").problem(never_shrinks(size)))
         };
         config.volumes.iter().enumerate().filter_map(problem).collect()
     }
 
     /// An NSID that is in conflict already stands in the way of no other change.
-    fn nsid_problems(&self, config: &Config, next: &State) -> Vec<Problem> {
+    fn nsid_problems(&self, config: &Config, next: &State, scope: &Scope) -> Vec<Problem> {
         let is_new = |new: &&Conflict| self.conflicts.iter().all(|old| old.address != new.address);
-        bindings::conflicts(config, next).iter().filter(is_new).map(Conflict::problem).collect()
+        bindings::conflicts(config, next, scope).iter().filter(is_new).map(Conflict::problem).collect()
     }
 
     pub fn close_connection(&mut self, connection: ConnectionId) {
@@ -153,10 +196,17 @@ impl Appliance {
     }
 }
 
+/// A change of labels must not reopen it.
+fn unlabelled(listener: &Listener) -> Listener {
+    let mut listener = listener.clone();
+    listener.labels = Labels::default();
+    listener
+}
+
 impl ListenerEntry {
     pub(super) fn new(listener: &Listener, cores: &[usize]) -> Self {
         Self {
-            config: listener.clone(),
+            config: unlabelled(listener),
             name: listener.name(),
             state: ListenerState::Opening,
             halves: [listener.rdma_ip().is_some(), listener.protocol.uses_tcp()]

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use rocewell_boundary::{
-    Backend, Desired, ExportSpec, GatewaySpec, ListenerSpec, ListenerState, NamespaceSpec, Provider,
+    Backend, Command, Desired, ExportSpec, GatewaySpec, ListenerSpec, ListenerState, NamespaceSpec, Provider,
     Referral, Release, Service, Transport, Tuning, VolumeSpec,
 };
 use rocewell_config::{self as config, CephName, Config, Export, Listener, Name, Protocol, Volume};
@@ -13,6 +13,7 @@ use rocewell_volume::RbdImage;
 
 use super::{Appliance, ListenerEntry};
 use crate::model::bindings::Binding;
+use crate::model::scope::Scope;
 use crate::model::state::{State, Unfinished};
 use crate::model::{identity, inventory};
 
@@ -21,13 +22,43 @@ const _: () = assert!(config::GATEWAYS_MAX == rocewell_boundary::GATEWAYS_MAX as
 const _: () = assert!(config::LISTENERS_MAX == rocewell_boundary::LISTENERS_MAX);
 
 impl Appliance {
-    pub(super) fn desired(&self, releases_all: bool) -> Desired {
+    /// Tells the dataplane what differs from all that it has been told on this link.
+    pub(super) fn send_desired(&mut self, scope: &Scope) {
+        let releases_all = std::mem::take(&mut self.releases_all);
+        let desired = self.desired(releases_all, scope);
+        match &mut self.applied {
+            Some(applied) if !scope.is_all => {
+                let amendment =
+                    applied.amendment(desired, |it| scope.has_volume(it), |it| scope.has_export(it));
+                if applied.is_changed_by(&amendment) {
+                    applied.amend(amendment.clone());
+                    self.to_dataplane.push((Command::Amend(amendment), Vec::new()));
+                }
+            }
+            Some(applied) if *applied == desired => {}
+            applied => self.to_dataplane.push((Command::Apply(applied.insert(desired).clone()), Vec::new())),
+        }
+        debug_assert_eq!(self.applied, Some(self.desired(releases_all, &Scope::all())), "{scope:?}");
+    }
+
+    /// Of the volumes and exports, it has only those within `scope`.
+    fn desired(&self, releases_all: bool, scope: &Scope) -> Desired {
         let Self { config, state, .. } = self;
-        let made: HashSet<_> = state.made.volumes.iter().map(|volume| &volume.name).collect();
+        let made: HashSet<_> = scope.volumes_of(&state.made.volumes).map(|volume| &volume.name).collect();
         let volume = |each: &Volume| {
-            let path = each.path.as_ref().filter(|_| made.contains(&each.name));
+            let is_confined = match &each.placed_in {
+                Some(pool) => state.made.pools.iter().any(|made| made.name == *pool),
+                None => made.contains(&each.name),
+            };
+            let path = each.path.as_ref().filter(|_| is_confined);
+            // A pool admits and makes its volumes' growth, and the dataplane follows.
+            let size = match each.placed_in {
+                Some(_) => self.pools.stored(each).map(|stored| stored.size),
+                None => each.size.map(|size| size.0),
+            };
             volume_spec(
                 each,
+                size,
                 state,
                 self.service(each),
                 path.map(|path| inventory::confinement(config, path)),
@@ -35,15 +66,16 @@ impl Appliance {
         };
         let deleted = state.unfinished.iter().filter_map(|task| match task {
             Unfinished::Deletion { volume, .. } => Some(volume.to_string()),
-            Unfinished::Creation { .. } => None,
+            Unfinished::Creation { .. } | Unfinished::Rollback { .. } => None,
         });
         // The first listener on an address sets the terms of its RDMA.
         let mut listeners = Vec::from_iter(&self.listeners);
         listeners.sort_by_key(|each| each.config.protocol == Protocol::S3 && each.config.follows_others());
+        let volumes = scope.volumes_of(&config.volumes).filter(|each| self.is_made(each));
         Desired {
-            volumes: config.volumes.iter().map(volume).collect(),
+            volumes: volumes.map(volume).map(|spec| (spec.name.clone(), spec)).collect(),
             release: Release { is_all: releases_all, volumes: deleted.collect() },
-            exports: config.exports.iter().map(|export| self.export_spec(export)).collect(),
+            exports: scope.exports_of(&config.exports).map(|(_, export)| self.export_spec(export)).collect(),
             listeners: listeners.into_iter().filter_map(listener).collect(),
             gateway: gateway(config, state),
             keys: self.keys.clone(),
@@ -52,9 +84,10 @@ impl Appliance {
 
     fn export_spec(&self, export: &Export) -> ExportSpec {
         let (saved, nqn) = (&self.state.exports[&export.name], export.nqn().to_string());
+        let bindings = self.state.bindings.get(&nqn);
         let namespace = |name: &Name| {
             let nsid = saved.nsids[name];
-            let binding = self.state.bindings.get(&nqn).and_then(|bindings| bindings.get(&nsid));
+            let binding = bindings.and_then(|bindings| bindings.get(&nsid));
             let known_to = binding.and_then(Binding::known_to).cloned();
             // An NSID in conflict goes on showing what hosts know there, as inaccessible, so that their I/O waits.
             let conflict = self.conflicts.iter().find(|it| it.address.0 == nqn && it.address.1 == nsid);
@@ -98,8 +131,14 @@ fn gateway(config: &Config, state: &State) -> GatewaySpec {
     }
 }
 
-fn volume_spec(volume: &Volume, state: &State, service: Service, confined_to: Option<PathBuf>) -> VolumeSpec {
-    let size = volume.size.map(|size| size.0);
+fn volume_spec(
+    volume: &Volume,
+    size: Option<u64>,
+    state: &State,
+    service: Service,
+    confined_to: Option<PathBuf>,
+) -> VolumeSpec {
+    let is_pools = volume.placed_in.is_some();
     let backend = match volume.backend {
         config::Backend::Ram => {
             Backend::Ram { size: size.unwrap_or_default(), preload: volume.preload.clone() }
@@ -108,11 +147,12 @@ fn volume_spec(volume: &Volume, state: &State, service: Service, confined_to: Op
         config::Backend::File => Backend::File {
             path: volume.path.clone().unwrap_or_default(),
             size,
-            may_create: !identity::had_file(volume, state),
-            overcommit: volume.overcommit,
+            may_create: !is_pools && !identity::had_file(volume, state),
+            overcommit: is_pools || volume.overcommit,
             confined_to,
         },
         config::Backend::Rbd => Backend::Rbd(rbd_image(volume)),
+        config::Backend::Pool => unreachable!("a valid config has each volume's pool"),
     };
     let (name, block_size) = (volume.name.to_string(), volume.block_size.0 as u32);
     let Volume { read_only, write_cache, .. } = *volume;

@@ -12,6 +12,7 @@ use super::ownership::{is_faulty, unavailability};
 use super::{Appliance, ListenerEntry};
 use crate::model::buckets::BucketState;
 use crate::model::hazards::{lowered_size, never_shrinks};
+use crate::model::scope::Scope;
 use crate::model::state::UNSAVED_CURE;
 
 /// The dataplane shows its cores' progress once a second.
@@ -51,7 +52,7 @@ fn problem(resource: &str, cause: &str, cure: &str) -> Problem {
 
 impl Appliance {
     pub fn health(&mut self) -> (Health, Vec<Problem>) {
-        let problems = self.problems();
+        let problems = self.log_problems(&Scope::all());
         let health = match (self.outage(), problems.is_empty()) {
             (Some(_), _) => Health::Down,
             (None, false) => Health::Degraded,
@@ -87,12 +88,12 @@ impl Appliance {
             dataplane.alive_at = Instant::now();
         }
         self.ticked_at = Instant::now();
-        self.problems();
+        self.log_problems(&Scope::all());
     }
 
-    /// Logs those that are new.
-    pub(super) fn problems(&mut self) -> Vec<Problem> {
-        let mut problems = self.find_problems();
+    /// Logs those that are new, and returns all. It looks at no volume outside `scope`.
+    pub(super) fn log_problems(&mut self, scope: &Scope) -> Vec<Problem> {
+        let mut problems = self.find_problems(scope);
         let outage = self.outage();
         let lasting = problems.iter().chain(outage.iter().filter(|_| self.starting().is_none()));
         // A reload logs its own failure, each time.
@@ -103,12 +104,15 @@ impl Appliance {
                 None => log::warn!("{resource}: {cause}; {cure}"),
             }
         }
-        self.logged = lasting.map(Problem::without_figures).collect();
+        let lasting = Vec::from_iter(lasting.map(Problem::without_figures));
+        self.logged
+            .retain(|it| it.resource.strip_prefix("volume ").is_some_and(|name| !scope.has_volume(name)));
+        self.logged.extend(lasting);
         problems.splice(..0, outage);
         problems
     }
 
-    fn find_problems(&self) -> Vec<Problem> {
+    fn find_problems(&self, scope: &Scope) -> Vec<Problem> {
         let mut problems = Vec::new();
         let mut add = |resource: &str, cause: &str, cure: &str| problems.push(problem(resource, cause, cure));
         if let Some(error) = self.unsaved.as_ref().or(self.unwritten.as_ref()) {
@@ -128,7 +132,21 @@ impl Appliance {
             let cure = "put that right, which `rocewell check` can help with; it is tried again every second";
             add(&format!("listener {name}"), &format!("it is pending: {reason}"), cure);
         }
-        for volume in &self.config.volumes {
+        for pool in &self.config.pools {
+            let diagnoses = self.pools.entry(&pool.name).map(|entry| entry.diagnoses(pool.overcommit));
+            for Diagnosis { cause, cure } in diagnoses.unwrap_or_default() {
+                add(&format!("pool {}", pool.name), &cause, &cure);
+            }
+        }
+        // One that is absent goes with its file, whose volume tells of that.
+        for (id, entry) in
+            self.pools.entries.iter().filter(|(id, entry)| id.pool().is_none() && !entry.is_lost)
+        {
+            for Diagnosis { cause, cure } in entry.diagnoses(true) {
+                add(&id.to_string(), &cause, &cure);
+            }
+        }
+        for volume in scope.volumes_of(&self.config.volumes) {
             for Diagnosis { cause, cure } in self.diagnoses(volume) {
                 add(&format!("volume {}", volume.name), &cause, &cure);
             }
@@ -161,11 +179,15 @@ impl Appliance {
     }
 
     fn diagnoses(&self, volume: &Volume) -> Vec<Diagnosis> {
+        if self.is_withheld(&volume.name) && !self.pools.failures.contains_key(&volume.name) {
+            return Vec::new();
+        }
         if let Some(Diagnosis { cause, cure }) = self.offline.get(&volume.name) {
             return vec![Diagnosis::new(format_args!("it is offline: {cause}"), cure)];
         }
         let Some(view) = self.volume_view(volume.name.as_str()) else { return Vec::new() };
         let mut diagnoses = view.diagnoses.clone();
+        diagnoses.extend(self.growth_failure(volume));
         let faulty = view.ownership.as_ref().filter(|it| is_faulty(it));
         if let Some((state, reason)) = faulty.and_then(unavailability) {
             let cure = "see `ceph status`, and the network to the cluster";

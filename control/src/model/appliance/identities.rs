@@ -8,6 +8,7 @@ use uuid::Uuid;
 
 use super::Appliance;
 use crate::model::identity::{self, IdentityError, Store};
+use crate::model::scope::Scope;
 use crate::model::state::{SavedVolume, State, StateError, UNSAVED_CURE};
 use crate::model::{Resource, bindings, inventory, rights, shell_word, state};
 
@@ -29,18 +30,25 @@ impl Appliance {
     /// Saves a state in which volumes or buckets may have new identities, with all that follows from those.
     /// `opened` has the identities of the data that is there.
     pub fn save_identities(&mut self, mut next: State, opened: &HashSet<Uuid>) -> Result<(), StateError> {
+        if next == self.state && next.rights.are_all_in_force() {
+            return Ok(());
+        }
         let mut woken = next.clone();
         woken.rights = rights::follow(&self.file, &next, |id| opened.contains(&id));
         if woken == self.state {
             return Ok(());
         }
-        if let Ok(config) = inventory::resolve(&self.file, &mut woken) {
-            return self.adopt_config(config, woken);
+        let scope = self.scope_of(&self.file, &woken);
+        if let Ok(config) = inventory::resolve_change(&self.file, &mut woken, &scope) {
+            return self.adopt_config(config, woken, scope);
         }
         // A volume has returned that no longer fits its export.
         next.rights = rights::follow(&self.file, &next, |_| false);
+        if next == self.state {
+            return Ok(());
+        }
         let config = inventory::resolve(&self.file, &mut next).unwrap_or_else(|_| self.config.clone());
-        self.adopt_config(config, next)
+        self.adopt_config(config, next, Scope::all())
     }
 
     /// If that fails, a host is asked to identify a namespace again after a restart.
@@ -55,19 +63,37 @@ impl Appliance {
     /// The next control would otherwise start without all that the API has made, and every identity.
     pub fn rewrite_state(&mut self, is_lost: bool) {
         self.unwritten = None;
-        if is_lost && self.state != State::default() {
-            match self.state.save(&self.config.state_dir) {
-                Ok(()) => log::warn!("{} was deleted or emptied, and has been written again", state::FILE),
+        if self.state.is_file_in_doubt || is_lost && self.state != State::default() {
+            match self.state.rewrite(&self.config.state_dir) {
+                Ok(()) if is_lost => {
+                    log::warn!("{} was deleted or emptied, and has been written again", state::FILE)
+                }
+                Ok(()) => {}
                 Err(error) => self.unwritten = Some(error.to_string()),
             }
         }
     }
 
-    pub(super) fn review_identities(&mut self) {
+    /// After a change in what its pool holds of this one volume.
+    pub fn review_volume(&mut self, name: &Name) {
+        self.note_change(Scope { volumes: [name.to_string()].into(), ..Scope::default() });
+    }
+
+    /// Whether a review would find it open and fit to serve, and change nothing.
+    fn is_settled(&self, volume: &Volume) -> bool {
+        let mut next = self.state.clone();
+        matches!(self.review(volume, &mut next), Ok(Some(_))) && next == self.state
+    }
+
+    pub(super) fn review_identities(&mut self, scope: &Scope) {
+        let is_missed = |it: &&Volume| !scope.has_volume(it.name.as_str()) && !self.is_settled(it);
+        debug_assert_eq!(self.config.volumes.iter().find(is_missed), None, "{scope:?}");
         let (mut next, mut offline, mut opened) = (self.state.clone(), HashMap::new(), HashSet::new());
-        for volume in &self.config.volumes {
+        let mut unsettled = Vec::new();
+        for volume in scope.volumes_of(&self.config.volumes) {
             match self.review(volume, &mut next) {
-                Ok(identity) => opened.extend(identity),
+                Ok(Some(identity)) => _ = opened.insert(identity),
+                Ok(None) => unsettled.push(volume.name.clone()),
                 Err(fault) => _ = offline.insert(volume.name.clone(), self.with_rescue(volume, fault)),
             }
         }
@@ -76,8 +102,10 @@ impl Appliance {
             let saved = state.volumes.get(name)?.clone();
             Some(SavedVolume { size: None, cut_to: None, declared_size: None, ..saved })
         };
-        let is_new = |name: &&Name| sizeless(&next, name) != sizeless(&self.state, name);
-        let new: Vec<_> = next.volumes.keys().filter(is_new).cloned().collect();
+        let is_new =
+            |name: &&Name| sizeless(&next, name).is_some_and(|it| Some(it) != sizeless(&self.state, name));
+        let new: Vec<_> =
+            next.volumes.differences(&self.state.volumes).into_iter().filter(is_new).cloned().collect();
         self.unsaved = self.save_identities(next, &opened).err().map(|error| error.to_string());
         for name in new {
             match &self.unsaved {
@@ -88,7 +116,8 @@ impl Appliance {
                 }
             }
         }
-        self.offline = offline;
+        unsettled.extend(offline.keys().cloned());
+        (self.offline, self.unsettled) = (offline, unsettled);
     }
 
     /// The identity of a volume that is open and may be served.
@@ -99,6 +128,7 @@ impl Appliance {
                 "the data of an earlier volume of its name is still held",
                 "declare that again, or free it with `rocewell reload --force`",
             )),
+            _ if let Some(objection) = self.pool_objection(volume) => Err(objection),
             (VolumeState::Failed { diagnosis, truncation }, _) => {
                 truncation.iter().for_each(|truncation| identity::record_truncation(truncation, next));
                 Err(diagnosis.clone())
@@ -133,7 +163,8 @@ impl Appliance {
     /// fingerprint and size, and it means that a restart of control interrupts nothing.
     pub(super) fn service(&self, volume: &Volume) -> Service {
         let is_offline = self.offline.contains_key(&volume.name);
-        let is_refused = is_offline && matches!(self.volume_state(volume), VolumeState::Open { .. });
+        let is_refused = is_offline && matches!(self.volume_state(volume), VolumeState::Open { .. })
+            || self.is_withheld(&volume.name);
         match (identity::current(volume, &self.state), self.state.volumes.get(&volume.name)) {
             (Some(saved), _) if !is_refused => Service::Online {
                 fingerprint: saved.fingerprint.clone(),
@@ -158,7 +189,8 @@ impl Appliance {
         let volume =
             Volume::find(&self.config, name).ok_or_else(|| AcceptError::Unknown(name.into()))?.clone();
         let diagnosis = self.offline.get(&volume.name).ok_or(AcceptError::NotOffline)?;
-        let store = Store::of(&volume, self.volume_state(&volume)).filter(|_| !self.holds(&volume.name));
+        let store = Store::of(&volume, self.volume_state(&volume))
+            .filter(|_| !self.holds(&volume.name) && self.pool_objection(&volume).is_none());
         let store = store.ok_or_else(|| AcceptError::NotOpen(diagnosis.cause.clone()))?;
         let mut next = self.state.clone();
         if keeps_identity {

@@ -1,7 +1,5 @@
 //! Which RBD images this gateway owns, in words.
 
-use std::collections::HashMap;
-
 use rocewell_boundary::{Ownership, VolumeView};
 
 use super::Appliance;
@@ -32,14 +30,13 @@ pub fn is_faulty(ownership: &Ownership) -> bool {
     ownership.is_stalled || ownership.error.is_some()
 }
 
-pub(super) fn log_changes(before: &HashMap<String, VolumeView>, after: &HashMap<String, VolumeView>) {
-    for (name, ownership) in after.iter().filter_map(|(name, view)| Some((name, view.ownership.as_ref()?))) {
-        let has_changed = before.get(name).and_then(|view| view.ownership.as_ref()) != Some(ownership);
-        match unavailability(ownership) {
-            _ if !has_changed || ownership.is_undecided => {}
-            None => log::info!("volume {name} is online: this gateway owns its image"),
-            Some(_) if is_faulty(ownership) => {}
-            Some((state, reason)) => log::info!("volume {name} is {state}: {reason}"),
-        }
+pub(super) fn log_change(before: Option<&VolumeView>, VolumeView { name, ownership, .. }: &VolumeView) {
+    let Some(ownership) = ownership else { return };
+    let has_changed = before.and_then(|view| view.ownership.as_ref()) != Some(ownership);
+    match unavailability(ownership) {
+        _ if !has_changed || ownership.is_undecided => {}
+        None => log::info!("volume {name} is online: this gateway owns its image"),
+        Some(_) if is_faulty(ownership) => {}
+        Some((state, reason)) => log::info!("volume {name} is {state}: {reason}"),
     }
 }

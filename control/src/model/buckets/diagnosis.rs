@@ -50,7 +50,7 @@ pub fn diagnose_health(issue: &HealthIssue) -> Diagnosis {
     Diagnosis::new(issue, cure)
 }
 
-fn restore_directory(Bucket { name, path }: &Bucket) -> String {
+fn restore_directory(Bucket { name, path, .. }: &Bucket) -> String {
     format!(
         "mount or restore {}, or move it back; `rocewell bucket accept {name}` serves whichever bucket is there, or \
          an empty one",

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use rocewell_auth::{AccessList, Keys};
 use rocewell_volume::VolumeId;
@@ -14,7 +15,8 @@ use crate::{Namespace, NamespaceTable};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Catalog {
-    pub subsystems: Vec<Subsystem>,
+    /// Each is shared with the catalog before, unless it has changed.
+    pub subsystems: Vec<Arc<Subsystem>>,
     pub listeners: Vec<Listener>,
     /// By NQN, of the hosts that must authenticate.
     pub keys: BTreeMap<String, Keys>,
@@ -83,7 +85,7 @@ pub struct Usage {
 
 impl Catalog {
     pub(super) fn subsystem(&self, nqn: &str) -> Option<&Subsystem> {
-        self.subsystems.iter().find(|subsystem| subsystem.nqn == nqn)
+        self.subsystems.iter().map(Arc::as_ref).find(|subsystem| subsystem.nqn == nqn)
     }
 
     pub(super) fn listener(&self, name: &str) -> Option<&Listener> {
@@ -102,7 +104,7 @@ impl Catalog {
     }
 
     pub(super) fn discovers_like(&self, other: &Self) -> bool {
-        fn listed(subsystem: &Subsystem) -> impl PartialEq {
+        fn listed(subsystem: &Arc<Subsystem>) -> impl PartialEq {
             (&subsystem.nqn, &subsystem.access)
         }
         (&self.listeners, self.gateway, &self.referrals)

@@ -85,7 +85,7 @@ fn catalog(address: Ipv4Addr, states_cache: bool) -> Catalog {
         is_settling: false,
     };
     let listeners = [("rdma", ListenerKind::Rdma), ("tcp", ListenerKind::Tcp)].map(listener).into();
-    Catalog { subsystems: vec![subsystem], listeners, ..Catalog::default() }
+    Catalog { subsystems: vec![subsystem.into()], listeners, ..Catalog::default() }
 }
 
 impl Target {

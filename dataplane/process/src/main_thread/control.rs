@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 
-use rocewell_boundary::{Channel, ChannelError, Command, ConnectionState, Event, ToSupervisor};
+use rocewell_boundary::{Amendment, Channel, ChannelError, Command, ConnectionState, Event, ToSupervisor};
 use rocewell_core::{CloseReason, ConnectionIndex};
 
 use super::{BATCH, MainThread};
@@ -14,7 +14,9 @@ impl MainThread {
         (self.control, self.view) = (socket.map(Channel::new), None);
         let stats_region = self.services.stats_region.descriptor().try_clone_to_owned().into_iter().collect();
         self.send_to_control(&Event::Hello { pid: std::process::id() }, stats_region);
-        self.publish_view();
+        self.publish_whole_view();
+        self.volumes.abandon_snapshots();
+        self.tell_control(&Event::Allocated(self.volumes.allocations()));
         self.registry.indexes_where(|_| true).into_iter().for_each(|index| self.describe(index));
         self.hand_sessions_back();
     }
@@ -45,6 +47,7 @@ impl MainThread {
 
     fn unlink(&mut self, error: &ChannelError) {
         self.control = None;
+        self.volumes.abandon_snapshots();
         // A control that has closed it has ended, and its successor comes with a link.
         if !matches!(error, ChannelError::Closed) {
             log::warn!("starting afresh with control: {error}");
@@ -66,16 +69,31 @@ impl MainThread {
         true
     }
 
+    fn apply(&mut self, amendment: &Amendment) {
+        self.volumes.apply(&self.desired, amendment, &mut self.services, self.now);
+        let exports = amendment.desired.exports.iter().map(|export| &export.name);
+        exports.chain(&amendment.removed_exports).for_each(|name| _ = self.subsystems.remove(name));
+    }
+
+    /// At once, so that a socket that control passes next finds its listener in the catalog.
+    fn follow_desired(&mut self) {
+        self.view = None;
+        self.endpoints.refresh_interfaces();
+        self.update_budget();
+        self.reconcile();
+    }
+
     fn handle_command(&mut self, command: Command, mut descriptors: Vec<OwnedFd>) {
         match command {
             Command::Apply(desired) => {
-                self.volumes.apply(&self.desired, &desired, &mut self.services, self.now);
-                (self.desired, self.view) = (desired, None);
-                self.has_applied = true;
-                // At once, so that a socket that control passes next finds its listener in the catalog.
-                self.endpoints.refresh_interfaces();
-                self.update_budget();
-                self.reconcile();
+                self.apply(&self.desired.amendment(desired.clone(), |_| true, |_| true));
+                self.desired = desired;
+                self.follow_desired();
+            }
+            Command::Amend(amendment) => {
+                self.apply(&amendment);
+                self.desired.amend(amendment);
+                self.follow_desired();
             }
             Command::Admit { connection, core } => self.admit(connection, Some(core)),
             Command::Reject { connection } => self.admit(connection, None),

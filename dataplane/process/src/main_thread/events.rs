@@ -4,7 +4,7 @@ use std::cell::LazyCell;
 
 use rocewell_block::QueueEvent;
 use rocewell_block::admin::{Request, Usage};
-use rocewell_boundary::{Hugepages, RequestId, SessionId};
+use rocewell_boundary::{Event, Hugepages, Reply, RequestId, SessionId};
 use rocewell_core::{ConnectionEvent, ConnectionIndex};
 use rocewell_digest::Digests;
 use rocewell_engine::{CounterSet, Scope, StatsRegion};
@@ -81,7 +81,7 @@ impl MainThread {
     }
 
     fn handle_volume_event(&mut self, event: VolumeEvent) {
-        self.is_stale |= !matches!(event, VolumeEvent::Inspected(..));
+        self.is_stale |= !matches!(event, VolumeEvent::Inspected(..) | VolumeEvent::Snapshot(..));
         match event {
             VolumeEvent::Opened(serial, result) => self.volume_opened(serial, *result),
             VolumeEvent::Grown { serial, request: None, failure } => {
@@ -92,7 +92,20 @@ impl MainThread {
                 self.reconcile();
                 self.reply(request, failure.map(volume_error).map_or(DONE, Err));
             }
+            VolumeEvent::Snapshot(name, serial, event) => {
+                let ended = self.volumes.handle_snapshot_event((&name, serial), event, &mut self.services);
+                let Some((request, outcome)) = ended else { return };
+                // A volume is not served while it is rolled back, whatever control has said meanwhile.
+                if !matches!(outcome, Ok(Reply::Snapshot { .. })) {
+                    self.reconcile();
+                }
+                self.reply(request, outcome.map(Some));
+            }
             VolumeEvent::Inspected(filesystem, found) => {
+                let changes = self.volumes.allocation_changes(&found);
+                if !changes.is_empty() {
+                    self.tell_control(&Event::Allocated(changes));
+                }
                 self.is_stale |= self.volumes.inspected(filesystem, &found, self.now)
             }
             VolumeEvent::ImageChanged => {}

@@ -12,10 +12,11 @@ mod sessions;
 mod streams;
 mod teardown;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 use std::time::Duration;
 
-use rocewell_block::admin::AdminPlane;
+use rocewell_block::admin::{AdminPlane, Subsystem};
 use rocewell_boundary::{
     CONNECTIONS_MAX, Channel, Command, Desired, Event, Hugepages, Settings, ToChild, View,
 };
@@ -64,8 +65,8 @@ pub struct MainThread {
     background: Background<JobEvent>,
     control: Option<Channel<Event, Command>>,
     desired: Desired,
-    /// Until then, nothing is known to be undesired.
-    has_applied: bool,
+    /// By export. One is dropped when its export or one of its volumes changes.
+    subsystems: HashMap<String, Arc<Subsystem>>,
     volumes: VolumeTable,
     endpoints: Endpoints,
     registry: Registry,
@@ -74,7 +75,7 @@ pub struct MainThread {
     tcp_counters: Counters<TcpCounter>,
     /// Things that an operator has been told once.
     announced: BTreeSet<String>,
-    /// As it was last sent to control.
+    /// As it was last sent to control, without its volumes and counters.
     view: Option<View>,
     /// Whether what exists may differ from what is desired, or from what was published.
     is_stale: bool,
@@ -101,7 +102,7 @@ impl MainThread {
             background: Background::new(&from_jobs, |event| event),
             control: None,
             desired: Desired::default(),
-            has_applied: false,
+            subsystems: HashMap::new(),
             volumes: VolumeTable::new(Background::new(&from_jobs, JobEvent::Volume)),
             endpoints: Endpoints::new(Background::new(&from_jobs, JobEvent::Endpoint)),
             registry: Registry::new(CONNECTIONS_MAX, RETIRED_MAX),
@@ -206,6 +207,7 @@ impl MainThread {
         self.next_refresh = self.now + TICK;
         self.endpoints.refresh_interfaces();
         self.update_budget();
+        self.volumes.unsettle_all();
         self.sweep_registry();
         self.registry.sockets().for_each(|socket| socket.count_in(&self.tcp_counters));
         self.is_stale = true;

@@ -1,21 +1,22 @@
 //! Brings what exists towards what is desired, and tells the admin plane and control the result.
 
-use std::collections::BTreeMap;
+use std::cell::LazyCell;
+use std::collections::HashSet;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use rocewell_block::admin::{Catalog, Listener, ListenerKind, NamespaceEntry, Subsystem};
 use rocewell_block::limits;
 use rocewell_boundary::{
     Event, ExportSpec, GATEWAYS_MAX, GatewaySpec, LISTENERS_MAX, ListenerSpec, ListenerState, ListenerView,
-    NamespaceSpec, Referral, Transport, View,
+    Referral, Transport, View,
 };
 use rocewell_core::CloseReason;
 
 use super::MainThread;
 use super::sessions::{DONE, volume_error};
-use crate::context::Services;
 use crate::registry::{ConnectionKind, Entry};
-use crate::volumes::OpenVolume;
+use crate::volumes::{News, VolumeTable};
 
 const _: () =
     assert!(limits::GATEWAYS_MAX == GATEWAYS_MAX && limits::PORTS_PER_GATEWAY as usize == LISTENERS_MAX);
@@ -37,17 +38,25 @@ impl MainThread {
         }
         self.review_sessions();
 
-        let subsystems = self.desired.exports.iter().map(|export| self.subsystem(export)).collect();
+        let News { shown, views, removed } = self.volumes.take_news(&self.services.supervisor, self.now);
+        let subsystems = self.subsystems(&shown);
         let listeners =
             self.desired.listeners.iter().filter_map(|listener| self.listener(listener)).collect();
         let GatewaySpec { id: gateway, ref referrals, .. } = self.desired.gateway;
         let referrals = referrals.iter().map(referral).collect();
         let keys = self.desired.keys.clone();
         self.admin.handle_catalog(Catalog { subsystems, listeners, keys, gateway, referrals }, self.now);
-        self.volumes.set_lock_policies(|volume| self.is_offered(volume));
+        self.set_lock_policies();
         self.pass_on_admin_outputs();
         self.volumes.retire_leaving(&mut self.services);
-        self.publish_view();
+        let (counters, removed_counters) = self.services.stats_region.take_changes();
+        self.publish_view(View {
+            volumes: views,
+            removed_volumes: removed,
+            counters,
+            removed_counters,
+            ..View::default()
+        });
         for (request, outcome) in self.volumes.take_rescans() {
             self.reply(request, outcome.map_err(volume_error).and(DONE));
         }
@@ -72,11 +81,17 @@ impl MainThread {
         })
     }
 
-    /// Whether the volume is in an export that is on a listener that is up.
-    fn is_offered(&self, volume: &str) -> bool {
-        let has_it = |export: &&ExportSpec| export.namespaces.iter().any(|each| each.volume == volume);
-        let names = self.desired.exports.iter().filter(has_it).flat_map(|export| &export.access.listeners);
-        names.filter_map(|name| self.listener_spec(name)).any(|listener| self.is_up(listener))
+    fn set_lock_policies(&self) {
+        let offered = LazyCell::new(|| self.offered_volumes());
+        self.volumes.set_lock_policies(|volume| offered.contains(volume));
+    }
+
+    /// Those in an export that is on a listener that is up.
+    fn offered_volumes(&self) -> HashSet<&str> {
+        let up = Vec::from_iter(self.desired.listeners.iter().filter(|it| self.is_up(it)).map(|it| &it.name));
+        let is_on_one = |export: &&ExportSpec| export.access.listeners.iter().any(|name| up.contains(&name));
+        let exports = self.desired.exports.iter().filter(is_on_one);
+        exports.flat_map(|export| &export.namespaces).map(|each| each.volume.as_str()).collect()
     }
 
     fn is_up(&self, spec: &ListenerSpec) -> bool {
@@ -86,30 +101,21 @@ impl MainThread {
         }
     }
 
-    fn subsystem(&self, export: &ExportSpec) -> Subsystem {
-        let specs = export.namespaces.iter();
-        let show = |spec: &NamespaceSpec| {
-            let entry = self.volumes.namespace(&spec.volume)?;
-            let volume = entry.volume.filter(|_| !spec.is_inaccessible);
-            Some((spec.nsid, NamespaceEntry { volume, ..entry }))
-        };
-        let namespaces = BTreeMap::from_iter(specs.clone().filter_map(show));
-        let is_accessible = |entry: &NamespaceEntry| {
-            entry.volume.is_some()
-                && self.volumes.served(&entry.volume_name).is_some_and(OpenVolume::is_accessible)
-        };
-        let inaccessible = namespaces.iter().filter(|(_, entry)| !is_accessible(entry));
-        let stale = specs.clone().filter(|it| self.volumes.is_size_stale(&it.volume));
-        Subsystem {
-            nqn: export.nqn.clone(),
-            serial: export.serial.clone(),
-            inaccessible: inaccessible.map(|(nsid, _)| *nsid).collect(),
-            not_ready: stale.map(|it| it.nsid).collect(),
-            successors: specs.clone().filter_map(|it| Some((it.nsid, it.known_to.clone()?))).collect(),
-            namespaces,
-            access: export.access.clone(),
-            is_settling: specs.into_iter().any(|spec| self.volumes.is_starting(&spec.volume, self.now)),
+    /// `changed` has the volumes that hosts are to be shown otherwise than before.
+    fn subsystems(&mut self, changed: &HashSet<String>) -> Vec<Arc<Subsystem>> {
+        let mut all = Vec::with_capacity(self.desired.exports.len());
+        for export in &self.desired.exports {
+            let is_current =
+                changed.is_empty() || !export.namespaces.iter().any(|it| changed.contains(&it.volume));
+            let kept = self.subsystems.get(&export.name).filter(|_| is_current).cloned();
+            debug_assert!(kept.as_ref().is_none_or(|kept| **kept == subsystem(export, &self.volumes)));
+            all.push(kept.unwrap_or_else(|| {
+                let new = Arc::new(subsystem(export, &self.volumes));
+                self.subsystems.insert(export.name.clone(), new.clone());
+                new
+            }));
         }
+        all
     }
 
     /// `None` unless it is for NVMe.
@@ -123,26 +129,56 @@ impl MainThread {
         Some(Listener { name: name.clone(), kind, address, in_capsule, is_up: self.is_up(spec) })
     }
 
-    pub(super) fn publish_view(&mut self) {
+    /// For a new control.
+    pub(super) fn publish_whole_view(&mut self) {
+        let (volumes, counters) = (self.volumes.views(), self.services.stats_region.groups());
+        self.publish_view(View { volumes, counters, ..View::default() });
+    }
+
+    /// `news` has the volumes and counters that have changed, and nothing else.
+    fn publish_view(&mut self, news: View) {
         let rdma = self.desired.listeners.iter().filter(|listener| listener.transport != Transport::Tcp);
-        let Services { supervisor, stats_region, .. } = &self.services;
-        let view = View {
-            volumes: self.volumes.views(supervisor, self.now),
-            orphans: if self.has_applied { self.volumes.orphans(supervisor) } else { Vec::new() },
+        let rest = View {
+            orphans: self.volumes.orphans.clone().unwrap_or_default(),
             draining: self.volumes.draining(),
             listeners: rdma
                 .map(|spec| ListenerView { name: spec.name.clone(), state: self.endpoints.state_of(spec) })
                 .collect(),
             registry: self.registry.view(),
-            counters: stats_region.groups(),
-            counter_help: stats_region.help(),
+            counter_help: self.services.stats_region.help(),
             notices: self.announced.iter().cloned().collect(),
+            ..View::default()
         };
-        if self.view.as_ref() != Some(&view) {
-            self.tell_control(&Event::View(view.clone()));
-            self.view = Some(view);
+        if news != View::default() || self.view.as_ref() != Some(&rest) {
+            let View { volumes, removed_volumes, counters, removed_counters, .. } = news;
+            let view = View { volumes, removed_volumes, counters, removed_counters, ..rest.clone() };
+            self.tell_control(&Event::View(view));
+            self.view = Some(rest);
         }
     }
+}
+
+fn subsystem(export: &ExportSpec, volumes: &VolumeTable) -> Subsystem {
+    let mut subsystem = Subsystem {
+        nqn: export.nqn.clone(),
+        serial: export.serial.clone(),
+        namespaces: Default::default(),
+        inaccessible: Default::default(),
+        not_ready: Default::default(),
+        successors: export.namespaces.iter().filter_map(|it| Some((it.nsid, it.known_to.clone()?))).collect(),
+        access: export.access.clone(),
+        is_settling: false,
+    };
+    for spec in &export.namespaces {
+        let Some(showing) = volumes.showing(&spec.volume) else { continue };
+        subsystem.is_settling |= showing.is_starting;
+        subsystem.not_ready.extend(showing.is_size_stale.then_some(spec.nsid));
+        let Some(entry) = showing.namespace.clone() else { continue };
+        let volume = entry.volume.filter(|_| !spec.is_inaccessible);
+        subsystem.namespaces.insert(spec.nsid, NamespaceEntry { volume, ..entry });
+        subsystem.inaccessible.extend((spec.is_inaccessible || !showing.is_accessible).then_some(spec.nsid));
+    }
+    subsystem
 }
 
 fn referral(referral: &Referral) -> (ListenerKind, SocketAddr) {

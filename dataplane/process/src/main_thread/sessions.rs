@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 
 use rocewell_boundary::{Event, Reply, Request, RequestError, RequestId, SessionId};
 use rocewell_core::CloseReason;
+use rocewell_volume::SnapshotPlace;
 
 use super::MainThread;
 use super::direct::DirectSession;
@@ -59,6 +60,14 @@ impl MainThread {
                 DONE
             }
             Request::HandOver { volume } => self.volumes.hand_over(&volume).map_err(volume_error).and(DONE),
+            Request::Snapshot { volume, name } => {
+                let place = snapshot_place(name, descriptors.pop());
+                self.volumes.snapshot(&volume, place, id, &self.services).map_err(volume_error).and(Ok(None))
+            }
+            Request::Rollback { volume, name } => {
+                let place = snapshot_place(name, descriptors.pop());
+                self.volumes.roll_back(&volume, place, id, &self.services).map_err(volume_error).and(Ok(None))
+            }
             Request::Sync => {
                 let all = 0..self.services.cores.count();
                 self.services.cores.notify_after(all, move || CoreEvent::Synced(id));
@@ -94,6 +103,11 @@ impl MainThread {
             }
         }
     }
+}
+
+/// A file volume's request comes with a descriptor.
+fn snapshot_place(name: String, descriptor: Option<OwnedFd>) -> SnapshotPlace {
+    descriptor.map_or(SnapshotPlace::Image(name), |file| SnapshotPlace::File(file.into()))
 }
 
 pub(super) fn volume_error(cause: impl ToString) -> RequestError {

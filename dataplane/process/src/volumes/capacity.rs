@@ -1,11 +1,9 @@
 //! Whether there is memory for a RAM volume, or space for a file, to be made or to grow.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::sync::Arc;
 
 use rocewell_boundary::{Backend, RAM_PREFIX, ram_name};
-use rocewell_volume::{Demand, Shortfall, shortfalls};
+use rocewell_volume::{Demand, Shortfall, reflink, shortfalls};
 
 use super::{Entry, OpenVolume, VolumeTable};
 use crate::memory::{Budget, Excess, cost_of_length, ram_cost};
@@ -52,8 +50,10 @@ impl Capacity {
 impl Space {
     /// It blocks, but looks at no other filesystem's open volumes, as that one may be stalled.
     pub fn admit(&self, wanted: Demand) -> Result<(), Shortfall> {
-        let device = |path: &Path| path.metadata().ok().map(|found| found.dev());
-        let own = device(&wanted.path).or_else(|| device(wanted.path.parent()?));
+        if wanted.overcommit {
+            return Ok(());
+        }
+        let own = reflink::space_id_at(&wanted.path);
         let near = self.0.iter().filter(|(_, filesystem)| filesystem.is_none() || *filesystem == own);
         let mut demands = Vec::from_iter(near.map(|(demand, _)| demand.clone()));
         let Some(index) = demands.iter().position(|demand| demand.path == wanted.path) else { return Ok(()) };

@@ -77,7 +77,7 @@ impl StoredFiles {
 impl VolumeTable {
     /// Call it before hosts are given the volumes. A cache is on only once a loss would outlive this process.
     pub fn store_descriptors(&mut self, supervisor: &mut Supervisor) {
-        for entry in self.entries.values_mut().filter(|entry| entry.served().is_some()) {
+        for entry in self.entries.values_mut().filter(|entry| !entry.is_settled && entry.served().is_some()) {
             let State::Open(open) = &mut entry.state else { continue };
             let is_kept = open.store(entry.spec.write_cache, supervisor).is_ok();
             open.volume.set_write_cache(entry.spec.write_cache && is_kept);
@@ -107,7 +107,7 @@ impl VolumeTable {
         unwanted.into_iter().for_each(|name| supervisor.forget(name));
     }
 
-    pub fn orphans(&self, supervisor: &Supervisor) -> Vec<Orphan> {
+    pub(super) fn find_orphans(&self, supervisor: &Supervisor) -> Vec<Orphan> {
         let data = self.undesired(supervisor).filter(|(kept, _)| !kept.starts_with(RECORD_PREFIX));
         let mut held = Vec::from_iter(data.map(|(kept, volume)| Orphan {
             volume: volume.to_owned(),

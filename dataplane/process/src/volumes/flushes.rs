@@ -1,11 +1,11 @@
 //! Flushes that the main thread waits for. Each volume has one thread at a time, so a stalled one delays no other.
 
 use std::cell::Cell;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 
-use rocewell_boundary::{CONNECTIONS_MAX, Desired, SessionId};
+use rocewell_boundary::{Amendment, CONNECTIONS_MAX, Desired, SessionId};
 use rocewell_volume::{Disk, Volume, VolumeId};
 use uuid::Uuid;
 
@@ -69,7 +69,7 @@ impl VolumeTable {
     pub fn flush(&mut self, reason: FlushReason, ids: &[VolumeId]) {
         let chosen = self
             .all_open()
-            .filter(|open| open.volume.disk().is_some_and(Disk::has_had_cache) && ids.contains(&open.id));
+            .filter(|open| ids.contains(&open.id) && open.volume.disk().is_some_and(Disk::has_had_cache));
         let waiter = Rc::new(Waiter { reason, is_durable: true.into() });
         for (id, volume) in Vec::from_iter(chosen.map(|open| (open.id, open.volume.clone()))) {
             match self.flushes.rounds.get_mut(&id) {
@@ -81,16 +81,17 @@ impl VolumeTable {
         self.flushes.release([waiter], true);
     }
 
-    pub(super) fn schedule_flushes(&mut self, before: &Desired, desired: &Desired) {
-        let exports: HashMap<_, _> = desired.exports.iter().map(|export| (&export.name, export)).collect();
-        let changed = before.exports.iter().filter(|export| exports.get(&export.name) != Some(export));
+    pub(super) fn schedule_flushes(&mut self, before: &Desired, amendment: &Amendment) {
+        let exports = amendment.desired.exports.iter().map(|export| &export.name);
+        let exports = BTreeSet::from_iter(exports.chain(&amendment.removed_exports));
+        let changed = before.exports.iter().filter(|export| exports.contains(&export.name));
         let moved: HashSet<_> =
             changed.flat_map(|export| &export.namespaces).map(|each| &each.volume).collect();
         for (name, entry) in &self.entries {
             let State::Open(open) = &entry.state else { continue };
-            let needs_flush =
-                open.volume.has_volatile_cache() && (!entry.spec.write_cache || moved.contains(name));
-            if needs_flush && !self.scheduled_flushes.contains(&open.id) {
+            // A settled volume has a cache only if its spec says so.
+            let needs_flush = if entry.spec.write_cache { moved.contains(name) } else { !entry.is_settled };
+            if needs_flush && open.volume.has_volatile_cache() && !self.scheduled_flushes.contains(&open.id) {
                 self.scheduled_flushes.push(open.id);
             }
         }

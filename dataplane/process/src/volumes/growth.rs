@@ -19,7 +19,7 @@ const RESCANS_MAX: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Growth {
-    is_running: bool,
+    pub is_running: bool,
     /// Its file or device may have been enlarged.
     wants_rescan: bool,
     /// Why it lacks the size in its spec, and when to try again.
@@ -38,7 +38,7 @@ impl Growth {
 impl VolumeTable {
     pub fn grow_due(&mut self, services: &Services, now: Time) {
         let mut due = Vec::new();
-        for entry in self.entries.values_mut().filter(|entry| entry.served().is_some()) {
+        for entry in self.entries.values_mut().filter(|entry| !entry.is_settled && entry.served().is_some()) {
             let (size, overcommit) = match entry.spec.backend {
                 Backend::Ram { size, .. } | Backend::Null { size } => (size, false),
                 Backend::File { size, overcommit, .. } => (size.unwrap_or(0), overcommit),
@@ -79,16 +79,21 @@ impl VolumeTable {
         services: &Services,
     ) -> Result<(), Diagnosis> {
         let mut capacity = self.capacity(&services.supervisor);
-        let is_idle = |entry: &&mut Entry| entry.open().is_some_and(|open| !open.growth.is_running);
+        let is_idle = |entry: &&mut Entry| {
+            entry.open().is_some_and(|open| !open.growth.is_running && open.job.is_none())
+        };
         let entry = self.entries.get_mut(name).filter(is_idle);
-        let entry = entry.ok_or(Diagnosis::new("it is not open, or is being grown already", "ask again"))?;
+        let entry = entry.ok_or(Diagnosis::new(
+            "it is not open, or a growth, a snapshot or a rollback is under way",
+            "ask again",
+        ))?;
         entry.start_growing(size, overcommit, Some(request), &mut capacity, (services, &self.background))
     }
 
     /// `failure` is that of a growth to the size in its spec.
     pub fn grown(&mut self, serial: u64, failure: Option<Diagnosis>, services: &mut Services, now: Time) {
         let Some(entry) = self.entries.values_mut().find(|entry| entry.serial == serial) else { return };
-        entry.reserved = 0;
+        (entry.reserved, entry.is_settled) = (0, false);
         let Some(open) = entry.open_mut() else { return };
         open.growth.is_running = false;
         open.follow_growth(services);
@@ -96,6 +101,7 @@ impl VolumeTable {
     }
 
     pub fn rescan(&mut self, request: Uuid) {
+        self.unsettle_all();
         for entry in self.entries.values_mut().filter(|entry| entry.served().is_some()) {
             let OpenVolume { growth, volume, .. } = entry.open_mut().expect("it is served");
             (growth.failure, growth.wants_rescan) = (None, volume.facts().is_some());

@@ -27,6 +27,8 @@ pub(super) struct Health {
     errno: i32,
     stalled_until: Time,
     free: Option<u64>,
+    /// As control has been told.
+    allocated: Option<u64>,
 }
 
 impl VolumeTable {
@@ -55,6 +57,22 @@ impl VolumeTable {
         }
     }
 
+    /// What each open file takes on its filesystem, as last inspected.
+    pub fn allocations(&self) -> Vec<(String, u64)> {
+        let allocation =
+            |(name, entry): (&String, &Entry)| Some((name.clone(), entry.open()?.health.allocated?));
+        self.entries.iter().filter_map(allocation).collect()
+    }
+
+    /// Those that [`Self::inspected`] is about to change.
+    pub fn allocation_changes(&self, found: &HashMap<u64, Inspection>) -> Vec<(String, u64)> {
+        let change = |(name, entry): (&String, &Entry)| {
+            let allocated = found.get(&entry.serial)?.allocated?;
+            (entry.open()?.health.allocated != Some(allocated)).then(|| (name.clone(), allocated))
+        };
+        self.entries.iter().filter_map(change).collect()
+    }
+
     /// `found` is by serial. Returns whether any volume has been withdrawn.
     pub fn inspected(&mut self, filesystem: u64, found: &HashMap<u64, Inspection>, now: Time) -> bool {
         self.inspecting.remove(&filesystem);
@@ -73,7 +91,7 @@ impl Entry {
     fn diagnose(&mut self, inspection: &Inspection) -> Option<OpenFailure> {
         let is_refused = matches!(self.spec.service, Service::Offline | Service::Inaccessible { .. });
         let open = self.open_mut()?;
-        open.health.free = inspection.free;
+        (open.health.free, open.health.allocated) = (inspection.free, inspection.allocated);
         let (cause, truncation) = match inspection.damage {
             Some(Damage::Displaced) => ("its file or device has been removed or replaced", None),
             Some(Damage::Truncated { to }) => (
@@ -104,7 +122,7 @@ impl Health {
 
 impl OpenVolume {
     pub(super) fn diagnoses(&self, now: Time) -> Vec<Diagnosis> {
-        let Health { errno, full_until, failing_until, stalled_until, free } = self.health;
+        let Health { errno, full_until, failing_until, stalled_until, free, .. } = self.health;
         let mut diagnoses = Vec::from_iter(self.growth.diagnosis());
         if now < full_until || !self.volume.read_only() && free.is_some_and(|free| free < FREE_BYTES_MIN) {
             diagnoses.push(Diagnosis::new("its disk is full, so writes fail", "free or add space there"));

@@ -2,7 +2,7 @@
 
 use std::sync::Weak;
 
-use rocewell_boundary::{Diagnosis, GatewaySpec, Ownership};
+use rocewell_boundary::{Diagnosis, GatewaySpec, Ownership, Service};
 use rocewell_engine::Time;
 use rocewell_volume::{LockPolicy, Rbd, Role};
 
@@ -34,6 +34,14 @@ impl Entry {
         self.open()?.volume.rbd()
     }
 
+    /// Whether another gateway may have told hosts of a larger size than this one knows.
+    pub(super) fn is_size_stale(&self, gateway: &GatewaySpec) -> bool {
+        let is_stale = |open: &OpenVolume| {
+            !open.is_accessible() && open.lock_state.as_ref().is_some_and(|it| it.is_size_stale)
+        };
+        gateway.id.is_some() && is_rbd(&self.spec) && self.served().is_none_or(is_stale)
+    }
+
     pub(super) fn ownership(&self) -> Option<Ownership> {
         let lock_state = self.open()?.lock_state.as_ref()?;
         Some(Ownership {
@@ -52,16 +60,17 @@ impl VolumeTable {
     #[must_use]
     pub fn refresh_images(&mut self, services: &mut Services, now: Time) -> Vec<String> {
         let mut lost = Vec::new();
-        for (name, entry) in &mut self.entries {
+        for (name, entry) in self.entries.iter_mut().filter(|(_, entry)| is_rbd(&entry.spec)) {
             let State::Open(open) = &mut entry.state else { continue };
             let Some(lock_state) = open.volume.rbd().map(Rbd::lock_state) else { continue };
             if lock_state.role == Role::Lost {
                 lost.push((name.clone(), lock_state.trouble.unwrap_or_default()));
                 continue;
             }
-            open.lock_state = Some(lock_state);
+            let before = (open.lock_state.replace(lock_state), open.size);
             open.volume.follow_image();
             open.follow_growth(services);
+            entry.is_settled &= before.0 == open.lock_state && before.1 == open.size;
         }
         for (name, cause) in &lost {
             self.withdraw(name, Some(Diagnosis::new(cause, TRIED_AGAIN).into()), now);
@@ -72,25 +81,19 @@ impl VolumeTable {
     /// A gateway leaves an image to the others unless hosts can reach it here.
     pub fn set_lock_policies(&self, is_offered: impl Fn(&str) -> bool) {
         let gateway = &self.gateway;
-        for (name, entry) in &self.entries {
+        for (name, entry) in self.entries.iter().filter(|(_, entry)| is_rbd(&entry.spec)) {
             let Some(rbd) = entry.rbd() else { continue };
-            // Otherwise it would call itself a standby, a moment before it has its identity.
-            if entry.served().is_none() && entry.open().is_some_and(|open| open.role() == Role::Undecided) {
+            // Otherwise it would call itself a standby, a moment before it has its identity. One that is withheld
+            // needs a policy to be rolled back.
+            let is_awaited =
+                entry.served().is_none() && !matches!(entry.spec.service, Service::Inaccessible { .. });
+            if is_awaited && entry.open().is_some_and(|open| open.role() == Role::Undecided) {
                 continue;
             }
             let wants_lock = !gateway.is_drained && entry.served().is_some() && is_offered(name);
             let (label, takeover) = (gateway.label.clone(), gateway.takeover);
             rbd.set_policy(LockPolicy { label, takeover, wants_lock });
         }
-    }
-
-    /// Whether another gateway may have told hosts of a larger size than this one knows.
-    pub fn is_size_stale(&self, name: &str) -> bool {
-        let is_stale = |open: &OpenVolume| {
-            !open.is_accessible() && open.lock_state.as_ref().is_some_and(|it| it.is_size_stale)
-        };
-        let image = self.entries.get(name).filter(|entry| is_rbd(&entry.spec));
-        self.gateway.id.is_some() && image.is_some_and(|entry| entry.served().is_none_or(is_stale))
     }
 
     /// Every core has made progress.
@@ -106,10 +109,10 @@ impl VolumeTable {
     /// watcher that never answers. Returns what lives until each image is closed.
     pub fn close_images(&mut self) -> Vec<Weak<()>> {
         self.set_lock_policies(|_| false);
-        let images: Vec<_> =
-            self.entries.extract_if(.., |_, entry| is_rbd(&entry.spec)).map(|(_, entry)| entry).collect();
-        let images_open = images.iter().filter_map(Entry::rbd).map(Rbd::liveness).collect();
-        images.into_iter().for_each(|entry| self.leave(entry.state));
+        let images = self.entries.values().filter(|entry| is_rbd(&entry.spec));
+        let images_open = images.clone().filter_map(Entry::rbd).map(Rbd::liveness).collect();
+        let names = Vec::from_iter(images.map(|entry| entry.spec.name.clone()));
+        names.iter().for_each(|name| self.remove(name));
         images_open
     }
 }

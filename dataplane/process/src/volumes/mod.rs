@@ -7,6 +7,7 @@ mod growth;
 mod health;
 mod images;
 mod opening;
+mod snapshots;
 mod views;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -14,7 +15,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rocewell_boundary::{
-    Backend, Desired, Diagnosis, GatewaySpec, Service, Truncation, VOLUMES_MAX, VolumeSpec, ram_name,
+    Amendment, Backend, Desired, Diagnosis, GatewaySpec, Orphan, Service, Truncation, VOLUMES_MAX,
+    VolumeSpec, VolumeView, ram_name,
 };
 use rocewell_engine::{Scope, Time};
 use rocewell_volume::{AddError, Gate, Inspection, LockState, Volume, VolumeId};
@@ -27,6 +29,10 @@ use self::growth::Growth;
 use self::health::Health;
 pub use self::opening::OpenResult;
 use self::opening::{opens_alike, start_opening};
+use self::snapshots::Job;
+pub use self::snapshots::SnapshotEvent;
+pub use self::views::News;
+use self::views::Showing;
 use crate::background::{Background, dispose};
 use crate::context::Services;
 use crate::cores::CoreEvent;
@@ -55,6 +61,8 @@ pub struct OpenVolume {
     /// As the cores have been told it.
     pub size: u64,
     growth: Growth,
+    /// The snapshot or rollback that is under way.
+    job: Option<Job>,
     store_progress: StoreProgress,
     health: Health,
     /// Cores that have yet to take it on.
@@ -77,6 +85,10 @@ struct Entry {
     failure: Option<OpenFailure>,
     /// Of the memory budget, for the attempt or the growth that is under way.
     reserved: u64,
+    /// As hosts and control were last told of it.
+    told: Option<(Showing, VolumeView)>,
+    /// It is served, and nothing has happened to it since they were told. It is then looked at only once a second.
+    is_settled: bool,
 }
 
 struct OpenFailure {
@@ -97,6 +109,8 @@ pub enum VolumeEvent {
     Opened(u64, Box<OpenResult>),
     /// `request` is `None` if it was to get the size in its spec.
     Grown { serial: u64, request: Option<Uuid>, failure: Option<Diagnosis> },
+    /// From a snapshot or a rollback of the volume with this name and serial.
+    Snapshot(String, u64, SnapshotEvent),
     /// Of one filesystem's volumes.
     Inspected(u64, HashMap<u64, Inspection>),
     /// With whether it succeeded.
@@ -121,6 +135,10 @@ pub struct VolumeTable {
     rescans: Vec<Uuid>,
     /// The filesystems whose volumes a thread is inspecting.
     inspecting: HashSet<u64>,
+    /// Entries of which hosts and control have yet to be told that they have gone.
+    removed: Vec<String>,
+    /// `None` until control has said what is desired.
+    pub orphans: Option<Vec<Orphan>>,
 }
 
 impl VolumeTable {
@@ -137,15 +155,23 @@ impl VolumeTable {
             scheduled_flushes: Default::default(),
             rescans: Default::default(),
             inspecting: Default::default(),
+            removed: Default::default(),
+            orphans: None,
         }
     }
 
-    pub fn apply(&mut self, before: &Desired, desired: &Desired, services: &mut Services, now: Time) {
-        self.gateway = desired.gateway.clone();
-        let mut old = std::mem::take(&mut self.entries);
-        for spec in &desired.volumes {
-            let entry = match old.remove(&spec.name) {
-                Some(entry) if opens_alike(&entry.spec, spec) => Entry { spec: spec.clone(), ..entry },
+    pub fn apply(&mut self, before: &Desired, amendment: &Amendment, services: &mut Services, now: Time) {
+        let Amendment { desired, removed_volumes, .. } = amendment;
+        if self.gateway != desired.gateway {
+            self.gateway = desired.gateway.clone();
+            self.unsettle_all();
+        }
+        removed_volumes.iter().for_each(|name| self.remove(name));
+        for spec in desired.volumes.values() {
+            let entry = match self.entries.remove(&spec.name) {
+                Some(entry) if opens_alike(&entry.spec, spec) => {
+                    Entry { spec: spec.clone(), is_settled: false, ..entry }
+                }
                 replaced => {
                     replaced.into_iter().for_each(|entry| self.leave(entry.state));
                     self.last_serial += 1;
@@ -158,14 +184,33 @@ impl VolumeTable {
                         state: State::Failed { retry_at: now },
                         failure: None,
                         reserved: 0,
+                        told: None,
+                        is_settled: false,
                     }
                 }
             };
             self.entries.insert(spec.name.clone(), entry);
         }
-        old.into_values().for_each(|entry| self.leave(entry.state));
-        self.schedule_flushes(before, desired);
-        self.forget_undesired(&desired.release, &mut services.supervisor);
+        self.schedule_flushes(before, amendment);
+        let has_other_volumes = !desired.volumes.is_empty() || !removed_volumes.is_empty();
+        if has_other_volumes
+            || desired.release != before.release
+            || self.orphans.as_ref().is_none_or(|it| !it.is_empty())
+        {
+            self.forget_undesired(&desired.release, &mut services.supervisor);
+            self.orphans = Some(self.find_orphans(&services.supervisor));
+        }
+    }
+
+    fn remove(&mut self, name: &str) {
+        if let Some((name, entry)) = self.entries.remove_entry(name) {
+            self.leave(entry.state);
+            self.removed.push(name);
+        }
+    }
+
+    pub fn unsettle_all(&mut self) {
+        self.entries.values_mut().for_each(|entry| entry.is_settled = false);
     }
 
     fn leave(&mut self, state: State) {
@@ -182,7 +227,7 @@ impl VolumeTable {
         let state = std::mem::replace(&mut entry.state, State::Failed { retry_at });
         self.last_serial += 1;
         (entry.serial, entry.failure, entry.reserved) = (self.last_serial, failure, 0);
-        entry.fast_retry_until = now + RETRY;
+        (entry.fast_retry_until, entry.is_settled) = (now + RETRY, false);
         self.leave(state);
     }
 
@@ -268,6 +313,7 @@ impl VolumeTable {
             name: entry.spec.name.clone(),
             size: volume.size(),
             growth: Growth::default(),
+            job: None,
             store_progress,
             health: Health::default(),
             volume: volume.clone(),
@@ -365,7 +411,10 @@ impl Entry {
     fn served(&self) -> Option<&OpenVolume> {
         let Service::Online { fingerprint, size_min, .. } = &self.spec.service else { return None };
         self.open().filter(|open| {
-            open.cores_pending == 0 && open.fingerprint == *fingerprint && open.size >= *size_min
+            open.cores_pending == 0
+                && open.fingerprint == *fingerprint
+                && open.size >= *size_min
+                && !open.is_rolling_back()
         })
     }
 

@@ -16,7 +16,7 @@ use crate::{Loan, Request, Submitted, TASKS_PER_VOLUME, VolumeError, VolumeId};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Gate {
     Open,
-    /// Only `Open` and `Retired` end it, so a rate limit cannot undo it.
+    /// Only `Open` and `Retired` end it, so a rate limit cannot undo it. See also [`crate::Volumes::pause`].
     Paused,
     /// It opens by itself.
     NotBefore(Time),
@@ -27,7 +27,7 @@ pub enum Gate {
 impl IoChannel {
     pub(crate) fn set_gate(&mut self, gate: Gate) {
         if !matches!((self.gate, gate), (Gate::Retired, _) | (Gate::Paused, Gate::NotBefore(_))) {
-            (self.gate, self.is_dirty) = (gate, true);
+            (self.gate, self.paused, self.is_dirty) = (gate, None, true);
             self.update_fast_path();
         }
     }
@@ -125,13 +125,13 @@ impl IoChannel {
             self.gate = Gate::Open;
         }
         let waiting = self.gated.len();
+        if self.paused.is_some() {
+            self.admit_past_pause(now, submitter, done);
+        }
         while let Some(slot) = self.gated.pop_front_if(|_| matches!(self.gate, Gate::Open | Gate::Retired)) {
             let outcome = match self.gate {
                 Gate::Retired => self.complete(slot, Err(VolumeError::Gone)),
-                _ => match self.at_once(&self.tasks[slot.into()].request) {
-                    Some(result) => self.complete(slot, result),
-                    None => self.start(slot, submitter),
-                },
+                _ => self.pass(slot, submitter),
             };
             match outcome {
                 Outcome::Complete(_) => self.report(slot, done),
@@ -141,5 +141,13 @@ impl IoChannel {
         }
         self.update_fast_path();
         waiting - self.gated.len()
+    }
+
+    /// For a request that has just left the gate's queue.
+    pub(super) fn pass(&mut self, slot: u16, submitter: &mut Submitter) -> Outcome {
+        match self.at_once(&self.tasks[slot.into()].request) {
+            Some(result) => self.complete(slot, result),
+            None => self.start(slot, submitter),
+        }
     }
 }

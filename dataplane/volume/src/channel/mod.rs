@@ -4,6 +4,7 @@ mod async_backend;
 mod async_channel;
 mod completions;
 mod gate;
+mod paused;
 mod task;
 
 use std::collections::VecDeque;
@@ -17,6 +18,7 @@ use self::async_backend::AsyncBackend;
 use self::async_channel::AsyncChannel;
 pub(crate) use self::completions::Completions;
 pub use self::gate::Gate;
+use self::paused::Paused;
 use self::task::{Outcome, Stage, Task};
 use crate::backend::ram::{self, RamChannel};
 use crate::backend::rbd::RbdChannel;
@@ -51,6 +53,8 @@ pub(crate) struct IoChannel {
     pub(crate) cluster: Option<u16>,
     /// Tasks that wait at the gate.
     gated: VecDeque<u16>,
+    /// What the gate is paused for, if that is to open it again.
+    paused: Option<Paused>,
     /// A RAM volume's data while the gate is open; otherwise empty.
     pub(crate) lendable: Span,
     /// `size` while the gate is open, unless the volume is read-only; otherwise zero.
@@ -100,6 +104,7 @@ impl IoChannel {
             counters,
             gate: Gate::Open,
             gated: VecDeque::with_capacity(TASKS_PER_VOLUME),
+            paused: None,
             lendable: Span::EMPTY,
             writable: 0,
             size,
@@ -192,6 +197,9 @@ impl IoChannel {
             channel.handle_result(&mut self.tasks[slot.into()], result, &self.volume.locks);
         }
         (self.in_flight, self.silent_checks, self.is_dirty) = (self.in_flight - 1, 0, true);
+        if self.paused.is_some() && self.recall(slot) {
+            return;
+        }
         if let Outcome::Complete(_) = self.advance(slot, submitter) {
             self.report(slot, completions);
         }
@@ -229,7 +237,7 @@ impl IoChannel {
         let delay = ((now - self.stuck_since) / RETRY_DIVISOR).min(RETRY_DELAY_MAX);
         let retry_at = if self.has_parked() { now + delay } else { Time::NEVER };
         let opens_at = if let Gate::NotBefore(time) = self.gate { time } else { Time::NEVER };
-        timers.set(Timer(self.id.0), retry_at.min(opens_at));
+        timers.set(Timer(self.id.0), retry_at.min(opens_at).min(self.next_look_at_pause(now)));
         moved
     }
 

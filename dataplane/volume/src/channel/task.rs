@@ -1,6 +1,8 @@
 //! A request that could not finish at once.
 
-use rocewell_engine::Span;
+use std::ops::Range;
+
+use rocewell_engine::{Span, Time};
 
 use crate::backend::file::{Epoch, SyncTarget};
 use crate::backend::ram::RamChannel;
@@ -19,7 +21,7 @@ pub(crate) enum Erase {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Stage {
-    /// It has not passed the gate.
+    /// It has not passed the gate, or a pause has sent it back there between two steps.
     Gated,
     /// Getting the range lock for the next step. A RAM task knows no other stage before the last.
     Lock,
@@ -51,6 +53,12 @@ pub(crate) enum Outcome {
     InFlight,
 }
 
+/// Of a write that waits for a snapshot to copy its range.
+pub(crate) struct Hold {
+    pub(crate) since: Time,
+    pub(crate) has_asked: bool,
+}
+
 pub(crate) struct Task {
     pub(crate) request: Request,
     pub(crate) stage: Stage,
@@ -68,6 +76,7 @@ pub(crate) struct Task {
     /// Calls that were interrupted, and made again.
     pub(crate) retries: u8,
     pub(crate) is_cancelled: bool,
+    pub(crate) hold: Option<Hold>,
 }
 
 impl Task {
@@ -84,17 +93,24 @@ impl Task {
             is_fua: false,
             retries: 0,
             is_cancelled: false,
+            hold: None,
         }
     }
 
-    /// Aims the lock request at what comes next: everything, or `erase_step` bytes of an erase.
-    pub(crate) fn begin_step(&mut self, locks: &RangeLocks) {
+    /// The bytes of the volume that come next: everything, or `erase_step` bytes of an erase.
+    #[inline]
+    pub(crate) fn next_step(&self) -> Range<u64> {
         let Request { offset, length, operation, .. } = self.request;
-        let left = length - self.done;
-        let step = if operation.erases() { left.min(self.erase_step) } else { left };
-        self.step_end = self.done + step;
+        let (start, left) = (offset + self.done, length - self.done);
+        start..start + if operation.erases() { left.min(self.erase_step) } else { left }
+    }
+
+    /// Aims the lock request at the next step.
+    pub(crate) fn begin_step(&mut self, locks: &RangeLocks) {
+        let (Range { start, end }, operation) = (self.next_step(), self.request.operation);
+        self.step_end = self.done + (end - start);
         if !operation.is_flush() {
-            self.lock = LockRequest::new(locks.cover(offset + self.done, step), operation.mode());
+            self.lock = LockRequest::new(locks.cover(start, end - start), operation.mode());
         }
         self.stage = Stage::Lock;
     }

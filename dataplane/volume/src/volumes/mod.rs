@@ -14,7 +14,7 @@ use crate::range_lock::Mode;
 use crate::submitter::script::Script;
 use crate::submitter::{FileIo, Submitter};
 use crate::{
-    AddError, Completion, FileCompletion, FileRequest, Gate, Loan, Owner, Request, Submitted,
+    AddError, Completion, FileCompletion, FileRequest, Gate, Loan, Owner, Pause, Request, Submitted,
     UringUnavailable, Volume, VolumeCounter, VolumeError, VolumeId,
 };
 
@@ -81,6 +81,14 @@ impl Volumes {
             channel.set_gate(gate);
             watch(&mut self.polled, id, channel);
         }
+    }
+
+    /// Pauses the gate of a file or RBD volume for its writes. It opens by itself when the pause ends, and setting it
+    /// to anything else abandons the pause.
+    pub fn pause(&mut self, id: VolumeId, pause: Arc<Pause>) {
+        let Some(channel) = self.channels.get_mut(id) else { return pause.abandon() };
+        channel.pause(pause);
+        watch(&mut self.polled, id, channel);
     }
 
     /// Whether nothing on this core is changing the volume, or can begin to until the gate is set again.

@@ -1,7 +1,8 @@
-//! Block devices. These need root and `losetup`, so `cargo test` leaves them to `tools/test devices`.
+//! Block devices, and filesystems on them. These need root and `losetup`, so `cargo test` leaves them to `tools/test devices`.
 
 pub mod harness;
 pub mod model;
+mod snapshots;
 
 use std::fs::{self, File};
 use std::os::fd::AsFd;

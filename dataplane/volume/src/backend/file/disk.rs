@@ -137,8 +137,8 @@ impl Disk {
     pub(super) fn describe(mut file: &File, place: &Place) -> io::Result<StoreFacts> {
         let metadata = file.metadata()?;
         let is_device = metadata.file_type().is_block_device();
-        let filesystem = if is_device { metadata.rdev() } else { metadata.dev() };
-        let device = Device::numbered(filesystem);
+        let filesystem = if is_device { metadata.rdev() } else { super::reflink::space_id(file)? };
+        let device = Device::numbered(if is_device { metadata.rdev() } else { metadata.dev() });
         let sector =
             device.as_ref().ok().and_then(|device| device.disk().attribute("queue/physical_block_size"));
         let Fingerprint { current, former, is_certain } = match is_device {

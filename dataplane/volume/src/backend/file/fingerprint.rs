@@ -32,7 +32,7 @@ fn filesystem(file: &File) -> io::Result<String> {
     if stable.contains(&kind) {
         _ = write!(name, ":fs={:016x}", rustix::fs::fstatvfs(file)?.f_fsid);
     } else if kind == libc::XFS_SUPER_MAGIC as u32 {
-        _ = write!(name, ":fs={:032x}", system::xfs_uuid(file)?);
+        _ = write!(name, ":fs={:032x}", u128::from_be_bytes(system::xfs_geometry(file)?.uuid));
     }
     Ok(name)
 }

@@ -11,6 +11,8 @@ pub struct Inspection {
     pub damage: Option<Damage>,
     /// In whole blocks.
     pub size: u64,
+    /// What a file takes on its filesystem, whether or not it shares that.
+    pub allocated: Option<u64>,
     /// On the filesystem of a file that has holes.
     pub free: Option<u64>,
 }
@@ -46,6 +48,7 @@ impl Disk {
                 .then_some(Damage::Truncated { to: length })
                 .or(is_displaced.then_some(Damage::Displaced)),
             size: length - length % u64::from(self.block_size),
+            allocated: (!is_device).then(|| (open.blocks() * 512).min(length)),
             free: free.filter(|found| found.f_blocks != 0).map(|found| found.f_bavail * found.f_frsize),
         })
     }

@@ -8,6 +8,8 @@ mod inspection;
 mod lock;
 mod place;
 mod record;
+pub mod reflink;
+mod snapshot;
 mod space;
 mod system;
 mod truncation;

@@ -1,9 +1,12 @@
-//! Whether filesystems can hold their volumes in full. A sparse file takes its space only as hosts write.
+//! Whether filesystems can hold their volumes in full. A file takes the space for its holes, and for the blocks that
+//! it shares, only as hosts write.
 
 use std::collections::HashMap;
-use std::fs;
+use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+
+use super::reflink;
 
 /// A file volume that hosts may write to.
 #[derive(Clone, Debug)]
@@ -30,14 +33,25 @@ impl Shortfall {
 
 /// For each demand, why its file may not be made or grown. Files as they are come first, then the demands in order.
 pub fn shortfalls(demands: &[Demand]) -> Vec<Option<Shortfall>> {
+    // Finding what files share takes a while, and matters only if one of them is to be judged.
+    let is_judged = |demand: &Demand| {
+        let length = || fs::metadata(&demand.path).map_or(0, |file| file.len());
+        !demand.overcommit && demand.size.is_some_and(|size| size > length())
+    };
+    if !demands.iter().any(is_judged) {
+        return vec![None; demands.len()];
+    }
     let mut filesystems = HashMap::new();
     let mut enter = |demand: &Demand| {
         let (place, length, allocated) = match fs::metadata(&demand.path) {
             Ok(file) if !file.is_file() => return None,
-            Ok(file) => (demand.path.as_path(), file.len(), file.blocks() * 512),
+            Ok(file) => {
+                let exclusive = File::open(&demand.path).and_then(|file| reflink::exclusive_bytes(&file));
+                (demand.path.as_path(), file.len(), exclusive.unwrap_or(file.blocks() * 512))
+            }
             Err(_) => (demand.path.parent()?, 0, 0),
         };
-        let device = fs::metadata(place).ok()?.dev();
+        let device = reflink::space_id_at(place)?;
         let filesystem = filesystems.entry(device).or_insert_with(|| {
             // Some do not say how large they are.
             let found = rustix::fs::statvfs(place).ok().filter(|found| found.f_blocks != 0)?;

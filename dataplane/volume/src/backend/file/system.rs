@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 
 use rustix::io::Errno;
@@ -20,13 +21,101 @@ pub(super) fn inode_generation(file: &File) -> Option<u32> {
     unsafe { ioctl(file, FS_IOC_GETVERSION, &mut generation) }.ok().map(|()| generation[0])
 }
 
-pub(super) fn xfs_uuid(file: &File) -> io::Result<u128> {
-    /// `struct xfs_fsop_geom_v1`, in which the UUID is at byte 64.
-    type Geometry = [[u8; 16]; 7];
-    let mut geometry = Geometry::default();
-    // SAFETY: XFS_IOC_FSGEOMETRY_V1 writes one `Geometry`.
-    unsafe { ioctl(file, opcode::read::<Geometry>(b'X', 100), &mut geometry) }?;
-    Ok(u128::from_be_bytes(geometry[4]))
+/// `struct xfs_fsop_geom_v1`.
+#[repr(C)]
+#[derive(Default)]
+pub(super) struct XfsGeometry {
+    _sizes: [u64; 8],
+    pub uuid: [u8; 16],
+    _stripes_and_version: [u32; 3],
+    pub flags: u32,
+    _more_sizes: [u32; 3],
+}
+
+pub(super) fn xfs_geometry(file: &File) -> io::Result<XfsGeometry> {
+    const _: () = assert!(size_of::<XfsGeometry>() == 112);
+    let mut geometry = XfsGeometry::default();
+    // SAFETY: XFS_IOC_FSGEOMETRY_V1 writes one `XfsGeometry`.
+    unsafe { ioctl(file, opcode::read::<XfsGeometry>(b'X', 100), &mut geometry) }?;
+    Ok(geometry)
+}
+
+/// Sets how much XFS allocates for a write to a shared block, unless somebody has set that.
+pub(super) fn set_cow_extent_size(file: &File, bytes: u32) -> io::Result<()> {
+    const FS_XFLAG_COWEXTSIZE: u32 = 1 << 16;
+    /// `struct fsxattr`, which begins with the flags, and has this size fifth.
+    type Attributes = [u32; 7];
+    let mut attributes = Attributes::default();
+    // SAFETY: FS_IOC_FSGETXATTR writes one `Attributes`.
+    unsafe { ioctl(file, opcode::read::<Attributes>(b'X', 31), &mut attributes) }?;
+    if attributes[0] & FS_XFLAG_COWEXTSIZE != 0 {
+        return Ok(());
+    }
+    (attributes[0], attributes[4]) = (attributes[0] | FS_XFLAG_COWEXTSIZE, bytes);
+    // SAFETY: FS_IOC_FSSETXATTR reads one `Attributes`.
+    unsafe { ioctl(file, opcode::write::<Attributes>(b'X', 32), &mut attributes) }
+}
+
+/// Gives `to` what `from` has in this range, holes included.
+pub(super) fn clone_range(to: &File, from: &File, range: Range<u64>) -> io::Result<()> {
+    // To the kernel, a length of 0 is all the rest.
+    if range.is_empty() {
+        return Ok(());
+    }
+    // `struct file_clone_range`: the source, its offset, the length, and the offset in `to`.
+    let mut request = [from.as_raw_fd() as u64, range.start, range.end - range.start, range.start];
+    // SAFETY: FICLONERANGE reads those four numbers.
+    unsafe { ioctl(to, opcode::write::<[u64; 4]>(0x94, 13), &mut request) }
+}
+
+/// `struct fiemap_extent`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub(super) struct Extent {
+    offset: u64,
+    _physical: u64,
+    length: u64,
+    _reserved: [u64; 2],
+    flags: u32,
+    _more_reserved: [u32; 3],
+}
+
+impl Extent {
+    /// The part of it that is in `range`.
+    pub(super) fn within(&self, range: &Range<u64>) -> Range<u64> {
+        let clamp = |offset: u64| offset.clamp(range.start, range.end);
+        clamp(self.offset)..clamp(self.offset + self.length)
+    }
+
+    pub(super) fn is_shared(&self) -> bool {
+        const FIEMAP_EXTENT_SHARED: u32 = 0x2000;
+        self.flags & FIEMAP_EXTENT_SHARED != 0
+    }
+}
+
+pub(super) const EXTENTS_MAX: usize = 256;
+
+/// The first [`EXTENTS_MAX`] that reach into `range`, which is not empty.
+pub(super) fn extents(file: &File, range: &Range<u64>) -> io::Result<Vec<Extent>> {
+    /// `struct fiemap`, which is 32 bytes without its extents.
+    #[repr(C)]
+    struct Map {
+        range: [u64; 2],
+        _flags: u32,
+        found: u32,
+        _room: [u32; 2],
+        extents: [Extent; EXTENTS_MAX],
+    }
+    let mut map = Map {
+        range: [range.start, range.end - range.start],
+        _flags: 0,
+        found: 0,
+        _room: [EXTENTS_MAX as u32, 0],
+        extents: [Extent::default(); EXTENTS_MAX],
+    };
+    // SAFETY: FS_IOC_FIEMAP writes the header, and no more extents than it is told there is room for.
+    unsafe { ioctl(file, opcode::read_write::<[u64; 4]>(b'f', 11), &mut map) }?;
+    Ok(map.extents[..map.found as usize].to_vec())
 }
 
 /// Has ext4 load the file's extent tree now, so that reads do not have to.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use rocewell_engine::Time;
 
-use super::client::RadosClient;
+use super::client::ImageHandle;
 use super::error::BLOCKLISTED;
 use super::lock_manager::OpenImage;
 use super::sys::{Ceph, Handle};
@@ -28,19 +28,20 @@ struct Pending {
     offset: u64,
     action: Action,
     stripe_unit: u64,
+    is_clone: bool,
     /// `None` for a read-only volume, which has no lock and so no object map.
     unconfirmed: Option<Arc<UnconfirmedResults>>,
 }
 
 impl Pending {
     fn complete(self, returned: isize) {
-        let Self { ring, key, offset, action, stripe_unit, unconfirmed, .. } = self;
+        let Self { ring, key, offset, action, stripe_unit, is_clone, unconfirmed, .. } = self;
         let Ok(read) = u32::try_from(returned) else {
             return ring.post(key, Err(-returned as i32));
         };
         let (moved, needs_confirmation) = match action {
             Action::Read(span) | Action::ReadCached(span) => {
-                (read, has_blank_object(offset, span, stripe_unit))
+                (read, is_clone || has_blank_object(offset, span, stripe_unit))
             }
             // librbd counts the bytes of a read only.
             Action::Write(span) => (span.len() as u32, false),
@@ -65,10 +66,11 @@ impl RbdChannel {
 
     /// It queues the call and returns. Exactly one result follows.
     pub(crate) fn issue(&self, key: TaskKey, offset: u64, action: Action, submitter: &mut Submitter) {
-        let RadosClient { ceph, image, stripe_unit, .. } = self.0.client;
+        let ImageHandle { ceph, image, stripe_unit, is_clone, .. } = self.0.image;
         let unconfirmed = (!self.0.read_only).then(|| self.0.unconfirmed.clone());
         let ring = submitter.expect_result();
-        let pending = Box::new(Pending { ceph, ring, key, offset, action, stripe_unit, unconfirmed });
+        let pending =
+            Box::new(Pending { ceph, ring, key, offset, action, stripe_unit, is_clone, unconfirmed });
         let mut completion = null_mut();
         // SAFETY: the image is open, and closing it waits for its completions. A span stays mapped and
         // untouched until the result. These calls return 0, and report every failure through the completion.

@@ -37,6 +37,13 @@ pub enum RbdError {
     LockBroken,
     #[error("the image has been shrunk")]
     Shrunk,
+    /// A rollback is refused, and neither this attempt nor an earlier one has changed anything.
+    #[error("{0}")]
+    NotBegun(String),
+    #[error("a rollback of the image is unfinished")]
+    RollingBack,
+    #[error("the image's attribute rocewell.rollback has a format that this version cannot read")]
+    RollbackFormat,
     #[error("Ceph cannot {action}: {}", io::Error::from_raw_os_error(*.errno))]
     Call { action: &'static str, errno: i32 },
     #[error("cannot start a thread: {0}")]
@@ -57,6 +64,11 @@ impl RbdError {
 
     pub(super) fn errno(&self) -> Option<i32> {
         if let Self::Call { errno, .. } = self { Some(*errno) } else { None }
+    }
+
+    /// The cluster is full, or the pool has reached its quota.
+    pub fn is_out_of_space(&self) -> bool {
+        matches!(self.errno(), Some(libc::ENOSPC | libc::EDQUOT))
     }
 
     pub(super) fn is_refusal(&self) -> bool {

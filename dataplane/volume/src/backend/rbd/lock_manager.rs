@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 
 use rocewell_engine::Time;
 
-use super::client::RadosClient;
+use super::client::ImageHandle;
 use super::error::BLOCKLISTED;
 use super::fence::Fence;
 use super::heartbeat::{Heartbeat, HeartbeatMonitor, PERIOD};
+use super::rollback::{self, RollbackDriver, RollbackQueue};
 use super::unconfirmed::UnconfirmedResults;
 use super::{LockPolicy, Rbd, RbdError};
 use crate::backend::locked;
@@ -30,6 +31,7 @@ pub enum Role {
     /// It has yet to see who has the lock, or has taken that and waits out the last owner's lease.
     #[default]
     Undecided,
+    /// Also while it has the lock for a rollback.
     Standby,
     Owner,
     /// It takes no new request, and keeps the lock until those under way are complete.
@@ -72,11 +74,12 @@ impl SharedState {
 }
 
 pub(super) struct OpenImage {
-    pub client: RadosClient,
+    pub image: ImageHandle,
     /// Such a volume needs no lock, so any number of gateways serve it.
     pub read_only: bool,
     pub fence: Arc<Fence>,
     pub unconfirmed: Arc<UnconfirmedResults>,
+    pub rollback: RollbackQueue,
     size: AtomicU64,
     /// The errno with which a request found the image to be ours no longer.
     refusal: AtomicI32,
@@ -153,7 +156,7 @@ impl OpenImage {
 
 /// `on_change` is called, on the lock manager's thread, when the lock state or the size has changed.
 pub(super) fn start(
-    client: RadosClient,
+    image: ImageHandle,
     size: u64,
     read_only: bool,
     on_change: impl FnMut() + Send + 'static,
@@ -168,8 +171,9 @@ pub(super) fn start(
         sized_at: Time::since_boot(),
     };
     let shared = Arc::new(OpenImage {
-        client,
+        image,
         read_only,
+        rollback: RollbackQueue::default(),
         fence: Arc::default(),
         unconfirmed: Arc::new(UnconfirmedResults::new()),
         size: size.into(),
@@ -189,6 +193,8 @@ pub(super) fn start(
         holds_off_until: Instant::now(),
         serves_from: Instant::now(),
         awaits_old_lease: false,
+        rollback: RollbackDriver::default(),
+        awaits_rollback: false,
     };
     let thread = thread::Builder::new().name("rbd-keeper".into()).spawn(move || manager.run(on_change));
     _ = shared.unconfirmed.manager.set(thread.map_err(RbdError::Thread)?.thread().clone());
@@ -212,6 +218,8 @@ struct LockManager {
     /// The end of the last owner's lease, and whether the latest round came before that.
     serves_from: Instant,
     awaits_old_lease: bool,
+    rollback: RollbackDriver,
+    awaits_rollback: bool,
 }
 
 impl LockManager {
@@ -240,8 +248,12 @@ impl LockManager {
                 (self.role, self.holder) = (Role::Lost, None);
             }
             let before = self.shared.lock_state();
-            let trouble = outcome.err().map(|error| error.to_string());
-            let role = if self.awaits_old_lease && self.has_lock() { Role::Undecided } else { self.role };
+            let trouble = outcome.err().map(|error| error.to_string()).or_else(|| self.rollback.trouble());
+            let role = match self.has_lock() {
+                true if self.awaits_old_lease => Role::Undecided,
+                true if self.awaits_rollback => Role::Standby,
+                _ => self.role,
+            };
             let lock_state = LockState { role, holder: self.holder.clone(), trouble, ..LockState::default() };
             let has_changed = lock_state != before || size != self.shared.size() || self.role == Role::Lost;
             let mut state = locked(&self.shared.state);
@@ -250,7 +262,7 @@ impl LockManager {
             if has_changed {
                 on_change();
             }
-            thread::park_timeout(if self.role == Role::Leaving { LEAVING_POLL } else { PERIOD });
+            thread::park_timeout(if role == Role::Leaving { LEAVING_POLL } else { PERIOD });
         }
     }
 
@@ -270,6 +282,14 @@ impl LockManager {
         self.follow_size()?;
         match self.role {
             _ if self.shared.read_only => {
+                // No rollback begins while this gateway has the image open.
+                if self.role != Role::Owner
+                    && policy.wants_lock
+                    && rollback::is_unfinished(&self.shared.image)?
+                {
+                    self.role = Role::Standby;
+                    return Err(RbdError::RollingBack);
+                }
                 self.shared.fence.lease_until(Time::NEVER);
                 self.admit(policy.wants_lock);
             }
@@ -281,14 +301,14 @@ impl LockManager {
     }
 
     fn follow_size(&self) -> Result<(), RbdError> {
-        let size = self.shared.client.size()?;
+        let size = self.shared.image.size()?;
         if self.shared.size.fetch_max(size, SeqCst) > size { Err(RbdError::Shrunk) } else { Ok(()) }
     }
 
     /// librbd hears of a resize at once while it is in touch with the cluster, but only some time after it is back.
     fn confirm_size(&self, at: Time) -> Result<(), RbdError> {
         let is_stale = locked(&self.shared.state).is_size_stale();
-        if !is_stale || self.shared.client.stored_size()? <= self.shared.size() {
+        if !is_stale || self.shared.image.stored_size()? <= self.shared.size() {
             locked(&self.shared.state).sized_at = at;
         }
         Ok(())
@@ -308,12 +328,14 @@ impl LockManager {
     fn hold_lock(&mut self, policy: &LockPolicy) -> Result<(), RbdError> {
         let shared = self.shared.clone();
         self.awaits_old_lease = Instant::now() < self.serves_from;
-        if !self.awaits_old_lease && !policy.wants_lock && shared.fence.close() {
+        self.awaits_rollback = !self.awaits_old_lease && self.rollback.advance(&shared, policy.wants_lock)?;
+        let is_free = !self.awaits_old_lease && !self.awaits_rollback;
+        if is_free && !policy.wants_lock && shared.fence.close() {
             self.confirm_lock()?;
             let last =
                 Heartbeat { address: &self.address, count: 0, lease: policy.takeover, label: &policy.label };
-            shared.client.beat(&last.text())?;
-            shared.client.release()?;
+            shared.image.beat(&last.text())?;
+            shared.image.release()?;
             if self.is_handing_over {
                 self.holds_off_until = Instant::now() + policy.takeover;
             }
@@ -331,14 +353,14 @@ impl LockManager {
         }
         if !policy.wants_lock {
             self.role = Role::Leaving;
-        } else if !self.awaits_old_lease {
+        } else if is_free {
             self.admit(true);
         }
         Ok(())
     }
 
     fn confirm_lock(&self) -> Result<(), RbdError> {
-        let holder = self.shared.client.holder()?;
+        let holder = self.shared.image.holder()?;
         if holder.as_ref() == Some(&self.address) { Ok(()) } else { Err(RbdError::LockBroken) }
     }
 
@@ -346,7 +368,7 @@ impl LockManager {
         let began = Time::since_boot();
         (self.beats, self.last_call, self.holder) = (self.beats + 1, Instant::now(), Some(label.clone()));
         let heartbeat = Heartbeat { address: &self.address, count: self.beats, lease: *takeover, label };
-        self.shared.client.beat(&heartbeat.text())?;
+        self.shared.image.beat(&heartbeat.text())?;
         self.shared.fence.lease_until(began + *takeover);
         Ok(())
     }
@@ -354,46 +376,48 @@ impl LockManager {
     fn stand_by(&mut self, policy: &LockPolicy) -> Result<(), RbdError> {
         let shared = self.shared.clone();
         (self.role, self.holder) = (Role::Standby, None);
-        let holder = shared.client.holder()?;
+        let holder = shared.image.holder()?;
         let is_vacant = holder.as_ref().map_or(Ok(true), |holder| self.is_dead(holder, policy.takeover))?;
         if Time::since_boot() - self.last_round >= policy.takeover {
             self.holds_off_until = self.holds_off_until.max(Instant::now() + RECOVERY);
         }
-        if !is_vacant || !policy.wants_lock || Instant::now() < self.holds_off_until {
+        let wants_lock = policy.wants_lock || shared.rollback.is_waiting();
+        if !is_vacant || !wants_lock || Instant::now() < self.holds_off_until {
             return Ok(());
         }
         if let Some(holder) = holder {
             // First, as Ceph 16 keeps the first expiry that it is given.
-            if Heartbeat::parse(&shared.client.heartbeat()?).is_some_and(|last| last.address == holder) {
-                shared.client.blocklist(&holder)?;
+            if Heartbeat::parse(&shared.image.heartbeat()?).is_some_and(|last| last.address == holder) {
+                shared.image.client.blocklist(&holder)?;
             }
-            shared.client.evict(&holder)?;
+            shared.image.evict(&holder)?;
             // Asking a live holder for the lock could get it, so one that has just come is looked at first.
-            if shared.client.holder()?.is_some() {
+            if shared.image.holder()?.is_some() {
                 return Ok(());
             }
         }
-        if shared.client.acquire()? { self.become_owner(policy) } else { Ok(()) }
+        if shared.image.acquire()? { self.become_owner(policy) } else { Ok(()) }
     }
 
     fn become_owner(&mut self, policy: &LockPolicy) -> Result<(), RbdError> {
         let shared = self.shared.clone();
         self.role = Role::Owner;
         // If that is another's, it has fenced us already, and what follows fails.
-        self.address = shared.client.holder()?.ok_or(RbdError::LockBroken)?;
+        self.address = shared.image.holder()?.ok_or(RbdError::LockBroken)?;
         // The last owner did not let go. Whoever broke its lock may not have blocklisted it, or not for long.
-        if let Some(last) = self.unfinished(&shared.client.heartbeat()?) {
-            shared.client.blocklist(last.address)?;
+        if let Some(last) = self.unfinished(&shared.image.heartbeat()?) {
+            shared.image.client.blocklist(last.address)?;
         }
-        shared.client.learn_latest_map()?;
+        shared.image.client.learn_latest_map()?;
         // Only now is its heartbeat final. It may have beaten again since we gave it up.
-        let text = shared.client.heartbeat()?;
+        let text = shared.image.heartbeat()?;
         let lease = self.unfinished(&text).map_or(Duration::ZERO, |last| last.lease);
         self.serves_from = Instant::now() + self.monitor.remainder(&text, lease.min(LEASE_MAX));
         self.beat(policy)?;
         // Until that heartbeat we passed for another kind of client, whose blocklisting may have ended.
         self.confirm_lock()?;
         self.follow_size()?;
+        self.rollback.take_over(&shared.image)?;
         self.hold_lock(policy)
     }
 
@@ -403,12 +427,11 @@ impl LockManager {
 
     /// A client that is no gateway, such as a virtual machine, keeps the image for as long as Ceph hears from it.
     fn is_dead(&mut self, holder: &str, takeover: Duration) -> Result<bool, RbdError> {
-        let (client, text) = (&self.shared.client, self.shared.client.heartbeat()?);
+        let (image, text) = (&self.shared.image, self.shared.image.heartbeat()?);
         let elapsed = std::mem::replace(&mut self.last_call, Instant::now()).elapsed();
         let Some(heartbeat) = Heartbeat::parse(&text).filter(|heartbeat| heartbeat.address == holder) else {
             self.holder = Some(format!("the Ceph client at {holder}"));
-            // One that has just closed the image has no watch either.
-            return Ok(!client.is_watching(holder)? && client.holder()?.as_deref() == Some(holder));
+            return image.has_forgotten(holder);
         };
         self.holder = Some(heartbeat.label.replace(char::is_control, " "));
         Ok(self.monitor.check(&text, elapsed) >= takeover.max(heartbeat.lease))

@@ -9,6 +9,8 @@ mod error;
 mod fence;
 mod heartbeat;
 mod lock_manager;
+mod rollback;
+mod sharing;
 mod sys;
 mod unconfirmed;
 
@@ -16,8 +18,10 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use rocewell_engine::Time;
+
 pub(crate) use self::aio::RbdChannel;
-use self::client::{NO_TIMEOUT, RadosClient};
+pub use self::client::{ImageHandle, ImageSnapshot, RadosClient};
 pub use self::error::RbdError;
 pub(crate) use self::fence::{Fenced, Permit};
 use self::lock_manager::OpenImage;
@@ -53,9 +57,14 @@ pub struct LockPolicy {
 impl RbdImage {
     /// The image's size, if it could be served. It changes nothing, and every wait is bounded.
     pub fn examine(&self, read_only: bool) -> Result<u64, RbdError> {
-        let client = RadosClient::open(self, true, EXAMINE_TIMEOUT_SECONDS)?;
-        client.require_settings(read_only)?;
-        client.size()
+        let handle = self.open(true, EXAMINE_TIMEOUT_SECONDS)?;
+        handle.require_settings(read_only)?;
+        handle.size()
+    }
+
+    fn open(&self, read_only: bool, timeout_seconds: u32) -> Result<ImageHandle, RbdError> {
+        let client = RadosClient::connect(&self.ceph_config, &self.user, &self.pool, timeout_seconds)?;
+        ImageHandle::open(&client, &self.image, read_only)
     }
 }
 
@@ -80,28 +89,28 @@ impl Rbd {
         read_only: bool,
         on_change: impl FnMut() + Send + 'static,
     ) -> Result<Rbd, OpenError> {
-        let client = match RadosClient::open(image, false, NO_TIMEOUT) {
+        let handle = match image.open(false, RadosClient::NO_TIMEOUT) {
             // A key that may only read cannot watch the image, and so does not hear of a resize.
-            Err(error) if read_only && error.is_refusal() => RadosClient::open(image, true, NO_TIMEOUT),
+            Err(error) if read_only && error.is_refusal() => image.open(true, RadosClient::NO_TIMEOUT),
             opened => opened,
         }?;
-        client.require_settings(read_only)?;
-        let size = client.size()?;
+        handle.require_settings(read_only)?;
+        let size = handle.size()?;
         if size < block_size.into() {
             return Err(OpenError::TooSmall { path: image.to_string().into(), size });
         }
-        let cluster = cluster_number(&client.cluster_id);
-        let shared = lock_manager::start(client, size, read_only, on_change)?;
+        let cluster = cluster_number(&handle.client.cluster_id);
+        let shared = lock_manager::start(handle, size, read_only, on_change)?;
         Ok(Rbd { image: image.clone(), cluster, shared })
     }
 
     /// It lives until the image has been closed, which is some time after the volume has been dropped.
     pub fn liveness(&self) -> Weak<()> {
-        Arc::downgrade(&self.shared.client.liveness)
+        Arc::downgrade(&self.shared.image.client.liveness)
     }
 
     pub(crate) fn fingerprint(&self) -> String {
-        self.shared.client.fingerprint.clone()
+        self.shared.image.fingerprint()
     }
 
     /// As last seen.
@@ -114,15 +123,32 @@ impl Rbd {
         if size <= self.size() {
             return Ok(self.size());
         }
-        // Through another client, which asks whoever has the lock. Ours might take it behind the lock manager's back.
-        let other = RadosClient::open(&self.image, false, NO_TIMEOUT)?;
-        if other.fingerprint != self.shared.client.fingerprint {
+        self.open_again()?.enlarge(size)?;
+        self.shared.image.size()
+    }
+
+    /// Makes the image's snapshot `name`, which holds every write that has been answered, by whichever gateway.
+    pub fn snapshot(&self, name: &str) -> Result<(), RbdError> {
+        let permit = self.shared.fence.enter(Time::since_boot()).ok().filter(|_| !self.shared.read_only);
+        if permit.is_some() {
+            return self.shared.image.create_snapshot(name);
+        }
+        // No rollback begins while this is open.
+        let other = self.open_again()?;
+        if rollback::is_unfinished(&other)? {
+            Err(RbdError::RollingBack)
+        } else {
+            other.create_snapshot(name)
+        }
+    }
+
+    /// With another client, which asks whoever has the lock. Ours might take that behind the lock manager's back.
+    fn open_again(&self) -> Result<ImageHandle, RbdError> {
+        let other = self.image.open(false, RadosClient::NO_TIMEOUT)?;
+        if other.fingerprint() != self.fingerprint() {
             return Err(RbdError::Replaced);
         }
-        if other.size()? < size {
-            other.enlarge(size)?;
-        }
-        self.shared.client.size()
+        other.fence_forgotten_owner().map(|()| other)
     }
 }
 

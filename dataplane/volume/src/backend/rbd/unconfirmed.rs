@@ -1,8 +1,9 @@
 //! Results that librbd may have given without asking an OSD, held until one has confirmed the lock.
 //!
-//! librbd reads zeroes from an object that its map lacks, and zeroes it, all by itself. A fenced gateway would go on
-//! doing so, whatever its successor has written there. The lease cannot prevent that alone: in a paused virtual
-//! machine every clock stands still.
+//! librbd reads zeroes from an object that its map lacks, and zeroes it, all by itself. In a clone it reads the
+//! parent's instead, whose OSD may not know of the blocklisting. A fenced gateway would go on doing so, whatever its
+//! successor has written there. The lease cannot prevent that alone: in a paused virtual machine every clock stands
+//! still.
 
 use std::sync::{Mutex, OnceLock};
 use std::thread::Thread;

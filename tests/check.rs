@@ -69,3 +69,49 @@ fn the_budget_counts_each_ram_volume_and_huge_pages_that_are_lacking_are_named()
         refusal(Site::new(&[greedy]).command("check").output().unwrap()).contains("sysctl vm.nr_hugepages=")
     );
 }
+
+#[test]
+fn a_pool_and_its_volumes_need_not_exist_yet_and_none_is_made() {
+    for path in ["pool", "state/pool"] {
+        let site = Site::new(&[
+            &format!("[[pool]]\nname = 'p'\npath = '{path}'\n"),
+            "[[volume]]\nname = 'a'\npool = 'p'\nsize = '1M'\n",
+            "[[volume]]\nname = 'b'\npool = 'p'\nfrom_volume = 'a'\n",
+        ]);
+        let said = report(&site);
+        for fact in ["pool      p: directory /", " take snapshots\n", "volume    a: pool p 1MiB,"] {
+            assert!(said.contains(fact), "{fact} in {said}");
+        }
+        assert!(!site.path(path).exists() && !site.path("state").exists());
+    }
+}
+
+#[test]
+fn each_problem_with_a_pool_has_its_line_and_its_cure() {
+    let site = Site::new(&[
+        "[[pool]]\nname = 'p'\npath = 'pool'\n",
+        "[[pool]]\nname = 'q'\npath = 'absent/pool'\n",
+        "[[volume]]\nname = 'huge'\npool = 'p'\nsize = '1P'\n",
+        "[[volume]]\nname = 'sizeless'\npool = 'p'\n",
+        "[[volume]]\nname = 'blameless'\npool = 'q'\n",
+    ]);
+    let said = refusal(site.command("check").output().unwrap());
+    let expected = [(9, "pool \"q\" would be offline"), (13, "set overcommit"), (14, "give a size")];
+    assert_eq!(said.lines().count(), expected.len(), "{said}");
+    for (problem, (line, cure)) in said.lines().zip(expected) {
+        assert!(problem.contains(&format!("toml:{line}: ")) && problem.contains(cure), "{said}");
+    }
+}
+
+#[test]
+fn a_pools_volume_that_has_gone_is_a_problem() {
+    let site = Site::new(&[
+        "[[pool]]\nname = 'p'\npath = 'pool'\n[[volume]]\nname = 'a'\npool = 'p'\nsize = '1M'\n",
+    ]);
+    let appliance = site.serve();
+    appliance.status_when("the volume", |status| status["volumes"][0]["state"] == "online");
+    assert!(report(&site).contains("in use by a running appliance"));
+    appliance.stop();
+    std::fs::remove_dir_all(site.path("pool/rocewell-pool/volumes/a")).unwrap();
+    assert!(refusal(site.command("check").output().unwrap()).contains("never made afresh"));
+}

@@ -22,6 +22,8 @@ fn a_bad_config_gets_file_line_and_cause_and_nothing_starts() {
         ("[dataplane]\nidle = sleep", 5, "quoted"),
         ("[dataplane]\ncores = [1023]", 5, "core 1023 is not available"),
         ("[[bucket]]\nname = 'models'", 4, "missing field `path`"),
+        ("[[pool]]\nname = 'p'", 4, "needs the path"),
+        ("[[volume]]\nname = 'v'\npool = 'gone'\nsize = '1M'", 6, "no pool named \"gone\""),
         ("[[export]]\nname = 'e'\nhosts = 'any'\nvolumes = ['gone']", 7, "no volume named \"gone\""),
     ] {
         let site = Site::new(&[text]);
@@ -102,4 +104,14 @@ fn the_children_cannot_be_started_by_hand() {
     for child in ["control", "dataplane"] {
         assert!(refusal(rocewell().arg(child).output().unwrap()).contains("only `rocewell serve`"));
     }
+}
+
+#[test]
+fn the_service_is_ordered_after_the_mounts_of_pools() {
+    let site = Site::new(&[
+        "[[pool]]\nname = 'p'\npath = '/srv/fast'\n",
+        "[[pool]]\nname = 'q'\nbackend = 'rbd'\nceph_pool = 'rbd'\nceph_config = '/mnt/etc/ceph.conf'\n",
+    ]);
+    let said = String::from_utf8(site.command("paths").output().unwrap().stdout).unwrap();
+    assert!(said.contains("/srv/fast\n") && said.contains("/mnt/etc/ceph.conf\n"), "{said}");
 }

@@ -158,6 +158,33 @@ fn a_command_is_timed_across_the_passes_that_it_waits() {
 }
 
 #[test]
+fn the_space_of_pools_and_volumes_is_in_the_metrics() {
+    let site = Site::new(&[
+        TCP_LISTENER,
+        SCRATCH,
+        "[[pool]]\nname = 'p'\npath = 'pool'\n[[pool]]\nname = 'lost'\npath = 'absent/pool'\n",
+        "[[volume]]\nname = 'v'\npool = 'p'\nsize = '4M'\n[[export]]\nname = 'v'\nvolumes = ['v']\nhosts = 'any'\n",
+    ]);
+    let appliance = site.serve();
+    appliance.status_when("the volume", |status| status["volumes"][1]["state"] == "online");
+    Host::new(&site, Transport::Tcp).connect("v").io_queue().write(1, 0, &pattern(1, 3 * BLOCK)).ok();
+    let written = "rocewell_volume_allocated_bytes{volume=\"v\",pool=\"p\"} 12288\n";
+    let metrics = wait_for("the write", || Some(metrics(&appliance)).filter(|text| text.contains(written)));
+
+    assert_eq!(sample(&metrics, "rocewell_volume_size_bytes{volume=\"v\",pool=\"p\"}"), f64::from(4 << 20));
+    assert_eq!(
+        sample(&metrics, "rocewell_volume_size_bytes{volume=\"scratch\",pool=\"\"}"),
+        f64::from(16 << 20)
+    );
+    let of_pool = |name: &str| sample(&metrics, &format!("rocewell_pool_{name}{{pool=\"p\"}}"));
+    assert_eq!([of_pool("online"), of_pool("provisioned_bytes")], [1.0, f64::from(4 << 20)]);
+    assert!(of_pool("used_bytes") > 0.0 && of_pool("available_bytes") > 0.0);
+    assert!(of_pool("used_bytes") + of_pool("available_bytes") < of_pool("capacity_bytes"));
+    assert_eq!(sample(&metrics, "rocewell_pool_online{pool=\"lost\"}"), 0.0);
+    assert_eq!(metrics.matches("pool=\"lost\"").count(), 1, "an offline pool has no figures");
+}
+
+#[test]
 fn a_dropped_packet_is_counted_under_its_cause() {
     let site = site();
     let appliance = site.serve();

@@ -1,21 +1,7 @@
 //! The commands that drive the API.
 
+use support::commands::{run, shows};
 use support::operator::*;
-
-#[track_caller]
-fn run(site: &Site, line: &str) -> String {
-    let output = site.admin(&line.split(' ').collect::<Vec<_>>());
-    assert!(output.status.success(), "{line}: {output:?}");
-    String::from_utf8(output.stdout).unwrap()
-}
-
-/// One line of the table that the command prints must begin with these cells.
-#[track_caller]
-fn shows(site: &Site, line: &str, row: &str) {
-    let table = run(site, line);
-    let squeezed = |line: &str| line.split_whitespace().collect::<Vec<_>>().join(" ");
-    assert!(table.lines().any(|line| squeezed(line).starts_with(row)), "{line}:\n{table}");
-}
 
 #[test]
 fn an_operator_builds_inspects_and_takes_down_an_export() {

@@ -2,11 +2,6 @@
 
 use support::operator::*;
 
-fn with(mut object: Value, fields: Value) -> Value {
-    object.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
-    object
-}
-
 #[test]
 fn bad_volumes() {
     let site = site(&[]);
@@ -35,11 +30,11 @@ fn bad_volumes() {
         refused(
             &site,
             "POST volumes",
-            with(json!({ "name": "b", "backend": "ram", "size": "1 mib" }), fields),
+            merged(&json!({ "name": "b", "backend": "ram", "size": "1 mib" }), fields),
             refusal,
         );
     }
-    refused(&site, "POST volumes", json!({ "name": "b" }), (400, "backend", "missing"));
+    refused(&site, "POST volumes", json!({ "name": "b" }), (400, "backend", "there is no pool"));
     refused(&site, "PATCH volumes/a", json!({ "name": "b" }), (400, "name", "cannot be changed"));
     refused(
         &site,
@@ -63,7 +58,7 @@ fn bad_exports_and_listeners() {
         (json!({ "hosts": vec![HOST_NQN; 1025] }), (400, "hosts", "at most 1024")),
         (json!({ "nqn": nqn("scratch") }), (400, "nqn", "used twice")),
     ] {
-        refused(&site, "POST exports", with(json!({ "name": "e", "hosts": "ANY" }), fields), refusal);
+        refused(&site, "POST exports", merged(&json!({ "name": "e", "hosts": "ANY" }), fields), refusal);
     }
     refused(&site, "POST exports", json!({ "name": "e" }), (400, "hosts", "missing"));
     let listener = json!({ "name": "l", "protocol": "nvme-tcp", "address": site.address(4421) });
@@ -72,7 +67,7 @@ fn bad_exports_and_listeners() {
         (json!({ "address": "localhost" }), (400, "address", "not an IP address")),
         (json!({ "dscp": 64 }), (400, "dscp", "0 to 63")),
     ] {
-        refused(&site, "POST listeners", with(listener.clone(), fields), refusal);
+        refused(&site, "POST listeners", merged(&listener, fields), refusal);
     }
     done(&site, "POST listeners", listener);
     done(&site, "POST exports", json!({ "name": "e", "hosts": "any", "listeners": ["l"] }));
@@ -101,4 +96,52 @@ fn bad_http() {
         assert!(found == code && answer["error"].to_string().contains(cause), "{request}: {found} {answer}");
     }
     assert_eq!(send_text(&site, "POST hosts", &format!("\u{feff}{{\"nqn\": \"{HOST_NQN}\"}}\r\n")).0, 201);
+}
+
+#[test]
+fn a_value_of_the_wrong_type_is_told_in_the_terms_of_json() {
+    let site = site(&[SCRATCH]);
+    let _appliance = serve(&site);
+    let listener = json!({ "protocol": "nvme-tcp", "address": "127.0.0.1" });
+    let (volume, export) = (json!({ "name": "v" }), json!({ "name": "e", "hosts": "any" }));
+    for (list, base, field, value, cause) in [
+        (
+            "listeners",
+            &listener,
+            "dscp",
+            json!("high"),
+            "it must be a whole number from 0 to 4294967295, and not \"high\"",
+        ),
+        (
+            "listeners",
+            &listener,
+            "dscp",
+            json!(-1),
+            "it must be a whole number from 0 to 4294967295, and not -1",
+        ),
+        ("listeners", &listener, "rdma", json!(1.5), "it must be true or false, and not 1.5"),
+        (
+            "listeners",
+            &listener,
+            "rdma_address",
+            json!([]),
+            "it must be an IP address in quotes, and not an array",
+        ),
+        ("volumes", &volume, "path", json!({}), "it must be a path in quotes, and not an object"),
+        ("volumes", &volume, "uuid", json!(true), "it must be a UUID in quotes, and not true"),
+        ("volumes", &volume, "read_only", NONE, "it must be true or false, and not null"),
+        ("volumes", &volume, "labels", json!(["a"]), "it must be an object, and not an array"),
+        ("volumes", &volume, "chosen", json!(7), "it must be an object, and not 7"),
+        ("exports", &export, "volumes", json!("v"), "it must be an array, and not \"v\""),
+    ] {
+        refused(&site, &format!("POST {list}"), merged(base, json!({ field: value })), (400, field, cause));
+    }
+    refused(
+        &site,
+        "PUT exports/scratch/volumes/v?nsid=x",
+        NONE,
+        (400, "", "nsid: it must be a whole number"),
+    );
+    refused(&site, "POST reload?force=yes", NONE, (400, "", "force: it must be true or false"));
+    refused(&site, "GET connections/x", NONE, (400, "", "`x` is not a whole number"));
 }

@@ -18,12 +18,14 @@ fn every_change_in_the_openapi_document_needs_the_token_and_no_reply_or_log_has_
         let path = path.replace(['{', '}'], "");
         for method in operations.as_object().unwrap().keys().map(|method| method.to_uppercase()) {
             let (code, answer) = site.request(&method, &path, Some(&token[1..])).unwrap();
-            assert_eq!(code == 401, method != "GET", "{method} {path}");
+            let is_open =
+                operations[method.to_lowercase()]["security"].as_array().unwrap().contains(&json!({}));
+            assert!(is_open == (code != 401) && (method == "GET" || !is_open), "{method} {path}");
             assert!(!answer.to_string().contains(&token[1..]) && answer["error"] != "there is no such route");
             changes += usize::from(code == 401);
         }
     }
-    assert!(changes >= 18 && !site.log().contains(&token[1..]));
+    assert!(changes >= 45 && !site.log().contains(&token[1..]));
     for reference in document.to_string().split("\"$ref\":\"#").skip(1) {
         let pointer = reference.split('"').next().unwrap();
         assert!(document.pointer(pointer).is_some(), "{pointer}");
@@ -199,7 +201,9 @@ fn no_path_leads_out_of_data_dirs() {
 
     rewrite(&site, |text| text.replace("['data']", "['.']"));
     done(&site, "POST reload", NONE);
-    for path in ["state/state.json", "state/state.json.new", "state/admin.token", "rocewell.toml"] {
+    let own =
+        ["state.json", "state.json.new", "admin.token", "monitor.token", "audit/changes.jsonl", "audit/new"];
+    for path in own.iter().map(|name| format!("state/{name}")).chain(["rocewell.toml".into()]) {
         refused(&site, "POST volumes", file_at(path), (400, "path", "appliance's own"));
     }
     rewrite(&site, |text| text.replace("['.']", "[]"));

@@ -23,18 +23,25 @@ pub struct Cluster {
 impl Cluster {
     /// With these images of 16 MiB in the pool `rbd`.
     pub fn new(images: &[&str]) -> Self {
+        let cluster = Self::start(&[]);
+        for image in images {
+            cluster.rbd(&["create", "--size=16M", "--object-size=1M", image]);
+        }
+        cluster
+    }
+
+    /// With these options of `tools/ceph-cluster`.
+    pub fn start(options: &[&str]) -> Self {
         let directory = temporary_directory();
         let mut script = Command::new("setpriv");
         script.args(["--pdeathsig", "KILL", concat!(env!("CARGO_MANIFEST_DIR"), "/tools/ceph-cluster")]);
-        let script = script.arg(directory.path()).arg(loopback_address().to_string()).spawn().unwrap();
+        script.arg(directory.path()).arg(loopback_address().to_string()).args(options);
+        let script = script.spawn().unwrap();
         let mut cluster = Self { directory, script };
         wait_for("the cluster", || {
             assert_eq!(cluster.script.try_wait().unwrap(), None, "the cluster did not start");
             cluster.path("ready").exists().then_some(())
         });
-        for image in images {
-            cluster.rbd(&["create", "--size=16M", "--object-size=1M", image]);
-        }
         cluster
     }
 

@@ -12,19 +12,21 @@ use rocewell::object::{self, Bucket};
 use rocewell::rpc::{Call, Node};
 use rocewell::{ErrorKind, Memory, messaging};
 
+use crate::expected::Expected;
 use support::s3::*;
 
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 const WAYS: [&str; 3] = ["direct", "rdma", "tcp"];
 const BACKENDS: [&str; 2] = ["ram", "file"];
-const BLOCKS: usize = 2048;
+pub const BLOCKS: usize = 2048;
 const KEYS: usize = 16;
 const OBJECT_BYTES_MAX: usize = 2 << 20;
 
 /// How often the supervisor has been killed, which RAM volumes do not outlive.
 pub static RAM_LOSSES: AtomicU64 = AtomicU64::new(0);
 
-type Outcome = Result<(), Box<dyn std::error::Error>>;
+pub type Outcome = Result<(), Box<dyn std::error::Error>>;
+pub type Clients<'a> = Vec<(String, Box<dyn Client + 'a>)>;
 
 pub trait Client: Send {
     fn work(&mut self) -> Outcome;
@@ -50,14 +52,14 @@ pub fn volumes() -> String {
     WAYS.iter().flat_map(|way| BACKENDS.map(|backend| table(way, backend))).collect()
 }
 
-pub fn all(site: &Site) -> Vec<(String, Box<dyn Client>)> {
-    let mut clients: Vec<(_, Box<dyn Client>)> = Vec::new();
+pub fn all<'a>(site: &Site) -> Clients<'a> {
+    let mut clients = Clients::new();
     let (direct, memory) = (site.address(4430), || Memory::new(32 << 20).unwrap());
     for (way, backend) in WAYS.iter().flat_map(|way| BACKENDS.map(|backend| (*way, backend))) {
         let name = format!("{way}-{backend}");
         let url = if way == "direct" { format!("direct://{direct}/{name}") } else { site.url(way, &name) };
-        let (is_ram, expected) = (backend == "ram", vec![Expected::default(); BLOCKS]);
-        clients.push((name, Box::new(Blocks { url, is_ram, disk: None, losses: 0, expected, verified: 0 })));
+        let blocks = Blocks::new(url, vec![Expected::default(); BLOCKS]);
+        clients.push((name, Box::new(Blocks { is_ram: backend == "ram", ..blocks })));
     }
     for way in ["rdma", "http"] {
         let (url, expected) = (bucket_url(site, way), vec![Expected::default(); KEYS]);
@@ -80,50 +82,11 @@ pub fn all(site: &Site) -> Vec<(String, Box<dyn Client>)> {
     clients
 }
 
-/// The stamps that a block or an object may have. Zero stands for zeroes, or for no object.
-#[derive(Clone, Debug, Default)]
-pub struct Expected {
-    acknowledged: u64,
-    /// A write that was not answered may land at any time: it can still be in a socket.
-    unanswered: Vec<u64>,
-    /// By the latest read.
-    found: u64,
-    may_be_blank: bool,
-    has_new_write: bool,
-}
-
-impl Expected {
-    fn record(&mut self, stamp: u64, is_acknowledged: bool) {
-        if is_acknowledged {
-            (self.acknowledged, self.may_be_blank, self.has_new_write) = (stamp, false, stamp != 0);
-        } else {
-            self.unanswered.push(stamp);
-        }
-    }
-
-    /// When no connection is left, no write can land any more, and the audit has seen what is there.
-    /// Returns whether a write has been acknowledged since the last call.
-    pub fn settle(&mut self) -> bool {
-        (self.acknowledged, self.may_be_blank) = (self.found, false);
-        self.unanswered.clear();
-        std::mem::take(&mut self.has_new_write)
-    }
-
-    #[track_caller]
-    fn check(&mut self, found: &[u8], content: impl Fn(u64) -> Vec<u8>) {
-        let stamp = found.first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
-        assert!(found == content(stamp), "what has the stamp {stamp} is torn");
-        let is_expected = stamp == self.acknowledged || self.unanswered.contains(&stamp);
-        assert!(is_expected || stamp == 0 && self.may_be_blank, "found {stamp} in the place of {self:?}");
-        self.found = stamp;
-    }
-}
-
 fn block(stamp: u64, index: usize) -> Vec<u8> {
     [stamp, stamp.wrapping_mul(index as u64 + 2)].map(u64::to_le_bytes).as_flattened().repeat(BLOCK / 16)
 }
 
-struct Blocks {
+pub struct Blocks {
     url: String,
     is_ram: bool,
     disk: Option<Disk>,
@@ -134,6 +97,14 @@ struct Blocks {
 }
 
 impl Blocks {
+    pub fn new(url: String, expected: Vec<Expected>) -> Self {
+        Self { url, is_ram: false, disk: None, losses: 0, expected, verified: 0 }
+    }
+
+    pub fn disconnect(&mut self) {
+        self.disk = None;
+    }
+
     fn disk(&mut self) -> Result<Disk, rocewell::Error> {
         if let Some(disk) = self.disk.take() {
             return Ok(disk);

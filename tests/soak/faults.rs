@@ -107,13 +107,7 @@ impl<'a> FaultInjector<'a> {
             (Victim::Dataplane, _) | (Victim::Any, 1) => self.appliance.crash("dataplane"),
             (Victim::Any, _) => {
                 self.count("kills of everything");
-                let pids = ["supervisor", "control", "dataplane"].map(|process| self.appliance.pid(process));
-                rustix::process::kill_process_group(
-                    rustix::process::Pid::from_raw(pids[0] as i32).unwrap(),
-                    Signal::KILL,
-                )
-                .unwrap();
-                wait_for("them to end", || pids.into_iter().all(has_ended).then_some(()));
+                self.appliance.kill();
                 RAM_LOSSES.fetch_add(1, Ordering::SeqCst);
                 self.appliance = self.site.serve();
             }

@@ -2,15 +2,20 @@
 //! `tools/soak` runs it.
 
 mod clients;
+mod expected;
 mod faults;
 mod mistakes;
+mod snapshots;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{env, fs, panic, thread};
 
-use clients::{Client, Expected};
+use clients::Clients;
+use expected::Expected;
 use faults::{FaultInjector, Victim};
+use snapshots::Snapshots;
+use support::filesystem::{Filesystem, Kind, SMALLEST_BYTES};
 use support::s3::*;
 
 /// Pools are touched bit by bit, and an allocator keeps some of what was freed.
@@ -43,12 +48,7 @@ impl Footprint {
 }
 
 /// Ends with every client having read back all that it has, and left.
-fn phase(
-    clients: &mut [(String, Box<dyn Client>)],
-    injector: &mut FaultInjector<'_>,
-    victim: Victim,
-    length: Duration,
-) {
+fn phase(clients: &mut Clients<'_>, injector: &mut FaultInjector<'_>, victim: Victim, length: Duration) {
     let (is_stopping, has_failed, end) =
         (AtomicBool::new(false), AtomicBool::new(false), Instant::now() + length);
     thread::scope(|scope| {
@@ -91,13 +91,29 @@ fn nothing_acknowledged_is_lost_and_nothing_leaks() {
     let seconds = env::var("SOAK_SECONDS").expect("tools/soak runs this").parse().unwrap();
     let length = Duration::from_secs(seconds);
     let site = s3_site(&[DIRECT_LISTENER, SCRATCH, &clients::volumes()]);
+    let xfs = Filesystem::mount(Kind::Xfs, SMALLEST_BYTES, &site.path(snapshots::POOL_PATH));
+    if xfs.is_some() {
+        // Before the RAM volumes, so that a config that is cut short always lacks one of those.
+        rewrite(&site, |text| text.replace(SCRATCH, &(snapshots::config() + SCRATCH)));
+    }
     let mut injector = FaultInjector::start(&site);
     let mut clients = clients::all(&site);
+    if xfs.is_some() {
+        clients.push(("snapshots".into(), Box::new(Snapshots::new(&site))));
+    }
+    let mut phase = |injector: &mut FaultInjector<'_>, victim, length| {
+        let before = snapshots::CHECKED.load(Ordering::Relaxed);
+        phase(&mut clients, injector, victim, length);
+        assert!(
+            xfs.is_none() || snapshots::CHECKED.load(Ordering::Relaxed) > before,
+            "no snapshot was taken"
+        );
+    };
 
     // A leak shows only in a process that lives on, so each of the two has its turn.
     for (victim, survivor) in [(Victim::Control, "dataplane"), (Victim::Dataplane, "control")] {
         let [early, late] = [(); 2].map(|()| {
-            phase(&mut clients, &mut injector, victim, length / 6);
+            phase(&mut injector, victim, length / 6);
             ["supervisor", survivor].map(|process| (process, Footprint::of(&injector.appliance, process)))
         });
         for ((process, early), (_, late)) in early.into_iter().zip(late) {
@@ -109,9 +125,9 @@ fn nothing_acknowledged_is_lost_and_nothing_leaks() {
             );
         }
     }
-    phase(&mut clients, &mut injector, Victim::Any, length / 3);
+    phase(&mut injector, Victim::Any, length / 3);
 
-    println!("{:?}", injector.counts);
+    println!("{:?}, and {:?} snapshots", injector.counts, snapshots::CHECKED);
     for (name, client) in &clients {
         println!("{name}: {} verified", client.verified());
     }

@@ -12,7 +12,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 pub use rustix::process::Signal;
-use rustix::process::{Pid, kill_process, set_parent_process_death_signal};
+use rustix::process::{Pid, kill_process, kill_process_group, set_parent_process_death_signal};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -216,6 +216,24 @@ impl Site {
 
     /// The status code and the body, which is a JSON string if it is not JSON. `None` if nothing answers.
     pub fn request(&self, method: &str, route: &str, token: Option<&str>) -> Option<(u16, Value)> {
+        self.request_with(method, route, token, ())
+    }
+
+    /// With the token, for a request such as "POST volumes" that a kill may leave unanswered.
+    pub fn try_send(&self, request: &str, body: &Value) -> Option<(u16, Value)> {
+        let (method, route) = request.split_once(' ').unwrap();
+        let token = fs::read_to_string(self.path("state/admin.token")).unwrap();
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        self.request_with(method, &format!("/api/v1/{route}"), Some(token.trim()), body)
+    }
+
+    fn request_with(
+        &self,
+        method: &str,
+        route: &str,
+        token: Option<&str>,
+        body: impl ureq::AsSendBody,
+    ) -> Option<(u16, Value)> {
         let mut request = ureq::http::Request::builder()
             .method(method)
             .uri(format!("http://{}{route}", self.address(9420)));
@@ -224,7 +242,7 @@ impl Site {
         }
         let settings = ureq::Agent::config_builder().proxy(None).http_status_as_error(false);
         let agent = settings.timeout_global(Some(TIMEOUT)).build().new_agent();
-        let mut response = agent.run(request.body(()).unwrap()).ok()?;
+        let mut response = agent.run(request.body(body).unwrap()).ok()?;
         let body = response.body_mut().read_to_string().ok()?;
         Some((response.status().as_u16(), serde_json::from_str(&body).unwrap_or(Value::String(body))))
     }
@@ -287,6 +305,16 @@ impl Appliance<'_> {
         self.status_when("a successor", |status| {
             status["processes"][process] != pid && status["healthy"] == true
         });
+    }
+
+    /// `kill -9` of all three processes at once. Returns when they have ended.
+    pub fn kill(&self) {
+        let supervisor = self.supervisor.child.id();
+        let children = fs::read_to_string(format!("/proc/{supervisor}/task/{supervisor}/children")).unwrap();
+        kill_process_group(Pid::from_raw(supervisor as i32).unwrap(), Signal::KILL).unwrap();
+        let pids =
+            Vec::from_iter(children.split_whitespace().map(|pid| pid.parse().unwrap()).chain([supervisor]));
+        wait_for("them to end", || pids.iter().copied().all(has_ended).then_some(()));
     }
 
     pub fn wait(&mut self) -> ExitStatus {

@@ -1,16 +1,11 @@
 //! A disk that stalls or fails on demand. Seccomp denies the appliance io_uring, as a container would, and hands
 //! one system call of its threads to the test.
-#![allow(unsafe_code)]
 
-use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::ioctl::opcode::read_write;
-
 use crate::appliance::wait_for;
-use crate::syscalls;
+use crate::syscalls::{self, Listener};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum DiskState {
@@ -21,7 +16,7 @@ pub enum DiskState {
 }
 
 pub struct Disk {
-    listener: OwnedFd,
+    listener: Listener,
     /// With the ids of the calls that are waiting.
     state: Mutex<(DiskState, Vec<u64>)>,
 }
@@ -36,7 +31,7 @@ pub fn with_disk_at(call: libc::c_long, test: impl FnOnce(&Disk) + Send) {
     thread::scope(|scope| {
         scope.spawn(|| {
             syscalls::forbid_io_uring();
-            let listener = syscalls::stall(call, None);
+            let listener = Listener::new(&[(call, None)]);
             let disk = Arc::new(Disk { listener, state: Mutex::new((DiskState::Working, Vec::new())) });
             let watched = Arc::downgrade(&disk);
             scope.spawn(move || {
@@ -58,11 +53,7 @@ impl Disk {
     }
 
     fn take_call(&self) {
-        let mut ready = [PollFd::new(&self.listener, PollFlags::IN)];
-        let _ = poll(&mut ready, Some(&Timespec { tv_sec: 0, tv_nsec: 20_000_000 }));
-        // SAFETY: it is plain numbers.
-        let mut call: libc::seccomp_notif = unsafe { std::mem::zeroed() };
-        if ready[0].revents().contains(PollFlags::IN) && self.ioctl(0, &mut call) {
+        if let Some(call) = self.listener.take_call() {
             self.state.lock().unwrap().1.push(call.id);
             self.answer_calls();
         }
@@ -70,21 +61,11 @@ impl Disk {
 
     fn answer_calls(&self) {
         let mut state = self.state.lock().unwrap();
-        let (error, flags) = match state.0 {
+        let errno = match state.0 {
             DiskState::Stalled => return,
-            DiskState::Working => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
-            DiskState::Failing(errno) => (-errno, 0),
+            DiskState::Working => None,
+            DiskState::Failing(errno) => Some(errno),
         };
-        for id in state.1.drain(..) {
-            // Fails only if the caller has been killed.
-            self.ioctl(1, &mut libc::seccomp_notif_resp { id, val: 0, error, flags });
-        }
-    }
-
-    /// SECCOMP_IOCTL_NOTIF_RECV is number 0, and SECCOMP_IOCTL_NOTIF_SEND is number 1.
-    fn ioctl<T>(&self, number: u8, argument: &mut T) -> bool {
-        let request = read_write::<T>(b'!', number);
-        // SAFETY: the request holds the argument's size, and both kinds of argument are plain numbers.
-        unsafe { libc::ioctl(self.listener.as_raw_fd(), request as _, std::ptr::from_mut(argument)) == 0 }
+        state.1.drain(..).for_each(|id| self.listener.answer(id, errno));
     }
 }

@@ -2,9 +2,11 @@
 //! re-exports what it builds on.
 
 mod appliance;
+pub mod commands;
 pub mod direct;
 pub mod disk;
 pub mod example;
+pub mod filesystem;
 pub mod host;
 pub mod model_nic;
 pub mod nvme;
@@ -12,6 +14,7 @@ pub mod operator;
 pub mod requester;
 pub mod s3;
 mod skip;
+pub mod steps;
 pub mod syscalls;
 
 pub use appliance::*;

@@ -1,0 +1,16 @@
+//! Pools, snapshots and clones on real filesystems, as an operator and a host see them.
+//!
+//! Those are on loop devices, which take root: `tools/test pools` runs it.
+
+mod api;
+mod capacity;
+mod clones;
+mod commands;
+mod common;
+mod consistency;
+mod crashes;
+mod declared;
+mod offline;
+mod rollback;
+mod snapshots;
+mod volumes;

@@ -16,7 +16,7 @@ from datetime import date, datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from . import publish, report, spdk
+from . import publish, report, spdk, xfs
 from .chart import chart
 from .lab import Settings
 from .network import free_port
@@ -32,7 +32,8 @@ an otherwise idle machine. SPDK_DIR names an SPDK tree that is already built; wi
 
 EPILOG = """\
 As root it reserves hugepages, and lowers the machine's net.core.rmem_max and wmem_max during each sample
-of the `buffer` rows; it undoes both. The exit status is 1 if a contender could not be measured."""
+of the `buffer` rows; it undoes both. The exit status is 1 if a contender could not be measured.
+`tools/bench snapshots` measures pools, snapshots and clones, and is published as a run of its own."""
 
 
 def parser() -> argparse.ArgumentParser:
@@ -59,8 +60,10 @@ def parser() -> argparse.ArgumentParser:
     add("--ssh", default="ssh -o BatchMode=yes", metavar="COMMAND", help="how to reach it" + default)
     output = REPOSITORY / "target/bench"
     add("--output", type=Path, default=output, metavar="DIR", help="for the results and the file volumes")
+    pools = "on XFS or btrfs, for the `snapshots` rows (default: make an XFS in a file, which needs root)"
+    add("--pools", type=Path, metavar="DIR", help=pools)
     add("--show", type=Path, metavar="FILE", help="run nothing: print the table of a run, finished or not")
-    publishing = "run nothing: write one whole default run into the manual and the README"
+    publishing = "run nothing: write one whole default run, or one of `snapshots`, into the manual"
     add("--publish", type=Path, metavar="FILE", help=publishing)
     return parser
 
@@ -114,7 +117,10 @@ def settle(options: argparse.Namespace) -> Settings:
     for binary in filter(None, [options.binary, options.before]):
         if not (binary.is_file() and os.access(binary, os.X_OK)):
             raise Failure(f"{binary} is not a program")
+    if options.pools and not options.pools.is_dir():
+        raise Failure(f"--pools {options.pools} is not a directory")
     return Settings(
+        pools=options.pools and options.pools.resolve(),
         remote=second_machine(options),
         spdk=spdk_tree(),
         binary=(options.binary or build_release()).resolve(),
@@ -143,6 +149,9 @@ def describe(settings: Settings, output: Path, commit: str | None) -> Setup:
     processor = model[1] if model else platform.machine()
     memory = meminfo("MemTotal") * KIB // MIB
     virtual = " (a virtual machine)" * (" hypervisor" in processors)
+    filesystem, pools = (
+        run(["df", "--output=fstype", path]).split()[-1] for path in (output, settings.pools or output)
+    )
     return Setup(
         date=str(date.today()),
         machine=f"{processor}{virtual}, {os.cpu_count()} CPUs, {memory:,} MiB, Linux {kernel}",
@@ -150,7 +159,8 @@ def describe(settings: Settings, output: Path, commit: str | None) -> Setup:
         commit=commit,
         spdk=spdk.version(settings.spdk) if settings.spdk else None,
         ceph=f"Ceph {run(['rbd', '--version']).split()[2]}" if shutil.which("rbd") else None,
-        filesystem=run(["df", "--output=fstype", output]).split()[-1],
+        filesystem=filesystem,
+        pools=pools if settings.pools else f"{xfs.DESCRIPTION}, whose image is on {filesystem}",
         rounds=settings.rounds,
         seconds=settings.seconds,
         volume_mib=settings.volume // MIB,

@@ -12,9 +12,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from . import xfs
 from .network import Link, Network, loopback_address
 from .remote import Remote, Session
-from .system import GIB, MIB, REPOSITORY, Child, Command, Hugepages, run
+from .system import GIB, MIB, REPOSITORY, Child, Command, Hugepages, run, scratch_directory
 
 NQN = "nqn.2026-12.io.rocewell:bench"
 
@@ -38,6 +39,8 @@ class Settings:
     all_spdk_settings: bool = False
     before: Path | None = None
     remote: Remote | None = None
+    # A directory on XFS or btrfs.
+    pools: Path | None = None
 
     @property
     def patience(self) -> float:
@@ -128,6 +131,9 @@ class Before(Probe):
     def obstacle(self, settings: Settings) -> str | None:
         return self.probe.obstacle(settings)
 
+    def samples_wanted(self, settings: Settings) -> int:
+        return self.probe.samples_wanted(settings)
+
     def sample(self, lab: "Lab") -> Sample:
         return self.probe.sample(lab.before)
 
@@ -191,6 +197,13 @@ class Lab:
         directory = self.directory()
         run([REPOSITORY / "tests/model-nic/build", directory], 300)
         return directory
+
+    @cached_property
+    def reflinks(self) -> Path:
+        """A directory for pools. Without `overcommit` they need room for every snapshot in full."""
+        if self.settings.pools:
+            return self.cleanup.enter_context(scratch_directory(self.settings.pools))
+        return self.cleanup.enter_context(xfs.mounted(self.directory(), 128 * self.settings.volume))
 
     @contextmanager
     def awake(self, target: Target) -> Iterator[Server]:

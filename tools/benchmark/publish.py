@@ -6,14 +6,17 @@ from pathlib import Path
 
 from . import report
 from .chart import chart
+from .lab import Settings
 from .record import Record
 from .results import Comparison
 from .rows import published_rows
+from .snapshots import snapshot_rows
 from .spdk import NOT_ASKED_FOR
 from .system import Failure
 
 README = "README.md"
 PAGE, CHART, SAMPLES = (f"docs/reference/performance.{kind}" for kind in ("md", "svg", "json"))
+POOL_SAMPLES = "docs/reference/performance-snapshots.json"
 ROUNDS, SECONDS, VOLUME_MIB = 9, 2, 1024
 HEADLINE = (
     "nic-ram-read",
@@ -29,7 +32,7 @@ def objections(record: Record) -> list[str]:
     """Why a run that is planned so cannot be published."""
     setup = record.setup
     checks = {
-        "its rows are not the default ones": list(record.rows) != published_rows(),
+        "its rows are not the default ones": list(record.rows) not in (published_rows(), snapshot_rows()),
         f"it has fewer than {ROUNDS} rounds": setup.rounds < ROUNDS,
         f"its samples are shorter than {SECONDS} s": setup.seconds < SECONDS,
         f"its volumes are smaller than {VOLUME_MIB} MiB": setup.volume_mib < VOLUME_MIB,
@@ -43,10 +46,11 @@ def objections(record: Record) -> list[str]:
 
 
 def publish(record: Record, root: Path) -> list[str]:
+    plan = Settings(Path(), None, record.setup.rounds, record.setup.seconds, record.setup.hugepages)
     reasons = objections(record) + [
         f"it has {len(series.samples)} samples of {probe}"
         for probe, series in record.series.items()
-        if not series.obstacle and len(series.samples) != record.setup.rounds
+        if not series.obstacle and len(series.samples) != probe.samples_wanted(plan)
     ]
     failed = dict.fromkeys(row.ours for row in record.rows if record.series[row.ours].errors)
     reasons += [f"Rocewell failed in it: {probe}" for probe in failed]
@@ -59,6 +63,9 @@ def publish(record: Record, root: Path) -> list[str]:
 
 
 def render(record: Record, root: Path) -> dict[str, str]:
+    if record.is_of_pools():
+        results = f"{report.text(record)} [Every sample]({Path(POOL_SAMPLES).name}) is kept."
+        return {PAGE: filled(root / PAGE, {"snapshots": results}), POOL_SAMPLES: record.json()}
     comparisons = record.comparisons()
     results = f"![Each ratio with its interval]({Path(CHART).name})\n\n{report.text(record)}"
     results += f" [Every sample]({Path(SAMPLES).name}) is kept."

@@ -10,7 +10,8 @@ from .lab import Before, Probe
 from .results import Comparison, Peer, Row, compare
 from .rows import all_rows
 from .schedule import Series
-from .system import Failure
+from .snapshots import PoolProbe
+from .system import MIB, Failure
 
 VERSION = 2
 
@@ -31,9 +32,11 @@ class Setup:
     hugepages: bool
     is_remote: bool = False
     has_before: bool = False
+    # Where the pools were, if there were any.
+    pools: str | None = None
 
     def rows(self, keys: Sequence[str]) -> list[Row]:
-        known = {row.key: row for row in all_rows(self.is_remote)}
+        known = {row.key: row for row in all_rows(self.is_remote, self.volume_mib * MIB)}
         return [
             replace(row, peers=[Peer("Before", [Before(row.ours)]), *row.peers]) if self.has_before else row
             for row in (known[key] for key in keys)
@@ -48,6 +51,9 @@ class Record:
 
     def comparisons(self) -> list[Comparison]:
         return [comparison for row in self.rows for comparison in compare(row, self.series)]
+
+    def is_of_pools(self) -> bool:
+        return all(isinstance(row.ours, PoolProbe) for row in self.rows)
 
     def json(self) -> str:
         head = {"version": VERSION, "setup": asdict(self.setup), "rows": [row.key for row in self.rows]}

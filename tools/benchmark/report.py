@@ -33,13 +33,19 @@ def origin(record: Record) -> str:
     setup = record.setup
     ours = f"{setup.rocewell} at commit {setup.commit}" if setup.commit else setup.rocewell
     errors = "; ".join(f"{probe} ({len(it.errors)})" for probe, it in record.series.items() if it.errors)
+    failures = f" Attempts that failed, and gave no figure: {errors}." * bool(errors)
+    if record.is_of_pools():
+        return (
+            f"One run of `tools/bench snapshots` on {setup.date}, on {setup.machine}, with {ours}. Loads last "
+            f"{setup.seconds / 2:g} s, and the pools are on {setup.pools}.{failures}"
+        )
     return (
         f"One run of `tools/bench` on {setup.date}, on {setup.machine}, with "
         f"{', '.join(filter(None, [ours, setup.spdk, setup.ceph]))}. Samples last {setup.seconds:g} s. "
         f"Volumes have {setup.volume_mib:,} MiB, files are on {setup.filesystem}, and the targets have "
         f"{'huge' if setup.hugepages else 'ordinary'} pages."
         + " Without SPDK, `rocewell bench` stood in for `spdk_nvme_perf`." * (not setup.spdk)
-        + f" Attempts that failed, and gave no figure: {errors}." * bool(errors)
+        + failures
     )
 
 

@@ -18,6 +18,11 @@ class Metric:
     unit: str
     scale: float = 1
     higher_is_better: bool = False
+    # The figure is the highest of the rounds, and has no ratio.
+    is_worst: bool = False
+
+    def figure(self, values: Sequence[float]) -> float:
+        return max(values) if self.is_worst else median(values)
 
     def quantity(self, value: float) -> str:
         scaled = value / self.scale
@@ -108,7 +113,7 @@ def compare(row: Row, series: Mapping[Probe, Series]) -> list[Comparison]:
         return None if any(map(values, probes)) else f"not run: {series[probes[0]].obstacle or 'cut short'}"
 
     our_gap = gap([row.ours])
-    ours = None if our_gap else median(values(row.ours))
+    ours = None if our_gap else metric.figure(values(row.ours))
 
     def against(peer: Peer) -> Comparison:
         if reason := our_gap or gap(peer.probes):
@@ -116,8 +121,10 @@ def compare(row: Row, series: Mapping[Probe, Series]) -> list[Comparison]:
         choose = max if metric.higher_is_better else min
         best = choose(filter(values, peer.probes), key=lambda probe: median(values(probe)))
         name = f"{peer.name} ({best.variant()})" if best.variant() else peer.name
+        theirs = metric.figure(values(best))
+        if metric.is_worst:
+            return Comparison(row, name, ours, theirs)
         ratio, estimate = (Ratio.of(it(row.ours), it(best), metric) for it in (values, credited))
-        theirs = median(values(best))
         return Comparison(row, name, ours, theirs, ratio, None if estimate == ratio else estimate)
 
     return list(map(against, row.peers)) or [Comparison(row, "", ours, gap=our_gap)]

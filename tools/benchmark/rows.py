@@ -13,8 +13,9 @@ from .network import Link
 from .objects import LargeObject, Listing, Transfers
 from .results import Metric, Peer, Row
 from .rocewell import Rocewell, RocewellBench
+from .snapshots import snapshot_rows
 from .spdk import CommonHost, Device, Spdk
-from .system import KIB, MIB
+from .system import GIB, KIB, MIB
 from .work import DIRECTIONS, Backend, Direction, Load, Transport, Work
 
 IOPS = Metric("iops", "k IOPS", 1e3, higher_is_better=True)
@@ -226,6 +227,7 @@ def message_rows() -> Iterator[Row]:
     yield Row("rpc-bandwidth", group, "Messages of 1 MiB", THROUGHPUT, Calls(MIB, 4), ucx("bw", MIB, 2500))
 
 
-def all_rows(is_remote: bool = False) -> list[Row]:
+def all_rows(is_remote: bool = False, volume: int = GIB) -> list[Row]:
     others = (bad_link_rows, queue_rows, footprint_rows, object_rows, message_rows)
-    return [*published_rows(is_remote), *block_rows(is_remote), *(row for rows in others for row in rows())]
+    unpublished = [*block_rows(is_remote), *(row for rows in others for row in rows())]
+    return [*published_rows(is_remote), *unpublished, *snapshot_rows(volume)]

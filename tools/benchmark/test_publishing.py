@@ -9,10 +9,11 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from .lab import Probe, Settings
-from .publish import CHART, PAGE, README, SAMPLES, publish
+from .publish import CHART, PAGE, POOL_SAMPLES, README, SAMPLES, publish
 from .record import Record, Setup
 from .rows import all_rows, published_rows
 from .schedule import Series
+from .snapshots import snapshot_rows
 from .system import REPOSITORY, Failure
 
 SETUP = Setup(
@@ -86,6 +87,24 @@ class Publishing(unittest.TestCase):
         self.assertEqual((behind.count("  - "), behind.count("0.50 times rbd bench")), (4, 4))
         self.assertIn("1.00 times bare UDP", level)
         self.assertIn("slower in 4 of them, and shows no lead in 3 more", self.text(README))
+
+    def test_a_run_of_snapshots_fills_its_own_section_and_no_other(self) -> None:
+        def taken(setup: Setup) -> Record:
+            rows = setup.rows([row.key for row in snapshot_rows()])
+            samples = [{row.metric.key: 1000.0 * (1 + count) for row in rows} for count in range(setup.rounds)]
+            probes = (probe for row in rows for probe in row.probes())
+            return Record(setup, rows, {it: Series(samples[: it.samples_wanted(SETTINGS)]) for it in probes})
+
+        def outside() -> list[str]:
+            before, rest = self.text(PAGE).split("<!-- bench:snapshots -->")
+            return [before, rest.partition("<!-- /bench -->")[2], self.text(README)]
+
+        before = outside()
+        self.assertRaisesRegex(Failure, "not the default", publish, taken(replace(SETUP, volume_mib=16)), self.root)
+        publish(taken(SETUP), self.root)
+        self.assertRegex(self.text(PAGE), r"during a snapshot +\| 5 ms .*\n.* worst round +\| 9 ms ")
+        self.assertEqual(outside(), before)
+        self.assertEqual(Record.load(self.root / POOL_SAMPLES), taken(SETUP))
 
     def test_only_a_whole_default_run_of_a_clean_commit_is_taken(self) -> None:
         cut_short, without_peer = made_up(), made_up()

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::ser::SerializeStruct;
 use serde::{Deserialize, Serialize, Serializer};
 use utoipa::ToSchema;
 use uuid::Uuid;
@@ -401,10 +402,20 @@ pub struct AccessKey {
 }
 
 /// A volume in an export, written as `"db"` or `{ name = "db", nsid = 7 }`.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Namespace {
     pub name: Name,
     pub nsid: Option<u32>,
+}
+
+impl Serialize for Namespace {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Some(nsid) = self.nsid else { return self.name.serialize(serializer) };
+        let mut table = serializer.serialize_struct("Namespace", 2)?;
+        table.serialize_field("name", &self.name)?;
+        table.serialize_field("nsid", &nsid)?;
+        table.end()
+    }
 }
 
 impl<'de> Deserialize<'de> for Namespace {

@@ -166,6 +166,32 @@ fn every_failure_has_a_code_whether_or_not_it_reached_the_appliance() {
 }
 
 #[test]
+fn a_monitor_reads_the_audit_record_and_changes_nothing() {
+    let site = site(&[]);
+    let _appliance = serve(&site);
+    run(&site, "volume create v --backend null --size 1M");
+    run(&site, "volume set v --size 2M");
+    fs::copy(site.path("state/monitor.token"), site.path("state/admin.token")).unwrap();
+    shows(&site, "volume list", "v api null 2MiB");
+    assert_eq!(failure(&site, "volume delete v")["code"], "read_only");
+    assert_eq!(failure(&site, "config show")["code"], "forbidden");
+
+    let table = run(&site, "audit");
+    let after_peer = |line: &str| Vec::from_iter(line.split_whitespace().skip(2)).join(" ");
+    assert_eq!(
+        Vec::from_iter(table.lines().skip(1).take(3).map(after_peer)),
+        [
+            "admin POST /api/v1/volumes 201 volume v created",
+            "admin PATCH /api/v1/volumes/v 200 volume v: size 1MiB -> 2MiB",
+            "monitor DELETE /api/v1/volumes/v read_only -",
+        ]
+    );
+    let first = answer(&site, "audit --only changes")[0]["time"].take();
+    let next = answer(&site, &format!("audit --limit 1 --since {}", first.as_str().unwrap()));
+    assert!(length(&next) == 1 && next[0]["status"] == 201, "{next}");
+}
+
+#[test]
 fn a_failed_health_check_prints_the_status_alone() {
     let site = site(&["[[listener]]\nprotocol = 'nvme-tcp'\naddress = '192.0.2.77'\n"]);
     site.serve().status_when("the problem", |status| {

@@ -45,7 +45,7 @@ fn probe(config: &Config, pool: &Pool) -> Result<(), String> {
         return rocewell_control::examine_pool(config, pool);
     };
     // One in a state directory that is still to be made has never been opened.
-    if config.state_dir.exists() || !require_parent(config, path).is_ok_and(|parent| !parent.exists()) {
+    if require_parent(config, path)?.exists() || config.state_dir.exists() {
         rocewell_control::examine_pool(config, pool)?;
     }
     can_fill(&directory)

@@ -30,7 +30,7 @@ pub struct Api {
     /// The appliance's admin API
     #[arg(long, global = true, value_name = "URL", default_value = "http://127.0.0.1:9420")]
     admin: String,
-    /// The file that holds its token [default, on loopback only: admin.token in the default state directory]
+    /// The file that holds its token, such as the read-only monitor.token [default, on loopback only: admin.token in the default state directory]
     #[arg(long, global = true, value_name = "FILE")]
     token_file: Option<PathBuf>,
     /// For https: trust the certificates in this PEM file, and no others

@@ -29,11 +29,19 @@ pub struct Call {
     columns: Columns,
     labels: LabelEdit,
     goal: Option<Goal>,
+    /// From a list to the rows of its table.
+    rows: fn(Vec<Value>) -> Vec<Value>,
 }
 
 impl Call {
     pub fn new(method: &'static str, route: impl Into<String>, columns: Columns) -> Self {
-        Self { request: Request::new(method, route), columns, labels: LabelEdit::default(), goal: None }
+        Self {
+            request: Request::new(method, route),
+            columns,
+            labels: LabelEdit::default(),
+            goal: None,
+            rows: std::convert::identity,
+        }
     }
 
     pub fn with(mut self, body: Value) -> Self {
@@ -77,17 +85,21 @@ impl Call {
         Self { goal: Some(goal), ..self }
     }
 
+    pub fn shown_as(self, rows: fn(Vec<Value>) -> Vec<Value>) -> Self {
+        Self { rows, ..self }
+    }
+
     pub fn run(mut self, api: &Api) -> Result<(), Failure> {
         let answer = if self.labels.is_empty() { api.exchange(&self.request) } else { self.relabel(api) }?;
         let answer = match &self.goal {
             Some(goal) => goal.wait(api, answer)?,
             None => answer.settled()?,
         };
-        Ok(print(&match &answer {
+        Ok(print(&match answer {
             Value::Null => String::new(),
             _ if api.json => format!("{answer:#}\n"),
-            Value::Array(rows) => table(self.columns, rows),
-            row => table(self.columns, std::slice::from_ref(row)),
+            Value::Array(rows) => table(self.columns, &(self.rows)(rows)),
+            row => table(self.columns, &[row]),
         })?)
     }
 

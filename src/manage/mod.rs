@@ -1,6 +1,7 @@
 //! The commands that show and change a running appliance.
 
 mod admin;
+mod audit;
 mod call;
 mod consent;
 mod failure;
@@ -69,6 +70,8 @@ pub enum Command {
     Bucket(Scoped<BucketAction>),
     /// Manage the keys that S3 clients sign with, and their rights
     AccessKey(Scoped<AccessKeyAction>),
+    /// Show who has changed what, and which tokens were refused
+    Audit(audit::Audit),
     /// Show the config that the appliance runs
     Config(Scoped<ConfigAction>),
     /// Read the config file again, as SIGHUP does, and say what is wrong with it
@@ -135,6 +138,7 @@ impl Command {
     fn execute(self) -> Result<(), Failure> {
         match self {
             Self::Status { check, api } => status::run(&api, check),
+            Self::Audit(audit) => audit.run(),
             Self::Stats(stats) => stats.run(),
             Self::LogLevel { level, api } => {
                 let answer = match level {

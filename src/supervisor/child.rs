@@ -198,7 +198,7 @@ impl Child {
                 return;
             }
             self.forget(&name);
-            systemd::store(&name, descriptor.as_fd());
+            systemd::store(&name, descriptor.as_fd(), self.kept.keys());
         }
         self.kept.insert(name, descriptor);
     }

@@ -11,6 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::{Duration, Instant};
 
+use rocewell_boundary::RAM_PREFIX;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 
 use super::handover::FORMAT;
@@ -18,6 +19,10 @@ use super::handover::FORMAT;
 const FIRST_PASSED: RawFd = 3;
 const NAME_PREFIX: &str = "rocewell-";
 const NAME_BYTES_MAX: usize = 255;
+/// systemd passes all the names in one variable, and could not start the service if that had over 128 KiB.
+const NAMES_BYTES_MAX: usize = 124 << 10;
+/// The rest is kept for RAM volumes, which have no other copy.
+const OTHER_NAMES_BYTES_MAX: usize = 92 << 10;
 const SEND_TIMEOUT: Duration = Duration::from_secs(5);
 /// So that the time-out starts when feeding stops, and the supervisor gets to restart a hung dataplane first.
 const FEED_INTERVAL_MAX: Duration = Duration::from_secs(1);
@@ -28,16 +33,32 @@ pub fn notify(state: &str) {
     }
 }
 
-/// Has systemd hold a descriptor for the service's next start.
-pub fn store(name: &str, descriptor: BorrowedFd<'_>) {
+/// Has systemd hold a descriptor for the service's next start, beside those that it has been `offered`.
+pub fn store<'a>(name: &str, descriptor: BorrowedFd<'_>, offered: impl Iterator<Item = &'a String>) {
+    if std::env::var_os("NOTIFY_SOCKET").is_none() {
+        return;
+    }
     let stored = encode_name(name);
     let sent = match stored.len() {
+        _ if !has_room(name, offered) => Err(io::Error::other("too many volumes have long names")),
         ..=NAME_BYTES_MAX => send(&format!("FDSTORE=1\nFDPOLL=0\nFDNAME={stored}"), &[descriptor]),
         _ => Err(io::Error::other("its name is too long")),
     };
     if let Err(error) = sent {
         log::error!("{name} will not outlive a restart by systemd: {error}");
     }
+}
+
+/// It goes by the most that can have been stored, which a supervisor also knows after `rocewell restart`.
+fn has_room<'a>(name: &str, offered: impl Iterator<Item = &'a String>) -> bool {
+    // With the format, an escaped colon and a separator.
+    let cost = |name: &str| NAME_PREFIX.len() + name.len() + 5;
+    let (mut ram, mut others) = (0, 0);
+    for each in offered {
+        *if each.starts_with(RAM_PREFIX) { &mut ram } else { &mut others } += cost(each);
+    }
+    (name.starts_with(RAM_PREFIX) || others + cost(name) <= OTHER_NAMES_BYTES_MAX)
+        && ram + others.min(OTHER_NAMES_BYTES_MAX) + cost(name) <= NAMES_BYTES_MAX
 }
 
 pub fn discard(name: &str) {
@@ -121,6 +142,22 @@ impl Watchdog {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_stored_names_fit_in_a_variable_and_files_leave_room_for_ram() {
+        let (mut offered, mut stored) = (Vec::new(), Vec::new());
+        for name in
+            ["file:", RAM_PREFIX].iter().flat_map(|kind| (0..1024).map(move |n| format!("{kind}{n:0128}")))
+        {
+            stored.extend(has_room(&name, offered.iter()).then(|| encode_name(&name)));
+            offered.push(name);
+        }
+        assert!(format!("LISTEN_FDNAMES={}", stored.join(":")).len() < 128 << 10);
+        assert_eq!(
+            ["file", "ram"].map(|kind| stored.iter().filter(|it| it.contains(kind)).count()),
+            [640, 224]
+        );
+    }
 
     #[test]
     fn names_survive_the_store() {

@@ -86,7 +86,7 @@ impl<'a> Stats<'a> {
     pub fn read(appliance: &'a Appliance, audience: Audience) -> Self {
         let (time_nanoseconds, latency_bounds_nanoseconds) = (Time::now().0, &BOUNDS_NANOSECONDS);
         let mut transfers = appliance.objects.transfers.stats();
-        transfers.keys.retain(|_, _| audience == Audience::Operator);
+        transfers.keys.retain(|_, _| audience != Audience::Anybody);
         let mut stats = Self { time_nanoseconds, latency_bounds_nanoseconds, transfers, ..Self::default() };
         let Some(dataplane) = &appliance.dataplane else { return stats };
         let region = &dataplane.stats_region;

@@ -297,6 +297,7 @@ fn pools_and_their_volumes_are_checked() {
     refused(&[POOLED], 3, "no pool named \"fast\"");
     refused(&["[[volume]]\nname = 'a'\nsize = '1MiB'\n"], 1, "needs a backend, or else a pool");
     refused(&[POOL, "[[pool]]\nname = 'b'\npath = '/srv/fast/'\n"], 6, "is there already");
+    refused(&[POOL, "[[bucket]]\nname = 'all'\npath = '/srv'\n"], 3, "would overlap");
     refused(&[POOL, "ceph_pool = 'rbd'\n"], 4, "needs backend = \"rbd\"");
     refused(&[POOL, POOLED, "image = 'db'\n"], 8, "set backend = \"rbd\"");
     refused(&[POOL, POOLED, "overcommit = true\n"], 8, "on the volume's pool");

@@ -119,7 +119,12 @@ impl PoolTask {
     async fn fail(&self, fault: Diagnosis, is_lost: bool) {
         let id = self.id.clone();
         let report = move |appliance: &mut Appliance| {
-            if appliance.pools.entries.get_mut(&id).is_some_and(|entry| entry.fail(fault, is_lost)) {
+            let Some(entry) = appliance.pools.entries.get_mut(&id) else { return };
+            // No command could remove the snapshots of a directory that has been deleted.
+            if is_lost && id.pool().is_none() {
+                entry.forget_contents();
+            }
+            if entry.fail(fault, is_lost) {
                 appliance.review_volumes();
             }
         };
@@ -237,19 +242,9 @@ fn conclude(appliance: &mut Appliance, volume: &Volume, outcome: Result<(), Pool
 fn begin_retiring(appliance: &mut Appliance, id: &StoreId) -> Option<()> {
     let (StoreId::Beside(path), entry) = (id, appliance.pools.entries.get(id)?) else { return None };
     let is_wanted = appliance.pools.creating.values().any(|(home, _)| home == id);
-    // Its file is served from the same directory, so no disk is missing.
-    let is_deleted = entry.is_lost
-        && appliance
-            .config
-            .volumes
-            .iter()
-            .any(|it| StoreId::of(it).as_ref() == Some(id) && appliance.is_serving(it));
     let was_never_made = entry.fault.is_some() && appliance.expected_id(id).is_none();
-    if !is_deleted && (is_wanted || !(was_never_made || entry.usage().is_some() && entry.is_empty())) {
+    if is_wanted || !(was_never_made || entry.usage().is_some() && entry.is_empty()) {
         return None;
-    }
-    if is_deleted {
-        log::warn!("{id} has been deleted, and its snapshots with it");
     }
     let mut next = appliance.state.clone();
     next.pools.directories.insert(path.clone(), None);

@@ -12,7 +12,7 @@ const WAIT_SECONDS: std::ops::RangeInclusive<u32> = 1..=24 * 3600;
 
 impl Rules<'_> {
     pub(super) fn buckets(&mut self) {
-        let (array, Config { buckets, volumes, state_dir, .. }) = (Key::new("bucket"), self.config);
+        let (array, Config { buckets, pools, volumes, state_dir, .. }) = (Key::new("bucket"), self.config);
         self.at_most("bucket", buckets.len(), BUCKETS_MAX);
         self.unique(&array, buckets, "name", |bucket| Some(bucket.name.clone()));
         for (index, bucket) in buckets.iter().enumerate().take(BUCKETS_MAX) {
@@ -25,6 +25,13 @@ impl Rules<'_> {
             let overlaps = |other: &&Bucket| other.path.starts_with(path) || path.starts_with(&other.path);
             if let Some(other) = buckets[..index].iter().find(overlaps) {
                 self.refuse(key, format!("the path overlaps that of bucket \"{}\"", other.name));
+            }
+            for (index, pool) in pools.iter().enumerate() {
+                self.require(
+                    !pool.directory().is_some_and(|own| own.starts_with(path) || path.starts_with(own)),
+                    Key::new("pool").index(index).field("path"),
+                    format_args!("pool \"{}\" and bucket \"{}\" would overlap", pool.name, bucket.name),
+                );
             }
             for (index, volume) in volumes.iter().enumerate() {
                 self.require(

@@ -8,10 +8,12 @@ use std::fs::{File, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::UNIX_EPOCH;
 
 use rocewell_config::{Labels, Name};
 use rocewell_volume::reflink;
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 use self::ledger::Account;
 pub use self::ledger::{Charge, Ledger, PlainFile};
@@ -106,7 +108,9 @@ impl Directory {
     fn volume(&self, name: &Name) -> Result<StoredVolume, PoolError> {
         let (VolumeRecord { block_size }, data) = self.tree.read(Kind::Volume, name)?;
         let size = data.len() - data.len().checked_rem(block_size).unwrap_or(0);
-        Ok(StoredVolume { size, block_size, allocated: None })
+        let born = data.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+        let id = Uuid::from_u64_pair(data.ino(), born.unwrap_or_default().as_nanos() as u64);
+        Ok(StoredVolume { id, size, block_size, allocated: None })
     }
 
     fn snapshot(&self, name: &Name) -> Result<StoredSnapshot, PoolError> {

@@ -34,6 +34,9 @@ pub enum PoolError {
     /// What was asked for contradicts what is there.
     #[error("{0}")]
     Mismatch(String),
+    /// No attempt at a rollback has changed anything, and none will.
+    #[error("{0}")]
+    NotBegun(String),
     /// The dataplane's refusal, or its silence.
     #[error("{0}")]
     Dataplane(String),

@@ -97,6 +97,8 @@ pub enum Source<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct StoredVolume {
+    /// Tells it from a later volume of the same name, and from a copy.
+    pub id: Uuid,
     pub size: u64,
     pub block_size: u64,
     /// `None` where the dataplane tells it.

@@ -180,6 +180,11 @@ impl Change {
         outcome
     }
 
+    /// Whether its request may have been answered with 202 by now.
+    pub fn is_overdue(&self) -> bool {
+        Instant::now() >= self.deadline
+    }
+
     /// False if the time ran out first.
     pub async fn until(&self, holds: impl Fn(&mut Appliance) -> bool + Send + Sync + 'static) -> bool {
         self.until_at_most(CHANGE_TIMEOUT, holds).await
@@ -273,7 +278,7 @@ pub fn dry_run<R: Resource>(appliance: &Appliance, resource: R) -> ApiResult<()>
 fn insert<R: Resource>(appliance: &Appliance, resource: R, next: &mut State) -> Key {
     let (id, made) = (resource.id(), R::made(&mut next.made));
     next.rights.renew::<R>(&id);
-    let index = made.iter().position(|each| each.id() == id).unwrap_or(made.len());
+    let index = R::position(made, &id).unwrap_or(made.len());
     made.splice(index..made.len().min(index + 1), [resource]);
     Key::new(R::TABLE).index(R::all(&appliance.file).len() + index)
 }

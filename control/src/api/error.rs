@@ -142,7 +142,7 @@ impl From<PoolError> for ApiError {
             PoolError::File { .. } => return Self::internal(cause),
             PoolError::NoSpace { .. } => Code::NoSpace,
             PoolError::Exists(..) => Code::Clash,
-            PoolError::InUse(_) | PoolError::Locked(_) => Code::InUse,
+            PoolError::InUse(_) | PoolError::NotBegun(_) | PoolError::Locked(_) => Code::InUse,
             PoolError::Unsupported { .. } | PoolError::Format { .. } => Code::Unsupported,
             PoolError::Mismatch(_) => Code::Conflict,
             PoolError::Absent(_)

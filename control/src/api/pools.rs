@@ -223,13 +223,8 @@ fn located(appliance: &Appliance, mut pool: Pool) -> ApiResult<Pool> {
     files::require_trusted(appliance, pool.ceph_config.as_deref())?;
     if let Some(path) = pool.path.as_mut().filter(|_| pool.backend == PoolBackend::Directory) {
         *path = DataPath::new(&appliance.config, path)?.path;
-        if files::is_own(appliance, path)
-            || appliance.config.buckets.iter().any(|it| path.starts_with(&it.path))
-        {
-            return Err(ApiError::invalid(
-                "path",
-                "that is in a pool, in a bucket, or one of the appliance's own files",
-            ));
+        if files::is_own(appliance, path) {
+            return Err(ApiError::invalid("path", "that is in a pool, or is one of the appliance's own files"));
         }
     }
     Ok(pool)

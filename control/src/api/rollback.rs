@@ -1,7 +1,6 @@
 //! `/api/v1/volumes/NAME/rollback`
 
 use axum::http::StatusCode;
-use rocewell_boundary::VolumeState;
 use rocewell_config::{Name, Volume};
 use serde::Deserialize;
 use utoipa::ToSchema;
@@ -47,24 +46,30 @@ pub async fn roll_back_volume(
 async fn roll_back(change: &Change, name: String, snapshot: Name) -> ApiResult<bool> {
     let wanted = snapshot.clone();
     let (volume, store) = change.call(move |appliance| check(appliance, &name, &wanted)).await?;
-    operations::check_rollback(&change.appliance, &store, volume.clone(), snapshot.clone()).await?;
-    set_withheld(change, volume.clone(), true).await;
+    let id = Uuid::new_v4();
     let decide = async {
+        operations::check_rollback(&change.appliance, &store, volume.clone(), snapshot.clone()).await?;
+        set_withheld(change, volume.clone(), true).await;
         if !Change::begin(&change.appliance).await?.settle().await {
             return Err(ApiError::unavailable("the dataplane does not answer; try again"));
         }
-        let volume = volume.clone();
-        change.call(move |appliance| save(appliance, volume, snapshot)).await
+        let (volume, snapshot) = (volume.clone(), snapshot.clone());
+        change.call(move |appliance| save(appliance, volume, snapshot, id)).await
     };
-    let task = decide.await;
-    set_withheld(change, volume, false).await;
-    match task {
-        Ok(task) => unfinished::finish(&Change::begin(&change.appliance).await?, task).await,
-        Err(error) => {
-            change.settle().await;
-            Err(error)
-        }
+    let decided = decide.await;
+    // For whoever has been answered with 202 meanwhile.
+    let (name, refusal) = (volume.clone(), decided.as_ref().err().filter(|_| change.is_overdue()).map(ToString::to_string));
+    let note = move |appliance: &mut Appliance| match refusal {
+        Some(cause) => appliance.pools.abandoned.insert(name, cause),
+        None => appliance.pools.abandoned.remove(&name),
+    };
+    change.call(note).await;
+    set_withheld(change, volume.clone(), false).await;
+    if let Err(error) = decided {
+        change.settle().await;
+        return Err(error);
     }
+    unfinished::roll_back(&Change::begin(&change.appliance).await?, volume, snapshot, id, true).await
 }
 
 async fn set_withheld(change: &Change, volume: Name, is_withheld: bool) {
@@ -96,8 +101,10 @@ fn check(appliance: &Appliance, name: &str, snapshot: &Name) -> ApiResult<(Name,
     if volume.read_only {
         return Err(conflict("the volume is read-only"));
     }
-    if !matches!(appliance.volume_state(volume), VolumeState::Open { .. }) {
-        return Err(ApiError::refused(Code::Offline, "the volume is not open"));
+    let size = appliance.open_size(volume).ok_or(ApiError::refused(Code::Offline, "the volume is not open"))?;
+    if found.size > size || found.record.block_size != volume.block_size.0 {
+        let cause = "the snapshot is larger than the volume, or has other blocks; make a new volume from it instead";
+        return Err(ApiError::refused(Code::Clash, cause).at("snapshot"));
     }
     if let Some(export) = appliance.export_in_use(&volume.name) {
         let cause = format!(
@@ -108,11 +115,10 @@ fn check(appliance: &Appliance, name: &str, snapshot: &Name) -> ApiResult<(Name,
     Ok((volume.name.clone(), store.clone()))
 }
 
-fn save(appliance: &mut Appliance, volume: Name, snapshot: Name) -> ApiResult<Unfinished> {
+fn save(appliance: &mut Appliance, volume: Name, snapshot: Name, id: Uuid) -> ApiResult<()> {
     check(appliance, volume.as_str(), &snapshot)?;
     let mut next = appliance.state.clone();
     next.unfinished.retain(|task| *task.volume() != volume);
-    let task = Unfinished::Rollback { volume, snapshot, id: Uuid::new_v4() };
-    next.unfinished.push(task.clone());
-    appliance.save_pools(next).map(|()| task).map_err(ApiError::internal)
+    next.unfinished.push(Unfinished::Rollback { volume, snapshot, id });
+    appliance.save_pools(next).map_err(ApiError::internal)
 }

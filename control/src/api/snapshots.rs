@@ -267,12 +267,13 @@ async fn open_beside(change: &Change, directory: PathBuf, file: PathBuf) -> ApiR
         .map_err(|error| named_in("volume", error))?;
     let id = StoreId::Beside(directory.clone());
     let declare = move |appliance: &mut Appliance| {
-        let mut next = appliance.state.clone();
-        next.pools.directories.entry(directory).or_default();
+        let (mut next, id) = (appliance.state.clone(), StoreId::Beside(directory.clone()));
+        // Its file has just been seen, so no disk is missing: one that has been lost was deleted.
+        let is_lost = appliance.pools.entries.get(&id).is_some_and(|entry| entry.is_lost);
+        next.pools.directories.entry(directory).or_default().take_if(|_| is_lost);
         appliance.save_pools(next).map_err(ApiError::internal)
     };
     change.call(declare).await?;
-    // One that has been lost is made afresh, as its file is served.
     change
         .until(move |it| it.pools.entries.get(&id).is_some_and(|entry| !entry.is_opening() && !entry.is_lost))
         .await;

@@ -66,14 +66,14 @@ fn is_due(appliance: &Appliance, task: &Unfinished) -> bool {
 pub async fn finish(change: &Change, task: Unfinished) -> ApiResult<bool> {
     match task.clone() {
         Unfinished::Creation { volume, forgotten } => create(change, task, volume, forgotten).await,
-        Unfinished::Deletion { volume, file, pool } => {
+        Unfinished::Deletion { volume, file, pool, id } => {
             let is_settled = await_closing(change, volume.clone()).await;
             let deleted = match (file, pool) {
                 (Some((path, fingerprint)), _) => delete_file(change, path, fingerprint).await,
                 (None, Some(pool)) => {
                     let known = pool.clone();
                     let is_declared = change.call(move |it| it.pools.entry(&known).is_some()).await;
-                    match operations::delete_volume(&change.appliance, pool, volume).await {
+                    match operations::delete_volume(&change.appliance, pool, volume, id).await {
                         Err(
                             error @ (PoolError::Offline(_) | PoolError::Ceph(_) | PoolError::File { .. }),
                         ) if is_declared => {
@@ -94,10 +94,13 @@ pub async fn finish(change: &Change, task: Unfinished) -> ApiResult<bool> {
                 }
                 _ => "the volume is deleted",
             };
-            let forget = move |appliance: &mut Appliance| save(appliance, without(appliance, &task));
+            let forget = move |appliance: &mut Appliance| {
+                appliance.review_volume(task.volume());
+                save(appliance, without(appliance, &task))
+            };
             change.call(forget).await.and(deleted).map(|()| is_settled).map_err(|error| error.despite(done))
         }
-        Unfinished::Rollback { volume, snapshot, id } => roll_back(change, task, volume, snapshot, id).await,
+        Unfinished::Rollback { volume, snapshot, id } => roll_back(change, volume, snapshot, id, false).await,
     }
 }
 
@@ -145,14 +148,16 @@ async fn create(
     outcome.map_or(Ok(is_decided && is_settled), |(error, _)| Err(error))
 }
 
-async fn roll_back(
+/// One attempt. Returns whether the volume is served again.
+pub async fn roll_back(
     change: &Change,
-    task: Unfinished,
     name: Name,
     snapshot: Name,
     id: Uuid,
+    is_first: bool,
 ) -> ApiResult<bool> {
     let Some(volume) = declared(change, &name).await else { return Ok(false) };
+    let task = Unfinished::Rollback { volume: name.clone(), snapshot: snapshot.clone(), id };
     let opened = volume.clone();
     // Nothing but the volume's own data may be overwritten.
     let is_open = move |appliance: &mut Appliance| match appliance.volume_state(&opened) {
@@ -162,13 +167,15 @@ async fn roll_back(
         _ => false,
     };
     let outcome = match change.settle().await && change.until(is_open).await {
-        true => operations::roll_back(&change.appliance, &volume, snapshot.clone(), id).await,
+        true => operations::roll_back(&change.appliance, &volume, snapshot.clone(), id, is_first).await,
         false => Err(PoolError::Offline("its file or image cannot be opened, or is another".into())),
     };
     let conclude = move |appliance: &mut Appliance| {
         appliance.review_volumes();
         match outcome {
-            Ok(()) | Err(PoolError::InUse(_)) => {
+            Ok(()) | Err(PoolError::NotBegun(_)) => {
+                let refusal = outcome.as_ref().err().map(|cause| (volume.name.clone(), cause.to_string()));
+                appliance.pools.abandoned.extend(refusal);
                 appliance.pools.failures.remove(&volume.name);
                 save(appliance, without(appliance, &task))?;
                 Ok(outcome.map(|()| true)?)
@@ -238,10 +245,12 @@ fn conclude(
     };
     // Only data that this request has made, and that no host can have seen, goes with it.
     let is_new = volume.size.is_some() && !appliance.is_established(&volume);
+    let id = appliance.pools.stored(&volume).map(|stored| stored.id);
     let deletion = volume.placed_in.filter(|_| is_new).map(|pool| Unfinished::Deletion {
         volume: name.clone(),
         file: None,
         pool: Some(pool),
+        id,
     });
     undo(appliance, task, name, forgotten, deletion.clone())?;
     Ok(Some((error, deletion)))
@@ -267,5 +276,5 @@ fn without(appliance: &Appliance, task: &Unfinished) -> State {
 }
 
 fn save(appliance: &mut Appliance, next: State) -> ApiResult<()> {
-    appliance.state.commit(next, &appliance.config.state_dir).map_err(ApiError::internal)
+    appliance.save_pools(next).map_err(ApiError::internal)
 }

@@ -66,6 +66,8 @@ pub struct VolumeStatus {
     state: &'static str,
     /// Why it is not online.
     reason: Option<String>,
+    /// Why the latest rollback was given up before it had changed anything, if it was.
+    rollback_error: Option<String>,
     uuid: Option<Uuid>,
     nguid: Option<Nguid>,
     labels: Labels,
@@ -113,6 +115,7 @@ fn describe(appliance: &Appliance, volume: &Volume) -> VolumeStatus {
         overcommit: volume.overcommit,
         state: state.unwrap_or(if appliance.is_serving(volume) { "online" } else { "opening" }),
         reason,
+        rollback_error: appliance.pools.abandoned.get(&volume.name).cloned(),
         uuid,
         nguid,
     }
@@ -123,7 +126,7 @@ impl Kind for Volume {
     const NOUN: &str = "volume";
     const CREATION: &str = "Create a volume";
     const CHANGE: &str = "Grow a volume, set its write cache or its labels, or redefine one that is offline";
-    const READ_ONLY: &[&str] = &["owner", "stored_at", "holder", "allocated", "state", "reason"];
+    const READ_ONLY: &[&str] = &["owner", "stored_at", "holder", "allocated", "state", "reason", "rollback_error"];
     const KEPT: &[&str] = &["pool", "block_size", "from_snapshot", "from_volume"];
     const CHANGEABLE: Option<&[&str]> = Some(&["size", "write_cache", "overcommit", "labels"]);
     const IS_REDEFINABLE: bool = true;
@@ -258,13 +261,11 @@ fn add(appliance: &mut Appliance, volume: Volume, has_file: bool) -> ApiResult<U
             "the content of an earlier volume of that name is still held; `rocewell reload --force` frees it";
         return Err(ApiError::refused(Code::Clash, cause).at("name"));
     }
-    let empties_it = |task: &_| matches!(task, Unfinished::Deletion { volume: name, pool: Some(_), .. } if *name == volume.name);
-    if appliance.state.unfinished.iter().any(empties_it) {
+    if appliance.state.unfinished.iter().any(|task| task.deletes_data_of(&volume.name)) {
         let cause = "a volume of that name is being deleted; try again when it is gone";
         return Err(ApiError::refused(Code::Busy, cause).at("name"));
     }
-    let deletes_it = |task: &_| matches!(task, Unfinished::Deletion { file: Some((path, _)), .. } if Some(path) == volume.path.as_ref());
-    if appliance.state.unfinished.iter().any(deletes_it) {
+    if appliance.state.unfinished.iter().any(|task| task.deletes_file(volume.path.as_ref())) {
         let cause = "that file is being deleted; try again when it is gone";
         return Err(ApiError::invalid("path", cause).coded(Code::Busy));
     }
@@ -420,7 +421,8 @@ async fn delete(change: &Change, name: String, asked: Deletion) -> ApiResult<boo
         }
         next.unfinished
             .retain(|task| *task.volume() != volume || matches!(task, Unfinished::Deletion { .. }));
-        let task = Unfinished::Deletion { volume, file, pool };
+        let id = pool.as_ref().and_then(|pool| appliance.pools.held(pool, &volume)).map(|held| held.id);
+        let task = Unfinished::Deletion { volume, file, pool, id };
         next.unfinished.push(task.clone());
         appliance.remove::<Volume>(&name, next)?;
         Ok(task)

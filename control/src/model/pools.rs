@@ -136,6 +136,10 @@ impl Entry {
         (self.store, self.fault, self.is_lost, self.contents) = (None, None, false, None);
     }
 
+    pub fn forget_contents(&mut self) {
+        self.contents = None;
+    }
+
     pub fn is_opening(&self) -> bool {
         self.store.is_none() && self.fault.is_none()
     }
@@ -244,6 +248,8 @@ pub struct Pools {
     pub failures: HashMap<Name, (Diagnosis, Instant)>,
     /// Volumes that are kept from hosts while a rollback is decided on.
     pub withheld: HashSet<Name>,
+    /// Why each volume's latest rollback did not begin.
+    pub abandoned: HashMap<Name, String>,
     /// Of file volumes, as the dataplane tells it.
     pub allocated: HashMap<String, u64>,
 }

@@ -78,12 +78,24 @@ pub enum Unfinished {
         file: Option<(PathBuf, String)>,
         #[serde(default)]
         pool: Option<Name>,
+        /// What that pool knows it by.
+        #[serde(default)]
+        id: Option<Uuid>,
     },
     /// The volume may be a mixture of its old data and the snapshot's, and is not served.
     Rollback { volume: Name, snapshot: Name, id: Uuid },
 }
 
 impl Unfinished {
+    /// Whether it is to delete what a pool holds under this name.
+    pub fn deletes_data_of(&self, name: &Name) -> bool {
+        matches!(self, Self::Deletion { volume, pool: Some(_), .. } if volume == name)
+    }
+
+    pub fn deletes_file(&self, path: Option<&PathBuf>) -> bool {
+        matches!(self, Self::Deletion { file: Some((own, _)), .. } if Some(own) == path)
+    }
+
     pub fn volume(&self) -> &Name {
         let (Self::Creation { volume, .. } | Self::Deletion { volume, .. } | Self::Rollback { volume, .. }) =
             self;

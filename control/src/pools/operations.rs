@@ -188,8 +188,13 @@ pub async fn check_deletion(appliance: &Handle, pool: Name, name: Name) -> Resul
     off_thread(move || store.check_deletion(&name)).await
 }
 
-pub async fn delete_volume(appliance: &Handle, pool: Name, name: Name) -> Result<(), PoolError> {
+/// Unless another volume than `id` has that name by now.
+pub async fn delete_volume(appliance: &Handle, pool: Name, name: Name, id: Option<Uuid>) -> Result<(), PoolError> {
     let (store, deleted) = (store(appliance, &StoreId::Pool(pool.clone())).await?, name.clone());
+    let asked = (pool.clone(), name.clone());
+    if appliance.call(move |it| it.pools.held(&asked.0, &asked.1).is_some_and(|held| Some(held.id) != id)).await {
+        return Ok(());
+    }
     off_thread(move || store.delete_volume(&deleted)).await?;
     appliance.call(move |appliance| appliance.pools.set_volume(&pool, &name, None)).await;
     Ok(())
@@ -255,26 +260,27 @@ pub async fn check_rollback(
     off_thread(move || store.open_snapshot(&snapshot).and_then(|_| store.check_rollback(&volume))).await
 }
 
-/// `rollback` is the same for every attempt. [`PoolError::InUse`] means that none has changed anything.
+/// `rollback` is the same for every attempt.
+///
+/// Only the first may begin that of an image: since then, another gateway may have taken writes.
 pub async fn roll_back(
     appliance: &Handle,
     volume: &Volume,
     snapshot: Name,
     rollback: Uuid,
+    is_first: bool,
 ) -> Result<(), PoolError> {
     let id =
         StoreId::of(volume).ok_or(PoolError::Mismatch("the volume has been given another backend".into()))?;
-    let (store, is_image) = (store(appliance, &id).await?, volume.image.is_some());
-    let opened = off_thread(move || store.open_snapshot(&snapshot)).await;
-    let (name, descriptors) = match opened {
-        // Another gateway may have finished this rollback, and deleted the snapshot since.
-        Err(PoolError::Missing(..)) if is_image => (String::new(), Vec::new()),
-        opened => parts(opened.map_err(|error| PoolError::Offline(error.to_string()))?),
+    let store = store(appliance, &id).await?;
+    let (name, descriptors) = match is_first || volume.image.is_none() {
+        true => parts(off_thread(move || store.open_snapshot(&snapshot)).await?),
+        false => (String::new(), Vec::new()),
     };
     let request = Request::Rollback { volume: volume.name.to_string(), name: format!("{name}\n{rollback}") };
     match appliance.call(|appliance| appliance.requester.submit(request, descriptors)).await.await {
         Ok(Ok(_)) => Ok(()),
-        Ok(Err(RequestError::NotBegun(cause))) => Err(PoolError::InUse(cause)),
+        Ok(Err(RequestError::NotBegun(cause))) => Err(PoolError::NotBegun(cause)),
         Ok(Err(cause)) => Err(PoolError::Dataplane(cause.to_string())),
         Err(_) => Err(restarted()),
     }

@@ -128,13 +128,11 @@ impl Account {
             (Instant::now(), books.charged, books.files.clone())
         };
         let free_before = self.space()?.free();
-        let mut owed: i128 = files.iter().filter_map(|it| File::open(&it.path).ok()).map(owed_to).sum();
+        let mut owed: i128 = files.iter().map(|it| owed_to(File::open(&it.path).ok(), || it.size)).sum();
         for tree in self.trees() {
             let volumes = tree.names(Kind::Volume)?.into_iter();
-            owed += volumes
-                .filter_map(|name| tree.data(Kind::Volume, &name, false).ok())
-                .map(owed_to)
-                .sum::<i128>();
+            let own = |name| owed_to(tree.data(Kind::Volume, &name, false).ok(), || tree.length(Kind::Volume, &name));
+            owed += volumes.map(own).sum::<i128>();
         }
         // Writes and discards meanwhile can then only make it too careful.
         let count = Count {
@@ -171,10 +169,11 @@ impl Account {
         if let Ok(charge) = self.try_charge(most, locked(&self.0), Books::current_count, space, overcommit) {
             return Ok(charge);
         }
+        let deleted_at = locked(&self.0).deleted_at;
         loop {
             let (needed, _, space) = (exact()?, self.count()?, self.space()?);
             let books = locked(&self.0);
-            let is_freeing = books.deleted_at.is_some_and(|time| time.elapsed() < FREEING_TIME);
+            let is_freeing = deleted_at.is_some_and(|time| time.elapsed() < FREEING_TIME);
             match self.try_charge(needed, books, |books| books.count, space, overcommit) {
                 Err(_) if is_freeing => {
                     self.trees().iter().take(1).for_each(|tree| _ = rustix::fs::syncfs(&tree.directory));
@@ -226,9 +225,10 @@ impl Drop for Charge {
     }
 }
 
-fn owed_to(volume: File) -> i128 {
-    let length = volume.metadata().map_or(0, |found| found.len());
-    length.saturating_sub(reflink::exclusive_bytes(&volume).unwrap_or(0)).into()
+/// One that cannot be examined is owed all of its `size`.
+fn owed_to(volume: Option<File>, size: impl FnOnce() -> u64) -> i128 {
+    let rest = |file: File| Some(file.metadata().ok()?.len().saturating_sub(reflink::exclusive_bytes(&file).ok()?));
+    volume.and_then(rest).unwrap_or_else(size).into()
 }
 
 fn clamped(bytes: i128) -> u64 {

@@ -76,7 +76,7 @@ impl Tree {
         let mut tree = Self::find(path, root, expected)?;
         tree.directory.try_lock().map_err(|_| PoolError::Locked(format!("{path:?}")))?;
         if expected.is_none() {
-            let mark = if tree.at(MARK).exists() { tree.read_json(MARK.as_ref())? } else { tree.make()? };
+            let mark = if tree.has(MARK)? { tree.read_json(MARK.as_ref())? } else { tree.make()? };
             tree.id = mark.id.to_string();
         }
         // A copy may have left empty ones out.
@@ -94,7 +94,7 @@ impl Tree {
         let id = expected.unwrap_or_default().to_owned();
         let tree = Self { directory, path: path.into(), id, filesystem, known: None.into() };
         match expected {
-            Some(_) if !tree.at(MARK).exists() => Err(PoolError::Absent(place)),
+            Some(_) if !tree.has(MARK)? => Err(PoolError::Absent(place)),
             Some(id) if tree.read_json::<Mark>(MARK.as_ref())?.id.to_string() != id => {
                 Err(PoolError::Other(place))
             }
@@ -127,6 +127,13 @@ impl Tree {
     ) -> impl FnOnce(E) -> PoolError + use<E, P> {
         let path = self.path.join(inner);
         move |source| PoolError::File { action, path, source: source.into() }
+    }
+
+    fn has(&self, inner: impl AsRef<Path>) -> Result<bool, PoolError> {
+        match self.at(&inner).try_exists() {
+            Err(error) if error.kind() == ErrorKind::NotADirectory => Ok(false),
+            found => found.map_err(self.failed("examine", inner)),
+        }
     }
 
     fn sync(&self, inner: impl AsRef<Path>) -> Result<(), PoolError> {
@@ -176,8 +183,12 @@ impl Tree {
 
     /// Fails once its disk has been unmounted or covered, or it has been moved.
     pub fn require_in_place(&self) -> Result<(), PoolError> {
-        let inode = |path: PathBuf| path.metadata().ok().map(|found| (found.dev(), found.ino()));
-        let is_there = inode(self.at(MARK)).is_some_and(|own| inode(self.path.join(MARK)) == Some(own));
+        let inode = |path: PathBuf| match path.metadata() {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            found => found.map(|found| Some((found.dev(), found.ino()))).map_err(self.failed("examine", MARK)),
+        };
+        let (own, named) = (inode(self.at(MARK))?, inode(self.path.join(MARK))?);
+        let is_there = own.is_some() && own == named;
         let place = self.path.parent().unwrap_or(&self.path);
         is_there.then_some(()).ok_or_else(|| PoolError::Absent(format!("{place:?}")))
     }
@@ -216,7 +227,7 @@ impl Tree {
     /// Its record, and what its data is like. Without a record it is not ours.
     pub fn read<T: DeserializeOwned>(&self, kind: Kind, name: &Name) -> Result<(T, Metadata), PoolError> {
         let entry = kind.entry(name);
-        if !self.at(entry.join(RECORD)).exists() {
+        if !self.has(entry.join(RECORD))? {
             return Err(PoolError::Missing(kind.word(), name.to_string()));
         }
         let (record, data) = (self.read_json(&entry.join(RECORD))?, entry.join(DATA_FILE));
@@ -225,6 +236,11 @@ impl Tree {
 
     pub fn rewrite(&self, kind: Kind, name: &Name, record: &impl Serialize) -> Result<(), PoolError> {
         self.write_json(&kind.entry(name).join(RECORD), record)
+    }
+
+    /// Zero if it has gone.
+    pub fn length(&self, kind: Kind, name: &Name) -> u64 {
+        self.at(kind.entry(name).join(DATA_FILE)).symlink_metadata().map_or(0, |found| found.len())
     }
 
     pub fn data_path(&self, kind: Kind, name: &Name) -> PathBuf {
@@ -256,7 +272,7 @@ impl Tree {
     /// Whether there is anything to delete.
     pub fn check_deletion(&self, kind: Kind, name: &Name) -> Result<bool, PoolError> {
         let entry = kind.entry(name);
-        if !self.at(entry.join(RECORD)).try_exists().map_err(self.failed("examine", &entry))? {
+        if !self.has(entry.join(RECORD))? {
             return Ok(false);
         }
         self.require_only(&entry, &[DATA_FILE, RECORD, UNFINISHED]).map(|()| true)

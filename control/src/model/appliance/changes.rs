@@ -9,7 +9,7 @@ use super::{Appliance, ListenerEntry, access};
 use crate::model::bindings::{self, Conflict};
 use crate::model::hazards::{self, never_shrinks};
 use crate::model::scope::Scope;
-use crate::model::state::{State, StateError, Unfinished};
+use crate::model::state::{State, StateError};
 use crate::model::{Resource, inventory, rights, topology};
 
 #[derive(Debug, thiserror::Error)]
@@ -137,13 +137,11 @@ impl Appliance {
         let old: HashMap<_, _> = scope.volumes_of(&self.config.volumes).map(|it| (&it.name, it)).collect();
         let problem = |(index, new): (usize, &Volume)| {
             let key = |field| Key::new("volume").index(index).field(field);
-            let deletes_it = |task: &_| matches!(task, Unfinished::Deletion { file: Some((path, _)), .. } if Some(path) == new.path.as_ref());
-            if self.state.unfinished.iter().any(deletes_it) {
+            if self.state.unfinished.iter().any(|task| task.deletes_file(new.path.as_ref())) {
                 let cause = "that file is being deleted; try again when it is gone";
                 return Some(key("path").problem(cause));
             }
-            let empties_it = |task: &_| matches!(task, Unfinished::Deletion { volume, pool: Some(_), .. } if *volume == new.name);
-            if self.state.unfinished.iter().any(empties_it) {
+            if !old.contains_key(&new.name) && self.state.unfinished.iter().any(|task| task.deletes_data_of(&new.name)) {
                 let cause = "a volume of that name is being deleted; try again when it is gone";
                 return Some(key("name").problem(cause));
             }

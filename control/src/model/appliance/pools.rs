@@ -79,7 +79,8 @@ impl Appliance {
 
     /// The dataplane is not told of a pool's volume before it has been made.
     pub(super) fn is_made(&self, volume: &Volume) -> bool {
-        volume.placed_in.is_none() || self.is_established(volume) || self.pools.stored(volume).is_some()
+        let is_doomed = || self.state.unfinished.iter().any(|task| task.deletes_data_of(&volume.name));
+        volume.placed_in.is_none() || self.is_established(volume) || self.pools.stored(volume).is_some() && !is_doomed()
     }
 
     /// The pool's volumes that are still to be made or grown, and that no request is seeing to.
@@ -231,6 +232,7 @@ impl Appliance {
 
     pub(super) fn forget_departed_volumes(&mut self) {
         let Self { config, pools, .. } = self;
+        pools.abandoned.retain(|name, _| Volume::find(config, name.as_str()).is_some());
         pools.failures.retain(|name, _| Volume::find(config, name.as_str()).is_some());
         if pools.allocated.len() > 2 * config.volumes.len() {
             let declared: HashSet<_> = config.volumes.iter().map(|volume| volume.name.as_str()).collect();

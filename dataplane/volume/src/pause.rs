@@ -43,7 +43,6 @@ pub struct Pause {
     copied: Box<[AtomicU64]>,
     has_activity: AtomicBool,
     quiesced: Queue<()>,
-    /// Ranges, each with when its write began to wait.
     wanted: Queue<(Range<u64>, Time)>,
 }
 
@@ -83,6 +82,12 @@ impl Pause {
         self.end(End::Abandoned);
     }
 
+    /// Lets writes go on. It fails if they have been going on already.
+    pub fn finish(&self) -> Result<(), SnapshotError> {
+        self.end(End::Finished);
+        self.check()
+    }
+
     pub(crate) fn end(&self, end: End) {
         _ = self.end.set(end);
     }
@@ -105,7 +110,8 @@ impl Pause {
         _ = self.quiesced.0.try_send(());
     }
 
-    pub(crate) fn take_quiesced(&self, patience: Duration) -> bool {
+    /// Whether one more core has said so.
+    pub fn take_quiesced(&self, patience: Duration) -> bool {
         self.quiesced.take(patience).is_some()
     }
 
@@ -135,7 +141,8 @@ impl Pause {
         self.wanted.0.try_send((range, since)).is_ok()
     }
 
-    pub(crate) fn next_wanted(&self, patience: Duration) -> Option<(Range<u64>, Time)> {
+    /// With when its write began to wait.
+    pub fn next_wanted(&self, patience: Duration) -> Option<(Range<u64>, Time)> {
         self.wanted.take(patience)
     }
 
@@ -176,13 +183,15 @@ impl Pause {
         offset.next_multiple_of(self.chunk).min(self.size)
     }
 
-    pub(crate) fn mark_copied(&self, range: Range<u64>) {
+    /// Lets writes into these whole chunks.
+    pub fn mark_copied(&self, range: Range<u64>) {
         for chunk in range.start / self.chunk..range.end.div_ceil(self.chunk) {
             self.copied[(chunk / 64) as usize].fetch_or(1 << (chunk % 64), Release);
         }
     }
 
-    pub(crate) fn mark_swept(&self, end: u64) {
+    /// Lets writes into all before the end of a chunk.
+    pub fn mark_swept(&self, end: u64) {
         self.swept.store(end, Release);
     }
 }

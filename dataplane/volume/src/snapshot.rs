@@ -7,7 +7,7 @@ use std::time::Duration;
 use rocewell_engine::Time;
 
 use crate::backend::Backend;
-use crate::pause::{End, HOLD_MAX, QUIESCE_MAX};
+use crate::pause::{HOLD_MAX, QUIESCE_MAX};
 use crate::{Pause, RbdError, Volume};
 
 /// Where a snapshot is.
@@ -118,6 +118,5 @@ fn while_paused<T>(
     announce();
     pause.await_quiesced()?;
     let outcome = work(began)?;
-    pause.end(End::Finished);
-    pause.check().and(Ok(outcome))
+    pause.finish().and(Ok(outcome))
 }

@@ -99,6 +99,3 @@ impl IoChannel {
         }
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -7,6 +7,7 @@ mod files;
 mod gate;
 mod harness;
 mod model;
+mod pause;
 mod ram;
 
 #[global_allocator]

@@ -1,17 +1,20 @@
-//! The test plays the disk, the clock and the snapshot's thread.
+//! A gate that is paused for a snapshot. The test plays the disk, the clock and the snapshot's thread.
 
 use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
 
-use rocewell_engine::{Counters, Deadlines, Mapping, Poller, PollerId};
-
-use super::*;
-use crate::script::{Call, Script};
-use crate::{
-    Action, Operation, Owner, Place, Request, SnapshotError, SnapshotPlace, Submitted, Volume, VolumeError,
+use rocewell_engine::{Counters, Deadlines, Mapping, Poller, PollerId, Time};
+use rocewell_volume::script::{Call, Script};
+use rocewell_volume::{
+    Action, Gate, Operation, Owner, Pause, Request, SnapshotError, SnapshotPlace, Submitted, VolumeError,
     VolumeId, VolumePoller, Volumes,
 };
 
-const MIB: u64 = 1 << 20;
+use crate::harness::{FileVolume, MIB, file};
+
+const HOLD_MAX: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(10);
 const SIZE: u64 = 96 * MIB;
 const BLOCK: u64 = 4096;
 const PAUSED: VolumeId = VolumeId(0);
@@ -25,19 +28,18 @@ struct Core {
     now: Time,
     memory: Mapping,
     pause: Arc<Pause>,
-    _directory: tempfile::TempDir,
+    _files: [FileVolume; 2],
 }
 
 impl Core {
     fn new() -> Self {
-        let ((mut volumes, script), directory) =
-            (Volumes::scripted(0).unwrap(), tempfile::tempdir().unwrap());
-        for id in [PAUSED, OTHER] {
-            let place = Place::anywhere(&directory.path().canonicalize().unwrap().join(id.0.to_string()));
-            let volume = Volume::open_file(&place.unwrap(), Some(SIZE), BLOCK as u32, false).unwrap();
-            volume.set_write_cache(true);
-            volumes.add(id, volume.into(), Counters::unlisted()).unwrap();
-        }
+        let (mut volumes, script) = Volumes::scripted(0).unwrap();
+        let files = [PAUSED, OTHER].map(|id| {
+            let file = file(SIZE, BLOCK as u32);
+            file.volume.set_write_cache(true);
+            volumes.add(id, file.volume.clone(), Counters::unlisted()).unwrap();
+            file
+        });
         Self {
             poller: VolumePoller::new(&volumes).unwrap(),
             volumes,
@@ -46,7 +48,7 @@ impl Core {
             now: Time::now(),
             memory: Mapping::anonymous(MIB as usize).unwrap(),
             pause: Pause::new(SIZE, 1).into(),
-            _directory: directory,
+            _files: files,
         }
     }
 
@@ -77,6 +79,11 @@ impl Core {
         calls.try_into().ok().unwrap()
     }
 
+    #[track_caller]
+    fn complete<const N: usize>(&mut self, offsets: [u64; N]) {
+        self.calls(offsets).into_iter().for_each(succeed);
+    }
+
     fn wanted(&self) -> Vec<Range<u64>> {
         std::iter::from_fn(|| Some(self.pause.next_wanted(Duration::ZERO)?.0)).collect()
     }
@@ -99,19 +106,19 @@ fn a_write_waits_for_its_own_range_and_nothing_else_waits() {
     core.write(PAUSED, block(2 * MIB));
     core.submit(PAUSED, block(3 * MIB), Operation::Read { into: core.memory.span() });
     core.write(OTHER, block(4 * MIB));
-    core.calls([4 * MIB, 3 * MIB]).map(succeed);
+    core.complete([4 * MIB, 3 * MIB]);
     core.calls([]);
     assert_eq!(core.wanted(), [block(MIB), block(2 * MIB)]);
     core.pause.mark_copied(2 * MIB..3 * MIB);
-    core.calls([2 * MIB]).map(succeed);
+    core.complete([2 * MIB]);
     core.pause.mark_swept(2 * MIB);
-    core.calls([MIB]).map(succeed);
+    core.complete([MIB]);
     core.write(PAUSED, block(5 * MIB));
     core.calls([]);
-    core.pause.end(End::Finished);
-    core.calls([5 * MIB]).map(succeed);
+    core.pause.finish().unwrap();
+    core.complete([5 * MIB]);
     core.calls([]);
-    assert!(core.pause.check().is_ok() && core.deadlines.earliest() == Time::NEVER);
+    assert_eq!(core.deadlines.earliest(), Time::NEVER);
 }
 
 #[test]
@@ -122,10 +129,10 @@ fn a_write_does_not_overtake_a_held_one_that_it_overlaps() {
     core.write(PAUSED, MIB - 2 * BLOCK..MIB + BLOCK);
     core.write(PAUSED, block(MIB - BLOCK));
     core.write(PAUSED, block(0));
-    core.calls([0]).map(succeed);
+    core.complete([0]);
     core.pause.mark_swept(2 * MIB);
-    core.calls([MIB - 2 * BLOCK]).map(succeed);
-    core.calls([MIB - BLOCK]).map(succeed);
+    core.complete([MIB - 2 * BLOCK]);
+    core.complete([MIB - BLOCK]);
 }
 
 #[test]
@@ -150,15 +157,15 @@ fn a_long_discard_returns_to_the_gate_between_its_steps() {
     let mut core = Core::new();
     core.submit(PAUSED, 0..SIZE, Operation::Discard);
     core.pause();
-    core.calls([0]).map(succeed);
+    core.complete([0]);
     core.calls([]);
     assert!(core.pause.take_quiesced(Duration::ZERO));
     assert_eq!(core.wanted(), std::slice::from_ref(&(32 * MIB..64 * MIB)));
     core.pause.mark_swept(64 * MIB);
-    core.calls([32 * MIB]).map(succeed);
+    core.complete([32 * MIB]);
     core.calls([]);
     core.pause.abandon();
-    core.calls([64 * MIB]).map(succeed);
+    core.complete([64 * MIB]);
     core.calls([]);
     assert_eq!(core.volumes.next_completion(Owner(0)).unwrap().result, Ok(()));
 }
@@ -172,9 +179,8 @@ fn a_write_that_is_held_too_long_ends_the_pause_and_fails_the_snapshot() {
     core.calls([]);
     core.now = core.now + (HOLD_MAX - 2 * POLL);
     core.calls([]);
-    core.calls([0]).map(succeed);
-    core.pause.end(End::Finished);
-    assert!(matches!(core.pause.check(), Err(SnapshotError::Overdue)));
+    core.complete([0]);
+    assert!(matches!(core.pause.finish(), Err(SnapshotError::Overdue)));
 }
 
 #[test]
@@ -185,11 +191,11 @@ fn retiring_the_volume_abandons_the_pause() {
     core.volumes.set_gate(PAUSED, Gate::Retired);
     core.calls([]);
     assert_eq!(core.volumes.next_completion(Owner(0)).unwrap().result, Err(VolumeError::Gone));
-    assert!(matches!(core.pause.check(), Err(SnapshotError::Abandoned)));
+    assert!(matches!(core.pause.finish(), Err(SnapshotError::Abandoned)));
     for _before_and_after_it_has_left in 0..2 {
         core.pause = Pause::new(SIZE, 1).into();
         core.pause();
-        assert!(core.pause.has_ended());
+        assert!(matches!(core.pause.finish(), Err(SnapshotError::Abandoned)));
         core.volumes.next_retired();
     }
 }
@@ -213,7 +219,7 @@ fn a_write_that_the_disk_keeps_fails_the_work_and_the_gate_opens() {
         core.calls([]);
     });
     assert!(matches!(outcome, Err(SnapshotError::NotQuiesced)));
-    core.calls([MIB]).map(succeed);
+    core.complete([MIB]);
     succeed(stalled);
 }
 

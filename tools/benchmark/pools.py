@@ -21,7 +21,7 @@ from .work import Work
 # For one change. A million extents take tens of seconds.
 PATIENCE_SECONDS = 600
 UNDER_WAY = ("creating", "opening", "rolling-back")
-# The namespaces of the export `bench`. The first is in the pool, and so is the second unless it is a plain file.
+# The namespaces of the export `bench`. Both are in the pool, unless the second is a plain file.
 VOLUMES = ("main", "other")
 MAIN, OTHER = 1, 2
 # What `main` held once it had been written sequentially.
@@ -49,7 +49,9 @@ class Call:
         self.connection = HTTPConnection("127.0.0.1", appliance.admin_port, timeout=PATIENCE_SECONDS)
         self.is_accepted, self.began = False, time.perf_counter()
         method, route = request.split()
-        self.connection.request(method, f"/api/v1/{route}", None if body is None else json.dumps(body), headers)
+        self.connection.request(
+            method, f"/api/v1/{route}", None if body is None else json.dumps(body), headers
+        )
 
     def poll(self, patience: float) -> None:
         if self.seconds is not None:
@@ -117,7 +119,9 @@ def wait_until_online(appliance: Appliance) -> None:
 
 def start_load(lab: Lab, appliance: Appliance, nsid: int, work: Work, seconds: float) -> Child:
     options = ["--nsid", nsid, "--pattern", f"rand{work.direction}", "--size", work.size]
-    return start_bench(lab, appliance, "tcp", [*options, "--depth", work.depth, "--seconds", seconds, "--json"])
+    return start_bench(
+        lab, appliance, "tcp", [*options, "--depth", work.depth, "--seconds", seconds, "--json"]
+    )
 
 
 def load(lab: Lab, appliance: Appliance, nsid: int, work: Work, seconds: float) -> Sample:
@@ -148,7 +152,9 @@ class Pooled(Target):
             hugepages = "{"require" if lab.settings.hugepages else "off"}"
         """)
         lab.reserve(ARENA)
-        child = cleanup.enter_context(Child([lab.settings.binary, "serve", "--config", home / "rocewell.toml"]))
+        child = cleanup.enter_context(
+            Child([lab.settings.binary, "serve", "--config", home / "rocewell.toml"])
+        )
         appliance = Appliance(child, address, port, admin_port, 0, home)
         appliance.wait_until_healthy()
         wait_until_online(appliance)
@@ -179,7 +185,7 @@ class BesidePlainFile(Pooled):
 
 @dataclass(frozen=True)
 class Written(Pooled):
-    """A volume that was written sequentially, had a snapshot and then `random_writes`; and a small neighbour."""
+    """A volume that was filled in order, had a snapshot and then `random_writes`; and a small neighbour."""
 
     size: int
     random_writes: int = 0

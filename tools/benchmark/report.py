@@ -36,8 +36,8 @@ def origin(record: Record) -> str:
     failures = f" Attempts that failed, and gave no figure: {errors}." * bool(errors)
     if record.is_of_pools():
         return (
-            f"One run of `tools/bench snapshots` on {setup.date}, on {setup.machine}, with {ours}. Loads last "
-            f"{setup.seconds / 2:g} s, and the pools are on {setup.pools}.{failures}"
+            f"One run of `tools/bench snapshots` on {setup.date}, on {setup.machine}, with {ours}. "
+            f"Loads last {setup.seconds / 2:g} s, and the pools are on {setup.pools}.{failures}"
         )
     return (
         f"One run of `tools/bench` on {setup.date}, on {setup.machine}, with "

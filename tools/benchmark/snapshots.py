@@ -61,7 +61,7 @@ class PoolProbe(Probe):
 
 @dataclass(frozen=True)
 class Stall(PoolProbe):
-    """The longest that a write takes, on a volume and on its neighbour, while the volume has a snapshot taken."""
+    """The longest that a write takes, on a volume and on its neighbour, during a snapshot of the volume."""
 
     takes_snapshot: bool = True
 
@@ -72,7 +72,8 @@ class Stall(PoolProbe):
         return min(settings.rounds, FRAGMENTED_ROUNDS) if self.is_fragmented else settings.rounds
 
     def measure(self, lab: Lab, appliance: Appliance) -> Sample:
-        name, reports = uuid.uuid4().hex, []
+        name = uuid.uuid4().hex
+        reports: list[tuple[Sample, Sample]] = []
         call: Call | None = None
         # A load's length is fixed as it starts, so one follows another until the snapshot is ready.
         while not reports or (call and call.seconds is None):

@@ -91,7 +91,9 @@ class Publishing(unittest.TestCase):
     def test_a_run_of_snapshots_fills_its_own_section_and_no_other(self) -> None:
         def taken(setup: Setup) -> Record:
             rows = setup.rows([row.key for row in snapshot_rows()])
-            samples = [{row.metric.key: 1000.0 * (1 + count) for row in rows} for count in range(setup.rounds)]
+            samples = [
+                {row.metric.key: 1000.0 * (1 + count) for row in rows} for count in range(setup.rounds)
+            ]
             probes = (probe for row in rows for probe in row.probes())
             return Record(setup, rows, {it: Series(samples[: it.samples_wanted(SETTINGS)]) for it in probes})
 
@@ -100,7 +102,9 @@ class Publishing(unittest.TestCase):
             return [before, rest.partition("<!-- /bench -->")[2], self.text(README)]
 
         before = outside()
-        self.assertRaisesRegex(Failure, "not the default", publish, taken(replace(SETUP, volume_mib=16)), self.root)
+        self.assertRaisesRegex(
+            Failure, "not the default", publish, taken(replace(SETUP, volume_mib=16)), self.root
+        )
         publish(taken(SETUP), self.root)
         self.assertRegex(self.text(PAGE), r"during a snapshot +\| 5 ms .*\n.* worst round +\| 9 ms ")
         self.assertEqual(outside(), before)

@@ -105,7 +105,10 @@ fn a_listener_is_pending_until_it_can_bind() {
     while !matches!(control.supervisor.receive_within(TIMEOUT).unwrap().0, ToSupervisor::Ready) {}
     let status = control.get_when("status", |status| status["listeners"][0]["state"] == "pending");
     assert!(status["listeners"][0]["reason"].to_string().contains("in use"));
-    assert_eq!(control.request("GET /healthz", ""), (503, json!({"error": "no listener is listening"})));
+    assert_eq!(
+        control.request("GET /healthz", ""),
+        (503, json!({"code": "unavailable", "error": "no listener is listening"}))
+    );
     drop(squatter);
     control.get_when("status", |status| status["listeners"][0]["state"] == "listening");
     assert_eq!(control.request("GET /healthz", "").0, 200);

@@ -1,9 +1,9 @@
 //! `/api/v1/exports`
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use axum::http::StatusCode;
-use rocewell_config::{Export, Hosts, Labels, Listener, Name, Namespace, Nqn, Serial, Volume};
+use rocewell_config::{Export, Hosts, Labels, Listener, Name, Namespace, Nqn, Serial};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use utoipa::{IntoParams, ToSchema};
@@ -99,8 +99,9 @@ impl Kind for Export {
             self.state_nqn(old.stated_nqn().cloned());
         }
         self.serial = self.serial.filter(|serial| *serial != saved.serial).or(old.serial.clone());
+        let earlier = HashMap::<_, _>::from_iter(old.volumes.iter().map(|each| (&each.name, each)));
         for Namespace { name, nsid } in &mut self.volumes {
-            let before = old.volumes.iter().find(|each| each.name == *name);
+            let before = earlier.get(&*name);
             if let Some(before) =
                 before.filter(|_| nsid.is_none() || nsid.as_ref() == saved.nsids.get(&*name))
             {
@@ -124,9 +125,15 @@ impl Kind for Export {
     }
 
     fn save(appliance: &mut Appliance, Edit { new, .. }: &Edit<Self>) -> ApiResult<()> {
-        require_existing::<Volume>(appliance, "volumes", new.volumes.iter().map(|each| &each.name))?;
-        require_existing::<Listener>(appliance, "listeners", new.listeners.iter().flatten())?;
+        let listeners = Vec::from_iter(appliance.config.listeners.iter().map(Listener::name));
+        let volumes = new.volumes.iter().map(|each| &each.name);
+        require_existing("volume", &appliance.config.volume_names(|_| true), volumes)?;
+        require_existing("listener", &listeners.iter().collect(), new.listeners.iter().flatten())?;
         change::put(appliance, new.clone(), appliance.state.clone())
+    }
+
+    fn key(&self) -> String {
+        self.id()
     }
 }
 
@@ -144,14 +151,14 @@ async fn edit(
     resources::carry_out(change, name, move |appliance, name| plan::part(appliance, name, &edit)).await
 }
 
-fn require_existing<'a, R: Resource>(
-    appliance: &Appliance,
-    field: &str,
+fn require_existing<'a>(
+    kind: &str,
+    existing: &HashSet<&Name>,
     names: impl Iterator<Item = &'a Name>,
 ) -> ApiResult<()> {
-    let missing = names.enumerate().find(|(_, name)| R::find(&appliance.config, name.as_str()).is_none());
+    let missing = names.enumerate().find(|(_, name)| !existing.contains(*name));
     let Some((index, name)) = missing else { return Ok(()) };
-    Err(ApiError::invalid(format!("{field}[{index}]"), format!("there is no {} named \"{name}\"", R::TABLE)))
+    Err(ApiError::invalid(format!("{kind}s[{index}]"), format!("there is no {kind} named \"{name}\"")))
 }
 
 /// Delete an export, and cut its hosts off. Its volumes stay

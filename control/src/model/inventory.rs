@@ -45,7 +45,12 @@ pub trait Resource: Clone + Serialize + DeserializeOwned + Send + 'static {
     fn id(&self) -> String;
     fn all(config: &Config) -> &[Self];
     fn made(made: &mut ApiResources) -> &mut Vec<Self>;
-    fn find<'a>(config: &'a Config, id: &str) -> Option<&'a Self>;
+    fn position(among: &[Self], id: &str) -> Option<usize>;
+
+    fn find<'a>(config: &'a Config, id: &str) -> Option<&'a Self> {
+        let all = Self::all(config);
+        Self::position(all, id).map(|index| &all[index])
+    }
 
     fn owner(&self, file: &Config) -> Owner {
         if Self::find(file, &self.id()).is_some() { Owner::File } else { Owner::Api }
@@ -70,8 +75,8 @@ macro_rules! resource {
                 &mut made.$list
             }
 
-            fn find<'a>(config: &'a Config, id: &str) -> Option<&'a Self> {
-                config.$list.iter().find(|each| each.$field $($call)*.as_str() == id)
+            fn position(among: &[Self], id: &str) -> Option<usize> {
+                among.iter().position(|each| each.$field $($call)*.as_str() == id)
             }
         }
     };

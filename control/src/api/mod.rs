@@ -95,8 +95,8 @@ fn management() -> OpenApiRouter<Handle> {
         .routes(routes!(pools::accept_pool))
         .routes(routes!(snapshots::delete_snapshot))
         .routes(routes!(rollback::roll_back_volume))
-        .routes(routes!(volumes::delete_volume))
-        .routes(routes!(volumes::accept_volume))
+        .routes(routes!(volumes::deletion::delete_volume))
+        .routes(routes!(volumes::acceptance::accept_volume))
 }
 
 /// Each adds the routes that all kinds have, and their entries in the document.

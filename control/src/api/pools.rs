@@ -224,7 +224,10 @@ fn located(appliance: &Appliance, mut pool: Pool) -> ApiResult<Pool> {
     if let Some(path) = pool.path.as_mut().filter(|_| pool.backend == PoolBackend::Directory) {
         *path = DataPath::new(&appliance.config, path)?.path;
         if files::is_own(appliance, path) {
-            return Err(ApiError::invalid("path", "that is in a pool, or is one of the appliance's own files"));
+            return Err(ApiError::invalid(
+                "path",
+                "that is in a pool, or is one of the appliance's own files",
+            ));
         }
     }
     Ok(pool)

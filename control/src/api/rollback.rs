@@ -58,7 +58,8 @@ async fn roll_back(change: &Change, name: String, snapshot: Name) -> ApiResult<b
     };
     let decided = decide.await;
     // For whoever has been answered with 202 meanwhile.
-    let (name, refusal) = (volume.clone(), decided.as_ref().err().filter(|_| change.is_overdue()).map(ToString::to_string));
+    let (name, refusal) =
+        (volume.clone(), decided.as_ref().err().filter(|_| change.is_overdue()).map(ToString::to_string));
     let note = move |appliance: &mut Appliance| match refusal {
         Some(cause) => appliance.pools.abandoned.insert(name, cause),
         None => appliance.pools.abandoned.remove(&name),
@@ -101,9 +102,11 @@ fn check(appliance: &Appliance, name: &str, snapshot: &Name) -> ApiResult<(Name,
     if volume.read_only {
         return Err(conflict("the volume is read-only"));
     }
-    let size = appliance.open_size(volume).ok_or(ApiError::refused(Code::Offline, "the volume is not open"))?;
+    let size =
+        appliance.open_size(volume).ok_or(ApiError::refused(Code::Offline, "the volume is not open"))?;
     if found.size > size || found.record.block_size != volume.block_size.0 {
-        let cause = "the snapshot is larger than the volume, or has other blocks; make a new volume from it instead";
+        let cause =
+            "the snapshot is larger than the volume, or has other blocks; make a new volume from it instead";
         return Err(ApiError::refused(Code::Clash, cause).at("snapshot"));
     }
     if let Some(export) = appliance.export_in_use(&volume.name) {

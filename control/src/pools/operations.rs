@@ -189,10 +189,18 @@ pub async fn check_deletion(appliance: &Handle, pool: Name, name: Name) -> Resul
 }
 
 /// Unless another volume than `id` has that name by now.
-pub async fn delete_volume(appliance: &Handle, pool: Name, name: Name, id: Option<Uuid>) -> Result<(), PoolError> {
+pub async fn delete_volume(
+    appliance: &Handle,
+    pool: Name,
+    name: Name,
+    id: Option<Uuid>,
+) -> Result<(), PoolError> {
     let (store, deleted) = (store(appliance, &StoreId::Pool(pool.clone())).await?, name.clone());
     let asked = (pool.clone(), name.clone());
-    if appliance.call(move |it| it.pools.held(&asked.0, &asked.1).is_some_and(|held| Some(held.id) != id)).await {
+    if appliance
+        .call(move |it| it.pools.held(&asked.0, &asked.1).is_some_and(|held| Some(held.id) != id))
+        .await
+    {
         return Ok(());
     }
     off_thread(move || store.delete_volume(&deleted)).await?;
@@ -273,11 +281,14 @@ pub async fn roll_back(
     let id =
         StoreId::of(volume).ok_or(PoolError::Mismatch("the volume has been given another backend".into()))?;
     let store = store(appliance, &id).await?;
-    let (name, descriptors) = match is_first || volume.image.is_none() {
-        true => parts(off_thread(move || store.open_snapshot(&snapshot)).await?),
-        false => (String::new(), Vec::new()),
+    let (snapshot, descriptors) = match is_first || volume.image.is_none() {
+        true => match off_thread(move || store.open_snapshot(&snapshot)).await? {
+            Target::File(file) => (None, vec![file]),
+            Target::Image(name) => (Some(name), Vec::new()),
+        },
+        false => (None, Vec::new()),
     };
-    let request = Request::Rollback { volume: volume.name.to_string(), name: format!("{name}\n{rollback}") };
+    let request = Request::Rollback { volume: volume.name.to_string(), snapshot, id: rollback };
     match appliance.call(|appliance| appliance.requester.submit(request, descriptors)).await.await {
         Ok(Ok(_)) => Ok(()),
         Ok(Err(RequestError::NotBegun(cause))) => Err(PoolError::NotBegun(cause)),

@@ -7,13 +7,13 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
 use rocewell_volume::reflink;
 
 use super::tree::{Kind, Tree};
-use crate::{PoolError, Usage};
+use crate::{PoolError, Usage, locked};
 
 /// Of a filesystem's capacity. Single blocks, written at random, each need records of their extent.
 const RESERVE_DIVISOR: u64 = 32;
@@ -131,8 +131,15 @@ impl Account {
         let mut owed: i128 = files.iter().map(|it| owed_to(File::open(&it.path).ok(), || it.size)).sum();
         for tree in self.trees() {
             let volumes = tree.names(Kind::Volume)?.into_iter();
-            let own = |name| owed_to(tree.data(Kind::Volume, &name, false).ok(), || tree.length(Kind::Volume, &name));
+            let own = |name| {
+                owed_to(tree.data(Kind::Volume, &name, false).ok(), || tree.length(Kind::Volume, &name))
+            };
             owed += volumes.map(own).sum::<i128>();
+        }
+        if locked(&self.0).count.is_none_or(|last| (last.owed, last.charged) != (owed, charged))
+            && let Some(tree) = self.trees().pop()
+        {
+            reflink::settle_space(&tree.directory).map_err(PoolError::file("sync", &tree.path))?;
         }
         // Writes and discards meanwhile can then only make it too careful.
         let count = Count {
@@ -227,14 +234,11 @@ impl Drop for Charge {
 
 /// One that cannot be examined is owed all of its `size`.
 fn owed_to(volume: Option<File>, size: impl FnOnce() -> u64) -> i128 {
-    let rest = |file: File| Some(file.metadata().ok()?.len().saturating_sub(reflink::exclusive_bytes(&file).ok()?));
+    let rest =
+        |file: File| Some(file.metadata().ok()?.len().saturating_sub(reflink::exclusive_bytes(&file).ok()?));
     volume.and_then(rest).unwrap_or_else(size).into()
 }
 
 fn clamped(bytes: i128) -> u64 {
     bytes.clamp(0, u64::MAX.into()) as u64
-}
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -185,7 +185,9 @@ impl Tree {
     pub fn require_in_place(&self) -> Result<(), PoolError> {
         let inode = |path: PathBuf| match path.metadata() {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            found => found.map(|found| Some((found.dev(), found.ino()))).map_err(self.failed("examine", MARK)),
+            found => {
+                found.map(|found| Some((found.dev(), found.ino()))).map_err(self.failed("examine", MARK))
+            }
         };
         let (own, named) = (inode(self.at(MARK))?, inode(self.path.join(MARK))?);
         let is_there = own.is_some() && own == named;

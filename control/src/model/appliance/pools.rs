@@ -80,7 +80,9 @@ impl Appliance {
     /// The dataplane is not told of a pool's volume before it has been made.
     pub(super) fn is_made(&self, volume: &Volume) -> bool {
         let is_doomed = || self.state.unfinished.iter().any(|task| task.deletes_data_of(&volume.name));
-        volume.placed_in.is_none() || self.is_established(volume) || self.pools.stored(volume).is_some() && !is_doomed()
+        volume.placed_in.is_none()
+            || self.is_established(volume)
+            || self.pools.stored(volume).is_some() && !is_doomed()
     }
 
     /// The pool's volumes that are still to be made or grown, and that no request is seeing to.

@@ -34,6 +34,11 @@ pub fn space_id(file: &File) -> io::Result<u64> {
     }
 }
 
+/// Has `statvfs` count all that has been written. btrfs leaves out what its open transaction has allocated.
+pub fn settle_space(file: &File) -> io::Result<()> {
+    if system::filesystem_kind(file)? == BTRFS { Ok(rustix::fs::syncfs(file)?) } else { Ok(()) }
+}
+
 /// The [`space_id`] of a file that exists, or that is to be made.
 pub fn space_id_at(path: &Path) -> Option<u64> {
     let open = |path: &Path| rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok();

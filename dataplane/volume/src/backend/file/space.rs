@@ -53,6 +53,7 @@ pub fn shortfalls(demands: &[Demand]) -> Vec<Option<Shortfall>> {
         };
         let device = reflink::space_id_at(place)?;
         let filesystem = filesystems.entry(device).or_insert_with(|| {
+            _ = File::open(place).and_then(|file| reflink::settle_space(&file));
             // Some do not say how large they are.
             let found = rustix::fs::statvfs(place).ok().filter(|found| found.f_blocks != 0)?;
             Some(Shortfall { free: found.f_bavail.saturating_mul(found.f_frsize), needed: 0 })

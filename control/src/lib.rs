@@ -30,9 +30,8 @@ pub use self::tcp::bind_admin;
 
 /// Where `config` conflicts with the saved state, or names TLS keys or secrets that do not work. Nothing is written.
 pub fn state_problems(config: &Config) -> Result<Vec<Problem>, StateError> {
-    let mut state = state::State::load(&config.state_dir)?;
+    let mut state = takeover::load(config)?;
     api::check_tokens(&config.state_dir)?;
-    takeover::apply(config, &mut state);
     let conflicts = inventory::resolve(config, &mut state).err().unwrap_or_default();
     let mut problems = inventory::blame_file(config, conflicts, &state.made);
     problems.extend(api::tls_acceptor(&config.admin).err().map(|error| Key::new("admin").problem(error)));
@@ -45,8 +44,7 @@ pub fn examine_all<E: From<StateError>>(
     file: &Config,
     examine: impl FnOnce(&Config) -> Result<Vec<Problem>, E>,
 ) -> Result<Vec<Problem>, E> {
-    let mut state = state::State::load(&file.state_dir)?;
-    takeover::apply(file, &mut state);
+    let state = takeover::load(file)?;
     Ok(inventory::blame_file(file, examine(&inventory::merge(file, &state))?, &state.made))
 }
 

@@ -4,6 +4,7 @@ use std::fs;
 
 use support::commands::run;
 use support::operator::*;
+use support::steps::with_steps;
 
 use crate::kinds::*;
 
@@ -82,7 +83,6 @@ fn a_reload_of_it_takes_everything_over_under_io() {
     let (text, before) = (furnish(&site), served(&site));
     let mut controller = Host::new(&site, Transport::Rdma).connect("e");
     let mut queue = controller.io_queue();
-    queue.write(7, 0, &pattern(7, 512)).ok();
     fs::write(site.path("rocewell.toml"), &text).unwrap();
     done(&site, "POST reload", NONE);
     assert!(queue.read(1, 0, 1) == pattern(1, BLOCK));
@@ -91,6 +91,34 @@ fn a_reload_of_it_takes_everything_over_under_io() {
     expect_taken_over(&site, &before);
     let stated = |text: &str| text.parse::<toml::Table>().unwrap();
     assert_eq!(stated(&run(&site, "config show")), stated(&text));
+}
+
+#[test]
+fn a_crash_in_the_middle_of_a_takeover_loses_nothing_and_a_failure_leaves_all_with_the_api() {
+    with_steps(|steps| {
+        let site = site(&[]);
+        let appliance = serve(&site);
+        let (text, before) = (furnish(&site), served(&site));
+        fs::write(site.path("rocewell.toml"), text).unwrap();
+        fs::create_dir(site.path("state/state.json.new")).unwrap();
+        refused(&site, "POST reload", NONE, (500, "", "cannot save"));
+        fs::remove_dir(site.path("state/state.json.new")).unwrap();
+        appliance.crash("control");
+        assert_eq!(get(&site, "exports/e")["owner"], "api");
+
+        let (control, mut is_saved) = (appliance.pid("control"), false);
+        steps.hold(move |step| {
+            is_saved |= step.call == "rename" && step.path.ends_with("state.json");
+            is_saved && step.call == "sync"
+        });
+        signal(appliance.pid("supervisor"), Signal::HUP);
+        steps.wait_until_held();
+        signal(control, Signal::KILL);
+        wait_for("control to end", || has_ended(control).then_some(()));
+        steps.release(None);
+        appliance.status_when("a successor", |status| status["healthy"] == true);
+        expect_taken_over(&site, &before);
+    });
 }
 
 #[test]

@@ -19,6 +19,8 @@ fn it_reads_all_but_secrets_and_hosts_names_and_changes_nothing() {
     make_one_of_each(&site);
     let _controller = Host::new(&site, Transport::Tcp).connect("e");
     site.admin(&["export", "add-host", "e", &format!("{HOST_NQN}2")]);
+    rewrite(&site, |text| text + "[[host]]\nnqn = 'nq.2026-12.com.example:scripted'\n");
+    refused(&site, "POST reload", NONE, (400, "", "scripted"));
     let (document, before, monitor) =
         (appliance.get("/openapi.json"), everything(&site), monitor_token(&site));
     let secrets =

@@ -44,7 +44,9 @@ fn what_get_gave_makes_each_afresh_and_serves_the_data_that_was_left() {
         );
     }
     assert_eq!(get(&site, "exports/e")["volumes"], answers[7]["volumes"]);
-    assert!(Host::new(&site, Transport::Tcp).connect("e").io_queue().read(1, 0, 1) == data);
+    let mut controller = Host::new(&site, Transport::Tcp).connect("e");
+    controller.identify::<[u8; 4096]>(rocewell_wire::nvme::identify::cns::NAMESPACE, 1);
+    assert!(controller.io_queue().read(1, 0, 1) == data);
 }
 
 #[test]
@@ -246,4 +248,27 @@ fn a_repeat_waits_for_the_creation_that_it_repeats() {
         signal(dataplane, Signal::CONT);
         assert_eq!(both.join().unwrap(), [400, 400]);
     });
+}
+
+#[test]
+fn a_put_that_had_to_wait_is_not_given_the_tag_of_a_later_change() {
+    let site = site(&[]);
+    let appliance = serve(&site);
+    let dataplane = appliance.pid("dataplane");
+    let with_label = |value: &str| json!({ "hosts": "any", "labels": { "by": value } });
+    let put = |value: &str| send_with(&site, "PUT exports/e", &[], &with_label(value));
+    let saved = |value: &str| {
+        appliance.status_when("the save", |status| status["exports"][0]["labels"]["by"] == value)
+    };
+    signal(dataplane, Signal::STOP);
+    let [first, second] = std::thread::scope(|scope| {
+        let first = scope.spawn(|| put("first"));
+        saved("first");
+        let second = scope.spawn(|| put("second"));
+        saved("second");
+        signal(dataplane, Signal::CONT);
+        [first, second].map(|request| request.join().unwrap())
+    });
+    assert_eq!(first.body["labels"]["by"], "first");
+    assert!(first.etag != second.etag && second.etag == Some(etag(&site, "exports/e")));
 }

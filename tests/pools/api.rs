@@ -71,3 +71,22 @@ fn a_clone_can_be_repeated_and_declared_after_its_source_has_gone() {
         );
     });
 }
+
+#[test]
+fn a_reload_gives_no_file_the_space_that_a_pool_has_promised() {
+    with_pool(Kind::Xfs, |site, _| {
+        let most = get(site, "pools/p")["available"].as_u64().unwrap() * 3 / 4 / MIB * MIB;
+        create(site, "kept", most);
+        delete(site, "volumes/kept?keep_data=true");
+        let file = |size: u64| {
+            format!("[[volume]]\nname = 'f'\nbackend = 'file'\npath = 'data/f.img'\nsize = {size}\n")
+        };
+        for size in [MIB, 2 * MIB] {
+            configure(site, &[DIRECT_LISTENER, &pool("p"), &file(most)]);
+            expect_refusal(site, "POST reload", NONE, "no_space", "volume \"f\" does not fit");
+            configure(site, &[DIRECT_LISTENER, &pool("p"), &file(size)]);
+            done(site, "POST reload", NONE);
+            assert_eq!(get(site, "volumes/f")["size"], size);
+        }
+    });
+}

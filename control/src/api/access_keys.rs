@@ -73,7 +73,7 @@ impl Kind for AccessKey {
 
     /// Only a secret that the API has made is sure to be too long to be guessed from an ETag.
     fn identity(&self, appliance: &Appliance) -> Value {
-        json!({ "secret": self.secret_file.is_none().then(|| secrets::read(&appliance.config, self).ok()) })
+        json!({ "secret": self.secret_file.is_none().then(|| appliance.objects.secret(&appliance.config, self)) })
     }
 
     fn show(appliance: &Appliance, id: &str, audience: Audience) -> ApiResult<AccessKeyStatus> {

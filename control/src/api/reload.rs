@@ -1,6 +1,7 @@
 //! Reads the config file and the API's keys again, for SIGHUP and for `/api/v1/reload`.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use axum::Extension;
@@ -10,10 +11,12 @@ use rocewell_config::{
     AccessKey, Bucket, Config, Export, Host, Key, Listener, Pool, Problem, Source, Volume,
 };
 use rocewell_objects::blocking;
+use rocewell_pools::{Charge, PoolError};
+use rocewell_volume::Shortfall;
 use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::Mutex;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 use utoipa::IntoParams;
 
 use super::audit::{Audit, Difference, Record};
@@ -23,11 +26,13 @@ use super::extract::Query;
 use super::kind::Kind;
 use super::server::READ_TIME_MAX;
 use super::subject::Subject;
-use super::{ApiError, ApiResult};
+use super::{ApiError, ApiResult, Code};
 use crate::handle::Handle;
 use crate::inheritance;
 use crate::model::appliance::{Appliance, ChangeError};
-use crate::model::{Resource, bindings, hazards, inventory, secrets, takeover};
+use crate::model::state::State;
+use crate::model::{Resource, bindings, hazards, identity, inventory, secrets, takeover};
+use crate::pools::operations;
 
 #[derive(Clone)]
 pub struct Reloader {
@@ -90,9 +95,18 @@ impl Reloader {
         source
             .refuse(self.space_problems(file.clone()).await)
             .map_err(|error| refused(error).or_no_space())?;
-        let record = change.record.clone();
-        let apply = move |it: &mut Appliance| apply(it, (&authenticator, &record), &source, file, is_forced);
-        change.decide(settings(), apply).await?;
+        let _charges = self.admit_files(&source, &file).await?;
+        let (record, new) = (change.record.clone(), Arc::new(NewFile { source, file, is_forced }));
+        record.begin().await;
+        let staged = new.clone();
+        let former = change.call(move |appliance| staged.stage(appliance)).await?;
+        let apply = move |appliance: &mut Appliance| new.apply(appliance, &authenticator, &record);
+        if let Err(error) = change.decide(settings(), apply).await {
+            change
+                .call(|it| former.into_iter().for_each(|copy| it.keep(inheritance::CONFIG.to_owned(), copy)))
+                .await;
+            return Err(error);
+        }
         drop(lock);
         let is_measured = change.ask(Request::Measure).await.transpose();
         let have_opened = |appliance: &mut Appliance| {
@@ -125,6 +139,34 @@ impl Reloader {
         let Ok(answer) = look else { return Vec::new() };
         timeout(READ_TIME_MAX, answer).await.ok().and_then(Result::ok).unwrap_or_default()
     }
+
+    /// Files that are to be made or grown must leave the pools what those have promised.
+    async fn admit_files(&self, source: &Source, file: &Config) -> ApiResult<Vec<Charge>> {
+        let volumes = file.volumes.clone();
+        let select = move |it: &mut Appliance| {
+            let takes_space = |volume: &Volume| {
+                let is_known = || it.open_size(volume).is_some() || !identity::had_file(volume, &it.state);
+                volume.path.is_some() && !volume.read_only && !it.file.volumes.contains(volume) && is_known()
+            };
+            Vec::from_iter(volumes.into_iter().enumerate().filter(|(_, volume)| takes_space(volume)))
+        };
+        let (mut charges, deadline) = (Vec::new(), Instant::now() + READ_TIME_MAX);
+        for (index, volume) in self.appliance.call(select).await {
+            let name = volume.name.clone();
+            match timeout_at(deadline, operations::admit_file(&self.appliance, volume)).await {
+                Ok(Ok(charge)) => charges.extend(charge),
+                Ok(Err(error @ PoolError::NoSpace { .. })) => {
+                    let cause = format!("volume \"{name}\" does not fit: {error}; {}", Shortfall::CURE);
+                    let problem = Key::new("volume").index(index).field("size").problem(cause);
+                    return Err(refused(source.locate([problem])).coded(Code::NoSpace));
+                }
+                // Any other fault is that volume's own, and its status will tell it.
+                Ok(Err(_)) => {}
+                Err(_) => break,
+            }
+        }
+        Ok(charges)
+    }
 }
 
 fn refused(cause: impl std::fmt::Display) -> ApiError {
@@ -140,43 +182,70 @@ fn read(appliance: &mut Appliance) -> ApiResult<(Source, Config)> {
     Ok((source, file))
 }
 
-fn apply(
-    appliance: &mut Appliance,
-    (authenticator, record): (&AdminAuthenticator, &Record),
-    source: &Source,
+struct NewFile {
+    source: Source,
     file: Config,
     is_forced: bool,
-) -> ApiResult<()> {
-    let credentials = Credentials::load(&file).map_err(refused)?;
-    let copy = inheritance::config_copy(&file).map_err(ApiError::internal)?;
-    let mut next = appliance.state.clone();
-    takeover::apply(&file, &mut next);
-    let made = next.made.clone();
-    let locate = |problems| source.locate(inventory::blame_file(&file, problems, &made));
-    let explain = |error| match error {
-        ChangeError::Refused(problems) => refused(locate(problems)),
-        error => error.into(),
-    };
-    let config = inventory::resolve(&file, &mut next).map_err(|problems| refused(locate(problems)))?;
-    let losses = appliance.losses(&config, &next);
-    bindings::accept(&config, &mut next);
-    if !losses.is_empty() && !is_forced {
+}
+
+impl NewFile {
+    /// If the file takes over some of the API's resources, the supervisor is given it first: a control that started
+    /// with the old file and the new state would have them from neither. Returns the old file, to put back.
+    fn stage(&self, appliance: &mut Appliance) -> ApiResult<Option<OwnedFd>> {
+        let mut next = appliance.state.clone();
+        takeover::apply(&self.file, &mut next);
+        if next.made == appliance.state.made {
+            return Ok(None);
+        }
+        self.next_state(appliance)?;
+        let [old, new] = [&appliance.file, &self.file].map(inheritance::config_copy);
+        let old = old.map_err(ApiError::internal)?;
+        appliance.keep(inheritance::CONFIG.to_owned(), new.map_err(ApiError::internal)?);
+        Ok(Some(old))
+    }
+
+    /// Unless the file is refused.
+    fn next_state(&self, appliance: &Appliance) -> ApiResult<State> {
+        let (Self { source, file, is_forced }, mut next) = (self, appliance.state.clone());
+        takeover::apply(file, &mut next);
+        let made = next.made.clone();
+        let locate = |problems| source.locate(inventory::blame_file(file, problems, &made));
+        let config = inventory::resolve(file, &mut next).map_err(|problems| refused(locate(problems)))?;
+        let losses = appliance.losses(&config, &next);
+        bindings::accept(&config, &mut next);
         // What `--force` would not help with comes first.
-        appliance.validate(&file, &mut next).map_err(explain)?;
-        let losses = locate(losses);
-        return Err(refused(format!("{losses}\n`rocewell reload --force` goes ahead in spite of this")));
+        appliance.validate(file, &mut next).map_err(|error| match error {
+            ChangeError::Refused(problems) => refused(locate(problems)),
+            error => error.into(),
+        })?;
+        if !losses.is_empty() && !is_forced {
+            let losses = locate(losses);
+            return Err(refused(format!("{losses}\n`rocewell reload --force` goes ahead in spite of this")));
+        }
+        Ok(next)
     }
-    watch_changes(appliance, &file, record);
-    appliance.reconfigure(file.clone(), next).map_err(explain)?;
-    appliance.releases_all |= is_forced;
-    appliance.keep(inheritance::CONFIG.to_owned(), copy);
-    appliance.objects.forget_secrets();
-    for file in credentials.replaced(&authenticator.credentials()) {
-        let token = |which| Some(change::fields_of(&json!({ "secret": which })));
-        record.note(Difference::new("token", file, token("old"), token("new")));
+
+    fn apply(
+        &self,
+        appliance: &mut Appliance,
+        authenticator: &AdminAuthenticator,
+        record: &Record,
+    ) -> ApiResult<()> {
+        let credentials = Credentials::load(&self.file).map_err(refused)?;
+        let copy = inheritance::config_copy(&self.file).map_err(ApiError::internal)?;
+        let next = self.next_state(appliance)?;
+        watch_changes(appliance, &self.file, record);
+        appliance.reconfigure(self.file.clone(), next)?;
+        appliance.releases_all |= self.is_forced;
+        appliance.keep(inheritance::CONFIG.to_owned(), copy);
+        appliance.objects.forget_secrets();
+        for file in credentials.replaced(&authenticator.credentials()) {
+            let token = |which| Some(change::fields_of(&json!({ "secret": which })));
+            record.note(Difference::new("token", file, token("old"), token("new")));
+        }
+        authenticator.replace(credentials);
+        Ok(())
     }
-    authenticator.replace(credentials);
-    Ok(())
 }
 
 /// What a reload can change besides resources.

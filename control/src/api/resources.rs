@@ -141,9 +141,9 @@ pub async fn carry_out<K: Kind>(
         let outcome = change.holding(&K::subject(&id), follow(&change, id.clone(), plan.clone())).await;
         // The request that this one repeats is still at work.
         if outcome.as_ref().is_err_and(|error| error.code() == Code::Busy)
-            && is_repeat(&change, id.clone(), plan).await.unwrap_or(false)
+            && let Ok(Some(shown)) = as_repeat(&change, id, plan).await
         {
-            return answer(&change.appliance, id, StatusCode::ACCEPTED).await;
+            return Ok(shown.with(StatusCode::ACCEPTED));
         }
         outcome
     };
@@ -153,20 +153,25 @@ pub async fn carry_out<K: Kind>(
     }
 }
 
-async fn is_repeat<K: Kind>(change: &Change, name: String, plan: Planner<K>) -> ApiResult<bool> {
-    let is_repeat =
-        change.check(K::subject(&name), move |appliance| Ok(plan(appliance, &name)?.is_none())).await?;
-    if is_repeat {
+/// The resource, if it is so already.
+async fn as_repeat<K: Kind>(change: &Change, name: String, plan: Planner<K>) -> ApiResult<Option<Shown<K>>> {
+    let subject = K::subject(&name);
+    let look = move |appliance: &mut Appliance| match plan(appliance, &name)? {
+        Some(_) => Ok(None),
+        None => Shown::after_change(appliance, &name, false).map(Some),
+    };
+    let shown = change.check(subject, look).await?;
+    if shown.is_some() {
         change.record.forget();
     }
-    Ok(is_repeat)
+    Ok(shown)
 }
 
 /// It plans twice, as the audit record of a change is written before the change, and only if there is to be one.
 async fn follow<K: Kind>(change: &Change, name: String, plan: Planner<K>) -> ApiResult<Shown<K>> {
     let id = name.clone();
-    let (edit, first) = if is_repeat(change, name.clone(), plan.clone()).await? {
-        (None, None)
+    let (edit, first) = if let Some(shown) = as_repeat(change, name.clone(), plan.clone()).await? {
+        (None, Some(shown).filter(|_| !K::HAS_STEPS))
     } else {
         let decide = move |appliance: &mut Appliance| {
             let edit = plan(appliance, &id)?;

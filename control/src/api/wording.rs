@@ -18,6 +18,9 @@ pub fn plainly(cause: &str) -> String {
     {
         return format!("{found} is not {}", wanted_in_json(wanted.trim_matches('`')));
     }
+    if let Some((_, own)) = cause.strip_prefix("Cannot parse ").and_then(|rest| rest.split_once("`: ")) {
+        return own.to_owned();
+    }
     if cause.starts_with(&format!("{REDACTED:?}")) {
         return "that name was withheld from the answer; read it again with the admin token".to_owned();
     }

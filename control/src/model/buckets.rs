@@ -96,6 +96,11 @@ impl Objects {
         self.secrets.get(&key.id)?.as_ref().err()
     }
 
+    /// As it was last read. A key that has only just been made has its file read now.
+    pub fn secret(&self, config: &Config, key: &AccessKey) -> Option<String> {
+        self.secrets.get(&key.id).map_or_else(|| secrets::read(config, key).ok(), |read| read.clone().ok())
+    }
+
     /// Has them read again.
     pub fn forget_secrets(&mut self) {
         self.secrets.clear();

@@ -7,12 +7,11 @@ use rocewell_volume::{Demand, Place, RamHeader, Shortfall, StoreFacts, shortfall
 use crate::model::identity::{self, Store};
 use crate::model::scope::Scope;
 use crate::model::state::{State, StateError};
-use crate::model::{bindings, buckets, inventory};
+use crate::model::{bindings, buckets, inventory, takeover};
 
 /// For `check`, and so for a restart. `ram` is what the appliance that runs is holding.
 pub fn hazards(file: &Config, ram: &[RamHeader]) -> Result<Vec<Problem>, StateError> {
-    let mut state = State::load(&file.state_dir)?;
-    crate::model::takeover::apply(file, &mut state);
+    let mut state = takeover::load(file)?;
     // What does not resolve is an obstacle, and reported as one.
     let Ok(config) = inventory::resolve(file, &mut state) else { return Ok(Vec::new()) };
     let conflicts = bindings::conflicts(&config, &state, &Scope::all());

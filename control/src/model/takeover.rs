@@ -6,8 +6,15 @@ use std::collections::HashMap;
 
 use rocewell_config::{AccessKey, Backend, Config, Export, Host, Listener, Volume};
 
-use crate::model::state::State;
+use crate::model::state::{State, StateError};
 use crate::model::{Resource, inventory, secrets};
+
+/// The saved state, as it will be once `file` is in effect.
+pub fn load(file: &Config) -> Result<State, StateError> {
+    let mut state = State::load(&file.state_dir)?;
+    apply(file, &mut state);
+    Ok(state)
+}
 
 /// For a file that has just been read. Whatever else it shares a name with is left for [`inventory::resolve`] to refuse.
 pub fn apply(file: &Config, state: &mut State) {

@@ -7,7 +7,7 @@ use serde_json::Value;
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-use crate::api::audience::REDACTED;
+use crate::api::audience::{Audience, REDACTED};
 use crate::api::extract::Fields;
 use crate::api::subject::Subject;
 use crate::api::{ApiError, Code};
@@ -174,7 +174,11 @@ pub fn time(time: SystemTime) -> String {
     humantime::format_rfc3339_micros(time).to_string()
 }
 
-pub fn withhold_hosts(entry: &mut Value) {
+/// For a reader who may not have hosts' names. An error may quote anything from the config file.
+pub fn withhold(entry: &mut Value, audience: Audience) {
+    if let Some(Value::String(error)) = entry.get_mut("error") {
+        *error = audience.message(error);
+    }
     rewrite(entry, &|text| without_words(text, "nqn.", REDACTED));
 }
 

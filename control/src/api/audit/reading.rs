@@ -107,7 +107,7 @@ fn select(
         all.iter().skip(skipped).take(limit).filter_map(|(_, line)| serde_json::from_slice(line).ok());
     let mut entries = Vec::from_iter(parsed);
     if audience != Audience::Operator {
-        entries.iter_mut().for_each(entry::withhold_hosts);
+        entries.iter_mut().for_each(|each| entry::withhold(each, audience));
     }
     Ok(entries)
 }

@@ -16,8 +16,6 @@ from .system import GIB, KIB, MIB
 from .work import DIRECTIONS, Work
 
 WRITES = Work("write", 4 * KIB, 8)
-# Each takes tens of seconds.
-FRAGMENTED_ROUNDS = 2
 REPEATS = 9
 CHANGES = {
     "create_volume": "Create a volume",
@@ -46,6 +44,10 @@ class PoolProbe(Probe):
         """Its filesystem is busy long afterwards, so it gets one of its own."""
         return self.is_fragmented
 
+    def samples_wanted(self, settings: Settings) -> int:
+        """A million extents take tens of seconds."""
+        return 1 if self.is_fragmented else settings.rounds
+
     def obstacle(self, settings: Settings) -> str | None:
         return self.target.obstacle(settings)
 
@@ -67,9 +69,6 @@ class Stall(PoolProbe):
 
     def __str__(self) -> str:
         return f"{self.target}: writes {'with a' if self.takes_snapshot else 'without a'} snapshot"
-
-    def samples_wanted(self, settings: Settings) -> int:
-        return min(settings.rounds, FRAGMENTED_ROUNDS) if self.is_fragmented else settings.rounds
 
     def measure(self, lab: Lab, appliance: Appliance) -> Sample:
         name = uuid.uuid4().hex
@@ -107,9 +106,6 @@ class Clone(PoolProbe):
 
     def __str__(self) -> str:
         return f"{self.target}: a clone"
-
-    def samples_wanted(self, settings: Settings) -> int:
-        return 1 if self.is_fragmented else settings.rounds
 
     def measure(self, lab: Lab, appliance: Appliance) -> Sample:
         name, source = uuid.uuid4().hex, BASE
@@ -201,11 +197,11 @@ def snapshot_rows(volume: int = GIB) -> list[Row]:
 
     group, target = f"The same after {writes:,} random 4 KiB writes", Written(size, writes)
     taken = Stall(target)
-    add("random-stall", "Longest write during a snapshot", replace(stall, is_worst=True), taken)
-    add("random-neighbour", "Longest write on another volume", replace(neighbours, is_worst=True), taken)
-    add("random-pause", "The snapshot's `pause_seconds`", replace(pause, is_worst=True), taken)
+    add("random-stall", "Longest write during a snapshot", stall, taken)
+    add("random-neighbour", "Longest write on another volume", neighbours, taken)
+    add("random-pause", "The snapshot's `pause_seconds`", pause, taken)
     add("random-time", "Time to take the snapshot", seconds, taken)
-    add("random-rate", "The volume's writes meanwhile", iops, taken)
+    add("random-rate", "The volume's writes meanwhile", Metric("iops", " IOPS"), taken)
     add("random-clone-time", "Time to make a clone", seconds, Clone(target))
     add("random-clone-space", "Space that the clone takes", space, Clone(target))
 

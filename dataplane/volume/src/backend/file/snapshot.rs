@@ -47,9 +47,9 @@ impl Disk {
     /// Every core is quiesced. Returns the longest that a write can have waited since it came to its gate.
     pub(crate) fn copy_to(&self, to: &File, pause: &Pause) -> Result<Duration, SnapshotError> {
         let mut copy = Copy { to, from: &self.file, pause, longest_step: Duration::ZERO };
-        let (mut longest_wait, mut rest) = (Duration::ZERO, Duration::ZERO);
+        let (mut longest_wait, mut sweep_at) = (Duration::ZERO, Time::now());
         loop {
-            if let Some((wanted, since)) = pause.next_wanted(std::mem::take(&mut rest)) {
+            if let Some((wanted, since)) = pause.next_wanted(sweep_at - Time::now()) {
                 while let Some(range) = pause.uncopied(&wanted) {
                     pause.mark_copied(copy.step(range)?);
                 }
@@ -57,8 +57,9 @@ impl Disk {
             } else if let Some(range) = pause.unswept() {
                 let began = Time::now();
                 pause.mark_swept(copy.step(range)?.end);
-                // Writes that have passed the gate need the inode's lock, which the next step would take again.
-                rest = if pause.take_activity() { Time::now() - began } else { Duration::ZERO };
+                // A step has the inode's lock, so hosts that are writing get half of the time.
+                let now = Time::now();
+                sweep_at = if pause.take_activity() { now + (now - began) } else { now };
             } else {
                 return Ok(longest_wait + copy.longest_step);
             }

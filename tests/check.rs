@@ -92,11 +92,13 @@ fn each_problem_with_a_pool_has_its_line_and_its_cure() {
         "[[pool]]\nname = 'q'\npath = 'absent/pool'\n",
         "[[pool]]\nname = 'p'\npath = 'pool'\n",
         "[[volume]]\nname = 'huge'\npool = 'p'\nsize = '1P'\n",
+        "[[volume]]\nname = 'copy'\npool = 'p'\nfrom_volume = 'typo'\n",
         "[[volume]]\nname = 'sizeless'\npool = 'p'\n",
         "[[volume]]\nname = 'blameless'\npool = 'q'\n",
     ]);
     let said = refusal(site.command("check").output().unwrap());
-    let expected = [(6, "make or mount it"), (13, "set overcommit"), (14, "give a size")];
+    let expected =
+        [(6, "make or mount it"), (13, "set overcommit"), (17, "no volume named"), (18, "give a size")];
     assert_eq!(said.lines().count(), expected.len(), "{said}");
     for (problem, (line, cure)) in said.lines().zip(expected) {
         assert!(problem.contains(&format!("toml:{line}: ")) && problem.contains(cure), "{said}");

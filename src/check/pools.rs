@@ -54,7 +54,7 @@ fn probe(config: &Config, pool: &Pool) -> Result<(), String> {
 fn describe_filesystem(config: &Config, pool: &Pool, path: &Path, findings: &mut Findings) {
     let Some(directory) = path.ancestors().find_map(|above| File::open(above).ok()) else { return };
     let Ok(space) = rustix::fs::fstatvfs(&directory) else { return };
-    let (mut free, has_reflinks) =
+    let (free, has_reflinks) =
         (space.f_bavail * space.f_frsize, reflink::support(&directory).unwrap_or(false));
     let ability = if has_reflinks { "can" } else { "cannot" };
     findings.detail(format_args!("its filesystem has {} free; it {ability} take snapshots", amount(free)));
@@ -63,19 +63,29 @@ fn describe_filesystem(config: &Config, pool: &Pool, path: &Path, findings: &mut
         findings
             .advise(format!("for snapshots and clones, put pool {name} on XFS (with reflink=1) or btrfs"));
     }
-    // The appliance also counts what the other volumes are owed, so this finds only those that cannot fit at all.
-    for (index, volume) in config.volumes.iter().enumerate().filter(|_| !pool.overcommit) {
-        let is_new =
-            volume.placed_in.as_ref() == Some(&pool.name) && volume.path.iter().all(|it| !it.exists());
-        let Some(size) = volume.size.filter(|_| is_new) else { continue };
+    examine_new_volumes(config, pool, free, findings);
+}
+
+/// The appliance also counts what the other volumes are owed, so this finds only those that cannot fit at all.
+fn examine_new_volumes(config: &Config, pool: &Pool, mut free: u64, findings: &mut Findings) {
+    let is_new = |volume: &Volume| {
+        volume.placed_in.as_ref() == Some(&pool.name) && volume.path.iter().all(|path| !path.exists())
+    };
+    for (index, volume) in config.volumes.iter().enumerate().filter(|(_, volume)| is_new(volume)) {
+        let (key, name) = (Key::new("volume").index(index), &volume.name);
+        if let Some(source) = &volume.from_volume
+            && config.volumes.iter().all(|other| other.name != *source)
+        {
+            findings.problem(key.field("from_volume"), format_args!("there is no volume named \"{source}\""));
+        }
+        let Some(size) = volume.size.filter(|_| !pool.overcommit) else { continue };
         match free.checked_sub(size.0) {
             Some(left) => free = left,
             None => findings.problem(
-                Key::new("volume").index(index).field("size"),
+                key.field("size"),
                 format_args!(
-                    "volume \"{}\" does not fit in the {} that is left; make it smaller, add space, or set \
+                    "volume \"{name}\" does not fit in the {} that is left; make it smaller, add space, or set \
                      overcommit on the pool",
-                    volume.name,
                     amount(free)
                 ),
             ),

@@ -62,13 +62,13 @@ pub struct Answer {
     /// Null if there is none, and a string if it is TOML.
     pub body: Value,
     pub etag: Option<String>,
-    /// The change is saved, and not yet in effect.
+    /// The answer was 202: the work goes on.
     pub is_pending: bool,
 }
 
 impl Answer {
     pub fn settled(self) -> Result<Value, Failure> {
-        let cause = "the change is saved, but not yet in effect; see `rocewell status`";
+        let cause = "the change is under way, and not yet in effect; see `rocewell status`";
         if self.is_pending { Err(Failure::new(Code::Pending, cause)) } else { Ok(self.body) }
     }
 }

@@ -48,8 +48,9 @@ impl Goal {
                     return Err(Failure::new(Code::Failed, format!("{route} {cause}")));
                 }
                 Progress::Busy(seen) if start.elapsed() >= Duration::from_secs(api.wait) => {
-                    let cause =
-                        format!("{route} is not done ({seen}), and may yet be; see `rocewell status`");
+                    let cause = format!(
+                        "{route} is not done ({seen}), and may yet be; see `rocewell status` and `rocewell audit`"
+                    );
                     return Err(Failure::new(Code::Pending, cause));
                 }
                 Progress::Busy(_) => std::thread::sleep(POLL_INTERVAL),

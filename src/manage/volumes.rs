@@ -8,7 +8,7 @@ use serde_json::json;
 use super::admin::{Api, Request};
 use super::call::{Call, given};
 use super::consent::{self, Consent};
-use super::failure::Failure;
+use super::failure::{Code, Failure};
 use super::labels::{LabelEdit, LabelFilter, NewLabels};
 use super::progress::Goal;
 use super::table::{VOLUMES, cell, field};
@@ -176,10 +176,17 @@ fn roll_back(api: &Api, name: &Name, to: &Name, consent: &Consent) -> Result<Cal
     let mut call = call("POST", format!("/{name}/rollback")).with(json!({ "snapshot": to }));
     if consent.will_ask() {
         call = call.if_unchanged(&api.exchange(&Request::new("GET", &route))?);
-        let created = cell(&api.send("GET", &format!("snapshots/{to}"), None)?["created"]);
+        let look = || api.exchange(&Request::new("GET", format!("snapshots/{to}")));
+        let snapshot = look()?;
+        let created = cell(&snapshot.body["created"]);
         consent::ask(&format!(
             "Rolling volume {name} back to snapshot {to} destroys all that was written to it since {created}."
         ))?;
+        // If-Match covers only the volume.
+        if look()?.etag != snapshot.etag {
+            let cause = format!("snapshot {to} has changed since the question. Nothing was changed.");
+            return Err(Failure::new(Code::PreconditionFailed, cause));
+        }
     }
     Ok(call.awaiting(Goal::Ready(route)))
 }

@@ -93,6 +93,11 @@ fn a_person_is_asked_before_a_rollback_and_before_a_snapshot_is_deleted() {
         );
         assert!(prompt.reply(reply) == status && holds(&site, 1, seed), "{}", prompt.screen());
     }
+    let mut prompt = Prompt::of(&site, "volume rollback db --to s");
+    run(&site, "snapshot delete s");
+    run(&site, "snapshot create s --volume db");
+    assert!(prompt.reply("y") == 1 && prompt.screen().contains("has changed"), "{}", prompt.screen());
+
     for (reply, status, left) in [("n", 1, 1), ("y", 0, 0)] {
         assert_eq!(Prompt::of(&site, "snapshot delete s").reply(reply), status);
         assert_eq!(length(&answer(&site, "snapshot list")), left);

@@ -9,7 +9,7 @@ const KEY_BYTES_MAX: usize = 128;
 const VALUE_BYTES_MAX: usize = 256;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "BTreeMap<String, String>")]
+#[serde(try_from = "BTreeMap<String, Text>")]
 pub struct Labels(BTreeMap<String, String>);
 
 impl Labels {
@@ -19,6 +19,23 @@ impl Labels {
 
     pub fn get(&self, key: &str) -> Option<&str> {
         self.0.get(key).map(String::as_str)
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(
+    untagged,
+    expecting = "a label's value is text in quotes; in TOML, a key with a dot needs quotes too"
+)]
+enum Text {
+    Quoted(String),
+}
+
+impl TryFrom<BTreeMap<String, Text>> for Labels {
+    type Error = String;
+
+    fn try_from(labels: BTreeMap<String, Text>) -> Result<Self, String> {
+        BTreeMap::from_iter(labels.into_iter().map(|(key, Text::Quoted(value))| (key, value))).try_into()
     }
 }
 

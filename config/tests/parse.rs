@@ -313,5 +313,6 @@ fn labels_keep_their_letter_case() {
     let config = parse(&[RAM, "Labels = { Team = 'Web', team = 'db' }\n"].concat());
     let labels = &config.volumes[0].labels;
     assert_eq!((labels.get("Team"), labels.get("team")), (Some("Web"), Some("db")));
+    refused(&[RAM, "labels = { example.com = 'c' }\n"], 5, "needs quotes");
     refused(&[RAM, "labels = { 'a b' = 'c' }\n"], 5, "not a label's key");
 }

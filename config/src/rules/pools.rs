@@ -48,7 +48,15 @@ impl Rules<'_> {
             return self.outside_pools(key, volume);
         }
         let Some(name) = &volume.pool else {
-            return self.refuse(key.field("backend"), "a volume needs a backend, or else a pool");
+            let cure = match (&volume.path, self.config.pools.first()) {
+                (Some(_), _) => "; one with a path has backend = \"file\"".to_owned(),
+                (None, Some(pool)) => format!(", such as pool = \"{}\"", pool.name),
+                (None, None) => String::new(),
+            };
+            return self.refuse(
+                key.field("backend"),
+                format_args!("a volume needs a backend, or else a pool{cure}"),
+            );
         };
         for (field, is_set, backend) in
             [("path", volume.path.is_some(), "file"), ("image", volume.image.is_some(), "rbd")]

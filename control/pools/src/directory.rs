@@ -110,7 +110,7 @@ impl Directory {
         let size = data.len() - data.len().checked_rem(block_size).unwrap_or(0);
         let born = data.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
         let id = Uuid::from_u64_pair(data.ino(), born.unwrap_or_default().as_nanos() as u64);
-        Ok(StoredVolume { id, size, block_size, allocated: None })
+        Ok(StoredVolume { id, size, block_size, allocated: Some((data.blocks() * 512).min(size)) })
     }
 
     fn snapshot(&self, name: &Name) -> Result<StoredSnapshot, PoolError> {

@@ -20,7 +20,7 @@ pub enum PoolError {
     /// With why, and the cure.
     #[error("{0}")]
     Offline(String),
-    #[error("{} MiB are available, and this needs {} MiB", .available >> 20, .needed.div_ceil(1 << 20))]
+    #[error("{} are available, and this needs {}", amount(*.available, f64::floor), amount(*.needed, f64::ceil))]
     NoSpace { available: u64, needed: u64 },
     #[error("the pool holds a {0} {1:?} already")]
     Exists(&'static str, String),
@@ -60,12 +60,20 @@ impl PoolError {
             Self::Format { .. } => "run the version that wrote it",
             Self::NoSpace { .. } => "delete snapshots or volumes, add space, or set overcommit",
             Self::Unsupported { cure, .. } => cure,
-            Self::Place(error) => error.cure(),
+            Self::Place(_) => "make or mount its directory, or put that right",
             _ => return None,
         })
     }
 
     pub(crate) fn file<E: Into<io::Error>>(action: &'static str, path: &Path) -> impl FnOnce(E) -> Self {
         move |source| Self::File { action, path: path.into(), source: source.into() }
+    }
+}
+
+/// Rounded apart, so that a refusal never shows two equal figures.
+fn amount(bytes: u64, round: fn(f64) -> f64) -> String {
+    match bytes as f64 / f64::from(1 << 20) {
+        mebibytes @ ..10_240.0 => format!("{} MiB", round(mebibytes)),
+        mebibytes => format!("{} GiB", round(mebibytes / 102.4) / 10.0),
     }
 }

@@ -101,7 +101,7 @@ pub struct StoredVolume {
     pub id: Uuid,
     pub size: u64,
     pub block_size: u64,
-    /// `None` where the dataplane tells it.
+    /// Of a file, as it was when the record was read: the dataplane tells how that changes.
     pub allocated: Option<u64>,
 }
 

@@ -303,6 +303,9 @@ impl Pools {
     }
 
     pub fn set_volume(&mut self, pool: &Name, name: &Name, volume: Option<StoredVolume>) {
+        if volume.is_none() {
+            self.allocated.remove(name.as_str());
+        }
         if let Some(Entry { contents: Some(contents), changed, .. }) =
             self.entries.get_mut(&StoreId::Pool(pool.clone()))
         {

@@ -226,7 +226,7 @@ impl Appliance {
         match volume.backend {
             Backend::Ram => Some(*size),
             Backend::Null => Some(0),
-            Backend::File => self.pools.allocated.get(volume.name.as_str()).copied(),
+            Backend::File if let Some(bytes) = self.pools.allocated.get(volume.name.as_str()) => Some(*bytes),
             _ => self.pools.stored(volume)?.allocated,
         }
         .map(|bytes| bytes.min(*size))

@@ -10,7 +10,8 @@ use std::thread;
 
 use rocewell_engine::Time;
 use rocewell_volume::{
-    Demand, Operation, Pause, SnapshotError, SnapshotPlace, SyncRecord, Volume, reflink, shortfalls,
+    Demand, Operation, Pause, RollbackSource, SnapshotError, SnapshotPlace, SyncRecord, Volume, reflink,
+    shortfalls,
 };
 use support::filesystem::{Filesystem, Kind, SMALLEST_BYTES};
 
@@ -53,7 +54,7 @@ fn snapshot(volume: &Volume, path: &Path) -> Result<PathBuf, SnapshotError> {
 }
 
 fn roll_back(volume: &Volume, path: &Path) -> Result<(), SnapshotError> {
-    volume.roll_back(&SnapshotPlace::File(File::open(path).unwrap()), &Pause::new(volume.size(), 0), || {})
+    volume.roll_back(&RollbackSource::File(File::open(path).unwrap()), &Pause::new(volume.size(), 0), || {})
 }
 
 fn overwrite(volume: &Arc<Volume>) {
@@ -220,6 +221,8 @@ fn a_rollback_needs_no_free_space_and_survives_a_power_cut() {
         let (expected, copy) =
             (fs::read(&path).unwrap(), snapshot(&volume, &place.join("snapshot")).unwrap());
         overwrite(&volume);
+        // Cloning the first half then frees nothing, and needs room for the records of its extents.
+        Core::serving(&volume).run(0, 8 * MIB, Operation::Discard).unwrap();
         let (filler, mut end) = (File::create_new(place.join("filler")).unwrap(), 0);
         for step in [MIB, PAGE] {
             while rustix::fs::fallocate(&filler, rustix::fs::FallocateFlags::empty(), end, step).is_ok() {

@@ -15,6 +15,10 @@ use rustix::fs::FallocateFlags;
 use super::{Disk, reflink};
 use crate::{Pause, SnapshotError};
 
+/// Of a file's length, more than the filesystem needs to describe it if every block is an extent.
+const RECORDS_DIVISOR: u64 = 32;
+const RECORDS_BYTES_MIN: u64 = 1 << 20;
+
 impl Disk {
     /// What comes before the pause.
     pub(crate) fn prepare_snapshot(&self, to: &File, size: u64) -> Result<(), SnapshotError> {
@@ -78,14 +82,15 @@ impl Disk {
         reflink::limit_cow(&file);
         let block = reflink::block_size(&file)?;
         let (whole, end) = (length - length % block, file.metadata()?.len().next_multiple_of(block));
-        // Cloning comes first, so that a snapshot that cannot be shared destroys nothing.
-        match reflink::share(&file, snapshot, 0..whole) {
-            Err(error) if error.kind() == io::ErrorKind::StorageFull => {
-                punch(&file, 0..end)?;
-                reflink::share(&file, snapshot, 0..whole)?;
-            }
-            shared => shared?,
+        // Cloning over the file is quicker, and fails harmlessly if the snapshot cannot be shared. But it may need
+        // room for records before it has freed any, and XFS punches no hole once the last block has gone.
+        let space = rustix::fs::fstatvfs(&file).map_err(io::Error::from)?;
+        if space.f_bavail * block < length / RECORDS_DIVISOR + RECORDS_BYTES_MIN
+            && reflink::space_id(&file)? == reflink::space_id(snapshot)?
+        {
+            punch(&file, 0..end)?;
         }
+        reflink::share(&file, snapshot, 0..whole)?;
         punch(&file, whole..end)?;
         reflink::share(&file, snapshot, whole..length)?;
         Ok(file.sync_all()?)

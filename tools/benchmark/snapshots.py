@@ -15,7 +15,8 @@ from .rocewell import Appliance, figures
 from .system import GIB, KIB, MIB
 from .work import DIRECTIONS, Work
 
-WRITES = Work("write", 4 * KIB, 8)
+# The writes that a snapshot holds keep their buffers, so a deep queue is the harder case for the neighbour.
+DEEP, SHALLOW = (Work("write", 4 * KIB, depth) for depth in (128, 8))
 REPEATS = 9
 CHANGES = {
     "create_volume": "Create a volume",
@@ -77,8 +78,8 @@ class Stall(PoolProbe):
         # A load's length is fixed as it starts, so one follows another until the snapshot is ready.
         while not reports or (call and call.seconds is None):
             with (
-                pools.start_load(lab, appliance, MAIN, WRITES, window(lab)) as own,
-                pools.start_load(lab, appliance, OTHER, WRITES, window(lab)) as neighbour,
+                pools.start_load(lab, appliance, MAIN, DEEP, window(lab)) as own,
+                pools.start_load(lab, appliance, OTHER, SHALLOW, window(lab)) as neighbour,
             ):
                 if self.takes_snapshot and not call:
                     time.sleep(window(lab) / 4)

@@ -7,6 +7,7 @@ mod case;
 mod key;
 mod labels;
 mod openapi;
+mod placement;
 mod pool;
 mod rules;
 mod schema;
@@ -16,7 +17,8 @@ mod values;
 
 pub use key::{Key, Problem};
 pub use labels::Labels;
-pub use pool::{DATA_FILE, IMAGE_PREFIX, POOL_DIRECTORY, Pool, VOLUMES_DIRECTORY};
+pub use placement::{DATA_FILE, IMAGE_PREFIX, VOLUMES_DIRECTORY};
+pub use pool::{POOL_DIRECTORY, Pool};
 pub use rules::{GATEWAYS_MAX, LISTENERS_MAX, NSID_MAX, overlap, problems, problems_among};
 pub use schema::{
     AccessKey, Admin, Bucket, Config, Dataplane, Export, Gateway, Host, Hosts, Listener, Namespace, Referral,

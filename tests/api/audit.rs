@@ -239,3 +239,29 @@ fn a_full_file_is_rotated_and_one_that_cannot_be_written_stops_no_change() {
         log.lines().any(|line| line.contains("audit record cannot be written") && line.contains("volumes/b"))
     );
 }
+
+#[test]
+fn work_that_outlasts_its_request_can_be_repeated_meanwhile_and_its_end_is_recorded() {
+    with_steps(|steps| {
+        let site = site(&[]);
+        let appliance = serve(&site);
+        done(&site, "PUT pools/p", json!({ "path": "p" }));
+        steps.hold(|step| step.call == "truncate" && step.path.contains("rocewell-pool"));
+        let put = || send(&site, "PUT volumes/a", json!({ "size": MIB })).0;
+        std::thread::scope(|scope| {
+            let first = scope.spawn(put);
+            steps.wait_until_held();
+            let deletion = scope.spawn(|| send(&site, "DELETE volumes/a", NONE).1["code"].take());
+            assert_eq!((put(), first.join().unwrap(), deletion.join().unwrap()), (202, 202, json!("busy")));
+        });
+        steps.release(None);
+        let finished = wait_for("the end", || Some(last(&site)).filter(|entry| entry["event"] == "finished"));
+        let own = entries(&site, "").into_iter().filter(|entry| entry["request"] == "PUT /api/v1/volumes/a");
+        let own = Value::from_iter(own.map(|entry| json!([entry["event"], entry["status"]])));
+        assert_eq!(own, json!([["begun", null], ["answered", 202], ["finished", null]]));
+        assert_eq!(
+            (put(), &finished["changes"][0]["new"]["uuid"]),
+            (200, &appliance.status()["volumes"][0]["uuid"])
+        );
+    });
+}

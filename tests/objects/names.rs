@@ -38,8 +38,9 @@ fn without_the_token_no_route_names_a_host_or_a_key() {
         let route = path.replace("{name}", name).replace("{id}", "1");
         let (code, answer) = site.request("GET", &route, None).unwrap();
         let (full_code, full_answer) = site.request("GET", &route, Some(&token(&site))).unwrap();
+        let wanted = if route.ends_with("/audit") || route.ends_with("/config") { 401 } else { full_code };
         assert!(
-            code == full_code && !NAMES.iter().any(|name| answer.to_string().contains(name)),
+            code == wanted && !NAMES.iter().any(|name| answer.to_string().contains(name)),
             "{route}: {answer}"
         );
         told += &full_answer.to_string();

@@ -1,6 +1,8 @@
 //! Where a pool keeps a volume's data.
 
-use crate::{Backend, CephName, Config, Pool, Volume};
+use std::path::PathBuf;
+
+use crate::{Backend, CephName, Config, POOL_DIRECTORY, Pool, Volume};
 
 /// In a pool's directory, each volume has a directory here, with its blocks in [`DATA_FILE`].
 pub const VOLUMES_DIRECTORY: &str = "volumes";

@@ -130,6 +130,11 @@ fn all_that_is_admitted_can_be_written(kind: Kind) {
         write_every_block(site);
         assert!(disk.free() < free / 4, "only {} of {free} bytes could be used", free - disk.free());
         expect_ok(site);
+        if kind != Kind::Ext4 {
+            // All of its blocks are then shared again.
+            roll_back(site, "a", "a");
+            Drive::open(site, "a").fill(2);
+        }
         for taken in get(site, "snapshots").as_array().unwrap() {
             assert!(image(taken) == content(1, 12 * MIB));
         }

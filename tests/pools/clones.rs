@@ -70,7 +70,7 @@ fn a_clone_may_be_larger_or_read_only_and_has_its_sources_blocks() {
         for source in ["s", "db"] {
             assert!(read(site, &format!("larger-{source}")) == padded(&data, 3 * MIB));
             let mut fixed = Drive::open(site, &format!("fixed-{source}"));
-            assert_eq!(fixed.try_write(0, &[1; 512]), Status::WRITE_PROTECTED);
+            assert_eq!(fixed.try_write(0, &[1; 512]), Status::WRITE_PROTECTED.do_not_retry());
             assert!(fixed.read_all() == data);
         }
         assert!(image(&snapshot(site, "of-fixed", "fixed-s")) == data);

@@ -18,9 +18,8 @@ enum Fault {
     KillAll,
 }
 
-/// A new supervisor restarts its children without delay, so those that need one come last.
-const FAULTS: [Fault; 5] =
-    [Fault::KillControl, Fault::KillDataplane, Fault::DiskError, Fault::PowerCut, Fault::KillAll];
+/// The last two start a new supervisor, which forgets the delay that crashes have earned.
+const FAULTS: [Fault; 4] = [Fault::KillControl, Fault::KillDataplane, Fault::DiskError, Fault::KillAll];
 
 /// The volume `db` holds `current`. Its snapshot `s` holds `old`.
 struct World<'a> {
@@ -102,7 +101,7 @@ impl Bench<'_> {
         let (site, steps) = (self.world.site, self.steps);
         let pids = ["control", "dataplane"].map(|process| self.appliance.pid(process));
         let mut earlier = 0..earlier;
-        steps.hold(move |_| earlier.next().is_none());
+        steps.hold(move |step| !step.path.contains("/audit/") && earlier.next().is_none());
         let (step, reply) = thread::scope(|scope| {
             let call = scope.spawn(|| site.try_send(change.request, &change.body));
             wait_for("the step or the reply", || {
@@ -140,7 +139,9 @@ impl Bench<'_> {
         if has_happened {
             (change.prepare)(&self.world);
         }
-        self.world.settle();
+        if has_happened || fault == Fault::DiskError {
+            self.world.settle();
+        }
         when(site, "connections", |all| length(all) == 0);
         step
     }
@@ -160,7 +161,7 @@ impl Bench<'_> {
                 wait_for("its end", || has_ended(dataplane).then_some(()));
                 self.steps.release(None);
                 when(site, "status", |it| {
-                    it["processes"]["dataplane"].as_u64().is_some_and(|pid| pid != dataplane.into())
+                    it["processes"]["dataplane"].as_u64().is_some_and(|pid| pid != u64::from(dataplane))
                 });
             }
             Fault::KillAll | Fault::PowerCut => {
@@ -192,9 +193,17 @@ fn is_all_or_nothing(change: Change, calls: &[&str]) {
 
             let (mut bench, mut seen) =
                 (Bench { world, steps, appliance, disks: [disk, &mut state] }, Vec::new());
+            // A volume follows its file's length, so a growth whose sync has failed can still come about.
+            let applies = |fault: &Fault| *fault != Fault::DiskError || !change.request.starts_with("PATCH");
             for earlier in 0.. {
-                let reached = FAULTS.map(|fault| bench.trial(&change, earlier, fault));
-                if reached.iter().all(Option::is_none) {
+                let faults = FAULTS.into_iter().filter(applies);
+                let reached = Vec::from_iter(faults.map(|fault| bench.trial(&change, earlier, fault)));
+                let is_over = reached.iter().all(Option::is_none);
+                // What is durable changes only at a sync.
+                if is_over || reached.iter().flatten().any(|step| step.call == "sync") {
+                    bench.trial(&change, earlier, Fault::PowerCut);
+                }
+                if is_over {
                     break;
                 }
                 seen.extend(reached.into_iter().flatten().map(|step| step.call));
@@ -342,4 +351,22 @@ fn the_deletion_of_a_snapshot() {
         has_happened: |world| !world.has("snapshots/t", &world.current),
     };
     is_all_or_nothing(change, &["rename", "sync", "remove"]);
+}
+
+#[test]
+fn a_snapshot_outlives_a_power_cut_that_takes_its_sources_cache() {
+    on(Kind::Xfs, &[&pool("p")], |site, disk| {
+        let appliance = start(site);
+        done(site, "POST volumes", json!({ "name": "db", "size": BYTES, "write_cache": true }));
+        let mut drive = Drive::open(site, "db");
+        let data = drive.fill(1);
+        snapshot(site, "s", "db");
+        let cached = drive.fill(2);
+        disk.cut_power();
+        appliance.kill();
+        disk.restore_power();
+        let _appliance = start(site);
+        assert!(read(site, "db") != cached, "the power cut took nothing");
+        assert!(image(&get(site, "snapshots/s")) == data);
+    });
 }

@@ -4,6 +4,7 @@
 
 mod api;
 mod capacity;
+mod churn;
 mod clones;
 mod commands;
 mod common;

@@ -94,7 +94,7 @@ fn it_takes_only_the_volumes_own_snapshots() {
         snapshot(site, "of-the-clone", "fixed");
         when(site, "connections", |all| length(all) == 0);
         for name in ["of-the-earlier", "of-the-clone"] {
-            expect_refusal(site, ROLLBACK, to(name), "conflict", "make a new volume from it");
+            expect_refusal(site, ROLLBACK, to(name), "clash", "make a new volume from it");
         }
         expect_refusal(site, ROLLBACK, to("absent"), "invalid", "no snapshot");
         expect_refusal(site, "POST volumes/absent/rollback", to("of-the-clone"), "not_found", "");

@@ -25,7 +25,6 @@ fn a_volume_is_made_grown_and_deleted_on_each_filesystem() {
             let free = disk.free();
             delete_exported(site, "db");
             assert_eq!(files(&site.path(POOL)), files_of(&[""; 0]));
-            shell(site, "sync --file-system data");
             wait_for("its space", || (disk.free() > free + 7 * MIB).then_some(()));
             assert_ne!(create(site, "db", 8 * MIB)["uuid"], made["uuid"]);
             assert!(read(site, "db") == padded(&[], 8 * MIB));

@@ -13,6 +13,7 @@ use rocewell::block::Disk;
 
 use crate::clients::RAM_LOSSES;
 use crate::mistakes::{self, Mistake};
+use crate::snapshots;
 use support::s3::*;
 
 /// The supervisor makes a process that dies sooner than this wait for its restart.
@@ -102,6 +103,9 @@ impl<'a> FaultInjector<'a> {
 
     fn kill(&mut self, victim: Victim) {
         self.count("kills");
+        if snapshots::await_change() {
+            self.count("kills during a snapshot, clone or rollback");
+        }
         match (victim, fastrand::u8(0..4)) {
             (Victim::Control, _) | (Victim::Any, 0) => self.appliance.crash("control"),
             (Victim::Dataplane, _) | (Victim::Any, 1) => self.appliance.crash("dataplane"),

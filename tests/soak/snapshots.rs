@@ -2,7 +2,8 @@
 //! hold what the record of writes allows.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use crate::clients::{BLOCKS, Blocks, Client, Outcome};
@@ -14,6 +15,17 @@ const KEPT_MAX: usize = 4;
 
 /// Those that were taken while the faults went on, and have been read back whole.
 pub static CHECKED: AtomicU64 = AtomicU64::new(0);
+
+static IS_CHANGING: AtomicBool = AtomicBool::new(false);
+
+/// Waits a little for a snapshot, a clone or a rollback to be under way, so that a kill meets one.
+pub fn await_change() -> bool {
+    let deadline = Instant::now() + Duration::from_secs(1);
+    while !IS_CHANGING.load(Ordering::Relaxed) && Instant::now() < deadline {
+        thread::sleep(Duration::from_millis(fastrand::u64(1..20)));
+    }
+    IS_CHANGING.load(Ordering::Relaxed)
+}
 
 pub fn config() -> String {
     format!(
@@ -38,13 +50,15 @@ pub struct Snapshots<'a> {
     kept: VecDeque<Snapshot>,
     /// A rollback to the oldest has been asked for, and not answered.
     is_rolling_back: bool,
+    /// Since the last audit.
+    has_taken: bool,
     verified: u64,
 }
 
 impl<'a> Snapshots<'a> {
     pub fn new(site: &'a Site) -> Self {
         let source = Blocks::new(site.url("tcp", "source"), vec![Expected::default(); BLOCKS]);
-        Self { site, source, kept: VecDeque::new(), is_rolling_back: false, verified: 0 }
+        Self { site, source, kept: VecDeque::new(), is_rolling_back: false, has_taken: false, verified: 0 }
     }
 
     /// Writes until the request has been answered. Gives what it may have captured, and whether it succeeded.
@@ -63,6 +77,7 @@ impl<'a> Snapshots<'a> {
     fn take(&mut self) -> Outcome {
         let name = format!("s{}", fastrand::u64(..));
         let (expected, outcome) = self.capture("POST snapshots", json!({ "name": name, "volume": "source" }));
+        self.has_taken |= outcome.is_ok();
         self.kept.push_back(Snapshot { name, expected, is_acknowledged: outcome.is_ok(), is_checked: false });
         outcome
     }
@@ -129,14 +144,14 @@ impl Client for Snapshots<'_> {
     fn work(&mut self) -> Outcome {
         self.recover()?;
         (0..20).try_for_each(|_| self.source.work())?;
-        match fastrand::u8(0..10) {
-            0 if !self.kept.is_empty() => self.check_snapshot(fastrand::usize(..self.kept.len())),
-            1 if self.kept.front().is_some_and(|oldest| oldest.is_checked) => {
+        match self.has_taken.then(|| fastrand::u8(0..8)) {
+            Some(0) => self.check_snapshot(fastrand::usize(..self.kept.len())),
+            Some(1) if self.kept[0].is_checked => {
                 self.is_rolling_back = true;
                 self.recover()?;
                 self.source.audit_and_leave()
             }
-            2 => {
+            Some(2) => {
                 let body = json!({ "name": "clone", "from_volume": "source" });
                 let (expected, outcome) = self.capture("POST volumes", body);
                 outcome?;
@@ -151,6 +166,7 @@ impl Client for Snapshots<'_> {
     }
 
     fn audit_and_leave(&mut self) -> Outcome {
+        self.has_taken = false;
         self.recover()?;
         for index in 0..self.kept.len() {
             self.check_snapshot(index)?;
@@ -191,7 +207,10 @@ fn ask(site: &Site, request: &str, body: Value) -> Result<(u16, Value), Box<dyn 
 }
 
 fn change(site: &Site, request: &str, body: Value) -> Outcome {
-    let (status, answer) = ask(site, request, body)?;
+    IS_CHANGING.store(request != "POST exports", Ordering::Relaxed);
+    let outcome = ask(site, request, body);
+    IS_CHANGING.store(false, Ordering::Relaxed);
+    let (status, answer) = outcome?;
     assert_ne!(status, 404, "{request}: {answer}");
     Ok(())
 }

@@ -4,7 +4,7 @@
 
 # Makes and deletes the volumes and exports `db` and `copy`, and the snapshot `busy`.
 a_busy_filesystem_is_snapshotted_cloned_and_rolled_back() {
-    local mount=$work/db identity before after original
+    local mount=$work/db identity before after original answer
     eventually holds pools '.[0].state == "online"'
     serve_volume db '"size": "96MiB"'
     original=$device identity=$(identity_of "$device")
@@ -32,7 +32,7 @@ a_busy_filesystem_is_snapshotted_cloned_and_rolled_back() {
     expect_filesystem "$original" "$(files_written)" "$(files_written)"
     disconnect
     eventually holds connections 'length == 0'
-    roll_back
+    answer=$(roll_back) || fail "the rollback: $answer"
     eventually holds volumes/db '.state == "online"'
     connect db
     expect 'the identity after the rollback' "$(identity_of "$device")" = "$identity"
@@ -50,8 +50,10 @@ a_busy_filesystem_is_snapshotted_cloned_and_rolled_back() {
 # serve_volume NAME FIELDS: makes it and an export of that name, and connects.
 serve_volume() {
     api volumes --data "{\"name\": \"$1\", $2}" >/dev/null
-    eventually holds "volumes/$1" '.state == "online"'
+    eventually holds "volumes/$1" '.state != "opening"'
     api exports --data "{\"name\": \"$1\", \"volumes\": [\"$1\"], \"hosts\": \"any\"}" >/dev/null
+    # In Ceph it stands by until it is exported.
+    eventually holds "volumes/$1" '.state == "online"'
     connect "$1"
 }
 
@@ -61,7 +63,7 @@ take_snapshot() {
 }
 
 roll_back() {
-    api volumes/db/rollback --data '{"snapshot": "busy"}'
+    api volumes/db/rollback --data '{"snapshot": "busy"}' --stderr -
 }
 
 identity_of() {

@@ -78,7 +78,9 @@ impl Filesystem {
         self.mount_again(&place);
     }
 
+    /// It syncs first, as btrfs counts only what it has committed.
     pub fn free(&self) -> u64 {
+        rustix::fs::syncfs(File::open(self.place()).unwrap()).unwrap();
         let figures = rustix::fs::statvfs(self.place()).unwrap();
         figures.f_bavail * figures.f_frsize
     }

@@ -10,7 +10,7 @@ mod volumes;
 
 use std::collections::BTreeSet;
 use std::path::Path;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -22,6 +22,7 @@ use self::catalog::{Catalog, Reader};
 use self::usage::Report;
 use crate::{
     NewVolume, PoolError, SnapshotRecord, Store, StoredSnapshot, StoredVolume, Survey, Take, Target, Usage,
+    locked,
 };
 
 const READ_TIMEOUT_SECONDS: u32 = 10;
@@ -173,8 +174,4 @@ fn connect(pool: &Pool, timeout_seconds: u32) -> Result<Arc<RadosClient>, RbdErr
 
 fn place_of(pool: &Pool) -> String {
     format!("the Ceph pool {}", pool.location())
-}
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

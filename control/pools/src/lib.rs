@@ -7,6 +7,8 @@ mod directory;
 mod error;
 mod store;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use ceph::CephPool;
 pub use directory::{Charge, Directory, Ledger, PlainFile};
 pub use error::PoolError;
@@ -14,3 +16,7 @@ pub use store::{
     Contents, Cut, NewVolume, SnapshotRecord, Source, Store, StoredSnapshot, StoredVolume, Survey, Take,
     Target, Usage,
 };
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

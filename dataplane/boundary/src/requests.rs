@@ -48,11 +48,14 @@ pub enum Request {
         name: String,
     },
     /// Durably makes a volume that is open, and not served, what a snapshot holds: the file that comes as one
-    /// descriptor, or its image's snapshot `name`. It keeps its size and its fingerprint, and reads as zeroes beyond
-    /// the snapshot's end. If this fails or is cut short, the volume is a mixture until it is asked again.
+    /// descriptor, or its image's `snapshot`. It keeps its size and its fingerprint, and reads as zeroes beyond the
+    /// snapshot's end. If this fails or is cut short, the volume is a mixture until it is asked again.
     Rollback {
         volume: String,
-        name: String,
+        /// Without one, an image's rollback is only finished, if it has begun.
+        snapshot: Option<String>,
+        /// The same for every attempt.
+        id: Uuid,
     },
     /// Answered once every core has acted on all earlier commands, and the caches that they took from hosts are
     /// flushed.

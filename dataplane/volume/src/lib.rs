@@ -35,7 +35,7 @@ pub use image::Image;
 pub use pause::Pause;
 pub use recent_errors::RecentErrors;
 pub use request::{Completion, Loan, Operation, Owner, Request, Submitted, TASKS_PER_VOLUME, VolumeId};
-pub use snapshot::{SnapshotError, SnapshotPlace};
+pub use snapshot::{RollbackSource, SnapshotError, SnapshotPlace};
 pub use submitter::{Action, FileCompletion, FileRequest, UringUnavailable, avoid_polling_cpus, script};
 pub use volume::Volume;
 pub use volumes::{VolumePoller, Volumes};

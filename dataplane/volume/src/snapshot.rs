@@ -18,6 +18,16 @@ pub enum SnapshotPlace {
     Image(String),
 }
 
+/// What a rollback takes its data from.
+pub enum RollbackSource {
+    File(File),
+    /// See [`crate::Rbd::roll_back`].
+    Image {
+        snapshot: Option<String>,
+        id: String,
+    },
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum SnapshotError {
     #[error("its store has no snapshots; keep it on XFS (made with reflink=1) or btrfs, or in a Ceph pool")]
@@ -89,7 +99,7 @@ impl Volume {
     /// pause is for the writes that they left behind. After a failure it may be a mixture, until a repeat succeeds.
     pub fn roll_back(
         &self,
-        place: &SnapshotPlace,
+        source: &RollbackSource,
         pause: &Pause,
         announce: impl FnOnce(),
     ) -> Result<(), SnapshotError> {
@@ -97,9 +107,11 @@ impl Volume {
             return Err(SnapshotError::ReadOnly);
         }
         while_paused(pause, announce, |_| {
-            match (&self.backend, place) {
-                (Backend::File(disk), SnapshotPlace::File(from)) => disk.roll_back(from, self.size())?,
-                (Backend::Rbd(rbd), SnapshotPlace::Image(name)) => rbd.roll_back(name)?,
+            match (&self.backend, source) {
+                (Backend::File(disk), RollbackSource::File(from)) => disk.roll_back(from, self.size())?,
+                (Backend::Rbd(rbd), RollbackSource::Image { snapshot, id }) => {
+                    rbd.roll_back(snapshot.as_deref(), id)?
+                }
                 _ => return Err(SnapshotError::Unsupported),
             }
             pause.next_wanted(Duration::ZERO).map_or(Ok(()), |_| Err(SnapshotError::Written))

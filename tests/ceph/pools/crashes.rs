@@ -43,7 +43,7 @@ fn another_gateway_finishes_a_rollback_before_it_serves_and_the_first_does_not_r
     });
     assert!(cluster.rollback_record("a").starts_with("1 begun rocewell.s."));
     adopt(&sites[1], "a");
-    accepted(&sites[1], "POST exports", json!({ "name": "a", "volumes": ["a"], "hosts": "any" }));
+    export(&sites[1], "a", "standby");
     let stuck = get_when(&sites[1], "volumes/a", |volume| {
         assert_ne!(volume["state"], "online");
         volume["reason"].as_str().is_some_and(|reason| reason.contains("its rollback is unfinished"))
@@ -61,6 +61,47 @@ fn another_gateway_finishes_a_rollback_before_it_serves_and_the_first_does_not_r
     let _first = serve_pool(&sites[0]);
     in_state(&sites[0], "volumes/a", "standby");
     assert!(cluster.content("a") == model, "it was rolled back again");
+}
+
+#[test]
+fn a_gateway_that_returns_does_not_begin_its_old_rollback_or_delete_a_newer_volume() {
+    let (cluster, data) = (Cluster::for_pools(), pattern(1, MIB));
+    let [site, other] = &[1, 2].map(|id| cluster.pool_gateway(id, false));
+    let appliance = serve_pool(site);
+    for name in ["a", "b"] {
+        create(site, name, json!({ "size": "1MiB" }));
+    }
+    take_snapshot(site, "s", "a");
+    let info: Value = serde_json::from_slice(&cluster.rbd(&["info", "--format=json", &image("b")])).unwrap();
+    delete(site, &["volumes/b?keep_data=true"]);
+    appliance.stop();
+    // As a death just after each had been saved would leave them.
+    let mut state: Value =
+        serde_json::from_slice(&std::fs::read(site.path("state/state.json")).unwrap()).unwrap();
+    state["unfinished"] = json!([
+        { "rollback": { "volume": "a", "snapshot": "s", "id": "00000000-0000-4000-8000-000000000001" } },
+        { "deletion": { "volume": "b", "file": null, "pool": "p", "id": format!("{:0>32}", info["id"].as_str().unwrap()) } },
+    ]);
+    std::fs::write(site.path("state/state.json"), state.to_string()).unwrap();
+
+    let appliance = serve_pool(other);
+    adopt(other, "b");
+    delete(other, &["volumes/b"]);
+    create(other, "b", json!({ "size": "1MiB" }));
+    adopt(other, "a");
+    for name in ["a", "b"] {
+        export(other, name, "online");
+        write(other, name, 0, &data);
+    }
+    appliance.stop();
+
+    let _appliance = serve_pool(site);
+    get_when(site, "volumes/a", |volume| volume["rollback_error"].is_string());
+    eventually("both to be dropped", || {
+        let state = std::fs::read_to_string(site.path("state/state.json")).unwrap();
+        serde_json::from_str::<Value>(&state).unwrap()["unfinished"].as_array().is_none_or(Vec::is_empty)
+    });
+    assert!(cluster.content("a") == data && cluster.content("b") == data);
 }
 
 #[test]
@@ -110,7 +151,10 @@ fn whatever_is_killed_each_change_is_whole_or_absent_and_leaves_no_orphan() {
             let asked =
                 requests.each_ref().map(|(request, body)| scope.spawn(move || site.try_send(request, body)));
             scope.spawn(|| create(other, &name("beside"), json!({ "size": "1MiB" })));
-            sleep(longest.mul_f64(random.f64()));
+            // At the latest, while one is still under way.
+            let delay = longest.mul_f64(random.f64() / 2.0);
+            let has_last_one_left = || asked.iter().filter(|asked| !asked.is_finished()).count() <= 1;
+            wait_for("the moment", || (began.elapsed() >= delay || has_last_one_left()).then_some(()));
             match pid {
                 Some(pid) => signal(pid as u32, Signal::KILL),
                 None if victim == "all" => appliance.kill(),

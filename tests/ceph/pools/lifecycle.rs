@@ -107,6 +107,24 @@ fn snapshots_clones_and_rollbacks_agree_with_a_model_and_can_be_deleted_in_any_o
 fn a_chain_of_clones_is_cut_and_what_is_not_ours_is_never_touched() {
     let (cluster, data) = (Cluster::for_pools(), pattern(1, MIB));
     let site = cluster.pool_gateway(1, false);
+    let check = |edit: fn(String) -> String| {
+        let site = cluster.pool_gateway(1, false);
+        rewrite(&site, edit);
+        site.command("check").output().unwrap()
+    };
+    eventually("a check that passes", || {
+        let checked = check(|config| config + "[[volume]]\nname = 'v'\npool = 'p'\nsize = '1MiB'\n");
+        checked.status.success() && String::from_utf8(checked.stdout).unwrap().contains("Ceph answers")
+    });
+    assert!(
+        refusal(check(|config| config.replace("pool = 'rbd'", "pool = 'nowhere'")))
+            .contains("would be offline")
+    );
+    assert!(
+        !cluster.lines("rados", &["--pool=rbd", "ls"]).contains(&"rocewell.pool".into()),
+        "it was marked"
+    );
+
     let appliance = serve_pool(&site);
     create(&site, "0", json!({ "size": "1MiB" }));
     export(&site, "0", "online");

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crate::cluster::*;
 use support::nvme::*;
-use support::operator::{NONE, json, send};
+use support::operator::{NONE, json, rewrite, send};
 
 /// The objects that stay in a Ceph pool that has had images.
 const LASTING: [&str; 4] = ["rbd_directory", "rbd_info", "rbd_trash", "rocewell.pool"];
@@ -78,7 +78,7 @@ impl Cluster {
             let is_own = |name: &str| name.starts_with("change/") || ["pool", "generation"].contains(&name);
             found.retain(|name| !LASTING.contains(&name.as_str()) && !is_own(name));
             if found != left {
-                println!("left: {found:?}");
+                println!("{} are left, such as {:?}", found.len(), found.last());
             }
             left = found;
             left.is_empty()
@@ -158,7 +158,11 @@ fn take_snapshot(site: &Site, name: &str, volume: &str) -> Value {
 /// As NSID 1 of an export of the same name.
 #[track_caller]
 fn export(site: &Site, volume: &str, state: &str) {
-    accepted(site, "POST exports", json!({ "name": volume, "volumes": [volume], "hosts": "any" }));
+    accepted(
+        site,
+        "POST exports",
+        json!({ "name": volume, "volumes": [{ "name": volume, "nsid": 1 }], "hosts": "any" }),
+    );
     in_state(site, &format!("volumes/{volume}"), state);
 }
 

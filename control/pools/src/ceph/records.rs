@@ -228,7 +228,12 @@ impl Image {
     pub fn stored(&self) -> StoredVolume {
         let size = self.size - self.size.checked_rem(self.block_size).unwrap_or(0);
         let id = self.id.as_deref().and_then(|id| u128::from_str_radix(id, 16).ok()).unwrap_or_default();
-        StoredVolume { id: Uuid::from_u128(id), size, block_size: self.block_size, allocated: Some(self.space.allocated.min(size)) }
+        StoredVolume {
+            id: Uuid::from_u128(id),
+            size,
+            block_size: self.block_size,
+            allocated: Some(self.space.allocated.min(size)),
+        }
     }
 }
 

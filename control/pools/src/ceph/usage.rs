@@ -34,7 +34,7 @@ impl Report {
         let Pools { pools } = serde_json::from_slice(&client.usage_report()?)
             .map_err(|error| PoolError::Offline(format!("cannot read what `ceph df` reports: {error}")))?;
         let own = pools.into_iter().find(|pool| pool.id == client.pool_id());
-        let unlisted = "`ceph df` does not list the Ceph pool yet; see that a ceph-mgr runs";
+        let unlisted = "`ceph df` does not list the Ceph pool, as happens when no ceph-mgr runs";
         own.map(|pool| pool.stats).ok_or_else(|| PoolError::Offline(unlisted.into()))
     }
 

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 
 use rocewell_boundary::{Event, Reply, Request, RequestError, RequestId, SessionId};
 use rocewell_core::CloseReason;
-use rocewell_volume::SnapshotPlace;
+use rocewell_volume::{RollbackSource, SnapshotPlace};
 
 use super::MainThread;
 use super::direct::DirectSession;
@@ -64,9 +64,13 @@ impl MainThread {
                 let place = snapshot_place(name, descriptors.pop());
                 self.volumes.snapshot(&volume, place, id, &self.services).map_err(volume_error).and(Ok(None))
             }
-            Request::Rollback { volume, name } => {
-                let place = snapshot_place(name, descriptors.pop());
-                self.volumes.roll_back(&volume, place, id, &self.services).map_err(volume_error).and(Ok(None))
+            Request::Rollback { volume, snapshot, id: rollback } => {
+                let image = RollbackSource::Image { snapshot, id: rollback.to_string() };
+                let source = descriptors.pop().map_or(image, |file| RollbackSource::File(file.into()));
+                self.volumes
+                    .roll_back(&volume, source, id, &self.services)
+                    .map_err(volume_error)
+                    .and(Ok(None))
             }
             Request::Sync => {
                 let all = 0..self.services.cores.count();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rocewell_boundary::{Reply, RequestError, RequestId};
-use rocewell_volume::{Pause, RbdError, SnapshotError, SnapshotPlace};
+use rocewell_volume::{Pause, RbdError, RollbackSource, SnapshotError, SnapshotPlace};
 
 use super::{Entry, OpenVolume, VolumeEvent, VolumeTable};
 use crate::context::Services;
@@ -37,6 +37,11 @@ impl OpenVolume {
     }
 }
 
+enum Work {
+    Snapshot(SnapshotPlace),
+    Rollback(RollbackSource),
+}
+
 impl VolumeTable {
     /// Unless it fails, it ends in [`SnapshotEvent::Ended`].
     pub fn snapshot(
@@ -49,28 +54,27 @@ impl VolumeTable {
         if self.served(volume).is_none() {
             return Err("it is not being served".into());
         }
-        self.start_job(Kind::Snapshot, volume, place, request, services)
+        self.start_job(Work::Snapshot(place), volume, request, services)
     }
 
     /// Likewise.
     pub fn roll_back(
         &mut self,
         volume: &str,
-        place: SnapshotPlace,
+        source: RollbackSource,
         request: RequestId,
         services: &Services,
     ) -> Result<(), String> {
         if self.served(volume).is_some() {
             return Err("it is being served".into());
         }
-        self.start_job(Kind::Rollback, volume, place, request, services)
+        self.start_job(Work::Rollback(source), volume, request, services)
     }
 
     fn start_job(
         &mut self,
-        kind: Kind,
+        work: Work,
         name: &str,
-        place: SnapshotPlace,
         request: RequestId,
         services: &Services,
     ) -> Result<(), String> {
@@ -84,15 +88,16 @@ impl VolumeTable {
         let pause = Arc::new(Pause::new(size, services.cores.count()));
         let (own, background, cores) =
             (pause.clone(), self.background.clone(), services.settings.cores.clone());
+        let kind = if matches!(work, Work::Snapshot(_)) { Kind::Snapshot } else { Kind::Rollback };
         let work = move || {
             rocewell_volume::avoid_polling_cpus(&cores);
             let announce =
                 || background.tell(VolumeEvent::Snapshot(name.clone(), serial, SnapshotEvent::Prepared));
-            let outcome = match kind {
-                Kind::Snapshot => {
+            let outcome = match work {
+                Work::Snapshot(place) => {
                     volume.snapshot(&place, &own, announce).map(|pause| Reply::Snapshot { size, pause })
                 }
-                Kind::Rollback => volume.roll_back(&place, &own, announce).map(|()| Reply::Done),
+                Work::Rollback(source) => volume.roll_back(&source, &own, announce).map(|()| Reply::Done),
             };
             let outcome = outcome.map_err(|error| match error {
                 SnapshotError::Rbd(RbdError::NotBegun(_)) => RequestError::NotBegun(error.to_string()),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use rocewell_engine::{Counters, Deadlines, Mapping, Poller, PollerId, Time};
 use rocewell_volume::script::{Call, Script};
 use rocewell_volume::{
-    Action, Gate, Operation, Owner, Pause, Request, SnapshotError, SnapshotPlace, Submitted, VolumeError,
+    Action, Gate, Operation, Owner, Pause, Request, RollbackSource, SnapshotError, Submitted, VolumeError,
     VolumeId, VolumePoller, Volumes,
 };
 
@@ -203,7 +203,7 @@ fn retiring_the_volume_abandons_the_pause() {
 /// A rollback to an empty snapshot needs no reflinks.
 fn roll_back(core: &mut Core, meanwhile: impl FnOnce(&mut Core)) -> Result<(), SnapshotError> {
     let (volume, pause) = (core.volumes.get(PAUSED).unwrap().clone(), core.pause.clone());
-    volume.roll_back(&SnapshotPlace::File(tempfile::tempfile().unwrap()), &pause, || {
+    volume.roll_back(&RollbackSource::File(tempfile::tempfile().unwrap()), &pause, || {
         core.pause();
         meanwhile(core);
     })

@@ -124,6 +124,10 @@ impl ImageHandle {
             0
         }
         let (name, size, iterate) = (since.map(text), self.size()?, self.ceph.rbd_diff_iterate2);
+        // librbd 16 ends the process if it is asked about no bytes.
+        if size == 0 {
+            return Ok(());
+        }
         let (since, visit) = (name.as_deref().map_or(null(), CStr::as_ptr), (&raw mut visit).cast());
         // SAFETY: the image is open, the name is a C string or null, and the last callback comes before it returns.
         let code = unsafe { iterate(self.image, since, 0, size, parent.into(), whole.into(), relay, visit) };

@@ -20,7 +20,7 @@ type Open = unsafe extern "C" fn(Handle, *const c_char, *mut Handle, *const c_ch
 /// Unless it is read-only, it watches the image, and so shows in `rbd status`.
 pub struct ImageHandle {
     pub(crate) client: Arc<RadosClient>,
-    pub(crate) ceph: &'static Ceph,
+    pub(in crate::backend::rbd) ceph: &'static Ceph,
     pub(crate) image: Handle,
     pub(crate) id: String,
     /// Each aligned run of so many bytes is in one object.

@@ -13,7 +13,7 @@ impl RadosClient {
         let name = text(name);
         // SAFETY: the pool is open, the name is a C string, and the options live through the call.
         let create = |options| unsafe { (self.ceph.rbd_create4)(self.pool, name.as_ptr(), size, options) };
-        checked("make the image", self.with_options(create)).map(drop)
+        checked("make the image", self.with_options(&[], create)).map(drop)
     }
 
     pub fn clone_image(&self, parent: &str, snapshot: &str, name: &str) -> Result<(), RbdError> {
@@ -22,18 +22,17 @@ impl RadosClient {
         let clone = |options| unsafe {
             (self.ceph.rbd_clone3)(pool, parent.as_ptr(), snapshot.as_ptr(), pool, name.as_ptr(), options)
         };
-        checked("make the clone", self.with_options(clone)).map(drop)
+        checked("make the clone", self.with_options(&[(sys::OPTION_CLONE_FORMAT, 2)], clone)).map(drop)
     }
 
     /// These hold whatever the user's Ceph config says.
-    fn with_options(&self, call: impl FnOnce(Handle) -> c_int) -> c_int {
-        let numbers =
-            [(sys::OPTION_FORMAT, 2), (sys::OPTION_FEATURES, sys::FEATURES), (sys::OPTION_CLONE_FORMAT, 2)];
+    fn with_options(&self, more: &[(c_int, u64)], call: impl FnOnce(Handle) -> c_int) -> c_int {
+        let numbers = [(sys::OPTION_FORMAT, 2), (sys::OPTION_FEATURES, sys::FEATURES)];
         let (ceph, pool, mut options) = (self.ceph, text(&self.pool_name), null_mut());
         // SAFETY: the options are made, used and destroyed in that order. Each is given a value of its own type.
         unsafe {
             (ceph.rbd_image_options_create)(&mut options);
-            for (option, value) in numbers {
+            for &(option, value) in numbers.iter().chain(more) {
                 (ceph.rbd_image_options_set_uint64)(options, option, value);
             }
             (ceph.rbd_image_options_set_string)(options, sys::OPTION_DATA_POOL, pool.as_ptr());

@@ -24,11 +24,12 @@ use crate::backend::locked;
 const LOCK_WAIT_MAX: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_secs(5);
 const OPEN_ELSEWHERE: &str = "another gateway or Ceph client has its image open; close it there first";
+const INTERRUPTED: &str = "it was interrupted before it had changed anything; ask again if you still want it";
 
 type Outcome = Result<(), RbdError>;
 
 struct Rollback {
-    snapshot: String,
+    snapshot: Option<String>,
     id: String,
 }
 
@@ -46,19 +47,19 @@ impl RollbackQueue {
 }
 
 impl Rbd {
-    /// Makes the image what a snapshot holds, at its present size. `name` is the snapshot's, a newline, and an id that
-    /// is the same for every attempt: a rollback that any gateway has finished is not done again.
+    /// Makes the image what a snapshot holds, at its present size. `id` is the same for every attempt: a rollback that
+    /// any gateway has finished is not done again. Without a snapshot, it only finishes one that has begun.
     ///
     /// It needs a [policy](Self::set_policy), and takes the lock whatever that says. After any error but
     /// [`RbdError::NotBegun`], ask again.
-    pub fn roll_back(&self, name: &str) -> Outcome {
-        let (snapshot, id) = name.split_once('\n').unwrap_or((name, ""));
+    pub fn roll_back(&self, snapshot: Option<&str>, id: &str) -> Outcome {
         if self.shared.read_only {
             return Err(RbdError::NotBegun("it is read-only".into()));
         }
         let (queue, (reply, answer)) = (&self.shared.rollback, mpsc::sync_channel(1));
         let _alone = locked(&queue.one_at_a_time);
-        *locked(&queue.waiting) = Some((Rollback { snapshot: snapshot.into(), id: id.into() }, reply));
+        *locked(&queue.waiting) =
+            Some((Rollback { snapshot: snapshot.map(Into::into), id: id.into() }, reply));
         self.shared.unconfirmed.wake_manager();
         let began = Instant::now();
         loop {
@@ -195,26 +196,26 @@ impl Worker {
 fn carry_out(image: &ImageHandle, rollback: Option<Rollback>, is_cancelled: &AtomicBool) -> Outcome {
     let mut record = Record::read(&image.client, &image.id)?;
     finish(image, &mut record, is_cancelled)?;
-    let Some(rollback) = rollback.filter(|rollback| !record.has_begun(&rollback.id)) else { return Ok(()) };
+    let Some(Rollback { snapshot, id }) = rollback.filter(|it| !record.has_begun(&it.id)) else {
+        return Ok(());
+    };
+    let snapshot = snapshot.ok_or_else(|| RbdError::NotBegun(INTERRUPTED.into()))?;
     record.store(Stage::Proposed, image)?;
-    if let Some(objection) = objection(image, &rollback)? {
+    if let Some(objection) = objection(image, &snapshot, &id)? {
         record.store(Stage::Idle, image)?;
         return Err(RbdError::NotBegun(objection.into()));
     }
-    record.add(&rollback.id);
-    record.store(Stage::Begun(rollback.snapshot), image)?;
+    record.add(&id);
+    record.store(Stage::Begun(snapshot), image)?;
     finish(image, &mut record, is_cancelled)
 }
 
-fn objection(
-    image: &ImageHandle,
-    Rollback { snapshot, id }: &Rollback,
-) -> Result<Option<&'static str>, RbdError> {
+fn objection(image: &ImageHandle, snapshot: &str, id: &str) -> Result<Option<&'static str>, RbdError> {
     if image.is_open_elsewhere(0)? {
         return Ok(Some(OPEN_ELSEWHERE));
     }
     let (snapshots, size) = (image.snapshots()?, image.size()?);
-    Ok(match snapshots.iter().find(|each| each.name == *snapshot && !each.is_hidden) {
+    Ok(match snapshots.iter().find(|each| each.name == snapshot && !each.is_hidden) {
         None => Some("its image has no such snapshot"),
         Some(found) if found.size > size => Some("the snapshot is larger than the volume; grow that first"),
         Some(_) => (!Record::can_hold(snapshot, id)).then_some("the request is malformed"),

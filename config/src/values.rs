@@ -146,6 +146,7 @@ macro_rules! checked_string {
         pub struct $type(pub(crate) Arc<str>);
 
         impl $type {
+            #[inline]
             pub fn as_str(&self) -> &str {
                 &self.0
             }

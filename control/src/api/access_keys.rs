@@ -68,7 +68,7 @@ impl Kind for AccessKey {
     }
 
     fn has_suspended_rights(&self, appliance: &Appliance) -> bool {
-        appliance.state.made.access_keys.iter().any(|saved| saved.id == self.id && saved != self)
+        appliance.state.made.access_keys.each().any(|saved| saved.id == self.id && saved != self)
     }
 
     /// Only a secret that the API has made is sure to be too long to be guessed from an ETag.

@@ -279,7 +279,8 @@ fn insert<R: Resource>(appliance: &Appliance, resource: R, next: &mut State) -> 
     let (id, made) = (resource.id(), R::made(&mut next.made));
     next.rights.renew::<R>(&id);
     let index = R::position(made, &id).unwrap_or(made.len());
-    made.splice(index..made.len().min(index + 1), [resource]);
+    let replaced = index..made.len().min(index + 1);
+    made.splice(replaced, [resource.into()]);
     Key::new(R::TABLE).index(R::all(&appliance.file).len() + index)
 }
 

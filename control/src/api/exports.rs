@@ -77,7 +77,7 @@ impl Kind for Export {
     }
 
     fn has_suspended_rights(&self, appliance: &Appliance) -> bool {
-        appliance.state.made.exports.iter().any(|saved| saved.name == self.name && saved != self)
+        appliance.state.made.exports.each().any(|saved| saved.name == self.name && saved != self)
     }
 
     fn identity(&self, appliance: &Appliance) -> Value {

@@ -154,7 +154,7 @@ pub async fn delete_host(change: Change, Path(nqn): Path<String>) -> ApiResult<S
         }
         exports.iter().for_each(|export| record.watch(appliance, Export::subject(export.as_str())));
         let mut next = appliance.state.clone();
-        for export in &mut next.made.exports {
+        for export in next.made.exports.iter_mut().filter(|export| exports.contains(&export.name)) {
             if let Hosts::Only(hosts) = &mut export.hosts {
                 hosts.retain(|host| host.as_str() != gone);
             }

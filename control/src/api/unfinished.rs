@@ -264,7 +264,7 @@ fn undo(
     deletion: Option<Unfinished>,
 ) -> ApiResult<()> {
     let mut next = without(appliance, task);
-    next.volumes.extend(forgotten.map(|saved| (name.clone(), saved)));
+    next.volumes.extend(forgotten.map(|saved| (name.clone(), saved.into())));
     next.unfinished.extend(deletion);
     Ok(appliance.remove::<Volume>(name.as_str(), next)?)
 }

@@ -18,8 +18,8 @@ use std::time::{Duration, Instant};
 
 use rocewell_auth::{AccessList, Keys};
 use rocewell_boundary::{
-    Command, ConnectionId, Desired, Diagnosis, Event, ExportSpec, Identified, ListenerState, Orphan,
-    RdmaChannelRequest, Request, Requester, ToSupervisor, View, VolumeState, VolumeView,
+    Command, ConnectionId, Desired, Diagnosis, Event, Identified, ListenerState, Orphan, RdmaChannelRequest,
+    Request, Requester, ToSupervisor, View, VolumeState, VolumeView,
 };
 use rocewell_config::{Config, Listener, Name, Volume};
 use rocewell_engine::StatsRegion;
@@ -126,6 +126,8 @@ pub struct Appliance {
     changed: Option<Scope>,
     /// The volumes that were not open, or were offline, when they were last looked at.
     unsettled: Vec<Name>,
+    /// The exports that have a conflict, a succession or a suspended right. Every change concerns them.
+    unsteady: Vec<String>,
     /// Why the state is behind what has been found.
     unsaved: Option<String>,
     announced: bool,
@@ -148,12 +150,14 @@ impl Appliance {
             bindings::accept(&config, &mut next);
         }
         state.commit(next, &config.state_dir)?;
+        let conflicts = bindings::conflicts(&config, &state, &Scope::all());
         Ok(Self {
             listeners: config.listeners.iter().map(|listener| ListenerEntry::new(listener, &cores)).collect(),
             keys: access::keys(&config),
             access: access::lists(&config, &Scope::all()),
             unauthenticated: HashSet::new(),
-            conflicts: bindings::conflicts(&config, &state, &Scope::all()),
+            unsteady: changes::unsteady_exports(&config, &state, &conflicts, &Scope::all()),
+            conflicts,
             identified: Vec::new(),
             releases_all: is_forced,
             unwritten: None,
@@ -341,11 +345,9 @@ impl Appliance {
         let unfinished = self.state.unfinished.iter().map(|task| task.volume());
         let waiting = self.unsettled.iter().chain(&self.pools.withheld).chain(unfinished);
         scope.volumes.extend(waiting.map(Name::to_string));
-        scope.volumes.extend(self.state.rights.suspended_volumes().map(|(_, volume)| volume.to_owned()));
-        // A succession ends with time.
-        let has_successor = |export: &&ExportSpec| export.namespaces.iter().any(|it| it.known_to.is_some());
-        let exports = self.applied.iter().flat_map(|applied| &applied.exports).filter(has_successor);
-        scope.exports.extend(exports.map(|export| export.name.clone()));
+        let suspended = self.unsteady.iter().flat_map(|export| self.state.rights.suspended_volumes(export));
+        scope.volumes.extend(suspended.map(str::to_owned));
+        scope.exports.extend(self.unsteady.iter().cloned());
         Some(scope)
     }
 

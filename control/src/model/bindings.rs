@@ -1,6 +1,6 @@
 //! Which data hosts know under each NSID. A command names only an NSID, and a host that is away holds some.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::SystemTime;
 
 use rocewell_boundary::{HostPath, Identified};
@@ -27,7 +27,9 @@ pub struct Binding {
     pub volume: Name,
     pub uuid: Uuid,
     /// When the volume left it, in seconds since 1970. Then another may have it.
+    #[serde(skip_serializing_if = "Option::is_none")]
     left_at: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     succession: Option<Succession>,
 }
 
@@ -81,6 +83,11 @@ pub fn conflicts(config: &Config, state: &State, scope: &Scope) -> Vec<Conflict>
     for (index, export) in scope.exports_of(&config.exports) {
         let nqn = export.nqn();
         let Some(bindings) = state.bindings.get(nqn.as_str()) else { continue };
+        // It is quicker to go through all that have had an NSID than to look each namespace up.
+        let mut assigned = state.exports.get(&export.name).into_iter().flat_map(|saved| &saved.nsids);
+        if assigned.all(|(name, nsid)| bindings.get(nsid).is_none_or(|binding| binding.volume == *name)) {
+            continue;
+        }
         conflicts.extend(namespaces(export, state).filter_map(|(position, nsid, name)| {
             let binding = bindings.get(&nsid)?;
             let is_renamed = fixed.get(name) == Some(&binding.uuid);
@@ -98,16 +105,22 @@ pub fn conflicts(config: &Config, state: &State, scope: &Scope) -> Vec<Conflict>
 /// Binds every NSID that is in no conflict to its volume's identity.
 pub fn follow(config: &Config, state: &mut State, scope: &Scope) {
     let conflicts = conflicts(config, state, scope);
+    let mut has_departures = scope.is_all;
     let mut unexported: BTreeSet<String> =
         if scope.is_all { state.bindings.keys().cloned().collect() } else { scope.former_nqns.clone() };
     for (_, export) in scope.exports_of(&config.exports) {
         let nqn = export.nqn().to_string();
-        let mut bindings = state.bindings.get(&nqn).cloned().unwrap_or_default();
-        let mut in_use: HashSet<u32> =
+        let mut bindings = copy(state, &nqn);
+        let mut in_use: BTreeSet<u32> =
             conflicts.iter().filter(|it| it.address.0 == nqn).map(|it| it.address.1).collect();
         for (_, nsid, name) in namespaces(export, state) {
             let Some(saved) = state.volumes.get(name).filter(|_| in_use.insert(nsid)) else { continue };
             let succession = match bindings.get_mut(&nsid) {
+                Some(Binding { volume, uuid, left_at: None, succession: None })
+                    if volume == name && *uuid == saved.uuid =>
+                {
+                    continue;
+                }
                 Some(old) if old.uuid != saved.uuid => Some(Succession { at: now(), known_to: [].into() }),
                 Some(old) if old.known_to().is_some() => old.succession.take(),
                 _ => None,
@@ -116,21 +129,35 @@ pub fn follow(config: &Config, state: &mut State, scope: &Scope) {
                 .insert(nsid, Binding { volume: name.clone(), uuid: saved.uuid, left_at: None, succession });
         }
         unexported.remove(&nqn);
-        replace(state, &nqn, bindings, &in_use);
+        has_departures |= replace(state, &nqn, bindings, &in_use);
     }
     for nqn in unexported {
-        let bindings = state.bindings.get(&nqn).cloned().unwrap_or_default();
-        replace(state, &nqn, bindings, &HashSet::new());
+        let bindings = copy(state, &nqn);
+        has_departures |= replace(state, &nqn, bindings, &BTreeSet::new());
     }
-    if scope.is_all || !scope.exports.is_empty() {
+    if has_departures {
         forget_oldest(state);
     }
 }
 
-fn replace(state: &mut State, nqn: &String, mut bindings: BTreeMap<u32, Binding>, in_use: &HashSet<u32>) {
-    let unused = bindings.iter_mut().filter(|(nsid, _)| !in_use.contains(*nsid));
-    unused.for_each(|(_, binding)| _ = binding.left_at.get_or_insert_with(now));
+fn copy(state: &State, nqn: &str) -> BTreeMap<u32, Binding> {
+    state.bindings.get(nqn).map(|bindings| BTreeMap::clone(bindings)).unwrap_or_default()
+}
+
+/// Returns whether a volume has left its NSID.
+fn replace(
+    state: &mut State,
+    nqn: &String,
+    mut bindings: BTreeMap<u32, Binding>,
+    in_use: &BTreeSet<u32>,
+) -> bool {
+    let left =
+        bindings.iter_mut().filter(|(nsid, binding)| binding.left_at.is_none() && !in_use.contains(*nsid));
+    let mut left = left.peekable();
+    let has_any = left.peek().is_some();
+    left.for_each(|(_, binding)| binding.left_at = Some(now()));
     state.bindings.set(nqn, Some(bindings).filter(|bindings| !bindings.is_empty()));
+    has_any
 }
 
 fn forget_oldest(state: &mut State) {
@@ -146,10 +173,11 @@ fn forget_oldest(state: &mut State) {
     state.bindings.retain(|_, bindings| !bindings.is_empty());
 }
 
-/// Whether [`follow`] has a succession to forget, in whichever export.
-pub fn has_lapsed_succession(state: &State) -> bool {
-    let mut all = state.bindings.values().flat_map(BTreeMap::values);
-    all.any(|it| it.succession.is_some() && it.left_at.is_none() && it.known_to().is_none())
+/// Whether time alone will change what hosts are told of it, or what [`follow`] makes of it.
+pub fn has_succession(state: &State, export: &Export) -> bool {
+    let mut all =
+        state.bindings.get(export.nqn().as_str()).into_iter().flat_map(|bindings| bindings.values());
+    all.any(|it| it.known_to().is_some() || it.succession.is_some() && it.left_at.is_none())
 }
 
 /// The operator's word that the config is right.
@@ -162,7 +190,7 @@ pub fn accept(config: &Config, state: &mut State) {
 }
 
 pub fn record(identified: &[Identified], state: &mut State) {
-    let all = state.bindings.values().flat_map(BTreeMap::values);
+    let all = state.bindings.values().flat_map(|bindings| bindings.values());
     let mut count: usize = all.filter_map(|binding| Some(binding.succession.as_ref()?.known_to.len())).sum();
     for Identified { subsystem, nsid, uuid, path } in identified {
         let binding = state.bindings.get_mut(subsystem).and_then(|bindings| bindings.get_mut(nsid));

@@ -19,7 +19,7 @@ pub fn assign(config: &Config, state: &mut State, scope: &Scope) -> Vec<Problem>
         let common = || serial_from(identity::derive(export.nqn().as_str()));
         let first = || if is_gateway { common() } else { serial_from(Uuid::new_v4()) };
         let fresh = || SavedExport { serial: first(), nsids: BTreeMap::new() };
-        let mut saved = state.exports.get(&export.name).cloned().unwrap_or_else(fresh);
+        let mut saved = state.exports.get(&export.name).map_or_else(fresh, |saved| SavedExport::clone(saved));
         if let Some(serial) = &export.serial {
             saved.serial = serial.clone();
         } else if is_gateway && export.volumes.iter().any(|namespace| images.contains(&namespace.name)) {
@@ -65,6 +65,9 @@ fn assign_free_nsids(export: &Export, nsids: &mut BTreeMap<Name, u32>) {
     if nsids.len() + new.len() > NSID_MAX as usize {
         let present: HashSet<_> = export.volumes.iter().map(|namespace| &namespace.name).collect();
         nsids.retain(|name, _| present.contains(name));
+    }
+    if new.is_empty() {
+        return;
     }
     let taken: HashSet<_> = nsids.values().copied().collect();
     let free = (1..).filter(|nsid| !taken.contains(nsid));

@@ -6,6 +6,7 @@ use rocewell_volume::StoreFacts;
 use sha2::{Digest, Sha256};
 use uuid::{Builder, Uuid};
 
+use crate::model::shared::Shared;
 use crate::model::state::{SavedVolume, State};
 
 /// What is behind a volume.
@@ -102,12 +103,16 @@ pub fn is_fixed(volume: &Volume) -> bool {
 /// Whether this volume's name, or the identity that the config gives it, has ever stood for a file.
 pub fn had_file(volume: &Volume, state: &State) -> bool {
     let claimed = claimed_identities(volume, state).map(|(_, saved)| saved);
-    claimed.chain(state.volumes.get(&volume.name)).any(|saved| saved.backend == Backend::File)
+    claimed.chain(saved_of(volume, state)).any(|saved| saved.backend == Backend::File)
+}
+
+fn saved_of<'a>(volume: &Volume, state: &'a State) -> Option<&'a SavedVolume> {
+    Some(state.volumes.get(&volume.name)?)
 }
 
 /// The saved identity, if the config still agrees with it. It holds for the saved store only.
 pub fn current<'a>(volume: &Volume, state: &'a State) -> Option<&'a SavedVolume> {
-    let saved = state.volumes.get(&volume.name)?;
+    let saved = saved_of(volume, state)?;
     (*saved == identify(volume, Store::saved(saved), Some(saved))).then_some(saved)
 }
 
@@ -181,7 +186,7 @@ fn decide(
 
 /// The operator's word that the store is a true copy of the volume's last. [`accept`] then keeps its identity.
 pub fn take_for_copy(volume: &Volume, store: Store, state: &mut State) -> Result<(), IdentityError> {
-    let is_alike = |saved: &&mut SavedVolume| {
+    let is_alike = |saved: &&mut Shared<SavedVolume>| {
         (saved.backend, volume.backend, saved.block_size)
             == (Backend::File, Backend::File, volume.block_size.0)
             && store.size >= saved.size
@@ -199,10 +204,12 @@ pub fn accept(
     state: &mut State,
 ) -> Result<(), IdentityError> {
     refuse_taken(config, volume, state)?;
-    let kept = state.volumes.get(&volume.name).filter(|saved| change(volume, store, saved).is_none());
+    let kept = saved_of(volume, state).filter(|saved| change(volume, store, saved).is_none());
     let identity = identify(volume, store, kept);
-    state.volumes.retain(|_, saved| !claims(volume, saved));
-    state.volumes.insert(volume.name.clone(), identity);
+    if is_fixed(volume) {
+        state.volumes.retain(|_, saved| !claims(volume, saved));
+    }
+    state.volumes.set(&volume.name, Some(identity));
     Ok(())
 }
 
@@ -259,7 +266,11 @@ fn claimed_identities<'a>(
     volume: &'a Volume,
     state: &'a State,
 ) -> impl Iterator<Item = (&'a Name, &'a SavedVolume)> {
-    let candidates = is_fixed(volume).then_some(&*state.volumes).into_iter().flatten();
+    let candidates = is_fixed(volume)
+        .then_some(&*state.volumes)
+        .into_iter()
+        .flatten()
+        .map(|(name, saved)| (name, &**saved));
     candidates.filter(|(name, saved)| **name != volume.name && claims(volume, saved))
 }
 

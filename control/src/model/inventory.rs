@@ -1,5 +1,7 @@
 //! The one rule for state: a resource belongs to the config file or to the admin API, never to both.
 
+use std::borrow::Borrow;
+use std::cell::LazyCell;
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
@@ -11,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::model::scope::Scope;
-use crate::model::shared::Shared;
+use crate::model::shared::{List, Shared};
 use crate::model::state::State;
 use crate::model::{bindings, exports, rights};
 
@@ -19,13 +21,13 @@ use crate::model::{bindings, exports, rights};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct ApiResources {
-    pub listeners: Vec<Listener>,
-    pub pools: Vec<Pool>,
-    pub volumes: Shared<Vec<Volume>>,
-    pub exports: Shared<Vec<Export>>,
-    pub hosts: Shared<Vec<Host>>,
-    pub buckets: Vec<Bucket>,
-    pub access_keys: Vec<AccessKey>,
+    pub listeners: List<Listener>,
+    pub pools: List<Pool>,
+    pub volumes: List<Volume>,
+    pub exports: List<Export>,
+    pub hosts: List<Host>,
+    pub buckets: List<Bucket>,
+    pub access_keys: List<AccessKey>,
 }
 
 /// Whose a resource is. The API changes only its own.
@@ -44,8 +46,8 @@ pub trait Resource: Clone + Serialize + DeserializeOwned + Send + 'static {
 
     fn id(&self) -> String;
     fn all(config: &Config) -> &[Self];
-    fn made(made: &mut ApiResources) -> &mut Vec<Self>;
-    fn position(among: &[Self], id: &str) -> Option<usize>;
+    fn made(made: &mut ApiResources) -> &mut List<Self>;
+    fn position(among: &[impl Borrow<Self>], id: &str) -> Option<usize>;
 
     fn find<'a>(config: &'a Config, id: &str) -> Option<&'a Self> {
         let all = Self::all(config);
@@ -71,12 +73,12 @@ macro_rules! resource {
                 &config.$list
             }
 
-            fn made(made: &mut ApiResources) -> &mut Vec<Self> {
+            fn made(made: &mut ApiResources) -> &mut List<Self> {
                 &mut made.$list
             }
 
-            fn position(among: &[Self], id: &str) -> Option<usize> {
-                among.iter().position(|each| each.$field $($call)*.as_str() == id)
+            fn position(among: &[impl Borrow<Self>], id: &str) -> Option<usize> {
+                among.iter().position(|each| Borrow::<Self>::borrow(each).$field $($call)*.as_str() == id)
             }
         }
     };
@@ -92,13 +94,18 @@ resource!(AccessKey, "access_key", access_keys, id);
 
 /// All that is to be served: the file's resources, then the API's. Serials, NSIDs and rights are added to `state`.
 pub fn resolve(file: &Config, state: &mut State) -> Result<Config, Vec<Problem>> {
-    resolve_within(file, state, &Scope::all())
+    resolve_within(file, state, &Scope::all(), &[])
 }
 
-/// The same, for a state that was resolved before it had changes within `scope`.
-pub fn resolve_change(file: &Config, state: &mut State, scope: &Scope) -> Result<Config, Vec<Problem>> {
+/// The same, for a state that resolved to `old` before it had changes within `scope`.
+pub fn resolve_change(
+    file: &Config,
+    state: &mut State,
+    scope: &Scope,
+    old: &Config,
+) -> Result<Config, Vec<Problem>> {
     let before = (cfg!(debug_assertions) && !scope.is_all).then(|| state.clone());
-    let outcome = resolve_within(file, state, scope);
+    let outcome = resolve_within(file, state, scope, &old.exports);
     if let Some(before) = before {
         // Serials and times are new each time, so a success is checked by resolving its result in full.
         let mut whole = if outcome.is_ok() { state.clone() } else { before };
@@ -108,25 +115,30 @@ pub fn resolve_change(file: &Config, state: &mut State, scope: &Scope) -> Result
     outcome
 }
 
-fn resolve_within(file: &Config, state: &mut State, scope: &Scope) -> Result<Config, Vec<Problem>> {
+fn resolve_within(
+    file: &Config,
+    state: &mut State,
+    scope: &Scope,
+    old: &[Export],
+) -> Result<Config, Vec<Problem>> {
     state.rights = rights::bind(file, state, scope);
     let made = &state.made;
     let mut problems = [
-        taken(file, &made.listeners),
-        taken(file, &made.pools),
+        taken(file, made.listeners.each()),
+        taken(file, made.pools.each()),
         taken(file, scope.volumes_of(&made.volumes)),
         taken(file, scope.exports_of(&made.exports).map(|(_, export)| export)),
-        taken(file, &made.hosts),
-        taken(file, &made.buckets),
-        taken(file, &made.access_keys),
-        outside_data_dirs(file, &made.volumes[..], |volume| {
+        taken(file, made.hosts.each()),
+        taken(file, made.buckets.each()),
+        taken(file, made.access_keys.each()),
+        outside_data_dirs(file, scope.volumes_of(&made.volumes), |volume| {
             volume.path.as_ref().filter(|_| volume.backend == Backend::File)
         }),
-        outside_data_dirs(file, &made.pools, |pool| pool.path.as_ref()),
-        outside_data_dirs(file, &made.buckets, |bucket| Some(&bucket.path)),
+        outside_data_dirs(file, made.pools.each(), |pool| pool.path.as_ref()),
+        outside_data_dirs(file, made.buckets.each(), |bucket| Some(&bucket.path)),
     ]
     .concat();
-    let config = stated(file, state);
+    let config = stated_within(file, state, scope, old);
     if problems.is_empty() {
         let (has_volume, has_export) =
             (|name: &Name| scope.has_volume(name.as_str()), |name: &Name| scope.has_export(name.as_str()));
@@ -150,26 +162,37 @@ pub fn merge(file: &Config, state: &State) -> Config {
 }
 
 /// An export or access key of the API's does without what the file no longer declares, until that data returns.
-pub fn stated(file: &Config, State { made, rights, .. }: &State) -> Config {
+pub fn stated(file: &Config, state: &State) -> Config {
+    stated_within(file, state, &Scope::all(), &[])
+}
+
+/// The exports outside `scope` are as in `old`.
+fn stated_within(file: &Config, State { made, rights, .. }: &State, scope: &Scope, old: &[Export]) -> Config {
     let mut config = file.clone();
-    config.listeners.extend_from_slice(&made.listeners);
-    config.pools.extend_from_slice(&made.pools);
-    config.volumes.extend_from_slice(&made.volumes);
-    config.hosts.extend_from_slice(&made.hosts);
-    let volumes: HashSet<_> = config.volumes.iter().map(|volume| &volume.name).collect();
-    let (listeners, suspended) =
-        (config.export_listeners(), HashSet::<_>::from_iter(rights.suspended_volumes()));
-    for stated in &made.exports {
+    config.listeners.extend(made.listeners.each().cloned());
+    config.pools.extend(made.pools.each().cloned());
+    config.volumes.extend(made.volumes.each().cloned());
+    config.hosts.extend(made.hosts.each().cloned());
+    let volumes = LazyCell::new(|| HashSet::<_>::from_iter(config.volumes.iter().map(|volume| &volume.name)));
+    let (listeners, mut old) = (config.export_listeners(), old.iter());
+    config.exports.reserve(made.exports.len());
+    for stated in made.exports.each() {
+        if !scope.has_export(stated.name.as_str())
+            && let Some(export) = old.find(|export| export.name == stated.name)
+        {
+            config.exports.push(export.clone());
+            continue;
+        }
         let mut export = stated.clone();
-        export.volumes.retain(|each| {
-            volumes.contains(&each.name) && !suspended.contains(&(stated.name.as_str(), each.name.as_str()))
-        });
+        let suspended = HashSet::<_>::from_iter(rights.suspended_volumes(stated.name.as_str()));
+        export.volumes.retain(|each| volumes.contains(&each.name) && !suspended.contains(each.name.as_str()));
         export.listeners.iter_mut().for_each(|names| names.retain(|name| listeners.contains(name)));
         config.exports.push(export);
     }
-    config.buckets.extend_from_slice(&made.buckets);
+    drop(volumes);
+    config.buckets.extend(made.buckets.each().cloned());
     let buckets: HashSet<_> = config.buckets.iter().map(|bucket| &bucket.name).collect();
-    for stated in &made.access_keys {
+    for stated in made.access_keys.each() {
         let mut key = stated.clone();
         key.buckets.retain(|name, _| buckets.contains(name) && rights.lets_key(stated, name));
         config.access_keys.push(key);
@@ -177,11 +200,11 @@ pub fn stated(file: &Config, State { made, rights, .. }: &State) -> Config {
     config
 }
 
-fn taken<'a, R: Resource>(file: &Config, made: impl IntoIterator<Item = &'a R>) -> Vec<Problem> {
+fn taken<'a, R: Resource>(file: &Config, made: impl Iterator<Item = &'a R>) -> Vec<Problem> {
     if R::all(file).is_empty() {
         return Vec::new();
     }
-    let made: HashSet<_> = made.into_iter().map(R::id).collect();
+    let made: HashSet<_> = made.map(R::id).collect();
     let problem = |(index, id): (usize, String)| {
         let cure = "declare it as `rocewell config show` prints it, delete that first, or choose another";
         let cause = format_args!("the admin API has made a {} {id:?}; {cure}", R::TABLE);
@@ -190,9 +213,9 @@ fn taken<'a, R: Resource>(file: &Config, made: impl IntoIterator<Item = &'a R>) 
     R::all(file).iter().map(R::id).enumerate().filter_map(problem).collect()
 }
 
-fn outside_data_dirs<R: Resource>(
+fn outside_data_dirs<'a, R: Resource>(
     file: &Config,
-    made: &[R],
+    made: impl Iterator<Item = &'a R>,
     path: impl Fn(&R) -> Option<&PathBuf>,
 ) -> Vec<Problem> {
     let problem = |resource: &R| {
@@ -201,7 +224,7 @@ fn outside_data_dirs<R: Resource>(
         let cause = format!("the admin API's {table} {id:?} is at {path:?}, which data_dirs must cover");
         Some(Key::new("data_dirs").problem(cause))
     };
-    made.iter().filter_map(problem).collect()
+    made.filter_map(problem).collect()
 }
 
 /// The innermost of `data_dirs` that `path` starts with.
@@ -216,7 +239,7 @@ pub fn confinement(config: &Config, path: &Path) -> PathBuf {
 
 /// Makes problems of the merged config fit the file alone, which has no line for the API's resources.
 pub fn blame_file(file: &Config, merged: Vec<Problem>, made: &ApiResources) -> Vec<Problem> {
-    fn blame<R: Resource>(file: &Config, made: &[R], problem: &Problem) -> Option<Problem> {
+    fn blame<R: Resource>(file: &Config, made: &[Shared<R>], problem: &Problem) -> Option<Problem> {
         let is_it = |(index, _): &(usize, _)| problem.key.within(&Key::new(R::TABLE).index(*index)).is_some();
         let (_, resource) = (R::all(file).len()..).zip(made).find(is_it)?;
         let cause = format!("with the admin API's {} {:?}: {}", R::TABLE, resource.id(), problem.cause);
@@ -226,9 +249,9 @@ pub fn blame_file(file: &Config, merged: Vec<Problem>, made: &ApiResources) -> V
     let refit = |problem: Problem| {
         blame(file, &made.listeners, &problem)
             .or_else(|| blame(file, &made.pools, &problem))
-            .or_else(|| blame(file, &made.volumes[..], &problem))
-            .or_else(|| blame(file, &made.exports[..], &problem))
-            .or_else(|| blame(file, &made.hosts[..], &problem))
+            .or_else(|| blame(file, &made.volumes, &problem))
+            .or_else(|| blame(file, &made.exports, &problem))
+            .or_else(|| blame(file, &made.hosts, &problem))
             .or_else(|| blame(file, &made.buckets, &problem))
             .or_else(|| blame(file, &made.access_keys, &problem))
             .unwrap_or(problem)

@@ -11,11 +11,11 @@ use uuid::Uuid;
 
 use crate::model::inventory::{ApiResources, Resource};
 use crate::model::scope::Scope;
-use crate::model::shared::Shared;
+use crate::model::shared;
 use crate::model::state::State;
 
 /// By the holder's name, and then the volume's or bucket's.
-type Table = Shared<BTreeMap<String, BTreeMap<String, Right>>>;
+type Table = shared::Table<String, BTreeMap<String, Right>>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -30,6 +30,7 @@ struct Right {
     /// A volume's UUID, or a bucket's id.
     id: Uuid,
     /// Its name has stood for nothing, or for other data, and the data has not been seen since.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     is_suspended: bool,
 }
 
@@ -37,13 +38,14 @@ struct Right {
 type Declared<'a> = HashMap<&'a str, Option<Uuid>>;
 
 impl Rights {
-    /// The name of an export, and of a volume that it may not reach for now.
-    pub fn suspended_volumes(&self) -> impl Iterator<Item = (&str, &str)> {
-        suspended(&self.exports)
+    /// Those that the export may not reach for now.
+    pub fn suspended_volumes(&self, export: &str) -> impl Iterator<Item = &str> {
+        let rights = self.exports.get(export).into_iter().flat_map(|rights| rights.iter());
+        rights.filter(|(_, right)| right.is_suspended).map(|(name, _)| name.as_str())
     }
 
-    pub fn are_all_in_force(&self) -> bool {
-        suspended(&self.exports).chain(suspended(&self.access_keys)).next().is_none()
+    pub fn has_suspended_keys(&self) -> bool {
+        self.access_keys.values().any(|rights| rights.values().any(|right| right.is_suspended))
     }
 
     pub fn lets_key(&self, key: &AccessKey, bucket: &BucketName) -> bool {
@@ -65,28 +67,19 @@ impl Rights {
     }
 }
 
-fn suspended(table: &Table) -> impl Iterator<Item = (&str, &str)> {
-    table.iter().flat_map(|(holder, rights)| {
-        rights
-            .iter()
-            .filter(|(_, right)| right.is_suspended)
-            .map(move |(name, _)| (holder.as_str(), name.as_str()))
-    })
-}
-
 fn declared_volumes<'a>(file: &'a Config, state: &'a State) -> Declared<'a> {
-    let volumes = file.volumes.iter().chain(&state.made.volumes);
+    let volumes = file.volumes.iter().chain(state.made.volumes.each());
     volumes.map(|it| (it.name.as_str(), state.volumes.get(&it.name).map(|saved| saved.uuid))).collect()
 }
 
 fn declared_buckets<'a>(file: &'a Config, state: &'a State) -> Declared<'a> {
-    let buckets = file.buckets.iter().chain(&state.made.buckets);
+    let buckets = file.buckets.iter().chain(state.made.buckets.each());
     buckets.map(|it| (it.name.as_str(), state.buckets.get(&it.path).copied())).collect()
 }
 
 /// Binds new rights, and suspends those whose data is not there.
 pub fn bind(file: &Config, state: &State, scope: &Scope) -> Rights {
-    let bind = |held: Option<&BTreeMap<String, Right>>,
+    let bind = |held: Option<&shared::Shared<BTreeMap<String, Right>>>,
                 name: &str,
                 present: Option<Option<Uuid>>,
                 last: Option<Uuid>| {
@@ -97,8 +90,9 @@ pub fn bind(file: &Config, state: &State, scope: &Scope) -> Rights {
         let is_suspended = right.is_suspended || present.flatten() != Some(right.id);
         Some((name.to_owned(), Right { is_suspended, ..right }))
     };
-    let volumes: LazyCell<HashSet<&Name>, _> =
-        LazyCell::new(|| file.volumes.iter().chain(&state.made.volumes).map(|volume| &volume.name).collect());
+    let volumes: LazyCell<HashSet<&Name>, _> = LazyCell::new(|| {
+        file.volumes.iter().chain(state.made.volumes.each()).map(|volume| &volume.name).collect()
+    });
     let mut rights = Rights { exports: state.rights.exports.clone(), access_keys: Table::default() };
     let mut deleted: HashSet<&String> =
         state.rights.exports.keys().filter(|it| scope.has_export(it)).collect();
@@ -114,11 +108,11 @@ pub fn bind(file: &Config, state: &State, scope: &Scope) -> Rights {
     }
     deleted.into_iter().for_each(|holder| rights.exports.set(holder, None));
     let buckets = declared_buckets(file, state);
-    for key in &state.made.access_keys {
+    for key in state.made.access_keys.each() {
         let (held, names) =
             (state.rights.access_keys.get(key.id.as_str()), key.buckets.keys().map(BucketName::as_str));
         let bound = names.filter_map(|name| bind(held, name, buckets.get(name).copied(), None));
-        rights.access_keys.insert(key.id(), bound.collect());
+        rights.access_keys.set(&key.id(), Some(bound.collect()));
     }
     rights
 }
@@ -135,8 +129,11 @@ pub fn follow(file: &Config, state: &State, has_opened: impl Fn(Uuid) -> bool) -
             }
             _ => right,
         };
-        if table.values().flatten().any(|(name, right)| followed(name, *right) != *right) {
-            table.values_mut().flatten().for_each(|(name, right)| *right = followed(name, *right));
+        for (holder, held) in table.clone().iter() {
+            if held.iter().any(|(name, right)| followed(name, *right) != *right) {
+                let held = held.iter().map(|(name, right)| (name.clone(), followed(name, *right)));
+                table.set(holder, Some(held.collect()));
+            }
         }
     }
     rights

@@ -1,9 +1,11 @@
 //! Which volumes and exports a change concerns. The rules skip the others, for which they hold already.
 
+use std::borrow::Borrow;
 use std::collections::BTreeSet;
 
 use rocewell_config::{Config, Export, Labels, Name, Volume};
 
+use crate::model::shared::Shared;
 use crate::model::state::State;
 
 /// The default has none.
@@ -48,7 +50,7 @@ impl Scope {
         scope.exports.extend(old.rights.differing_exports(&new.rights).into_iter().cloned());
         if !redefined.is_empty() {
             let has_one = |export: &&Export| export.volumes.iter().any(|each| redefined.contains(&each.name));
-            let exports = file.exports.iter().chain(&new.made.exports).filter(has_one);
+            let exports = file.exports.iter().chain(new.made.exports.each()).filter(has_one);
             scope.exports.extend(exports.map(|export| export.name.to_string()));
         }
         Some(scope)
@@ -69,13 +71,19 @@ impl Scope {
         self.is_all || self.exports.contains(name)
     }
 
-    pub fn volumes_of<'a>(&self, all: &'a [Volume]) -> impl Iterator<Item = &'a Volume> {
-        all.iter().filter(|volume| self.has_volume(volume.name.as_str()))
+    pub fn volumes_of<'a, T: Borrow<Volume>>(&self, all: &'a [T]) -> impl Iterator<Item = &'a Volume> {
+        all.iter().map(<T as Borrow<Volume>>::borrow).filter(|volume| self.has_volume(volume.name.as_str()))
     }
 
     /// Each with its place among all.
-    pub fn exports_of<'a>(&self, all: &'a [Export]) -> impl Iterator<Item = (usize, &'a Export)> {
-        all.iter().enumerate().filter(|(_, export)| self.has_export(export.name.as_str()))
+    pub fn exports_of<'a, T: Borrow<Export>>(
+        &self,
+        all: &'a [T],
+    ) -> impl Iterator<Item = (usize, &'a Export)> {
+        all.iter()
+            .map(<T as Borrow<Export>>::borrow)
+            .enumerate()
+            .filter(|(_, export)| self.has_export(export.name.as_str()))
     }
 }
 
@@ -86,8 +94,8 @@ fn definition(volume: &Volume) -> Volume {
 
 /// An item before and after it was replaced, removed or appended. `None` if the lists differ by more than that.
 fn only_difference<'a, T: PartialEq>(
-    old: &'a [T],
-    new: &'a [T],
+    old: &'a [Shared<T>],
+    new: &'a [Shared<T>],
     name: fn(&T) -> &Name,
 ) -> Option<(Option<&'a T>, Option<&'a T>)> {
     if std::ptr::eq(old, new) {
@@ -96,11 +104,11 @@ fn only_difference<'a, T: PartialEq>(
     let alike = old.iter().zip(new).take_while(|(was, is)| was == is).count();
     match (&old[alike..], &new[alike..]) {
         ([], []) => Some((None, None)),
-        ([], [is]) => Some((None, Some(is))),
+        ([], [is]) => Some((None, Some(&**is))),
         ([was, old @ ..], [is, new @ ..]) if name(was) == name(is) => {
-            (old == new).then_some((Some(was), Some(is)))
+            (old == new).then_some((Some(&**was), Some(&**is)))
         }
-        ([was, old @ ..], new) => (old == new).then_some((Some(was), None)),
+        ([was, old @ ..], new) => (old == new).then_some((Some(&**was), None)),
         _ => None,
     }
 }

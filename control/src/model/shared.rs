@@ -1,5 +1,6 @@
-//! A table that copies of the state share until one of them changes it.
+//! A table, or an entry of one, that copies of the state share until one of them changes it.
 
+use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
@@ -11,6 +12,9 @@ use serde_json::value::{RawValue, to_raw_value};
 /// Until it is borrowed mutably, it costs nothing to clone, to compare with its clones, or to serialise again.
 #[derive(Default)]
 pub struct Shared<T>(Arc<Content<T>>);
+
+pub type List<T> = Shared<Vec<Shared<T>>>;
+pub type Table<K, V> = Shared<BTreeMap<K, Shared<V>>>;
 
 #[derive(Default)]
 struct Content<T> {
@@ -28,6 +32,18 @@ impl<T> From<T> for Content<T> {
 impl<T: Clone> Clone for Content<T> {
     fn clone(&self) -> Self {
         Self::from(self.value.clone())
+    }
+}
+
+impl<T> From<T> for Shared<T> {
+    fn from(value: T) -> Self {
+        Self(Arc::new(Content::from(value)))
+    }
+}
+
+impl<T> Borrow<T> for Shared<T> {
+    fn borrow(&self) -> &T {
+        self
     }
 }
 
@@ -75,34 +91,22 @@ impl<T: Serialize> Serialize for Shared<T> {
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for Shared<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        T::deserialize(deserializer).map(|value| Self(Arc::new(Content::from(value))))
+        T::deserialize(deserializer).map(Self::from)
     }
 }
 
-impl<'a, T> IntoIterator for &'a Shared<Vec<T>> {
-    type Item = &'a T;
-    type IntoIter = std::slice::Iter<'a, T>;
-
-    fn into_iter(self) -> Self::IntoIter {
-        self.iter()
+impl<T> List<T> {
+    pub fn each(&self) -> impl Iterator<Item = &T> {
+        self.iter().map(Deref::deref)
     }
 }
 
-impl<'a, T: Clone> IntoIterator for &'a mut Shared<Vec<T>> {
-    type Item = &'a mut T;
-    type IntoIter = std::slice::IterMut<'a, T>;
-
-    fn into_iter(self) -> Self::IntoIter {
-        self.iter_mut()
-    }
-}
-
-impl<K: Clone + Ord, V: Clone + PartialEq> Shared<BTreeMap<K, V>> {
+impl<K: Clone + Ord, V: PartialEq> Table<K, V> {
     /// `None` removes it. The table stays shared if that changes nothing.
     pub fn set(&mut self, key: &K, value: Option<V>) {
         match value {
-            _ if self.get(key) == value.as_ref() => {}
-            Some(value) => _ = self.insert(key.clone(), value),
+            _ if self.get(key).map(Deref::deref) == value.as_ref() => {}
+            Some(value) => _ = self.insert(key.clone(), Shared::from(value)),
             None => _ = self.remove(key),
         }
     }
@@ -114,12 +118,16 @@ impl<K: Clone + Ord, V: Clone + PartialEq> Shared<BTreeMap<K, V>> {
             return keys;
         }
         let (mut ours, mut theirs) = (self.iter().peekable(), other.iter().peekable());
-        while let Some(key) = [ours.peek(), theirs.peek()].into_iter().flatten().map(|entry| entry.0).min() {
-            if ours.next_if(|entry| entry.0 == key) != theirs.next_if(|entry| entry.0 == key) {
-                keys.push(key);
-            }
+        loop {
+            // They are mostly alike, and that is quicker to see than which comes first.
+            while ours.next_if(|entry| theirs.next_if_eq(entry).is_some()).is_some() {}
+            let Some(key) = [ours.peek(), theirs.peek()].into_iter().flatten().map(|entry| entry.0).min()
+            else {
+                return keys;
+            };
+            _ = (ours.next_if(|entry| entry.0 == key), theirs.next_if(|entry| entry.0 == key));
+            keys.push(key);
         }
-        keys
     }
 }
 
@@ -129,8 +137,8 @@ mod tests {
 
     #[test]
     fn a_changed_copy_has_its_own_json_and_names_its_differences() {
-        let json = |table: &Shared<BTreeMap<u32, u32>>| serde_json::to_string(table).unwrap();
-        let first: Shared<BTreeMap<u32, u32>> = serde_json::from_str(r#"{"1":1,"2":2,"4":4}"#).unwrap();
+        let json = |table: &Table<u32, u32>| serde_json::to_string(table).unwrap();
+        let first: Table<u32, u32> = serde_json::from_str(r#"{"1":1,"2":2,"4":4}"#).unwrap();
         let before = json(&first);
         let mut second = first.clone();
         second.set(&1, Some(1));

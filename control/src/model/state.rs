@@ -14,7 +14,7 @@ use crate::model::bindings::Binding;
 use crate::model::inventory::ApiResources;
 use crate::model::pools::SavedPools;
 use crate::model::rights::Rights;
-use crate::model::shared::Shared;
+use crate::model::shared::Table;
 
 pub const FILE: &str = "state.json";
 const FORMAT: u32 = 2;
@@ -41,8 +41,8 @@ pub enum StateError {
 #[serde(deny_unknown_fields)]
 pub struct State {
     format: u32,
-    pub volumes: Shared<BTreeMap<Name, SavedVolume>>,
-    pub exports: Shared<BTreeMap<Name, SavedExport>>,
+    pub volumes: Table<Name, SavedVolume>,
+    pub exports: Table<Name, SavedExport>,
     /// Which bucket each directory holds. These go with their place in the config.
     #[serde(default)]
     pub buckets: BTreeMap<PathBuf, Uuid>,
@@ -53,7 +53,7 @@ pub struct State {
     pub is_drained: bool,
     /// By subsystem NQN and NSID, the data that hosts know there. Format 1 has neither this nor what follows.
     #[serde(default)]
-    pub bindings: Shared<BTreeMap<String, BTreeMap<u32, Binding>>>,
+    pub bindings: Table<String, BTreeMap<u32, Binding>>,
     #[serde(default)]
     pub rights: Rights,
     #[serde(default)]
@@ -115,6 +115,7 @@ pub struct SavedVolume {
     /// The most that a file, device or image has had under this identity.
     pub size: Option<u64>,
     /// What it was once found cut down to. Lengthening it again does not bring the data back.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub cut_to: Option<u64>,
     /// The highest `size` that a file volume has been given and has had. Its file may have been enlarged beyond.
     #[serde(default)]
@@ -132,12 +133,12 @@ impl Default for State {
     fn default() -> Self {
         Self {
             format: FORMAT,
-            volumes: Shared::default(),
-            exports: Shared::default(),
+            volumes: Table::default(),
+            exports: Table::default(),
             buckets: BTreeMap::new(),
             made: ApiResources::default(),
             is_drained: false,
-            bindings: Shared::default(),
+            bindings: Table::default(),
             rights: Rights::default(),
             pools: SavedPools::default(),
             unfinished: Vec::new(),

@@ -6,6 +6,7 @@ use std::collections::HashMap;
 
 use rocewell_config::{AccessKey, Backend, Config, Export, Host, Listener, Volume};
 
+use crate::model::shared::List;
 use crate::model::state::{State, StateError};
 use crate::model::{Resource, inventory, secrets};
 
@@ -48,7 +49,7 @@ pub fn apply(file: &Config, state: &mut State) {
 /// `stated` has the API's resources after the file's, as they are served.
 fn cede<R: Resource>(
     (file, stated): (&Config, &Config),
-    made: &mut Vec<R>,
+    made: &mut List<R>,
     is_same: impl Fn(&R, &R) -> bool,
 ) {
     let declared: HashMap<_, _> = R::all(file).iter().map(|each| (each.id(), each)).collect();

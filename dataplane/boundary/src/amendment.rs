@@ -2,17 +2,7 @@
 
 use std::collections::HashMap;
 
-use serde::{Deserialize, Serialize};
-
-use crate::Desired;
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Amendment {
-    /// Of the volumes and exports, it has only those that are new or different. New exports go last.
-    pub desired: Desired,
-    pub removed_volumes: Vec<String>,
-    pub removed_exports: Vec<String>,
-}
+use crate::{Amendment, Desired};
 
 impl Desired {
     /// What leads to `new`, which speaks only for the volumes and exports whose names pass the two tests.

@@ -10,7 +10,6 @@ mod requester;
 mod requests;
 mod volumes;
 
-pub use amendment::Amendment;
 pub use channel::{Channel, ChannelError, DESCRIPTORS_MAX};
 pub use connections::*;
 pub use direct::*;

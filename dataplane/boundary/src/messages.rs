@@ -18,8 +18,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    Amendment, ConnectionId, ConnectionView, Orphan, RegistryView, Release, Reply, Request, RequestError,
-    RequestId, SessionId, VolumeSpec, VolumeView,
+    ConnectionId, ConnectionView, Orphan, RegistryView, Release, Reply, Request, RequestError, RequestId,
+    SessionId, VolumeSpec, VolumeView,
 };
 
 /// The most volumes, and the most connections, that one appliance serves.
@@ -188,6 +188,14 @@ pub struct Desired {
     pub gateway: GatewaySpec,
     /// By NQN, of the hosts that must authenticate.
     pub keys: BTreeMap<String, Keys>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Amendment {
+    /// Of the volumes and exports, it has only those that are new or different. New exports go last.
+    pub desired: Desired,
+    pub removed_volumes: Vec<String>,
+    pub removed_exports: Vec<String>,
 }
 
 /// How this appliance shares RBD images, and their exports, with others.

@@ -145,7 +145,8 @@ impl Entry {
         self.bound_values();
         let mut line = serde_json::json!(self);
         rewrite(&mut line, &|text| {
-            let text = tokens.iter().fold(text.to_owned(), |text, token| text.replace(token, HIDDEN));
+            let long_enough = tokens.iter().filter(|token| token.len() <= text.len());
+            let text = long_enough.fold(text.to_owned(), |text, token| text.replace(token, HIDDEN));
             let mut text = without_words(&text, KEY_PREFIX, HIDDEN);
             text.truncate(text.floor_char_boundary(TEXT_BYTES_MAX));
             text
@@ -198,6 +199,9 @@ fn rewrite(value: &mut Value, edit: &dyn Fn(&str) -> String) {
 
 /// Each word loses all from `start` on, which may be in any letter case.
 fn without_words(text: &str, start: &str, mark: &str) -> String {
+    if !text.as_bytes().windows(start.len()).any(|part| part.eq_ignore_ascii_case(start.as_bytes())) {
+        return text.to_owned();
+    }
     let cut = |word: &str| match word.to_ascii_lowercase().find(start) {
         Some(index) => [&word[..index], mark].concat(),
         None => word.to_owned(),

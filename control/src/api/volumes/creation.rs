@@ -90,7 +90,7 @@ fn add(appliance: &mut Appliance, volume: Volume, has_file: bool) -> ApiResult<U
         return Err(ApiError::refused(Code::Clash, cause).at("name"));
     }
     let mut next = appliance.state.clone();
-    let forgotten = if exists { None } else { next.volumes.remove(&volume.name) };
+    let forgotten = if exists { None } else { next.volumes.remove(&volume.name).as_deref().cloned() };
     let task = Unfinished::Creation { volume: volume.name.clone(), forgotten };
     next.unfinished.push(task.clone());
     change::put(appliance, volume, next).map(|()| task)

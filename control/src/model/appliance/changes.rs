@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use rocewell_boundary::{Command, ConnectionId, ListenerState, VolumeState};
-use rocewell_config::{Backend, Bucket, BucketName, Config, Key, Labels, Listener, Problem, Volume};
+use rocewell_config::{Backend, Bucket, BucketName, Config, Export, Key, Labels, Listener, Problem, Volume};
 
 use super::{Appliance, ListenerEntry, access};
 use crate::model::bindings::{self, Conflict};
@@ -50,7 +50,8 @@ impl Appliance {
 
     /// Saves `next` without the API's resource that has this id.
     pub fn remove<R: Resource>(&mut self, id: &str, mut next: State) -> Result<(), ChangeError> {
-        R::made(&mut next.made).retain(|each| each.id() != id);
+        let made = R::made(&mut next.made);
+        R::position(made, id).into_iter().for_each(|index| drop(made.remove(index)));
         self.reconfigure(self.file.clone(), next)?;
         log::info!("the admin API removed {} {id}", R::TABLE);
         Ok(())
@@ -66,10 +67,9 @@ impl Appliance {
 
     /// What moving to `file` and `next` concerns.
     pub(super) fn scope_of(&self, file: &Config, next: &State) -> Scope {
-        let is_partial = *file == self.file && !bindings::has_lapsed_succession(next);
-        let scope = Scope::between(file, &self.state, next).filter(|_| is_partial);
+        let scope = Scope::between(file, &self.state, next).filter(|_| *file == self.file);
         let mut scope = scope.unwrap_or_else(Scope::all);
-        scope.exports.extend(self.conflicts.iter().map(|conflict| conflict.export.to_string()));
+        scope.exports.extend(self.unsteady.iter().cloned());
         scope
     }
 
@@ -82,6 +82,7 @@ impl Appliance {
     ) -> Result<(), StateError> {
         self.state.commit(next, &config.state_dir)?;
         self.conflicts = bindings::conflicts(&config, &self.state, &scope);
+        self.unsteady = unsteady_exports(&config, &self.state, &self.conflicts, &scope);
         self.objects.is_current &= config.access_keys == self.config.access_keys;
         self.pools.is_current &=
             (&config.pools, &config.data_dirs) == (&self.config.pools, &self.config.data_dirs);
@@ -126,7 +127,8 @@ impl Appliance {
     }
 
     fn validate_within(&self, file: &Config, next: &mut State, scope: &Scope) -> Result<Config, ChangeError> {
-        let config = inventory::resolve_change(file, next, scope).map_err(ChangeError::Refused)?;
+        let config =
+            inventory::resolve_change(file, next, scope, &self.config).map_err(ChangeError::Refused)?;
         let problems =
             [self.volume_problems(&config, scope), self.nsid_problems(&config, next, scope)].concat();
         if problems.is_empty() { Ok(config) } else { Err(ChangeError::Refused(problems)) }
@@ -141,7 +143,9 @@ impl Appliance {
                 let cause = "that file is being deleted; try again when it is gone";
                 return Some(key("path").problem(cause));
             }
-            if !old.contains_key(&new.name) && self.state.unfinished.iter().any(|task| task.deletes_data_of(&new.name)) {
+            if !old.contains_key(&new.name)
+                && self.state.unfinished.iter().any(|task| task.deletes_data_of(&new.name))
+            {
                 let cause = "a volume of that name is being deleted; try again when it is gone";
                 return Some(key("name").problem(cause));
             }
@@ -164,8 +168,11 @@ impl Appliance {
             let is_idle =
                 is_persistent && self.offline.contains_key(&old.name) && !self.is_withheld(&old.name);
             if let Some((field, _)) = differences.into_iter().find(|(_, differs)| *differs && !is_idle) {
-                let cause =
-                    format!("{field} cannot change while the volume is in service; remove the volume first");
+                let how =
+                    if old.placed_in.is_some() { ", keeping its data as `--keep-data` does" } else { "" };
+                let cause = format!(
+                    "{field} cannot change while the volume is in service; remove the volume first{how}"
+                );
                 return Some(key(field).problem(cause));
             }
             let size = if is_persistent {
@@ -192,6 +199,20 @@ impl Appliance {
     pub fn is_draining(&self, name: &str) -> bool {
         self.dataplane.iter().flat_map(|dataplane| &dataplane.view.draining).any(|draining| draining == name)
     }
+}
+
+pub(super) fn unsteady_exports(
+    config: &Config,
+    state: &State,
+    conflicts: &[Conflict],
+    scope: &Scope,
+) -> Vec<String> {
+    let is_unsteady = |export: &&Export| {
+        conflicts.iter().any(|conflict| conflict.export == export.name)
+            || bindings::has_succession(state, export)
+            || state.rights.suspended_volumes(export.name.as_str()).next().is_some()
+    };
+    scope.exports_of(&config.exports).map(|(_, export)| export).filter(is_unsteady).map(Export::id).collect()
 }
 
 /// A change of labels must not reopen it.

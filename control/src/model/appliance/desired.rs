@@ -1,5 +1,6 @@
 //! The config and the saved state, as the dataplane is told them.
 
+use std::cell::LazyCell;
 use std::collections::HashSet;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -44,7 +45,9 @@ impl Appliance {
     /// Of the volumes and exports, it has only those within `scope`.
     fn desired(&self, releases_all: bool, scope: &Scope) -> Desired {
         let Self { config, state, .. } = self;
-        let made: HashSet<_> = scope.volumes_of(&state.made.volumes).map(|volume| &volume.name).collect();
+        let made = LazyCell::new(|| {
+            HashSet::<_>::from_iter(scope.volumes_of(&state.made.volumes).map(|it| &it.name))
+        });
         let volume = |each: &Volume| {
             let is_confined = match &each.placed_in {
                 Some(pool) => state.made.pools.iter().any(|made| made.name == *pool),

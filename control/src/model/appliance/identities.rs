@@ -30,7 +30,7 @@ impl Appliance {
     /// Saves a state in which volumes or buckets may have new identities, with all that follows from those.
     /// `opened` has the identities of the data that is there.
     pub fn save_identities(&mut self, mut next: State, opened: &HashSet<Uuid>) -> Result<(), StateError> {
-        if next == self.state && next.rights.are_all_in_force() {
+        if next == self.state && self.unsteady.is_empty() && !next.rights.has_suspended_keys() {
             return Ok(());
         }
         let mut woken = next.clone();
@@ -39,7 +39,7 @@ impl Appliance {
             return Ok(());
         }
         let scope = self.scope_of(&self.file, &woken);
-        if let Ok(config) = inventory::resolve_change(&self.file, &mut woken, &scope) {
+        if let Ok(config) = inventory::resolve_change(&self.file, &mut woken, &scope, &self.config) {
             return self.adopt_config(config, woken, scope);
         }
         // A volume has returned that no longer fits its export.
@@ -99,7 +99,7 @@ impl Appliance {
         }
         // One that has only changed its size is not taken from its hosts if that cannot be saved yet.
         let sizeless = |state: &State, name: &Name| {
-            let saved = state.volumes.get(name)?.clone();
+            let saved = SavedVolume::clone(state.volumes.get(name)?);
             Some(SavedVolume { size: None, cut_to: None, declared_size: None, ..saved })
         };
         let is_new =

@@ -72,7 +72,10 @@ impl MainThread {
     fn apply(&mut self, amendment: &Amendment) {
         self.volumes.apply(&self.desired, amendment, &mut self.services, self.now);
         let exports = amendment.desired.exports.iter().map(|export| &export.name);
-        exports.chain(&amendment.removed_exports).for_each(|name| _ = self.subsystems.remove(name));
+        for name in exports.chain(&amendment.removed_exports) {
+            self.subsystems.remove(name);
+            self.catalog = None;
+        }
     }
 
     /// At once, so that a socket that control passes next finds its listener in the catalog.
@@ -87,7 +90,8 @@ impl MainThread {
         match command {
             Command::Apply(desired) => {
                 self.apply(&self.desired.amendment(desired.clone(), |_| true, |_| true));
-                self.desired = desired;
+                // Their order may have changed too.
+                (self.desired, self.catalog) = (desired, None);
                 self.follow_desired();
             }
             Command::Amend(amendment) => {

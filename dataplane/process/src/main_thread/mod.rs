@@ -16,7 +16,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rocewell_block::admin::{AdminPlane, Subsystem};
+use rocewell_block::admin::{AdminPlane, Catalog, Subsystem};
 use rocewell_boundary::{
     CONNECTIONS_MAX, Channel, Command, Desired, Event, Hugepages, Settings, ToChild, View,
 };
@@ -67,6 +67,8 @@ pub struct MainThread {
     desired: Desired,
     /// By export. One is dropped when its export or one of its volumes changes.
     subsystems: HashMap<String, Arc<Subsystem>>,
+    /// As the admin plane last had it, without its subsystems. `None` once the exports have changed.
+    catalog: Option<Catalog>,
     volumes: VolumeTable,
     endpoints: Endpoints,
     registry: Registry,
@@ -103,6 +105,7 @@ impl MainThread {
             control: None,
             desired: Desired::default(),
             subsystems: HashMap::new(),
+            catalog: None,
             volumes: VolumeTable::new(Background::new(&from_jobs, JobEvent::Volume)),
             endpoints: Endpoints::new(Background::new(&from_jobs, JobEvent::Endpoint)),
             registry: Registry::new(CONNECTIONS_MAX, RETIRED_MAX),

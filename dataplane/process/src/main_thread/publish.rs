@@ -39,13 +39,7 @@ impl MainThread {
         self.review_sessions();
 
         let News { shown, views, removed } = self.volumes.take_news(&self.services.supervisor, self.now);
-        let subsystems = self.subsystems(&shown);
-        let listeners =
-            self.desired.listeners.iter().filter_map(|listener| self.listener(listener)).collect();
-        let GatewaySpec { id: gateway, ref referrals, .. } = self.desired.gateway;
-        let referrals = referrals.iter().map(referral).collect();
-        let keys = self.desired.keys.clone();
-        self.admin.handle_catalog(Catalog { subsystems, listeners, keys, gateway, referrals }, self.now);
+        self.publish_catalog(&shown);
         self.set_lock_policies();
         self.pass_on_admin_outputs();
         self.volumes.retire_leaving(&mut self.services);
@@ -101,21 +95,37 @@ impl MainThread {
         }
     }
 
-    /// `changed` has the volumes that hosts are to be shown otherwise than before.
-    fn subsystems(&mut self, changed: &HashSet<String>) -> Vec<Arc<Subsystem>> {
-        let mut all = Vec::with_capacity(self.desired.exports.len());
-        for export in &self.desired.exports {
-            let is_current =
-                changed.is_empty() || !export.namespaces.iter().any(|it| changed.contains(&it.volume));
-            let kept = self.subsystems.get(&export.name).filter(|_| is_current).cloned();
-            debug_assert!(kept.as_ref().is_none_or(|kept| **kept == subsystem(export, &self.volumes)));
-            all.push(kept.unwrap_or_else(|| {
+    /// `shown` has the volumes that hosts are to be shown otherwise than before.
+    fn publish_catalog(&mut self, shown: &HashSet<String>) {
+        let has_one = |export: &&ExportSpec| export.namespaces.iter().any(|it| shown.contains(&it.volume));
+        for export in self.desired.exports.iter().take_while(|_| !shown.is_empty()).filter(has_one) {
+            self.subsystems.remove(&export.name);
+            self.catalog = None;
+        }
+        debug_assert!(self.desired.exports.iter().all(|export| {
+            self.subsystems.get(&export.name).is_none_or(|kept| **kept == subsystem(export, &self.volumes))
+        }));
+        let GatewaySpec { id: gateway, ref referrals, .. } = self.desired.gateway;
+        let rest = Catalog {
+            subsystems: Vec::new(),
+            listeners: self.desired.listeners.iter().filter_map(|listener| self.listener(listener)).collect(),
+            keys: self.desired.keys.clone(),
+            gateway,
+            referrals: referrals.iter().map(referral).collect(),
+        };
+        if self.catalog.as_ref() == Some(&rest) {
+            return;
+        }
+        let subsystems = self.desired.exports.iter().map(|export| match self.subsystems.get(&export.name) {
+            Some(kept) => kept.clone(),
+            None => {
                 let new = Arc::new(subsystem(export, &self.volumes));
                 self.subsystems.insert(export.name.clone(), new.clone());
                 new
-            }));
-        }
-        all
+            }
+        });
+        self.admin.handle_catalog(Catalog { subsystems: subsystems.collect(), ..rest.clone() }, self.now);
+        self.catalog = Some(rest);
     }
 
     /// `None` unless it is for NVMe.

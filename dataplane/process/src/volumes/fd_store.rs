@@ -97,14 +97,17 @@ impl VolumeTable {
         })
     }
 
-    pub(super) fn forget_undesired(&self, release: &Release, supervisor: &mut Supervisor) {
+    /// Returns whether any has to stay.
+    pub(super) fn forget_undesired(&self, release: &Release, supervisor: &mut Supervisor) -> bool {
         let may_go = |(kept, volume): &(&str, &str)| {
             let is_only_copy = kept.starts_with(RAM_PREFIX) || deleted_file(volume, supervisor).is_some();
             !is_only_copy || release.is_all || release.volumes.iter().any(|released| released == volume)
         };
-        let unwanted =
-            Vec::from_iter(self.undesired(supervisor).filter(may_go).map(|(kept, _)| kept.to_owned()));
-        unwanted.into_iter().for_each(|name| supervisor.forget(name));
+        let (going, staying): (Vec<_>, Vec<_>) = self.undesired(supervisor).partition(may_go);
+        let is_any_left = !staying.is_empty();
+        let going = Vec::from_iter(going.into_iter().map(|(kept, _)| kept.to_owned()));
+        going.into_iter().for_each(|name| supervisor.forget(name));
+        is_any_left
     }
 
     pub(super) fn find_orphans(&self, supervisor: &Supervisor) -> Vec<Orphan> {

@@ -166,6 +166,7 @@ impl VolumeTable {
             self.gateway = desired.gateway.clone();
             self.unsettle_all();
         }
+        let mut has_departures = !removed_volumes.is_empty();
         removed_volumes.iter().for_each(|name| self.remove(name));
         for spec in desired.volumes.values() {
             let entry = match self.entries.remove(&spec.name) {
@@ -173,6 +174,7 @@ impl VolumeTable {
                     Entry { spec: spec.clone(), is_settled: false, ..entry }
                 }
                 replaced => {
+                    has_departures |= replaced.is_some();
                     replaced.into_iter().for_each(|entry| self.leave(entry.state));
                     self.last_serial += 1;
                     Entry {
@@ -192,13 +194,10 @@ impl VolumeTable {
             self.entries.insert(spec.name.clone(), entry);
         }
         self.schedule_flushes(before, amendment);
-        let has_other_volumes = !desired.volumes.is_empty() || !removed_volumes.is_empty();
-        if has_other_volumes
-            || desired.release != before.release
-            || self.orphans.as_ref().is_none_or(|it| !it.is_empty())
-        {
-            self.forget_undesired(&desired.release, &mut services.supervisor);
-            self.orphans = Some(self.find_orphans(&services.supervisor));
+        if has_departures || self.orphans.as_ref().is_none_or(|it| !it.is_empty()) {
+            let is_any_left = self.forget_undesired(&desired.release, &mut services.supervisor);
+            self.orphans =
+                Some(if is_any_left { self.find_orphans(&services.supervisor) } else { Vec::new() });
         }
     }
 

@@ -85,12 +85,14 @@ fn run(command: Command) -> Result<(), CommandError> {
         Command::Restart(arguments) => restart::run(&arguments),
         Command::CheckSuccessor(predecessor) => restart::check_successor(&predecessor),
         Command::Paths(file) => paths::print(file.config.as_deref()),
-        Command::Control => Ok(rocewell_control::run(supervisor::enter(Role::Control)?)?),
-        Command::Dataplane => {
-            let outcome = rocewell_dataplane::run(supervisor::enter(Role::Dataplane)?);
-            supervisor::exit_at_once(outcome.inspect_err(|failure| eprintln!("{failure}")).is_ok())
-        }
+        Command::Control => end(rocewell_control::run(supervisor::enter(Role::Control)?)),
+        Command::Dataplane => end(rocewell_dataplane::run(supervisor::enter(Role::Dataplane)?)),
     }
+}
+
+/// Either child may have Ceph's threads running.
+fn end(outcome: Result<(), impl std::fmt::Display>) -> ! {
+    supervisor::exit_at_once(outcome.inspect_err(|failure| eprintln!("{failure}")).is_ok())
 }
 
 fn main() -> ExitCode {

@@ -155,6 +155,7 @@ impl PoolTask {
         let survey = self.watched(move || surveyed.survey()).await?;
         let report = move |appliance: &mut Appliance| {
             if appliance.pools.entries.get_mut(&id).is_some_and(|entry| entry.end_survey(store, survey)) {
+                appliance.pools.find_duplicates(&id);
                 appliance.review_volumes();
             }
         };
@@ -164,11 +165,19 @@ impl PoolTask {
 
     async fn open(&mut self) -> Result<Arc<dyn Store>, PoolError> {
         let (id, location) = (self.id.clone(), self.location.clone());
-        let (expected, ledger, cores) = self
+        let (expected, must_exist, ledger, cores) = self
             .appliance
-            .call(move |it| (it.expected_id(&id), it.pools.ledger.clone(), it.cores.clone()))
+            .call(move |it| {
+                (it.expected_id(&id), it.must_exist(&id), it.pools.ledger.clone(), it.cores.clone())
+            })
             .await;
         let open = move || {
+            if let Location::Directory(path, _) = &location
+                && must_exist
+                && !path.exists()
+            {
+                return Err(PoolError::Absent(format!("{:?}", path.parent().unwrap_or(path))));
+            }
             // Ceph's client starts threads.
             rocewell_volume::avoid_polling_cpus(&cores);
             location.open(expected.as_deref(), &ledger)

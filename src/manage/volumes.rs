@@ -153,7 +153,7 @@ fn delete(api: &Api, name: &Name, deletion: Deletion) -> Result<Call, Failure> {
     let Deletion { delete_file, keep_data, mut consent } = deletion;
     let route = format!("volumes/{name}");
     let seen = api.exchange(&Request::new("GET", &route))?;
-    let (volume, mut call) = (&seen.body, call("DELETE", format!("/{name}?delete_file={delete_file}")));
+    let (volume, mut call) = (&seen.body, call("DELETE", format!("/{name}")));
     // The appliance refuses one of the config file's, and says why.
     if volume["backend"] == "pool" && volume["owner"] == "api" && !keep_data {
         let [pool, size, allocated] = ["pool", "size", "allocated"].map(|name| field(volume, name));
@@ -168,6 +168,7 @@ fn delete(api: &Api, name: &Name, deletion: Deletion) -> Result<Call, Failure> {
         consent.require(&loss, "Add --yes to delete the data, or --keep-data to only stop serving it.")?;
         call = call.awaiting(Goal::Destroyed { route, pool, volume: name.to_string() });
     }
+    let call = call.query("delete_file", delete_file.then_some(true));
     Ok(call.query("keep_data", keep_data.then_some(true)).if_unchanged(&seen))
 }
 

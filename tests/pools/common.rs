@@ -95,7 +95,10 @@ pub fn expect_ok(site: &Site) {
 #[track_caller]
 pub fn expect_refusal(site: &Site, request: &str, body: Value, code: &str, words: &str) {
     let everything = || {
-        let listed = ["pools", "volumes", "snapshots"].map(|list| names(&get(site, list)));
+        let listed = ["pools", "volumes", "snapshots"].map(|list| {
+            let (status, answer) = send(site, &format!("GET {list}"), NONE);
+            if status == 200 { names(&answer) } else { vec![answer["code"].to_string()] }
+        });
         let is_stored = |file: &String| file.contains("rocewell-pool/");
         (listed, Vec::from_iter(files(&site.path("data")).into_iter().filter(is_stored)))
     };

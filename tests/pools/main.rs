@@ -12,6 +12,7 @@ mod consistency;
 mod crashes;
 mod declared;
 mod offline;
+mod recovery;
 mod rollback;
 mod snapshots;
 mod volumes;

@@ -42,6 +42,10 @@ fn an_unmounted_pool_is_offline_makes_nothing_beneath_and_returns_by_itself() {
         configure(site, &[&config(), &declared("later", "size = '1MiB'")]);
         let _appliance = start(site);
         expect_problem(site, "volume later", "pool p is offline");
+        for route in ["snapshots/s", "snapshots", "snapshots?volume=db", "snapshots?pool=p"] {
+            expect_refusal(site, &format!("GET {route}"), NONE, "offline", "pool p");
+        }
+        assert_eq!(get(site, "snapshots?pool=other"), json!([]));
         expect_refusal(site, "DELETE snapshots/s", NONE, "offline", "");
         expect_refusal(site, "POST volumes", json!({ "name": "new", "size": MIB }), "offline", "");
         assert_eq!(files(&site.path("data")), [""; 0]);

@@ -49,6 +49,8 @@ pub enum PoolError {
 }
 
 impl PoolError {
+    pub const NO_SPACE_CURE: &str = "delete snapshots or volumes, add space, or set overcommit";
+
     /// What an operator can do about it, if the cause does not say.
     pub fn cure(&self) -> Option<&'static str> {
         Some(match self {
@@ -58,7 +60,7 @@ impl PoolError {
             Self::Unmounted(_) => "mount it, and the pool opens by itself",
             Self::Locked(_) => "end that use of it",
             Self::Format { .. } => "run the version that wrote it",
-            Self::NoSpace { .. } => "delete snapshots or volumes, add space, or set overcommit",
+            Self::NoSpace { .. } => Self::NO_SPACE_CURE,
             Self::Unsupported { cure, .. } => cure,
             Self::Place(_) => "make or mount its directory, or put that right",
             _ => return None,

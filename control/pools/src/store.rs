@@ -113,6 +113,8 @@ pub struct SnapshotRecord {
     pub volume: Name,
     /// The volume's identity, which tells it from a later one of the same name.
     pub volume_uuid: Uuid,
+    /// [`StoredVolume::id`], which does that too, and outlasts the appliance's state.
+    pub volume_id: Option<Uuid>,
     pub block_size: u64,
     /// In seconds since 1970.
     pub created: u64,

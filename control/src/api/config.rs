@@ -58,7 +58,11 @@ pub async fn get_config(reader: Reader) -> ApiResult<impl IntoResponse> {
 /// Also returns the volumes as they were stated.
 fn running(appliance: &Appliance) -> (Config, Vec<Volume>) {
     let (mut config, state) = (appliance.config.clone(), &appliance.state);
-    let stated = Vec::from_iter(config.volumes.iter().map(Volume::stated));
+    let sized = |volume: &Volume| Volume {
+        size: volume.size.or(appliance.pools.stored(volume).map(|stored| Size(stored.size))),
+        ..volume.stated()
+    };
+    let stated = Vec::from_iter(config.volumes.iter().map(sized));
     for volume in &mut config.volumes {
         // What is in its place is not the data that its identity belongs to.
         let is_other = matches!(appliance.volume_state(volume), VolumeState::Open { .. })

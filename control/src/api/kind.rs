@@ -72,6 +72,11 @@ pub trait Kind: Clone + PartialEq + Serialize + DeserializeOwned + ToSchema + Se
         Self::show(appliance, name, Audience::Operator)
     }
 
+    /// Refuses a list that could leave some out.
+    fn require_known(_: &Appliance, _: &Selection) -> ApiResult<()> {
+        Ok(())
+    }
+
     fn list(appliance: &Appliance, audience: Audience, selection: &Selection) -> Vec<Self::Status>;
 
     /// Of a POST or a PUT.

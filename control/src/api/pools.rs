@@ -292,7 +292,10 @@ pub async fn accept_pool(change: Change, Path(name): Path<String>) -> ApiResult<
         let (mut next, known) =
             (appliance.state.clone(), appliance.state.pools.expected(pool).map(str::to_owned));
         next.pools.forget(pool);
-        appliance.save_pools(next).map(|()| known).map_err(ApiError::internal)
+        let name = pool.name.clone();
+        appliance.save_pools(next).map_err(ApiError::internal)?;
+        appliance.pools.accepted.insert(name);
+        Ok(known)
     };
     let accept = async {
         let known = change.call(forget).await?;
@@ -300,6 +303,7 @@ pub async fn accept_pool(change: Change, Path(name): Path<String>) -> ApiResult<
         let id = name.clone();
         // Consent must not outlast the request: the disk may only be unmounted.
         let conclude = move |appliance: &mut Appliance| {
+            appliance.pools.accepted.retain(|name| name.as_str() != id);
             let pool: &Pool = change::find(appliance, &id)?;
             let Some(fault) = appliance
                 .pools

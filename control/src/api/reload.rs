@@ -108,6 +108,7 @@ impl Reloader {
             return Err(error);
         }
         drop(lock);
+        change.call(|appliance| appliance.retry_failures()).await;
         let is_measured = change.ask(Request::Measure).await.transpose();
         let have_opened = |appliance: &mut Appliance| {
             appliance.objects.have_opened()
@@ -119,6 +120,11 @@ impl Reloader {
                     .all(|it| appliance.is_decided(it) && appliance.has_grown(it))
         };
         let is_settled = change.settle().await && change.until(have_opened).await && change.settle().await;
+        let shortfalls = change.call(|appliance| appliance.shortfalls()).await;
+        if !shortfalls.is_empty() {
+            return Ok(Err(ApiError::refused(super::Code::NoSpace, shortfalls.join("\n"))
+                .despite("the file is in effect")));
+        }
         let failed = |causes| change::conflict(causes).or_no_space().despite("the file is in effect");
         Ok(is_measured.map(|answer| answer.is_some() && is_settled).map_err(failed))
     }

@@ -80,7 +80,10 @@ async fn list<K: Kind>(
 ) -> ApiResult<Json<Vec<K::Status>>> {
     let selection = Selection::parse(query, K::FILTERS)?;
     K::refresh(&reader.appliance, None).await?;
-    Ok(Json(reader.call(move |appliance, audience| K::list(appliance, audience, &selection)).await))
+    let list = move |appliance: &Appliance, audience| {
+        K::require_known(appliance, &selection).map(|()| Json(K::list(appliance, audience, &selection)))
+    };
+    reader.call(list).await
 }
 
 async fn show<K: Kind>(reader: Reader, Path(name): Path<String>) -> ApiResult<Shown<K>> {

@@ -90,9 +90,9 @@ fn check(appliance: &Appliance, name: &str, snapshot: &Name) -> ApiResult<(Name,
         appliance.source(&volume.name)?;
     }
     let saved = appliance.state.volumes.get(&volume.name);
-    if saved.map(|saved| saved.uuid) != Some(found.record.volume_uuid)
-        || StoreId::of(volume).as_ref() != Some(store)
-    {
+    let is_own = saved.map(|saved| saved.uuid) == Some(found.record.volume_uuid)
+        || appliance.pools.stored(volume).is_some_and(|stored| Some(stored.id) == found.record.volume_id);
+    if !is_own || StoreId::of(volume).as_ref() != Some(store) {
         let cause = format!(
             "snapshot \"{snapshot}\" is of another volume, which was named \"{}\"; make a new volume from it instead",
             found.record.volume

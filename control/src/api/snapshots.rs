@@ -160,7 +160,11 @@ impl Kind for Snapshot {
 
     fn stated(appliance: &Appliance, name: &str) -> ApiResult<(Self, Owner)> {
         let name = known_name(name)?;
-        let (_, record, _) = find(appliance, &name)?;
+        // A pool that is offline must not keep the others from taking snapshots.
+        let (_, record, _) = find(appliance, &name).map_err(|error| match error.code() {
+            Code::Offline => PoolError::Missing("snapshot", name.to_string()).into(),
+            _ => error,
+        })?;
         Ok((Self { name, volume: record.volume.clone(), labels: record.labels.clone() }, Owner::Api))
     }
 
@@ -172,6 +176,20 @@ impl Kind for Snapshot {
     fn show(appliance: &Appliance, name: &str, _: Audience) -> ApiResult<SnapshotStatus> {
         let name = known_name(name)?;
         find(appliance, &name).map(|(id, record, stored)| describe(appliance, id, &name, record, stored))
+    }
+
+    fn require_known(appliance: &Appliance, selection: &Selection) -> ApiResult<()> {
+        let mut volumes = appliance.config.volumes.iter();
+        let named = volumes.find(|it| selection.admits_field("volume", Some(&it.name)));
+        let home = named.filter(|_| !selection.admits_field("volume", None)).map(StoreId::of);
+        let is_meant = |id: &&StoreId| {
+            selection.admits_field("pool", id.pool())
+                && home.as_ref().is_none_or(|home| home.as_ref() == Some(id))
+        };
+        let Some(id) = appliance.pools.unknown().find(is_meant) else { return Ok(()) };
+        let cause =
+            format!("{id} is offline, so its snapshots are not known; list those of another pool or volume");
+        Err(ApiError::refused(Code::Offline, cause))
     }
 
     fn list(appliance: &Appliance, _: Audience, selection: &Selection) -> Vec<SnapshotStatus> {
@@ -242,6 +260,7 @@ fn begin(
     let (id, file) = (StoreId::of(source).expect("a source has one"), source.path.clone());
     let record = SnapshotRecord {
         id: uuid::Uuid::new_v4(),
+        volume_id: appliance.pools.stored(source).map(|stored| stored.id),
         volume_uuid: appliance.state.volumes[&volume].uuid,
         volume,
         block_size: source.block_size.0,
@@ -322,13 +341,8 @@ fn deletable(appliance: &Appliance, name: &Name, pool: Option<Name>) -> ApiResul
     if let Some((id, _)) = named.iter().find(|(id, _)| pool.is_some() && id.pool() == pool.as_ref()) {
         return Ok((*id).clone());
     }
-    let unknown = appliance.pools.entries.iter().find(|(id, entry)| id.pool().is_some() && !entry.is_known());
-    match (appliance.pools.snapshot(name), unknown) {
-        (Ok((id, _)), _) if pool.is_some() => Err(conflict(format!("the snapshot is in {id}")).at("pool")),
-        (Ok((id, _)), _) => Ok(id.clone()),
-        (Err(PoolError::Missing(..)), Some((id, _))) => {
-            Err(ApiError::refused(Code::Offline, format!("the snapshot may be in {id}, which is offline")))
-        }
-        (Err(error), _) => Err(error.into()),
+    match appliance.pools.snapshot(name)? {
+        (id, _) if pool.is_some() => Err(conflict(format!("the snapshot is in {id}")).at("pool")),
+        (id, _) => Ok(id.clone()),
     }
 }

@@ -250,6 +250,10 @@ pub struct Pools {
     pub withheld: HashSet<Name>,
     /// Why each volume's latest rollback did not begin.
     pub abandoned: HashMap<Name, String>,
+    /// Names that two stores have been found to have.
+    duplicates: BTreeSet<Name>,
+    /// Pools that the operator is having made afresh.
+    pub accepted: HashSet<Name>,
     /// Of file volumes, as the dataplane tells it.
     pub allocated: HashMap<String, u64>,
 }
@@ -295,11 +299,34 @@ impl Pools {
             [] if self.creating.contains_key(name) => {
                 Err(PoolError::InUse(format!("snapshot \"{name}\" is still being taken")))
             }
+            [] if let Some(id) = self.unknown().next() => {
+                Err(PoolError::Offline(format!("snapshot \"{name}\" may be in {id}, which is offline")))
+            }
             [] => Err(PoolError::Missing("snapshot", name.to_string())),
             [(one, _), (other, _), ..] => Err(PoolError::Mismatch(format!(
-                "both {one} and {other} have a snapshot \"{name}\"; delete one, with `pool` in the query"
+                "both {one} and {other} have a snapshot \"{name}\"; delete one, naming its pool"
             ))),
         }
+    }
+
+    /// The pools that have not opened since control started, and so may hold anything.
+    pub fn unknown(&self) -> impl Iterator<Item = &StoreId> {
+        self.entries.iter().filter(|(id, entry)| id.pool().is_some() && !entry.is_known()).map(|(id, _)| id)
+    }
+
+    /// Call it when a store has come online.
+    pub fn find_duplicates(&mut self, id: &StoreId) {
+        let names = self.entries.get(id).into_iter().flat_map(Entry::snapshots).map(|(name, _)| name);
+        let found = Vec::from_iter(names.filter(|name| self.named(name).len() > 1).cloned());
+        self.duplicates.extend(found);
+    }
+
+    /// Why a snapshot's name is ambiguous, if one is.
+    pub fn ambiguity(&self) -> Option<PoolError> {
+        self.duplicates
+            .iter()
+            .filter(|name| self.named(name).len() > 1)
+            .find_map(|name| self.snapshot(name).err())
     }
 
     pub fn set_volume(&mut self, pool: &Name, name: &Name, volume: Option<StoredVolume>) {

@@ -21,9 +21,8 @@ use crate::pools::operations;
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub struct Deletion {
-    /// Delete its file too.
-    #[serde(default)]
-    delete_file: bool,
+    /// Delete its file too. For a pool's volume, `false` is refused.
+    delete_file: Option<bool>,
     /// Of a pool's volume: only stop serving it, and leave its data in the pool.
     #[serde(default)]
     keep_data: bool,
@@ -37,7 +36,7 @@ pub async fn delete_volume(
     Path(name): Path<String>,
     Query(asked): Query<Deletion>,
 ) -> ApiResult<StatusCode> {
-    if asked.delete_file && asked.keep_data {
+    if asked.delete_file == Some(true) && asked.keep_data {
         return Err(ApiError::invalid("keep_data", "that contradicts delete_file"));
     }
     let work =
@@ -46,11 +45,16 @@ pub async fn delete_volume(
 }
 
 async fn delete(change: &Change, name: String, asked: Deletion) -> ApiResult<bool> {
-    let file = if asked.delete_file { file_to_delete(change, name.clone()).await? } else { None };
+    let deletes_file = asked.delete_file == Some(true);
+    let file = if deletes_file { file_to_delete(change, name.clone()).await? } else { None };
     let id = name.clone();
     if let Volume { name, placed_in: Some(pool), .. } = change.call(move |it| deletable(it, &id)).await?
         && !asked.keep_data
     {
+        if asked.delete_file == Some(false) {
+            let cause = "deleting a pool's volume deletes its data; leave this out, or use `keep_data`";
+            return Err(ApiError::invalid("delete_file", cause));
+        }
         operations::check_deletion(&change.appliance, pool, name).await.map_err(|error| match error {
             PoolError::Offline(_) => ApiError::refused(
                 Code::Offline,
@@ -68,7 +72,7 @@ async fn delete(change: &Change, name: String, asked: Deletion) -> ApiResult<boo
             ));
         }
         let (volume, pool) = (found.name, found.placed_in.filter(|_| !asked.keep_data));
-        let deletes_data = asked.delete_file || pool.is_some();
+        let deletes_data = deletes_file || pool.is_some();
         if !deletes_data && appliance.deleted_file(&name).is_some() {
             let cause = "its deleted file could then not be rescued; add --delete-file to let that go";
             return Err(conflict(cause).at("delete_file"));

@@ -138,6 +138,9 @@ impl Appliance {
                 add(&format!("pool {}", pool.name), &cause, &cure);
             }
         }
+        if let Some(error) = self.pools.ambiguity() {
+            add("snapshots", &error.to_string(), "`rocewell snapshot delete NAME --pool POOL` does that");
+        }
         // One that is absent goes with its file, whose volume tells of that.
         for (id, entry) in
             self.pools.entries.iter().filter(|(id, entry)| id.pool().is_none() && !entry.is_lost)

@@ -10,7 +10,7 @@ use rocewell_pools::{PlainFile, PoolError};
 use super::Appliance;
 use crate::model::pools::{Entry, Location, SavedPool, StoreId};
 use crate::model::state::{State, StateError, Unfinished};
-use crate::model::{Owner, Resource, inventory};
+use crate::model::{Owner, Resource, identity, inventory};
 
 const RETRY: Duration = Duration::from_secs(3);
 
@@ -40,6 +40,18 @@ impl Appliance {
             }
             StoreId::Beside(path) => self.state.pools.directories.get(path)?.clone(),
         }
+    }
+
+    /// A config that gives a volume its identity, and no way to be made, is of a pool that has data already. That
+    /// tells as much as the state would, if that has been lost.
+    pub fn must_exist(&self, id: &StoreId) -> bool {
+        let has_data = |it: &Volume| {
+            it.uuid.is_some() && it.size.is_none() && it.from_snapshot.is_none() && it.from_volume.is_none()
+        };
+        id.pool().is_some_and(|pool| {
+            !self.pools.accepted.contains(pool)
+                && self.config.volumes.iter().any(|it| it.placed_in.as_ref() == Some(pool) && has_data(it))
+        })
     }
 
     /// Before anything is made in it.
@@ -75,6 +87,7 @@ impl Appliance {
     /// Whether hosts may have seen its data, which is then never made afresh.
     pub fn is_established(&self, volume: &Volume) -> bool {
         self.state.volumes.get(&volume.name).is_some_and(|saved| saved.backend.is_persistent())
+            || identity::had_file(volume, &self.state)
     }
 
     /// The dataplane is not told of a pool's volume before it has been made.
@@ -162,7 +175,7 @@ impl Appliance {
                 format_args!(
                     "pool {pool} does not hold it, and a volume that has had data is never made afresh"
                 ),
-                "put it back; or to start afresh, delete the volume or give it another name",
+                "put its data or its name back; or to start afresh, delete the volume, or give it another name and no uuid",
             )),
             (None, _) => failure().cloned(),
             (Some(_), _) => None,
@@ -174,6 +187,28 @@ impl Appliance {
         let (Diagnosis { cause, cure }, _) = self.pools.failures.get(&volume.name)?;
         (volume.size?.0 > self.pools.stored(volume)?.size)
             .then(|| Diagnosis::new(format_args!("it cannot grow: {cause}"), cure))
+    }
+
+    /// After a reload, whose answer must not go by what failed under the old file.
+    pub fn retry_failures(&mut self) {
+        for name in Vec::from_iter(self.pools.failures.keys().filter(|name| !self.is_withheld(name)).cloned())
+        {
+            self.pools.failures.remove(&name);
+            self.review_volume(&name);
+        }
+        self.pools.entries.values().for_each(|entry| (entry.wake)());
+    }
+
+    /// A line for each volume that its pool has no room to make or to grow.
+    pub fn shortfalls(&self) -> Vec<String> {
+        let failures = self.pools.failures.iter().filter(|(_, (it, _))| it.cure == PoolError::NO_SPACE_CURE);
+        let is_short =
+            |volume: &Volume| self.pools.stored(volume).is_none() || self.growth_failure(volume).is_some();
+        let short =
+            failures.filter(|(name, _)| Volume::find(&self.config, name.as_str()).is_some_and(is_short));
+        short
+            .map(|(name, (diagnosis, _))| format!("volume {name} does not fit its pool: {diagnosis}"))
+            .collect()
     }
 
     /// Whether a pool's volume has the size that it is given, or is known not to get it.

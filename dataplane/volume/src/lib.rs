@@ -32,7 +32,7 @@ pub use channel::Gate;
 pub use counters::VolumeCounter;
 pub use error::{AddError, VolumeError};
 pub use image::Image;
-pub use pause::Pause;
+pub use pause::{Pause, PauseError};
 pub use recent_errors::RecentErrors;
 pub use request::{Completion, Loan, Operation, Owner, Request, Submitted, TASKS_PER_VOLUME, VolumeId};
 pub use snapshot::{RollbackSource, SnapshotError, SnapshotPlace};

@@ -12,16 +12,29 @@ use std::time::Duration;
 
 use rocewell_engine::Time;
 
+use crate::TASKS_PER_VOLUME;
 use crate::backend::locked;
-use crate::{SnapshotError, TASKS_PER_VOLUME};
 
 /// For the writes that are under way.
-pub(crate) const QUIESCE_MAX: Duration = Duration::from_secs(5);
+const QUIESCE_MAX: Duration = Duration::from_secs(5);
 /// A core that has held a write for so long ends the pause, whatever the thread is doing. Hosts give up after 30 s.
 pub(crate) const HOLD_MAX: Duration = Duration::from_secs(10);
 /// Every write in a full queue can want a chunk of its own, so one must take no more than a few milliseconds.
 const CHUNK_MIN: u64 = 256 << 10;
 const CHUNKS_MAX: u64 = 1 << 24;
+
+/// Why writes went on before the work was finished.
+#[derive(Debug, thiserror::Error)]
+pub enum PauseError {
+    #[error("its store did not complete the writes under way in {QUIESCE_MAX:?}; try again when it answers")]
+    NotQuiesced,
+    #[error(
+        "it was given up, as a write had waited {HOLD_MAX:?} for it; try again when the store is less busy"
+    )]
+    Overdue,
+    #[error("it was given up, as the volume was closed or the control process ended")]
+    Abandoned,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum End {
@@ -83,7 +96,7 @@ impl Pause {
     }
 
     /// Lets writes go on. It fails if they have been going on already.
-    pub fn finish(&self) -> Result<(), SnapshotError> {
+    pub fn finish(&self) -> Result<(), PauseError> {
         self.end(End::Finished);
         self.check()
     }
@@ -97,11 +110,11 @@ impl Pause {
     }
 
     /// Fails if somebody has ended it before the work was finished.
-    pub(crate) fn check(&self) -> Result<(), SnapshotError> {
+    pub(crate) fn check(&self) -> Result<(), PauseError> {
         match self.end.get() {
             None | Some(End::Finished) => Ok(()),
-            Some(End::Overdue) => Err(SnapshotError::Overdue),
-            Some(End::Abandoned) => Err(SnapshotError::Abandoned),
+            Some(End::Overdue) => Err(PauseError::Overdue),
+            Some(End::Abandoned) => Err(PauseError::Abandoned),
         }
     }
 
@@ -115,11 +128,11 @@ impl Pause {
         self.quiesced.take(patience).is_some()
     }
 
-    pub(crate) fn await_quiesced(&self) -> Result<(), SnapshotError> {
+    pub(crate) fn await_quiesced(&self) -> Result<(), PauseError> {
         let deadline = Time::now() + QUIESCE_MAX;
         let is_quiesced = (0..self.cores).all(|_| self.take_quiesced(deadline - Time::now()));
         self.check()?;
-        if is_quiesced { Ok(()) } else { Err(SnapshotError::NotQuiesced) }
+        if is_quiesced { Ok(()) } else { Err(PauseError::NotQuiesced) }
     }
 
     /// Whether a write to this range may pass.

@@ -7,8 +7,8 @@ use std::time::Duration;
 use rocewell_engine::{Counters, Deadlines, Mapping, Poller, PollerId, Time};
 use rocewell_volume::script::{Call, Script};
 use rocewell_volume::{
-    Action, Gate, Operation, Owner, Pause, Request, RollbackSource, SnapshotError, Submitted, VolumeError,
-    VolumeId, VolumePoller, Volumes,
+    Action, Gate, Operation, Owner, Pause, PauseError, Request, RollbackSource, SnapshotError, Submitted,
+    VolumeError, VolumeId, VolumePoller, Volumes,
 };
 
 use crate::harness::{FileVolume, MIB, file};
@@ -180,7 +180,7 @@ fn a_write_that_is_held_too_long_ends_the_pause_and_fails_the_snapshot() {
     core.now = core.now + (HOLD_MAX - 2 * POLL);
     core.calls([]);
     core.complete([0]);
-    assert!(matches!(core.pause.finish(), Err(SnapshotError::Overdue)));
+    assert!(matches!(core.pause.finish(), Err(PauseError::Overdue)));
 }
 
 #[test]
@@ -191,11 +191,11 @@ fn retiring_the_volume_abandons_the_pause() {
     core.volumes.set_gate(PAUSED, Gate::Retired);
     core.calls([]);
     assert_eq!(core.volumes.next_completion(Owner(0)).unwrap().result, Err(VolumeError::Gone));
-    assert!(matches!(core.pause.finish(), Err(SnapshotError::Abandoned)));
+    assert!(matches!(core.pause.finish(), Err(PauseError::Abandoned)));
     for _before_and_after_it_has_left in 0..2 {
         core.pause = Pause::new(SIZE, 1).into();
         core.pause();
-        assert!(matches!(core.pause.finish(), Err(SnapshotError::Abandoned)));
+        assert!(matches!(core.pause.finish(), Err(PauseError::Abandoned)));
         core.volumes.next_retired();
     }
 }
@@ -218,7 +218,7 @@ fn a_write_that_the_disk_keeps_fails_the_work_and_the_gate_opens() {
         core.write(PAUSED, block(MIB));
         core.calls([]);
     });
-    assert!(matches!(outcome, Err(SnapshotError::NotQuiesced)));
+    assert!(matches!(outcome, Err(SnapshotError::Pause(PauseError::NotQuiesced))));
     core.complete([MIB]);
     succeed(stalled);
 }

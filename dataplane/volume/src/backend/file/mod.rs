@@ -9,7 +9,6 @@ mod lock;
 mod place;
 mod record;
 pub mod reflink;
-mod snapshot;
 mod space;
 mod system;
 mod truncation;

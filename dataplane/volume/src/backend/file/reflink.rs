@@ -93,19 +93,19 @@ fn set_nocow(file: &File, is_on: bool) -> io::Result<()> {
 
 /// By default XFS sets 32 blocks aside for a write to a shared one, even over blocks that the file has to itself, so
 /// a volume could take more than its size. Only the file's owner may change that.
-pub(super) fn limit_cow(file: &File) {
+pub(crate) fn limit_cow(file: &File) {
     if system::filesystem_kind(file).is_ok_and(|kind| kind == XFS) {
         _ = block_size(file).and_then(|bytes| system::set_cow_extent_size(file, bytes as u32));
     }
 }
 
-pub(super) fn block_size(file: &File) -> io::Result<u64> {
+pub(crate) fn block_size(file: &File) -> io::Result<u64> {
     Ok(rustix::fs::fstatvfs(file)?.f_frsize)
 }
 
 /// Gives `to` what `from` has in a range that begins at a block's boundary. A last part of a block cannot be shared,
 /// so it is written unless it is zeroes: `to` must have a hole there, and must not be open for direct I/O.
-pub(super) fn share(to: &File, from: &File, range: Range<u64>) -> io::Result<()> {
+pub(crate) fn share(to: &File, from: &File, range: Range<u64>) -> io::Result<()> {
     let whole = range.end - range.end % block_size(from)?;
     system::clone_range(to, from, range.start..whole)?;
     if whole < range.end {
@@ -119,7 +119,7 @@ pub(super) fn share(to: &File, from: &File, range: Range<u64>) -> io::Result<()>
 }
 
 /// How far into `range` one short call to [`share`] can go. Its time goes by extents, and holes cost nothing.
-pub(super) fn step_end(file: &File, range: Range<u64>) -> io::Result<u64> {
+pub(crate) fn step_end(file: &File, range: Range<u64>) -> io::Result<u64> {
     let (extents, mut budget) = (system::extents(file, &range)?, STEP_BYTES_MAX);
     for part in extents.iter().map(|extent| extent.within(&range)) {
         if part.end - part.start > budget {

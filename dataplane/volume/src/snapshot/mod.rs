@@ -1,5 +1,7 @@
 //! Takes a snapshot of a volume, or rolls it back. Both block, so no core does them.
 
+mod file;
+
 use std::fs::File;
 use std::io;
 use std::time::Duration;
@@ -7,8 +9,7 @@ use std::time::Duration;
 use rocewell_engine::Time;
 
 use crate::backend::Backend;
-use crate::pause::{HOLD_MAX, QUIESCE_MAX};
-use crate::{Pause, RbdError, Volume};
+use crate::{Pause, PauseError, RbdError, Volume};
 
 /// Where a snapshot is.
 pub enum SnapshotPlace {
@@ -38,20 +39,14 @@ pub enum SnapshotError {
     Damaged,
     #[error("a sync of its cache failed, so acknowledged writes are lost: {0}")]
     SyncFailed(io::Error),
-    #[error("its store did not complete the writes under way in {QUIESCE_MAX:?}; try again when it answers")]
-    NotQuiesced,
-    #[error(
-        "it was given up, as a write had waited {HOLD_MAX:?} for it; try again when the store is less busy"
-    )]
-    Overdue,
-    #[error("it was given up, as the volume was closed or the control process ended")]
-    Abandoned,
     #[error("it is read-only")]
     ReadOnly,
     #[error("the snapshot has {snapshot} bytes, and the volume only {volume}; grow the volume first")]
     TooLarge { snapshot: u64, volume: u64 },
     #[error("a host wrote to it during the rollback")]
     Written,
+    #[error(transparent)]
+    Pause(#[from] PauseError),
     #[error(transparent)]
     File(#[from] io::Error),
     #[error(transparent)]
@@ -130,5 +125,6 @@ fn while_paused<T>(
     announce();
     pause.await_quiesced()?;
     let outcome = work(began)?;
-    pause.finish().and(Ok(outcome))
+    pause.finish()?;
+    Ok(outcome)
 }

@@ -12,8 +12,8 @@ use std::time::Duration;
 use rocewell_engine::Time;
 use rustix::fs::FallocateFlags;
 
-use super::{Disk, reflink};
-use crate::{Pause, SnapshotError};
+use super::SnapshotError;
+use crate::{Disk, Pause, reflink};
 
 /// Of a file's length, more than the filesystem needs to describe it if every block is an extent.
 const RECORDS_DIVISOR: u64 = 32;
@@ -21,7 +21,7 @@ const RECORDS_BYTES_MIN: u64 = 1 << 20;
 
 impl Disk {
     /// What comes before the pause.
-    pub(crate) fn prepare_snapshot(&self, to: &File, size: u64) -> Result<(), SnapshotError> {
+    pub(super) fn prepare_snapshot(&self, to: &File, size: u64) -> Result<(), SnapshotError> {
         if self.facts.is_device || !reflink::support(&self.file)? {
             return Err(SnapshotError::Unsupported);
         }
@@ -36,7 +36,7 @@ impl Disk {
     }
 
     /// Whether the file has every write that was acknowledged. Only a sync hears of one that the cache has lost.
-    pub(crate) fn confirm(&self, size: u64) -> Result<(), SnapshotError> {
+    pub(super) fn confirm(&self, size: u64) -> Result<(), SnapshotError> {
         self.require_whole(size)?;
         if self.has_had_cache() || self.durability.loss().is_some() {
             self.flush().map_err(SnapshotError::SyncFailed)?;
@@ -44,12 +44,12 @@ impl Disk {
         Ok(())
     }
 
-    pub(crate) fn require_whole(&self, size: u64) -> Result<(), SnapshotError> {
+    pub(super) fn require_whole(&self, size: u64) -> Result<(), SnapshotError> {
         self.inspect(size)?.damage.map_or(Ok(()), |_| Err(SnapshotError::Damaged))
     }
 
     /// Every core is quiesced. Returns the longest that a write can have waited since it came to its gate.
-    pub(crate) fn copy_to(&self, to: &File, pause: &Pause) -> Result<Duration, SnapshotError> {
+    pub(super) fn copy_to(&self, to: &File, pause: &Pause) -> Result<Duration, SnapshotError> {
         let mut copy = Copy { to, from: &self.file, pause, longest_step: Duration::ZERO };
         let (mut longest_wait, mut sweep_at) = (Duration::ZERO, Time::now());
         loop {
@@ -71,7 +71,7 @@ impl Disk {
     }
 
     /// No core is writing. Whatever it is cut short by, a repeat gives the same result.
-    pub(crate) fn roll_back(&self, snapshot: &File, size: u64) -> Result<(), SnapshotError> {
+    pub(super) fn roll_back(&self, snapshot: &File, size: u64) -> Result<(), SnapshotError> {
         self.require_whole(size)?;
         let length = snapshot.metadata()?.len();
         if length > size {

@@ -72,14 +72,19 @@ fn snapshots_clones_and_rollbacks_agree_with_a_model_and_can_be_deleted_in_any_o
         assert!(cluster.content("b") == third);
         scribble(&site, "b", &mut third, &mut random);
     }
-    create(&site, "c", json!({ "from_volume": "b" }));
+    create(&site, "c", json!({ "from_volume": "b", "read_only": true }));
+    export(&site, "c", "online");
+    take_snapshot(&site, "fifth", "c");
+    assert!(as_host(&site, "c", |queue| queue.read(1, 0, MIB / BLOCK)) == third[..MIB]);
     assert!(!site.log().contains("cut from"), "the image was seen to shrink");
 
     // The name is free at once, and the new volume has nothing of the old.
-    delete(&site, &["exports/a", "exports/b", "volumes/a", "snapshots/first"]);
+    delete(&site, &["exports/a", "exports/b", "exports/c", "volumes/a", "snapshots/first"]);
     create(&site, "a", json!({ "size": "1MiB", "block_size": 512 }));
     assert!(is_zero(&cluster.content("a")));
     appliance.stop();
+    // The records then come in several pages.
+    cluster.run("ceph", &["config", "set", "osd", "osd_max_omap_entries_per_request", "3"]);
     let _appliance = serve_pool(&site);
     assert_eq!(create(&site, "d", json!({ "from_snapshot": "second" }))["size"], 12 * MIB);
     let mut models = vec![("b", third.clone()), ("c", third), ("d", second)];
@@ -91,6 +96,7 @@ fn snapshots_clones_and_rollbacks_agree_with_a_model_and_can_be_deleted_in_any_o
         "snapshots/second",
         "snapshots/third",
         "snapshots/fourth",
+        "snapshots/fifth",
     ];
     random.shuffle(&mut routes);
     for route in routes {

@@ -166,11 +166,13 @@ impl Client for Snapshots<'_> {
     }
 
     fn audit_and_leave(&mut self) -> Outcome {
-        self.has_taken = false;
         self.recover()?;
-        for index in 0..self.kept.len() {
-            self.check_snapshot(index)?;
-            self.recover()?;
+        if self.has_taken {
+            for index in 0..self.kept.len() {
+                self.check_snapshot(index)?;
+                self.recover()?;
+            }
+            self.has_taken = false;
         }
         self.source.audit_and_leave()?;
         self.expect_no_orphan()

@@ -42,7 +42,11 @@ impl Filesystem {
     #[track_caller]
     pub fn mount(kind: Kind, bytes: u64, place: &Path) -> Option<Self> {
         let mkfs = format!("mkfs.{kind:?}").to_lowercase();
-        let has_loop_devices = File::options().write(true).open("/dev/loop-control").is_ok();
+        // The root of a user namespace cannot mount a device.
+        let has_every_user =
+            fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.contains("4294967295"));
+        let has_loop_devices =
+            has_every_user && File::options().write(true).open("/dev/loop-control").is_ok();
         if !has_loop_devices || shell(r#"command -v "$1""#, &[&mkfs]).is_err() || !enter_namespace() {
             skipped(&format!("a test on {kind:?}, which needs root, loop devices and {mkfs}"));
             return None;

@@ -99,8 +99,10 @@ fn management() -> OpenApiRouter<Handle> {
         .routes(routes!(volumes::acceptance::accept_volume))
 }
 
-/// Each adds the routes that all kinds have, and their entries in the document.
-const KINDS: [fn(Router<Handle>, &mut Value) -> Router<Handle>; 8] = [
+/// Adds the routes that all kinds have, and their entries in the document.
+type AddKind = fn(Router<Handle>, &mut Value) -> Router<Handle>;
+
+const KINDS: [AddKind; 8] = [
     add_kind::<AccessKey>,
     add_kind::<Bucket>,
     add_kind::<Export>,

@@ -51,12 +51,8 @@ impl ImageHandle {
         };
         let copy = |each: &sys::Snapshot| {
             // SAFETY: it holds a C string, which is freed below.
-            ImageSnapshot {
-                id: each.id,
-                name: unsafe { copied(each.name) },
-                size: each.size,
-                is_hidden: false,
-            }
+            let name = unsafe { copied(each.name) };
+            ImageSnapshot { id: each.id, name, size: each.size, is_hidden: false }
         };
         let mut snapshots = Vec::from_iter(listed[..count].iter().map(copy));
         // SAFETY: librbd filled the list, and ended it.

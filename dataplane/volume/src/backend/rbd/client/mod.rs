@@ -282,12 +282,11 @@ unsafe fn copied(text: *const c_char) -> String {
 /// # Safety
 /// `bytes` is null, or has that length.
 unsafe fn copied_bytes(bytes: *const c_char, length: usize) -> Vec<u8> {
-    // SAFETY: the caller's promise.
     if bytes.is_null() {
-        Vec::new()
-    } else {
-        unsafe { std::slice::from_raw_parts(bytes.cast(), length) }.to_vec()
+        return Vec::new();
     }
+    // SAFETY: the caller's promise.
+    unsafe { std::slice::from_raw_parts(bytes.cast(), length) }.to_vec()
 }
 
 fn checked(action: &'static str, code: c_int) -> Result<c_int, RbdError> {

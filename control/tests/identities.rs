@@ -3,6 +3,7 @@
 pub mod harness;
 
 use std::fs;
+use std::time::UNIX_EPOCH;
 
 use harness::{Control, Site};
 use rocewell_boundary::{Backend, Desired, Event, Service, StoreTraits, View, VolumeState, VolumeView};
@@ -191,4 +192,22 @@ fn a_device_that_has_only_its_kernel_name_waits_to_be_accepted() {
     assert_eq!(control.desired().volumes["a"].service, Service::Offline);
     control.get_when("status", |status| status["problems"].to_string().contains("by-id"));
     assert_eq!(control.accept("a"), 200);
+}
+
+#[test]
+fn a_succession_that_has_ended_is_withdrawn_with_a_change_to_another_volume() {
+    let site = Site::default();
+    let config = file("a") + &file("b") + "[[export]]\nname = 'e'\nhosts = 'any'\nvolumes = ['a']";
+    decide(&site, &config, "a", "one");
+    let path = site.directory.path().join("state.json");
+    let mut state: serde_json::Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    let end = UNIX_EPOCH.elapsed().unwrap().as_secs() + 3;
+    let succession = serde_json::json!({ "at": end - 3600, "known_to": [] });
+    state["bindings"]["nqn.2026-12.io.rocewell:e"]["1"]["succession"] = succession;
+    fs::write(&path, state.to_string()).unwrap();
+    let (mut control, _) = site.start(&config);
+    control.get_when("status", |_| UNIX_EPOCH.elapsed().unwrap().as_secs() >= end);
+    control.open(&[("b", "two")]);
+    assert_eq!(control.desired().exports[0].namespaces[0].known_to, None);
+    assert!(!fs::read_to_string(path).unwrap().contains("succession"));
 }

@@ -14,7 +14,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use rocewell_auth::{AccessList, Keys};
 use rocewell_boundary::{
@@ -126,8 +126,10 @@ pub struct Appliance {
     changed: Option<Scope>,
     /// The volumes that were not open, or were offline, when they were last looked at.
     unsettled: Vec<Name>,
-    /// The exports that have a conflict, a succession or a suspended right. Every change concerns them.
+    /// The exports that have a conflict or a suspended right. Every change concerns them.
     unsteady: Vec<String>,
+    /// When an NSID's succession ends. The next change then concerns everything.
+    next_lapse: Option<SystemTime>,
     /// Why the state is behind what has been found.
     unsaved: Option<String>,
     announced: bool,
@@ -158,6 +160,7 @@ impl Appliance {
             unauthenticated: HashSet::new(),
             unsteady: changes::unsteady_exports(&config, &state, &conflicts, &Scope::all()),
             conflicts,
+            next_lapse: bindings::next_lapse(&config, &state, &Scope::all()),
             identified: Vec::new(),
             releases_all: is_forced,
             unwritten: None,
@@ -341,7 +344,7 @@ impl Appliance {
     fn take_scope(&mut self) -> Option<Scope> {
         let (is_all, changed) = (std::mem::take(&mut self.unreviewed), self.changed.take());
         let mut scope = changed.or(is_all.then(Scope::all))?;
-        scope.is_all |= is_all || self.unsaved.is_some();
+        scope.is_all |= is_all || self.unsaved.is_some() || self.has_lapse();
         let unfinished = self.state.unfinished.iter().map(|task| task.volume());
         let waiting = self.unsettled.iter().chain(&self.pools.withheld).chain(unfinished);
         scope.volumes.extend(waiting.map(Name::to_string));

@@ -1,7 +1,7 @@
 //! Which data hosts know under each NSID. A command names only an NSID, and a host that is away holds some.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use rocewell_boundary::{HostPath, Identified};
 use rocewell_config::{Config, Export, Key, Name, Problem};
@@ -173,11 +173,15 @@ fn forget_oldest(state: &mut State) {
     state.bindings.retain(|_, bindings| !bindings.is_empty());
 }
 
-/// Whether time alone will change what hosts are told of it, or what [`follow`] makes of it.
-pub fn has_succession(state: &State, export: &Export) -> bool {
-    let mut all =
-        state.bindings.get(export.nqn().as_str()).into_iter().flat_map(|bindings| bindings.values());
-    all.any(|it| it.known_to().is_some() || it.succession.is_some() && it.left_at.is_none())
+/// When the first of the successions that are under way in these exports ends.
+pub fn next_lapse(config: &Config, state: &State, scope: &Scope) -> Option<SystemTime> {
+    let exports = scope.exports_of(&config.exports);
+    let all = exports
+        .filter_map(|(_, export)| state.bindings.get(export.nqn().as_str()))
+        .flat_map(|it| it.values());
+    let first =
+        all.filter(|it| it.known_to().is_some()).filter_map(|it| Some(it.succession.as_ref()?.at)).min()?;
+    SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(first + SUCCESSION_SECONDS))
 }
 
 /// The operator's word that the config is right.

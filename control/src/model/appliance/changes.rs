@@ -1,6 +1,7 @@
 //! Changes to what a running appliance serves, whether they come from the file or from the API.
 
 use std::collections::{HashMap, HashSet};
+use std::time::SystemTime;
 
 use rocewell_boundary::{Command, ConnectionId, ListenerState, VolumeState};
 use rocewell_config::{Backend, Bucket, BucketName, Config, Export, Key, Labels, Listener, Problem, Volume};
@@ -67,10 +68,15 @@ impl Appliance {
 
     /// What moving to `file` and `next` concerns.
     pub(super) fn scope_of(&self, file: &Config, next: &State) -> Scope {
-        let scope = Scope::between(file, &self.state, next).filter(|_| *file == self.file);
+        let scope =
+            Scope::between(file, &self.state, next).filter(|_| *file == self.file && !self.has_lapse());
         let mut scope = scope.unwrap_or_else(Scope::all);
         scope.exports.extend(self.unsteady.iter().cloned());
         scope
+    }
+
+    pub(super) fn has_lapse(&self) -> bool {
+        self.next_lapse.is_some_and(|time| time <= SystemTime::now())
     }
 
     /// `config` is what `next` resolves to.
@@ -83,6 +89,9 @@ impl Appliance {
         self.state.commit(next, &config.state_dir)?;
         self.conflicts = bindings::conflicts(&config, &self.state, &scope);
         self.unsteady = unsteady_exports(&config, &self.state, &self.conflicts, &scope);
+        let elsewhere = self.next_lapse.filter(|_| !scope.is_all);
+        self.next_lapse =
+            elsewhere.into_iter().chain(bindings::next_lapse(&config, &self.state, &scope)).min();
         self.objects.is_current &= config.access_keys == self.config.access_keys;
         self.pools.is_current &=
             (&config.pools, &config.data_dirs) == (&self.config.pools, &self.config.data_dirs);
@@ -209,7 +218,6 @@ pub(super) fn unsteady_exports(
 ) -> Vec<String> {
     let is_unsteady = |export: &&Export| {
         conflicts.iter().any(|conflict| conflict.export == export.name)
-            || bindings::has_succession(state, export)
             || state.rights.suspended_volumes(export.name.as_str()).next().is_some()
     };
     scope.exports_of(&config.exports).map(|(_, export)| export).filter(is_unsteady).map(Export::id).collect()

@@ -55,12 +55,7 @@ fn a_bad_label_or_filter_is_refused() {
         json!({ "labels": { "a b": "" } }),
         (400, "labels", "not a label's key"),
     );
-    refused(
-        &site,
-        "PATCH volumes/a",
-        json!({ "labels": { "a": 1 } }),
-        (400, "labels.a", "a string, and not 1"),
-    );
+    refused(&site, "PATCH volumes/a", json!({ "labels": { "a": 1 } }), (400, "labels.a", "text in quotes"));
     refused(&site, "GET volumes?label=", NONE, (400, "label", "not a label's key"));
     refused(&site, "GET volumes?labels=a", NONE, (400, "labels", "no filter"));
 }

@@ -11,6 +11,7 @@ mod common;
 mod consistency;
 mod crashes;
 mod declared;
+mod faults;
 mod offline;
 mod recovery;
 mod rollback;

@@ -194,9 +194,10 @@ impl Store for Directory {
         let length = data.metadata().map_err(PoolError::file("examine", &path))?.len();
         if let more @ 1.. = size.saturating_sub(length) {
             let charge = self.account.admit(more, || Ok(more), overcommit)?;
-            let grown = data.set_len(size).and_then(|()| data.sync_all());
-            charge.keep_if(grown.map_err(PoolError::file("lengthen", &path)))?;
+            charge.keep_if(data.set_len(size).map_err(PoolError::file("lengthen", &path)))?;
         }
+        // An earlier attempt may have lengthened it, and failed here.
+        data.sync_all().map_err(PoolError::file("sync", &path))?;
         self.volume(name)
     }
 

@@ -18,11 +18,12 @@ from pathlib import Path
 
 from . import publish, report, spdk, xfs
 from .chart import chart
+from .groups import GROUPS, all_rows
 from .lab import Settings
 from .network import free_port
 from .record import Record, Setup
 from .remote import Remote
-from .rows import all_rows, published_rows
+from .rows import published_rows
 from .schedule import Series, measure, say
 from .system import KIB, MIB, REPOSITORY, Failure, Hugepages, meminfo, run
 
@@ -30,10 +31,10 @@ DESCRIPTION = """\
 Measures Rocewell and its peers in interleaved rounds, and prints each ratio with its interval. It needs
 an otherwise idle machine. SPDK_DIR names an SPDK tree that is already built; without it SPDK is left out."""
 
-EPILOG = """\
+EPILOG = f"""\
 As root it reserves hugepages, and lowers the machine's net.core.rmem_max and wmem_max during each sample
 of the `buffer` rows; it undoes both. The exit status is 1 if a contender could not be measured.
-`tools/bench snapshots` measures pools, snapshots and clones, and is published as a run of its own."""
+Each of these groups of rows is published as a run of its own: {", ".join(it.name for it in GROUPS)}."""
 
 
 def parser() -> argparse.ArgumentParser:
@@ -63,7 +64,7 @@ def parser() -> argparse.ArgumentParser:
     pools = "on XFS or btrfs, for the `snapshots` rows (default: make an XFS in a file, which needs root)"
     add("--pools", type=Path, metavar="DIR", help=pools)
     add("--show", type=Path, metavar="FILE", help="run nothing: print the table of a run, finished or not")
-    publishing = "run nothing: write one whole default run, or one of `snapshots`, into the manual"
+    publishing = "run nothing: write one whole default run, or one of a group, into the manual"
     add("--publish", type=Path, metavar="FILE", help=publishing)
     return parser
 

@@ -1,9 +1,11 @@
 """What probes share: the settings of a run, the targets that it has started, and its clean-up."""
 
+import base64
 import os
 import signal
 import tempfile
 import time
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,6 +20,11 @@ from .remote import Remote, Session
 from .system import GIB, MIB, REPOSITORY, Child, Command, Hugepages, run, scratch_directory
 
 NQN = "nqn.2026-12.io.rocewell:bench"
+# The host that has a TLS key.
+HOST_NQN = "nqn.2026-12.io.rocewell:bench-host"
+NO_BEFORE = "needs --before"
+# The share of a sample's length that the loads of the groups have.
+BRIEF = 0.5
 
 # One reading of each figure that a probe measures.
 Sample = dict[str, float]
@@ -43,6 +50,10 @@ class Settings:
     pools: Path | None = None
 
     @property
+    def brief_seconds(self) -> float:
+        return self.seconds * BRIEF
+
+    @property
     def patience(self) -> float:
         """How long one sample may take before it counts as hung."""
         return self.seconds + 30
@@ -62,6 +73,8 @@ class Server:
     fabric: Fabric = field(default="loopback", kw_only=True)
     # The control socket, if it runs on the model NIC.
     model: Path | None = field(default=None, kw_only=True)
+    # Whether its host must use `Lab.tls_key`.
+    tls: bool = field(default=False, kw_only=True)
 
     def pids(self) -> list[int]:
         return [self.child.process.pid]
@@ -73,11 +86,14 @@ class Target(ABC):
     link = Link()
     fabric: Fabric = "loopback"
     cores = 1
+    tls = False
 
     def obstacle(self, settings: Settings) -> str | None:
         """Why it cannot run here."""
         if self.fabric == "verbs" and settings.remote and not any(Path("/sys/class/infiniband").glob("*")):
             return "this machine has no RDMA device"
+        if self.tls and settings.remote:
+            return "TLS is measured on one machine only"
         return self.link.obstacle()
 
     def variant(self) -> str:
@@ -129,7 +145,7 @@ class Before(Probe):
         return self.probe.is_last()
 
     def obstacle(self, settings: Settings) -> str | None:
-        return self.probe.obstacle(settings)
+        return self.probe.obstacle(settings) if settings.before else NO_BEFORE
 
     def samples_wanted(self, settings: Settings) -> int:
         return self.probe.samples_wanted(settings)
@@ -185,6 +201,15 @@ class Lab:
         return self._session.start(
             program, arguments, self.settings.patience + self.settings.volume // GIB * 30
         )
+
+    @cached_property
+    def tls_key(self) -> Path:
+        """A file with a key for SHA-256, and so for AES-128-GCM, in NVMe's interchange format."""
+        path, secret = self.directory() / "host.psk", os.urandom(32)
+        path.touch(0o600)
+        text = base64.b64encode(secret + zlib.crc32(secret).to_bytes(4, "little")).decode()
+        path.write_text(f"NVMeTLSkey-1:01:{text}:")
+        return path
 
     @cached_property
     def wire_limit(self) -> Path:

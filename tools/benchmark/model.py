@@ -54,7 +54,7 @@ def fill(lab: Lab, server: Server) -> None:
 
 
 def drive(lab: Lab, server: Server, load: Load) -> Sample:
-    work, seconds = load.work, lab.settings.seconds
+    work, seconds = load.work, load.seconds(lab.settings)
     writes = 100 - READ_PERCENT[work.direction]
     reply = load_once(lab, server, work.queues, work.depth, size=work.size, writes=writes, seconds=seconds)
     if len(reply["cores"]) != load.target.cores:

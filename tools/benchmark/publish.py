@@ -6,17 +6,16 @@ from pathlib import Path
 
 from . import report
 from .chart import chart
-from .lab import Settings
+from .groups import group_of
+from .lab import NO_BEFORE, Settings
 from .record import Record
 from .results import Comparison
 from .rows import published_rows
-from .snapshots import snapshot_rows
 from .spdk import NOT_ASKED_FOR
-from .system import Failure
+from .system import GIB, Failure
 
 README = "README.md"
 PAGE, CHART, SAMPLES = (f"docs/reference/performance.{kind}" for kind in ("md", "svg", "json"))
-POOL_SAMPLES = "docs/reference/performance-snapshots.json"
 ROUNDS, SECONDS, VOLUME_MIB = 9, 2, 1024
 HEADLINE = (
     "nic-ram-read",
@@ -30,18 +29,17 @@ HEADLINE = (
 
 def objections(record: Record) -> list[str]:
     """Why a run that is planned so cannot be published."""
-    setup = record.setup
+    setup, group = record.setup, group_of(record.rows)
     checks = {
-        "its rows are not the default ones": list(record.rows) not in (published_rows(), snapshot_rows()),
+        "its rows are not the default ones": record.rows != (group.rows(GIB) if group else published_rows()),
         f"it has fewer than {ROUNDS} rounds": setup.rounds < ROUNDS,
         f"its samples are shorter than {SECONDS} s": setup.seconds < SECONDS,
         f"its volumes are smaller than {VOLUME_MIB} MiB": setup.volume_mib < VOLUME_MIB,
         "the tool did not build its binary from a clean commit": not setup.commit,
         "the page describes a run on one machine": setup.is_remote,
     }
-    obstacles = {
-        it.obstacle: True for it in record.series.values() if it.obstacle not in (None, NOT_ASKED_FOR)
-    }
+    allowed = (None, NOT_ASKED_FOR, NO_BEFORE)
+    obstacles = {it.obstacle: True for it in record.series.values() if it.obstacle not in allowed}
     return [text for text, holds in (checks | obstacles).items() if text and holds]
 
 
@@ -63,9 +61,9 @@ def publish(record: Record, root: Path) -> list[str]:
 
 
 def render(record: Record, root: Path) -> dict[str, str]:
-    if record.is_of_pools():
-        results = f"{report.text(record)} [Every sample]({Path(POOL_SAMPLES).name}) is kept."
-        return {PAGE: filled(root / PAGE, {"snapshots": results}), POOL_SAMPLES: record.json()}
+    if group := group_of(record.rows):
+        results = f"{report.text(record)} [Every sample]({Path(group.samples).name}) is kept."
+        return {PAGE: filled(root / PAGE, {group.name: results}), group.samples: record.json()}
     comparisons = record.comparisons()
     results = f"![Each ratio with its interval]({Path(CHART).name})\n\n{report.text(record)}"
     results += f" [Every sample]({Path(SAMPLES).name}) is kept."

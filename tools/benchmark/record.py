@@ -6,11 +6,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from .groups import all_rows
 from .lab import Before, Probe
 from .results import Comparison, Peer, Row, compare
-from .rows import all_rows
 from .schedule import Series
-from .snapshots import PoolProbe
 from .system import MIB, Failure
 
 VERSION = 2
@@ -37,10 +36,11 @@ class Setup:
 
     def rows(self, keys: Sequence[str]) -> list[Row]:
         known = {row.key: row for row in all_rows(self.is_remote, self.volume_mib * MIB)}
-        return [
-            replace(row, peers=[Peer("Before", [Before(row.ours)]), *row.peers]) if self.has_before else row
-            for row in (known[key] for key in keys)
-        ]
+        rows = [known[key] for key in keys]
+        # Rows that ask for the other build have it to themselves, as it may lack what the rest measure.
+        if not self.has_before or any(isinstance(it, Before) for row in rows for it in row.probes()):
+            return rows
+        return [replace(row, peers=[Peer("Before", [Before(row.ours)]), *row.peers]) for row in rows]
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,6 @@ class Record:
 
     def comparisons(self) -> list[Comparison]:
         return [comparison for row in self.rows for comparison in compare(row, self.series)]
-
-    def is_of_pools(self) -> bool:
-        return all(isinstance(row.ours, PoolProbe) for row in self.rows)
 
     def json(self) -> str:
         head = {"version": VERSION, "setup": asdict(self.setup), "rows": [row.key for row in self.rows]}

@@ -3,8 +3,14 @@
 from collections.abc import Sequence
 from itertools import groupby
 
+from .groups import group_of
+from .lab import BRIEF
 from .record import Record, Setup
 from .results import Comparison, trimmed
+
+CONDITIONS = (
+    "Samples last {seconds}. Volumes have {volume}, files are on {filesystem}, and the targets have {pages}."
+)
 
 
 def table(comparisons: Sequence[Comparison]) -> str:
@@ -29,23 +35,28 @@ def legend(setup: Setup) -> str:
     )
 
 
+def conditions(template: str, setup: Setup) -> str:
+    return template.format(
+        seconds=f"{setup.seconds:g} s",
+        brief=f"{setup.seconds * BRIEF:g} s",
+        volume=f"{setup.volume_mib:,} MiB",
+        pages=f"{'huge' if setup.hugepages else 'ordinary'} pages",
+        filesystem=setup.filesystem,
+        pools=setup.pools,
+    )
+
+
 def origin(record: Record) -> str:
-    setup = record.setup
+    setup, group = record.setup, group_of(record.rows)
+    command, has_spdk = f"tools/bench {group.name}" if group else "tools/bench", not group or group.has_spdk
     ours = f"{setup.rocewell} at commit {setup.commit}" if setup.commit else setup.rocewell
+    programs = filter(None, [ours, setup.spdk if has_spdk else None, None if group else setup.ceph])
     errors = "; ".join(f"{probe} ({len(it.errors)})" for probe, it in record.series.items() if it.errors)
-    failures = f" Attempts that failed, and gave no figure: {errors}." * bool(errors)
-    if record.is_of_pools():
-        return (
-            f"One run of `tools/bench snapshots` on {setup.date}, on {setup.machine}, with {ours}. "
-            f"Loads last {setup.seconds / 2:g} s, and the pools are on {setup.pools}.{failures}"
-        )
     return (
-        f"One run of `tools/bench` on {setup.date}, on {setup.machine}, with "
-        f"{', '.join(filter(None, [ours, setup.spdk, setup.ceph]))}. Samples last {setup.seconds:g} s. "
-        f"Volumes have {setup.volume_mib:,} MiB, files are on {setup.filesystem}, and the targets have "
-        f"{'huge' if setup.hugepages else 'ordinary'} pages."
-        + " Without SPDK, `rocewell bench` stood in for `spdk_nvme_perf`." * (not setup.spdk)
-        + failures
+        f"One run of `{command}` on {setup.date}, on {setup.machine}, with {', '.join(programs)}. "
+        + conditions(group.conditions if group else CONDITIONS, setup)
+        + " Without SPDK, `rocewell bench` stood in for `spdk_nvme_perf`." * (has_spdk and not setup.spdk)
+        + f" Attempts that failed, and gave no figure: {errors}." * bool(errors)
     )
 
 

@@ -10,7 +10,7 @@ from typing import Literal
 
 from . import model
 from .host import BLOCK
-from .lab import NQN, Fabric, Lab, Sample, Server, Target
+from .lab import HOST_NQN, NQN, Fabric, Lab, Sample, Server, Target
 from .network import Link, free_port, free_ports
 from .system import KIB, MIB, Child, Command
 from .work import READ_PERCENT, Backend, Initiator, Load, Transport, Work
@@ -56,10 +56,15 @@ class Rocewell(Target):
     idle: Literal["sleep", "spin"] = "sleep"
     # Of the cluster that has the image `rbd/bench`.
     ceph_config: Path | None = None
+    tls: bool = False
 
     def __str__(self) -> str:
         traits = [self.fabric, self.backend, "write_cache" * self.write_cache, str(self.link)]
-        traits += [f"{self.cores} cores" * (self.cores > 1), "spinning" * (self.idle == "spin")]
+        traits += [
+            f"{self.cores} cores" * (self.cores > 1),
+            "spinning" * (self.idle == "spin"),
+            "TLS" * self.tls,
+        ]
         return f"Rocewell ({', '.join(filter(None, traits))})"
 
     def start(self, lab: Lab, cleanup: ExitStack) -> Server:
@@ -78,7 +83,9 @@ class Rocewell(Target):
             store = f"path = {json.dumps(str(lab.written_file(cleanup)))}"
         else:
             store = f"size = {volume}"
-        tcp = f'{{ protocol = "nvme-tcp", address = "{address}:{port}" }}'
+        tls = ', tls = "required"' * self.tls
+        host = f'{{ nqn = "{HOST_NQN}", tls_key_file = {json.dumps(str(lab.tls_key))} }}' * self.tls
+        tcp = f'{{ protocol = "nvme-tcp", address = "{address}:{port}"{tls} }}'
         provider = f'provider = "{"verbs" if self.fabric == "verbs" else "soft"}"'
         rdma = f'{{ protocol = "nvme-rdma", address = "{address}:{port}", {provider} }}'
         direct = f'{{ protocol = "direct", address = "{address}:{direct_port}", {provider} }}'
@@ -88,6 +95,7 @@ class Rocewell(Target):
             admin = {{ listen = "127.0.0.1:{admin_port}" }}
             listener = [{", ".join(listeners)}]
             export = [{{ name = "bench", volumes = ["bench"], hosts = "any" }}]
+            host = [{host}]
 
             [dataplane]
             cores = {cpus}
@@ -114,7 +122,15 @@ class Rocewell(Target):
         cpu = lab.settings.target_cpu if self.backend == "file" else None
         child = cleanup.enter_context(Child(command, cpu, environment))
         return Appliance(
-            child, address, port, admin_port, direct_port, home, fabric=self.fabric, model=control
+            child,
+            address,
+            port,
+            admin_port,
+            direct_port,
+            home,
+            fabric=self.fabric,
+            model=control,
+            tls=self.tls,
         )
 
 
@@ -144,6 +160,8 @@ def start_bench(
     arguments = ["bench", url, *options]
     if transport != "tcp":
         arguments += ["--provider", "verbs" if server.fabric == "verbs" else "soft"]
+    if server.tls:
+        arguments += ["--hostnqn", HOST_NQN, "--tls-key-file", lab.tls_key]
     lab.reserve(ARENA)
     binary = lab.settings.binary
     return lab.remotely(server, binary, arguments) or Child([*prefix, binary, *arguments])
@@ -157,8 +175,8 @@ class RocewellBench(Initiator):
         return "rocewell bench"
 
     def drive(self, lab: Lab, server: Server, load: Load) -> Sample:
-        prefix = lab.network(load.target.link).prefix
-        with self.launch(lab, server, load.transport, load.work, lab.settings.seconds, prefix) as child:
+        prefix, seconds = lab.network(load.target.link).prefix, load.seconds(lab.settings)
+        with self.launch(lab, server, load.transport, load.work, seconds, prefix) as child:
             return figures(child, lab)
 
     def launch(

@@ -13,9 +13,8 @@ from .network import Link
 from .objects import LargeObject, Listing, Transfers
 from .results import Metric, Peer, Row
 from .rocewell import Rocewell, RocewellBench
-from .snapshots import snapshot_rows
 from .spdk import CommonHost, Device, Spdk
-from .system import GIB, KIB, MIB
+from .system import KIB, MIB
 from .work import DIRECTIONS, Backend, Direction, Load, Transport, Work
 
 IOPS = Metric("iops", "k IOPS", 1e3, higher_is_better=True)
@@ -227,7 +226,6 @@ def message_rows() -> Iterator[Row]:
     yield Row("rpc-bandwidth", group, "Messages of 1 MiB", THROUGHPUT, Calls(MIB, 4), ucx("bw", MIB, 2500))
 
 
-def all_rows(is_remote: bool = False, volume: int = GIB) -> list[Row]:
+def unpublished_rows(is_remote: bool) -> list[Row]:
     others = (bad_link_rows, queue_rows, footprint_rows, object_rows, message_rows)
-    unpublished = [*block_rows(is_remote), *(row for rows in others for row in rows())]
-    return [*published_rows(is_remote), *unpublished, *snapshot_rows(volume)]
+    return [*block_rows(is_remote), *(row for rows in others for row in rows())]

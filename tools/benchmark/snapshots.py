@@ -28,11 +28,6 @@ CHANGES = {
 }
 
 
-def window(lab: Lab) -> float:
-    """The length of these rows' loads."""
-    return lab.settings.seconds / 2
-
-
 @dataclass(frozen=True)
 class PoolProbe(Probe):
     target: Pooled
@@ -78,11 +73,11 @@ class Stall(PoolProbe):
         # A load's length is fixed as it starts, so one follows another until the snapshot is ready.
         while not reports or (call and call.seconds is None):
             with (
-                pools.start_load(lab, appliance, MAIN, DEEP, window(lab)) as own,
-                pools.start_load(lab, appliance, OTHER, SHALLOW, window(lab)) as neighbour,
+                pools.start_load(lab, appliance, MAIN, DEEP, lab.settings.brief_seconds) as own,
+                pools.start_load(lab, appliance, OTHER, SHALLOW, lab.settings.brief_seconds) as neighbour,
             ):
                 if self.takes_snapshot and not call:
-                    time.sleep(window(lab) / 4)
+                    time.sleep(lab.settings.brief_seconds / 4)
                     call = create(appliance, "snapshots", name, volume="main")
                 while call and call.seconds is None and own.running():
                     call.poll(0.02)
@@ -144,7 +139,7 @@ class Speed(PoolProbe):
         return f"{self.target}, namespace {self.nsid}: {self.work}"
 
     def measure(self, lab: Lab, appliance: Appliance) -> Sample:
-        return pools.load(lab, appliance, self.nsid, self.work, window(lab))
+        return pools.load(lab, appliance, self.nsid, self.work, lab.settings.brief_seconds)
 
 
 @dataclass(frozen=True)

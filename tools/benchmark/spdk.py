@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from . import model
 from .host import BLOCK
-from .lab import NQN, Fabric, Lab, Sample, Server, Settings, Target
+from .lab import HOST_NQN, NQN, Fabric, Lab, Sample, Server, Settings, Target
 from .network import free_port
 from .rocewell import RocewellBench, prepare
 from .system import KIB, MIB, Child, Command, run
@@ -36,13 +36,14 @@ class Spdk(Target):
     receive_pipe: bool = True
     uring_sockets: bool = False
     in_capsule: int = 4 * KIB
+    tls: bool = False
     # For RDMA.
     shared_receives: bool = False
     # Not expected to be the best for the work in hand, so tried only on request.
     long_shot: bool = field(default=False, compare=False)
 
     def __str__(self) -> str:
-        return f"SPDK ({self.fabric}, {self.variant()})"
+        return f"SPDK ({self.fabric}{', TLS' * self.tls}, {self.variant()})"
 
     def variant(self) -> str:
         traits = {
@@ -72,15 +73,15 @@ class Spdk(Target):
         address, config = self.address(lab.settings), lab.directory() / "spdk.json"
         port, is_file = free_port(address), self.device in ("aio", "uring")
         store = {"filename": str(lab.written_file(cleanup))} if is_file else {"num_blocks": volume // BLOCK}
-        config.write_text(json.dumps(self._config(address, port, store)))
+        config.write_text(json.dumps(self._config(address, port, store, lab.tls_key)))
         options: list[object] = ["--json", config, "--cpumask", f"[{lab.settings.target_cpu}]", "--no-pci"]
         options += ["--no-rpc-server", "--disable-cpumask-locks", "--num-trace-entries", "0"]
         control, environment = model.attach(lab, self, cleanup)
         memory = MEMORY + volume * (self.device == "malloc")
         child = cleanup.enter_context(spawn(lab, TARGET, options, memory, environment))
-        return Server(child, address, port, fabric=self.fabric, model=control)
+        return Server(child, address, port, fabric=self.fabric, model=control, tls=self.tls)
 
-    def _config(self, address: str, port: int, store: Any) -> Any:
+    def _config(self, address: str, port: int, store: Any, tls_key: Path) -> Any:
         def call(method: str, **parameters: object) -> Any:
             return {"method": method, "params": parameters}
 
@@ -92,10 +93,12 @@ class Spdk(Target):
         # A queue of n entries holds n - 1 commands.
         transport |= {"max_queue_depth": 256, "in_capsule_data_size": self.in_capsule}
         at = {"trtype": transport["trtype"], "adrfam": "IPv4", "traddr": address, "trsvcid": str(port)}
-        sockets = "uring" if self.uring_sockets else "posix"
+        sockets = "ssl" if self.tls else "uring" if self.uring_sockets else "posix"
         # Loopback copies even what is sent with MSG_ZEROCOPY, which then more than halves the read rate.
         sending = {"enable_zerocopy_send_server": not address.startswith("127.")}
+        keyed_host = [call("nvmf_subsystem_add_host", nqn=NQN, host=HOST_NQN, psk="host")] * self.tls
         subsystems = {
+            "keyring": [call("keyring_file_add_key", name="host", path=str(tls_key))] * self.tls,
             "sock": [
                 call("sock_set_default_impl", impl_name=sockets),
                 call(
@@ -105,9 +108,10 @@ class Spdk(Target):
             "bdev": [call(f"bdev_{self.device}_create", name="bench", block_size=BLOCK, **store)],
             "nvmf": [
                 call("nvmf_create_transport", **transport),
-                call("nvmf_create_subsystem", nqn=NQN, allow_any_host=True),
+                call("nvmf_create_subsystem", nqn=NQN, allow_any_host=not self.tls),
+                *keyed_host,
                 call("nvmf_subsystem_add_ns", nqn=NQN, namespace={"bdev_name": "bench"}),
-                call("nvmf_subsystem_add_listener", nqn=NQN, listen_address=at),
+                call("nvmf_subsystem_add_listener", nqn=NQN, listen_address=at, secure_channel=self.tls),
             ],
         }
         return {"subsystems": [{"subsystem": name, "config": calls} for name, calls in subsystems.items()]}
@@ -138,11 +142,13 @@ def perf(lab: Lab, server: Server, load: Load) -> Child:
     assert lab.settings.spdk
     work, settings = load.work, lab.settings
     target = f"trtype:{load.transport} adrfam:IPv4 traddr:{server.address} trsvcid:{server.port} subnqn:{NQN}"
+    target += f" hostnqn:{HOST_NQN}" * server.tls
     # Each of its cores has a queue.
     cpus = ",".join(map(str, [settings.initiator_cpu, settings.target_cpu][: work.queues]))
-    options: list[object] = ["-r", target, "-c", f"[{cpus}]", "-t", math.ceil(settings.seconds)]
+    options: list[object] = ["-r", target, "-c", f"[{cpus}]", "-t", math.ceil(load.seconds(settings))]
     options += ["-w", "randrw", "-M", READ_PERCENT[work.direction], "-o", work.size, "-q", work.depth]
     options += ["--enable-tcp-hdgst", "--enable-tcp-ddgst"] if work.digests else []
+    options += ["--default-sock-impl", "ssl", "--psk-path", lab.tls_key] if server.tls else []
     remote = lab.remotely(server, lab.settings.spdk / INITIATOR, [*options, *ordinary_pages(MEMORY)])
     return remote or spawn(lab, INITIATOR, options, MEMORY, {})
 

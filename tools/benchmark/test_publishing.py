@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
+from .groups import GROUPS, Group, all_rows, group_of
 from .lab import Probe, Settings
-from .publish import CHART, PAGE, POOL_SAMPLES, README, SAMPLES, publish
+from .publish import CHART, PAGE, README, SAMPLES, publish
 from .record import Record, Setup
-from .rows import all_rows, published_rows
+from .rows import published_rows
 from .schedule import Series
-from .snapshots import snapshot_rows
-from .system import REPOSITORY, Failure
+from .system import GIB, REPOSITORY, Failure
 
 SETUP = Setup(
     "2026-01-02", "an abacus", "rocewell 0", "c0ffee", "SPDK v0", "Ceph 0", "ext4", 9, 2, 1024, True
@@ -40,6 +40,14 @@ def made_up(setup: Setup = SETUP, keys: Sequence[str] = KEYS) -> Record:
 
     rows = setup.rows(keys)
     return Record(setup, rows, {probe: series(probe) for row in rows for probe in row.probes()})
+
+
+def rising(group: Group) -> Record:
+    """Every figure is 1,000 in the first round, and rises by that much in each."""
+    rows = group.rows(GIB)
+    samples = [{row.metric.key: 1000.0 * (1 + count) for row in rows} for count in range(SETUP.rounds)]
+    probes = (probe for row in rows for probe in row.probes())
+    return Record(SETUP, rows, {it: Series(samples[: it.samples_wanted(SETTINGS)]) for it in probes})
 
 
 class Publishing(unittest.TestCase):
@@ -88,27 +96,32 @@ class Publishing(unittest.TestCase):
         self.assertIn("1.00 times bare UDP", level)
         self.assertIn("slower in 4 of them, and shows no lead in 3 more", self.text(README))
 
-    def test_a_run_of_snapshots_fills_its_own_section_and_no_other(self) -> None:
-        def taken(setup: Setup) -> Record:
-            rows = setup.rows([row.key for row in snapshot_rows()])
-            samples = [
-                {row.metric.key: 1000.0 * (1 + count) for row in rows} for count in range(setup.rounds)
-            ]
-            probes = (probe for row in rows for probe in row.probes())
-            return Record(setup, rows, {it: Series(samples[: it.samples_wanted(SETTINGS)]) for it in probes})
+    def test_a_run_of_a_group_fills_its_own_section_and_no_other(self) -> None:
+        def parts(group: Group) -> tuple[str, list[str]]:
+            before, rest = self.text(PAGE).split(f"<!-- bench:{group.name} -->")
+            inside, _, after = rest.partition("<!-- /bench -->")
+            return inside, [before, after, self.text(README)]
 
-        def outside() -> list[str]:
-            before, rest = self.text(PAGE).split("<!-- bench:snapshots -->")
-            return [before, rest.partition("<!-- /bench -->")[2], self.text(README)]
-
-        before = outside()
-        self.assertRaisesRegex(
-            Failure, "not the default", publish, taken(replace(SETUP, volume_mib=16)), self.root
-        )
-        publish(taken(SETUP), self.root)
+        for group in GROUPS:
+            whole, (_, outside) = rising(group), parts(group)
+            part = replace(whole, rows=whole.rows[1:])
+            self.assertRaisesRegex(Failure, "not the default", publish, part, self.root)
+            publish(whole, self.root)
+            self.assertIn(f"`tools/bench {group.name}` on 2026-01-02", parts(group)[0])
+            self.assertEqual(parts(group)[1], outside)
+            self.assertEqual(Record.load(self.root / group.samples), whole)
         self.assertRegex(self.text(PAGE), r"during a snapshot +\| 5 ms .*\n.* worst round +\| 9 ms ")
-        self.assertEqual(outside(), before)
-        self.assertEqual(Record.load(self.root / POOL_SAMPLES), taken(SETUP))
+
+    def test_a_groups_name_chooses_its_rows_and_no_others(self) -> None:
+        for group in GROUPS:
+            chosen = [row for row in all_rows() if row.key.startswith(group.name)]
+            self.assertEqual((chosen, group_of(chosen)), (group.rows(GIB), group))
+
+    def test_the_other_build_is_only_in_the_rows_that_ask_for_it(self) -> None:
+        keys = ["tls-nvme-4k-read", "tls-off-4k-read"]
+        setup = replace(SETUP, has_before=True)
+        self.assertEqual([[it.name for it in row.peers] for row in setup.rows(keys)], [["SPDK"], ["Before"]])
+        self.assertEqual([it.name for it in setup.rows(keys[:1])[0].peers], ["Before", "SPDK"])
 
     def test_only_a_whole_default_run_of_a_clean_commit_is_taken(self) -> None:
         cut_short, without_peer = made_up(), made_up()

@@ -52,9 +52,14 @@ class Load(Probe):
     initiator: Initiator
     transport: Transport
     work: Work
+    is_brief: bool = False
 
     def __str__(self) -> str:
-        return f"{self.target}, {self.transport}, by {self.initiator}: {self.work}"
+        brief = ", briefly" * self.is_brief
+        return f"{self.target}, {self.transport}, by {self.initiator}: {self.work}{brief}"
+
+    def seconds(self, settings: Settings) -> float:
+        return settings.brief_seconds if self.is_brief else settings.seconds
 
     def obstacle(self, settings: Settings) -> str | None:
         return self.target.obstacle(settings)

@@ -102,6 +102,7 @@ pub fn moved_state_dir(config: &Config, locked: &File) -> Option<Problem> {
 fn settings(config: &Config) -> Settings {
     Settings {
         cores: check::cores(config),
+        state_dir: config.state_dir.clone(),
         hugepages: match config.dataplane.hugepages {
             config::Hugepages::Auto => Hugepages::Auto,
             config::Hugepages::Require => Hugepages::Require,
@@ -163,6 +164,7 @@ fn suggestions(config: &Config) -> String {
     {
         let (nqn, address) = (export.nqn(), listener.address.0);
         text += &match listener.protocol {
+            _ if listener.discovery_only => continue,
             Protocol::NvmeRdma => format!(
                 "Measure it over RoCE:\n  {program} bench nvme+rdma://{address}/{nqn} \
                  --pattern randread --size 4KiB --depth 128 --seconds 5\n"

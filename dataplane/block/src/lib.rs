@@ -8,13 +8,15 @@ pub mod admin;
 mod counters;
 mod io;
 mod latency;
+pub mod limiter;
 pub mod limits;
 mod messages;
 mod plan;
 mod queue;
 pub mod rdma;
 pub mod tcp;
+mod throttle;
 
 pub use counters::TargetCounter;
 pub use io::{BlockConnection, Statistics};
-pub use messages::{Attachment, Namespace, NamespaceTable, QueueCommand, QueueEvent, QueueParameters};
+pub use messages::{Attachment, LimitedAttachment, Namespace, NamespaceTable, QueueCommand, QueueEvent, QueueParameters, Writes};

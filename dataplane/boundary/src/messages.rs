@@ -7,6 +7,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use rocewell_auth::{AccessList, Keys};
@@ -77,6 +78,7 @@ pub struct Settings {
     pub cores: Vec<usize>,
     pub hugepages: Hugepages,
     pub idle: Idle,
+    pub state_dir: PathBuf,
 }
 
 /// From control to the dataplane.
@@ -222,6 +224,8 @@ pub struct ExportSpec {
     pub nqn: String,
     /// Up to 20 ASCII characters.
     pub serial: String,
+    /// Up to 40 ASCII characters, in place of the appliance's own.
+    pub model: Option<String>,
     pub namespaces: Vec<NamespaceSpec>,
     pub access: AccessList,
 }
@@ -231,6 +235,8 @@ pub struct NamespaceSpec {
     /// From 1 to [`VOLUMES_MAX`].
     pub nsid: u32,
     pub volume: String,
+    /// In this export, even if the volume is not.
+    pub read_only: bool,
     /// It is listed as inaccessible, whatever the volume's state.
     pub is_inaccessible: bool,
     /// `Some` if the NSID has lately passed from other data, for which hosts may be holding commands.

@@ -7,6 +7,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use rocewell_digest::Digests;
+use rocewell_volume::reservation::Reservation;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -57,6 +58,14 @@ pub enum Request {
         /// The same for every attempt.
         id: Uuid,
     },
+    /// Asks for a served volume's registrants and reservation.
+    Reservation {
+        volume: String,
+    },
+    /// Removes them all, as a host's Clear does. Answered once that is saved, and every core has it.
+    ClearReservation {
+        volume: String,
+    },
     /// Answered once every core has acted on all earlier commands, and the caches that they took from hosts are
     /// flushed.
     Sync,
@@ -73,6 +82,7 @@ pub enum Reply {
         put_buffer: Option<Remote>,
     },
     Digests(Digests),
+    Reservation(Reservation),
     Snapshot {
         size: u64,
         /// The longest that a command can have waited for it.
@@ -115,7 +125,7 @@ pub enum RequestError {
     Setup(String),
     #[error("{}", std::io::Error::from_raw_os_error(*.0))]
     Disk(i32),
-    /// Why a volume cannot grow, be handed over, have a snapshot or be rolled back.
+    /// Why a volume cannot grow, be handed over, have a snapshot or be rolled back, or its reservation cannot be had.
     #[error("{0}")]
     Volume(String),
     /// Why an image's rollback is refused for good. No attempt at it has changed the volume.

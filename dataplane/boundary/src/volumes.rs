@@ -22,8 +22,11 @@ pub struct VolumeSpec {
     pub backend: Backend,
     pub block_size: u32,
     pub read_only: bool,
-    /// Changing it does not reopen the volume.
+    /// Changing these does not reopen the volume.
     pub write_cache: bool,
+    pub max_iops: Option<u64>,
+    /// Bytes a second.
+    pub max_bandwidth: Option<u64>,
     pub service: Service,
 }
 

@@ -16,6 +16,8 @@ pub enum DataplaneError {
     Pin(#[from] PinError),
     #[error("cannot start the dataplane: {0}")]
     System(#[from] io::Error),
+    #[error("cannot read the reservations in state_dir: {0}")]
+    Reservations(io::Error),
     #[error("cannot flush {0}")]
     Flush(String),
 }

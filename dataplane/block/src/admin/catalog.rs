@@ -11,7 +11,7 @@ use rocewell_wire::nvme::Status;
 use rocewell_wire::nvme::fabrics::CONTROLLER_ID_MAX;
 
 use crate::limits::{GATEWAYS_MAX, PORTS_PER_GATEWAY};
-use crate::{Namespace, NamespaceTable};
+use crate::{Namespace, NamespaceTable, Writes};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Catalog {
@@ -30,6 +30,7 @@ pub struct Catalog {
 pub struct Subsystem {
     pub nqn: String,
     pub serial: String,
+    pub model: Option<String>,
     /// By NSID, from 1 to `NAMESPACES_MAX`.
     pub namespaces: BTreeMap<u32, NamespaceEntry>,
     /// The NSIDs that hosts should reach by another path. Each namespace is an ANA group of the same number.
@@ -54,6 +55,7 @@ pub struct NamespaceEntry {
     pub uuid: [u8; 16],
     pub nguid: [u8; 16],
     pub deallocated_reads_zeroes: bool,
+    pub layout: rocewell_volume::Layout,
     pub has_cache: bool,
 }
 
@@ -120,7 +122,8 @@ impl Subsystem {
         let namespace = |nsid| {
             let NamespaceEntry { volume, block_shift, read_only, blocks, .. } =
                 *self.namespaces.get(&nsid).filter(|_| !is_hidden(nsid)).ok_or(Status::INVALID_NAMESPACE)?;
-            Ok(Namespace { volume: volume.ok_or(Status::ANA_INACCESSIBLE)?, block_shift, read_only, blocks })
+            let volume = volume.ok_or(Status::ANA_INACCESSIBLE)?;
+            Ok(Namespace { volume, block_shift, writes: Writes::unless(read_only), blocks })
         };
         (1..=highest).map(namespace).collect()
     }

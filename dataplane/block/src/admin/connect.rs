@@ -156,7 +156,10 @@ impl AdminPlane {
         self.last_controller_id = id;
         let mut controller =
             Controller::new(id, admin, host.clone(), subsystem, listener.clone(), origin.local);
-        subsystem.into_iter().for_each(|subsystem| self.paths.hide_unknown(&mut controller, subsystem));
+        if let Some(subsystem) = subsystem {
+            self.paths.hide_unknown(&mut controller, subsystem);
+            controller.show_namespaces(subsystem, &self.reservations, &mut self.outputs);
+        }
         self.controllers.insert(id, controller);
         Ok(Some(id))
     }

@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rocewell_auth::check_access;
 use rocewell_core::{CloseReason, ConnectionIndex};
 use rocewell_engine::Time;
+use rocewell_volume::reservation::Access;
 use rocewell_wire::nvme::event;
 use rocewell_wire::nvme::fabrics::{DISCOVERY_NQN, Property};
 use rocewell_wire::nvme::log::ErrorEntry;
@@ -16,6 +18,7 @@ use rocewell_wire::nvme::{Command, Status};
 use super::events::Events;
 use super::features::Features;
 use super::flushes::{Flushes, Shutdown};
+use super::reservations::{NoticeLog, Reservations};
 use super::successors::Hiding;
 use super::{Catalog, Listener, Outcome, Outputs, Subsystem, discovery};
 use crate::limits::QUEUE_ENTRIES_MAX;
@@ -51,6 +54,9 @@ pub(super) struct Controller {
     pub errors: VecDeque<ErrorEntry>,
     pub error_count: u64,
     pub namespaces: NamespaceTable,
+    /// By NSID, where a reservation leaves its host less than all.
+    restrictions: BTreeMap<u32, Access>,
+    pub notices: NoticeLog,
     /// A host reads this once. If a volume gets a cache later, this controller writes through it.
     pub has_cache: bool,
     pub flushes: Flushes,
@@ -88,6 +94,8 @@ impl Controller {
             errors: VecDeque::new(),
             error_count: 0,
             namespaces: NamespaceTable::default(),
+            restrictions: BTreeMap::new(),
+            notices: NoticeLog::default(),
             has_cache: subsystem.is_some_and(|it| it.namespaces.values().any(|entry| entry.has_cache)),
             flushes: Flushes::default(),
             hidden: BTreeMap::new(),
@@ -120,12 +128,39 @@ impl Controller {
 
     pub fn attachment(&self) -> Attachment {
         let write_through = !(self.has_cache && self.features.write_cache);
-        Attachment { namespaces: self.namespaces.clone(), write_through }
+        let mut namespaces = self.namespaces.clone();
+        for (nsid, access) in &self.restrictions {
+            if let Some(entry) = Arc::make_mut(&mut namespaces).get_mut(*nsid as usize - 1) {
+                *entry = entry.and_then(|namespace| namespace.restricted(*access));
+            }
+        }
+        Attachment { namespaces, write_through }
     }
 
-    pub fn show_namespaces(&mut self, subsystem: &Subsystem, outputs: &mut Outputs) {
+    pub fn show_namespaces(&mut self, subsystem: &Subsystem, reservations: &Reservations, outputs: &mut Outputs) {
         self.namespaces = subsystem.table(|nsid| self.hidden.contains_key(&nsid));
+        self.restrictions.clear();
+        for (nsid, entry) in &subsystem.namespaces {
+            self.restrict(*nsid, reservations.access(&entry.uuid, Some(self.host.id)));
+        }
         self.reattach_io_queues(outputs);
+    }
+
+    /// Returns whether that is a change.
+    pub fn restrict(&mut self, nsid: u32, access: Access) -> bool {
+        match access {
+            Access::Full => self.restrictions.remove(&nsid).is_some(),
+            _ => self.restrictions.insert(nsid, access) != Some(access),
+        }
+    }
+
+    /// Fails a namespace's commands that have not reached the volume, and all others until the queues are attached again.
+    pub fn abort_commands(&self, nsid: u32, outputs: &mut Outputs) {
+        let mut attachment = self.attachment();
+        if let Some(entry) = Arc::make_mut(&mut attachment.namespaces).get_mut(nsid as usize - 1) {
+            *entry = Err(Status::ABORTED_BY_PREEMPT);
+        }
+        self.io_queues.values().for_each(|index| outputs.send(*index, QueueCommand::Attach(attachment.clone())));
     }
 
     pub fn reattach_io_queues(&self, outputs: &mut Outputs) {
@@ -192,6 +227,7 @@ impl Controller {
         }
         if is_reset {
             (self.features, self.is_fatal) = (Features::default(), false);
+            self.notices = NoticeLog::default();
             self.reset_events(outputs);
         }
         Ok(Some(0))
@@ -204,7 +240,7 @@ impl Controller {
         outputs.close(self.admin, reason);
     }
 
-    pub fn follow_catalog(&mut self, old: &Catalog, new: &Catalog, outputs: &mut Outputs) {
+    pub fn follow_catalog(&mut self, old: &Catalog, new: &Catalog, reservations: &Reservations, outputs: &mut Outputs) {
         if self.is_discovery() {
             let log = |catalog| discovery::entries(catalog, &self.host.nqn, self.local);
             if log(old) != log(new) {
@@ -225,7 +261,7 @@ impl Controller {
             self.changed_namespaces
                 .extend(was.keys().chain(is.keys()).filter(|nsid| was.get(nsid) != is.get(nsid)));
             self.follow_successions(before, after);
-            self.show_namespaces(after, outputs);
+            self.show_namespaces(after, reservations, outputs);
             self.raise_event(event::ENABLE_NAMESPACE_CHANGED, outputs);
         }
         if !before.not_ready.is_subset(&after.not_ready) {

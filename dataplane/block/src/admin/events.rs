@@ -11,7 +11,11 @@ use super::controller::Controller;
 use super::{Outcome, Outputs, Refusal, Request};
 use crate::limits::EVENT_REQUESTS_MAX;
 
-const KINDS: [(u32, AsyncEvent); 3] = [
+/// It is always on, so it has a bit that NVMe leaves unused.
+pub(super) const RESERVATION_LOG_AVAILABLE: u32 = 1 << 26;
+
+const KINDS: [(u32, AsyncEvent); 4] = [
+    (RESERVATION_LOG_AVAILABLE, AsyncEvent::RESERVATION_LOG_AVAILABLE),
     (ENABLE_NAMESPACE_CHANGED, AsyncEvent::NAMESPACE_CHANGED),
     (ENABLE_ANA_CHANGED, AsyncEvent::ANA_CHANGED),
     (ENABLE_DISCOVERY_CHANGED, AsyncEvent::DISCOVERY_CHANGED),
@@ -24,6 +28,12 @@ pub(super) struct Events {
     pending: u32,
     /// Reported, and the host has yet to read their log pages.
     masked: u32,
+}
+
+impl Events {
+    pub fn set_pending(&mut self, kind: u32, is_pending: bool) {
+        self.pending = self.pending & !kind | if is_pending { kind } else { 0 };
+    }
 }
 
 impl Controller {
@@ -45,14 +55,14 @@ impl Controller {
     }
 
     pub(super) fn raise_event(&mut self, kind: u32, outputs: &mut Outputs) {
-        self.events.pending |= kind;
+        self.events.set_pending(kind, true);
         self.report_events(outputs);
     }
 
     pub(super) fn report_events(&mut self, outputs: &mut Outputs) {
         let Events { requests, pending, masked } = &mut self.events;
         for (kind, event) in KINDS {
-            if *pending & !*masked & self.features.events & kind != 0
+            if *pending & !*masked & (self.features.events | RESERVATION_LOG_AVAILABLE) & kind != 0
                 && let Some((slot, _)) = requests.pop_front()
             {
                 (*pending, *masked) = (*pending & !kind, *masked | kind);

@@ -14,6 +14,7 @@ mod flushes;
 mod identify;
 mod logs;
 mod outputs;
+mod reservations;
 mod successors;
 
 use std::collections::{BTreeMap, HashMap};
@@ -22,16 +23,18 @@ use std::net::IpAddr;
 use rocewell_core::{CloseReason, ConnectionIndex};
 use rocewell_engine::{Span, Time};
 use rocewell_volume::VolumeId;
+use rocewell_volume::reservation::Reservation;
 use rocewell_wire::nvme::fabrics::Authentication;
-use rocewell_wire::nvme::log::ErrorEntry;
+use rocewell_wire::nvme::log::{ErrorEntry, page};
 use rocewell_wire::nvme::opcode::{self, admin, fabrics};
-use rocewell_wire::nvme::{Command, Status};
+use rocewell_wire::nvme::{Command, Status, feature};
 
 use self::authenticate::Exchange;
 pub use self::catalog::{Catalog, Listener, ListenerKind, NamespaceEntry, Subsystem, Usage};
 use self::connect::{ConnectTarget, HeldConnect};
 use self::controller::Controller;
 use self::outputs::Outputs;
+use self::reservations::Reservations;
 use self::successors::Paths;
 use super::rdma::ConnectRequest;
 use crate::QueueCommand;
@@ -57,6 +60,13 @@ pub enum Output {
     Identified { subsystem: String, nsid: u32, uuid: [u8; 16], path: (String, String) },
     /// Make what these volumes have acknowledged durable, and then call [`AdminPlane::handle_flushed`].
     Flush { ticket: u64, volumes: Vec<VolumeId> },
+    /// Store it durably for the volume with this UUID, and then call [`AdminPlane::handle_saved`].
+    SaveReservation { uuid: [u8; 16], reservation: Reservation },
+    /// Call [`AdminPlane::handle_enforced`] once the cores have carried out all earlier commands and, if it `drains`,
+    /// the volume has completed the requests that it had by then.
+    EnforceReservation { uuid: [u8; 16], drains: bool },
+    /// Answers [`AdminPlane::clear_reservation`].
+    ReservationCleared { ticket: u128, result: Result<(), Status> },
 }
 
 /// A forwarded command, to be answered once.
@@ -110,6 +120,7 @@ pub struct AdminPlane {
     held: Vec<HeldConnect>,
     delayed: Vec<HeldConnect>,
     paths: Paths,
+    reservations: Reservations,
     outputs: Outputs,
 }
 
@@ -133,6 +144,11 @@ impl AdminPlane {
         self.target(index).is_some_and(|target| target.queue_id == 0)
     }
 
+    /// The NQN that a queue's Connect has stated.
+    pub fn host_of(&self, index: ConnectionIndex) -> Option<&str> {
+        self.target(index).map(|target| target.host.nqn.as_str())
+    }
+
     fn target(&self, index: ConnectionIndex) -> Option<&ConnectTarget> {
         self.queues.get(&index)?.target.as_ref()
     }
@@ -148,6 +164,7 @@ impl AdminPlane {
         self.held.retain(|held| held.request.index != index);
         self.delayed.retain(|held| held.request.index != index);
         self.outputs.forget(index);
+        self.reservations.forget(index);
         let target = self.queues.remove(&index).and_then(|queue| queue.target);
         let Some(ConnectTarget { id, queue_id, .. }) = target else { return };
         let Some(controller) = self.controllers.get_mut(&id) else { return };
@@ -190,8 +207,9 @@ impl AdminPlane {
         let outcome = match (&queue.target, Authentication::parse(&request.command)) {
             (None, _) => self.connect_or_hold(request, now),
             (Some(_), Some(fields)) => return self.authenticate(request, fields),
-            (Some(target), None) if queue.is_authenticated => self.execute(target.id, request, usage, now),
-            (Some(_), None) => Err(Status::AUTHENTICATION_REQUIRED.into()),
+            (Some(_), None) if !queue.is_authenticated => Err(Status::AUTHENTICATION_REQUIRED.into()),
+            (Some(target), None) if target.queue_id > 0 => self.execute_reservation(target.id, request),
+            (Some(target), None) => self.execute(target.id, request, usage, now),
         };
         self.outputs.answer(request.index, request.slot, outcome);
     }
@@ -204,7 +222,7 @@ impl AdminPlane {
         let old = std::mem::replace(&mut self.catalog, catalog);
         self.discovery_generation += u64::from(!old.discovers_like(&self.catalog));
         for controller in self.controllers.values_mut() {
-            controller.follow_catalog(&old, &self.catalog, &mut self.outputs);
+            controller.follow_catalog(&old, &self.catalog, &self.reservations, &mut self.outputs);
             if let Some(subsystem) = self.catalog.subsystem(controller.nqn()) {
                 self.paths.learn(controller, subsystem, &mut self.outputs);
             }
@@ -249,6 +267,8 @@ impl AdminPlane {
             }
             None => {}
         }
+        let is_for_reservations = !controller.is_discovery()
+            && matches!(command.feature(), feature::RESERVATION_NOTIFICATION_MASK | feature::RESERVATION_PERSISTENCE);
         match command.opcode {
             admin::IDENTIFY => {
                 if let Some(until) = controller.identify_due(&command, now) {
@@ -259,16 +279,21 @@ impl AdminPlane {
                 if controller.identified(&command, &mut self.outputs)
                     && let Some(subsystem) = self.catalog.subsystem(controller.nqn())
                 {
-                    controller.show_namespaces(subsystem, &mut self.outputs);
+                    controller.show_namespaces(subsystem, &self.reservations, &mut self.outputs);
                     self.paths.learn(controller, subsystem, &mut self.outputs);
                 }
                 Ok(Some(0))
+            }
+            admin::GET_LOG_PAGE if command.log_page() == page::RESERVATION_NOTIFICATION && !controller.is_discovery() => {
+                controller.read_notice(&command, data, &mut self.outputs)
             }
             admin::GET_LOG_PAGE => {
                 let sources =
                     logs::Sources { catalog: &self.catalog, generation: self.discovery_generation, usage };
                 controller.get_log_page(&command, data, &sources, &mut self.outputs)
             }
+            admin::GET_FEATURES if is_for_reservations => self.get_reservation_feature(id, &command),
+            admin::SET_FEATURES if is_for_reservations => self.set_reservation_feature(id, request),
             admin::GET_FEATURES => controller.get_feature(&command, data),
             admin::SET_FEATURES => controller.set_feature(request, &mut self.outputs),
             admin::ASYNC_EVENT_REQUEST => controller.request_event(request, &mut self.outputs),

@@ -63,7 +63,6 @@ impl Paths {
     pub fn hide_unknown(&self, controller: &mut Controller, subsystem: &Subsystem) {
         let unknown = self.unknown(controller, subsystem);
         controller.hidden.extend(unknown.into_iter().map(|(nsid, _)| (nsid, Hiding::Unidentified)));
-        controller.namespaces = subsystem.table(|nsid| controller.hidden.contains_key(&nsid));
     }
 }
 

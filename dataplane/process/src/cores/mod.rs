@@ -41,6 +41,10 @@ pub enum CoreEvent {
     Synced(Uuid),
     /// Every core of the session has its volume.
     SessionStarted(SessionId),
+    /// For the admin plane, of the volume with this UUID.
+    ReservationEnforced(Uuid),
+    /// Every core has what this version of an RBD image's reservation allows.
+    ImageReservationEnforced(VolumeId, u64),
 }
 
 /// Work for a core, made by the main thread.
@@ -56,6 +60,8 @@ pub struct Shared {
 pub struct Core {
     engine: Engine<Shared, CorePoller>,
     groups: [Option<PollerId>; PollGroupId::COUNT as usize],
+    /// Tasks that wait for a volume's marked requests.
+    deferred: Vec<(VolumeId, Task)>,
     _arena: Mapping,
 }
 
@@ -90,12 +96,22 @@ impl Core {
         group.pass_on_events(shared);
     }
 
+    #[cold]
+    fn run_deferred(&mut self) {
+        while let Some(due) = self.deferred.iter().position(|(id, _)| !self.engine.shared.resources.volumes.has_marked(*id)) {
+            (self.deferred.swap_remove(due).1)(self);
+        }
+    }
+
     fn run(mut self, tasks: &Receiver<Task>) -> ! {
         loop {
             let mut is_busy = self.engine.progress();
             for task in std::iter::from_fn(|| tasks.receive()).take(TASKS_PER_PASS) {
                 task(&mut self);
                 is_busy = true;
+            }
+            if !self.deferred.is_empty() {
+                self.run_deferred();
             }
             while let Some((id, volume)) = self.resources().volumes.next_retired() {
                 self.notify(CoreEvent::VolumeRetired(id, Some(volume)));
@@ -181,13 +197,18 @@ impl Cores {
         event: impl Fn() -> CoreEvent + Copy + Send + 'static,
     ) {
         let cores = cores.into_iter();
-        let behind = Arc::new(AtomicUsize::new(cores.len()));
-        for index in cores {
-            let behind = behind.clone();
+        let task = count_down(cores.len(), event);
+        cores.for_each(|index| self.send(index, task.clone()));
+    }
+
+    /// Likewise for all cores, and once the requests that the volume then had are complete. One at a time for each volume.
+    pub fn notify_after_requests(&mut self, id: VolumeId, event: impl Fn() -> CoreEvent + Copy + Send + 'static) {
+        let task = count_down(self.count(), event);
+        for index in 0..self.count() {
+            let task: Task = Box::new(task.clone());
             self.send(index, move |core| {
-                if behind.fetch_sub(1, Ordering::AcqRel) == 1 {
-                    core.notify(event());
-                }
+                core.resources().volumes.mark_pending(id);
+                core.deferred.push((id, task));
             });
         }
     }
@@ -213,6 +234,16 @@ impl Cores {
     }
 }
 
+/// A task for so many cores, of which the last to run it sends the event.
+fn count_down(cores: usize, event: impl Fn() -> CoreEvent + Copy + Send + 'static) -> impl FnOnce(&mut Core) + Clone + Send + 'static {
+    let behind = Arc::new(AtomicUsize::new(cores));
+    move |core| {
+        if behind.fetch_sub(1, Ordering::AcqRel) == 1 {
+            core.notify(event());
+        }
+    }
+}
+
 /// Runs on the core's own thread, so that its memory is local to its CPU.
 fn set_up(
     index: usize,
@@ -230,7 +261,8 @@ fn set_up(
         Resources::new(volumes, &mut arena.span(), VOLUMES_MAX, stats.counters(Scope::Pools(cpu)));
     let volume_poller = CorePoller::Volumes(VolumePoller::new(&resources.volumes)?);
     let engine = Engine::new(Shared { resources, events }, settings.idle, stats.counters(Scope::Core(cpu)));
-    let mut core = Core { engine, groups: [None; PollGroupId::COUNT as usize], _arena: arena };
+    let deferred = Vec::with_capacity(VOLUMES_MAX);
+    let mut core = Core { engine, groups: [None; PollGroupId::COUNT as usize], deferred, _arena: arena };
 
     let tcp = Tcp::new(Mapping::arena(Tcp::MEMORY_BYTES, settings.hugepages)?)?;
     core.add_group(PollGroupId::TCP, CorePoller::tcp(tcp, stats));

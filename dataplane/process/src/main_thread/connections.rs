@@ -18,6 +18,7 @@ use rocewell_engine::Time;
 use rocewell_fabric::{self as fabric, DisconnectReason, FabricError, Offer};
 use rocewell_wire::nvme::rdma::Reject;
 use zerocopy::IntoBytes;
+use uuid::Uuid;
 
 use super::{BATCH, MainThread, Stage, logging};
 use crate::cores::{GroupCommand, PollGroupId, Route};
@@ -225,10 +226,13 @@ impl MainThread {
                 Output::Command(index, command) => self.command(index, GroupCommand::Queue(command)),
                 Output::Close(index, reason) => self.close(index, reason),
                 Output::Identified { subsystem, nsid, uuid, path } => {
-                    let uuid = uuid::Uuid::from_bytes(uuid);
+                    let uuid = Uuid::from_bytes(uuid);
                     self.tell_control(&Event::Identified(Identified { subsystem, nsid, uuid, path }));
                 }
                 Output::Flush { ticket, volumes } => self.volumes.flush(FlushReason::Admin(ticket), &volumes),
+                Output::SaveReservation { uuid, reservation } => self.save_reservation(Uuid::from_bytes(uuid), reservation),
+                Output::EnforceReservation { uuid, drains } => self.enforce_reservation(Uuid::from_bytes(uuid), drains),
+                Output::ReservationCleared { ticket, result } => self.reservation_cleared(ticket, result),
                 Output::Connected { index, queue_id, host, subsystem } => {
                     let view = &mut self.registry[index].view;
                     (view.queue, view.host, view.subsystem) = (Some(queue_id), Some(host), Some(subsystem));
@@ -246,7 +250,9 @@ impl MainThread {
     pub(super) fn command(&mut self, index: ConnectionIndex, command: GroupCommand) {
         match (self.registry.state(index), command) {
             (Some(State::Placed(placed)), command) => {
-                self.services.cores.command(placed.route(), index, command)
+                let route = placed.route();
+                let command = self.with_rate_limits(index, command);
+                self.services.cores.command(route, index, command)
             }
             (Some(State::Reserved(_)), GroupCommand::Any(ConnectionCommand::Close(reason))) => {
                 self.reject_connection(index, reason.to_string())

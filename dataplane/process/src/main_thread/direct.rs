@@ -15,6 +15,7 @@ use rocewell_boundary::{
 use rocewell_core::{CloseReason, ConnectionIndex};
 use rocewell_fabric::FabricError;
 use rocewell_fabric::handshake::{self, HandshakeError};
+use rocewell_volume::reservation::Access;
 use rocewell_volume::{Role as VolumeRole, VolumeId};
 use rocewell_wire::blob::MemoryBlob;
 use rocewell_wire::direct::{Role, feature};
@@ -49,6 +50,8 @@ struct Grant {
     nqn: String,
     id: VolumeId,
     volume: DirectVolume,
+    /// A direct session has no way to register.
+    access: Access,
 }
 
 impl DirectSession {
@@ -113,7 +116,8 @@ impl MainThread {
         let export = export.expect("the host may use it");
         let namespaces = export.namespaces.iter().filter(|each| [0, each.nsid].contains(&spec.nsid));
         let namespace = namespaces.min_by_key(|each| each.nsid).ok_or(RequestError::NoVolume)?;
-        let served = match self.volumes.served(&namespace.volume).filter(|_| !namespace.is_inaccessible) {
+        let is_withheld = namespace.is_inaccessible || self.volumes.reservation_damage(&namespace.volume).is_some();
+        let served = match self.volumes.served(&namespace.volume).filter(|_| !is_withheld) {
             Some(served) if served.role() == VolumeRole::Owner => served,
             _ if self.volumes.is_starting(&namespace.volume, self.now) => return Err(RequestError::Opening),
             Some(_) => return Err(RequestError::NotOwner),
@@ -128,11 +132,13 @@ impl MainThread {
             nsid: namespace.nsid,
             size: served.size,
             block_size: served.volume.block_size(),
-            read_only: served.volume.read_only(),
+            read_only: served.volume.read_only() || namespace.read_only,
             transfer_max: TRANSFER_MAX / served.volume.block_size() * served.volume.block_size(),
             inline_max: if has_inline_writes { listener.in_capsule_size } else { 0 },
         };
-        Ok(Grant { nqn: export.nqn.clone(), id: served.id, volume })
+        let uuid = self.volumes.uuid(&namespace.volume).expect("it is served");
+        let access = self.admin.unregistered_access(uuid.as_bytes());
+        Ok(Grant { nqn: export.nqn.clone(), id: served.id, volume, access })
     }
 
     fn open_session(&mut self, id: SessionId, request: RequestId, spec: DirectSpec) -> Outcome {
@@ -273,7 +279,7 @@ impl MainThread {
         self.close_session(session, reason);
     }
 
-    /// Cuts off the sessions that have lost their access, and tells the rest if their volume has grown.
+    /// Cuts off the sessions that have lost their access, and tells the rest if their volume has grown, or been reserved.
     pub(super) fn review_sessions(&mut self) {
         for id in Vec::from_iter(self.sessions.0.keys().copied()) {
             let Some(DirectSession { spec, .. }) = self.sessions.direct(id) else { continue };
@@ -284,7 +290,7 @@ impl MainThread {
                 Ok(grant) if grant == session.grant => {}
                 Ok(grant) if grant.id == session.grant.id => {
                     session.grant = grant;
-                    if session.socket.is_some() {
+                    if session.socket.is_some() || session.is_stopping {
                         self.attach_volume(id);
                     }
                 }
@@ -296,9 +302,9 @@ impl MainThread {
 
     fn attach_volume(&mut self, id: SessionId) {
         let session = self.session(id);
-        let Grant { id: volume, volume: DirectVolume { size, read_only, .. }, .. } = session.grant;
+        let Grant { id: volume, volume: DirectVolume { size, read_only, .. }, access, .. } = session.grant;
         for index in session.indexes() {
-            let attachment = Attachment::direct(volume, size, read_only);
+            let attachment = Attachment::direct(volume, size, read_only, access);
             self.command(index, GroupCommand::Queue(QueueCommand::Attach(attachment)));
         }
     }

@@ -41,13 +41,18 @@ impl MainThread {
     }
 
     fn handle_core_event(&mut self, event: CoreEvent) {
-        use CoreEvent::{Attached, Connection, Probed, SessionStarted};
-        self.is_stale |= !matches!(event, Connection(..) | Attached(_) | SessionStarted(_) | Probed);
+        use CoreEvent::{Attached, Connection, Probed, ReservationEnforced, SessionStarted};
+        self.is_stale |= !matches!(event, Connection(..) | Attached(_) | SessionStarted(_) | Probed | ReservationEnforced(_));
         match event {
             Connection(index, event) => self.handle_connection_event(index, event),
             Attached(index) => self.accept(index),
             Probed => self.probed(),
             SessionStarted(session) => self.session_started(session),
+            ReservationEnforced(uuid) => {
+                self.admin.handle_enforced(uuid.into_bytes(), Ok(()));
+                self.pass_on_admin_outputs();
+            }
+            CoreEvent::ImageReservationEnforced(id, version) => self.volumes.reservation_is_enforced(id, version),
             CoreEvent::Synced(request) => self.volumes.flush_scheduled(FlushReason::Sync(request)),
             CoreEvent::VolumeAdded { id, result, fallback } => {
                 self.volumes.added(id, result, self.now);
@@ -107,6 +112,10 @@ impl MainThread {
                     self.tell_control(&Event::Allocated(changes));
                 }
                 self.is_stale |= self.volumes.inspected(filesystem, &found, self.now)
+            }
+            VolumeEvent::ReservationSaved(uuid, result) => {
+                self.reservation_saved(uuid, result);
+                self.pass_on_admin_outputs();
             }
             VolumeEvent::ImageChanged => {}
             VolumeEvent::Flushed(id, is_durable) => self.volumes.flushed(id, is_durable),

@@ -7,7 +7,9 @@ mod events;
 mod logging;
 mod progress;
 mod publish;
+mod rate_limits;
 mod rdma_channels;
+mod reservations;
 mod sessions;
 mod streams;
 mod teardown;
@@ -25,6 +27,7 @@ use rocewell_engine::{Counters, Scope, StatsRegion, Time, Wakeup};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use self::events::JobEvent;
+use self::rate_limits::RateLimits;
 use self::sessions::Sessions;
 use crate::DataplaneError;
 use crate::background::Background;
@@ -35,7 +38,7 @@ use crate::memory::Budget;
 use crate::registry::{Entry, RETIRED_MAX, Registry};
 use crate::retransmissions::TcpCounter;
 use crate::supervisor::Supervisor;
-use crate::volumes::VolumeTable;
+use crate::volumes::{ReservationStore, VolumeTable};
 
 const EVENT_RING: usize = 4096;
 /// Of each source in one turn of the loop, so that none starves the others.
@@ -74,6 +77,7 @@ pub struct MainThread {
     registry: Registry,
     admin: AdminPlane,
     sessions: Sessions,
+    rate_limits: RateLimits,
     tcp_counters: Counters<TcpCounter>,
     /// Things that an operator has been told once.
     announced: BTreeSet<String>,
@@ -93,6 +97,7 @@ impl MainThread {
         let stats_region = StatsRegion::new()?;
         let (from_cores, core_events) = ring::ring(EVENT_RING)?;
         let (from_jobs, job_events) = ring::ring(EVENT_RING)?;
+        let reservations = ReservationStore::open(&settings.state_dir).map_err(DataplaneError::Reservations)?;
         let cores = Cores::start(&settings, &stats_region, &from_cores)?;
         let lacks_hugepages =
             settings.hugepages == Hugepages::Auto && cores.facts.iter().any(|core| !core.on_hugepages);
@@ -106,10 +111,11 @@ impl MainThread {
             desired: Desired::default(),
             subsystems: HashMap::new(),
             catalog: None,
-            volumes: VolumeTable::new(Background::new(&from_jobs, JobEvent::Volume)),
+            volumes: VolumeTable::new(Background::new(&from_jobs, JobEvent::Volume), reservations),
             endpoints: Endpoints::new(Background::new(&from_jobs, JobEvent::Endpoint)),
             registry: Registry::new(CONNECTIONS_MAX, RETIRED_MAX),
             sessions: Sessions::default(),
+            rate_limits: RateLimits::default(),
             admin: AdminPlane::new(fastrand::u32(..)),
             announced: BTreeSet::new(),
             view: None,
@@ -172,6 +178,7 @@ impl MainThread {
             Ok(Some((ToChild::Kept { .. } | ToChild::Reload | ToChild::Start(_), _))) => {}
             Ok(Some((ToChild::Stop, _))) | Err(_) => {
                 self.stage = Stage::DrainingIo { until: self.now + DRAIN_DEADLINE };
+                self.follow_rate_limits();
                 self.drain_all(Entry::is_io_queue);
             }
         }

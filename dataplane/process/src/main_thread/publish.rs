@@ -15,6 +15,7 @@ use rocewell_core::CloseReason;
 
 use super::MainThread;
 use super::sessions::{DONE, volume_error};
+use crate::cores::CoreEvent;
 use crate::registry::{ConnectionKind, Entry};
 use crate::volumes::{News, VolumeTable};
 
@@ -36,12 +37,21 @@ impl MainThread {
         for index in self.registry.indexes_where(|entry| !self.is_still_listened_for(entry)) {
             self.close(index, CloseReason::ListenerGone);
         }
+        let images = self.volumes.load_images_reservations();
+        for (uuid, reservation) in self.volumes.take_loaded_reservations() {
+            self.admin.handle_stored(uuid.into_bytes(), reservation);
+        }
+        self.follow_rate_limits();
         self.review_sessions();
 
         let News { shown, views, removed } = self.volumes.take_news(&self.services.supervisor, self.now);
         self.publish_catalog(&shown);
         self.set_lock_policies();
         self.pass_on_admin_outputs();
+        for (id, version) in images {
+            let cores = &mut self.services.cores;
+            cores.notify_after(0..cores.count(), move || CoreEvent::ImageReservationEnforced(id, version));
+        }
         self.volumes.retire_leaving(&mut self.services);
         let (counters, removed_counters) = self.services.stats_region.take_changes();
         self.publish_view(View {
@@ -172,6 +182,7 @@ fn subsystem(export: &ExportSpec, volumes: &VolumeTable) -> Subsystem {
     let mut subsystem = Subsystem {
         nqn: export.nqn.clone(),
         serial: export.serial.clone(),
+        model: export.model.clone(),
         namespaces: Default::default(),
         inaccessible: Default::default(),
         not_ready: Default::default(),
@@ -185,7 +196,8 @@ fn subsystem(export: &ExportSpec, volumes: &VolumeTable) -> Subsystem {
         subsystem.not_ready.extend(showing.is_size_stale.then_some(spec.nsid));
         let Some(entry) = showing.namespace.clone() else { continue };
         let volume = entry.volume.filter(|_| !spec.is_inaccessible);
-        subsystem.namespaces.insert(spec.nsid, NamespaceEntry { volume, ..entry });
+        let read_only = entry.read_only || spec.read_only;
+        subsystem.namespaces.insert(spec.nsid, NamespaceEntry { volume, read_only, ..entry });
         subsystem.inaccessible.extend((spec.is_inaccessible || !showing.is_accessible).then_some(spec.nsid));
     }
     subsystem

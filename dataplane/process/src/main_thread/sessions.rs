@@ -72,6 +72,8 @@ impl MainThread {
                     .map_err(volume_error)
                     .and(Ok(None))
             }
+            Request::Reservation { volume } => self.show_reservation(&volume),
+            Request::ClearReservation { volume } => self.clear_reservation(&volume, id),
             Request::Sync => {
                 let all = 0..self.services.cores.count();
                 self.services.cores.notify_after(all, move || CoreEvent::Synced(id));

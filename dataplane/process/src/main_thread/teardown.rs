@@ -56,6 +56,7 @@ impl MainThread {
         if is_whole {
             logging::closed(&entry.view, reason);
             self.admin.handle_closed(index);
+            self.rate_limits.forget(index);
         }
         let Some(State::Placed(placed)) = self.registry.state(index) else {
             unreachable!("only a core reports, and its last report is the whole one")

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rocewell_boundary::{Diagnosis, Service, Truncation};
 use rocewell_engine::Time;
-use rocewell_volume::{Damage, Inspection, RecentErrors};
+use rocewell_volume::{Damage, ImageCensus, Inspection, RecentErrors};
 
 use super::{Entry, OpenFailure, OpenVolume, TRIED_AGAIN, VolumeEvent, VolumeTable};
 
@@ -19,6 +19,8 @@ const STALL_MEMORY: Duration = Duration::from_millis(2500);
 const FREE_BYTES_MIN: u64 = 1 << 20;
 /// Looking at a device does not wait for it, so all share a thread.
 const DEVICES: u64 = u64::MAX;
+/// Stands for all RBD images among the filesystems that are being inspected.
+const IMAGES: u64 = DEVICES - 1;
 
 #[derive(Default)]
 pub(super) struct Health {
@@ -54,6 +56,20 @@ impl VolumeTable {
             if self.background.run(inspect).is_ok() {
                 self.inspecting.insert(filesystem);
             }
+        }
+        self.count_images();
+    }
+
+    fn count_images(&mut self) {
+        let volumes = self.entries.values().filter_map(|entry| Some(&*entry.served()?.volume));
+        if !self.inspecting.contains(&IMAGES)
+            && let Some(census) = ImageCensus::of(volumes)
+        {
+            let count = move || {
+                census.run();
+                VolumeEvent::Inspected(IMAGES, HashMap::new())
+            };
+            self.inspecting.extend(self.background.run(count).is_ok().then_some(IMAGES));
         }
     }
 

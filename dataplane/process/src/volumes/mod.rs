@@ -7,6 +7,8 @@ mod growth;
 mod health;
 mod images;
 mod opening;
+mod reservation_record;
+mod reservations;
 mod snapshots;
 mod views;
 
@@ -29,6 +31,7 @@ use self::growth::Growth;
 use self::health::Health;
 pub use self::opening::OpenResult;
 use self::opening::{opens_alike, start_opening};
+pub use self::reservations::{ReservationStore, SaveError};
 use self::snapshots::Job;
 pub use self::snapshots::SnapshotEvent;
 pub use self::views::News;
@@ -69,6 +72,8 @@ pub struct OpenVolume {
     cores_pending: usize,
     /// Of an RBD volume, as last looked at.
     pub lock_state: Option<LockState>,
+    /// Of an RBD volume: the version of its image's reservation that the admin plane has, and under which UUID.
+    reservation_version: Option<(Uuid, u64)>,
 }
 
 struct Entry {
@@ -115,6 +120,8 @@ pub enum VolumeEvent {
     Inspected(u64, HashMap<u64, Inspection>),
     /// With whether it succeeded.
     Flushed(VolumeId, bool),
+    /// Of the volume with this UUID.
+    ReservationSaved(Uuid, Result<(), SaveError>),
     /// An RBD image's owner or size.
     ImageChanged,
 }
@@ -130,6 +137,7 @@ pub struct VolumeTable {
     /// Those that so many cores still have. After the last core they are flushed.
     retiring: HashMap<VolumeId, (usize, OpenVolume)>,
     pub flushes: Flushes,
+    reservations: ReservationStore,
     scheduled_flushes: Vec<VolumeId>,
     /// Requests to answer once no volume is still to grow.
     rescans: Vec<Uuid>,
@@ -142,9 +150,10 @@ pub struct VolumeTable {
 }
 
 impl VolumeTable {
-    pub fn new(background: Background<VolumeEvent>) -> Self {
+    pub fn new(background: Background<VolumeEvent>, reservations: ReservationStore) -> Self {
         Self {
             background,
+            reservations,
             entries: Default::default(),
             gateway: Default::default(),
             budget: Default::default(),
@@ -194,6 +203,7 @@ impl VolumeTable {
             self.entries.insert(spec.name.clone(), entry);
         }
         self.schedule_flushes(before, amendment);
+        self.forget_reservations(&desired.release);
         if has_departures || self.orphans.as_ref().is_none_or(|it| !it.is_empty()) {
             let is_any_left = self.forget_undesired(&desired.release, &mut services.supervisor);
             self.orphans =
@@ -319,6 +329,7 @@ impl VolumeTable {
             fingerprint: volume.fingerprint(),
             cores_pending: services.cores.count(),
             lock_state: volume.rbd().map(|_| LockState::default()),
+            reservation_version: None,
         };
         (entry.state, entry.failure) = (State::Open(Box::new(open)), None);
         Some((id, volume))
@@ -378,6 +389,10 @@ impl VolumeTable {
 
     pub fn open_volumes(&self) -> impl Iterator<Item = (VolumeId, &Arc<Volume>)> {
         self.entries.values().filter_map(Entry::open).map(|open| (open.id, &open.volume))
+    }
+
+    pub fn open_id(&self, name: &str) -> Option<VolumeId> {
+        self.entries.get(name)?.open().map(|open| open.id)
     }
 
     fn departing(&self) -> impl Iterator<Item = &OpenVolume> {

@@ -43,14 +43,20 @@ impl VolumeTable {
                 debug_assert_eq!(told, Some((&entry.showing(&self.gateway, now), &entry.state_view(now))));
                 continue;
             }
-            let (showing, view) = (entry.showing(&self.gateway, now), entry.view(supervisor, now));
+            let (mut showing, mut view) = (entry.showing(&self.gateway, now), entry.view(supervisor, now));
+            let damage = self.reservations.diagnosis(entry);
+            if let Some(diagnosis) = &damage {
+                showing.namespace.iter_mut().for_each(|namespace| namespace.volume = None);
+                showing.is_accessible = false;
+                view.diagnoses.push(diagnosis.clone());
+            }
             if entry.told.as_ref().is_none_or(|(told, _)| *told != showing) {
                 news.shown.insert(name.clone());
             }
             if entry.told.as_ref().is_none_or(|(_, told)| *told != view) {
                 news.views.push(view.clone());
             }
-            entry.is_settled = entry.served().is_some() && !showing.is_starting;
+            entry.is_settled = entry.served().is_some() && !showing.is_starting && damage.is_none();
             entry.told = Some((showing, view));
         }
         news
@@ -110,6 +116,7 @@ impl Entry {
             uuid: uuid.into_bytes(),
             nguid,
             deallocated_reads_zeroes: open.is_some_and(|open| open.volume.discard_reads_zeroes()),
+            layout: open.map(|open| open.volume.layout().clone()).unwrap_or_default(),
             has_cache: spec.write_cache && !spec.read_only,
         })
     }

@@ -33,6 +33,8 @@ pub enum RbdError {
     Fenced,
     #[error("Ceph cannot blocklist the old owner: {}; the user needs mon 'profile rbd'", io::Error::from_raw_os_error(*.0))]
     Eviction(i32),
+    #[error("this gateway does not own the image")]
+    NotOwner,
     #[error("another client has broken this gateway's lock")]
     LockBroken,
     #[error("the image has been shrunk")]

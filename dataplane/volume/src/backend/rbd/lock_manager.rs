@@ -12,6 +12,7 @@ use super::client::ImageHandle;
 use super::error::BLOCKLISTED;
 use super::fence::Fence;
 use super::heartbeat::{Heartbeat, HeartbeatMonitor, PERIOD};
+use super::reservation::ReservationRecord;
 use super::rollback::{self, RollbackDriver, RollbackQueue};
 use super::unconfirmed::UnconfirmedResults;
 use super::{LockPolicy, Rbd, RbdError};
@@ -28,7 +29,8 @@ const LEASE_MAX: Duration = Duration::from_secs(86_400);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Role {
-    /// It has yet to see who has the lock, or has taken that and waits out the last owner's lease.
+    /// It has yet to see who has the lock, or has taken that and waits out the last owner's lease, or for its
+    /// reservation to be enforced.
     #[default]
     Undecided,
     /// Also while it has the lock for a rollback.
@@ -80,6 +82,7 @@ pub(super) struct OpenImage {
     pub fence: Arc<Fence>,
     pub unconfirmed: Arc<UnconfirmedResults>,
     pub rollback: RollbackQueue,
+    pub reservation: ReservationRecord,
     size: AtomicU64,
     /// The errno with which a request found the image to be ours no longer.
     refusal: AtomicI32,
@@ -174,6 +177,7 @@ pub(super) fn start(
         image,
         read_only,
         rollback: RollbackQueue::default(),
+        reservation: ReservationRecord::default(),
         fence: Arc::default(),
         unconfirmed: Arc::new(UnconfirmedResults::new()),
         size: size.into(),
@@ -195,6 +199,7 @@ pub(super) fn start(
         awaits_old_lease: false,
         rollback: RollbackDriver::default(),
         awaits_rollback: false,
+        awaits_reservation: false,
     };
     let thread = thread::Builder::new().name("rbd-keeper".into()).spawn(move || manager.run(on_change));
     _ = shared.unconfirmed.manager.set(thread.map_err(RbdError::Thread)?.thread().clone());
@@ -220,6 +225,8 @@ struct LockManager {
     awaits_old_lease: bool,
     rollback: RollbackDriver,
     awaits_rollback: bool,
+    /// Until the cores enforce the one that the last owner left.
+    awaits_reservation: bool,
 }
 
 impl LockManager {
@@ -252,6 +259,7 @@ impl LockManager {
             let role = match self.has_lock() {
                 true if self.awaits_old_lease => Role::Undecided,
                 true if self.awaits_rollback => Role::Standby,
+                true if self.awaits_reservation => Role::Undecided,
                 _ => self.role,
             };
             let lock_state = LockState { role, holder: self.holder.clone(), trouble, ..LockState::default() };
@@ -259,7 +267,7 @@ impl LockManager {
             let mut state = locked(&self.shared.state);
             (state.lock_state, state.round_began) = (lock_state, None);
             drop(state);
-            if has_changed {
+            if has_changed || self.has_lock() && self.awaits_reservation {
                 on_change();
             }
             thread::park_timeout(if role == Role::Leaving { LEAVING_POLL } else { PERIOD });
@@ -329,6 +337,7 @@ impl LockManager {
         let shared = self.shared.clone();
         self.awaits_old_lease = Instant::now() < self.serves_from;
         self.awaits_rollback = !self.awaits_old_lease && self.rollback.advance(&shared, policy.wants_lock)?;
+        self.awaits_reservation = policy.wants_lock && !shared.reservation.is_enforced();
         let is_free = !self.awaits_old_lease && !self.awaits_rollback;
         if is_free && !policy.wants_lock && shared.fence.close() {
             self.confirm_lock()?;
@@ -353,7 +362,7 @@ impl LockManager {
         }
         if !policy.wants_lock {
             self.role = Role::Leaving;
-        } else if is_free {
+        } else if is_free && !self.awaits_reservation {
             self.admit(true);
         }
         Ok(())
@@ -417,6 +426,7 @@ impl LockManager {
         // Until that heartbeat we passed for another kind of client, whose blocklisting may have ended.
         self.confirm_lock()?;
         self.follow_size()?;
+        shared.reservation.take_over(&shared.image)?;
         self.rollback.take_over(&shared.image)?;
         self.hold_lock(policy)
     }

@@ -9,6 +9,7 @@ mod error;
 mod fence;
 mod heartbeat;
 mod lock_manager;
+mod reservation;
 mod rollback;
 mod sharing;
 mod sys;
@@ -140,6 +141,23 @@ impl Rbd {
         } else {
             other.create_snapshot(name)
         }
+    }
+
+    /// The record of the image's reservation, and its version, unless that is `seen`. It is empty if there is none.
+    pub fn reservation_record(&self, seen: Option<u64>) -> Option<(u64, String)> {
+        self.shared.reservation.get(seen)
+    }
+
+    /// Every core now refuses what this version of the record forbids.
+    pub fn reservation_is_enforced(&self, version: u64) {
+        self.shared.reservation.set_enforced(version);
+        self.shared.unconfirmed.wake_manager();
+    }
+
+    /// Durably replaces the record, unless another gateway has since `version`. It blocks.
+    pub fn save_reservation_record(&self, version: u64, text: String) -> Result<(), RbdError> {
+        let _permit = self.shared.fence.enter(Time::since_boot()).map_err(|_| RbdError::NotOwner)?;
+        self.shared.reservation.save(&self.shared.image, version, text)
     }
 
     /// With another client, which asks whoever has the lock. Ours might take that behind the lock manager's back.

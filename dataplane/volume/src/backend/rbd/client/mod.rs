@@ -218,12 +218,16 @@ impl RadosClient {
 
     /// Of an image's header object, so it goes when the image does, and no copy or clone has it. Empty if it is unset.
     pub(super) fn attribute(&self, image_id: &str, name: &CStr) -> Result<String, RbdError> {
+        self.long_attribute(image_id, name, TEXT_BYTES_MAX)
+    }
+
+    pub(super) fn long_attribute(&self, image_id: &str, name: &CStr, bytes_max: usize) -> Result<String, RbdError> {
         let header = header_of(image_id);
         // SAFETY: the pool is open, the names are C strings, and the call stays inside the buffer.
         let read = |buffer, size| unsafe {
             (self.ceph.rados_getxattr)(self.pool, header.as_ptr(), name.as_ptr(), buffer, size)
         };
-        match filled("read the image's header", read) {
+        match filled_up_to(bytes_max, "read the image's header", read) {
             Err(error) if error.errno() == Some(libc::ENODATA) => Ok(String::new()),
             outcome => outcome,
         }
@@ -307,7 +311,11 @@ fn found(action: &'static str, code: c_int) -> Result<Option<c_int>, RbdError> {
 
 /// The text that `fill` puts in a buffer.
 fn filled(action: &'static str, fill: impl FnOnce(*mut c_char, usize) -> c_int) -> Result<String, RbdError> {
-    let mut buffer = [0; TEXT_BYTES_MAX + 1];
-    checked(action, fill(buffer.as_mut_ptr().cast(), TEXT_BYTES_MAX))?;
+    filled_up_to(TEXT_BYTES_MAX, action, fill)
+}
+
+fn filled_up_to(bytes_max: usize, action: &'static str, fill: impl FnOnce(*mut c_char, usize) -> c_int) -> Result<String, RbdError> {
+    let mut buffer = vec![0; bytes_max + 1];
+    checked(action, fill(buffer.as_mut_ptr().cast(), bytes_max))?;
     Ok(CStr::from_bytes_until_nul(&buffer).unwrap_or_default().to_string_lossy().into_owned())
 }

@@ -5,6 +5,7 @@ mod bench;
 mod check;
 mod error;
 mod flags;
+mod import;
 mod logger;
 mod manage;
 mod manual;
@@ -44,6 +45,8 @@ enum Command {
     },
     /// Validate the config and the machine
     Check(ConfigFile),
+    /// Turn the configuration of nvmet or SPDK into a config file that shows hosts the same disks
+    Import(import::Arguments),
     /// Check the config with the installed binary, then move the running appliance to it, keeping RAM volumes
     Restart(restart::Arguments),
     #[command(flatten)]
@@ -77,6 +80,7 @@ fn run(command: Command) -> Result<(), CommandError> {
     match command {
         Command::Serve { file, flags } => serve::run(file.config.as_deref(), &flags),
         Command::Check(file) => check::run(file.config.as_deref()),
+        Command::Import(arguments) => import::run(&arguments),
         Command::Manage(command) => command.run(),
         Command::Completions { shell } => manual::completions(shell, Cli::command()),
         Command::Man => manual::man(Cli::command()),

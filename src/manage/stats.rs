@@ -17,6 +17,8 @@ const INTERVALS: std::ops::RangeInclusive<f64> = 0.01..=86_400.0;
 const CORES: Columns = &["cpu", "busy", "hits", "misses", "operations", "sleeps"];
 const VOLUMES: Columns =
     &["volume", "reads", "writes", "flushes", "read", "written", "errors", "mean", "p99"];
+const HOSTS: Columns = &["host", "queues", "reads", "writes", "read", "written", "errors", "mean", "p99"];
+const LIMITS: Columns = &["limited", "name", "waits", "mean_wait", "overruns"];
 const CONNECTIONS: Columns =
     &["connection", "peer", "queue", "reads", "writes", "read", "written", "errors", "mean", "p99", "host"];
 const TRANSPORTS: Columns = &["transport", "counters"];
@@ -95,12 +97,20 @@ impl<'a> Period<'a> {
         cores.sort_by_key(|(cpu, ..)| cpu.parse::<usize>().ok());
         let cores = cores.into_iter().map(|member| self.core(member));
         let volume = |(name, before, after): Member| self.traffic(json!({ "volume": name }), before, after);
-        let tables = [
+        let host = |(name, before, after): Member| {
+            self.traffic(json!({ "host": name, "queues": after["queues"] }), before, after)
+        };
+        let mut tables = vec![
             table(CORES, &Vec::from_iter(cores)),
             table(VOLUMES, &Vec::from_iter(self.members("volumes").map(volume))),
+            table(HOSTS, &Vec::from_iter(self.members("hosts").filter(is_present).map(host))),
             table(CONNECTIONS, &self.connections()),
             table(TRANSPORTS, &Vec::from_iter(self.members("transports").map(|each| self.transport(each)))),
         ];
+        let limits = Vec::from_iter(self.limits("volume", "volumes").chain(self.limits("host", "hosts")));
+        if !limits.is_empty() {
+            tables.insert(3, table(LIMITS, &limits));
+        }
         format!("{heading}\n{}", tables.join("\n"))
     }
 
@@ -119,6 +129,20 @@ impl<'a> Period<'a> {
             row[name] = self.count(increase(&before[name], &after[name])).into();
         }
         row
+    }
+
+    /// A row for each whose commands have waited for a rate limit.
+    fn limits(&self, kind: &'a str, list: &'a str) -> impl Iterator<Item = Value> {
+        self.members(list).filter_map(move |(name, before, after)| {
+            let [waits, nanoseconds, overruns] = ["waits", "wait_nanoseconds", "overruns"]
+                .map(|field| increase(&before["limit"][field], &after["limit"][field]));
+            (waits > 0.0).then(|| {
+                json!({
+                    "limited": kind, "name": name, "waits": self.count(waits),
+                    "mean_wait": duration(nanoseconds / waits), "overruns": self.count(overruns),
+                })
+            })
+        })
     }
 
     /// Admin queues are left out, as they do no I/O.
@@ -140,7 +164,7 @@ impl<'a> Period<'a> {
         json!({ "transport": name, "counters": (!moved.is_empty()).then(|| moved.join(" ")) })
     }
 
-    /// Fills in the figures of a volume or a connection. The latency is that of reads and writes.
+    /// Fills in the figures of a volume, a host or a connection. The latency is that of reads and writes.
     fn traffic(&self, mut row: Value, before: &Value, after: &Value) -> Value {
         let (before, after) = (&before["commands"], &after["commands"]);
         let of = |kind: &str, field: &str| increase(&before[kind][field], &after[kind][field]);
@@ -173,6 +197,11 @@ impl<'a> Period<'a> {
     fn count(&self, amount: f64) -> u64 {
         (amount / self.seconds.unwrap_or(1.0)).ceil() as u64
     }
+}
+
+/// Whether a host is connected, or has done something in the period.
+fn is_present((_, before, after): &Member) -> bool {
+    after["queues"] != 0 || before["commands"] != after["commands"]
 }
 
 /// A counter that went back has started again from zero.
@@ -224,6 +253,27 @@ mod tests {
         let tables = Period::between(before, after).tables();
         let line = tables.lines().find(|line| line.starts_with("db")).unwrap();
         line.split_whitespace().collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn waits_are_shown_for_those_that_had_any_and_a_host_that_left_earlier_is_not() {
+        let reading = |seconds: u64, waits: u64| {
+            let limit =
+                json!({ "waits": waits, "wait_nanoseconds": waits * 3_000_000, "overruns": waits / 100 });
+            let (busy, gone) = (json!({ "queues": 2, "limit": limit }), json!({ "queues": 0 }));
+            json!({
+                "dataplane": 7, "time_nanoseconds": seconds * 1_000_000_000,
+                "volumes": { "db": busy, "logs": gone }, "hosts": { "app": busy, "old": gone },
+            })
+        };
+        let words = |before, after| {
+            let tables = Period::between(&reading(10, before), &reading(12, after)).tables();
+            Vec::from_iter(tables.split_whitespace()).join(" ")
+        };
+        let wanted =
+            "LIMITED NAME WAITS MEAN_WAIT OVERRUNS volume db 200 3ms 2 host app 200 3ms 2 CONNECTION";
+        assert!(words(100, 500).contains(wanted), "{}", words(100, 500));
+        assert!(!words(500, 500).contains("LIMITED") && !words(500, 500).contains("old"));
     }
 
     #[test]

@@ -39,3 +39,9 @@ pub const PROBE_SWEEPS: u32 = sweeps(Duration::from_secs(10));
 pub const SILENT_REVIEWS: u32 = 7;
 /// Failed commands that one queue may add to the error log in one sweep.
 pub const LOGGED_ERRORS_MAX: u8 = 16;
+/// The longest that a command waits for a rate limit. Linux and our client give up on it after 30 s, and the rest is
+/// for the volume. The lowest limits that the config allows follow from this.
+pub const LIMIT_WAIT_MAX: Duration = Duration::from_secs(20);
+/// Reservation commands that may wait to be saved, or for a volume's older requests. Each may hold an admin buffer.
+pub const RESERVATION_CHANGES_PER_VOLUME_MAX: usize = 64;
+pub const RESERVATION_CHANGES_MAX: usize = rocewell_core::limits::ADMIN_BUFFERS[0].count / 2;

@@ -11,11 +11,14 @@ use rocewell_wire::nvme::{Command, Completion, Status};
 
 use crate::limits::{BLOCKING_STALL_SWEEPS, CONNECT_SWEEPS, PROBE_SWEEPS, QUEUE_ENTRIES_MAX};
 use crate::plan::{self, Plan};
-use crate::{Attachment, QueueParameters};
+use crate::throttle::Throttle;
+use crate::{Attachment, LimitedAttachment, QueueParameters};
 
 /// Where a command is. Each shortage is a step that waits, never an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Step {
+    /// Waits for its volume's rate limits, and holds nothing.
+    Limited,
     /// Waits for a buffer.
     Prepare,
     /// Waits for room to ask the host for data.
@@ -56,6 +59,8 @@ pub(super) struct Slot {
     pub step: Step,
     /// Whether it was waiting for the host at the last review.
     pub awaited_host: bool,
+    /// Whether it has been put to a rate limit, which happens once.
+    pub has_met_limit: bool,
 }
 
 impl Slot {
@@ -74,7 +79,14 @@ impl Slot {
             status: Status::SUCCESS,
             step,
             awaited_host: false,
+            has_met_limit: false,
         }
+    }
+
+    /// Once its capsule has arrived.
+    #[inline]
+    pub fn first_step(&self) -> Step {
+        if self.plan.transfer > 0 && self.data.is_empty() { Step::Prepare } else { Step::Execute }
     }
 }
 
@@ -99,7 +111,8 @@ struct Timer {
 /// The fields that every command touches come first, and share a cache line.
 #[repr(C)]
 pub struct Queue {
-    pub(super) attachment: Attachment,
+    /// `attachment`, without the namespaces that have a rate limit.
+    pub(super) plain: Attachment,
     pub(super) state: State,
     pub(super) index: ConnectionIndex,
     /// The first of a fused pair, when its second must be the next command.
@@ -108,7 +121,7 @@ pub struct Queue {
     entries: u16,
     head: u16,
     pub(super) flow_control: bool,
-    /// Whether `waiting` has any, or the state or a fused command rules out answering on arrival.
+    /// Whether `waiting` has any, a timer is to be set, or the state or a fused command rules out answering on arrival.
     pub(super) is_backlogged: bool,
     /// Writes that may come before it is time to prefetch again.
     pub(super) writes_prefetched: u8,
@@ -117,6 +130,8 @@ pub struct Queue {
     pub(super) slots: Slab<Slot>,
     /// Slots that can move on once a shortage ends, oldest first.
     pub(super) waiting: VecDeque<u32>,
+    pub(super) throttle: Throttle,
+    pub(super) attachment: Attachment,
     pub(super) account: Account,
     pub(super) silence: Silence,
     pub(super) errors_logged: u8,
@@ -137,7 +152,7 @@ impl Queue {
         // File volumes need page-aligned data.
         let in_capsule_stride = (in_capsule_max as usize).next_multiple_of(4096);
         Ok(Self {
-            attachment: Attachment::default(),
+            plain: Attachment::default(),
             state: State::Unconnected,
             index,
             first_fused: None,
@@ -150,6 +165,8 @@ impl Queue {
             io_stats: None,
             slots: Slab::new(capacity),
             waiting: VecDeque::with_capacity(capacity),
+            throttle: Throttle::new(capacity),
+            attachment: Attachment::default(),
             account: Account::new(index),
             silence: Silence::default(),
             errors_logged: 0,
@@ -174,8 +191,10 @@ impl Queue {
     }
 
     pub(super) fn update_backlog(&mut self) {
-        self.is_backlogged =
-            self.state != State::Io || self.first_fused.is_some() || !self.waiting.is_empty();
+        self.is_backlogged = self.state != State::Io
+            || self.first_fused.is_some()
+            || !self.waiting.is_empty()
+            || self.throttle.needs_timer;
     }
 
     pub(super) fn set_state(&mut self, state: State) {
@@ -222,23 +241,28 @@ impl Queue {
         }
     }
 
-    /// Commands that were planned for a namespace that has since changed must not reach its old volume id.
+    /// Commands that were planned for a namespace that has since changed must not reach its old volume id, or
+    /// pass a reservation.
     pub(super) fn attach(&mut self, attachment: Attachment) {
         for (_, slot) in self.slots.iter_mut() {
-            let nsid = slot.command.nsid.get();
-            let volume_of =
-                |attachment: &Attachment| attachment.namespace(nsid).map(|namespace| namespace.volume);
             let is_undecided =
                 slot.status.is_success() && !matches!(slot.step, Step::Reply | Step::Forwarded);
             if is_undecided
                 && slot.plan.action != plan::Action::Forward
-                && volume_of(&self.attachment) != volume_of(&attachment)
+                && let Some(status) =
+                    attachment.stops(&slot.command, slot.plan.volume, slot.step == Step::Executing)
             {
-                slot.status =
-                    plan::refusal(volume_of(&attachment).err().unwrap_or(Status::INVALID_NAMESPACE));
+                slot.status = plan::refusal(status);
             }
         }
-        self.attachment = attachment;
+        (self.plain, self.attachment) = (attachment.clone(), attachment);
+        self.throttle.set_shares(None);
+    }
+
+    pub(super) fn attach_limited(&mut self, LimitedAttachment { whole, plain, shares }: LimitedAttachment) {
+        self.attach(whole);
+        self.plain = plain;
+        self.throttle.set_shares(Some(shares));
     }
 
     pub(super) fn set_keep_alive(&mut self, sweeps: u32) {

@@ -1,6 +1,6 @@
 //! Counters in shared memory: one thread writes each, and another process reads them for free.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -16,6 +16,8 @@ use crate::io_stats::{IO_STATS_WORDS, IoStats};
 /// Whole cache lines, so that no two writers share one.
 pub const GROUP_WORDS: usize = 128;
 const GROUPS_MAX: usize = 65_536;
+/// A slot is not reused until so many have been freed after it, so that a reader can still take its last values.
+const FREED_KEPT: usize = 256;
 const STATS_REGION_BYTES: usize = GROUPS_MAX * GROUP_WORDS * 8;
 
 /// An enum whose variants name counters. Declare it with [`counter_set!`](crate::counter_set).
@@ -94,7 +96,8 @@ pub struct Group {
 struct Directory {
     groups: BTreeMap<usize, Group>,
     help: Help,
-    free: Vec<usize>,
+    /// Oldest first.
+    free: VecDeque<usize>,
     /// Transports' groups that nothing counts in now. They stay listed, or their sums would fall, which Prometheus
     /// takes for a restart followed by a burst.
     idle: Vec<usize>,
@@ -161,7 +164,8 @@ impl StatsRegion {
     pub fn unnamed_counters<S: CounterSet>(&self) -> Counters<S> {
         const { assert!(S::NAMES.len() <= GROUP_WORDS) };
         let mut directory = self.directory();
-        let slot = directory.free.pop().unwrap_or(directory.fresh);
+        let may_reuse = directory.free.len() > FREED_KEPT || directory.fresh == GROUPS_MAX;
+        let slot = directory.free.pop_front_if(|_| may_reuse).unwrap_or(directory.fresh);
         let Some(words) = self.words(slot) else { return Counters::unlisted() };
         directory.fresh = directory.fresh.max(slot + 1);
         words.iter().for_each(|word| word.store(0, Ordering::Relaxed));
@@ -274,7 +278,7 @@ impl<S> Drop for Counters<S> {
             if directory.groups.remove(slot).is_some() {
                 directory.changed.insert(*slot);
             }
-            directory.free.push(*slot);
+            directory.free.push_back(*slot);
         }
     }
 }
@@ -305,8 +309,12 @@ mod tests {
         drop(counters);
         assert!(stats_region.groups().is_empty());
         assert_eq!(stats_region.take_changes(), (Vec::new(), vec![0]));
+        for _ in 0..FREED_KEPT {
+            drop(stats_region.unnamed_counters::<Fruit>());
+        }
+        assert_eq!(reader.get(0, Fruit::Pears), Some(5), "its last values stay for a while");
         let next = stats_region.counters(Scope::Core(4));
-        assert_eq!((next.get(Fruit::Apples), next.get(Fruit::Pears)), (0, 0));
+        assert_eq!((next.slot(), next.get(Fruit::Apples), next.get(Fruit::Pears)), (Some(0), 0, 0));
     }
 
     #[test]

@@ -16,7 +16,8 @@ const ERRORS: usize = 1;
 const NANOSECONDS: usize = 2;
 const FIRST_BUCKET: usize = 3;
 const ROW_WORDS: usize = FIRST_BUCKET + BUCKETS;
-pub(crate) const IO_STATS_WORDS: usize = IoKind::ALL.len() * ROW_WORDS;
+const WAITS_WORDS: usize = 3;
+pub(crate) const IO_STATS_WORDS: usize = IoKind::ALL.len() * ROW_WORDS + WAITS_WORDS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum IoKind {
@@ -74,6 +75,50 @@ impl IoTotals {
     }
 }
 
+/// Waits for a rate limit that are over, by commands of any kind.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct LimitWaits {
+    pub commands: u64,
+    pub nanoseconds: u64,
+    /// Those of the commands that exceeded the limit, as their host would have timed out.
+    pub overruns: u64,
+}
+
+/// All that some groups' [`IoStats`] have come to.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    /// By [`IoKind`].
+    pub commands: [IoTotals; IoKind::ALL.len()],
+    pub waits: LimitWaits,
+}
+
+impl Traffic {
+    pub fn add_stats(&mut self, io_stats: IoStats) {
+        let mut read = Self::default();
+        IoKind::ALL
+            .into_iter()
+            .zip(&mut read.commands)
+            .for_each(|(kind, total)| io_stats.add_to(kind, total));
+        let [commands, nanoseconds, overruns] =
+            io_stats.waits_words().each_ref().map(|word| word.load(Ordering::Relaxed));
+        read.waits = LimitWaits { commands, nanoseconds, overruns };
+        self.add(&read);
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        let add = |total: &mut u64, amount: u64| *total = total.wrapping_add(amount);
+        for (total, other) in self.commands.iter_mut().zip(&other.commands) {
+            add(&mut total.bytes, other.bytes);
+            add(&mut total.errors, other.errors);
+            add(&mut total.nanoseconds, other.nanoseconds);
+            total.buckets.iter_mut().zip(other.buckets).for_each(|(total, count)| add(total, count));
+        }
+        add(&mut self.waits.commands, other.waits.commands);
+        add(&mut self.waits.nanoseconds, other.waits.nanoseconds);
+        add(&mut self.waits.overruns, other.waits.overruns);
+    }
+}
+
 /// A handle to part of a group. Stop using it before the group is dropped, or it counts for another.
 #[derive(Clone, Copy, Debug)]
 pub struct IoStats(pub(crate) &'static [AtomicU64; IO_STATS_WORDS]);
@@ -109,6 +154,16 @@ impl IoStats {
         add(&mut total.errors, &row[ERRORS]);
         add(&mut total.nanoseconds, &row[NANOSECONDS]);
         total.buckets.iter_mut().zip(&row[FIRST_BUCKET..]).for_each(|(total, word)| add(total, word));
+    }
+
+    pub fn record_waits(self, LimitWaits { commands, nanoseconds, overruns }: LimitWaits) {
+        for (word, amount) in self.waits_words().iter().zip([commands, nanoseconds, overruns]) {
+            word.store(word.load(Ordering::Relaxed).wrapping_add(amount), Ordering::Relaxed);
+        }
+    }
+
+    fn waits_words(self) -> &'static [AtomicU64; WAITS_WORDS] {
+        self.0.last_chunk().expect("they follow the rows")
     }
 
     #[inline]

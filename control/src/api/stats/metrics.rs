@@ -3,22 +3,23 @@
 //! A scrape may share a CPU with a host's initiator. So each set of labels is escaped once, and a sample
 //! is a few copies: a metrics library would first want every figure copied into a registry of its own.
 
+mod limits;
 mod space;
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use rocewell_boundary::Help;
-use rocewell_engine::io_stats::{BOUNDS_NANOSECONDS, IoKind, IoTotals};
+use rocewell_engine::io_stats::{BOUNDS_NANOSECONDS, IoKind, IoTotals, Traffic};
 use rocewell_objects::{Counts, TransferStats, Usage};
 
-use super::snapshot::{Commands, ConnectionStats, Stats, Totals};
+use super::snapshot::{ConnectionStats, HostStats, Stats, Totals};
 use crate::api::audience::Audience;
 use crate::model::Appliance;
 use crate::model::appliance::health::Health;
 
-/// Hosts decide how many connections there are. The JSON has them all.
-const CONNECTIONS_LISTED_MAX: usize = 128;
+/// Of connections, and of hosts. Peers decide how many there are. The JSON has them all.
+const LISTED_MAX: usize = 128;
 const NANOSECONDS: u64 = 1_000_000_000;
 
 /// A name, its help, and where its value is. These are counted in control.
@@ -71,6 +72,8 @@ pub fn render(appliance: &mut Appliance, audience: Audience) -> String {
     page.core_pools(&stats, help);
     page.volumes(appliance, &stats, help);
     page.space(appliance);
+    page.limits(appliance);
+    page.hosts(&stats.hosts);
     page.connections(&stats.connections);
     page.transports(&stats, help);
     page.transfers(&stats.transfers);
@@ -123,16 +126,31 @@ impl Page {
         }
         let volumes: Vec<_> =
             stats.volumes.iter().map(|(name, each)| (label("volume", name), each)).collect();
-        let commands: Vec<_> = volumes.iter().map(|(labels, each)| (labels, &each.commands)).collect();
+        let commands: Vec<_> = volumes.iter().map(|(labels, each)| (labels, &each.traffic)).collect();
         self.commands("volume", &commands);
+        self.limit_waits("volume", &commands);
         let backends: Vec<_> = volumes.iter().map(|(labels, each)| (labels, &each.backend)).collect();
         self.counters("backend", &help.volume, &backends);
     }
 
+    /// Those that are connected come first.
+    fn hosts(&mut self, all: &BTreeMap<String, HostStats>) {
+        let with = |is_connected| all.iter().filter(move |(_, host)| (host.queues > 0) == is_connected);
+        let listed = with(true).chain(with(false)).take(LISTED_MAX);
+        let listed = Vec::from_iter(listed.map(|(name, host)| (label("host", name), host)));
+        self.gauge("hosts_omitted", "Hosts that are too many to list.");
+        self.sample("", &[], (all.len() - listed.len()) as u64);
+        self.gauge("host_queues", "The host's I/O queues that are open.");
+        listed.iter().for_each(|(labels, host)| self.sample("", &[labels], host.queues));
+        let traffic = Vec::from_iter(listed.iter().map(|(labels, host)| (labels, &host.traffic)));
+        self.commands("host", &traffic);
+        self.limit_waits("host", &traffic);
+    }
+
     fn connections(&mut self, all: &[ConnectionStats]) {
-        let is_io = |(kind, totals): (IoKind, &IoTotals)| kind != IoKind::Other && totals.operations() > 0;
-        let mut active = all.iter().filter(|connection| connection.commands.iter().any(is_io));
-        let listed = active.by_ref().take(CONNECTIONS_LISTED_MAX);
+        let is_io = |(kind, totals): (&IoKind, &IoTotals)| *kind != IoKind::Other && totals.operations() > 0;
+        let mut active = all.iter().filter(|it| IoKind::ALL.iter().zip(&it.traffic.commands).any(is_io));
+        let listed = active.by_ref().take(LISTED_MAX);
         let listed: Vec<_> = listed.map(|each| (label("connection", &each.id.to_string()), each)).collect();
         self.gauge(
             "connections",
@@ -154,7 +172,7 @@ impl Page {
             ];
             self.sample("", &[labels, ",", &details.join(",")], 1);
         }
-        let commands: Vec<_> = listed.iter().map(|(labels, each)| (labels, &each.commands)).collect();
+        let commands: Vec<_> = listed.iter().map(|(labels, each)| (labels, &each.traffic)).collect();
         self.commands("connection", &commands);
     }
 
@@ -222,9 +240,9 @@ impl Page {
         }
     }
 
-    fn commands(&mut self, scope: &str, members: &[(&String, &Commands)]) {
-        let readings = members.iter().flat_map(|(labels, commands)| {
-            let readings = commands.0.iter().zip(&*OPERATION_LABELS);
+    fn commands(&mut self, scope: &str, members: &[(&String, &Traffic)]) {
+        let readings = members.iter().flat_map(|(labels, traffic)| {
+            let readings = traffic.commands.iter().zip(&*OPERATION_LABELS);
             readings.map(|(reading, operation)| (labels.as_str(), operation, reading))
         });
         let mut counter = |name: &str, help: &str, value: fn(&IoTotals) -> u64| {

@@ -9,7 +9,7 @@ use axum::response::{IntoResponse, Response};
 use self::snapshot::Stats;
 use super::audience::Reader;
 
-/// Counters and latency histograms of cores, volumes, connections and transports
+/// Counters and latency histograms of cores, volumes, hosts, connections and transports
 #[utoipa::path(get, path = "/api/v1/stats", tag = "monitoring", responses((status = OK, body = Stats)))]
 pub async fn get_stats(Reader { appliance, audience }: Reader) -> Response {
     let json = appliance.call(move |appliance| serde_json::to_vec(&Stats::read(appliance, audience))).await;

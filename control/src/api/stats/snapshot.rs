@@ -1,17 +1,17 @@
 //! One reading of every counter. It borrows its names, so that a scrape allocates little.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
-use rocewell_boundary::{ConnectionCounter, ConnectionView, Group};
-use rocewell_engine::io_stats::{BOUNDS_NANOSECONDS, IoKind, IoStats, IoTotals};
+use rocewell_boundary::{ConnectionView, Group};
+use rocewell_engine::io_stats::{BOUNDS_NANOSECONDS, IoKind, Traffic};
 use rocewell_engine::{Scope, StatsRegion, Time};
 use rocewell_objects::TransferStats;
 use serde::{Serialize, Serializer};
 use utoipa::ToSchema;
 
 use crate::api::audience::Audience;
-use crate::model::Appliance;
+use crate::model::{Appliance, traffic};
 
 /// Every counter starts from zero with the dataplane.
 #[derive(Default, Serialize, ToSchema)]
@@ -32,19 +32,23 @@ pub struct Stats<'a> {
     pub volumes: BTreeMap<&'a str, VolumeStats<'a>>,
     /// Oldest first.
     pub connections: Vec<ConnectionStats<'a>>,
+    /// The sums of each host's I/O queues, with those that have closed since control started. By NQN; or by address,
+    /// without the admin token.
+    pub hosts: BTreeMap<String, HostStats>,
     #[schema(value_type = BTreeMap<String, BTreeMap<String, u64>>)]
     pub transports: BTreeMap<&'a str, Totals<'a>>,
     pub transfers: TransferStats,
 }
 
-/// Beside `commands` are the backend's counters, by name.
+/// Beside `commands` and `limit` are the backend's counters, by name.
 #[derive(Default, Serialize, ToSchema)]
 pub struct VolumeStats<'a> {
     #[serde(flatten)]
     #[schema(ignore, value_type = BTreeMap<String, u64>)]
     pub backend: Totals<'a>,
-    #[schema(value_type = BTreeMap<String, CommandStats>)]
-    pub commands: Commands,
+    #[serde(flatten, serialize_with = "describe")]
+    #[schema(value_type = TrafficStats, inline)]
+    pub traffic: Traffic,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -57,8 +61,36 @@ pub struct ConnectionStats<'a> {
     pub queue: Option<u16>,
     pub host: Option<&'a str>,
     pub subsystem: Option<&'a str>,
+    #[serde(flatten, serialize_with = "describe")]
+    #[schema(value_type = TrafficStats, inline)]
+    pub traffic: Traffic,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+pub struct HostStats {
+    /// Its I/O queues that are open.
+    pub queues: u64,
+    #[serde(flatten, serialize_with = "describe")]
+    #[schema(value_type = TrafficStats, inline)]
+    pub traffic: Traffic,
+}
+
+#[derive(Serialize, ToSchema)]
+struct TrafficStats<'a> {
     #[schema(value_type = BTreeMap<String, CommandStats>)]
-    pub commands: Commands,
+    commands: Commands<'a>,
+    limit: LimitStats,
+}
+
+/// Waits for a volume's rate limits. Each is counted when it ends.
+#[derive(Serialize, ToSchema)]
+struct LimitStats {
+    /// Commands that waited.
+    waits: u64,
+    /// The sum of their waits.
+    wait_nanoseconds: u64,
+    /// Those of them that exceeded the limit, as they had waited 20 s.
+    overruns: u64,
 }
 
 /// The answered commands of one kind: `read`, `write`, `flush` or `other`.
@@ -78,9 +110,7 @@ struct CommandStats<'a> {
 #[derive(Default)]
 pub struct Totals<'a>(pub Vec<(&'a str, u64)>);
 
-/// By [`IoKind`].
-#[derive(Default)]
-pub struct Commands(pub [IoTotals; IoKind::ALL.len()]);
+struct Commands<'a>(&'a Traffic);
 
 impl<'a> Stats<'a> {
     pub fn read(appliance: &'a Appliance, audience: Audience) -> Self {
@@ -99,23 +129,35 @@ impl<'a> Stats<'a> {
                 Scope::Volume(name) => {
                     let volume = stats.volumes.entry(name).or_default();
                     volume.backend.add(region, group);
-                    region.io_stats(group.slot).into_iter().for_each(|io| volume.commands.add(io));
+                    region.io_stats(group.slot).into_iter().for_each(|io| volume.traffic.add_stats(io));
                 }
             }
         }
-        let views = appliance.connections.views();
+        for (host, address, traffic) in dataplane.departed.iter() {
+            stats.host(host, address, audience).traffic.add(traffic);
+        }
         stats.connections.reserve(appliance.connections.count());
-        stats.connections.extend(views.filter_map(|view| ConnectionStats::read(region, view, audience)));
+        for view in appliance.connections.views() {
+            let Some(traffic) = traffic::of_connection(region, view) else { continue };
+            if let Some(host) = traffic::block_host(view) {
+                let host = stats.host(host, view.peer.ip(), audience);
+                host.queues += 1;
+                host.traffic.add(&traffic);
+            }
+            stats.connections.push(ConnectionStats::new(view, traffic, audience));
+        }
         stats
+    }
+
+    fn host(&mut self, nqn: &str, address: IpAddr, audience: Audience) -> &mut HostStats {
+        let is_named = audience == Audience::Operator && !nqn.is_empty();
+        self.hosts.entry(if is_named { nqn.to_owned() } else { address.to_string() }).or_default()
     }
 }
 
 impl<'a> ConnectionStats<'a> {
-    /// `None` if it is not on a core yet, or has closed and another has its counters.
-    fn read(region: &StatsRegion, view: &'a ConnectionView, audience: Audience) -> Option<Self> {
-        let (slot, mut commands) = (view.counters?, Commands::default());
-        commands.add(region.io_stats(slot)?);
-        (region.get(slot, ConnectionCounter::Id) == Some(view.id.0)).then(|| Self {
+    fn new(view: &'a ConnectionView, traffic: Traffic, audience: Audience) -> Self {
+        Self {
             id: view.id.0,
             listener: &view.listener,
             peer: view.peer,
@@ -123,8 +165,8 @@ impl<'a> ConnectionStats<'a> {
             queue: view.queue,
             host: view.host.as_deref().map(|host| audience.name(host)),
             subsystem: view.subsystem.as_deref(),
-            commands,
-        })
+            traffic,
+        }
     }
 }
 
@@ -145,19 +187,16 @@ impl Serialize for Totals<'_> {
     }
 }
 
-impl Commands {
-    fn add(&mut self, io_stats: IoStats) {
-        IoKind::ALL.into_iter().zip(&mut self.0).for_each(|(kind, total)| io_stats.add_to(kind, total));
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = (IoKind, &IoTotals)> {
-        IoKind::ALL.into_iter().zip(&self.0)
-    }
+fn describe<S: Serializer>(traffic: &Traffic, serializer: S) -> Result<S::Ok, S::Error> {
+    let waits = traffic.waits;
+    let limit =
+        LimitStats { waits: waits.commands, wait_nanoseconds: waits.nanoseconds, overruns: waits.overruns };
+    TrafficStats { commands: Commands(traffic), limit }.serialize(serializer)
 }
 
-impl Serialize for Commands {
+impl Serialize for Commands<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.iter().map(|(kind, reading)| {
+        serializer.collect_map(IoKind::ALL.into_iter().zip(&self.0.commands).map(|(kind, reading)| {
             let used = reading.buckets.iter().rposition(|count| *count > 0).map_or(0, |last| last + 1);
             let stats = CommandStats {
                 operations: reading.operations(),

@@ -72,6 +72,7 @@ impl<T: Transport> Connection for BlockConnection<T> {
             QueueCommand::Connect(parameters) => queue.connect(parameters),
             QueueCommand::Authenticated => queue.set_authenticated(),
             QueueCommand::Attach(attachment) => queue.attach(attachment),
+            QueueCommand::AttachLimited(limited) => queue.attach_limited(*limited),
             QueueCommand::KeepAlive(timeout) if timeout.is_zero() => queue.set_keep_alive(0),
             QueueCommand::KeepAlive(timeout) => queue.set_keep_alive(sweeps(timeout)),
         }
@@ -116,7 +117,12 @@ impl<T: Transport> Connection for BlockConnection<T> {
     #[inline]
     fn serve(&mut self, context: Context<'_, Self>) -> Result<(usize, Next), CloseReason> {
         let context = &mut self.with(context);
-        let moved = if context.queue.waiting.is_empty() { 0 } else { context.advance_waiting() };
+        let mut moved = if context.queue.waiting.is_empty() { 0 } else { context.advance_waiting() };
+        let mut due = None;
+        if context.queue.throttle.due().is_some() {
+            moved += context.release_limited();
+            due = context.queue.throttle.due();
+        }
         let had_room = context.transport.has_room(context.link);
         T::flush(context)?;
         let QueueContext { queue, link, transport, .. } = context;
@@ -127,9 +133,11 @@ impl<T: Transport> Connection for BlockConnection<T> {
             return Err(CloseReason::Stopping);
         }
         let next = if queue.waiting.is_empty() || !transport.has_room(link) {
-            Next::Never
+            due.map_or(Next::Never, Next::At)
         } else if moved > 0 || !had_room {
             Next::NextPass
+        } else if due.is_some() {
+            Next::Retry
         } else {
             Next::OnRelease
         };
@@ -176,6 +184,7 @@ impl<T: Transport> Connection for BlockConnection<T> {
             _ => {}
         }
         device.close(&mut self.link, reason, resources.now);
+        self.queue.throttle.clear();
         resources.volumes.cancel(protocol.owner, |tag| untag(tag).0 == self.queue.index);
     }
 

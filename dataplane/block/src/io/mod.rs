@@ -3,6 +3,7 @@
 mod connection;
 mod execute;
 mod fused;
+mod limited;
 mod overdue;
 mod plain;
 mod transport;
@@ -62,7 +63,7 @@ impl<T: Transport> QueueContext<'_, T> {
     /// A hint, given ahead, which hides the page walk of a random write. `command` is unchecked.
     #[inline]
     pub(crate) fn prefetch(&self, command: &Command) {
-        if let Ok(namespace) = self.queue.attachment.namespace(command.nsid.get()) {
+        if let Ok(namespace) = self.queue.plain.namespace(command.nsid.get()) {
             self.resources.volumes.prefetch(namespace.volume, command.lba() << namespace.block_shift);
         }
     }
@@ -116,7 +117,7 @@ impl<T: Transport> QueueContext<'_, T> {
         match self.queue.state {
             State::Io => plan::io(command, &self.queue.attachment, limits),
             // Answered here, so that nothing else that the appliance does can delay it.
-            State::Admin if command.opcode == opcode::admin::KEEP_ALIVE && command.fuse() == Fuse::None => {
+            State::Admin if plan::is_keep_alive(command) => {
                 self.queue.keep_alive();
                 Ok(Plan::NOTHING)
             }
@@ -130,8 +131,11 @@ impl<T: Transport> QueueContext<'_, T> {
     }
 
     fn find_capsule_room(&mut self, key: u32, length: u32) -> Span {
-        let Plan { action, volume, .. } = self.queue.slots[key].plan;
-        let pooled = (action != Action::Forward && self.queue.slots[key].command.fuse() == Fuse::None)
+        let Slot { plan: Plan { action, volume, .. }, ref command, .. } = self.queue.slots[key];
+        let may_wait_long = action == Action::Forward
+            || command.fuse() != Fuse::None
+            || self.queue.throttle.share(command.nsid.get()).is_some();
+        let pooled = (!may_wait_long)
             .then(|| self.resources.take_io(&mut self.queue.account, volume, length, Need::Ordinary))
             .flatten();
         let room =
@@ -152,11 +156,13 @@ impl<T: Transport> QueueContext<'_, T> {
             }
             slot.data = data;
         }
-        let needs_buffer = slot.plan.transfer > 0 && slot.data.is_empty();
+        let step = slot.first_step();
         if !intact {
             self.note_bad_digest(key);
         }
-        self.proceed(key, if needs_buffer { Step::Prepare } else { Step::Execute });
+        if !self.holds_on_arrival(key) {
+            self.proceed(key, step);
+        }
     }
 
     /// Data that failed its digest never lands. The host may send it again.
@@ -219,7 +225,7 @@ impl<T: Transport> QueueContext<'_, T> {
                     self.reply(key);
                     return true;
                 }
-                Step::Receiving | Step::Pairing | Step::Executing | Step::Forwarded => return true,
+                Step::Limited | Step::Receiving | Step::Pairing | Step::Executing | Step::Forwarded => return true,
             };
             let Some(next) = next else { return false };
             self.queue.slots[key].step = next;

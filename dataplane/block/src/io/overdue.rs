@@ -74,7 +74,7 @@ impl<T: Transport> QueueContext<'_, T> {
                 Step::Pairing => slot.partner.is_none_or(|partner| {
                     matches!(slots[partner].step, Step::Prepare | Step::Fetch | Step::Receiving)
                 }),
-                Step::Prepare | Step::Executing | Step::Forwarded => false,
+                Step::Limited | Step::Prepare | Step::Executing | Step::Forwarded => false,
             };
             let slot = &mut slots[key];
             let is_overdue = std::mem::replace(&mut slot.awaited_host, awaits_host) && awaits_host;

@@ -1,4 +1,5 @@
-//! The short way for nearly every command: a read, or a write that has come with its data, on a queue where nothing waits.
+//! The short way for nearly every command: a read, or a write that has come with its data, on a queue where nothing waits,
+//! for a volume that has no rate limit.
 //!
 //! A RAM volume answers it at once. Any other gets it at once, and its slot begins at [`Step::Executing`].
 
@@ -22,7 +23,7 @@ impl<T: Transport> QueueContext<'_, T> {
         let limits = SglLimits { sgl_type: T::SGL_TYPE, in_capsule: capsule.len() as u32 };
         let held = match command.opcode {
             opcode::nvm::READ => {
-                let Ok(plan) = plan::io(command, &self.queue.attachment, limits) else { return false };
+                let Ok(plan) = plan::io(command, &self.queue.plain, limits) else { return false };
                 let Some(loan) = self.borrow(&plan) else {
                     return self.start_read(command, plan.volume, plan.offset, plan.transfer);
                 };
@@ -30,7 +31,7 @@ impl<T: Transport> QueueContext<'_, T> {
                 loan
             }
             opcode::nvm::WRITE => {
-                let Ok(plan) = plan::io(command, &self.queue.attachment, limits) else { return false };
+                let Ok(plan) = plan::io(command, &self.queue.plain, limits) else { return false };
                 let Sgl::InCapsule { offset, length } = command.sgl() else { return false };
                 let data = capsule.slice(offset as usize, length as usize);
                 if !self.resources.volumes.try_write(plan.volume, plan.offset, data) {

@@ -10,6 +10,7 @@ use rocewell_fabric::{
     Completion, Extra, Fabric, Kind, Local, Operation, Payload, QueuePairShape, Receives, Remote,
 };
 use rocewell_volume::VolumeId;
+use rocewell_volume::reservation::Access;
 use rocewell_wire::blob::MemoryBlob;
 use rocewell_wire::direct::{BLOCK_UNIT_SHIFT, Cause, Code, Message, Role, feature, kind};
 use rocewell_wire::nvme::opcode::nvm;
@@ -20,7 +21,7 @@ use super::{LinkPlan, RdmaLink, remote};
 use crate::io::{BlockConnection, QueueContext, Reply};
 use crate::limits::{RDMA_IN_CAPSULE_MAX, TRANSFER_MAX};
 use crate::queue::Queue;
-use crate::{Attachment, Namespace};
+use crate::{Attachment, Namespace, Writes};
 
 const NSID: u32 = 1;
 /// An opcode that the command layer refuses, so that a bad message is counted and answered like any failure.
@@ -113,10 +114,10 @@ impl DirectParameters {
 
 impl Attachment {
     /// For a direct session on a volume of `size` bytes.
-    pub fn direct(volume: VolumeId, size: u64, read_only: bool) -> Self {
+    pub fn direct(volume: VolumeId, size: u64, read_only: bool, access: Access) -> Self {
         let (block_shift, blocks) = (BLOCK_UNIT_SHIFT, size >> BLOCK_UNIT_SHIFT);
-        let namespace = Namespace { volume, block_shift, read_only, blocks };
-        Self { namespaces: [Ok(namespace)].into(), write_through: false }
+        let namespace = Namespace { volume, block_shift, writes: Writes::unless(read_only), blocks };
+        Self { namespaces: [namespace.restricted(access)].into(), write_through: false }
     }
 }
 
@@ -205,6 +206,7 @@ fn cause_of(status: Status) -> Option<Cause> {
         Status::LBA_OUT_OF_RANGE => Cause::OutsideVolume,
         Status::INVALID_NAMESPACE => Cause::NotStarted,
         Status::WRITE_PROTECTED => Cause::ReadOnly,
+        Status::RESERVATION_CONFLICT => Cause::Reserved,
         Status::CAPACITY_EXCEEDED => Cause::NoSpace,
         _ => Cause::Backend,
     })

@@ -32,7 +32,9 @@ impl MainThread {
         let share_of = |volume| Some(limiters.get_mut(&volume)?.share(host.unwrap_or_default()));
         let limited = LimitedAttachment::new(&attachment, share_of);
         attached.insert(index, attachment.clone());
-        GroupCommand::Queue(limited.map_or(QueueCommand::Attach(attachment), |it| QueueCommand::AttachLimited(it.into())))
+        GroupCommand::Queue(
+            limited.map_or(QueueCommand::Attach(attachment), |it| QueueCommand::AttachLimited(it.into())),
+        )
     }
 
     /// Call it before hosts are shown a volume. A stop lifts the limits, so that it need not wait for them.
@@ -60,8 +62,11 @@ impl MainThread {
             limiters.entry(id).or_insert_with(new).set_rates(rates);
         }
         let attached = self.rate_limits.attached.iter().take_while(|_| !changed.is_empty());
-        let stale = attached.filter(|(_, it)| it.namespaces.iter().flatten().any(|it| changed.contains(&it.volume)));
-        for (index, attachment) in Vec::from_iter(stale.map(|(index, attachment)| (*index, attachment.clone()))) {
+        let stale =
+            attached.filter(|(_, it)| it.namespaces.iter().flatten().any(|it| changed.contains(&it.volume)));
+        for (index, attachment) in
+            Vec::from_iter(stale.map(|(index, attachment)| (*index, attachment.clone())))
+        {
             self.command(index, GroupCommand::Queue(QueueCommand::Attach(attachment)));
         }
     }

@@ -51,7 +51,7 @@ impl Page {
         members.iter().for_each(|(labels, _, allocated)| self.sample_if_known(labels, *allocated));
     }
 
-    fn sample_if_known(&mut self, labels: &str, value: Option<u64>) {
+    pub(super) fn sample_if_known(&mut self, labels: &str, value: Option<u64>) {
         if let Some(value) = value {
             self.sample("", &[labels], value);
         }

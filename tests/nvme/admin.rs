@@ -3,6 +3,7 @@
 use rocewell_wire::nvme::event::{AsyncEvent, ENABLE_NAMESPACE_CHANGED};
 use rocewell_wire::nvme::fabrics::Property;
 use rocewell_wire::nvme::feature::{self, select};
+use rocewell_wire::nvme::identify::cns;
 use rocewell_wire::nvme::log::page;
 use rocewell_wire::nvme::property::{self, Capabilities, Configuration, csts};
 
@@ -97,6 +98,42 @@ fn features_have_limits() {
             controller.set_feature(feature::NUMBER_OF_QUEUES, 0).status,
             Status::COMMAND_SEQUENCE_ERROR
         );
+    });
+}
+
+#[test]
+fn a_command_that_takes_no_nsid_is_refused_with_one() {
+    on_both(&[SCRATCH], |_, host| {
+        let mut controller = host.connect("scratch");
+        let mut run = |command: Command, nsid: u32, length| {
+            let data = if length == 0 { Data::None } else { Data::In(length) };
+            controller.admin.run(Command { nsid: nsid.into(), ..command }, data).status
+        };
+        let invalid = Status::INVALID_FIELD.do_not_retry();
+        for nsid in [1, NSID_ALL] {
+            for opcode in [admin::KEEP_ALIVE, admin::ABORT, admin::ASYNC_EVENT_REQUEST] {
+                assert_eq!(run(Command::new(opcode, 0), nsid, 0), invalid, "{opcode:#x}");
+            }
+            for cns in [cns::CONTROLLER, cns::COMMAND_SET_CONTROLLER] {
+                assert_eq!(run(Command::identify(cns, 0), nsid, 4096), invalid, "CNS {cns}");
+            }
+        }
+        for page in [
+            page::ERROR,
+            page::FIRMWARE_SLOT,
+            page::CHANGED_NAMESPACES,
+            page::EFFECTS,
+            page::ANA,
+            page::RESERVATION_NOTIFICATION,
+        ] {
+            let statuses = [0, NSID_ALL, 1].map(|nsid| run(Command::get_log_page(page, 0, 0, 64), nsid, 64));
+            assert_eq!(statuses, [Status::SUCCESS, Status::SUCCESS, invalid], "page {page:#x}");
+        }
+        let (get, set) = (get_features(feature::ARBITRATION, 0), Command::set_features(feature::ARBITRATION, 0));
+        assert_eq!([run(get, 1, 0), run(set, NSID_ALL, 0)], [Status::SUCCESS; 2]);
+        assert_eq!(run(set, 1, 0), Status::FEATURE_NOT_PER_NAMESPACE.do_not_retry());
+        assert_eq!(run(get, 1025, 0), Status::INVALID_NAMESPACE.do_not_retry());
+        assert_eq!(run(Command::set_features(feature::ERROR_RECOVERY, 0), 1, 0), Status::SUCCESS);
     });
 }
 

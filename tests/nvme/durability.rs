@@ -9,6 +9,8 @@ use rocewell_wire::nvme::property::{Configuration, csts};
 use support::disk::{Disk, DiskState, with_disk_at};
 use support::nvme::*;
 
+use crate::copy::copy_command;
+
 const DATA: Data<'static> = Data::InCapsule(&[1; BLOCK]);
 const SHUT_DOWN: Configuration = Configuration(Configuration::ENABLED.0 | 1 << 14);
 
@@ -52,6 +54,8 @@ fn by_default_there_is_no_cache_and_every_change_waits_for_a_sync() {
             let mut queue = controller.io_queue();
             expect_sync(disk, &mut queue, write(), DATA);
             expect_sync(disk, &mut queue, Command::io(nvm::WRITE_ZEROES, FILE, 0, 1), Data::None);
+            let (copy, list) = copy_command(FILE, 8, &[(0, 1)]);
+            expect_sync(disk, &mut queue, copy, Data::InCapsule(&list));
             disk.set(DiskState::Failing(libc::EIO));
             assert_eq!(queue.run(write(), DATA).status, Status::WRITE_FAULT);
             assert_eq!(deallocate(&mut queue, FILE, &[(0, 8)]).status, Status::WRITE_FAULT);
@@ -68,13 +72,17 @@ fn with_a_cache_flush_and_fua_wait_for_a_sync_and_so_does_turning_it_off() {
             let mut controller = host.connect("mixed");
             assert!(has_cache(&mut controller));
             let mut queue = controller.io_queue();
+            let (copy, list) = copy_command(FILE, 8, &[(0, 1)]);
             for (command, data) in [
+                (with_fua(copy), Data::InCapsule(&list)),
+                (with_fua(Command::io(nvm::VERIFY, FILE, 0, 1)), Data::None),
                 (Command::new(nvm::FLUSH, FILE), Data::None),
                 (with_fua(write()), DATA),
                 (with_fua(Command::io(nvm::READ, FILE, 0, 1)), Data::In(BLOCK)),
             ] {
                 disk.set(DiskState::Stalled);
                 queue.run(write(), DATA).ok();
+                queue.run(copy, Data::InCapsule(&list)).ok();
                 expect_sync(disk, &mut queue, command, data);
             }
             disk.set(DiskState::Stalled);
@@ -85,6 +93,7 @@ fn with_a_cache_flush_and_fua_wait_for_a_sync_and_so_does_turning_it_off() {
             disk.set(DiskState::Working);
             controller.admin.wait(cid).ok();
             expect_sync(disk, &mut queue, write(), DATA);
+            expect_sync(disk, &mut queue, copy, Data::InCapsule(&list));
         });
     });
 }

@@ -1,7 +1,7 @@
 //! Identify and the logs: all that is advertised works, and nothing else does.
 
 use rocewell_wire::nvme::identify::{self, Controller as Id, Namespace, cns};
-use rocewell_wire::nvme::log::{Effects, ErrorEntry, FirmwareSlots, Smart, page};
+use rocewell_wire::nvme::log::{AnaGroup, AnaHeader, Effects, ErrorEntry, FirmwareSlots, Smart, page};
 use rocewell_wire::nvme::opcode::{Direction, FABRICS};
 use rocewell_wire::nvme::text;
 
@@ -18,8 +18,8 @@ fn the_controller_states_its_identity_and_limits() {
         assert_eq!((4096 << id.mdts, id.in_capsule_bytes(), id.msdbd, id.icdoff.get()), (MIB, 4096, 1, 0));
         assert_eq!(id.sgls.get() & Id::SGLS_KEYED != 0, host.transport == Transport::Rdma);
         assert_eq!(id.sgls.get() & Id::SGLS_LONGER_THAN_DATA, 0);
-        // Compare, Dataset Management, Write Zeroes and Select; no optional admin command.
-        assert_eq!((id.oncs.get(), id.fuses.get(), id.oacs.get(), id.cmic), (0b11101, 1, 0, 0b1011));
+        // Compare, Dataset Management, Write Zeroes, Select, reservations, Verify and Copy; no optional admin command.
+        assert_eq!((id.oncs.get(), id.fuses.get(), id.oacs.get(), id.cmic), (0b1_1011_1101, 1, 0, 0b1011));
         assert_eq!((id.anagrpmax, id.nanagrpid, id.mnan, id.anacap), (id.nn, id.nn, id.nn, 0b100_0101));
         assert_eq!((id.vwc & Id::VWC_PRESENT, id.acwu.get(), id.kas.get()), (0, 0, 5));
         let firmware: FirmwareSlots = controller.log(page::FIRMWARE_SLOT, NSID_ALL, 0);
@@ -60,6 +60,52 @@ fn namespaces_have_their_size_format_and_identity() {
             let answer = controller.admin.run(Command::identify(cns, nsid), Data::In(length));
             assert_eq!(answer.status, status.do_not_retry(), "CNS {cns}, NSID {nsid}");
         }
+    });
+}
+
+#[test]
+fn a_file_is_thin_and_states_what_it_takes() {
+    on_both(&[MIXED], |_, host| {
+        let mut controller = host.connect("mixed");
+        let mut queue = controller.io_queue();
+        let mut wait_for_use = |blocks: u64| {
+            // The filesystem's own records count too.
+            let is_near = |id: &Namespace| (blocks..blocks + 8).contains(&id.nuse.get());
+            wait_for("the use", || Some(controller.identify(cns::NAMESPACE, FILE)).filter(is_near))
+        };
+        let empty = wait_for_use(0);
+        assert_eq!((empty.nsfeat & Namespace::NSFEAT_THIN, empty.ncap.get()), (Namespace::NSFEAT_THIN, BLOCKS));
+        queue.write(FILE, 0, &vec![1; MIB]).ok();
+        wait_for_use((MIB / BLOCK) as u64);
+        deallocate(&mut queue, FILE, &[(0, BLOCKS as u32)]).ok();
+        wait_for_use(0);
+        let ram: Namespace = controller.identify(cns::NAMESPACE, RAM);
+        assert_eq!((ram.nsfeat, ram.nuse.get()), (0, BLOCKS));
+    });
+}
+
+#[test]
+fn blocks_that_are_smaller_than_the_filesystems_come_with_its_size() {
+    on_both(&[&MIXED.replace("path =", "block_size = 512\npath =")], |appliance, host| {
+        let blocks = (rustix::fs::statvfs(appliance.site.path("file")).unwrap().f_frsize / 512) as u16;
+        let id: Namespace = host.connect("mixed").identify(cns::NAMESPACE, FILE);
+        assert_ne!(id.nsfeat & Namespace::NSFEAT_PREFERRED_UNITS, 0);
+        assert_eq!([id.npwg, id.npwa, id.npdg, id.npda, id.nows].map(|it| it.get() + 1), [blocks; 5]);
+    });
+}
+
+#[test]
+fn the_ana_log_is_as_long_as_identify_says_that_it_can_be() {
+    on_both(&[MIXED], |_, host| {
+        let mut controller = host.connect("mixed");
+        let id: Id = controller.identify(cns::CONTROLLER, 0);
+        let length = AnaHeader::SIZE + id.nanagrpid.get() as usize * AnaGroup::SIZE + id.mnan.get() as usize * 4;
+        assert_eq!(controller.log::<AnaHeader>(page::ANA, 0, 0).groups, 2);
+        for offset in (4096..length).step_by(4096).chain([length - 4]) {
+            assert!(is_zero(&controller.log::<[u8; 4096]>(page::ANA, 0, offset)));
+        }
+        let beyond = Command::get_log_page(page::ANA, 0, length as u64 + 4, 4);
+        assert_eq!(controller.admin.run(beyond, Data::In(4)).status, Status::INVALID_FIELD.do_not_retry());
     });
 }
 

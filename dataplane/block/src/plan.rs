@@ -4,13 +4,17 @@ use rocewell_auth::MESSAGE_BYTES_MAX;
 use rocewell_volume::VolumeId;
 use rocewell_wire::nvme::fabrics::{Authentication, ConnectData};
 use rocewell_wire::nvme::opcode::{self, Direction, nvm};
-use rocewell_wire::nvme::{Command, DsmRange, Fuse, Sgl, Status};
+use rocewell_wire::nvme::{Command, CopyRange, DsmRange, Fuse, Sgl, Status};
 
 use crate::limits::TRANSFER_MAX;
 use crate::{Attachment, Namespace};
 
 /// Linux describes a list of the most ranges, however few it uses.
 const RANGE_LIST_MAX: u32 = 256 * DsmRange::SIZE as u32;
+/// As many as the smallest buffer holds.
+pub(super) const COPY_RANGES_MAX: usize = 4096 / CopyRange::SIZE;
+/// In all of a Copy's ranges. A host waits for a whole queue of them within one time-out.
+pub(super) const COPY_BYTES_MAX: u32 = 16 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Action {
@@ -24,6 +28,8 @@ pub(super) enum Action {
     Flush,
     Zero,
     Deallocate,
+    Verify,
+    Copy,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,16 +86,15 @@ pub(super) fn io(command: &Command, attachment: &Attachment, limits: SglLimits) 
         nvm::FLUSH => Action::Flush,
         nvm::WRITE_ZEROES => Action::Zero,
         nvm::DATASET_MANAGEMENT => Action::Deallocate,
-        opcode::FABRICS => return fabrics_on_io_queue(command, limits),
-        _ => return Err(Status::INVALID_OPCODE),
+        nvm::VERIFY => Action::Verify,
+        nvm::COPY => Action::Copy,
+        _ => return for_admin_plane(command, limits),
     };
     let namespace = attachment.namespace(command.nsid.get())?;
     if command.flags != Command::FLAGS_SGL {
         check_flags(command)?;
     }
-    if namespace.read_only && matches!(action, Action::Write | Action::Zero | Action::Deallocate) {
-        return Err(Status::WRITE_PROTECTED);
-    }
+    namespace.permits(command.opcode)?;
     let plan = Plan { action, volume: namespace.volume, ..Plan::NOTHING };
     match action {
         Action::Flush => Ok(plan),
@@ -98,9 +103,10 @@ pub(super) fn io(command: &Command, attachment: &Attachment, limits: SglLimits) 
             let fits = ((command.dsm_ranges() * DsmRange::SIZE) as u32..=RANGE_LIST_MAX).contains(&transfer);
             if fits { Ok(Plan { transfer, ..plan }) } else { Err(Status::SGL_LENGTH_INVALID) }
         }
+        Action::Copy => Ok(Plan { transfer: copy_list_length(command, limits)?, ..plan }),
         _ => {
             let (offset, length) = byte_range(namespace, command.lba(), command.blocks())?;
-            if action == Action::Zero {
+            if matches!(action, Action::Zero | Action::Verify) {
                 return Ok(Plan { offset, length, ..plan });
             }
             if length > TRANSFER_MAX.into() {
@@ -115,9 +121,44 @@ pub(super) fn io(command: &Command, attachment: &Attachment, limits: SglLimits) 
     }
 }
 
+/// The ranges themselves are checked once they have come.
+#[cold]
+fn copy_list_length(command: &Command, limits: SglLimits) -> Result<u32, Status> {
+    if command.copy_format() != 0 {
+        return Err(Status::INVALID_FIELD);
+    }
+    if command.copy_ranges() > COPY_RANGES_MAX {
+        return Err(Status::COMMAND_SIZE_LIMIT_EXCEEDED);
+    }
+    let transfer = described_length(command, Direction::ToController, limits)?;
+    let lengths = command.copy_ranges() * CopyRange::SIZE..=COPY_RANGES_MAX * CopyRange::SIZE;
+    if lengths.contains(&(transfer as usize)) { Ok(transfer) } else { Err(Status::SGL_LENGTH_INVALID) }
+}
+
+/// Checks all of a Copy's `ranges` and its destination, and returns how many bytes it copies.
+pub(super) fn copy_length(
+    command: &Command,
+    namespace: &Namespace,
+    ranges: impl Iterator<Item = CopyRange> + Clone,
+) -> Result<u64, Status> {
+    let blocks = ranges.clone().map(|range| range.blocks()).sum();
+    if blocks > COPY_BYTES_MAX >> namespace.block_shift {
+        return Err(Status::COMMAND_SIZE_LIMIT_EXCEEDED);
+    }
+    for range in ranges {
+        byte_range(namespace, range.lba.get(), range.blocks())?;
+    }
+    byte_range(namespace, command.lba(), blocks).map(|(_, length)| length)
+}
+
+/// Whether it is a Keep Alive that [`admin`] would not refuse.
+pub(super) fn is_keep_alive(command: &Command) -> bool {
+    command.opcode == opcode::admin::KEEP_ALIVE && command.fuse() == Fuse::None && command.nsid == 0
+}
+
 /// The plan of a command for the admin plane, which checks all but how the data travels.
 pub(super) fn admin(command: &Command, limits: SglLimits) -> Result<Plan, Status> {
-    if command.fuse() != Fuse::None {
+    if command.fuse() != Fuse::None || command.nsid != 0 && !command.admin_takes_nsid() {
         return Err(Status::INVALID_FIELD);
     }
     let transfer = match command.direction() {
@@ -147,8 +188,19 @@ pub(super) fn authentication(command: &Command, limits: SglLimits) -> Option<Res
     Some(admin(command, limits).and_then(fits))
 }
 
+/// The plan of a command on an I/O queue that reaches no volume.
 #[cold]
 #[inline(never)]
+fn for_admin_plane(command: &Command, limits: SglLimits) -> Result<Plan, Status> {
+    match command.opcode {
+        opcode::FABRICS => fabrics_on_io_queue(command, limits),
+        nvm::RESERVATION_REGISTER | nvm::RESERVATION_REPORT | nvm::RESERVATION_ACQUIRE | nvm::RESERVATION_RELEASE => {
+            check_flags(command).and_then(|()| admin(command, limits))
+        }
+        _ => Err(Status::INVALID_OPCODE),
+    }
+}
+
 fn fabrics_on_io_queue(command: &Command, limits: SglLimits) -> Result<Plan, Status> {
     authentication(command, limits).unwrap_or(Err(match command.fabrics_type() {
         Some(opcode::fabrics::CONNECT) => Status::COMMAND_SEQUENCE_ERROR,

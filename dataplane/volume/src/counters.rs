@@ -21,6 +21,10 @@ counter_set! {
         Discards = "discards",
         /// Ranges zeroed.
         Zeroes = "zeroes",
+        /// Ranges copied.
+        Copies = "copies",
+        /// Ranges verified.
+        Verifies = "verifies",
         /// Comparisons that matched.
         Compares = "compares",
         /// Comparisons that did not match.
@@ -56,6 +60,8 @@ pub(crate) fn count(counters: &Counters<VolumeCounter>, request: &Request, resul
         (Ok(()), Operation::Flush) => VolumeCounter::Flushes,
         (Ok(()), Operation::Discard) => VolumeCounter::Discards,
         (Ok(()), Operation::Zero { .. }) => VolumeCounter::Zeroes,
+        (Ok(()), Operation::Copy { .. }) => VolumeCounter::Copies,
+        (Ok(()), Operation::Verify) => VolumeCounter::Verifies,
         (Ok(()), Operation::Compare { .. }) => VolumeCounter::Compares,
         (Ok(()), Operation::CompareAndWrite { .. }) => {
             count_write(counters, request.length);

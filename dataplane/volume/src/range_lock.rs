@@ -40,6 +40,10 @@ pub(crate) struct Stripes {
     count: u32,
 }
 
+impl Stripes {
+    const NONE: Stripes = Stripes { first: 0, count: 0 };
+}
+
 /// A place in one stripe's queue. It must be served or abandoned, or the queue stops for ever.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Ticket {
@@ -52,15 +56,22 @@ pub(crate) struct Ticket {
 pub(crate) struct LockRequest {
     stripes: Stripes,
     mode: Mode,
+    /// What a Copy reads. Those that are not among `stripes` it holds shared.
+    source: Stripes,
+    /// How many stripes it has; with a source, the index below which it has them all.
     held: u32,
     ticket: Option<Ticket>,
 }
 
 impl LockRequest {
-    pub(crate) const NONE: LockRequest = LockRequest::new(Stripes { first: 0, count: 0 }, Mode::Shared);
+    pub(crate) const NONE: LockRequest = LockRequest::new(Stripes::NONE, Mode::Shared);
 
     pub(crate) const fn new(stripes: Stripes, mode: Mode) -> LockRequest {
-        LockRequest { stripes, mode, held: 0, ticket: None }
+        LockRequest { stripes, mode, source: Stripes::NONE, held: 0, ticket: None }
+    }
+
+    pub(crate) const fn for_copy(source: Stripes, destination: Stripes) -> LockRequest {
+        LockRequest { source, ..LockRequest::new(destination, Mode::Exclusive) }
     }
 }
 
@@ -90,6 +101,19 @@ impl RangeLocks {
     fn nth(&self, stripes: Stripes, n: u32) -> usize {
         let wrapped = (stripes.first + stripes.count).saturating_sub(self.words.len() as u32);
         (if n < wrapped { n } else { stripes.first + n - wrapped }) as usize
+    }
+
+    /// The lowest of a Copy's stripes from `index` on, and how it is held.
+    fn next_of_copy(&self, request: &LockRequest, index: u32) -> Option<(u32, Mode)> {
+        let total = self.words.len() as u32;
+        let next = |Stripes { first, count }| match index + total < first + count {
+            true => Some(index),
+            false => Some(index.max(first)).filter(|&next| next < total.min(first + count)),
+        };
+        match (next(request.stripes), next(request.source)) {
+            (Some(own), source) if source.is_none_or(|source| own <= source) => Some((own, request.mode)),
+            (_, source) => Some((source?, Mode::Shared)),
+        }
     }
 
     /// Runs `work` with the range locked, if it is free.
@@ -164,31 +188,62 @@ impl RangeLocks {
 
     /// Takes as many more stripes as it can, and queues for the next. True once the request has them all.
     pub(crate) fn acquire(&self, request: &mut LockRequest) -> bool {
+        if request.source.count != 0 {
+            return self.acquire_for_copy(request);
+        }
         while request.held < request.stripes.count {
-            let stripe = self.nth(request.stripes, request.held);
-            let word = &self.words[stripe];
-            if request.ticket.is_some() || !lock_if_free(word, request.mode) {
-                let ticket = *request.ticket.get_or_insert_with(|| {
-                    let before = word.fetch_add(WAITER, Relaxed);
-                    let turn = before.wrapping_add((before & WAITERS) / WAITER * TURN) / TURN;
-                    Ticket { stripe: stripe as u32, turn: turn as u32 }
-                });
-                if !self.serve(ticket, request.mode.conflicts(), request.mode as u64) {
-                    return false;
-                }
-                request.ticket = None;
+            if !self.take(self.nth(request.stripes, request.held), request.mode, &mut request.ticket) {
+                return false;
             }
             request.held += 1;
         }
         true
     }
 
+    #[cold]
+    fn acquire_for_copy(&self, request: &mut LockRequest) -> bool {
+        while let Some((stripe, mode)) = self.next_of_copy(request, request.held) {
+            if !self.take(stripe as usize, mode, &mut request.ticket) {
+                return false;
+            }
+            request.held = stripe + 1;
+        }
+        true
+    }
+
+    /// On false, `queued` has the request's place in the stripe's queue.
+    #[inline(always)]
+    fn take(&self, stripe: usize, mode: Mode, queued: &mut Option<Ticket>) -> bool {
+        let word = &self.words[stripe];
+        if queued.is_none() && lock_if_free(word, mode) {
+            return true;
+        }
+        queued.get_or_insert_with(|| {
+            let before = word.fetch_add(WAITER, Relaxed);
+            let turn = before.wrapping_add((before & WAITERS) / WAITER * TURN) / TURN;
+            Ticket { stripe: stripe as u32, turn: turn as u32 }
+        });
+        queued.take_if(|ticket| self.serve(*ticket, mode.conflicts(), mode as u64)).is_some()
+    }
+
     /// Lets go of what the request holds. A ticket that comes back is owed to [`RangeLocks::abandon`].
     #[must_use]
     pub(crate) fn release(&self, request: &mut LockRequest) -> Option<Ticket> {
-        let LockRequest { stripes, mode, held, ticket } = std::mem::replace(request, LockRequest::NONE);
-        self.unlock_lowest(stripes, held, mode);
-        ticket.filter(|&ticket| !self.abandon(ticket))
+        if request.source.count == 0 {
+            self.unlock_lowest(request.stripes, request.held, request.mode);
+        } else {
+            self.unlock_for_copy(request);
+        }
+        std::mem::replace(request, LockRequest::NONE).ticket.filter(|&ticket| !self.abandon(ticket))
+    }
+
+    #[cold]
+    fn unlock_for_copy(&self, request: &LockRequest) {
+        let after = |&(stripe, _): &(u32, Mode)| self.next_of_copy(request, stripe + 1);
+        let all = std::iter::successors(self.next_of_copy(request, 0), after);
+        for (stripe, mode) in all.take_while(|(stripe, _)| *stripe < request.held) {
+            self.words[stripe as usize].fetch_sub(mode as u64, Release);
+        }
     }
 
     /// Passes the ticket's turn on. False until that turn has come.
@@ -263,6 +318,26 @@ mod tests {
             assert!(!locks.try_lock(locks.cover(0, 64), Exclusive));
             assert!(locks.try_lock(locks.cover(8, 7), Exclusive));
         });
+    }
+
+    #[test]
+    fn a_copy_has_its_destination_alone_and_shares_its_source_wherever_they_lie() {
+        for (from, to, length) in [(0, 4, 2), (4, 0, 2), (1, 2, 3), (7, 6, 3), (2, 10, 2), (5, 7, 8)] {
+            loom::model(move || {
+                let locks = RangeLocks::new(64, 1, 8);
+                let mut copy = LockRequest::for_copy(locks.cover(from, length), locks.cover(to, length));
+                let last = locks.cover(from + length - 1, 1);
+                assert!(locks.try_lock(last, Exclusive) && !locks.acquire(&mut copy));
+                locks.unlock(last, Exclusive);
+                assert!(locks.acquire(&mut copy));
+                for stripe in 0..8 {
+                    let is_in = |start: u64| (stripe + 16 - start) % 8 < length;
+                    let is_free = |mode| locks.try_with(stripe, 1, mode, || ()).is_some();
+                    assert_eq!([is_free(Shared), is_free(Exclusive)], [!is_in(to), !is_in(to) && !is_in(from)]);
+                }
+                assert!(locks.release(&mut copy).is_none() && locks.try_lock(locks.cover(0, 8), Exclusive));
+            });
+        }
     }
 
     /// Each thread wants both stripes. Loom fails a run in which two touch the data unordered, or one waits for ever.

@@ -57,6 +57,10 @@ pub enum Operation {
     Compare { with: Span },
     /// Nothing comes between the two, and a miscompare writes nothing.
     CompareAndWrite { expect: Span, replace: Span, durable: bool },
+    /// Fails if the store cannot read the range.
+    Verify,
+    /// Gives the range what is at the offset `from`. The two may overlap.
+    Copy { from: u64, durable: bool },
 }
 
 impl Operation {
@@ -67,13 +71,19 @@ impl Operation {
 
     #[inline]
     pub(crate) fn changes_data(&self) -> bool {
-        !matches!(self, Operation::Read { .. } | Operation::Compare { .. } | Operation::Flush)
+        use Operation::{Compare, Flush, Read, Verify};
+        !matches!(self, Read { .. } | Compare { .. } | Flush | Verify)
     }
 
-    /// These take no buffer, so they can be of any length, and are done in steps.
     #[inline]
     pub(crate) fn erases(&self) -> bool {
         matches!(self, Operation::Discard | Operation::Zero { .. })
+    }
+
+    /// Where a Copy reads.
+    #[inline]
+    pub(crate) fn source(&self) -> Option<u64> {
+        if let Operation::Copy { from, .. } = *self { Some(from) } else { None }
     }
 
     pub(crate) fn is_flush(&self) -> bool {
@@ -81,11 +91,13 @@ impl Operation {
     }
 
     pub(crate) fn is_durable(&self) -> bool {
-        use Operation::{CompareAndWrite, Write, Zero};
-        matches!(
-            self,
-            Write { durable: true, .. } | Zero { durable: true, .. } | CompareAndWrite { durable: true, .. }
-        )
+        match *self {
+            Operation::Write { durable, .. }
+            | Operation::Zero { durable, .. }
+            | Operation::CompareAndWrite { durable, .. }
+            | Operation::Copy { durable, .. } => durable,
+            _ => false,
+        }
     }
 
     #[inline]
@@ -95,7 +107,9 @@ impl Operation {
             | Operation::Write { from: span, .. }
             | Operation::Compare { with: span } => span.len() as u64,
             Operation::CompareAndWrite { expect, replace, .. } => expect.len().min(replace.len()) as u64,
-            Operation::Flush | Operation::Discard | Operation::Zero { .. } => u64::MAX,
+            // These take no buffer, and are done in steps.
+            Operation::Discard | Operation::Zero { .. } | Operation::Verify | Operation::Copy { .. } => u64::MAX,
+            Operation::Flush => u64::MAX,
         }
     }
 }

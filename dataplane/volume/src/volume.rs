@@ -11,7 +11,9 @@ use crate::backend::file::Disk;
 use crate::backend::ram::Ram;
 use crate::backend::{Backend, check_size, locked, whole_blocks};
 use crate::range_lock::RangeLocks;
-use crate::{GrowError, Inspection, OpenError, Place, Rbd, RbdImage, RecentErrors, StoreFacts};
+use crate::{
+    Allocation, GrowError, Inspection, Layout, OpenError, Place, Rbd, RbdImage, RecentErrors, StoreFacts,
+};
 
 /// RAM is held briefly, so few stripes do, and they stay in the cache.
 pub(crate) const RAM_GRANULE: u64 = 64 << 10;
@@ -19,6 +21,8 @@ const RAM_STRIPES: u64 = 4096;
 /// A file's stripes are held while the device works, so neighbours must not share one.
 const FILE_GRANULE: u64 = 4096;
 const FILE_STRIPES: u64 = 65536;
+/// BlueStore's unit of allocation and of checksums.
+const RBD_WRITE_UNIT: u32 = 4096;
 
 pub struct Volume {
     size: AtomicU64,
@@ -27,6 +31,9 @@ pub struct Volume {
     read_only: bool,
     pub(crate) locks: RangeLocks,
     pub(crate) backend: Backend,
+    layout: Layout,
+    /// An RBD volume's.
+    pub(crate) image: Option<RbdImage>,
     pub recent_errors: RecentErrors,
 }
 
@@ -79,7 +86,8 @@ impl Volume {
     ) -> Result<Self, OpenError> {
         check_size(block_size.into(), block_size)?;
         let rbd = Rbd::open(image, block_size, read_only, on_change)?;
-        Ok(Volume::new(whole_blocks(rbd.size(), block_size), block_size, read_only, Backend::Rbd(rbd)))
+        let size = whole_blocks(rbd.size(), block_size);
+        Ok(Volume { image: Some(image.clone()), ..Volume::new(size, block_size, read_only, Backend::Rbd(rbd)) })
     }
 
     fn new(size: u64, block_size: u32, read_only: bool, backend: Backend) -> Volume {
@@ -88,6 +96,14 @@ impl Volume {
             Backend::File(_) | Backend::Rbd(_) => RangeLocks::new(size, FILE_GRANULE, FILE_STRIPES),
             Backend::Null => RangeLocks::new(size, RAM_GRANULE, 1),
         };
+        let layout = match &backend {
+            Backend::File(disk) => disk.layout.clone(),
+            // It counts as full until it has been counted.
+            Backend::Rbd(_) => {
+                Layout { write_unit: RBD_WRITE_UNIT, atomic_unit: 0, allocation: Some(Allocation::new(size)) }
+            }
+            Backend::Ram(_) | Backend::Null => Layout::default(),
+        };
         Volume {
             size: size.into(),
             growth: Mutex::default(),
@@ -95,6 +111,8 @@ impl Volume {
             read_only,
             locks,
             backend,
+            layout,
+            image: None,
             recent_errors: RecentErrors::default(),
         }
     }
@@ -160,6 +178,11 @@ impl Volume {
     /// Of a file volume's store, when it was opened.
     pub fn facts(&self) -> Option<&StoreFacts> {
         self.disk().map(|disk| &disk.facts)
+    }
+
+    /// [`Volume::inspect`] keeps a file's allocation current, and a [`crate::ImageCensus`] an image's.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
     }
 
     /// Looks at a file volume's store as it is now. It blocks.

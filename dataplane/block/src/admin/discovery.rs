@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use rocewell_auth::check_access;
+use rocewell_auth::{TlsMode, check_access};
 use rocewell_wire::nvme::fabrics::{ADMIN_QUEUE_ENTRIES, CONTROLLER_DYNAMIC, DISCOVERY_NQN};
 use rocewell_wire::nvme::log::{DiscoveryEntry, DiscoveryHeader};
 use rocewell_wire::nvme::text;
@@ -19,13 +19,18 @@ pub(super) fn page(catalog: &Catalog, generation: u64, host: &str, local: IpAddr
 }
 
 pub(super) fn entries(catalog: &Catalog, host: &str, local: IpAddr) -> Vec<DiscoveryEntry> {
-    let mut entries = Vec::new();
+    let (mut entries, has_tls_key) = (Vec::new(), catalog.tls_hosts.contains(host));
     for subsystem in &catalog.subsystems {
         for (port_id, listener) in (catalog.first_port_id()..).zip(&catalog.listeners) {
-            let is_allowed = check_access(Some(&subsystem.access), &listener.name, host, false).is_ok();
+            let is_allowed = check_access(Some(&subsystem.access), &listener.name, host, false).is_ok()
+                && !(has_tls_key && listener.tls == TlsMode::Off);
             if let Some(address) = reachable_address(listener, local).filter(|_| is_allowed) {
                 let address = SocketAddr::new(address, listener.address.port());
-                entries.push(entry(&subsystem.nqn, port_id, listener.kind, address));
+                let entry = entries.push_mut(entry(&subsystem.nqn, port_id, listener.kind, address));
+                if has_tls_key || listener.tls == TlsMode::Required {
+                    entry.treq |= DiscoveryEntry::TREQ_SECURE_CHANNEL_REQUIRED;
+                    entry.tsas[0] = DiscoveryEntry::SECTYPE_TLS_1_3;
+                }
             }
         }
     }
@@ -54,7 +59,7 @@ fn entry(nqn: &str, port_id: u16, kind: ListenerKind, address: SocketAddr) -> Di
         trtype,
         adrfam: if address.is_ipv4() { DiscoveryEntry::ADRFAM_IPV4 } else { DiscoveryEntry::ADRFAM_IPV6 },
         subtype: DiscoveryEntry::SUBTYPE_NVM,
-        // The secure channel is left unspecified: libnvme 1.3 takes "not required" as an offer of TLS, and fails.
+        // A secure channel that is not required is left unspecified: libnvme 1.3 takes "not required" as an offer of TLS, and fails.
         treq: DiscoveryEntry::TREQ_FLOW_CONTROL_OPTIONAL,
         portid: port_id.into(),
         cntlid: CONTROLLER_DYNAMIC.into(),

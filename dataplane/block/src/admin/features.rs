@@ -2,11 +2,11 @@
 
 use rocewell_engine::Span;
 use rocewell_wire::nvme::feature::{self, capability, select};
-use rocewell_wire::nvme::{Command, Status};
+use rocewell_wire::nvme::{Command, NSID_ALL, Status};
 
 use super::controller::Controller;
 use super::{Outcome, Outputs, Refusal, Request};
-use crate::limits::IO_QUEUES_MAX;
+use crate::limits::{IO_QUEUES_MAX, NAMESPACES_MAX};
 
 /// The arbitration burst that means no limit.
 const UNLIMITED_BURST: u32 = 7;
@@ -48,14 +48,18 @@ fn threshold_index(value: u32) -> Result<usize, Status> {
 }
 
 impl Controller {
-    fn check_feature(&self, id: u8) -> Result<(), Status> {
+    fn check_feature(&self, command: &Command) -> Result<(), Status> {
+        if (NAMESPACES_MAX + 1..NSID_ALL).contains(&command.nsid.get()) {
+            return Err(Status::INVALID_NAMESPACE);
+        }
+        let id = command.feature();
         let is_common = matches!(id, feature::ASYNC_EVENT_CONFIGURATION | feature::KEEP_ALIVE_TIMER);
         let lacks_cache = id == feature::VOLATILE_WRITE_CACHE && !self.has_cache;
         if lacks_cache || self.is_discovery() && !is_common { Err(Status::INVALID_FIELD) } else { Ok(()) }
     }
 
     pub(super) fn get_feature(&self, command: &Command, data: Span) -> Outcome {
-        self.check_feature(command.feature())?;
+        self.check_feature(command)?;
         let (features, keep_alive_ms) = match command.feature_select() {
             select::CURRENT | select::CAPABILITIES => (self.features, self.keep_alive_ms),
             select::DEFAULT | select::SAVED => (Features::default(), 0),
@@ -87,9 +91,13 @@ impl Controller {
 
     pub(super) fn set_feature(&mut self, request: Request, outputs: &mut Outputs) -> Outcome {
         let command = &request.command;
-        self.check_feature(command.feature())?;
+        self.check_feature(command)?;
         if command.feature_saves() {
             return Err(Status::FEATURE_NOT_SAVEABLE.into());
+        }
+        // Getting a controller's feature through a namespace is allowed, and setting it is not.
+        if command.feature() != feature::ERROR_RECOVERY && !matches!(command.nsid.get(), 0 | NSID_ALL) {
+            return Err(Status::FEATURE_NOT_PER_NAMESPACE.into());
         }
         let value = command.cdw11.get();
         match command.feature() {

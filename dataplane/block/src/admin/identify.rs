@@ -2,12 +2,14 @@
 
 use rocewell_core::limits::SWEEP;
 use rocewell_engine::Span;
+use rocewell_volume::Layout;
 use rocewell_wire::nvme::identify::{self, Controller as Id, Descriptor, LbaFormat, Namespace, cns};
 use rocewell_wire::nvme::{Command, Completion, NSID_ALL, Status, text};
 
 use super::controller::{Controller, ERROR_LOG_ENTRIES, VERSION};
 use super::{Catalog, ListenerKind, NamespaceEntry, Outcome, Refusal, Subsystem};
 use crate::limits::{EVENT_REQUESTS_MAX, NAMESPACES_MAX, QUEUE_ENTRIES_MAX, TRANSFER_MAX};
+use crate::plan::{COPY_BYTES_MAX, COPY_RANGES_MAX};
 
 const MODEL: &str = "Rocewell";
 pub(super) const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
@@ -51,8 +53,9 @@ impl Controller {
             cns::NAMESPACE_DESCRIPTORS => {
                 let entry = entry?.ok_or(Status::INVALID_NAMESPACE)?;
                 let mut list = [0; 64];
-                let descriptors =
-                    [Descriptor::Uuid(entry.uuid), Descriptor::Nguid(entry.nguid), Descriptor::CommandSet(0)];
+                let nguid = (entry.nguid != [0; 16]).then_some(Descriptor::Nguid(entry.nguid));
+                let descriptors = [Some(Descriptor::Uuid(entry.uuid)), nguid, Some(Descriptor::CommandSet(0))];
+                let descriptors = Vec::from_iter(descriptors.into_iter().flatten());
                 Descriptor::write_list(&descriptors, &mut list);
                 data.write(0, &list);
             }
@@ -71,7 +74,7 @@ impl Controller {
         };
         let common = Id {
             sn: text::space_padded(subsystem.map_or("discovery", |subsystem| &subsystem.serial)),
-            mn: text::space_padded(MODEL),
+            mn: text::space_padded(subsystem.and_then(|subsystem| subsystem.model.as_deref()).unwrap_or(MODEL)),
             fr: text::space_padded(FIRMWARE),
             mdts: (TRANSFER_MAX / PAGE_BYTES).ilog2() as u8,
             cntlid: self.id.into(),
@@ -109,8 +112,12 @@ impl Controller {
             oncs: (Id::ONCS_COMPARE
                 | Id::ONCS_DATASET_MANAGEMENT
                 | Id::ONCS_WRITE_ZEROES
+                | Id::ONCS_VERIFY
+                | Id::ONCS_COPY
+                | Id::ONCS_RESERVATIONS
                 | Id::ONCS_FEATURE_SELECT)
                 .into(),
+            ocfs: Id::OCFS_FORMAT_0.into(),
             fuses: Id::FUSES_COMPARE_AND_WRITE.into(),
             vwc: Id::VWC_NO_FLUSH_ALL | if self.has_cache { Id::VWC_PRESENT } else { 0 },
             ioccsz: ((Command::SIZE as u32 + self.listener.in_capsule) / 16).into(),
@@ -124,18 +131,42 @@ impl Controller {
 fn describe_namespace(nsid: u32, entry: &NamespaceEntry) -> Namespace {
     let NamespaceEntry { blocks, block_shift, read_only, .. } = *entry;
     let zeroes = Namespace::DLFEAT_READS_ZEROS | Namespace::DLFEAT_WRITE_ZEROES_DEALLOCATES;
+    let copy_blocks = COPY_BYTES_MAX >> block_shift;
     let mut namespace = Namespace {
         nsze: blocks.into(),
         ncap: blocks.into(),
         nuse: blocks.into(),
         nmic: Namespace::NMIC_SHARED,
+        rescap: rocewell_wire::nvme::reservation::ALL_CAPABILITIES,
         dlfeat: if entry.deallocated_reads_zeroes { zeroes } else { 0 },
         nvmcap: (u128::from(blocks) << block_shift).into(),
         nsattr: if read_only { Namespace::NSATTR_WRITE_PROTECTED } else { 0 },
+        mssrl: u16::try_from(copy_blocks).unwrap_or(u16::MAX).into(),
+        mcl: copy_blocks.into(),
+        msrc: (COPY_RANGES_MAX - 1) as u8,
         anagrpid: nsid.into(),
         nguid: entry.nguid,
         ..Namespace::default()
     };
     namespace.lbaf[0] = LbaFormat { lbads: block_shift, ..LbaFormat::default() };
+    describe_layout(&mut namespace, &entry.layout, block_shift);
     namespace
+}
+
+fn describe_layout(namespace: &mut Namespace, layout: &Layout, block_shift: u8) {
+    // Each field is one less than its blocks. A unit of one block says nothing.
+    let field = |bytes: u32| (bytes >> block_shift > 1).then(|| ((bytes >> block_shift) as u16 - 1).into());
+    if let Some(unit) = field(layout.write_unit) {
+        namespace.nsfeat |= Namespace::NSFEAT_PREFERRED_UNITS;
+        [namespace.npwg, namespace.npwa, namespace.npdg, namespace.npda, namespace.nows] = [unit; 5];
+    }
+    // Linux takes the lesser of the two for the physical block size.
+    if let Some(unit) = field(layout.atomic_unit) {
+        namespace.nsfeat |= Namespace::NSFEAT_ATOMIC_UNITS;
+        [namespace.nawun, namespace.nawupf, namespace.nabsn, namespace.nabspf] = [unit; 4];
+    }
+    if let Some(allocation) = &layout.allocation {
+        namespace.nsfeat |= Namespace::NSFEAT_THIN;
+        namespace.nuse = allocation.bytes().div_ceil(1 << block_shift).min(namespace.ncap.get()).into();
+    }
 }

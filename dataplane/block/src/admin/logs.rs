@@ -12,6 +12,10 @@ use zerocopy::little_endian::U128;
 use super::controller::{Controller, ERROR_LOG_ENTRIES};
 use super::identify::FIRMWARE;
 use super::{Catalog, Outcome, Outputs, Subsystem, Usage, discovery};
+use crate::limits::NAMESPACES_MAX;
+
+/// What Identify's NANAGRPID and MNAN come to. A host may read so much, however many groups there are.
+const ANA_BYTES_MAX: usize = AnaHeader::SIZE + NAMESPACES_MAX as usize * (AnaGroup::SIZE + size_of::<u32>());
 
 pub(super) struct Sources<'a> {
     pub catalog: &'a Catalog,
@@ -32,6 +36,9 @@ impl Controller {
             return Err(Status::SGL_LENGTH_INVALID.into());
         }
         let whole = self.page(command, sources)?;
+        if command.log_page() != page::SMART && !matches!(command.nsid.get(), 0 | NSID_ALL) {
+            return Err(Status::INVALID_FIELD.into());
+        }
         let offset = usize::try_from(command.log_offset()).ok().filter(|offset| offset % 4 == 0);
         let rest = offset.and_then(|offset| whole.get(offset..)).ok_or(Status::INVALID_FIELD)?;
         data.write(0, &rest[..rest.len().min(data.len())]);
@@ -116,6 +123,7 @@ fn ana(subsystem: &Subsystem, changes: u64, groups_only: bool) -> Vec<u8> {
             page.extend(nsid.to_le_bytes());
         }
     }
+    page.resize(ANA_BYTES_MAX, 0);
     page
 }
 
@@ -126,11 +134,14 @@ fn effects() -> Effects {
     {
         effects.admin[usize::from(opcode)].set(Effects::SUPPORTED);
     }
-    for opcode in [nvm::FLUSH, nvm::READ, nvm::COMPARE] {
+    for opcode in [nvm::FLUSH, nvm::READ, nvm::COMPARE, nvm::VERIFY] {
         effects.io[usize::from(opcode)].set(Effects::SUPPORTED);
     }
-    for opcode in [nvm::WRITE, nvm::WRITE_ZEROES, nvm::DATASET_MANAGEMENT] {
+    for opcode in [nvm::WRITE, nvm::WRITE_ZEROES, nvm::DATASET_MANAGEMENT, nvm::COPY] {
         effects.io[usize::from(opcode)].set(Effects::SUPPORTED | Effects::CHANGES_BLOCKS);
+    }
+    for opcode in [nvm::RESERVATION_REGISTER, nvm::RESERVATION_REPORT, nvm::RESERVATION_ACQUIRE, nvm::RESERVATION_RELEASE] {
+        effects.io[usize::from(opcode)].set(Effects::SUPPORTED);
     }
     effects
 }

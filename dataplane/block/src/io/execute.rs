@@ -2,7 +2,7 @@
 
 use rocewell_core::ConnectionIndex;
 use rocewell_volume::{Operation, Request, Submitted, VolumeError, Volumes};
-use rocewell_wire::nvme::{Command, DsmRange, Fuse, Status};
+use rocewell_wire::nvme::{Command, CopyRange, DsmRange, Fuse, Status};
 
 use super::{QueueContext, Transport};
 use crate::QueueEvent;
@@ -31,7 +31,7 @@ pub(super) fn status_of(error: VolumeError, action: Action) -> Status {
         VolumeError::NotOwner | VolumeError::Truncated => Status::ANA_INACCESSIBLE,
         VolumeError::Cancelled => Status::ABORTED_QUEUE_DELETED,
         VolumeError::NoSpace => Status::CAPACITY_EXCEEDED,
-        VolumeError::Io(_) if matches!(action, Action::Read | Action::Compare) => {
+        VolumeError::Io(_) if matches!(action, Action::Read | Action::Compare | Action::Verify) => {
             Status::UNRECOVERED_READ_ERROR
         }
         VolumeError::Io(_) => Status::WRITE_FAULT,
@@ -61,6 +61,8 @@ impl<T: Transport> QueueContext<'_, T> {
                 return Some(Step::Forwarded);
             }
             Action::Deallocate => return self.deallocate_next(key),
+            Action::Copy => return self.copy_next(key),
+            Action::Verify => Operation::Verify,
             Action::Read => Operation::Read { into: data },
             Action::Write => Operation::Write { from: data, durable },
             Action::Compare => Operation::Compare { with: data },
@@ -110,12 +112,12 @@ impl<T: Transport> QueueContext<'_, T> {
             Err(error) => slot.status = status_of(error, slot.plan.action),
             Ok(()) => match slot.plan.action {
                 _ if slot.progress == FLUSHING => {}
-                Action::Deallocate => {
+                Action::Deallocate | Action::Copy => {
                     slot.progress += 1;
                     return Step::Execute;
                 }
                 // What FUA reads must be on the medium. A sync before the read would miss a write between the two.
-                Action::Read | Action::Compare
+                Action::Read | Action::Compare | Action::Verify
                     if slot.command.force_unit_access() && has_cache(&self.resources.volumes, slot) =>
                 {
                     slot.progress = FLUSHING;
@@ -125,6 +127,33 @@ impl<T: Transport> QueueContext<'_, T> {
             },
         }
         Step::Reply
+    }
+
+    /// It takes its ranges as [`Self::deallocate_next`] does. Each is durable before the next begins, if the command must be.
+    #[cold]
+    fn copy_next(&mut self, key: u32) -> Option<Step> {
+        let Slot { command, data, progress, .. } = self.queue.slots[key];
+        let namespace =
+            *self.queue.attachment.namespace(command.nsid.get()).expect("a change fails the slot");
+        let mut ranges = (0..command.copy_ranges()).map(|index| data.read::<CopyRange>(index * CopyRange::SIZE));
+        if progress == 0 {
+            match plan::copy_length(&command, &namespace, ranges.clone()) {
+                Ok(bytes) if self.holds_copy(key, command.copy_ranges(), bytes) => return Some(Step::Limited),
+                Ok(_) => {}
+                Err(status) => {
+                    self.queue.slots[key].status = status.do_not_retry();
+                    return Some(Step::Reply);
+                }
+            }
+        }
+        let copied: u64 = ranges.by_ref().take(progress as usize).map(|range| u64::from(range.blocks())).sum();
+        let range = ranges.next();
+        // A Copy that fails names the first range that it has not copied.
+        self.queue.slots[key].result = range.map_or(0, |_| progress.into());
+        let Some(range) = range else { return Some(Step::Reply) };
+        let [from, to, length] = [range.lba.get(), command.lba() + copied, range.blocks().into()]
+            .map(|blocks| blocks << namespace.block_shift);
+        self.submit(key, Operation::Copy { from, durable: self.is_durable(&command) }, to, length)
     }
 
     /// Ranges go to the volume one at a time, and only once all have been checked.

@@ -60,6 +60,14 @@ pub enum OpenError {
 }
 
 impl OpenError {
+    /// Whether the file, or a directory above it, does not exist.
+    pub fn is_absent(&self) -> bool {
+        match self {
+            Self::File { source, .. } => source.kind() == io::ErrorKind::NotFound,
+            _ => matches!(self, Self::Missing(_)),
+        }
+    }
+
     /// What an operator can do about it.
     pub fn cure(&self) -> &'static str {
         match self {

@@ -11,34 +11,40 @@ use crate::backend::rbd::Fenced;
 use crate::range_lock::RangeLocks;
 use crate::request::TaskKey;
 use crate::submitter::{Action, CallResult, Submitter};
-use crate::{Operation, VolumeError};
+use crate::{Operation, Request, VolumeError};
 
 /// Bytes erased under one range lock. Taking its stripes costs the core time in proportion.
 pub(crate) const ERASE_STEP: u64 = 32 << 20;
+/// Bytes copied or verified under one. A clone holds up all of its file, and this is at most 256 extents.
+pub(crate) const COPY_STEP: u64 = 1 << 20;
+const STAGING_COUNT: usize = 2;
 const SCRATCH_COUNT: usize = 8;
 const SCRATCH_BYTES: usize = 128 << 10;
 const ZEROES_BYTES: usize = 1 << 20;
 /// Keeps a call's length, and its result, within 31 bits.
 const TRANSFER_BYTES_MAX: u64 = 1 << 30;
 const RETRIES_MAX: u8 = 16;
+const _: () = assert!(COPY_STEP as usize <= ZEROES_BYTES);
 
 pub(crate) struct AsyncChannel {
     backend: AsyncBackend,
     scratch: Vec<Span>,
+    staging: Vec<Span>,
     zeroes: Span,
-    /// Behind `scratch` and `zeroes`. Its pages are touched only if they are needed.
+    /// Behind those three. Its pages are touched only if they are needed.
     _memory: Mapping,
 }
 
 impl AsyncChannel {
     pub(crate) fn new(backend: AsyncBackend) -> io::Result<AsyncChannel> {
-        let memory =
-            Mapping::anonymous(ZEROES_BYTES + SCRATCH_COUNT * SCRATCH_BYTES).map_err(io::Error::other)?;
-        let scratch = |n| memory.span().slice(ZEROES_BYTES + n * SCRATCH_BYTES, SCRATCH_BYTES);
+        let length = ZEROES_BYTES + SCRATCH_COUNT * SCRATCH_BYTES + STAGING_COUNT * COPY_STEP as usize;
+        let memory = Mapping::anonymous(length).map_err(io::Error::other)?;
+        let mut unused = memory.span();
         Ok(AsyncChannel {
             backend,
-            scratch: (0..SCRATCH_COUNT).map(scratch).collect(),
-            zeroes: memory.span().slice(0, ZEROES_BYTES),
+            zeroes: unused.take(ZEROES_BYTES),
+            scratch: (0..SCRATCH_COUNT).map(|_| unused.take(SCRATCH_BYTES)).collect(),
+            staging: (0..STAGING_COUNT).map(|_| unused.take(COPY_STEP as usize)).collect(),
             _memory: memory,
         })
     }
@@ -51,7 +57,8 @@ impl AsyncChannel {
         locks: &RangeLocks,
         submitter: &mut Submitter,
     ) -> Outcome {
-        let end = task.request.offset + task.request.length;
+        let Request { offset, length, operation, .. } = task.request;
+        let end = offset.max(operation.source().unwrap_or(0)) + length;
         let action = loop {
             let left = task.step_end - task.done;
             task.stage = match task.stage {
@@ -63,7 +70,7 @@ impl AsyncChannel {
                 Stage::Lock => match self.backend.enter() {
                     Ok(permit) => {
                         task.permit = permit;
-                        if task.done == 0 {
+                        if task.finished == 0 {
                             self.backend.prepare(task);
                         }
                         self.backend.first_stage(task)
@@ -74,6 +81,10 @@ impl AsyncChannel {
                 // Scratch comes after the range lock, so whoever holds some waits for nothing but the device.
                 Stage::Scratch => match self.scratch.pop() {
                     Some(scratch) => Stage::Compare { scratch },
+                    None => return Outcome::Blocked,
+                },
+                Stage::Staging => match self.staging.pop() {
+                    Some(buffer) => Stage::Load { buffer },
                     None => return Outcome::Blocked,
                 },
                 Stage::AwaitSync(target) => {
@@ -89,6 +100,12 @@ impl AsyncChannel {
                 Stage::Compare { scratch } => break Action::Read(at_most(scratch, left)),
                 Stage::Transfer => break transfer(task),
                 Stage::Erase(method) => break self.erase(method, left),
+                Stage::Clone => {
+                    let from = operation.source().expect("only a Copy clones") + task.done;
+                    break Action::Clone { from, length: left };
+                }
+                Stage::Load { buffer } => break Action::Read(rest_of_step(buffer, task)),
+                Stage::Store { buffer } => break Action::Write(rest_of_step(buffer, task)),
                 Stage::Sync => break Action::Sync,
             };
         };
@@ -123,12 +140,18 @@ impl AsyncChannel {
                 return;
             }
             (Stage::Erase(method), _) if method != Erase::WriteZeroes => match result {
-                Err(libc::EOPNOTSUPP | libc::EINVAL | libc::ENOSYS | libc::ENOTTY | libc::ENODEV) => {
+                Err(errno) if is_unsupported(errno) => {
                     task.stage = self.backend.next_method(method, task.request.operation);
                     return;
                 }
                 _ => result.map(|_| task.step_end - task.done),
             },
+            // XFS wants room for records that an overwrite in place does not.
+            (Stage::Clone, Err(errno)) if is_unsupported(errno) || errno == libc::ENOSPC => {
+                task.stage = Stage::Staging;
+                return;
+            }
+            (Stage::Clone, _) => result.map(|_| task.step_end - task.done),
             // The end of the file, inside the volume: somebody has shrunk it.
             (_, Ok(0)) => Err(libc::EIO),
             _ => result.map(u64::from),
@@ -141,26 +164,46 @@ impl AsyncChannel {
     }
 
     fn end_stage(&mut self, task: &mut Task, locks: &RangeLocks) {
-        let operation = task.request.operation;
-        if let (Stage::Compare { .. }, Operation::CompareAndWrite { .. }) = (task.stage, operation) {
-            task.done = 0;
-            self.change_stage(task, Stage::Transfer);
-            return;
+        match (task.stage, task.request.operation) {
+            (Stage::Compare { .. }, Operation::CompareAndWrite { .. }) => {
+                task.done = task.step_start;
+                self.change_stage(task, Stage::Transfer);
+            }
+            (Stage::Load { buffer }, Operation::Copy { .. }) => {
+                task.done = task.step_start;
+                let loaded = rest_of_step(buffer, task);
+                if self.backend.frees_zeroes() && loaded.same_bytes(self.zeroes.first(loaded.len())) {
+                    self.change_stage(task, Stage::Erase(Erase::PunchHole));
+                } else {
+                    task.stage = Stage::Store { buffer };
+                }
+            }
+            _ => {
+                self.change_stage(task, Stage::Lock);
+                if !task.end_step(locks) {
+                    task.stage = self.backend.last_stage(task);
+                }
+            }
         }
-        task.end_step(locks);
-        if task.done < task.request.length {
-            task.begin_step(locks);
-            return;
-        }
-        let stage = self.backend.last_stage(task);
-        self.change_stage(task, stage);
     }
 
+    /// Takes back any buffer that the task had.
     fn change_stage(&mut self, task: &mut Task, stage: Stage) {
-        if let Stage::Compare { scratch } = std::mem::replace(&mut task.stage, stage) {
-            self.scratch.push(scratch);
+        match std::mem::replace(&mut task.stage, stage) {
+            Stage::Compare { scratch } => self.scratch.push(scratch),
+            Stage::Load { buffer } | Stage::Store { buffer } => self.staging.push(buffer),
+            _ => {}
         }
     }
+}
+
+fn is_unsupported(errno: i32) -> bool {
+    matches!(errno, libc::EOPNOTSUPP | libc::EINVAL | libc::ENOSYS | libc::ENOTTY | libc::ENODEV)
+}
+
+/// The part of a staging buffer that the task's stage has still to move.
+fn rest_of_step(buffer: Span, task: &Task) -> Span {
+    buffer.slice((task.done - task.step_start) as usize, (task.step_end - task.done) as usize)
 }
 
 /// Counts `moved` bytes as done, after comparing them if that is what they were read for.

@@ -16,17 +16,15 @@ use crate::{Loan, Request, Submitted, TASKS_PER_VOLUME, VolumeError, VolumeId};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Gate {
     Open,
-    /// Only `Open` and `Retired` end it, so a rate limit cannot undo it. See also [`crate::Volumes::pause`].
+    /// See also [`crate::Volumes::pause`].
     Paused,
-    /// It opens by itself.
-    NotBefore(Time),
     /// For good. Requests that wait at the gate, and new ones, fail as `Gone`.
     Retired,
 }
 
 impl IoChannel {
     pub(crate) fn set_gate(&mut self, gate: Gate) {
-        if !matches!((self.gate, gate), (Gate::Retired, _) | (Gate::Paused, Gate::NotBefore(_))) {
+        if self.gate != Gate::Retired {
             (self.gate, self.paused, self.is_dirty) = (gate, None, true);
             self.update_fast_path();
         }
@@ -96,7 +94,7 @@ impl IoChannel {
             self.counters.add(VolumeCounter::Full, 1);
             return Submitted::Full;
         }
-        let slot = self.tasks.insert(Task::new(request, self.erase_step)).ok().expect("there is room") as u16;
+        let slot = self.tasks.insert(Task::new(request, self.steps)).ok().expect("there is room") as u16;
         if !self.is_open() {
             self.gated.push_back(slot);
         } else if let Outcome::Complete(result) = self.start(slot, submitter) {
@@ -112,7 +110,10 @@ impl IoChannel {
         let Request { offset, length, operation, .. } = *request;
         if self.gate == Gate::Retired {
             Some(VolumeError::Gone)
-        } else if !self.volume.holds(self.size, offset, length) || length > operation.length_max() {
+        } else if !self.volume.holds(self.size, offset, length)
+            || length > operation.length_max()
+            || operation.source().is_some_and(|from| !self.volume.holds(self.size, from, length))
+        {
             Some(VolumeError::OutOfRange)
         } else {
             (self.volume.read_only() && operation.changes_data()).then_some(VolumeError::ReadOnly)
@@ -121,9 +122,6 @@ impl IoChannel {
 
     /// Takes requests from the gate in order, if it lets them go, and returns how many.
     pub(super) fn admit(&mut self, now: Time, submitter: &mut Submitter, done: &mut Completions) -> usize {
-        if matches!(self.gate, Gate::NotBefore(time) if time <= now) {
-            self.gate = Gate::Open;
-        }
         let waiting = self.gated.len();
         if self.paused.is_some() {
             self.admit_past_pause(now, submitter, done);

@@ -19,7 +19,7 @@ use self::async_channel::AsyncChannel;
 pub(crate) use self::completions::Completions;
 pub use self::gate::Gate;
 use self::paused::Paused;
-use self::task::{Outcome, Stage, Task};
+use self::task::{Outcome, Stage, Steps, Task};
 use crate::backend::ram::{self, RamChannel};
 use crate::backend::rbd::RbdChannel;
 use crate::backend::{Backend, whole_blocks};
@@ -67,7 +67,7 @@ pub(crate) struct IoChannel {
     /// Its timer has fired since the last `poll`.
     pub(crate) is_due: bool,
     id: VolumeId,
-    erase_step: u64,
+    steps: Steps,
     tasks: Slab<Task>,
     parked: VecDeque<u16>,
     /// Left by cancelled tasks. Each counts as a task until its turn has been passed on.
@@ -92,13 +92,17 @@ impl IoChannel {
         let backend = match &volume.backend {
             Backend::Ram(ram) => BackendChannel::Ram(RamChannel::new(ram.clone(), core_index)?),
             Backend::File(disk) => asynchronous(AsyncBackend::file(disk, submitter)?)?,
-            Backend::Rbd(rbd) => asynchronous(AsyncBackend::Rbd(RbdChannel::new(rbd)))?,
+            Backend::Rbd(rbd) => asynchronous(AsyncBackend::Rbd(RbdChannel::new(rbd), volume.layout().allocation.clone()))?,
             Backend::Null => BackendChannel::Null,
         };
-        let erase_step = if volume.memory().is_some() { ram::ERASE_STEP } else { async_channel::ERASE_STEP };
+        let [erase, copy] = match volume.memory() {
+            Some(_) => [ram::ERASE_STEP; 2],
+            None => [async_channel::ERASE_STEP, async_channel::COPY_STEP],
+        }
+        .map(|bytes| whole_blocks(bytes, volume.block_size()) as u32);
         let mut channel = IoChannel {
             backend,
-            erase_step: whole_blocks(erase_step, volume.block_size()),
+            steps: Steps { erase, copy },
             cluster: volume.rbd().map(|rbd| rbd.cluster),
             volume,
             counters,
@@ -140,7 +144,10 @@ impl IoChannel {
             _ if length == 0 => Some(Ok(())),
             BackendChannel::Async(_) => None,
             BackendChannel::Null => Some(perform_on_null(operation, length as usize)),
-            BackendChannel::Ram(_) if operation.erases() && length > self.erase_step => None,
+            BackendChannel::Ram(_) if operation.erases() && length > self.steps.erase.into() => None,
+            BackendChannel::Ram(_) if operation.source().is_some() => None,
+            // Memory that cannot be read ends the process.
+            BackendChannel::Ram(_) if matches!(operation, Operation::Verify) => Some(Ok(())),
             BackendChannel::Ram(ram) => {
                 locks.try_with(offset, length, operation.mode(), || ram.perform(operation, offset, length))
             }
@@ -150,9 +157,20 @@ impl IoChannel {
     /// For a task that has just passed the gate.
     fn start(&mut self, slot: u16, submitter: &mut Submitter) -> Outcome {
         self.tasks[slot.into()].begin_step(&self.volume.locks);
+        if self.is_copy_on_ram(slot) {
+            self.parked.push_back(slot);
+            return Outcome::Yielded;
+        }
         let outcome = self.advance(slot, submitter);
         self.counters.add(VolumeCounter::Waits, matches!(outcome, Outcome::Blocked).into());
         outcome
+    }
+
+    /// It costs the host nothing to ask for many, so each step waits for a pass of its own.
+    #[inline]
+    fn is_copy_on_ram(&self, slot: u16) -> bool {
+        matches!(self.backend, BackendChannel::Ram(_))
+            && self.tasks[slot.into()].request.operation.source().is_some()
     }
 
     /// Runs a task that is neither parked nor in a call as far as it goes, and parks it if it must wait.
@@ -224,6 +242,10 @@ impl IoChannel {
             let outcome = self.advance(slot, submitter);
             moved += usize::from(!matches!(outcome, Outcome::Blocked));
             match outcome {
+                Outcome::Complete(_) if self.is_copy_on_ram(slot) => {
+                    self.report(slot, completions);
+                    break;
+                }
                 Outcome::Complete(_) => self.report(slot, completions),
                 // One long step a pass is enough, however many erases are waiting.
                 Outcome::Yielded => break,
@@ -236,8 +258,7 @@ impl IoChannel {
         }
         let delay = ((now - self.stuck_since) / RETRY_DIVISOR).min(RETRY_DELAY_MAX);
         let retry_at = if self.has_parked() { now + delay } else { Time::NEVER };
-        let opens_at = if let Gate::NotBefore(time) = self.gate { time } else { Time::NEVER };
-        timers.set(Timer(self.id.0), retry_at.min(opens_at).min(self.next_look_at_pause(now)));
+        timers.set(Timer(self.id.0), retry_at.min(self.next_look_at_pause(now)));
         moved
     }
 
@@ -293,6 +314,14 @@ impl IoChannel {
     pub(crate) fn is_quiesced(&self) -> bool {
         matches!(self.gate, Gate::Paused | Gate::Retired)
             && !self.tasks.iter().any(|(_, task)| task.is_changing_data())
+    }
+
+    pub(crate) fn mark_pending(&mut self) {
+        self.tasks.iter_mut().for_each(|(_, task)| task.is_awaited = true);
+    }
+
+    pub(crate) fn has_marked(&self) -> bool {
+        self.tasks.iter().any(|(_, task)| task.is_awaited && !matches!(task.stage, Stage::Complete(_)))
     }
 
     pub(crate) fn is_drained(&self) -> bool {

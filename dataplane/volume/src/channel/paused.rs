@@ -34,7 +34,7 @@ impl IoChannel {
         self.paused = Some(Paused { pause, has_reported: false }).filter(|_| self.gate == Gate::Paused);
     }
 
-    /// Sends a long erase back to the gate between its steps, so that no pause has to wait for all of it.
+    /// Sends a long erase or Copy back to the gate between its steps, so that no pause has to wait for all of it.
     pub(super) fn recall(&mut self, slot: u16) -> bool {
         let task = &mut self.tasks[slot.into()];
         let is_between_steps = matches!(task.stage, Stage::Lock) && !task.is_cancelled;

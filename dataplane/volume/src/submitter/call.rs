@@ -29,6 +29,11 @@ pub enum Action {
     Discard {
         length: u64,
     },
+    /// Shares the blocks at `from` in the same file. Only a thread can make this call.
+    Clone {
+        from: u64,
+        length: u64,
+    },
 }
 
 /// Its I/O channel keeps `descriptor` open, and the span untouched, until the result comes.
@@ -73,6 +78,7 @@ impl Call {
                 command[..8].copy_from_slice(&length.to_ne_bytes());
                 opcode::UringCmd16::new(fd, BLOCK_URING_CMD_DISCARD).addr(Some(offset)).cmd(command).build()
             }
+            Action::Clone { .. } => unreachable!("io_uring has no such call"),
         };
         if self.needs_worker { entry.flags(Flags::ASYNC) } else { entry }
     }
@@ -80,7 +86,7 @@ impl Call {
     /// Makes the call on this thread, and blocks.
     pub(super) fn perform(&self) -> CallResult {
         let (fd, offset) = (self.descriptor, self.offset as libc::off_t);
-        // SAFETY: a span is mapped memory, the kernel stays inside it, and BLKDISCARD only reads its two numbers.
+        // SAFETY: a span is mapped memory, the kernel stays inside it, and each ioctl only reads its numbers.
         let returned = unsafe {
             match self.action {
                 Action::Read(span) | Action::ReadCached(span) => {
@@ -96,6 +102,9 @@ impl Call {
                     libc::fallocate(fd, zeroing_mode(deallocate), offset, length as libc::off_t) as isize
                 }
                 Action::Discard { length } => libc::ioctl(fd, BLKDISCARD, &[self.offset, length]) as isize,
+                Action::Clone { from, length } => {
+                    libc::ioctl(fd, libc::FICLONERANGE, &[fd as u64, from, length, self.offset]) as isize
+                }
             }
         };
         u32::try_from(returned)

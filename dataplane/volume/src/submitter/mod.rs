@@ -29,6 +29,8 @@ use self::workers::Workers;
 use crate::request::{TASKS_PER_VOLUME, TaskKey};
 
 const RESULTS_MAX: usize = 1024;
+/// For each volume, where there is no io_uring.
+const THREADS: usize = 4;
 const RETRY_FULL_RING: Duration = Duration::from_millis(1);
 
 /// Where another thread leaves a result for a core.
@@ -52,8 +54,8 @@ pub(crate) enum Route {
     Core,
     /// The ring whose issuer the stores on one filesystem share, as they stall together. It stays while this does.
     Issuer(Arc<Filesystem>),
-    /// Where there is no io_uring.
-    Threads(Workers),
+    /// Where there is no io_uring, or it lacks the call.
+    Threads(Arc<Workers>),
 }
 
 /// By its device number, and by what it holds.
@@ -66,6 +68,8 @@ pub(crate) enum Filesystem {
 pub(crate) struct Submitter {
     pub(crate) ring: Result<Uring, UringUnavailable>,
     issuer_rings: Vec<(Arc<Filesystem>, Uring)>,
+    /// By filesystem, the thread that makes its reflinks.
+    cloners: Vec<(u64, Weak<Workers>)>,
     arenas: Vec<Span>,
     /// Calls that other threads have, and whose results have not been taken.
     results_due: usize,
@@ -74,7 +78,7 @@ pub(crate) struct Submitter {
     completion_ring: CompletionRing,
     cpus: Option<CpuSet>,
     /// Takes the place of every volume's threads.
-    scripted: Option<Workers>,
+    scripted: Option<Arc<Workers>>,
     _alive: Arc<()>,
 }
 
@@ -88,16 +92,17 @@ impl Submitter {
 
     pub(crate) fn scripted() -> io::Result<(Submitter, Script)> {
         let (sender, calls) = mpsc::sync_channel(TASKS_PER_VOLUME);
-        let submitter = Submitter::without_ring(Some(Workers { calls: sender }))?;
+        let submitter = Submitter::without_ring(Some(Workers { calls: sender }.into()))?;
         let script = Script { calls, ring: submitter.completion_ring.clone() };
         Ok((submitter, script))
     }
 
-    fn without_ring(scripted: Option<Workers>) -> io::Result<Submitter> {
+    fn without_ring(scripted: Option<Arc<Workers>>) -> io::Result<Submitter> {
         let ((sender, results), alive) = (ring::ring(RESULTS_MAX)?, Arc::new(()));
         Ok(Submitter {
             ring: Err(UringUnavailable::SwitchedOff),
             issuer_rings: Vec::new(),
+            cloners: Vec::new(),
             arenas: Vec::new(),
             results_due: 0,
             results,
@@ -142,9 +147,22 @@ impl Submitter {
     }
 
     fn route_by_threads(&self) -> io::Result<Route> {
-        let workers =
-            self.scripted.clone().map_or_else(|| Workers::spawn(&self.completion_ring, self.cpus), Ok);
-        workers.map(Route::Threads)
+        let spawn = || Workers::spawn(THREADS, &self.completion_ring, self.cpus).map(Arc::new);
+        self.scripted.clone().map_or_else(spawn, Ok).map(Route::Threads)
+    }
+
+    /// One thread serves a filesystem's volumes, as they stall together. Without it, they can copy by other means.
+    pub(crate) fn route_for_clones(&mut self, filesystem: u64) -> Option<Route> {
+        self.cloners.retain(|(_, workers)| workers.strong_count() > 0);
+        if let Some((_, workers)) = self.cloners.iter().find(|(own, _)| *own == filesystem) {
+            return workers.upgrade().map(Route::Threads);
+        }
+        if self.scripted.is_some() {
+            return None;
+        }
+        let workers = Arc::new(Workers::spawn(1, &self.completion_ring, self.cpus).ok()?);
+        self.cloners.push((filesystem, Arc::downgrade(&workers)));
+        Some(Route::Threads(workers))
     }
 
     /// Registering pins, and so commits, the arenas. Memlock is charged for each ring, so under a limit only one does.

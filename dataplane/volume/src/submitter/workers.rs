@@ -1,4 +1,4 @@
-//! The threads that make one volume's calls for one core where there is no io_uring.
+//! Threads that make a core's calls: all of one volume's where there is no io_uring, or one filesystem's reflinks.
 
 use std::io;
 use std::sync::mpsc::{self, SyncSender};
@@ -12,20 +12,18 @@ use crate::TASKS_PER_VOLUME;
 use crate::request::TaskKey;
 use crate::submitter::CompletionRing;
 
-const THREADS: usize = 4;
 const STACK_BYTES: usize = 64 << 10;
 
 /// Dropping it ends the threads, without waiting for them.
-#[derive(Clone)]
 pub(crate) struct Workers {
     pub(crate) calls: SyncSender<(TaskKey, Call)>,
 }
 
 impl Workers {
-    pub(crate) fn spawn(ring: &CompletionRing, cpus: Option<CpuSet>) -> io::Result<Workers> {
+    pub(crate) fn spawn(count: usize, ring: &CompletionRing, cpus: Option<CpuSet>) -> io::Result<Workers> {
         let (calls, queue) = mpsc::sync_channel::<(TaskKey, Call)>(TASKS_PER_VOLUME);
         let queue = Arc::new(Mutex::new(queue));
-        for _ in 0..THREADS {
+        for _ in 0..count {
             let (queue, ring) = (queue.clone(), ring.clone());
             thread::Builder::new().name("volume-io".into()).stack_size(STACK_BYTES).spawn(move || {
                 // A thread left on the core's CPU costs time, not correctness.

@@ -96,6 +96,15 @@ impl Volumes {
         self.channels.get(id).is_none_or(IoChannel::is_quiesced)
     }
 
+    /// Marks the requests that are pending, wherever they wait, so that the caller can tell when they are all complete.
+    pub fn mark_pending(&mut self, id: VolumeId) {
+        self.channels.get_mut(id).into_iter().for_each(IoChannel::mark_pending);
+    }
+
+    pub fn has_marked(&self, id: VolumeId) -> bool {
+        self.channels.get(id).is_some_and(IoChannel::has_marked)
+    }
+
     /// Call it about once a second. A store that has had a call, and answered none, through several of these has
     /// that noted in its volume's [`crate::RecentErrors`].
     pub fn check_for_stalls(&mut self) {
@@ -219,8 +228,8 @@ impl Volumes {
         self.file_io.next_completion(owner)
     }
 
-    /// Completes as `Cancelled`, at once, the owner's chosen requests that have not started. A long Discard or
-    /// Zero stops likewise after its current step. The rest complete as usual.
+    /// Completes as `Cancelled`, at once, the owner's chosen requests that have not started. One that goes in
+    /// steps stops likewise after its current step. The rest complete as usual.
     pub fn cancel(&mut self, owner: Owner, mut chosen: impl FnMut(u64) -> bool) {
         for channel in self.channels.0.iter_mut().flatten() {
             channel.cancel(owner, &mut chosen, &mut self.completions);

@@ -2,6 +2,7 @@
 
 pub mod harness;
 pub mod model;
+mod reflinks;
 mod snapshots;
 
 use std::fs::{self, File};
@@ -14,7 +15,7 @@ use std::time::Duration;
 
 use rocewell_engine::Counters;
 use rocewell_volume::{
-    Action, Damage, FileRequest, OpenError, Operation, Owner, Request, TASKS_PER_VOLUME, VolumeId,
+    Action, Damage, FileRequest, Layout, OpenError, Operation, Owner, Request, TASKS_PER_VOLUME, VolumeId,
 };
 
 use crate::harness::*;
@@ -52,6 +53,8 @@ fn a_device_is_exclusive_agrees_with_the_model_and_discards() {
             let volume = Arc::new(open(&device.0, None));
             assert_eq!((volume.size(), volume.disk().unwrap().is_direct), (3 * MIB, sector == "512"));
             assert!(volume.fingerprint().contains(&fingerprint));
+            let unit = sector.parse().unwrap();
+            assert_eq!(*volume.layout(), Layout { write_unit: unit, atomic_unit: unit, allocation: None });
             assert!(matches!(open_file(&device.0, None, 512, false), Err(OpenError::Busy(_))));
             assert!(agrees_with_model(&volume) == fs::read(&backing).unwrap());
 

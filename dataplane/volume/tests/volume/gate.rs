@@ -1,12 +1,9 @@
-//! Pausing, delaying and retiring a volume on a core.
+//! Pausing and retiring a volume on a core.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use rocewell_engine::{Counters, Engine, Idle, Time, Wakeup, allocations};
-use rocewell_volume::{
-    Completion, Gate, Operation, Owner, Submitted, TASKS_PER_VOLUME, Volume, VolumeError, VolumePoller,
-};
+use rocewell_engine::{Time, Wakeup, allocations};
+use rocewell_volume::{Completion, Gate, Operation, Owner, Submitted, TASKS_PER_VOLUME, Volume, VolumeError};
 
 use crate::harness::*;
 
@@ -61,21 +58,19 @@ fn a_closed_gate_stops_all_three_ways_in_and_an_open_one_restores_them() {
         let mut core = Core::serving(volume);
         let open = [volume.memory().is_some(), volume.facts().is_none()];
         let into = core.buffer(BLOCK as usize, 0);
-        for gate in [Gate::Paused, Gate::NotBefore(Time::now() + TIME_LIMIT)] {
-            assert_eq!(fast_paths(&mut core), open);
-            core.volumes.set_gate(ID, gate);
-            core.volumes.follow_growth(ID);
-            assert_eq!(fast_paths(&mut core), [false; 2]);
-            for operation in [Operation::Read { into }, write(into), Operation::Flush, ZERO] {
-                core.start(0, 0, BLOCK, operation);
-            }
-            assert_eq!(core.run(MIB, BLOCK, ZERO), Err(VolumeError::OutOfRange));
-            core.run_until_idle();
-            assert!(!core.volumes.has_completions(OWNER));
-            core.volumes.set_gate(ID, Gate::Open);
-            assert_eq!(core.arm(), Wakeup::Now);
-            expect(&mut core, [0; 4], Ok(()));
+        assert_eq!(fast_paths(&mut core), open);
+        core.volumes.set_gate(ID, Gate::Paused);
+        core.volumes.follow_growth(ID);
+        assert_eq!(fast_paths(&mut core), [false; 2]);
+        for operation in [Operation::Read { into }, write(into), Operation::Flush, ZERO] {
+            core.start(0, 0, BLOCK, operation);
         }
+        assert_eq!(core.run(MIB, BLOCK, ZERO), Err(VolumeError::OutOfRange));
+        core.run_until_idle();
+        assert!(!core.volumes.has_completions(OWNER));
+        core.volumes.set_gate(ID, Gate::Open);
+        assert_eq!(core.arm(), Wakeup::Now);
+        expect(&mut core, [0; 4], Ok(()));
         assert_eq!(fast_paths(&mut core), open);
     });
 }
@@ -138,47 +133,6 @@ fn a_request_at_the_gate_can_be_cancelled() {
         core.volumes.set_gate(ID, Gate::Open);
         expect(&mut core, [2], Ok(()));
         assert_eq!(first_byte(volume), if is_null(volume) { 0 } else { 2 });
-    });
-}
-
-#[test]
-fn the_gate_opens_at_its_time_and_no_sooner_unless_it_is_paused() {
-    on_each_backend(|volume| {
-        let (mut core, time) = (Core::serving(volume), Time::now() + TIME_LIMIT);
-        let open = fast_paths(&mut core);
-        core.volumes.set_gate(ID, Gate::NotBefore(time));
-        core.run_until_idle();
-        assert_eq!(core.arm(), Wakeup::At(time));
-        core.progress(time);
-        assert_eq!((core.arm(), fast_paths(&mut core)), (Wakeup::NEVER, open));
-
-        core.volumes.set_gate(ID, Gate::NotBefore(time));
-        start_writes(&mut core, [1]);
-        assert_eq!([Time(time.0 - 1), time].map(|now| core.progress(now)), [0, 1]);
-        expect(&mut core, [1], Ok(()));
-
-        for gate in [Gate::NotBefore(time), Gate::Paused, Gate::NotBefore(time)] {
-            core.volumes.set_gate(ID, gate);
-        }
-        start_writes(&mut core, [2]);
-        assert_eq!((core.progress(time), core.arm()), (0, Wakeup::NEVER));
-    });
-}
-
-#[test]
-fn a_sleeping_engine_wakes_when_the_gate_opens() {
-    on_each_backend(|volume| {
-        let (mut core, time) = (Core::serving(volume), Time::now() + Duration::from_millis(20));
-        core.volumes.set_gate(ID, Gate::NotBefore(time));
-        start_writes(&mut core, [1]);
-        let poller = Box::new(VolumePoller::new(&core.volumes).unwrap());
-        let mut engine = Engine::new(core.volumes, Idle::Sleep, Counters::unlisted());
-        engine.attach(poller).unwrap();
-        while !engine.shared.has_completions(OWNER) {
-            engine.wait(time + TIME_LIMIT);
-            engine.progress();
-        }
-        assert!((time..time + TIME_LIMIT).contains(&engine.now()));
     });
 }
 

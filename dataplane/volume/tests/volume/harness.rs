@@ -110,6 +110,10 @@ pub fn write(from: Span) -> Operation {
     Operation::Write { from, durable: false }
 }
 
+pub fn copy(from: u64) -> Operation {
+    Operation::Copy { from, durable: false }
+}
+
 pub fn ram(size: u64, block_size: u32) -> Arc<Volume> {
     Arc::new(Volume::create_ram(size, block_size, false, Hugepages::Off).unwrap())
 }

@@ -1,6 +1,7 @@
 //! The volume layer through its public interface, on real memory, files and system calls.
 
 mod concurrency;
+mod copy;
 mod crash;
 mod faults;
 mod files;

@@ -22,7 +22,7 @@ pub fn agrees_with_model(volume: &Arc<Volume>) -> Vec<u8> {
     let mut model = vec![0u8; size];
     let allocated = allocations::on_this_thread();
     for _ in 0..400 {
-        let kind = random.u8(..8);
+        let kind = random.u8(..11);
         let longest = if random.bool() {
             4 * block
         } else if kind >= 6 {
@@ -32,6 +32,11 @@ pub fn agrees_with_model(volume: &Arc<Volume>) -> Vec<u8> {
         };
         let length = random.usize(1..=longest / block) * block;
         let offset = random.usize(..=(size - length) / block) * block;
+        let near = (offset + random.usize(..8) * block).saturating_sub(4 * block).min(size - length);
+        let from = if random.bool() { near } else { random.usize(..=(size - length) / block) * block };
+        if kind >= 8 {
+            model.copy_within(from..from + length, offset);
+        }
         let stored = &mut model[offset..offset + length];
         let mut run = |operation| core.run(offset as u64, length as u64, operation);
         let (durable, first) = (random.u8(..16) == 0, random.usize(..2));
@@ -59,6 +64,10 @@ pub fn agrees_with_model(volume: &Arc<Volume>) -> Vec<u8> {
                     new.first(length).copy_to_slice(stored);
                 }
             }
+            8.. => {
+                run(Operation::Copy { from: from as u64, durable }).unwrap();
+                run(Operation::Verify).unwrap();
+            }
             _ => {
                 if kind == 6 {
                     run(Operation::Discard).unwrap();
@@ -73,6 +82,27 @@ pub fn agrees_with_model(volume: &Arc<Volume>) -> Vec<u8> {
     core.run(0, 0, Operation::Flush).unwrap();
     assert_eq!(allocations::on_this_thread(), allocated, "the core allocated");
     model
+}
+
+/// Two cores copy two ranges over each other, and write them. Each range must always hold one write's bytes.
+pub fn crossing_copies_end_and_tear_nothing(volume: &Arc<Volume>) {
+    const LENGTH: u64 = 256 << 10;
+    volume.set_write_cache(true);
+    std::thread::scope(|scope| {
+        for (from, to) in [(0, MIB), (MIB, 0)] {
+            scope.spawn(move || {
+                let mut core = Core::serving(volume);
+                let data = core.buffer(LENGTH as usize, 0);
+                for round in 0..100 {
+                    data.fill(2 * round + u8::from(from == 0));
+                    core.run(from, LENGTH, write(data)).unwrap();
+                    core.run(to, LENGTH, copy(from)).unwrap();
+                    core.run(to, LENGTH, Operation::Read { into: data }).unwrap();
+                    assert!(data.to_vec() == vec![data.read::<u8>(0); LENGTH as usize], "it is torn");
+                }
+            });
+        }
+    });
 }
 
 #[test]
@@ -119,6 +149,8 @@ fn null_forgets_and_reads_zeroes() {
     assert!(core.volumes.try_write(ID, 0, data) && core.volumes.lend(ID, 0, 512).is_none());
     assert_eq!(core.run(0, 4096, Operation::Compare { with: data }), Err(VolumeError::Miscompare));
     core.run(0, 1 << 50, Operation::Discard).unwrap();
+    core.run(0, 1 << 40, Operation::Copy { from: 1 << 40, durable: true }).unwrap();
+    core.run(0, 1 << 50, Operation::Verify).unwrap();
     core.run(0, 4096, Operation::Read { into: data }).unwrap();
     assert_eq!(data.to_vec(), [0; 4096]);
     core.run(0, 4096, Operation::Compare { with: data }).unwrap();
@@ -143,9 +175,12 @@ fn bad_requests_are_refused_on_every_backend() {
             );
         }
         let swap = Operation::CompareAndWrite { expect: data, replace: data, durable: false };
-        for operation in
-            [write(data), swap, Operation::Discard, Operation::Zero { deallocate: true, durable: true }]
-        {
+        for from in [MIB, u64::MAX - 511, 1] {
+            assert_eq!(core.run(0, 512, copy(from)), Err(VolumeError::OutOfRange));
+        }
+        assert_eq!(core.run(0, MIB, Operation::Verify), Ok(()));
+        let zero = Operation::Zero { deallocate: true, durable: true };
+        for operation in [write(data), swap, Operation::Discard, zero, copy(512)] {
             assert_eq!(core.run(0, 512, operation), Err(VolumeError::ReadOnly));
         }
         assert!(!core.volumes.try_write(ID, 0, data) && core.volumes.lend(ID, MIB - 512, 1024).is_none());

@@ -171,6 +171,34 @@ fn a_long_discard_returns_to_the_gate_between_its_steps() {
 }
 
 #[test]
+fn a_copy_waits_for_the_destination_of_each_step_and_is_never_quiesced_inside_one() {
+    let mut core = Core::new();
+    let read = |call: Call| {
+        let Action::Read(span) = call.action else { panic!("{:?}", call.action) };
+        span.fill(1);
+        succeed(call);
+    };
+    core.submit(PAUSED, 0..2 * MIB, Operation::Copy { from: 8 * MIB, durable: false });
+    core.pause();
+    core.calls([8 * MIB]).into_iter().for_each(read);
+    let [store] = core.calls([0]);
+    assert!(!core.pause.take_quiesced(Duration::ZERO));
+    succeed(store);
+    core.calls([]);
+    assert!(core.pause.take_quiesced(Duration::ZERO));
+    assert_eq!(core.wanted(), std::slice::from_ref(&(MIB..2 * MIB)));
+    core.submit(PAUSED, block(MIB), Operation::Verify);
+    core.complete([MIB]);
+    core.pause.mark_swept(2 * MIB);
+    core.calls([9 * MIB]).into_iter().for_each(read);
+    core.complete([MIB]);
+    core.calls([]);
+    for _ in 0..2 {
+        assert_eq!(core.volumes.next_completion(Owner(0)).unwrap().result, Ok(()));
+    }
+}
+
+#[test]
 fn a_write_that_is_held_too_long_ends_the_pause_and_fails_the_snapshot() {
     let mut core = Core::new();
     core.pause();

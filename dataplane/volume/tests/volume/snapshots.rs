@@ -19,7 +19,7 @@ use crate::harness::*;
 
 const PAGE: u64 = 4096;
 
-fn on(kinds: &[Kind], test: impl Fn(&Path, &mut Filesystem)) {
+pub fn on(kinds: &[Kind], test: impl Fn(&Path, &mut Filesystem)) {
     for &kind in kinds {
         let directory = directory();
         let place = directory.path().canonicalize().unwrap().join("mounted");
@@ -29,7 +29,7 @@ fn on(kinds: &[Kind], test: impl Fn(&Path, &mut Filesystem)) {
     }
 }
 
-const BOTH: &[Kind] = &[Kind::Xfs, Kind::Btrfs];
+pub const BOTH: &[Kind] = &[Kind::Xfs, Kind::Btrfs];
 
 /// Every other page has data, and so is an extent. So has the last byte.
 fn fragmented(path: &Path, size: u64, block_size: u32) -> Arc<Volume> {
@@ -49,7 +49,7 @@ fn new_place(path: &Path) -> SnapshotPlace {
 }
 
 /// Of a volume that no core serves.
-fn snapshot(volume: &Volume, path: &Path) -> Result<PathBuf, SnapshotError> {
+pub fn snapshot(volume: &Volume, path: &Path) -> Result<PathBuf, SnapshotError> {
     volume.snapshot(&new_place(path), &Pause::new(volume.size(), 0), || {}).and(Ok(path.into()))
 }
 

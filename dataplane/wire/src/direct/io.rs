@@ -94,4 +94,5 @@ causes! {
     ReadOnly = 8 NOT_PERMITTED "the volume is read-only",
     NoSpace = 9 FULL "the backing store is full",
     Backend = 10 IO_FAILED "the backing store failed",
+    Reserved = 11 NOT_PERMITTED "an NVMe host has reserved the volume",
 }

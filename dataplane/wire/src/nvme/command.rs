@@ -2,6 +2,7 @@
 
 use zerocopy::little_endian::{U16, U32, U64};
 
+use super::identify::cns;
 use super::opcode::{self, Direction};
 
 layout! {
@@ -41,7 +42,7 @@ impl Command {
     pub const FLAGS_SGL: u8 = 0x40;
     pub const FLAGS_FUSE_FIRST: u8 = 0x01;
     pub const FLAGS_FUSE_SECOND: u8 = 0x02;
-    /// In `cdw12` of a read or write.
+    /// In `cdw12` of a read, a write or a Copy.
     pub const FORCE_UNIT_ACCESS: u32 = 1 << 30;
     /// In `cdw12` of Write Zeroes.
     pub const WRITE_ZEROES_DEALLOCATE: u32 = 1 << 25;
@@ -55,7 +56,7 @@ impl Command {
         Self { opcode, flags: Self::FLAGS_SGL, nsid: nsid.into(), ..Self::default() }
     }
 
-    /// A Read, Write, Compare or Write Zeroes of 1 to [`Self::BLOCKS_MAX`] blocks.
+    /// A Read, Write, Compare, Verify or Write Zeroes of 1 to [`Self::BLOCKS_MAX`] blocks.
     #[inline]
     pub fn io(opcode: u8, nsid: u32, lba: u64, blocks: u32) -> Self {
         debug_assert!((1..=Self::BLOCKS_MAX).contains(&blocks));
@@ -125,7 +126,17 @@ impl Command {
         Direction::of(self.fabrics_type().unwrap_or(self.opcode))
     }
 
-    /// The first block of a Read, Write, Compare or Write Zeroes.
+    /// Whether an admin command may have an NSID other than 0. Logs and features have rules of their own.
+    pub fn admin_takes_nsid(&self) -> bool {
+        use opcode::admin::{ABORT, ASYNC_EVENT_REQUEST, IDENTIFY, KEEP_ALIVE};
+        match self.opcode {
+            ABORT | ASYNC_EVENT_REQUEST | KEEP_ALIVE => false,
+            IDENTIFY => !matches!(self.identify_cns(), cns::CONTROLLER | cns::COMMAND_SET_CONTROLLER),
+            _ => true,
+        }
+    }
+
+    /// The first block of a Read, Write, Compare, Verify or Write Zeroes, or of a Copy's destination.
     #[inline]
     pub fn lba(&self) -> u64 {
         join(self.cdw10, self.cdw11)
@@ -156,6 +167,18 @@ impl Command {
     #[inline]
     pub fn dsm_deallocates(&self) -> bool {
         self.cdw11.get() & Self::DSM_DEALLOCATE != 0
+    }
+
+    /// How many source ranges a Copy carries: 1 to 256.
+    #[inline]
+    pub fn copy_ranges(&self) -> usize {
+        usize::from(self.cdw12.get() as u8) + 1
+    }
+
+    /// The format of those ranges. [`CopyRange`] is 0.
+    #[inline]
+    pub fn copy_format(&self) -> u8 {
+        (self.cdw12.get() >> 8) as u8 & 0xf
     }
 
     #[inline]
@@ -310,5 +333,25 @@ layout! {
         /// A plain count: zero means no blocks.
         pub blocks: U32,
         pub lba: U64,
+    }
+}
+
+layout! {
+    /// One source range of a Copy command, in format 0.
+    pub struct CopyRange[32] {
+        pub reserved0: [u8; 8],
+        pub lba: U64,
+        /// One less than its blocks.
+        pub nlb: U16,
+        pub reserved18: [u8; 6],
+        /// The tags that end-to-end protection expects.
+        pub protection: [u8; 8],
+    }
+}
+
+impl CopyRange {
+    #[inline]
+    pub fn blocks(&self) -> u32 {
+        u32::from(self.nlb.get()) + 1
     }
 }

@@ -18,10 +18,13 @@ pub struct AsyncEvent {
 
 impl AsyncEvent {
     pub const KIND_NOTICE: u8 = 2;
+    pub const KIND_COMMAND_SET: u8 = 6;
 
     pub const NAMESPACE_CHANGED: Self = Self::notice(0x00, log::page::CHANGED_NAMESPACES);
     pub const ANA_CHANGED: Self = Self::notice(0x03, log::page::ANA);
     pub const DISCOVERY_CHANGED: Self = Self::notice(0xf0, log::page::DISCOVERY);
+    pub const RESERVATION_LOG_AVAILABLE: Self =
+        Self { kind: Self::KIND_COMMAND_SET, information: 0, log_page: log::page::RESERVATION_NOTIFICATION };
 
     const fn notice(information: u8, log_page: u8) -> Self {
         Self { kind: Self::KIND_NOTICE, information, log_page }

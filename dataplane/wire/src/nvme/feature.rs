@@ -11,6 +11,8 @@ pub const ASYNC_EVENT_CONFIGURATION: u8 = 0x0b;
 pub const TIMESTAMP: u8 = 0x0e;
 pub const KEEP_ALIVE_TIMER: u8 = 0x0f;
 pub const HOST_IDENTIFIER: u8 = 0x81;
+pub const RESERVATION_NOTIFICATION_MASK: u8 = 0x82;
+pub const RESERVATION_PERSISTENCE: u8 = 0x83;
 
 /// Which value Get Features returns.
 pub mod select {
@@ -22,6 +24,7 @@ pub mod select {
 
 /// The result of [`select::CAPABILITIES`].
 pub mod capability {
+    pub const PER_NAMESPACE: u32 = 1 << 1;
     pub const CHANGEABLE: u32 = 1 << 2;
 }
 

@@ -76,7 +76,8 @@ layout! {
         pub nvscc: u8,
         pub nwpc: u8,
         pub acwu: U16,
-        pub reserved534: [u8; 2],
+        /// A bit for each format of Copy's source ranges.
+        pub ocfs: U16,
         pub sgls: U32,
         pub mnan: U32,
         pub reserved544: [u8; 224],
@@ -130,6 +131,10 @@ impl Controller {
     pub const ONCS_DATASET_MANAGEMENT: u16 = 1 << 2;
     pub const ONCS_WRITE_ZEROES: u16 = 1 << 3;
     pub const ONCS_FEATURE_SELECT: u16 = 1 << 4;
+    pub const ONCS_RESERVATIONS: u16 = 1 << 5;
+    pub const ONCS_VERIFY: u16 = 1 << 7;
+    pub const ONCS_COPY: u16 = 1 << 8;
+    pub const OCFS_FORMAT_0: u16 = 1;
     pub const FUSES_COMPARE_AND_WRITE: u16 = 1;
     pub const VWC_PRESENT: u8 = 1;
     pub const VWC_NO_FLUSH_ALL: u8 = 2 << 1;
@@ -185,7 +190,13 @@ layout! {
         pub npdg: U16,
         pub npda: U16,
         pub nows: U16,
-        pub reserved74: [u8; 18],
+        /// The most blocks in one source range of a Copy.
+        pub mssrl: U16,
+        /// The most blocks in a Copy.
+        pub mcl: U32,
+        /// One less than the most source ranges.
+        pub msrc: u8,
+        pub reserved81: [u8; 11],
         pub anagrpid: U32,
         pub reserved96: [u8; 3],
         pub nsattr: u8,
@@ -197,9 +208,14 @@ layout! {
         pub vendor: [u8; 3712],
     }
 }
-offsets!(Namespace { dlfeat: 33, nvmcap: 48, anagrpid: 92, nguid: 104, lbaf: 128 });
+offsets!(Namespace { dlfeat: 33, nvmcap: 48, mssrl: 74, anagrpid: 92, nguid: 104, lbaf: 128 });
 
 impl Namespace {
+    pub const NSFEAT_THIN: u8 = 1;
+    /// The fields from `nawun` to `nabspf` are in use.
+    pub const NSFEAT_ATOMIC_UNITS: u8 = 1 << 1;
+    /// The fields from `npwg` to `nows` are in use.
+    pub const NSFEAT_PREFERRED_UNITS: u8 = 1 << 4;
     pub const NMIC_SHARED: u8 = 1;
     pub const DLFEAT_READS_ZEROS: u8 = 1;
     pub const DLFEAT_WRITE_ZEROES_DEALLOCATES: u8 = 1 << 3;

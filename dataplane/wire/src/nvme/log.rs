@@ -12,6 +12,7 @@ pub mod page {
     pub const EFFECTS: u8 = 0x05;
     pub const ANA: u8 = 0x0c;
     pub const DISCOVERY: u8 = 0x70;
+    pub const RESERVATION_NOTIFICATION: u8 = 0x80;
 }
 
 layout! {
@@ -164,7 +165,10 @@ impl DiscoveryEntry {
     pub const ADRFAM_IPV6: u8 = 2;
     pub const SUBTYPE_REFERRAL: u8 = 1;
     pub const SUBTYPE_NVM: u8 = 2;
+    pub const TREQ_SECURE_CHANNEL_REQUIRED: u8 = 1;
     pub const TREQ_FLOW_CONTROL_OPTIONAL: u8 = 1 << 2;
+    /// The first byte of `tsas` for TCP.
+    pub const SECTYPE_TLS_1_3: u8 = 2;
 
     /// `tsas` for a reliable connection over RoCEv2, set up by RDMA CM.
     pub const TSAS_ROCE_V2: [u8; 256] = {

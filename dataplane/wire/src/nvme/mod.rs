@@ -46,13 +46,14 @@ pub mod log;
 pub mod opcode;
 pub mod property;
 pub mod rdma;
+pub mod reservation;
 mod status;
 pub mod tcp;
 #[cfg(test)]
 mod tests;
 pub mod text;
 
-pub use command::{Command, DsmRange, Fuse, Sgl, SglDescriptor};
+pub use command::{Command, CopyRange, DsmRange, Fuse, Sgl, SglDescriptor};
 pub use completion::Completion;
 pub use status::Status;
 

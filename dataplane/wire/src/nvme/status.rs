@@ -51,9 +51,11 @@ statuses! {
         HOST_ID_INCONSISTENT = 0x18 "host identifier has an inconsistent format",
         KEEP_ALIVE_EXPIRED = 0x19 "keep-alive timer expired",
         KEEP_ALIVE_INVALID = 0x1a "keep-alive timeout invalid",
+        ABORTED_BY_PREEMPT = 0x1b "aborted by a preempt",
         WRITE_PROTECTED = 0x20 "namespace is write protected",
         COMMAND_INTERRUPTED = 0x21 "command interrupted",
         TRANSIENT_TRANSPORT_ERROR = 0x22 "transient transport error",
+        HOST_ID_NOT_INITIALIZED = 0x27 "host identifier is zero",
         LBA_OUT_OF_RANGE = 0x80 "LBA out of range",
         CAPACITY_EXCEEDED = 0x81 "capacity exceeded",
         NAMESPACE_NOT_READY = 0x82 "namespace not ready",
@@ -100,6 +102,8 @@ statuses! {
 }
 
 impl Status {
+    pub const COMMAND_SIZE_LIMIT_EXCEEDED: Self = Self::CONNECT_RESTART_DISCOVERY;
+
     /// From a status code type (three bits) and a status code.
     #[inline]
     pub const fn new(kind: u8, code: u8) -> Self {

@@ -16,11 +16,13 @@ use super::durability::{Durability, SyncStatus};
 use super::fingerprint::{self, Fingerprint};
 use super::place::{Place, failed};
 use super::truncation::TruncationDetector;
-use super::{SyncRecord, lock, system};
-use crate::{GrowError, OpenError};
+use super::{SyncRecord, lock, reflink, system};
+use crate::{Allocation, GrowError, Layout, OpenError};
 
 /// What callers align their buffers to.
 const BUFFER_ALIGNMENT: u32 = 4096;
+/// A larger block is a filesystem's size of transfer, which hosts should not take for a sector.
+const WRITE_UNIT_MAX: u32 = 64 << 10;
 const OTHER_SYNC_POLL: Duration = Duration::from_millis(1);
 
 /// A file or block device, as it was found.
@@ -59,6 +61,9 @@ pub struct Disk {
     /// Whether it bypasses the page cache.
     pub is_direct: bool,
     pub(crate) punches_holes: bool,
+    /// What a range must be aligned to for the file to share its blocks, if it can.
+    pub(crate) clone_unit: Option<u64>,
+    pub(crate) layout: Layout,
     pub(crate) starter: Starter,
     /// Whether FUA makes a write durable for less than a share of a sync.
     pub(crate) prefers_fua: bool,
@@ -114,11 +119,17 @@ impl Disk {
         // The probe lies beyond the end, where there is no data.
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         let size = length - length % u64::from(block_size);
+        let can_clone = !is_device && !read_only && reflink::support(&file).unwrap_or(false);
+        if can_clone {
+            reflink::limit_cow(&file);
+        }
         Ok(Disk {
             path: path.into(),
             block_size,
             is_direct,
             punches_holes: !is_device && rustix::fs::fallocate(&file, punch, length, 1).is_ok(),
+            clone_unit: can_clone.then(|| reflink::block_size(&file).ok()).flatten(),
+            layout: layout(&file, &facts, is_direct).map_err(failed("identify", path))?,
             starter,
             prefers_fua: is_direct
                 && is_device
@@ -247,6 +258,24 @@ impl Disk {
         }
         Ok(size)
     }
+}
+
+fn layout(file: &File, facts: &StoreFacts, is_direct: bool) -> io::Result<Layout> {
+    let metadata = file.metadata()?;
+    let is_unit = |bytes: &u32| bytes.is_power_of_two() && *bytes <= WRITE_UNIT_MAX;
+    let device = Device::numbered(if facts.is_device { metadata.rdev() } else { metadata.dev() });
+    let is_aligned = device.is_ok_and(|device| device.attribute("alignment_offset").as_deref() == Some("0"));
+    let sector = facts.atomic_unit.filter(|bytes| is_unit(bytes) && is_aligned).unwrap_or(0);
+    let block = match facts.is_device {
+        true => sector,
+        false => u32::try_from(reflink::block_size(file)?).ok().filter(is_unit).unwrap_or(BUFFER_ALIGNMENT),
+    };
+    Ok(Layout {
+        write_unit: block.max(if is_direct { 0 } else { BUFFER_ALIGNMENT }),
+        // A filesystem may put smaller blocks anywhere in a sector.
+        atomic_unit: if block >= sector { sector } else { 0 },
+        allocation: (!facts.is_device).then(|| Allocation::new(metadata.blocks() * 512)),
+    })
 }
 
 /// What offsets and lengths must be multiples of under `O_DIRECT`, if the store has it.

@@ -43,6 +43,7 @@ impl Disk {
         let free = (!is_device && open.blocks() * 512 < length)
             .then(|| rustix::fs::fstatvfs(&self.file).ok())
             .flatten();
+        self.layout.allocation.iter().for_each(|allocation| allocation.set(open.blocks() * 512));
         Ok(Inspection {
             damage: is_truncated
                 .then_some(Damage::Truncated { to: length })

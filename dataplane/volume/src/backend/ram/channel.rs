@@ -10,7 +10,7 @@ use super::redo::Redo;
 use super::store::SLOTS;
 use crate::{AddError, Operation, VolumeError};
 
-/// Bytes zeroed before the core turns to other work.
+/// Bytes zeroed or copied before the core turns to other work.
 pub(crate) const ERASE_STEP: u64 = 256 << 10;
 
 pub(crate) struct RamChannel {
@@ -53,7 +53,8 @@ impl RamChannel {
             }
             // No hole is punched: a NIC that has the pages pinned would go on reading the old ones.
             Operation::Discard | Operation::Zero { .. } => self.redo.zero(self.data, offset as usize, length),
-            Operation::Compare { .. } | Operation::Flush => {}
+            Operation::Copy { from, .. } => self.redo.copy(self.data, from as usize, offset as usize, length),
+            Operation::Compare { .. } | Operation::Flush | Operation::Verify => {}
         }
         Ok(())
     }

@@ -38,6 +38,13 @@ impl Redo {
         }
     }
 
+    /// The ranges may overlap: each chunk is read before anything has been written over it.
+    pub(super) fn copy(&self, data: Span, from: usize, to: usize, length: usize) {
+        let starts = (0..length).step_by(self.chunk.len());
+        let copy = |at: usize| self.write(data, to + at, data.slice(from + at, self.chunk.len().min(length - at)));
+        if from < to { starts.rev().for_each(copy) } else { starts.for_each(copy) }
+    }
+
     pub(super) fn zero(&self, data: Span, offset: usize, length: usize) {
         let target = data.slice(offset, length);
         self.under_record(offset, length as u64 | ZEROES, || target.fill(0));

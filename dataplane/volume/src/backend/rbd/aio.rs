@@ -45,7 +45,7 @@ impl Pending {
             }
             // librbd counts the bytes of a read only.
             Action::Write(span) => (span.len() as u32, false),
-            Action::Sync => (0, false),
+            Action::Sync | Action::Clone { .. } => (0, false),
             Action::Zero { .. } | Action::Discard { .. } => (0, true),
         };
         match unconfirmed.filter(|_| needs_confirmation) {
@@ -84,6 +84,7 @@ impl RbdChannel {
                     (ceph.rbd_aio_write)(image, offset, span.len(), span.as_ptr().cast(), completion)
                 }
                 Action::Sync => (ceph.rbd_aio_flush)(image, completion),
+                Action::Clone { .. } => unreachable!("only a file clones"),
                 // Thin even without DEAC, as NVMe allows: stored zeroes could fill a shared pool.
                 Action::Zero { length, .. } => {
                     (ceph.rbd_aio_write_zeroes)(image, offset, length as usize, completion, 0, 0)

@@ -26,6 +26,7 @@ shopt -s inherit_errexit
 source tests/guest/lib/appliance.sh
 source tests/guest/lib/initiator.sh
 source tests/guest/lib/load.sh
+source tests/guest/lib/peer.sh
 
 # check FUNCTION [ARG...]: one named part of a scenario.
 check() {
@@ -80,11 +81,11 @@ run_in_guest() {
     case $side in
     outside) enter_namespace ;;
     host) serve_guest ;;
-    guest)
+    guest | peer)
         local ports=(/dev/vport*p1)
         exec {channel}<>"${ports[0]}"
         trap 'leave_guest $?' EXIT
-        "$1"
+        if [[ $side == peer ]]; then serve_first_guest; else "$1"; fi
         expect_no_kernel_warning
         ;;
     esac
@@ -97,7 +98,7 @@ enter_namespace() {
 }
 
 serve_guest() {
-    local requests replies request status
+    local requests replies request
     trap 'leave_host $?' EXIT
     trap 'exit 143' INT TERM
     mkfifo "$work"/pipe.{in,out}
@@ -108,12 +109,20 @@ serve_guest() {
     while kill -0 "$guest" 2>/dev/null; do
         read -r -t 0 -u "$requests" || { nap 0.02; continue; }
         read -r -u "$requests" request
-        # In the background, since `set -e` is void inside a command whose status is tested.
-        (trap - ERR; eval "$request") >"$work/reply" &
-        wait $! && status=0 || status=$?
-        { echo "$status"; tr -d '\0' <"$work/reply"; printf '\0'; } >&"$replies"
+        answer "$request" >&"$replies"
     done
     wait "$guest" || exit
+}
+
+# answer REQUEST: runs it, and prints its status and its output.
+answer() {
+    local status
+    # In the background, since `set -e` is void inside a command whose status is tested.
+    (trap - ERR; eval "$1") >"$work/reply" &
+    wait $! && status=0 || status=$?
+    echo "$status"
+    tr -d '\0' <"$work/reply"
+    printf '\0'
 }
 
 leave_host() {
@@ -137,7 +146,7 @@ leave_guest() {
 }
 
 case ${1:-} in
---guest) side=guest chosen_checks=$2 wait_seconds=$3 work=$(mktemp -d) ;;
+--guest | --peer) side=${1#--} chosen_checks=$2 wait_seconds=$3 work=$(mktemp -d) ;;
 --host) side=host chosen_checks=${CHECKS:-} work=$(mktemp -d) namespace=$2 guest='' ;;
 *) side=outside ;;
 esac

@@ -189,7 +189,6 @@ def limit_rows() -> list[Row]:
         Metric("last_share", "%", 0.01),
         probe,
     )
-    add("share-error", "Their sum's distance from the limit in the worst round", error, probe)
 
     group = "Another volume's p99 at depth 1, beside a host with four deep queues"
     p99 = Metric("p99_us", " µs")

@@ -163,7 +163,7 @@ impl<'a> ConnectionStats<'a> {
             peer: view.peer,
             core: view.core,
             queue: view.queue,
-            host: view.host.as_deref().map(|host| audience.name(host)),
+            host: view.host.as_deref().map(|host| audience.name_of(view.protocol.into(), host)),
             subsystem: view.subsystem.as_deref(),
             traffic,
         }

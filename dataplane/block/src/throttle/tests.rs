@@ -186,6 +186,20 @@ fn a_shallow_host_gets_as_much_as_one_with_many_deep_queues_and_no_queue_starves
 }
 
 #[test]
+fn more_hosts_than_the_debt_covers_still_share_equally() {
+    let mut world = World::new(0, iops(3000));
+    let hosts = Vec::from_iter((10..40).map(|number| &*number.to_string().leak()));
+    for host in &hosts {
+        let depth = world.random.usize(1..=64);
+        world.add(host, 1, depth, PAGE);
+    }
+    world.run(2.0);
+    world.run(20.0);
+    assert_near(world.commands(""), 60_000.0, 0.01);
+    hosts.iter().for_each(|host| assert_near(world.commands(host), 2000.0, 0.05));
+}
+
+#[test]
 fn bytes_are_shared_equally_whatever_the_size_of_the_commands() {
     for seed in SEEDS {
         let mut world = World::new(seed, bandwidth(30 * MIB));

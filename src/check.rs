@@ -1,6 +1,8 @@
 //! `rocewell check`: whether this machine can run a config. It changes nothing.
 
 mod devices;
+mod encryption;
+mod exports;
 mod images;
 mod listeners;
 mod memory;
@@ -64,6 +66,8 @@ pub fn examine(file: &Config, ram: &[RamHeader]) -> Result<Findings, CommandErro
     let others = rocewell_control::examine_all(file, |config| {
         examine_machine(config, &mut findings).map(|()| std::mem::take(&mut findings.problems))
     })?;
+    // A certificate of the file's is examined by both.
+    let others = Vec::from_iter(others.into_iter().filter(|problem| !fatal_problems.contains(problem)));
     findings.problems = [fatal_problems, others, rocewell_control::hazards(file, ram)?].concat();
     Ok(findings)
 }
@@ -81,11 +85,12 @@ fn examine_machine(config: &Config, findings: &mut Findings) -> Result<(), Comma
         }
     }
     findings.fact("admin", config.admin.listen);
-    if !is_running {
-        listeners::probe_tcp(config.admin.listen.0, Key::new("admin").field("listen"), findings);
+    if !is_running && let Err(cause) = listeners::probe_tcp(config.admin.listen.0) {
+        findings.problem(Key::new("admin").field("listen"), cause);
     }
     examine_cores(config, findings);
     let endpoints = listeners::examine(config, is_running, findings)?;
+    encryption::examine(config, findings);
     let offline = pools::examine(config, findings);
     let established = rocewell_control::established_volumes(config)?;
     let is_expected = |volume: &Volume| is_expected(volume, &offline, &established);
@@ -98,9 +103,7 @@ fn examine_machine(config: &Config, findings: &mut Findings) -> Result<(), Comma
             false => findings.problems.push(problem),
         }
     }
-    for export in &config.exports {
-        findings.fact("export", format_args!("{}: {}", export.name, export.nqn()));
-    }
+    exports::examine(config, findings);
     for (index, Bucket { name, path, .. }) in config.buckets.iter().enumerate() {
         findings.fact("bucket", format_args!("{name}: {}", path.display()));
         if let Err(cause) = require_parent(config, path).and_then(|_| can_fill(path)) {

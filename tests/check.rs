@@ -117,3 +117,80 @@ fn a_pools_volume_that_has_gone_is_a_problem() {
     std::fs::remove_dir_all(site.path("pool/rocewell-pool/volumes/a")).unwrap();
     assert!(refusal(site.command("check").output().unwrap()).contains("never made afresh"));
 }
+
+#[test]
+fn it_says_which_paths_are_in_the_clear_and_what_to_use_instead() {
+    let listener = |name: &str, protocol: &str, port: u16, rest: &str| {
+        format!("[[listener]]\nname = '{name}'\nprotocol = '{protocol}'\naddress = '{{ip}}:{port}'\n{rest}\n")
+    };
+    let files = "tls_cert_file = 'cert.pem'\ntls_key_file = 'key.pem'\n";
+    let required = listener("required", "nvme-tcp", 4421, "tls = 'required'");
+    let secure = listener("secure", "s3", 9443, &format!("{files}rdma = false"));
+    let site = Site::new(&[files, &required, &secure]);
+    let issued = rcgen::generate_simple_self_signed([site.ip.to_string()]).unwrap();
+    std::fs::write(site.path("cert.pem"), issued.cert.pem()).unwrap();
+    std::fs::write(site.path("key.pem"), issued.signing_key.serialize_pem()).unwrap();
+    let lines = |verdict: &str| {
+        Vec::from_iter(
+            report(&site).lines().filter_map(|line| Some(line.strip_prefix(verdict)?.trim().to_owned())),
+        )
+    };
+    assert_eq!((lines("encrypted").len(), lines("clear")), (3, Vec::new()));
+
+    let optional = listener("optional", "nvme-tcp", 4421, "tls = 'optional'");
+    let (plain, secure) =
+        (listener("plain", "s3", 9000, "rdma = false"), listener("secure", "s3", 9443, files));
+    site.configure(&[RDMA_LISTENER, TCP_LISTENER, &optional, &plain, &secure, support::DIRECT_LISTENER]);
+    let expected = [
+        ("admin", "loopback"),
+        ("listener rdma", "use nvme-tcp with TLS"),
+        ("listener tcp", "set tls = \"required\""),
+        ("listener optional", "the other hosts"),
+        ("listener plain", "set tls_cert_file"),
+        ("listener secure", "rdma = false"),
+        ("listener direct", "Arrow"),
+        ("RoCE", "IPsec or MACsec"),
+    ];
+    let clear = lines("clear");
+    assert_eq!(clear.len(), expected.len(), "{clear:?}");
+    for (line, (subject, words)) in clear.iter().zip(expected) {
+        assert!(line.starts_with(subject) && line.contains(words), "{line}");
+    }
+}
+
+#[test]
+fn a_name_that_is_not_an_nqn_gets_advice_once() {
+    let said = report(&Site::new(&[
+        "[[host]]\nnqn = 'client1'\n",
+        "[[export]]\nname = 'old'\nnqn = 'testnqn'\nhosts = ['client1', 'client2']\n",
+        "[[export]]\nname = 'new'\nhosts = ['nqn.2026-12.com.example:app']\n",
+    ]));
+    let advised = said.lines().filter(|line| line.starts_with("advice") && line.contains("is not an NQN"));
+    let names = Vec::from_iter(advised.map(|line| line.split('"').nth(1).unwrap()));
+    assert_eq!(names, ["testnqn", "client1", "client2"], "{said}");
+}
+
+#[test]
+fn what_would_keep_a_host_from_its_disks_gets_advice() {
+    let export = |name: &str, hosts: &str| {
+        format!("[[export]]\nname = '{name}'\nvolumes = ['v']\nhosts = [{hosts}]\n")
+    };
+    let site = Site::new(&[
+        "[[listener]]\nprotocol = 'nvme-tcp'\naddress = '{ip}:8009'\ndiscovery_only = true\n",
+        "[[volume]]\nname = 'v'\nbackend = 'ram'\nsize = '1MiB'\n",
+        "[[host]]\nnqn = 'a'\ntls_key_file = 'a.psk'\n",
+        &export("first", "'a'"),
+        &export("second", "'b'"),
+        &export("third", "'b', 'c'"),
+    ]);
+    std::fs::write(site.path("a.psk"), "NVMeTLSkey-1:01:VRLbtnN9AQb2WXW3c9+wEf/DRLz0QuLdbYvEhwtdWwNf9LrZ:")
+        .unwrap();
+    let _squatter = TcpListener::bind(site.address(8009)).unwrap();
+    let said = report(&site);
+    for advice in
+        ["by the exports second and third", "host a has a TLS key, and so cannot", "no discovery on its own"]
+    {
+        assert!(said.contains(advice), "{advice} in {said}");
+    }
+    assert!(!said.contains("by the exports first"), "{said}");
+}

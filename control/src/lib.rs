@@ -5,7 +5,9 @@
 
 mod api;
 mod buckets;
+mod certificates;
 mod handle;
+mod https;
 mod inheritance;
 mod link;
 mod listeners;
@@ -15,9 +17,10 @@ mod process;
 mod slots;
 mod tcp;
 
-use rocewell_config::{Config, Key, Problem};
+use rocewell_config::{Config, Problem};
 
-pub use self::api::{MONITOR_TOKEN_FILE, TOKEN_FILE, crypto_provider, names_loopback, proof};
+pub use self::api::{MONITOR_TOKEN_FILE, TOKEN_FILE, names_loopback, proof};
+pub use self::certificates::Declared as DeclaredCertificate;
 pub use self::inheritance::{consent, inheritance};
 pub use self::model::appliance::desired::{rbd_image, rdma_settings};
 pub use self::model::hazards::hazards;
@@ -34,7 +37,7 @@ pub fn state_problems(config: &Config) -> Result<Vec<Problem>, StateError> {
     api::check_tokens(&config.state_dir)?;
     let conflicts = inventory::resolve(config, &mut state).err().unwrap_or_default();
     let mut problems = inventory::blame_file(config, conflicts, &state.made);
-    problems.extend(api::tls_acceptor(&config.admin).err().map(|error| Key::new("admin").problem(error)));
+    problems.extend(DeclaredCertificate::all(config).filter_map(|declared| declared.read().err()));
     problems.extend(secrets::problems(config));
     Ok(problems)
 }

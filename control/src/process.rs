@@ -18,11 +18,12 @@ use tokio::time::{MissedTickBehavior, interval};
 use crate::api;
 use crate::buckets::BucketTasks;
 use crate::handle::{Call, Handle};
+use crate::https::Https;
 use crate::inheritance::{ADMIN, CONFIG, CONSENT, read_config};
 use crate::link::Link;
-use crate::listeners::{Acceptors, direct};
+use crate::listeners::{Acceptors, S3, direct};
 use crate::model::appliance::{Accepted, Appliance, ApplianceError};
-use crate::model::state::State;
+use crate::model::state::{State, StateError};
 use crate::pools::PoolTasks;
 use crate::slots::Slots;
 
@@ -37,7 +38,7 @@ pub enum ControlError {
     #[error(transparent)]
     Appliance(#[from] ApplianceError),
     #[error(transparent)]
-    Credentials(#[from] api::CredentialsError),
+    Tokens(#[from] StateError),
     #[error("the link to the dataplane closed, and no other came")]
     Unlinked,
     #[error(transparent)]
@@ -100,11 +101,13 @@ impl Process {
         // Each acceptor reserves room before it waits for a host.
         let (acceptor, accepted) = mpsc::channel(LISTENERS_MAX + 1);
         let admin = kept.remove(ADMIN).ok_or(ApplianceError::NoDescriptor(ADMIN))?;
-        let reloader = api::spawn(TcpListener::from_std(admin.into())?, &appliance.config, &handle)?;
+        appliance.certificates.follow(&appliance.config, true);
+        let https = Https::start(appliance.certificates.clone())?;
+        let reloader = api::spawn(TcpListener::from_std(admin.into())?, &appliance.config, &https, &handle)?;
         tokio::spawn(api::resume(handle.clone()));
         tokio::spawn(watch_state(appliance.config.state_dir.clone(), handle.clone()));
-        let s3 = Server::start(appliance.objects.catalog.clone(), appliance.objects.transfers.clone())?;
-        let acceptors = Acceptors::new(handle.clone(), acceptor, s3, kept);
+        let server = Server::start(appliance.objects.catalog.clone(), appliance.objects.transfers.clone())?;
+        let acceptors = Acceptors::new(handle.clone(), acceptor, S3 { server, https }, kept);
         let supervisor = Link::new(supervisor)?;
         Ok(Self {
             appliance,

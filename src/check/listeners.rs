@@ -39,8 +39,15 @@ pub fn examine(config: &Config, is_running: bool, findings: &mut Findings) -> st
             let cause = format!("no interface that is up has the address {}; {cure}", address.ip());
             findings.problem(key.field("address"), cause);
         }
-        if listener.protocol.uses_tcp() && !is_running {
-            probe_tcp(address, key.field("address"), findings);
+        if listener.protocol.uses_tcp()
+            && !is_running
+            && let Err(cause) = probe_tcp(address)
+        {
+            // The default config has one, and hosts can connect without it.
+            match listener.discovery_only {
+                true => findings.advise(format!("there will be no discovery on its own port: {cause}")),
+                false => findings.problem(key.field("address"), cause),
+            }
         }
         let mut examine_rdma = |place: &LocalAddress, findings: &mut Findings| {
             let mut failures = Vec::new();
@@ -95,14 +102,14 @@ fn places(address: IpAddr, local: &[LocalAddress]) -> Vec<LocalAddress> {
     }
 }
 
-pub fn probe_tcp(address: SocketAddr, key: Key, findings: &mut Findings) {
-    let Err(error) = TcpListener::bind(address) else { return };
+pub fn probe_tcp(address: SocketAddr) -> Result<(), String> {
+    let Err(error) = TcpListener::bind(address) else { return Ok(()) };
     let cure = match error.kind() {
         ErrorKind::AddrInUse => "stop what holds it (`ss -tlnp` names that), or choose another port",
         ErrorKind::PermissionDenied => "choose a port from 1024 up",
-        _ => return,
+        _ => return Ok(()),
     };
-    findings.problem(key, format!("cannot listen on {address}: {error}; {cure}"));
+    Err(format!("cannot listen on {address}: {error}; {cure}"))
 }
 
 fn placement(config: &Config, listener: &Listener, place: &LocalAddress, findings: &mut Findings) {

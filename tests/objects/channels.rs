@@ -43,7 +43,10 @@ fn a_refused_request_leaves_the_object_and_the_channel() {
         none().with("x-amz-meta-rdma-token", cuobject),
     ] {
         for request in ["PUT /models/key", "GET /models/key"] {
-            assert_eq!(writer.call(request, &headers).expect(501, "use plain HTTP").header("-reply"), "501");
+            assert_eq!(
+                writer.call(request, &headers).expect(501, "send the request without RDMA").header("-reply"),
+                "501"
+            );
         }
     }
     for (request, headers, status, cause) in [

@@ -13,8 +13,8 @@ fn a_body_that_is_to_come_another_way_or_to_be_unpacked_is_never_stored() {
     api.put("key", b"old");
     let part = format!("PUT /models/key?partNumber=1&uploadId={}", begin_upload(&api, "key"));
     for (name, value, body, status, cause) in [
-        ("x-rdma-info", "any", "", 501, "use plain HTTP"),
-        ("x-amz-meta-rdma-descriptor", "any", "", 501, "use plain HTTP"),
+        ("x-rdma-info", "any", "", 501, "send the request without RDMA"),
+        ("x-amz-meta-rdma-descriptor", "any", "", 501, "send the request without RDMA"),
         ("x-amz-meta-snowball-auto-extract", "true", "a tar", 501, "not unpacked"),
         ("x-goog-copy-source", "models/other", "", 501, "x-goog-copy-source"),
         ("x-copy-from", "models/other", "", 501, "x-copy-from"),
@@ -25,7 +25,8 @@ fn a_body_that_is_to_come_another_way_or_to_be_unpacked_is_never_stored() {
             api.attempt(request, &with(name, value), body.as_bytes()).unwrap().expect(status, cause);
         }
     }
-    api.call(&format!("{part}&x-rdma-info=any"), &Headers::default()).expect(501, "use plain HTTP");
+    api.call(&format!("{part}&x-rdma-info=any"), &Headers::default())
+        .expect(501, "send the request without RDMA");
     api.call("POST /models/key?uploads=", &with("x-amz-meta-snowball-auto-extract", "true"))
         .expect(501, "not unpacked");
     api.call("GET /models/key", &with("x-minio-extract", "true")).expect(501, "not unpacked");

@@ -68,7 +68,9 @@ fn a_bad_prepare_names_its_cause_and_holds_nothing() {
     }
     for headers in [get().with("-protocol", "hipobj-rc-v3"), get().with("-token", dc)] {
         assert_eq!(
-            api.hipobj("prepare", &headers).expect(501, "use plain HTTP").header("-protocol-status"),
+            api.hipobj("prepare", &headers)
+                .expect(501, "send the request without RDMA")
+                .header("-protocol-status"),
             "unsupported"
         );
     }

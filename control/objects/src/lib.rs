@@ -11,7 +11,7 @@ use rocewell_digest as digest;
 
 pub use catalog::{AccessKey, Catalog};
 pub use messaging::{ServiceConnection, ServiceError, serve_messages};
-pub use s3::Server;
+pub use s3::{Connection, Server};
 pub use store::{
     Bucket, Expected, HealthIssue, INDEX, LABEL, Loss, Purge, RESCUED, STALL, StoreError, Swept,
 };

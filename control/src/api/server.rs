@@ -1,7 +1,6 @@
 //! HTTP connections, and the limits that keep them from using up what hosts' connections need.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
@@ -15,14 +14,15 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::time::timeout;
 
-use super::auth::AdminAuthenticator;
+use crate::certificates::Subject;
+use crate::https::Https;
 use crate::slots::{Slot, Slots};
 use crate::tcp;
 
 const CLIENTS_MAX: usize = 128;
 const HEAD_BYTES_MAX: usize = 16 << 10;
 pub const BODY_BYTES_MAX: usize = 1 << 20;
-/// For each of the handshake, the head and the body.
+/// For each of the head and the body.
 pub const READ_TIME_MAX: Duration = Duration::from_secs(10);
 const CONNECTION_TIME_MAX: Duration = Duration::from_secs(60);
 
@@ -35,20 +35,20 @@ impl Peer {
     }
 }
 
-pub async fn serve(socket: TcpListener, router: Router, authenticator: Arc<AdminAuthenticator>) {
+pub async fn serve(socket: TcpListener, router: Router, https: Option<Https>) {
     let slots = Slots::new(CLIENTS_MAX);
     loop {
         let (stream, peer) = tcp::accept(&socket).await;
         let peer = Peer(SocketAddr::new(peer.ip().to_canonical(), peer.port()));
         let slot = slots.take().await;
-        let (router, tls) = (router.clone(), authenticator.credentials().tls.clone());
+        let (router, https) = (router.clone(), https.clone());
         tokio::spawn(async move {
             let talk = async {
-                match tls {
+                match https {
                     None => answer(stream, peer, router, &slot).await,
-                    Some(tls) => {
-                        if let Ok(Ok(stream)) = timeout(READ_TIME_MAX, tls.accept(stream)).await {
-                            answer(stream, peer, router, &slot).await;
+                    Some(https) => {
+                        if let Some(mut secured) = https.accept(Subject::Admin, stream, peer.0).await {
+                            answer(&mut secured.stream, peer, router, &slot).await;
                         }
                     }
                 }

@@ -39,7 +39,7 @@ const CHANNELS_A_CALL: usize = 2;
 /// ```
 pub struct Bucket {
     http: Http,
-    /// `None` for `s3+http://`.
+    /// `None` unless the URL asks for RDMA.
     channels: Option<Mutex<Channels>>,
     memory: Memory,
 }
@@ -59,12 +59,14 @@ pub struct Transfer {
 }
 
 impl Bucket {
-    /// Checks that the bucket is there and may be read. For `s3+rdma://`, it also registers the memory and opens
-    /// a channel, if it can.
+    /// Checks that the bucket is there and may be read. If the [URL](Url) asks for RDMA, it also registers the
+    /// memory and opens a channel, if it can.
     pub fn open(url: &str, memory: &Memory, options: &Options) -> Result<Self, Error> {
         let url: Url = url.parse()?;
         if options.requires_rdma && !url.wants_rdma() {
-            return Err(Error::invalid("RDMA is required, so the URL must begin with s3+rdma://"));
+            return Err(Error::invalid(
+                "RDMA is required, so the URL must begin with s3+rdma:// or s3+rdma+https://",
+            ));
         }
         let channels = url.wants_rdma().then(Mutex::default);
         let bucket = Self { http: Http::new(url, options.clone())?, channels, memory: memory.clone() };
@@ -154,7 +156,8 @@ impl Bucket {
 
     /// For people: what moves the data just now, and why that is not RDMA if it was to be.
     pub fn transport(&self) -> String {
-        self.channels.as_ref().map_or_else(|| "HTTP".to_owned(), |channels| lock(channels).transport())
+        let of_channels = self.channels.as_ref().map(|channels| lock(channels).transport(&self.http));
+        of_channels.unwrap_or_else(|| self.http.protocol().to_owned())
     }
 
     fn span_of(&self, buffer: &Buffer, length: usize) -> Result<Span, Error> {

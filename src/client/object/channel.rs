@@ -129,10 +129,10 @@ impl Channels {
         (self.paused, self.last_pause) = (None, Duration::ZERO);
     }
 
-    pub fn transport(&self) -> String {
+    pub fn transport(&self, http: &Http) -> String {
         match &self.paused {
-            Some((error, _)) => format!("HTTP, as RDMA failed: {error}"),
-            None => self.current.as_ref().map_or("HTTP", |channel| &channel.transport).to_owned(),
+            Some((error, _)) => format!("{}, as RDMA failed: {error}", http.protocol()),
+            None => self.current.as_ref().map_or(http.protocol(), |channel| &channel.transport).to_owned(),
         }
     }
 

@@ -9,7 +9,7 @@ use ureq::http::{Method, Request, Response};
 use ureq::{Agent, Body};
 
 use super::{Options, Url};
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, https};
 
 const KEY_BYTES_MAX: usize = 1024;
 const CONNECTIONS_KEPT: usize = 64;
@@ -84,8 +84,18 @@ impl Http {
             .http_status_as_error(false)
             .max_idle_connections(CONNECTIONS_KEPT)
             .max_idle_connections_per_host(CONNECTIONS_KEPT)
-            .timeout_connect(Some(options.timeout));
-        Ok(Self { agent: config.build().new_agent(), url, address, options })
+            .timeout_connect(Some(options.timeout))
+            .build();
+        let agent = match url.is_https() {
+            true => https::agent(config, url.host(), options.ca_bundle.as_deref())?,
+            false => config.new_agent(),
+        };
+        Ok(Self { agent, url, address, options })
+    }
+
+    /// For people.
+    pub fn protocol(&self) -> &'static str {
+        if self.url.is_https() { "HTTPS" } else { "HTTP" }
     }
 
     pub fn bucket_path(&self) -> String {
@@ -120,7 +130,8 @@ impl Http {
             region,
             service: "s3",
         };
-        let mut request = Request::builder().method(method).uri(format!("http://{}{path}", self.address));
+        let scheme = if self.url.is_https() { "https" } else { "http" };
+        let mut request = Request::builder().method(method).uri(format!("{scheme}://{}{path}", self.address));
         request = request.header("authorization", signed.authorization(access_key, secret));
         headers.extend((call.body.len() > UNANNOUNCED_BYTES_MAX).then_some(("expect", "100-continue")));
         request = headers.into_iter().fold(request, |request, (name, value)| request.header(name, value));
@@ -157,6 +168,8 @@ impl Http {
             (ConnectionRefused | HostUnreachable | NetworkUnreachable, _) => ErrorKind::Unavailable,
             _ => ErrorKind::Disconnected,
         };
+        let of_handshake = error.get_ref().and_then(|inner| inner.downcast_ref::<Error>());
+        let kind = of_handshake.map_or(kind, Error::kind);
         Error::new(kind, format!("the request to {} failed: {error}", self.address))
     }
 }

@@ -1,4 +1,4 @@
-//! Getting and putting objects, by RDMA where it works and by HTTP where it does not.
+//! Getting and putting objects, by RDMA where it works and by HTTP or HTTPS where it does not.
 
 mod bucket;
 mod channel;

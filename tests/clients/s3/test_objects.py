@@ -141,7 +141,7 @@ class Objects(S3Case):
         def as_trailer(params, **_):
             params["context"]["checksum"]["request_algorithm"]["in"] = "trailer"
 
-        # boto3 does this by itself only over TLS, as behind a proxy.
+        # boto3 does this by itself only over HTTPS.
         self.s3.meta.events.register("before-call.s3.PutObject", as_trailer)
         body = os.urandom(3 * MIB)
         self.assertEqual(

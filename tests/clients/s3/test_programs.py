@@ -2,38 +2,13 @@
 
 import filecmp
 import os
-import subprocess
-import sys
-from pathlib import Path
 
-from .case import MIB, SECRET, S3Case
+from .case import MIB, S3Case
 
 SIZES = {"empty": 0, "one": 1, "a dir/é +.bin": 4097, "a dir/deep/parts": 20 * MIB + 1}
 
 
 class Programs(S3Case):
-    def run_program(self, *words):
-        environment = {
-            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-            "HOME": str(self.directory),
-            "LANG": "C.UTF-8",
-            "AWS_ACCESS_KEY_ID": "writer",
-            "AWS_SECRET_ACCESS_KEY": SECRET,
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_ENDPOINT_URL": self.endpoint,
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "RCLONE_S3_PROVIDER": "Other",
-            "RCLONE_S3_ENDPOINT": self.endpoint,
-            "RCLONE_S3_ACCESS_KEY_ID": "writer",
-            "RCLONE_S3_SECRET_ACCESS_KEY": SECRET,
-            "RCLONE_S3_UPLOAD_CUTOFF": "8M",
-        }
-        result = subprocess.run(
-            words, cwd=self.directory, env=environment, capture_output=True, text=True, timeout=600
-        )
-        self.assertEqual(result.returncode, 0, result.stderr)
-        return result.stdout
-
     def make_tree(self, sizes):
         for name, size in sizes.items():
             path = self.directory / "tree" / name

@@ -16,10 +16,11 @@ use s3s::{HttpResponse, S3Error, S3Result, s3_error};
 use tokio::time::{Sleep, sleep};
 
 use super::access::signed_headers;
+use super::chunks::Divider;
 use super::rdma::{self, Class, Client};
 use super::{STALL_TIME_MAX, foreign};
 
-/// s3s holds a whole XML body, and each whole chunk of a chunked one.
+/// s3s holds a whole XML body, and each whole chunk that is signed.
 pub const XML_BYTES_MAX: usize = 4 << 20;
 const BUFFERED_BYTES_MAX: usize = 16 << 20;
 /// A shorter frame is copied, or it could pin a whole read buffer.
@@ -45,7 +46,8 @@ pub async fn answer(
             if let Some(buffer) = &buffer {
                 head.extensions.insert(buffer.clone());
             }
-            let body = s3s::Body::http_body(Bounded { incoming, buffered, stall: None });
+            let body = Bounded { incoming, divider: Divider::of(&head), buffered, stall: None };
+            let body = s3s::Body::http_body(body);
             let response = service.call(Request::from_parts(head, body)).await;
             let mut response = response.map_err(|error| io::Error::other(format!("{error:?}")))?;
             buffer.inspect(|buffer| buffer.acknowledge(&mut response));
@@ -126,18 +128,13 @@ impl Buffered {
 
 struct Bounded {
     incoming: Incoming,
+    divider: Option<Divider>,
     buffered: Buffered,
     stall: Option<Pin<Box<Sleep>>>,
 }
 
-impl Body for Bounded {
-    type Data = Bytes;
-    type Error = io::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+impl Bounded {
+    fn poll_incoming(&mut self, context: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let Poll::Ready(frame) = Pin::new(&mut self.incoming).poll_frame(context) else {
             ready!(self.stall.get_or_insert_with(|| Box::pin(sleep(STALL_TIME_MAX))).as_mut().poll(context));
             let error = io::Error::new(io::ErrorKind::TimedOut, "the client stopped sending");
@@ -149,12 +146,34 @@ impl Body for Bounded {
             Err(trailers) => Ok(trailers),
         }))
     }
+}
+
+impl Body for Bounded {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        loop {
+            if let Some(piece) = self.divider.as_mut().and_then(|divider| divider.take().transpose()) {
+                return Poll::Ready(Some(piece.map(Frame::data)));
+            }
+            match (ready!(self.poll_incoming(context)), &mut self.divider) {
+                (Some(Ok(frame)), Some(divider)) if frame.is_data() => {
+                    divider.feed(frame.into_data().unwrap_or_default());
+                }
+                (frame, _) => return Poll::Ready(frame),
+            }
+        }
+    }
 
     fn is_end_stream(&self) -> bool {
-        self.incoming.is_end_stream()
+        self.incoming.is_end_stream() && self.divider.as_ref().is_none_or(Divider::is_drained)
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.incoming.size_hint()
+        if self.divider.is_some() { SizeHint::default() } else { self.incoming.size_hint() }
     }
 }

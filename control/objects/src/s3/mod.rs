@@ -3,6 +3,7 @@
 
 mod access;
 mod buckets;
+mod chunks;
 mod conditions;
 mod filter;
 mod foreign;
@@ -28,8 +29,9 @@ use rustix::net::sockopt;
 use s3s::config::{S3Config, StaticConfigProvider};
 use s3s::service::{S3Service, S3ServiceBuilder};
 use s3s::{S3Error, S3ErrorCode, S3Response, S3Result};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
 use tokio::runtime::{Builder, Handle};
-use tokio::task::JoinSet;
 
 use self::access::Authorizer;
 use self::rdma::Client;
@@ -55,9 +57,6 @@ pub struct Server {
 }
 
 impl Server {
-    /// For each listener.
-    pub const CONNECTIONS_MAX: usize = 256;
-
     pub fn start(catalog: Arc<Catalog>, transfers: Arc<Transfers>) -> io::Result<Self> {
         let runtime = Builder::new_current_thread()
             .enable_all()
@@ -77,26 +76,36 @@ impl Server {
         Ok(server)
     }
 
-    /// Serves a connection until it ends, or `tasks` is dropped.
-    pub fn serve(&self, stream: std::net::TcpStream, origin: Origin, tasks: &mut JoinSet<()>) {
-        let service = self.service.clone();
-        let client =
-            Arc::new(Client { catalog: self.catalog.clone(), transfers: self.transfers.clone(), origin });
-        let connection = async move {
-            stream.set_nodelay(true)?;
-            sockopt::set_tcp_user_timeout(&stream, STALL_TIME_MAX.as_millis() as u32)?;
-            let (stream, service) = (tokio::net::TcpStream::from_std(stream)?, &service);
-            let mut builder = http1::Builder::new();
-            builder.max_buf_size(HEAD_BYTES_MAX).timer(TokioTimer::new()).header_read_timeout(HEAD_TIME_MAX);
-            let answer = service_fn(|request| filter::answer(service.clone(), client.clone(), request));
-            builder.serve_connection(TokioIo::new(stream), answer).await.map_err(io::Error::other)
-        };
-        let task = async {
-            if let Err(error) = connection.await {
-                log::debug!("an S3 connection failed: {error}");
-            }
-        };
-        tasks.spawn_on(task, &self.runtime);
+    /// Where connections are to be adopted and served.
+    pub fn runtime(&self) -> &Handle {
+        &self.runtime
+    }
+
+    pub fn adopt(stream: std::net::TcpStream) -> io::Result<TcpStream> {
+        stream.set_nodelay(true)?;
+        sockopt::set_tcp_user_timeout(&stream, STALL_TIME_MAX.as_millis() as u32)?;
+        TcpStream::from_std(stream)
+    }
+
+    pub fn connection(&self, origin: Origin) -> Connection {
+        let client = Client { catalog: self.catalog.clone(), transfers: self.transfers.clone(), origin };
+        Connection { service: self.service.clone(), client: Arc::new(client) }
+    }
+}
+
+pub struct Connection {
+    service: S3Service,
+    client: Arc<Client>,
+}
+
+impl Connection {
+    /// Until it ends.
+    pub async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
+        let mut builder = http1::Builder::new();
+        builder.max_buf_size(HEAD_BYTES_MAX).timer(TokioTimer::new()).header_read_timeout(HEAD_TIME_MAX);
+        let answer =
+            service_fn(move |request| filter::answer(self.service.clone(), self.client.clone(), request));
+        builder.serve_connection(TokioIo::new(stream), answer).await.map_err(io::Error::other)
     }
 }
 

@@ -92,7 +92,7 @@ impl Client {
 
     fn decline(&self, sign: (&'static str, &'static str), cause: &str) -> S3Error {
         self.transfers.count_decline();
-        let mut error = s3_error!(NotImplemented, "{cause}; use plain HTTP");
+        let mut error = s3_error!(NotImplemented, "{cause}; send the request without RDMA");
         let sign = (HeaderName::from_static(sign.0), HeaderValue::from_static(sign.1));
         let xml = (CONTENT_TYPE, HeaderValue::from_static("application/xml"));
         error.set_headers([xml, sign].into_iter().collect());

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::error::ImportError;
 
 /// An attribute such as `addr_traddr` is saved as `traddr` in the object `addr`.
-const GROUPS: [&str; 7] = ["addr", "ana", "attr", "device", "dhchap", "param", "resv"];
+const GROUPS: [&str; 8] = ["addr", "ana", "attr", "device", "dhchap", "discovery", "param", "resv"];
 
 pub fn read(root: &Path) -> Result<Value, ImportError> {
     if !root.join("subsystems").is_dir() {
@@ -24,10 +24,11 @@ pub fn read(root: &Path) -> Result<Value, ImportError> {
         }
         Ok(host)
     })?;
-    let subsystems = each(&root.join("subsystems"), "nqn", subsystem)?;
-    Ok(
-        json!({ "hosts": hosts, "subsystems": subsystems, "ports": each(&root.join("ports"), "portid", port)? }),
-    )
+    let mut saved = attributes(root)?;
+    saved["hosts"] = hosts;
+    saved["subsystems"] = each(&root.join("subsystems"), "nqn", subsystem)?;
+    saved["ports"] = each(&root.join("ports"), "portid", port)?;
+    Ok(saved)
 }
 
 fn subsystem(path: &Path) -> Result<Value, ImportError> {

@@ -97,7 +97,10 @@ impl Document {
     /// Makes all the files, or leaves none.
     pub fn save(&self, path: &Path, text: &str, report: &mut Report) -> Result<(), ImportError> {
         create(path, text)?;
-        report.wrote(path.display(), "test it with `rocewell check` once the old target has stopped");
+        report.wrote(
+            path.display(),
+            "serve it only once the old target has stopped and `rocewell check` passes",
+        );
         let Some(directory) = self.key_directory.as_deref().filter(|_| !self.secrets.is_empty()) else {
             return Ok(());
         };

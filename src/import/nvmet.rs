@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 
 use rocewell_config::Tls;
+use rocewell_wire::nvme::fabrics::DISCOVERY_NQN;
 
 use super::error::ImportError;
 use super::json::Node;
 use super::report::Report;
 use super::target::{
     Admission, Backend, Keys, Namespace, Port, Store, Subsystem, Target, check_controller_ids,
-    namespace_subject,
+    check_transfer_size, namespace_subject,
 };
 
 const LIVE: &str = "import /sys/kernel/config/nvmet instead";
@@ -19,6 +20,9 @@ type Groups = HashMap<String, Vec<u64>>;
 
 pub fn read(root: &Node, report: &mut Report) -> Result<Target, ImportError> {
     report.unknown("nvmet", &root.unknown_keys("discovery hosts ports subsystems"));
+    if let Some(nqn) = root.get("discovery")?.text("nqn")?.filter(|nqn| nqn != DISCOVERY_NQN) {
+        report.leave_out("discovery", format_args!("its own NQN, {nqn}; hosts must ask for {DISCOVERY_NQN}"));
+    }
     let hosts = root.list("hosts")?.into_iter().map(|host| Ok((host.required_text("nqn")?, host)));
     let hosts = hosts.collect::<Result<HashMap<_, _>, ImportError>>()?;
     let (mut target, mut groups) = (Target::default(), Groups::new());
@@ -160,7 +164,7 @@ fn port(node: &Node, groups: &Groups, report: &mut Report) -> Result<Option<Port
     }
     report.unknown(&port, &node.unknown_keys("addr ana_groups param portid referrals subsystems"));
     report.unknown(&port, &address.unknown_keys("adrfam traddr treq trsvcid trtype tsas"));
-    report.unknown(&port, &node.get("param")?.unknown_keys("inline_data_size max_queue_size mdts pi_enable"));
+    report.unknown(&port, &node.get("param")?.unknown_keys("inline_data_size max_queue_size pi_enable"));
     if tls != Tls::Off {
         let cure =
             "its TLS keys, which are in the kernel's keyring. Give each host's as tls_key_file in a [[host]]";
@@ -168,6 +172,9 @@ fn port(node: &Node, groups: &Groups, report: &mut Report) -> Result<Option<Port
     } else if requirement.starts_with("required") {
         report
             .warn(&port, "it told hosts that it requires a secure channel, but had no TLS, and has none now");
+    }
+    if port.transport == "tcp" {
+        check_transfer_size("tcp", u64::MAX, report);
     }
     if port.address == "::" {
         report.warn(&port, "it no longer takes IPv4 too; if hosts use that, add a listener on 0.0.0.0");

@@ -14,14 +14,15 @@ use super::error::ImportError;
 use super::json::Node;
 use super::report::Report;
 use super::target::{
-    Admission, Cause, Keys, Namespace, Port, Subsystem, Target, check_controller_ids, namespace_subject,
+    Admission, Cause, Keys, Namespace, Port, Subsystem, Target, check_controller_ids, check_transfer_size,
+    namespace_subject,
 };
 use crate::secret_file;
 
 /// Calls that only tune SPDK itself, besides those whose names end in `_set_options` or `_scan_accel_module`.
 const TUNING: &str = "accel_assign_opc accel_set_driver bdev_enable_histogram bdev_examine bdev_nvme_set_hotplug \
                       bdev_nvme_set_multipath_policy bdev_wait_for_examine dpdk_cryptodev_set_driver \
-                      framework_set_scheduler fsdev_set_opts nvmf_create_transport nvmf_set_crdt \
+                      framework_set_scheduler fsdev_set_opts nvmf_set_crdt \
                       nvmf_set_max_subsystems sock_set_default_impl virtio_blk_create_transport vmd_enable";
 
 /// The parameters of each call, by its method. A method is taken out as it is read, so what remains is left out.
@@ -76,6 +77,9 @@ pub fn read(root: &Node, report: &mut Report) -> Result<Target, ImportError> {
     }
     for call in calls.named("nvmf_subsystem_add_listener") {
         add_listener(&call, &mut target, report)?;
+    }
+    for call in calls.named("nvmf_create_transport") {
+        check_transfer_size(&call.word("trtype")?, call.number("max_io_size")?.unwrap_or_default(), report);
     }
     for call in calls.named("nvmf_set_config") {
         if call.get("dhchap_dhgroups")?.is_present()

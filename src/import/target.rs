@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use rocewell_config::Tls;
+use rocewell_core::limits::BUFFER_BYTES_MAX;
 use uuid::Uuid;
 
 use super::report::Report;
@@ -125,5 +126,17 @@ pub fn check_controller_ids(nqn: &str, least: Option<u64>, most: Option<u64>, re
             ids.end()
         );
         report.leave_out(nqn, cause);
+    }
+}
+
+/// Linux sends what it queued during the move before it asks for the limit again, and fails it if it is refused.
+pub fn check_transfer_size(transport: &str, bytes_max: u64, report: &mut Report) {
+    if bytes_max > BUFFER_BYTES_MAX as u64 {
+        let kibibytes = BUFFER_BYTES_MAX >> 10;
+        let cure = format_args!(
+            "it took commands of over {kibibytes} KiB, which will fail. On each host that stays connected, first \
+             lower max_sectors_kb to {kibibytes}"
+        );
+        report.warn(format_args!("transport {transport}"), cure);
     }
 }

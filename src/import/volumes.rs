@@ -128,12 +128,8 @@ impl<'a> Volumes<'a> {
             differences
                 .push(format!("another store has its UUID or NGUID, so it gets a new one; {NEW_DISK}"));
         }
-        if let Backend::File { path, .. } = &store.backend
-            && is_kernel_name(path)
-        {
-            let path = path.display();
-            differences
-                .push(format!("{path} may be another disk after a reboot; prefer a name in /dev/disk/by-id"));
+        if let Backend::File { path, .. } = &store.backend {
+            differences.extend(naming_doubt(path));
         }
         let mut lines = vec![line("name", name.as_str())];
         lines.extend(backend_lines(&store.backend, &name, document));
@@ -222,9 +218,17 @@ fn identifiers(namespace: &Namespace) -> String {
     format!(" (uuid {uuid}, nguid {})", Nguid(nguid.into_bytes()))
 }
 
-/// Such as /dev/sdb, which the kernel gives out in the order in which it finds disks.
-fn is_kernel_name(path: &Path) -> bool {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    path.parent() == Some(Path::new("/dev"))
-        && ["sd", "vd", "xvd", "nvme", "dm-"].iter().any(|it| name.starts_with(it))
+/// The kernel gives out names such as /dev/sdb in the order in which it finds disks.
+fn naming_doubt(path: &Path) -> Option<String> {
+    let (shown, name) = (path.display(), path.file_name()?.to_string_lossy());
+    let facts = rocewell_volume::Place::anywhere(path).and_then(|place| place.examine());
+    if facts.is_ok_and(|facts| !facts.is_certain) {
+        return Some(format!(
+            "{shown} has no serial number, so it would be offline, and connected hosts would lose it. First change \
+             its path to a link that stays with it"
+        ));
+    }
+    let is_counted = ["sd", "vd", "xvd", "nvme", "dm-"].iter().any(|prefix| name.starts_with(prefix));
+    (is_counted && path.parent()? == Path::new("/dev"))
+        .then(|| format!("{shown} may be another disk after a reboot; prefer a name in /dev/disk/by-id"))
 }

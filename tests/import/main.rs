@@ -98,9 +98,13 @@ impl Imported {
         assert!(self.text.contains(&format!("\n# {line}\n")), "{}", self.text);
     }
 
+    /// Every TCP port of nvmet gets the warning about large commands.
     #[track_caller]
     fn is_complete(&self) {
-        assert!(!self.report.contains("left out") && !self.report.contains("warning"), "{}", self.report);
+        let is_fine = |line: &str| {
+            line.starts_with("disk") || line.starts_with("wrote") || line.contains("max_sectors_kb")
+        };
+        assert!(self.report.lines().all(is_fine), "{}", self.report);
     }
 
     fn nsids(&self, export: usize) -> Vec<u32> {

@@ -150,6 +150,7 @@ fn a_port_with_tls_keeps_it() {
 #[test]
 fn settings_that_have_no_place_here_are_listed() {
     let mut saved = saved_nvmet();
+    saved["discovery"] = json!({ "nqn": OTHER_NQN });
     saved["ports"][0]["referrals"] = json!([{ "name": "peer" }]);
     let subsystem = &mut saved["subsystems"][0];
     subsystem["attr"] = json!({ "serial": "OLD 1", "cntlid_min": "100", "pi_enable": "1", "fence": "1" });
@@ -157,9 +158,11 @@ fn settings_that_have_no_place_here_are_listed() {
     subsystem["namespaces"][0]["device"]["path"] = "/dev/sdzzz".into();
     let imported = import(&saved);
     assert_eq!(imported.config.exports[0].serial.as_ref().unwrap().as_str(), "OLD_1");
-    let left_out = ["referrals", "controller ids, 100 to", "protection information", "does not know: fence"];
+    let left_out =
+        ["own NQN", "referrals", "controller ids, 100 to", "protection information", "does not know: fence"];
     left_out.into_iter().for_each(|text| imported.says(&["left out", text]));
-    let warnings = ["becomes OLD_1", "register again", "after a reboot", "buffered_io"];
+    let warnings =
+        ["becomes OLD_1", "register again", "after a reboot", "buffered_io", "max_sectors_kb to 1024"];
     warnings.into_iter().for_each(|text| imported.says(&["warning", text]));
 }
 

@@ -122,10 +122,11 @@ fn limits_on_both_directions_are_kept() {
 }
 
 #[test]
-fn an_eui64_and_saved_reservations_are_named() {
+fn what_a_connected_host_would_notice_is_named() {
     let saved =
         SPDK.replace("\"nsid\": 3,", "\"nsid\": 3, \"eui64\": \"0011223344556677\", \"ptpl_file\": \"/r\",");
-    let imported = import_from(holding(saved), "");
+    let imported = import_from(holding(saved.replace("131072", "2097152")), "");
+    imported.says(&["warning", "transport tcp", "max_sectors_kb"]);
     imported.says(&["warning", "EUI-64", "disconnect"]);
     imported.says(&["warning", "register again"]);
 }

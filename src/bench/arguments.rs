@@ -7,6 +7,7 @@ use std::time::Duration;
 use clap::{Args, ValueEnum, value_parser};
 use rocewell::block::{self, Protocol};
 use rocewell::{object, rpc};
+use rocewell::TlsKey;
 use rocewell_config::{Nqn, Provider, Size};
 use rocewell_wire::messaging::rpc::ECHO_MAX;
 use serde::Serialize;
@@ -44,8 +45,8 @@ impl FromStr for Url {
 #[derive(Args, Debug)]
 pub struct Arguments {
     /// direct://IP:PORT/EXPORT, nvme+rdma://IP:PORT/NQN, nvme+tcp://IP:PORT/NQN, rpc://IP:PORT,
-    /// s3+rdma://HOST:PORT/BUCKET, s3+http://HOST:PORT/BUCKET or arrow://IP:PORT/BUCKET/KEY. The last three take
-    /// AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY from the environment
+    /// s3+http://HOST:PORT/BUCKET (or s3+https, s3+rdma, s3+rdma+https) or arrow://IP:PORT/BUCKET/KEY. The last two
+    /// take AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY from the environment
     pub(super) url: Url,
     /// write, randwrite and mixed destroy the volume's data
     #[arg(long, value_enum, default_value = "randread")]
@@ -96,6 +97,15 @@ pub struct Arguments {
     #[arg(long = "controller-secret-file", value_name = "FILE", requires = "secret")]
     #[arg(value_parser = crate::secret_file::read::<rocewell::Secret>)]
     pub(super) controller_secret: Option<rocewell::Secret>,
+    /// NVMe/TCP: use TLS, with the host's key in this file, from `nvme gen-tls-key`
+    #[arg(long = "tls-key-file", value_name = "FILE", value_parser = crate::secret_file::read::<TlsKey>)]
+    pub(super) tls_key: Option<TlsKey>,
+    /// Derive from that key as libnvme did before 1.15, for a target that does
+    #[arg(long, requires = "tls_key")]
+    pub(super) tls_key_compat: bool,
+    /// S3 over HTTPS: trust the certificates in this PEM file, and no others [default: AWS_CA_BUNDLE, or the system's]
+    #[arg(long, value_name = "FILE")]
+    pub(super) ca_bundle: Option<std::path::PathBuf>,
     /// The namespace [default: the first]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..0xffff_ffff))]
     pub(super) nsid: Option<u32>,
@@ -195,6 +205,8 @@ impl Arguments {
         } else if (is_rpc || is_arrow) && (is_for_storage || (is_arrow && self.verify)) {
             "a pattern that writes, --span, --once for RPC and --verify for Arrow are not for this URL"
                 .to_owned()
+        } else if self.ca_bundle.is_some() && !matches!(&self.url, Url::Bucket(url) if url.is_https()) {
+            "--ca-bundle needs an s3+https:// or s3+rdma+https:// URL".to_owned()
         } else if self.arrow.lent && !is_arrow {
             "--lent needs an arrow:// URL".to_owned()
         } else if matches!(self.url, Url::Bucket(_)) && self.depth > OBJECT_DEPTH_MAX {
@@ -203,6 +215,8 @@ impl Arguments {
             format!("--size, --depth and --queues together need more than {BUFFERS_MAX} of buffers")
         } else if !is_tcp && (self.header_digest || self.data_digest) {
             "--header-digest and --data-digest need an nvme+tcp:// URL".to_owned()
+        } else if !is_tcp && self.tls_key.is_some() {
+            "--tls-key-file needs an nvme+tcp:// URL; RoCE is not encrypted".to_owned()
         } else if is_tcp && self.mtu.is_some() {
             "--mtu needs an nvme+rdma:// URL, or a direct:// one".to_owned()
         } else if self.no_shortcuts && !is_direct {

@@ -29,6 +29,7 @@ pub fn object_options(arguments: &Arguments) -> Result<object::Options> {
     let options =
         object::Options::from_env()?.timeout(arguments.timeout).provider(provider(arguments.provider));
     let options = with(options, arguments.source, object::Options::source);
+    let options = with(options, arguments.ca_bundle.clone(), object::Options::ca_bundle);
     Ok(with(options, arguments.mtu, object::Options::mtu_max))
 }
 
@@ -69,6 +70,8 @@ fn options(arguments: &Arguments) -> Options {
         .data_digest(arguments.data_digest)
         .shortcuts(!arguments.no_shortcuts)
         .provider(provider(arguments.provider));
+    let tls_key = arguments.tls_key.clone().map(|key| if arguments.tls_key_compat { key.compat() } else { key });
+    let options = with(options, tls_key, Options::tls_key);
     let options = with(options, arguments.nsid, Options::nsid);
     let options = with(options, arguments.source, Options::source);
     let options = with(options, arguments.mtu, Options::mtu_max);

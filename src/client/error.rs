@@ -94,9 +94,9 @@ impl From<initiator::Error> for Error {
                 ErrorKind::TimedOut
             }
             E::NoSubsystem(_) | E::NoNamespaces | E::NoNamespace(_) => ErrorKind::NotFound,
-            E::HostNotAllowed(_) | E::Proof(_) => ErrorKind::PermissionDenied,
+            E::HostNotAllowed(_) | E::Proof(_) | E::Tls(_) => ErrorKind::PermissionDenied,
             E::ConnectParameter(_) | E::Depth { .. } | E::Queues { .. } => ErrorKind::InvalidInput,
-            E::Closed | E::Ended(_) | E::QueuePair(_) | E::ControllerFatal | E::DataDigest => {
+            E::Closed | E::Ended(_) | E::QueuePair(_) | E::ControllerFatal | E::DataDigest | E::Record(_) => {
                 ErrorKind::Disconnected
             }
             E::Refused { code, .. } => refusal_kind(*code),

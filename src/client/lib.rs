@@ -5,6 +5,8 @@ pub mod arrow;
 pub mod block;
 mod error;
 mod fabric;
+#[doc(hidden)]
+pub mod https;
 mod initiator;
 mod lock;
 mod memory;
@@ -18,4 +20,4 @@ mod url;
 pub use error::{Error, ErrorKind};
 pub use fabric::Provider;
 pub use memory::{Buffer, HostMemory, Memory};
-pub use secret::Secret;
+pub use secret::{Secret, TlsKey};

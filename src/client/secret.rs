@@ -1,6 +1,6 @@
 use std::str::FromStr;
 
-use rocewell_auth::{Key, Keys};
+use rocewell_auth::{Derivation, Key, Keys, Names, Psk};
 
 use crate::Error;
 
@@ -19,6 +19,41 @@ impl FromStr for Secret {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         text.parse().map(Self).map_err(Error::invalid)
+    }
+}
+
+/// A pre-shared key for NVMe/TCP, parsed from the text that `nvme gen-tls-key` prints. Its `Debug` shows nothing.
+///
+/// ```
+/// let key = "NVMeTLSkey-1:01:VRLbtnN9AQb2WXW3c9+wEf/DRLz0QuLdbYvEhwtdWwNf9LrZ:".parse()?;
+/// let options = rocewell::block::Options::new().host("nqn.2026-12.com.example:app1").tls_key(key);
+/// # Ok::<(), rocewell::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct TlsKey {
+    key: rocewell_auth::TlsKey,
+    derivation: Derivation,
+}
+
+impl TlsKey {
+    /// The same key, for a target that derives from it as libnvme did before 1.15. Rocewell never needs this.
+    #[must_use]
+    pub fn compat(self) -> Self {
+        Self { derivation: Derivation::Compat, ..self }
+    }
+
+    /// Version 0 goes first, as SPDK gives up at an identity that it does not know. Long names have only version 1.
+    pub(super) fn offers(&self, names: Names<'_>) -> Result<Vec<Psk>, Error> {
+        let newer = self.key.psk_of_version_1(names, self.derivation).map_err(Error::invalid)?;
+        Ok(self.key.psk_of_version_0(names, self.derivation).into_iter().chain([newer]).collect())
+    }
+}
+
+impl FromStr for TlsKey {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        Ok(Self { key: text.parse().map_err(Error::invalid)?, derivation: Derivation::Standard })
     }
 }
 

@@ -1,6 +1,8 @@
 //! The TCP half of every listener: a task that binds its socket, accepts, and passes each client on.
 
 pub mod direct;
+mod s3;
+mod tls;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -10,16 +12,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rocewell_boundary::{ListenerState, ToSupervisor};
-use rocewell_config::{Listener, Protocol};
-use rocewell_objects::{Origin, Rdma, Server};
+use rocewell_config::{Listener, Protocol, Tls};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
+pub use self::s3::S3;
+use self::tls::{Arrival, HANDSHAKES_MAX};
 use crate::handle::Handle;
 use crate::model::Resource;
 use crate::model::appliance::{Accepted, Appliance, Half};
+use crate::slots::Slots;
 use crate::tcp::{accept, bind_listener, is_absent, watch_peer};
 
 const BIND_RETRY: Duration = Duration::from_millis(250);
@@ -30,7 +34,8 @@ const SOCKET_PREFIX: &str = "listener/";
 pub struct Acceptors {
     appliance: Handle,
     accepted: mpsc::Sender<Accepted>,
-    s3: Arc<Server>,
+    s3: Arc<S3>,
+    handshake_slots: Slots,
     inherited: BTreeMap<String, OwnedFd>,
     running: Vec<(Listener, JoinHandle<()>)>,
 }
@@ -39,11 +44,12 @@ impl Acceptors {
     pub fn new(
         appliance: Handle,
         accepted: mpsc::Sender<Accepted>,
-        s3: Server,
+        s3: S3,
         mut inherited: BTreeMap<String, OwnedFd>,
     ) -> Self {
         inherited.retain(|name, _| name.starts_with(SOCKET_PREFIX));
-        Self { appliance, accepted, s3: Arc::new(s3), inherited, running: Vec::new() }
+        let handshake_slots = Slots::new(HANDSHAKES_MAX);
+        Self { appliance, accepted, s3: Arc::new(s3), handshake_slots, inherited, running: Vec::new() }
     }
 
     pub fn follow(&mut self, appliance: &mut Appliance) {
@@ -57,7 +63,8 @@ impl Acceptors {
         for listener in wanted {
             if self.running.iter().all(|(running, _)| running != listener) {
                 let (appliance, accepted) = (self.appliance.clone(), self.accepted.clone());
-                let task = Acceptor { listener: listener.clone(), appliance, accepted, s3: self.s3.clone() };
+                let (s3, handshake_slots) = (self.s3.clone(), self.handshake_slots.clone());
+                let task = Acceptor { listener: listener.clone(), appliance, accepted, s3, handshake_slots };
                 let inherited = self.inherited.remove(&socket_name(listener));
                 self.running.push((listener.clone(), tokio::spawn(task.run(inherited))));
             }
@@ -71,7 +78,8 @@ struct Acceptor {
     listener: Listener,
     appliance: Handle,
     accepted: mpsc::Sender<Accepted>,
-    s3: Arc<Server>,
+    s3: Arc<S3>,
+    handshake_slots: Slots,
 }
 
 impl Acceptor {
@@ -88,39 +96,35 @@ impl Acceptor {
         let mut address_check = interval(ADDRESS_CHECK);
         address_check.set_missed_tick_behavior(MissedTickBehavior::Delay);
         // They end with the listener.
-        let mut s3_clients = JoinSet::new();
+        let (mut s3_clients, mut handshakes) = (JoinSet::new(), JoinSet::new());
         while let Ok(permit) = self.accepted.reserve().await {
             tokio::select! {
                 biased;
                 _ = address_check.tick() => self.report(self.bound_state()).await,
                 Some(_) = s3_clients.join_next() => {}
-                (stream, peer) = accept(&socket), if s3_clients.len() < Server::CONNECTIONS_MAX => match stream.into_std() {
-                    Ok(stream) if self.listener.protocol == Protocol::S3 => self.serve_s3(stream, peer, &mut s3_clients),
-                    Ok(stream) => self.pass_on(stream.into(), peer, permit),
+                Some(_) = handshakes.join_next() => {}
+                (stream, peer) = accept(&socket), if s3_clients.len() < S3::CONNECTIONS_MAX => match stream.into_std() {
+                    Ok(stream) if self.listener.protocol == Protocol::S3 => self.s3.serve(&self.listener, stream, peer, &mut s3_clients),
+                    Ok(stream) => self.pass_on(stream.into(), peer, permit, &mut handshakes).await,
                     Err(_) => {}
                 },
             }
         }
     }
 
-    fn pass_on(&self, socket: OwnedFd, peer: SocketAddr, permit: mpsc::Permit<'_, Accepted>) {
+    async fn pass_on(&self, socket: OwnedFd, peer: SocketAddr, permit: mpsc::Permit<'_, Accepted>, handshakes: &mut JoinSet<()>) {
         let listener = self.listener.id();
         match watch_peer(&socket) {
-            Ok(()) => permit.send(Accepted { listener, peer, socket }),
+            Ok(()) if self.listener.tls == Tls::Off => permit.send(Accepted { listener, peer, socket, tls: None }),
+            Ok(()) => {
+                let arrival = Arrival::new(&self.listener, peer, self.appliance.clone());
+                let slot = self.handshake_slots.take().await;
+                handshakes.spawn(arrival.run(socket, slot, self.accepted.clone()));
+            }
             Err(error) => {
                 log::warn!(listener, peer:%; "connection refused: cannot turn TCP keep-alive on: {error}")
             }
         }
-    }
-
-    fn serve_s3(&self, stream: std::net::TcpStream, peer: SocketAddr, clients: &mut JoinSet<()>) {
-        let rdma = match (self.listener.rdma_ip(), self.listener.rdma_address, stream.local_addr()) {
-            (Some(_), Some(apart), _) => Rdma::Apart(apart),
-            (Some(_), None, Ok(local)) => Rdma::Beside(local.ip()),
-            _ => Rdma::Off,
-        };
-        let origin = Origin { listener: self.listener.id(), peer, rdma, mtu: self.listener.rdma_mtu };
-        self.s3.serve(stream, origin, clients);
     }
 
     async fn open(&self, inherited: Option<OwnedFd>) -> io::Result<TcpListener> {

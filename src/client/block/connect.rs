@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use rocewell_auth::Names;
 use rocewell_engine::{Idle, Span};
 use rocewell_fabric::{Fabric, Opened};
 use rocewell_wire::nvme::fabrics::NQN_LENGTH_MAX;
@@ -24,8 +25,11 @@ pub(super) fn connect(url: &Url, memory: &Memory, options: &Options) -> Result<(
     memory.admit(Some(url.address()), options.timeout)?;
     let mut settings = settings(url, options)?;
     if url.protocol() == Protocol::NvmeTcp {
-        let initiator = Initiator::connect_tcp(&settings, options.fabric.source, options.digests)?;
-        return Ok((initiator, "TCP".to_owned()));
+        let names = Names { host: &options.host.nqn, subsystem: url.export() };
+        let psks = options.tls_key.as_ref().map_or(Ok(Vec::new()), |key| key.offers(names))?;
+        let transport = if psks.is_empty() { "TCP" } else { "TCP with TLS" };
+        let initiator = Initiator::connect_tcp(&settings, options.fabric.source, options.digests, psks)?;
+        return Ok((initiator, transport.to_owned()));
     }
     // Each queue has a data queue pair, or at worst a controller and an admin queue of its own.
     match fabric::open(options.fabric, url.address().ip(), 2 * options.queues as u32)? {
@@ -69,6 +73,8 @@ fn check(url: &Url, memory: Span, options: &Options) -> Result<(), Error> {
         "an NSID is from 1 to 4294967294".to_owned()
     } else if options.fabric.source.is_some_and(|source| source.is_ipv4() != url.address().is_ipv4()) {
         "the source and the URL must both be IPv4 or both be IPv6".to_owned()
+    } else if options.tls_key.is_some() && url.protocol() != Protocol::NvmeTcp {
+        "a TLS key needs an nvme+tcp:// URL; RoCE is not encrypted".to_owned()
     } else if memory.is_empty() {
         "the session's memory is empty".to_owned()
     } else {

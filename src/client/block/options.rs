@@ -3,7 +3,7 @@ use std::time::Duration;
 use rocewell_wire::nvme::tcp::Digests;
 
 use crate::fabric::{FabricOptions, fabric_setters};
-use crate::secret::{Host, host_setters};
+use crate::secret::{Host, TlsKey, host_setters};
 
 /// How to connect. A protocol ignores the options that mean nothing to it.
 ///
@@ -21,6 +21,7 @@ pub struct Options {
     pub(super) spins: bool,
     pub(super) inline_max: Option<usize>,
     pub(super) digests: Digests,
+    pub(super) tls_key: Option<TlsKey>,
     pub(super) shortcuts: bool,
     pub(super) fabric: FabricOptions,
 }
@@ -36,6 +37,7 @@ impl Default for Options {
             spins: false,
             inline_max: None,
             digests: Digests::default(),
+            tls_key: None,
             shortcuts: true,
             fabric: FabricOptions::default(),
         }
@@ -89,6 +91,11 @@ impl Options {
     /// NVMe/TCP: whether CRC32C protects data. The default is not.
     pub fn data_digest(self, data: bool) -> Self {
         Self { digests: Digests { data, ..self.digests }, ..self }
+    }
+
+    /// NVMe/TCP: use TLS 1.3 with this host's key, and never the clear. The other protocols cannot, and refuse it.
+    pub fn tls_key(self, key: TlsKey) -> Self {
+        Self { tls_key: Some(key), ..self }
     }
 
     /// Direct: whether data may travel with its request or its reply, as it does by default. If not, all of it

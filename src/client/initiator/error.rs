@@ -40,6 +40,11 @@ pub enum Error {
     #[error("the target does not grant the {0} digest")]
     DigestRefused(&'static str),
 
+    #[error("{}", explain_tls(.0))]
+    Tls(#[from] rocewell_tls::HandshakeError),
+    #[error("the connection failed: {0}")]
+    Record(#[from] rocewell_tls::RecordError),
+
     #[error("the target has no subsystem {0:?}")]
     NoSubsystem(String),
     #[error("the target does not allow the host {0:?}")]
@@ -105,6 +110,12 @@ impl Error {
             _ => Self::system("use the connection")(error),
         }
     }
+}
+
+/// A target tells a host that it refuses nothing of why.
+fn explain_tls(error: &rocewell_tls::HandshakeError) -> String {
+    let hint = "check that the listener has TLS on, and that the target has this key for this host";
+    format!("the TLS handshake with the target failed: {error}; {hint}")
 }
 
 impl From<MemoryError> for Error {

@@ -18,7 +18,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rocewell_auth::Keys;
+use rocewell_auth::{Keys, Psk};
 use rocewell_engine::{Counters, Engine, Idle, Mapping, Poller, Span, Time};
 use rocewell_fabric::sharing::Sharing;
 use rocewell_fabric::{Fabric, Opened};
@@ -99,8 +99,9 @@ pub struct Initiator {
 }
 
 impl Initiator {
-    pub fn connect_tcp(options: &Options, source: Option<IpAddr>, digests: Digests) -> Result<Self> {
-        Self::unconnected(options)?.connect(options, tcp::Tcp::new(options.target, source, digests)?)
+    /// It uses TLS if there are `psks` to offer.
+    pub fn connect_tcp(options: &Options, source: Option<IpAddr>, digests: Digests, psks: Vec<Psk>) -> Result<Self> {
+        Self::unconnected(options)?.connect(options, tcp::Tcp::new(options.target, source, digests, psks)?)
     }
 
     /// All data must lie in `memory`, to which the target has been admitted.

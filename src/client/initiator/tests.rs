@@ -115,7 +115,7 @@ fn connect<T: Send + 'static>(
         let cid = io.command().unwrap().cid.get();
         script(io, cid)
     });
-    (Initiator::connect_tcp(&options, None, DIGESTS).unwrap(), target)
+    (Initiator::connect_tcp(&options, None, DIGESTS, Vec::new()).unwrap(), target)
 }
 
 thread_local!(static BUFFER: Mapping = Mapping::anonymous(LENGTH as usize).unwrap());
@@ -262,13 +262,13 @@ fn a_target_that_hangs_up_or_falls_silent_ends_the_wait() {
 
     let mute = TcpListener::bind("127.0.0.1:0").unwrap();
     let options = Options { timeout: TICK, ..options(mute.local_addr().unwrap()) };
-    assert!(matches!(Initiator::connect_tcp(&options, None, DIGESTS), Err(Error::ConnectTimeout { .. })));
+    assert!(matches!(Initiator::connect_tcp(&options, None, DIGESTS, Vec::new()), Err(Error::ConnectTimeout { .. })));
 }
 
 #[test]
 fn the_transport_can_be_armed_twice_with_no_pass_between() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let mut tcp = tcp::Tcp::new(listener.local_addr().unwrap(), None, DIGESTS).unwrap();
+    let mut tcp = tcp::Tcp::new(listener.local_addr().unwrap(), None, DIGESTS, Vec::new()).unwrap();
     let mut queues = Queues::default();
     queues.to_connect =
         Some(QueueSetup { index: queues.add(2, 0), queue_id: 0, controller_id: 0, entries: 2 });

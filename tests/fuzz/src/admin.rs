@@ -112,11 +112,13 @@ impl Stage {
             uuid: [1; 16],
             nguid: [1; 16],
             deallocated_reads_zeroes: true,
+            layout: Default::default(),
             has_cache: !has(1),
         };
         let subsystem = Subsystem {
             nqn: SUBSYSTEMS[0].into(),
             serial: "1".into(),
+            model: None,
             namespaces: [(if has(0) { 1024 } else { 1 }, entry)].into(),
             inaccessible: has(1).then_some(1).into_iter().collect(),
             successors: (!has(1)).then(|| (1, [].into())).into_iter().collect(),
@@ -133,9 +135,11 @@ impl Stage {
                 kind: ListenerKind::Tcp,
                 address,
                 in_capsule: 4096,
+                tls: Default::default(),
                 is_up: !has(6),
             }],
             keys: self.has_key.then(|| (HOSTS[1].to_owned(), keys())).into_iter().collect(),
+            tls_hosts: Default::default(),
             gateway: has(7).then_some(32),
             referrals: vec![(ListenerKind::Rdma, address)],
         };
@@ -145,7 +149,7 @@ impl Stage {
     fn connect(&mut self, index: usize, detail: u8) {
         let queue = &mut self.queues[index];
         if !std::mem::replace(&mut queue.is_open, true) {
-            let origin = Origin { listener: "l".into(), local: [192, 0, 2, 1].into(), request: None };
+            let origin = Origin { listener: "l".into(), local: [192, 0, 2, 1].into(), request: None, tls: None };
             self.plane.handle_opened(ConnectionIndex(index as u32), origin);
         }
         if queue.is_connected || !queue.unanswered.is_empty() {

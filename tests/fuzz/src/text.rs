@@ -31,6 +31,8 @@ pub fn run(input: &[u8]) {
         Authorization::parse(text),
         parsed::<rocewell_config::Cores>(text),
         parsed::<rocewell_auth::Key>(text),
+        parsed::<rocewell_auth::TlsKey>(text),
+        rocewell_auth::PskIdentity::parse(input),
     );
 }
 
@@ -44,6 +46,8 @@ pub fn seeds() -> Vec<Vec<u8>> {
         "2-3,8",
         "AWS4-HMAC-SHA256 Credential=a/20261226/r/s3/aws4_request, SignedHeaders=host, Signature=00",
         crate::keys::HOST_KEY,
+        "NVMeTLSkey-1:01:VRLbtnN9AQb2WXW3c9+wEf/DRLz0QuLdbYvEhwtdWwNf9LrZ:",
+        "NVMe1R01 nqn.host nqn.subsystem iSbjiStwJ/1TrTvDlt2fjFmzvsytOJelidNnA+X5lEU=",
     ];
     seeds.map(Vec::from).into_iter().chain([b"rc:1:2:3:4".to_vec(), vec![b'0'; 88]]).collect()
 }

@@ -5,6 +5,7 @@ use std::os::fd::BorrowedFd;
 
 use rocewell_core::Held;
 use rocewell_engine::{Mapping, MemoryError, Span, stream};
+use rocewell_tls::sealed_bytes_max;
 use rocewell_wire::nvme::tcp::{Common, DIGEST_SIZE, Digests};
 
 use crate::limits::TRANSFER_MAX;
@@ -19,6 +20,7 @@ const COPY_MAX: usize = 16 << 10;
 /// What one reply adds beside its data: two headers, padding and digests.
 const OVERHEAD_MAX: usize = 256;
 const PAYLOADS_MAX: usize = 256;
+const PARTS_MAX: usize = 2 * PAYLOADS_MAX + 1;
 /// How many payloads ahead of the copy memory is being fetched.
 const PREFETCH_DISTANCE: usize = 2;
 
@@ -49,7 +51,7 @@ impl Batch {
     pub const STAGING_BYTES: usize = STAGED_FULL_BYTES + COPY_MAX + OVERHEAD_MAX;
 
     pub fn new(staging: Span) -> Self {
-        let (payloads, parts) = (Vec::with_capacity(PAYLOADS_MAX), Vec::with_capacity(2 * PAYLOADS_MAX + 1));
+        let (payloads, parts) = (Vec::with_capacity(PAYLOADS_MAX), Vec::with_capacity(PARTS_MAX));
         Self { staging, staged: 0, bytes: 0, payloads, parts }
     }
 
@@ -101,26 +103,16 @@ impl Batch {
         self.payloads.push(payload);
     }
 
-    /// Sends the batch, and leaves it empty. What the socket does not take is copied to `backlog`, so
-    /// every buffer and loan is released here, however slow the host is.
-    pub fn send(
-        &mut self,
-        socket: BorrowedFd<'_>,
-        backlog: &mut Backlog,
-        release: impl FnMut(Held),
-    ) -> io::Result<()> {
-        debug_assert!(backlog.is_empty());
+    /// Gives `send` the batch's parts and their length, and leaves it empty. What the socket does not take
+    /// must be copied, as every buffer and loan is released here, however slow the host is.
+    #[inline]
+    pub fn send<T>(&mut self, send: impl FnOnce(&[Span], usize) -> T, release: impl FnMut(Held)) -> T {
         self.assemble();
-        let sent = stream::send(socket, &self.parts);
-        if let Ok(sent) = sent
-            && sent < self.bytes
-        {
-            backlog.keep(&self.parts, sent);
-        }
+        let sent = send(&self.parts, self.bytes);
         self.payloads.drain(..).map(|payload| payload.held).for_each(release);
         self.parts.clear();
         (self.staged, self.bytes) = (0, 0);
-        sent.map(drop)
+        sent
     }
 
     fn assemble(&mut self) {
@@ -154,7 +146,8 @@ pub struct Backlog {
 
 impl Backlog {
     pub fn new() -> Result<Self, MemoryError> {
-        let memory = Mapping::anonymous(FULL_BYTES + TRANSFER_MAX as usize + OVERHEAD_MAX)?;
+        let batch_bytes_max = FULL_BYTES + TRANSFER_MAX as usize + OVERHEAD_MAX;
+        let memory = Mapping::anonymous(sealed_bytes_max(batch_bytes_max, PARTS_MAX))?;
         Ok(Self { unsent: Span::EMPTY, sends: 0, memory })
     }
 
@@ -168,8 +161,18 @@ impl Backlog {
         (!self.is_empty()).then_some(self.sends)
     }
 
+    /// Sends the `bytes` of a batch, or its next ones, and keeps what the socket does not take.
+    #[inline]
+    pub fn send_or_keep(&mut self, socket: BorrowedFd<'_>, parts: &[Span], bytes: usize) -> io::Result<()> {
+        let sent = if self.is_empty() { stream::send(socket, parts)? } else { 0 };
+        if sent < bytes {
+            self.keep(parts, sent);
+        }
+        Ok(())
+    }
+
     fn keep(&mut self, parts: &[Span], mut sent: usize) {
-        let mut free = self.memory.span();
+        let mut free = self.memory.span().after(self.unsent.len());
         for part in parts {
             let skipped = sent.min(part.len());
             free.take(part.len() - skipped).copy_from(part.after(skipped));

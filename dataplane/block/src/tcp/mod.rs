@@ -7,6 +7,7 @@ mod batch;
 mod poll;
 mod receive;
 mod sockets;
+mod tls;
 
 use std::collections::VecDeque;
 use std::io;
@@ -14,8 +15,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use rocewell_core::{CloseReason, ConnectionIndex, Resources, TeardownResources};
-use rocewell_engine::{Mapping, MemoryError, Span, Time, stream};
+use rocewell_engine::{Mapping, MemoryError, Span, Time};
 use rocewell_pdu::PduReader;
+use rocewell_tls::RecordLayer;
 use rocewell_volume::VolumeId;
 use rocewell_wire::nvme::Command;
 use rocewell_wire::nvme::tcp::{ADMIN_IN_CAPSULE_BYTES, Framing, Side, TermReq, Violation, flag};
@@ -25,6 +27,7 @@ use zerocopy::IntoBytes;
 use self::batch::{Backlog, Batch};
 use self::receive::Incoming;
 use self::sockets::{Readiness, Sockets};
+use self::tls::TlsBuffers;
 use crate::io::{BlockConnection, QueueContext, Reply, Transport};
 use crate::limits::{SLOW_ADMIN_QUEUES_MAX, UNSENT_ADMIN_BYTES};
 use crate::plan::SglType;
@@ -35,6 +38,7 @@ const INPUT_BYTES: usize = 256 << 10;
 pub struct TcpLink {
     index: ConnectionIndex,
     socket: OwnedFd,
+    tls: Option<Box<RecordLayer>>,
     /// `None` until the host's ICReq.
     framing: Option<Framing>,
     /// Whether a read's last data PDU can stand for its response: only without flow control.
@@ -63,6 +67,7 @@ impl BlockConnection<Tcp> {
         let link = TcpLink {
             index,
             socket,
+            tls: None,
             framing: None,
             may_omit_response: false,
             in_capsule_max,
@@ -76,12 +81,18 @@ impl BlockConnection<Tcp> {
         };
         Ok(Box::new(Self { queue: Queue::new(index, in_capsule_max)?, link }))
     }
+
+    /// For a socket on which a handshake has been made.
+    pub fn use_tls(&mut self, records: RecordLayer) {
+        self.link.tls = Some(Box::new(records));
+    }
 }
 
 pub struct Tcp {
     sockets: Sockets,
     input: Span,
     batch: Batch,
+    tls: TlsBuffers,
     /// The admin queues that have left much unread, oldest first.
     slow: VecDeque<ConnectionIndex>,
     _memory: Mapping,
@@ -97,6 +108,7 @@ impl Tcp {
             sockets: Sockets::new()?,
             input: free.take(INPUT_BYTES),
             batch: Batch::new(free),
+            tls: TlsBuffers::new().map_err(io::Error::other)?,
             slow: VecDeque::with_capacity(2 * SLOW_ADMIN_QUEUES_MAX),
             _memory: memory,
         })
@@ -110,12 +122,24 @@ impl Tcp {
     }
 
     /// Tells the host why, if the stream is between PDUs and the socket has room.
-    fn terminate(&mut self, link: &TcpLink, violation: Violation) {
+    fn terminate(&mut self, link: &mut TcpLink, violation: Violation) {
         if link.backlog.is_empty() {
             let quoted = link.reader.offending_header();
             self.input.write(0, &TermReq::new(Side::Controller, violation, quoted.len()));
             self.input.write(TermReq::SIZE, quoted);
-            let _ = stream::send(link.socket.as_fd(), &[self.input.first(TermReq::SIZE + quoted.len())]);
+            let request = self.input.first(TermReq::SIZE + quoted.len());
+            let _ = link.send(&[request], request.len(), &self.tls);
+        }
+    }
+}
+
+impl TcpLink {
+    #[inline]
+    fn send(&mut self, parts: &[Span], bytes: usize, buffers: &TlsBuffers) -> Result<(), CloseReason> {
+        debug_assert!(self.backlog.is_empty());
+        match self.tls {
+            None => Ok(self.backlog.send_or_keep(self.socket.as_fd(), parts, bytes)?),
+            Some(_) => self.send_records(buffers, |records, write| records.seal(parts, write)),
         }
     }
 }
@@ -131,7 +155,8 @@ impl QueueContext<'_, Tcp> {
                 self.transport.sockets.want_output(self.queue.index, self.link.socket.as_fd(), false)?;
             }
         }
-        active |= readiness.readable && self.read_socket()?;
+        active |= readiness.readable
+            && if self.link.tls.is_none() { self.read_socket()? } else { self.read_records()? };
         self.link.peer_progress = self.link.peer_progress.wrapping_add(active.into());
         Ok(active)
     }
@@ -190,7 +215,7 @@ impl Transport for Tcp {
             let _ = sockopt::set_socket_send_buffer_size(&link.socket, UNSENT_ADMIN_BYTES);
         }
         let release = |held| resources.release_from(&mut queue.account, held);
-        transport.batch.send(link.socket.as_fd(), &mut link.backlog, release)?;
+        transport.batch.send(|parts, bytes| link.send(parts, bytes, &transport.tls), release)?;
         if !link.backlog.is_empty() {
             if queue.id == 0 && link.backlog.len() > UNSENT_ADMIN_BYTES {
                 link.is_slow = true;
@@ -231,6 +256,7 @@ impl Transport for Tcp {
             }
             _ => {}
         }
+        link.end_tls(&self.tls);
         self.end_slowness(link);
         self.sockets.remove(link.index, link.socket.as_fd());
     }

@@ -69,7 +69,10 @@ fn service(table: &mut TcpTable, index: ConnectionIndex, ready: Readiness, pass:
         Ok(true) if context.queue.is_backlogged => table.wake(index),
         Ok(true) if !context.queue.slots.is_empty() => table.watch(index, pass),
         Ok(true) => {}
-        Err(reason) => table.close(index, reason, pass),
+        Err(reason) => {
+            let reason = context.link.explain(reason);
+            table.close(index, reason, pass)
+        }
     }
     true
 }

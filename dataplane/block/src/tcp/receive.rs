@@ -17,7 +17,7 @@ use crate::queue::Step;
 /// The rest of a payload is received in place when it is at least this long. What comes behind it is
 /// then kept short, so that the next large payload is received in place too.
 const IN_PLACE_MIN: usize = 16 << 10;
-const BEHIND_BYTES: usize = 1024;
+pub(super) const BEHIND_BYTES: usize = 1024;
 /// While large payloads are waiting, their replies share a send. After this much, other connections have a turn.
 const TURN_BYTES: usize = 1 << 20;
 
@@ -53,11 +53,11 @@ impl QueueContext<'_, Tcp> {
     }
 
     #[inline]
-    fn destination(&self) -> Option<Span> {
+    pub(super) fn destination(&self) -> Option<Span> {
         self.link.reader.destination().filter(|place| place.len() >= IN_PLACE_MIN)
     }
 
-    fn take_input(&mut self, mut input: Span) -> Result<(), CloseReason> {
+    pub(super) fn take_input(&mut self, mut input: Span) -> Result<(), CloseReason> {
         let mut before = input.len();
         while let Some(event) = self.link.reader.next(&mut input)? {
             if let Event::Pdu { payload: Payload::Whole { .. }, .. } = event {

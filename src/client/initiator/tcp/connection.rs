@@ -2,21 +2,21 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 
+use rocewell_auth::Psk;
 use rocewell_engine::{Span, stream};
 use rocewell_pdu::{Event, Payload, PduReader};
+use rocewell_tls::{Ciphertext, Handshake, HandshakeError, RecordError};
 use rocewell_wire::nvme::opcode::{self, Direction};
 use rocewell_wire::nvme::tcp::{
     Digests, Framing, Header, IcParameters, IcReq, Side, TermReq, Transfer, Violation, field, flag,
 };
 use rocewell_wire::nvme::{Completion, Sgl, Status};
-use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use super::output::Output;
+use super::tls::Secured;
 use crate::initiator::queues::Slot;
 use crate::initiator::{Answer, Error, QueueSetup, Queues, Result};
 
@@ -24,6 +24,14 @@ use crate::initiator::{Answer, Error, QueueSetup, Queues, Result};
 const IN_PLACE_BYTES: u32 = 32 << 10;
 /// What is read beyond such a payload: its digest, a response, and the header of the next.
 const LOOKAHEAD_BYTES: usize = 256;
+/// With TLS, this much of the shared buffer takes what the records in the rest of it hold.
+const OPENED_BYTES: usize = 64 << 10;
+
+enum Security {
+    Clear,
+    Handshake(Box<Handshake>),
+    Tls(Box<Secured>),
+}
 
 /// Data that an R2T asked for.
 struct Solicited {
@@ -34,7 +42,8 @@ struct Solicited {
 }
 
 pub(super) struct Connection {
-    socket: OwnedFd,
+    socket: TcpStream,
+    security: Security,
     index: u32,
     reader: PduReader,
     /// The C2HData whose payload is arriving.
@@ -51,35 +60,38 @@ pub(super) struct Connection {
     pub is_active: bool,
 }
 
-/// Until it has connected the socket takes no bytes, like any full one.
-pub(in crate::initiator) fn start_connecting(target: SocketAddr, source: Option<IpAddr>) -> Result<OwnedFd> {
-    let family = if target.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let socket =
-        net::socket_with(family, SocketType::STREAM, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC, None)
-            .map_err(Error::system("create a socket"))?;
-    net::sockopt::set_tcp_nodelay(&socket, true).map_err(Error::system("set TCP_NODELAY"))?;
-    if let Some(source) = source {
-        net::bind(&socket, &SocketAddr::new(source, 0)).map_err(Error::system("use the source address"))?;
-    }
-    match net::connect(&socket, &target) {
-        Ok(()) | Err(Errno::INPROGRESS) => {}
-        Err(errno) => return Err(Error::Connect { target, source: Arc::new(errno.into()) }),
-    }
-    Ok(socket)
-}
-
 impl AsFd for Connection {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
 }
 
+impl Drop for Connection {
+    fn drop(&mut self) {
+        if let Security::Tls(secured) = &mut self.security {
+            secured.close(&self.socket);
+        }
+    }
+}
+
 impl Connection {
-    pub fn new(socket: OwnedFd, setup: QueueSetup, target: SocketAddr, digests: Digests) -> Result<Self> {
+    /// It uses TLS if there are `psks` to offer.
+    pub fn new(
+        socket: OwnedFd,
+        setup: QueueSetup,
+        target: SocketAddr,
+        digests: Digests,
+        psks: &[Psk],
+    ) -> Result<Self> {
+        let security = match psks {
+            [] => Security::Clear,
+            _ => Security::Handshake(Box::new(Handshake::host(psks).map_err(HandshakeError::from)?)),
+        };
         let mut output = Output::new()?;
         output.stage(&IcReq::new(digests));
         Ok(Self {
-            socket,
+            socket: socket.into(),
+            security,
             index: setup.index,
             reader: PduReader::new(Side::Host),
             incoming: Transfer::default(),
@@ -94,7 +106,11 @@ impl Connection {
     }
 
     pub fn has_output(&self) -> bool {
-        !self.output.is_empty()
+        match &self.security {
+            Security::Clear => !self.output.is_empty(),
+            Security::Handshake(handshake) => handshake.has_output(),
+            Security::Tls(secured) => !self.output.is_empty() || secured.has_output(),
+        }
     }
 
     /// Sends one batch, if there is anything to send. Says whether any bytes went.
@@ -103,11 +119,39 @@ impl Connection {
         if self.output.is_empty() {
             self.batch_solicited();
             self.batch_commands(queues);
-            if self.output.is_empty() {
+            if !self.has_output() {
                 return Ok(false);
             }
         }
-        self.output.send(self.socket.as_fd()).map_err(|error| self.explain(error))
+        self.send_output()
+    }
+
+    #[inline]
+    fn send_output(&mut self) -> Result<bool> {
+        let sent = match &mut self.security {
+            Security::Clear => self.output.send(|parts| stream::send(self.socket.as_fd(), parts)),
+            Security::Handshake(_) => return self.shake_hands(),
+            Security::Tls(secured) => {
+                if !secured.has_output() {
+                    self.output.send(|parts| secured.seal(parts))?;
+                }
+                secured.send(&self.socket)
+            }
+        };
+        sent.map_err(|error| self.explain(error))
+    }
+
+    /// Says whether it has ended.
+    #[cold]
+    fn shake_hands(&mut self) -> Result<bool> {
+        let Security::Handshake(handshake) = &mut self.security else { return Ok(true) };
+        match handshake.advance(&self.socket) {
+            Ok(None) => return Ok(false),
+            Ok(Some(session)) => self.security = Security::Tls(Box::new(Secured::new(session)?)),
+            Err(HandshakeError::Socket(kind)) => return Err(self.explain(kind.into())),
+            Err(error) => return Err(error.into()),
+        }
+        Ok(true)
     }
 
     #[inline]
@@ -150,6 +194,20 @@ impl Connection {
     /// Receives once, and handles all that came. Says whether anything did.
     #[inline]
     pub fn receive(&mut self, queues: &mut Queues, buffer: Span) -> Result<bool> {
+        let result = match self.security {
+            Security::Clear => self.receive_clear(queues, buffer),
+            // It goes on with the next send.
+            Security::Handshake(_) => Ok(false),
+            Security::Tls(_) => self.receive_records(queues, buffer),
+        };
+        if let Err(Error::Violation(violation)) = result {
+            self.terminate(violation);
+        }
+        result
+    }
+
+    #[inline]
+    fn receive_clear(&mut self, queues: &mut Queues, buffer: Span) -> Result<bool> {
         let buffer = if self.expects_long_payloads { buffer.first(LOOKAHEAD_BYTES) } else { buffer };
         let place = self.reader.destination().filter(|_| self.expects_long_payloads);
         let received = match place {
@@ -162,11 +220,28 @@ impl Connection {
         }
         let in_place = length.min(place.map_or(0, Span::len));
         self.reader.advance(in_place);
-        let result = self.handle_input(queues, buffer.first(length - in_place));
-        if let Err(Error::Violation(violation)) = result {
-            self.terminate(violation);
+        self.handle_input(queues, buffer.first(length - in_place)).map(|()| true)
+    }
+
+    fn receive_records(&mut self, queues: &mut Queues, mut sealed: Span) -> Result<bool> {
+        let buffer = sealed.take(OPENED_BYTES);
+        let received = stream::receive(self.socket.as_fd(), [sealed]).map_err(|error| self.explain(error))?;
+        let mut input = Ciphertext::new(sealed.first(received));
+        while received > 0
+            && let Security::Tls(secured) = &mut self.security
+        {
+            let place = self.reader.destination().filter(|_| self.expects_long_payloads);
+            let buffer = if self.expects_long_payloads { buffer.first(LOOKAHEAD_BYTES) } else { buffer };
+            let opened = match secured.records.open(&mut input, place.unwrap_or(buffer)) {
+                Ok(0) => break,
+                Err(RecordError::Closed) => return Err(Error::Closed),
+                other => other?,
+            };
+            let in_place = if place.is_some() { opened } else { 0 };
+            self.reader.advance(in_place);
+            self.handle_input(queues, buffer.first(opened - in_place))?;
         }
-        result.map(|()| true)
+        Ok(received > 0)
     }
 
     #[inline]
@@ -278,12 +353,12 @@ impl Connection {
     /// Tells the target what it did wrong, unless a PDU is half sent.
     #[cold]
     fn terminate(&mut self, violation: Violation) {
-        if self.output.is_empty() {
+        if !self.has_output() {
             let quoted = self.reader.offending_header();
             self.output.stage(&TermReq::new(Side::Host, violation, quoted.len()));
             self.output.stage(quoted);
             // The violation is the error to report, whether or not this gets through.
-            let _ = self.output.send(self.socket.as_fd());
+            let _ = self.send_output();
         }
     }
 

@@ -5,16 +5,19 @@
 
 mod connection;
 mod output;
+mod socket;
+mod tls;
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use rocewell_auth::Psk;
 use rocewell_engine::{Mapping, Poller, Time, Timers, Wakeup};
 use rocewell_wire::nvme::tcp::Digests;
 use rustix::event::epoll;
 
 use self::connection::Connection;
-pub(super) use self::connection::start_connecting;
+pub(super) use self::socket::start_connecting;
 use super::{Error, Queues, Result};
 
 /// One receive's worth: small enough to stay in the cache, and to let the target have new commands while
@@ -35,10 +38,11 @@ pub(super) struct Tcp {
     target: SocketAddr,
     source: Option<IpAddr>,
     digests: Digests,
+    psks: Vec<Psk>,
 }
 
 impl Tcp {
-    pub fn new(target: SocketAddr, source: Option<IpAddr>, digests: Digests) -> Result<Self> {
+    pub fn new(target: SocketAddr, source: Option<IpAddr>, digests: Digests, psks: Vec<Psk>) -> Result<Self> {
         Ok(Self {
             connections: Vec::new(),
             active: Vec::new(),
@@ -50,6 +54,7 @@ impl Tcp {
             target,
             source,
             digests,
+            psks,
         })
     }
 
@@ -59,7 +64,7 @@ impl Tcp {
         let mut operations = 0;
         if let Some(setup) = queues.to_connect.take() {
             let socket = start_connecting(self.target, self.source)?;
-            self.connections.push(Connection::new(socket, setup, self.target, self.digests)?);
+            self.connections.push(Connection::new(socket, setup, self.target, self.digests, &self.psks)?);
             self.active.reserve(self.connections.len());
             self.activate(setup.index);
         }

@@ -1,9 +1,6 @@
 //! One batch of PDUs on its way into a socket: headers side by side, and data gathered from where it is.
 
-use std::io;
-use std::os::fd::BorrowedFd;
-
-use rocewell_engine::{Mapping, MemoryError, Span, stream};
+use rocewell_engine::{Mapping, MemoryError, Span};
 use rocewell_wire::nvme::tcp::{Common, DIGEST_SIZE, Digests};
 use zerocopy::{Immutable, IntoBytes};
 
@@ -74,11 +71,11 @@ impl Output {
         }
     }
 
-    /// Sends as much as the socket takes, and says whether that was anything.
+    /// Offers all that is left to `take`, which returns how much it took. Says whether that was anything.
     #[inline]
-    pub fn send(&mut self, socket: BorrowedFd<'_>) -> io::Result<bool> {
+    pub fn send<E>(&mut self, take: impl FnOnce(&[Span]) -> Result<usize, E>) -> Result<bool, E> {
         self.list_staged();
-        let sent = stream::send(socket, &self.parts[self.first..])?;
+        let sent = take(&self.parts[self.first..])?;
         let mut left = sent;
         while let Some(part) = self.parts.get_mut(self.first) {
             if left < part.len() {

@@ -41,6 +41,9 @@ impl Session {
         let (Some(host), listener) = (host.clone(), self.listener.clone()) else { return Ok(()) };
         let is_proven = self.credentials.prove(&host);
         let admit = move |appliance: &mut Appliance| {
+            if appliance.tls_keys.contains_key(&host) {
+                return Err(RequestError::TlsRequired(host).to_string());
+            }
             let lacks_proof = !is_proven && appliance.keys.contains_key(&host);
             appliance.check_echo(&listener, &host, lacks_proof).map_err(|denied| match denied {
                 AccessDenied::Unauthenticated => RequestError::Unauthenticated(host).to_string(),

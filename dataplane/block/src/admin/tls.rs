@@ -1,0 +1,57 @@
+//! Which queues must use TLS, and under which names.
+
+use rocewell_auth::{TlsDenied, check_tls};
+use rocewell_core::{CloseReason, ConnectionIndex};
+use rocewell_wire::nvme::Status;
+use rocewell_wire::nvme::fabrics::DISCOVERY_NQN;
+
+use super::{AdminPlane, Catalog, Origin, Refusal};
+
+#[derive(Debug, thiserror::Error)]
+enum Denied {
+    #[error(transparent)]
+    Rule(#[from] TlsDenied),
+    #[error("its TLS identity is that of the host {0:?}")]
+    OtherHost(String),
+    #[error("its TLS identity is for the subsystem {0:?}")]
+    OtherSubsystem(String),
+}
+
+fn check(catalog: &Catalog, origin: &Origin, host: &str, subsystem: &str) -> Result<(), Denied> {
+    match (&origin.tls, catalog.listener(&origin.listener)) {
+        (Some(peer), _) if peer.host != host => Err(Denied::OtherHost(peer.host.clone())),
+        (Some(peer), _) if peer.subsystem != subsystem => Err(Denied::OtherSubsystem(peer.subsystem.clone())),
+        // Its connections are closing for that reason, and it takes no new controller.
+        (_, None) => Ok(()),
+        (peer, Some(listener)) => {
+            let has_key = catalog.tls_hosts.contains(host);
+            Ok(check_tls(listener.tls, has_key, peer.is_some(), subsystem == DISCOVERY_NQN)?)
+        }
+    }
+}
+
+impl AdminPlane {
+    /// For every queue's Connect, before it learns anything of the exports.
+    pub(super) fn check_tls(
+        &self,
+        index: ConnectionIndex,
+        host: &str,
+        subsystem: &str,
+    ) -> Result<(), Refusal> {
+        let origin = &self.queues[&index].origin;
+        check(&self.catalog, origin, host, subsystem).map_err(|denied| {
+            log::warn!(listener = origin.listener, host, subsystem; "host refused: {denied}");
+            Refusal::temporary(Status::CONNECT_INVALID_HOST)
+        })
+    }
+
+    /// After a change of the catalog. A controller's I/O queues have passed the same check as its admin queue.
+    pub(super) fn follow_tls(&mut self) {
+        for controller in self.controllers.values_mut() {
+            let origin = &self.queues[&controller.admin].origin;
+            if check(&self.catalog, origin, &controller.host.nqn, controller.nqn()).is_err() {
+                controller.disconnect(CloseReason::TlsChanged, &mut self.outputs);
+            }
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Seals and opens records, with no I/O. Only a first record, and a KeyUpdate, allocate.
+
+use std::sync::LazyLock;
+use std::task::Poll;
+
+use rocewell_engine::Span;
+use s2n_tls::config::Config;
+
+use crate::driver::{Driver, Io};
+use crate::session::{self, Session, SetupError};
+
+const HEADER_BYTES: usize = 5;
+const DATA_BYTES_MAX: usize = 16 << 10;
+/// A header, the content's type, and the tag.
+const OVERHEAD_BYTES: usize = HEADER_BYTES + 1 + 16;
+/// The library reads a record's header, and then its body.
+const READS_A_RECORD: u32 = 2;
+/// Of records with no data in one [`Ciphertext`]. A KeyUpdate costs as much as many kilobytes do.
+const EMPTY_RECORDS_MAX: u32 = 32;
+/// Linux resets the controller at a KeyUpdate, and the library would send one every 2^24.5 records: minutes, under load.
+/// So until a peer has sent one itself, a key seals this much. That is 2^46 blocks, for which the advantage against
+/// AES-GCM's confidentiality is about 2^-37, where RFC 8446, section 5.5 aims at 2^-57.
+pub(crate) const SAME_KEY_BYTES_MAX: u64 = 1 << 50;
+
+static CONFIG: LazyLock<Result<Config, SetupError>> = LazyLock::new(|| Ok(session::settings()?.build()?));
+
+/// The most that sealing `bytes` in `parts` pieces gives, with room for a KeyUpdate and an alert.
+pub const fn sealed_bytes_max(bytes: usize, parts: usize) -> usize {
+    bytes + (bytes / DATA_BYTES_MAX + parts + 4) * OVERHEAD_BYTES
+}
+
+/// Each is the end of the connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RecordError {
+    #[error("the peer ended the TLS session")]
+    Closed,
+    #[error("a TLS record was damaged, forged or out of order")]
+    Damaged,
+    #[error("a TLS record was cut short")]
+    CutShort,
+    #[error("the peer sent TLS alert {0}")]
+    Alert(u8),
+    #[error("the peer sent too many TLS records with no data")]
+    TooManyEmpty,
+    #[error("the TLS library could not seal a record")]
+    Unsealed,
+}
+
+/// What one receive brought. All of it must be opened.
+pub struct Ciphertext {
+    rest: Span,
+    reads_left: u32,
+}
+
+impl Ciphertext {
+    const READS_MAX: u32 = (EMPTY_RECORDS_MAX + 1) * READS_A_RECORD;
+
+    pub fn new(received: Span) -> Self {
+        Self { rest: received, reads_left: Self::READS_MAX }
+    }
+}
+
+pub struct RecordLayer {
+    driver: Driver,
+    pub(crate) sealed_bytes: u64,
+    is_within_record: bool,
+    /// It is reported after the data that came before it.
+    failure: Option<RecordError>,
+}
+
+impl RecordLayer {
+    pub fn new(session: Session) -> Result<Self, SetupError> {
+        let mut connection = session::connection(session.is_host, &CONFIG)?;
+        connection.deserialize(&session.state)?;
+        // Records of the full length.
+        connection.prefer_throughput()?;
+        Ok(Self { driver: Driver::new(connection)?, sealed_bytes: 0, is_within_record: false, failure: None })
+    }
+
+    /// Fills `into`, which is not empty, as far as there is data. Call it until it returns zero: then `input` is used
+    /// up, and at most a part of one record is kept. Only data that has been verified is written.
+    pub fn open(&mut self, input: &mut Ciphertext, into: Span) -> Result<usize, RecordError> {
+        let mut filled = 0;
+        while filled < into.len() && self.failure.is_none() {
+            let is_within_record = &mut self.is_within_record;
+            let read = &mut |room: Span| {
+                if input.rest.is_empty() || input.reads_left == 0 {
+                    *is_within_record |= room.len() != HEADER_BYTES;
+                    return 0;
+                }
+                let piece = input.rest.take(room.len().min(input.rest.len()));
+                room.first(piece.len()).copy_from(piece);
+                (input.reads_left, *is_within_record) = (input.reads_left - 1, piece.len() < room.len());
+                piece.len()
+            };
+            // The library answers a KeyUpdate with the next data that it seals.
+            match self.driver.receive(Io { read, write: &mut |_| {} }, into.after(filled)) {
+                Poll::Ready(Ok(0)) => self.failure = Some(RecordError::Closed),
+                Poll::Ready(Ok(length)) => {
+                    filled += length;
+                    input.reads_left = (input.reads_left + READS_A_RECORD).min(Ciphertext::READS_MAX);
+                }
+                Poll::Ready(Err(_)) => {
+                    let alert = self.driver.connection().alert();
+                    self.failure = Some(alert.map_or(RecordError::Damaged, RecordError::Alert));
+                }
+                Poll::Pending if input.rest.is_empty() => break,
+                Poll::Pending => self.failure = Some(RecordError::TooManyEmpty),
+            }
+        }
+        self.failure.filter(|_| filled == 0).map_or(Ok(filled), Err)
+    }
+
+    /// What it means if the stream ends here.
+    pub fn end_of_stream(&self) -> RecordError {
+        if self.is_within_record { RecordError::CutShort } else { RecordError::Closed }
+    }
+
+    /// Gives `write` one record at a time. Each part begins a record, so small ones are best gathered first.
+    pub fn seal(&mut self, parts: &[Span], write: &mut dyn FnMut(&[u8])) -> Result<(), RecordError> {
+        // What came before the peer's close_notify may still be answered.
+        if let Some(failure) = self.failure.filter(|failure| *failure != RecordError::Closed) {
+            return Err(failure);
+        }
+        let may_update_key = self.sealed_bytes > SAME_KEY_BYTES_MAX || self.driver.has_peer_updated_key();
+        let send = if may_update_key { Driver::send } else { Driver::send_with_same_key };
+        for &part in parts.iter().filter(|part| !part.is_empty()) {
+            self.sealed_bytes += sealed_bytes_max(part.len(), 1) as u64;
+            if !send(&mut self.driver, write, part) {
+                return Err(*self.failure.insert(RecordError::Unsealed));
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives `write` the last record: close_notify, or the alert for what has gone wrong.
+    pub fn close(&mut self, write: &mut dyn FnMut(&[u8])) {
+        self.driver.close(write);
+        self.failure = Some(RecordError::Unsealed);
+    }
+}

@@ -4,4 +4,5 @@ mod cluster;
 mod faults;
 mod gateways;
 mod pools;
+mod reservations;
 mod volume;

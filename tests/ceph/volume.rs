@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use rocewell_wire::nvme::CopyRange;
 use rocewell_wire::nvme::identify::{self, cns};
 
 use crate::cluster::*;
@@ -62,7 +63,25 @@ fn every_operation_agrees_with_a_model_and_with_rbd_export() {
             }
         }
     }
+    let (controller, queue) = &mut hosts[0];
+    let copy = |queue: &mut Queue, from: usize, to: usize, blocks: usize| {
+        let range = CopyRange { lba: (from as u64).into(), nlb: (blocks as u16 - 1).into(), ..CopyRange::default() };
+        queue.run(Command::io(nvm::COPY, 1, to as u64, 1), Data::Out(range.as_bytes())).ok();
+    };
+    for (from, to, blocks) in [(0, 2000, 1100), (100, 103, 700), (3003, 3000, 700)] {
+        copy(queue, from, to, blocks);
+        model.copy_within(from * BLOCK..(from + blocks) * BLOCK, to * BLOCK);
+    }
+    queue.run(Command::io(nvm::VERIFY, 1, 0, BLOCKS as u32), Data::None).ok();
     assert!(cluster.export("a") == model);
+
+    deallocate(queue, 1, &[(0, BLOCKS as u32)]).ok();
+    copy(queue, 0, 2048, 2048);
+    assert_eq!(cluster.used("a"), 0, "Copy stays thin");
+    queue.write(1, 0, &[1; BLOCK]).ok();
+    let used = |it: identify::Namespace| it.nuse.get() * BLOCK as u64;
+    let expected = cluster.used("a");
+    wait_for("the use", || (used(controller.identify(cns::NAMESPACE, 1)) == expected).then_some(()));
 
     deallocate(&mut hosts[0].1, 1, &[(0, BLOCKS as u32)]).ok();
     assert_eq!(cluster.used("a"), 0);

@@ -177,3 +177,30 @@ fn a_chain_of_clones_is_cut_and_what_is_not_ours_is_never_touched() {
     accepted(&site, "POST pools/p/accept", NONE);
     in_state(&site, "pools/p", "online");
 }
+
+#[test]
+fn a_clone_starts_without_a_reservation_and_a_rollback_keeps_the_latest() {
+    use support::reservations::{CONFLICT, Node, State, Type};
+    let cluster = Cluster::for_pools();
+    let site = cluster.pool_gateway(1, false);
+    let appliance = serve_pool(&site);
+    create(&site, "a", json!({ "size": "2MiB" }));
+    export(&site, "a", "online");
+    let node = |number, volume| Node::new(&site, number, Transport::Tcp, (volume, 1));
+    node(1, "a").reserve(Type::ExclusiveAccess);
+    node(2, "a").register();
+    take_snapshot(&site, "s", "a");
+    node(2, "a").fence(1, Type::ExclusiveAccess);
+    let state = node(2, "a").report();
+    for (name, source) in [("b", json!({ "from_snapshot": "s" })), ("c", json!({ "from_volume": "a" }))] {
+        create(&site, name, source);
+        export(&site, name, "online");
+        assert_eq!((node(3, name).report(), node(3, name).access()), (State::default(), [true, true]));
+    }
+    get_when(&site, "connections", |connections| *connections == json!([]));
+    roll_back(&site, "a", "s");
+    appliance.stop();
+    let _appliance = serve_pool(&site);
+    in_state(&site, "volumes/a", "online");
+    assert_eq!((node(1, "a").try_write(), node(1, "a").report()), (CONFLICT, state));
+}

@@ -12,6 +12,7 @@ pub mod model_nic;
 pub mod nvme;
 pub mod operator;
 pub mod requester;
+pub mod reservations;
 pub mod s3;
 mod skip;
 pub mod steps;

@@ -20,7 +20,8 @@ use rocewell_volume::{Gate, Owner, Volume, VolumeId, VolumePoller, Volumes};
 
 use crate::disk::Disk;
 use crate::system::{chance, is_readable, within};
-use crate::target::{KEYS, Notice};
+use crate::tally::{Happening, note};
+use crate::target::{KEYS, NO_CONNECTION, Notice};
 
 type Group<D> = PollGroup<D, Table<BlockConnection<D>>>;
 
@@ -29,6 +30,8 @@ pub enum Task {
     AttachTcp(Box<BlockConnection<Tcp>>),
     Command { command: Command, is_rdma: bool },
     Release(Vec<Held>),
+    /// Says when it gets here and, if it `drains`, when the volume has completed what it had then.
+    Enforce { volume: VolumeId, drains: bool },
 }
 
 pub enum Command {
@@ -65,6 +68,7 @@ pub struct Core {
     resources: Resources,
     script: Script,
     tasks: VecDeque<(Time, ConnectionIndex, Task)>,
+    draining: Vec<(VolumeId, bool)>,
     stats_region: StatsRegion,
     gauges: usize,
     arena: Mapping,
@@ -100,6 +104,7 @@ impl Core {
             resources,
             script,
             tasks: VecDeque::new(),
+            draining: Vec::new(),
             stats_region,
             gauges,
             arena,
@@ -157,6 +162,10 @@ impl Core {
             }
             has_acted = true;
         }
+        let is_done = |&mut (volume, drains): &mut _| !(drains && self.resources.volumes.has_marked(volume));
+        for (volume, _) in self.draining.extract_if(.., is_done) {
+            notify(NO_CONNECTION, Notice::Enforced(volume));
+        }
         std::iter::from_fn(|| self.script.next_call()).for_each(|call| disk.start(call));
         let task = self.tasks.front().map_or(Time::NEVER, |(time, ..)| *time);
         if has_acted {
@@ -170,6 +179,15 @@ impl Core {
         let Self { rdma, tcp, resources, dues, deadlines, .. } = self;
         let id = match task {
             Task::Release(held) => return held.into_iter().for_each(|held| resources.release(held)),
+            Task::Enforce { volume, drains } => {
+                if drains {
+                    resources.volumes.mark_pending(volume);
+                }
+                if drains && resources.volumes.has_marked(volume) {
+                    note(Happening::Drained, volume);
+                }
+                return self.draining.push((volume, drains));
+            }
             Task::AttachRdma(_) | Task::Command { is_rdma: true, .. } => 0,
             _ => 1,
         };
@@ -182,7 +200,7 @@ impl Core {
                 carry_out(rdma.begin(resources, timers, now), index, command)
             }
             Task::Command { command, .. } => carry_out(tcp.begin(resources, timers, now), index, command),
-            Task::Release(_) => {}
+            Task::Release(_) | Task::Enforce { .. } => {}
         }
     }
 

@@ -36,7 +36,7 @@ fn blocks(call: &Call) -> Range<usize> {
     let length = match call.action {
         Action::Read(span) | Action::ReadCached(span) | Action::Write(span) => span.len(),
         Action::Zero { length, .. } | Action::Discard { length } => length as usize,
-        Action::Sync => 0,
+        _ => 0,
     };
     call.offset as usize / BLOCK..(call.offset as usize + length) / BLOCK
 }
@@ -70,6 +70,10 @@ impl Disk {
             if matches!(call.action, Action::Sync) { std::mem::take(&mut self.dirty) } else { [].into() };
         let syncing = dirty.into_iter().map(|block| (block, self.cache[block].clone())).collect();
         self.jobs.push(Job { call, due: within(Duration::from_millis(10)), syncing });
+    }
+
+    pub fn stamp(&self, block: usize) -> u64 {
+        u64::from_le_bytes(*self.cache[block].first_chunk().unwrap())
     }
 
     pub fn due(&self) -> Time {

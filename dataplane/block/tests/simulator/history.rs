@@ -5,6 +5,9 @@
 use std::ops::Range;
 
 use rocewell_engine::Span;
+use support::reservations::HostId;
+
+use crate::referee::{Period, Referee};
 
 pub const SECTOR: usize = 512;
 pub const BLOCK: usize = 4096;
@@ -17,6 +20,8 @@ pub const FILE: u32 = 2;
 pub type Moment = u64;
 /// One controller of one host.
 pub type Owner = u64;
+/// Which write each block of each namespace holds.
+pub type Stamps = [[u64; BLOCKS]; 2];
 
 #[derive(Clone, Debug)]
 pub struct Extent {
@@ -29,6 +34,7 @@ pub struct WriteId(usize);
 
 #[derive(Debug)]
 struct Write {
+    host: HostId,
     extent: Extent,
     /// Zero for zeroes.
     stamp: u64,
@@ -46,6 +52,11 @@ pub struct History {
     moment: Moment,
     writes: Vec<Write>,
     abandoned: Vec<(Owner, WriteId)>,
+    /// For `RAM` and `FILE`, as are those below.
+    pub referees: [Referee; 2],
+    /// What the blocks held when they were last looked at, and when that was.
+    stamps: Stamps,
+    looked: (Moment, [Period; 2]),
 }
 
 fn content(stamp: u64, block: usize) -> Vec<u8> {
@@ -55,9 +66,11 @@ fn content(stamp: u64, block: usize) -> Vec<u8> {
 
 impl History {
     pub fn new(expects_cache: bool) -> Self {
-        let mut history = Self { expects_cache, moment: 0, writes: Vec::new(), abandoned: Vec::new() };
+        let (moment, writes, abandoned, looked) = Default::default();
+        let (referees, stamps) = ([Referee::new(), Referee::new()], [[0; BLOCKS]; 2]);
+        let mut history = Self { expects_cache, moment, writes, abandoned, referees, stamps, looked };
         for nsid in [RAM, FILE] {
-            let id = history.begin_write(Extent { nsid, blocks: 0..BLOCKS }, Span::EMPTY, true);
+            let id = history.begin_write(HostId::default(), Extent { nsid, blocks: 0..BLOCKS }, Span::EMPTY, true);
             history.end_write(id, true);
         }
         history
@@ -69,19 +82,55 @@ impl History {
     }
 
     /// Fills `data`. Without any, it is a write of zeroes.
-    pub fn begin_write(&mut self, extent: Extent, data: Span, is_durable: bool) -> WriteId {
+    pub fn begin_write(&mut self, host: HostId, extent: Extent, data: Span, is_durable: bool) -> WriteId {
         let (began, is_durable) = (self.tick(), is_durable || !self.expects_cache);
         let stamp = if data.is_empty() { 0 } else { began };
         for (index, block) in extent.blocks.clone().enumerate().filter(|_| stamp != 0) {
             data.write(index * BLOCK, &content(stamp, block)[..]);
         }
         let (ended, has_succeeded, has_met_power_cut) = (Moment::MAX, false, false);
-        self.writes.push(Write { extent, stamp, began, ended, has_succeeded, is_durable, has_met_power_cut });
+        self.writes.push(Write { host, extent, stamp, began, ended, has_succeeded, is_durable, has_met_power_cut });
         WriteId(self.writes.len() - 1)
     }
 
     pub fn end_write(&mut self, id: WriteId, has_succeeded: bool) {
         (self.writes[id.0].ended, self.writes[id.0].has_succeeded) = (self.tick(), has_succeeded);
+    }
+
+    /// No part of it may ever be seen.
+    pub fn refuse_write(&mut self, id: WriteId) {
+        self.writes[id.0].ended = 0;
+    }
+
+    pub fn referee(&mut self, nsid: u32) -> &mut Referee {
+        &mut self.referees[(nsid - RAM) as usize]
+    }
+
+    pub fn has_entered_a_period(&self) -> bool {
+        self.looked.1 != self.referees.each_ref().map(Referee::period)
+    }
+
+    /// Whatever has landed since the last look is from a host that could write in the period of that look.
+    pub fn check_landings(&mut self, stamps: Stamps) {
+        let (since, periods) = self.looked;
+        for (index, nsid) in [RAM, FILE].into_iter().enumerate() {
+            for block in (0..BLOCKS).filter(|block| stamps[index][*block] != self.stamps[index][*block]) {
+                let stamp = stamps[index][block];
+                let here = |write: &&Write| write.extent.nsid == nsid && write.extent.blocks.contains(&block);
+                let mut sources = self.writes.iter().filter(here).filter(|it| it.stamp == stamp && it.ended > since);
+                assert!(
+                    sources.any(|write| self.referees[index].ever([periods[index]], |it| it.may_write(write.host))),
+                    "a fenced write landed: block {block} of namespace {nsid} has stamp {stamp}"
+                );
+            }
+        }
+        self.accept_landings(stamps);
+    }
+
+    pub fn accept_landings(&mut self, stamps: Stamps) {
+        self.stamps = stamps;
+        self.looked.1 = self.referees.each_ref().map(Referee::period);
+        self.looked.0 = self.moment;
     }
 
     /// It may still land, until [`Self::fence`].
@@ -93,6 +142,7 @@ impl History {
     pub fn fence(&mut self, is_gone: impl Fn(Owner) -> bool) {
         let fenced: Vec<_> = self.abandoned.extract_if(.., |(owner, _)| is_gone(*owner)).collect();
         fenced.into_iter().for_each(|(_, id)| self.end_write(id, false));
+        self.referees.iter_mut().for_each(|referee| referee.orphan(&is_gone));
     }
 
     pub fn flushed(&mut self, nsid: u32, began: Moment) {

@@ -8,6 +8,8 @@ mod disk;
 mod history;
 mod host;
 mod link;
+mod referee;
+mod store;
 mod system;
 mod tally;
 mod target;
@@ -18,38 +20,38 @@ use std::sync::Mutex;
 use std::thread;
 
 use tally::{Happening, Tally};
-use world::Cache;
+use world::{Cache, Hosts};
 
 const SEEDS: Range<u64> = 0..300;
+const CLUSTER_SEEDS: Range<u64> = 0..50;
 /// The first that show two of the bugs that `tools/simulate --plant` plants: a lost wake-up, and an ignored failed sync.
 const RARE_SEEDS: [u64; 2] = [703, 1512];
 
 /// On a new thread, whose hash maps then take their keys from the seed too.
-fn simulate_with(seed: u64, cache: Cache) -> thread::Result<Tally> {
+fn simulate_with(seed: u64, cache: Cache, hosts: Hosts) -> thread::Result<Tally> {
     let named = thread::Builder::new().name(format!("seed {seed}"));
-    named.spawn(move || world::run(seed, cache)).unwrap().join()
+    named.spawn(move || world::run(seed, cache, hosts)).unwrap().join()
 }
 
-fn simulate(seed: u64) -> Option<Tally> {
+fn simulate(seed: u64, hosts: Hosts) -> Option<Tally> {
     let caches = [Cache::None, Cache::Stated, Cache::Elsewhere, Cache::Stated, Cache::Unstated];
-    simulate_with(seed, caches[seed as usize % caches.len()]).ok()
+    simulate_with(seed, caches[seed as usize % caches.len()], hosts).ok()
 }
 
-#[test]
-fn no_write_is_lost_or_torn_each_command_completes_once_and_pools_come_back() {
+/// Unless other seeds are chosen, these must between them bring about all that is `expected`.
+fn simulate_all(usual: impl Iterator<Item = u64>, hosts: Hosts, expected: &[Happening]) {
     let chosen = std::env::var("SEEDS").ok().map(|range| {
         let (first, end) = range.split_once("..").expect("SEEDS is FIRST..END");
         first.parse().unwrap()..end.parse().unwrap()
     });
-    let rare = RARE_SEEDS.into_iter().filter(|_| chosen.is_none());
-    let seeds = Mutex::new(rare.chain(chosen.clone().unwrap_or(SEEDS)));
+    let seeds = Mutex::new(chosen.clone().map_or_else(|| Vec::from_iter(usual), Vec::from_iter).into_iter());
     let (total, failed) = (Mutex::new(Tally::default()), Mutex::new(Vec::new()));
     let next = || seeds.lock().unwrap().next().filter(|_| failed.lock().unwrap().is_empty());
     thread::scope(|scope| {
         for _ in 0..thread::available_parallelism().unwrap().get() {
             scope.spawn(|| {
                 while let Some(seed) = next() {
-                    match simulate(seed) {
+                    match simulate(seed, hosts) {
                         Some(tally) => total.lock().unwrap().add(&tally),
                         None => failed.lock().unwrap().push(seed),
                     }
@@ -61,27 +63,37 @@ fn no_write_is_lost_or_torn_each_command_completes_once_and_pools_come_back() {
     let total = total.into_inner().unwrap();
     println!("{:#?}", total.counts);
     if chosen.is_none() {
-        Happening::ALL.iter().for_each(|each| assert!(total.counts.contains_key(each), "never: {each:?}"));
+        expected.iter().for_each(|each| assert!(total.counts.contains_key(each), "never: {each:?}"));
     }
+}
+
+#[test]
+fn no_write_is_lost_or_torn_each_command_completes_once_and_pools_come_back() {
+    simulate_all(RARE_SEEDS.into_iter().chain(SEEDS), Hosts::Strangers, Happening::ANYWHERE);
+}
+
+#[test]
+fn no_write_lands_past_a_reservation_and_each_answer_is_the_models() {
+    simulate_all(CLUSTER_SEEDS, Hosts::Cluster, Happening::IN_CLUSTERS);
 }
 
 #[test]
 fn a_power_cut_loses_acknowledged_writes_with_a_cache_and_none_without() {
     let mut seeds = SEEDS;
     let (seed, failure) = seeds
-        .find_map(|seed| Some((seed, simulate_with(seed, Cache::Ignored).err()?)))
+        .find_map(|seed| Some((seed, simulate_with(seed, Cache::Ignored, Hosts::Strangers).err()?)))
         .expect("no loss was noticed");
     let failure = failure.downcast::<String>().unwrap();
     assert!(
         failure.contains("this write was lost") && failure.contains("has_met_power_cut: true"),
         "{failure}"
     );
-    simulate_with(seed, Cache::None).unwrap();
+    simulate_with(seed, Cache::None, Hosts::Strangers).unwrap();
 }
 
 #[test]
 fn a_seed_always_runs_the_same_way() {
-    for seed in 0..4 {
-        assert_eq!(simulate(seed).unwrap(), simulate(seed).unwrap());
+    for (seed, hosts) in (0..6).zip([Hosts::Strangers, Hosts::Cluster].into_iter().cycle()) {
+        assert_eq!(simulate(seed, hosts).unwrap(), simulate(seed, hosts).unwrap());
     }
 }

@@ -8,12 +8,13 @@ use std::sync::LazyLock;
 use rocewell_engine::Time;
 
 macro_rules! happenings {
-    ($($name:ident)*) => {
+    ($($name:ident)*; $($clustered:ident)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-        pub enum Happening { $($name),* }
+        pub enum Happening { $($name,)* $($clustered),* }
 
         impl Happening {
-            pub const ALL: &[Self] = &[$(Self::$name),*];
+            pub const ANYWHERE: &[Self] = &[$(Self::$name),*];
+            pub const IN_CLUSTERS: &[Self] = &[$(Self::$clustered),*];
         }
     };
 }
@@ -22,7 +23,8 @@ happenings! {
     Submitted Succeeded Failed Abandoned Reset Reconnect Closed Lingered
     PacketLost PacketDamaged Partition
     DiskError ShortTransfer DiskStall SyncFailure
-    Kill PowerCut
+    Kill PowerCut;
+    Saved SaveFailure Drained Reported Conflict Preempted
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]

@@ -23,6 +23,7 @@ use crate::core::{Command, Core, Task, due};
 use crate::disk::Disk;
 use crate::history::{BLOCK, BLOCKS, Owner};
 use crate::link;
+use crate::store::{Store, Uuid};
 use crate::system::{is_readable, within};
 use crate::tally::{Happening, note};
 
@@ -30,11 +31,14 @@ pub const NQN: &str = "nqn.2026-12.com.example:simulated";
 pub const PORT: u16 = 4420;
 pub const IN_CAPSULE_BYTES: usize = 4096;
 pub const KEYS: usize = 128;
+/// For tasks and notices that concern a volume.
+pub const NO_CONNECTION: ConnectionIndex = ConnectionIndex(u32::MAX);
 const CORES: usize = 2;
 
 pub enum Notice {
     Event(ConnectionEvent<QueueEvent>),
     Attached,
+    Enforced(VolumeId),
 }
 
 struct Entry {
@@ -53,6 +57,13 @@ pub struct Target {
     admin: AdminPlane,
     entries: BTreeMap<ConnectionIndex, Entry>,
     notices: VecDeque<(Time, ConnectionIndex, Notice)>,
+    store: Store,
+    /// For each volume, the cores that have yet to confirm its new reservation.
+    enforcing: [usize; 2],
+}
+
+fn uuid_of(volume: VolumeId) -> Uuid {
+    [volume.0 as u8 + 1; 16]
 }
 
 fn catalog(address: Ipv4Addr, states_cache: bool) -> Catalog {
@@ -62,9 +73,10 @@ fn catalog(address: Ipv4Addr, states_cache: bool) -> Catalog {
         read_only: false,
         blocks: BLOCKS as u64,
         volume_name: index.to_string(),
-        uuid: [index as u8 + 1; 16],
+        uuid: uuid_of(VolumeId(index)),
         nguid: [index as u8 + 1; 16],
         deallocated_reads_zeroes: true,
+        layout: Default::default(),
         has_cache: states_cache && index == 1,
     };
     let listener = |(name, kind): (&str, _)| Listener {
@@ -72,11 +84,13 @@ fn catalog(address: Ipv4Addr, states_cache: bool) -> Catalog {
         kind,
         address: SocketAddr::new(address.into(), PORT),
         in_capsule: IN_CAPSULE_BYTES as u32,
+        tls: Default::default(),
         is_up: true,
     };
     let subsystem = Subsystem {
         nqn: NQN.into(),
         serial: "1".into(),
+        model: None,
         namespaces: [(1, entry(0)), (2, entry(1))].into(),
         inaccessible: [].into(),
         not_ready: [].into(),
@@ -89,7 +103,7 @@ fn catalog(address: Ipv4Addr, states_cache: bool) -> Catalog {
 }
 
 impl Target {
-    pub fn start(address: Ipv4Addr, surviving: Span, volumes: [Volume; 2], states_cache: bool) -> Self {
+    pub fn start(address: Ipv4Addr, surviving: Span, volumes: [Volume; 2], states_cache: bool, store: Store) -> Self {
         let Opened { fabric, mut manager, workers } = link::open(&Options {
             workers: CORES,
             shared_receives: SHARED_RECEIVES,
@@ -104,19 +118,26 @@ impl Target {
             .enumerate()
             .map(|(index, worker)| Core::new(index, &fabric, worker, &volumes));
         let (cores, mut admin) = (cores.collect(), AdminPlane::new(fastrand::u32(..)));
+        store.saved.iter().for_each(|(uuid, saved)| admin.handle_stored(*uuid, saved.clone()));
         admin.handle_catalog(catalog(address, states_cache), Time::now());
-        let (entries, notices) = Default::default();
-        Self { cores, address, fabric, manager, manager_due: Time(0), admin, entries, notices }
+        let (entries, notices, enforcing) = Default::default();
+        Self { cores, address, fabric, manager, manager_due: Time(0), admin, entries, notices, store, enforcing }
     }
 
     /// No peer hears of it.
-    pub fn kill(mut self, surviving: Span) {
-        let (address, kept) = (self.address, surviving.to_vec());
+    pub fn kill(mut self, surviving: Span) -> Store {
+        let (address, kept, mut store) = (self.address, surviving.to_vec(), std::mem::take(&mut self.store));
+        store.abandon_saves();
         link::with(|link| link.cut(address, Time::NEVER));
         self.cores.iter_mut().for_each(Core::fail_calls);
         drop(self);
         link::with(|link| link.unplug(address));
         surviving.write(0, &kept[..]);
+        store
+    }
+
+    pub fn changes_a_reservation(&self) -> bool {
+        self.store.due() != Time::NEVER || self.enforcing != [0, 0]
     }
 
     pub fn serves(&self, chosen: impl Fn((Owner, u16)) -> bool) -> bool {
@@ -160,12 +181,17 @@ impl Target {
             self.pass_on_outputs();
             has_acted = true;
         }
+        while let Some((uuid, result)) = self.store.next_finished(now) {
+            self.admin.handle_saved(uuid, result);
+            self.pass_on_outputs();
+            has_acted = true;
+        }
         if now >= self.admin.deadline() {
             self.admin.handle_timeout(now);
             self.pass_on_outputs();
         }
         self.manager_due = due(self.manager.arm(now));
-        let notice = self.notices.front().map_or(Time::NEVER, |(time, ..)| *time);
+        let notice = self.notices.front().map_or(Time::NEVER, |(time, ..)| *time).min(self.store.due());
         if has_acted { now } else { next.min(self.manager_due).min(self.admin.deadline()).min(notice) }
     }
 
@@ -178,7 +204,7 @@ impl Target {
     fn enter(&mut self, index: ConnectionIndex, entry: Entry, attach: Task) {
         let (request, local) = (entry.rdma.map(|(_, request)| request), self.address.into());
         let listener = if request.is_some() { "rdma" } else { "tcp" }.into();
-        self.admin.handle_opened(index, Origin { listener, local, request });
+        self.admin.handle_opened(index, Origin { listener, local, request, tls: None });
         self.cores[entry.core].send(index, attach);
         self.entries.insert(index, entry);
     }
@@ -214,6 +240,12 @@ impl Target {
 
     fn handle_notice(&mut self, index: ConnectionIndex, notice: Notice, now: Time) {
         match notice {
+            Notice::Enforced(volume) => {
+                self.enforcing[usize::from(volume.0)] -= 1;
+                if self.enforcing[usize::from(volume.0)] == 0 {
+                    self.admin.handle_enforced(uuid_of(volume), Ok(()));
+                }
+            }
             Notice::Attached => {
                 if let Some((id, request)) = self.entries[&index].rdma
                     && self.manager.accept(id, request.accept().as_bytes()).is_err()
@@ -271,6 +303,15 @@ impl Target {
                 Output::Close(index, reason) => self.close(index, reason),
                 Output::Flush { .. } => unreachable!("no host here shuts down, or turns the cache off"),
                 Output::Identified { .. } => unreachable!("no NSID here passes to other data"),
+                Output::SaveReservation { uuid, reservation } => self.store.start(uuid, reservation),
+                Output::EnforceReservation { uuid, drains } => {
+                    let volume = VolumeId(u16::from(uuid[0]) - 1);
+                    self.enforcing[usize::from(volume.0)] += CORES;
+                    for core in &mut self.cores {
+                        core.send(NO_CONNECTION, Task::Enforce { volume, drains });
+                    }
+                }
+                Output::ReservationCleared { .. } => unreachable!("there is no operator here"),
                 Output::Connected { index, queue_id, host, .. } => {
                     let owner = host.rsplit(':').next().unwrap().parse().unwrap();
                     self.entries.get_mut(&index).unwrap().queue = Some((owner, queue_id));

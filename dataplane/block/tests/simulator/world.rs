@@ -1,25 +1,32 @@
 //! One run: a storm of commands and faults, then calm, a read of every block, and a look at the pools.
 
+use std::fs::File;
 use std::net::Ipv4Addr;
-use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use rocewell_engine::{Hugepages, Mapping, Time};
 use rocewell_fabric::Options;
 use rocewell_volume::{Place, Volume};
+use support::reservations::host_id;
 use tempfile::TempDir;
 
 use crate::disk::Disk;
-use crate::history::{BLOCK, BLOCKS, History};
+use crate::history::{BLOCK, BLOCKS, History, Stamps};
 use crate::host::{Host, Scene, Work};
 use crate::link;
+use crate::referee::Referee;
+use crate::store::Store;
 use crate::system::{self, chance, within};
 use crate::tally::{self, Happening, Tally, note};
 use crate::target::Target;
 
 const COMMANDS: u64 = 300;
+const CLUSTER_COMMANDS: u64 = 500;
 const COMMANDS_PER_FAULT: u64 = 60;
 const VOLUME_BYTES: u64 = (BLOCK * BLOCKS) as u64;
+/// Where the data begins in a RAM volume's memfd: see docs/internals/ram.md.
+const RAM_DATA: usize = 2 << 20;
 /// Longer than all the time-outs that can follow each other.
 const TIME_LIMIT: Duration = Duration::from_secs(600);
 const STEPS_MAX: u32 = 2_000_000;
@@ -47,6 +54,14 @@ impl Cache {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Hosts {
+    /// They make no reservation.
+    Strangers,
+    /// Three that do, of which one has two controllers.
+    Cluster,
+}
+
 struct World {
     cache: Cache,
     hosts: Vec<Host>,
@@ -57,11 +72,13 @@ struct World {
     /// What outlives the target.
     address: Ipv4Addr,
     surviving: Mapping,
-    ram: OwnedFd,
+    ram: File,
+    /// While there is no target to have it.
+    store: Store,
     directory: TempDir,
 }
 
-pub fn run(seed: u64, cache: Cache) -> Tally {
+pub fn run(seed: u64, cache: Cache, hosts: Hosts) -> Tally {
     let directory = tempfile::tempdir().unwrap();
     system::begin(seed);
     let noise = || fastrand::choice([0.0, 0.002, 0.02]).unwrap();
@@ -72,21 +89,26 @@ pub fn run(seed: u64, cache: Cache) -> Tally {
     let work = || if is_crowded { Work::Large } else { Work::Random };
     let mut world = World {
         cache,
-        hosts: (0..if is_crowded { 12 } else { fastrand::u8(1..=3) })
-            .map(|_| Host::new(address, work()))
-            .collect(),
+        hosts: match hosts {
+            Hosts::Strangers => (0..if is_crowded { 12 } else { fastrand::u8(1..=3) })
+                .map(|_| Host::new(address, host_id(1), work()))
+                .collect(),
+            Hosts::Cluster => [1, 2, 3, 1].map(|number| Host::new(address, host_id(number), Work::Shared)).into(),
+        },
         history: History::new(cache == Cache::Stated),
         disk: Disk::new(noise()),
         target: None,
         restart_at: Time(0),
         address,
         surviving: Mapping::anonymous(Options::SURVIVING_BYTES).unwrap(),
-        ram: ram.descriptor().unwrap().try_clone_to_owned().unwrap(),
+        ram: ram.descriptor().unwrap().try_clone_to_owned().unwrap().into(),
+        store: Store::default(),
         directory,
     };
     drop(ram);
 
-    while tally::count(Happening::Submitted) < COMMANDS {
+    let commands = if hosts == Hosts::Cluster { CLUSTER_COMMANDS } else { COMMANDS };
+    while tally::count(Happening::Submitted) < commands {
         let next_fault = tally::count(Happening::Submitted) + fastrand::u64(1..2 * COMMANDS_PER_FAULT);
         world.run_until("hosts are served", |_| tally::count(Happening::Submitted) >= next_fault);
         let soon = within(Duration::from_millis(1));
@@ -136,13 +158,28 @@ impl World {
         }
         let target = self.target.as_ref();
         self.history.fence(|gone| target.is_none_or(|target| !target.serves(|(owner, _)| owner == gone)));
+        if !target.is_some_and(Target::changes_a_reservation) {
+            self.history.referees.iter_mut().for_each(Referee::settle);
+        }
+        if self.history.has_entered_a_period() {
+            self.history.check_landings(self.stamps());
+        }
         next =
             next.min(self.disk.due()).min(link::with(|link| link.next_arrival())).min(now + TIME_LIMIT / 100);
         system::set_clock(next.max(now + Duration::from_nanos(fastrand::u64(1..4000))));
     }
 
+    fn stamps(&self) -> Stamps {
+        let in_ram = |block| {
+            let mut stamp = [0; 8];
+            self.ram.read_exact_at(&mut stamp, (RAM_DATA + block * BLOCK) as u64).unwrap();
+            u64::from_le_bytes(stamp)
+        };
+        [std::array::from_fn(in_ram), std::array::from_fn(|block| self.disk.stamp(block))]
+    }
+
     fn start_target(&mut self) {
-        let ram = Volume::reopen_ram(self.ram.try_clone().unwrap(), VOLUME_BYTES, BLOCK as u32, false);
+        let ram = Volume::reopen_ram(self.ram.try_clone().unwrap().into(), VOLUME_BYTES, BLOCK as u32, false);
         // It is opened, but every call on it goes to `self.disk`.
         let file = Volume::open_file(
             &Place::anywhere(&self.directory.path().join("disk")).unwrap(),
@@ -152,9 +189,9 @@ impl World {
         )
         .inspect(|file| file.set_write_cache(self.cache.exists()));
         link::with(|link| link.cut(self.address, Time(0)));
-        let volumes = [ram.unwrap(), file.unwrap()];
+        let (volumes, store) = ([ram.unwrap(), file.unwrap()], std::mem::take(&mut self.store));
         self.target =
-            Some(Target::start(self.address, self.surviving.span(), volumes, self.cache.is_stated()));
+            Some(Target::start(self.address, self.surviving.span(), volumes, self.cache.is_stated(), store));
     }
 
     fn kill(&mut self, loses_power: bool) {
@@ -164,11 +201,12 @@ impl World {
             note(Happening::PowerCut, ());
             self.disk.lose_power();
             self.history.lose_power();
+            self.history.accept_landings(self.stamps());
         } else {
             note(Happening::Kill, ());
             self.disk.abandon_calls();
         }
-        target.kill(self.surviving.span());
+        self.store = target.kill(self.surviving.span());
         self.restart_at = within(Duration::from_secs(8));
     }
 

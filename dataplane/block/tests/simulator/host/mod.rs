@@ -10,8 +10,10 @@ use std::time::Duration;
 
 use rocewell_engine::{Mapping, Span, Time};
 use rocewell_wire::nvme::fabrics::{CONTROLLER_DYNAMIC, Connect, ConnectData, Property};
+use rocewell_wire::nvme::opcode::Direction;
 use rocewell_wire::nvme::property::{self, Configuration, csts};
 use rocewell_wire::nvme::{Command, Completion, Sgl, opcode};
+use support::reservations::HostId;
 
 use self::work::Io;
 pub use self::work::Work;
@@ -78,6 +80,7 @@ pub struct Host {
     pub reset_at: Time,
     transport: Box<dyn Transport>,
     phase: Phase,
+    id: HostId,
     owner: Owner,
     controller: u16,
     depth: usize,
@@ -92,7 +95,9 @@ pub struct Host {
 }
 
 impl Host {
-    pub fn new(target: Ipv4Addr, work: Work) -> Self {
+    pub fn new(target: Ipv4Addr, id: HostId, work: Work) -> Self {
+        // In a cluster, deep queues would use the commands up before a reservation had changed.
+        let depths = 1..if matches!(work, Work::Shared) { 4 } else { usize::from(ENTRIES) };
         let memory = Mapping::anonymous(usize::from(QUEUES * ENTRIES) * SLOT_BYTES).unwrap();
         Self {
             work,
@@ -102,9 +107,10 @@ impl Host {
                 _ => Box::new(rdma::Rdma::new(target, memory.span())),
             },
             phase: Phase::Away { until: Time(0) },
+            id,
             owner: 0,
             controller: 0,
-            depth: fastrand::usize(1..usize::from(ENTRIES)),
+            depth: fastrand::usize(depths),
             attributes: fastrand::u8(0..2) << 2,
             io_queues: Vec::new(),
             pending: BTreeMap::new(),
@@ -216,7 +222,7 @@ impl Host {
         let command =
             Connect { format: 0, queue_id, sq_size: ENTRIES - 1, attributes, keep_alive_ms }.command();
         let names = ConnectData::new(
-            [1; 16],
+            self.id,
             self.controller,
             NQN,
             &format!("nqn.2026-12.com.example:{}", self.owner),
@@ -245,7 +251,7 @@ impl Host {
             }
             (Purpose::Connect, _) => {
                 self.io_queues.push(queue);
-                if self.io_queues.len() + 1 == QUEUES.into() {
+                if self.io_queues.len() + 1 == usize::from(QUEUES) {
                     self.phase = Phase::Serving;
                 }
             }
@@ -274,7 +280,7 @@ impl Host {
         let has_room = |queue: &&u16| self.pending.range((**queue, 0)..(**queue + 1, 0)).count() < self.depth;
         let Some(&queue) = self.io_queues.iter().find(has_room) else { return false };
         let room = self.slot(queue, self.free_id(queue)).after(Command::SIZE);
-        let (command, data, io) = self.work.next(room, history);
+        let (command, data, io) = self.work.next(self.id, room, history);
         self.submit(queue, command, data, Purpose::Io(io));
         true
     }
@@ -286,7 +292,7 @@ impl Host {
     /// `data` is in the slot of the queue's first free id.
     fn submit(&mut self, queue: u16, mut command: Command, data: Span, purpose: Purpose) {
         let id = self.free_id(queue);
-        let fits = command.opcode == opcode::nvm::WRITE && data.len() <= IN_CAPSULE_BYTES;
+        let fits = Direction::of(command.opcode) == Direction::ToController && data.len() <= IN_CAPSULE_BYTES;
         let inline = if fits && fastrand::bool() { data.len() } else { 0 };
         command.cid = id.into();
         command.set_sgl(match inline {

@@ -1,11 +1,12 @@
 //! The config file's schema and its validation.
 //!
-//! A value that is wrong by itself is refused as it is deserialised (`values`). Values that are wrong
+//! A value that is wrong by itself is refused as it is deserialised (`values`, `names`). Values that are wrong
 //! together are found afterwards (`rules`) and named by their [`Key`], which `source` turns into a line.
 
 mod case;
 mod key;
 mod labels;
+mod names;
 mod openapi;
 mod placement;
 mod pool;
@@ -17,9 +18,10 @@ mod values;
 
 pub use key::{Key, Problem};
 pub use labels::Labels;
+pub use names::{BucketName, CephName, KEY_PREFIXES, Model, Name, Nqn, Serial, holds_key};
 pub use placement::{DATA_FILE, IMAGE_PREFIX, VOLUMES_DIRECTORY};
 pub use pool::{POOL_DIRECTORY, Pool};
-pub use rules::{GATEWAYS_MAX, LISTENERS_MAX, NSID_MAX, overlap, problems, problems_among};
+pub use rules::{BANDWIDTH_MIN, GATEWAYS_MAX, IOPS_MIN, LISTENERS_MAX, NSID_MAX, overlap, problems, problems_among};
 pub use schema::{
     AccessKey, Admin, Bucket, Config, Dataplane, Export, Gateway, Host, Hosts, Listener, Namespace, Referral,
     Transfers, Volume, default_state_dir,
@@ -27,6 +29,6 @@ pub use schema::{
 pub use source::{ConfigError, Source};
 pub use spelling::with_suggestion;
 pub use values::{
-    Access, Address, Backend, BucketName, CephName, Cores, Hugepages, Idle, Name, Nguid, Nqn, PoolBackend,
-    Protocol, Provider, Serial, Size,
+    Access, Address, Backend, Cores, Hugepages, Idle, Nguid, PoolBackend, Protocol, Provider, Size, Tls,
+    TlsKeyDerivation,
 };

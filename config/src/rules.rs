@@ -1,6 +1,7 @@
 //! The rules that relate one value to another.
 
 mod ceph;
+mod listeners;
 mod objects;
 mod pools;
 mod tuning;
@@ -14,7 +15,10 @@ use std::ops::RangeInclusive;
 use rocewell_wire::nvme::fabrics::DISCOVERY_NQN;
 use uuid::Uuid;
 
-use crate::{Backend, Config, Export, Host, Key, Listener, Name, Namespace, Problem, Protocol, Size, Volume};
+use crate::{
+    Backend, Config, Export, Key, Listener, Name, Namespace, Problem, Protocol, Size, TlsKeyDerivation,
+    Volume,
+};
 
 /// The highest NSID, and so the most volumes in one export.
 pub const NSID_MAX: u32 = 1024;
@@ -27,6 +31,9 @@ const HOSTS_MAX: usize = 1024;
 /// Of hosts and volumes in all exports together, so that the whole fits in one message to the dataplane.
 const REFERENCES_MAX: usize = 32_768;
 const BLOCK_SIZE_MAX: Size = Size(1 << 20);
+/// At these a host's queue of 2,000 commands, or of 200 MiB, is served in 20 s.
+pub const IOPS_MIN: u64 = 100;
+pub const BANDWIDTH_MIN: Size = Size(10 << 20);
 
 /// All that is wrong with the values of `config` together.
 pub fn problems(config: &Config) -> Vec<Problem> {
@@ -60,13 +67,19 @@ pub fn problems_among(
 
 /// What the admin API's resources may have, and the file's may not.
 pub(crate) fn of_the_file_alone(config: &Config) -> Vec<Problem> {
-    let cause = "a key does not belong in this file; name a secret_file or a controller_secret_file";
-    let has_key = |host: &Host| host.secret.is_some() || host.controller_secret.is_some();
-    let exposed = config.hosts.iter().enumerate().filter(|(_, host)| has_key(host));
-    let exposed = exposed.map(|(index, _)| Key::new("host").index(index).problem(cause));
-    let cause = "an access key needs a secret_file";
-    let secretless = config.access_keys.iter().enumerate().filter(|(_, key)| key.secret_file.is_none());
-    exposed.chain(secretless.map(|(index, _)| Key::new("access_key").index(index).problem(cause))).collect()
+    let mut rules = Rules { config, problems: Vec::new() };
+    for (index, host) in config.hosts.iter().enumerate() {
+        let key = Key::new("host").index(index);
+        let cause = "a key does not belong in this file; name a secret_file or a controller_secret_file";
+        rules.require(host.secret.is_none() && host.controller_secret.is_none(), key.clone(), cause);
+        let cause = "a key does not belong in this file; name a tls_key_file";
+        rules.require(host.tls_key.is_none(), key, cause);
+    }
+    for (index, key) in config.access_keys.iter().enumerate() {
+        let cause = "an access key needs a secret_file";
+        rules.require(key.secret_file.is_some(), Key::new("access_key").index(index), cause);
+    }
+    rules.problems
 }
 
 struct Rules<'a> {
@@ -135,74 +148,10 @@ impl Rules<'_> {
             let differ = host.secret.is_none() || host.secret != host.controller_secret;
             let cause = "the controller's key must differ from the host's";
             self.require(differ, key.field("controller_secret"), cause);
-        }
-    }
-
-    fn listeners(&mut self) {
-        let (array, listeners) = (Key::new("listener"), &self.config.listeners);
-        self.at_most("listener", listeners.len(), LISTENERS_MAX);
-        for (index, listener) in listeners.iter().enumerate().take(LISTENERS_MAX) {
-            let key = array.index(index);
-            self.listener_address(&key, listener, &listeners[..index]);
-            self.listener_options(&key, listener);
-            self.tuning(&key, listener, &listeners[..index]);
-        }
-        self.unique(&array, listeners, "name", |listener| Some(listener.name()));
-    }
-
-    fn listener_address(&mut self, key: &Key, listener: &Listener, earlier: &[Listener]) {
-        let address = listener.address.0;
-        let clashes = |other: &&Listener| {
-            other.protocol.uses_tcp() == listener.protocol.uses_tcp() && overlap(other.address.0, address)
-        };
-        if let Some(other) = earlier.iter().find(clashes) {
-            let cause = format!("{address} overlaps the address of listener \"{}\"", other.name());
-            self.refuse(key.field("address"), cause);
-        }
-        if listener.protocol.uses_tcp() && overlap(self.config.admin.listen.0, address) {
-            self.refuse(key.field("address"), format_args!("{address} overlaps the admin address"));
-        }
-    }
-
-    fn listener_options(&mut self, key: &Key, listener: &Listener) {
-        let protocol = listener.protocol;
-        let has_stray_provider = listener.provider.is_some() && listener.rdma_ip().is_none();
-        self.require(!has_stray_provider, key.field("provider"), "provider is for RDMA listeners only");
-        for (field, is_set, owner) in [
-            ("send_with_invalidate", listener.send_with_invalidate.is_some(), Protocol::NvmeRdma),
-            ("default_export", listener.default_export.is_some(), Protocol::Direct),
-            ("rdma", listener.rdma.is_some(), Protocol::S3),
-            ("rdma_mtu", listener.rdma_mtu.is_some(), Protocol::S3),
-            ("rdma_address", listener.rdma_address.is_some(), Protocol::S3),
-        ] {
-            let cause = format_args!("{field} is for {owner} listeners only");
-            self.require(!is_set || protocol == owner, key.field(field), cause);
-        }
-        let is_mtu = matches!(listener.rdma_mtu, None | Some(256 | 512 | 1024 | 2048 | 4096));
-        self.require(is_mtu, key.field("rdma_mtu"), "rdma_mtu must be 256, 512, 1024, 2048 or 4096");
-        if let Some(ip) = listener.rdma_address {
-            let is_one = !ip.is_unspecified() && !ip.is_multicast() && ip == ip.to_canonical();
-            let cause = "rdma_address must be one address of this machine";
-            self.require(is_one, key.field("rdma_address"), cause);
-            let is_on = listener.rdma != Some(false);
-            self.require(is_on, key.field("rdma"), "rdma_address is set, and RDMA is off");
-        }
-        if let Some(name) = &listener.default_export
-            && !self.config.exports.iter().any(|export| export.name == *name && export.is_on(listener))
-        {
-            let cause = format!("there is no export named \"{name}\" on listener \"{}\"", listener.name());
-            self.refuse(key.field("default_export"), cause);
-        }
-        // RDMA listeners share a core's receive pool, whose buffers have one size.
-        let most = Size(if protocol.needs_rdma() { 4 << 10 } else { 16 << 10 });
-        let fits = listener.in_capsule_size <= most && listener.in_capsule_size.0.is_multiple_of(16);
-        let cause = format!("in_capsule_size must be a multiple of 16, and at most {most} for {protocol}");
-        self.require(fits, key.field("in_capsule_size"), cause);
-        let available = self.config.dataplane.cores.as_ref().map_or(&[][..], |cores| cores.as_slice());
-        let wanted = listener.cores.as_ref().map_or(&[][..], |cores| cores.as_slice());
-        if let Some(core) = wanted.iter().find(|core| !available.contains(core)) {
-            let cause = format!("core {core} is not among the cores listed in [dataplane]");
-            self.refuse(key.field("cores"), cause);
+            let has_tls_key = host.tls_key.is_some() || host.tls_key_file.is_some();
+            let is_stray = host.tls_key_derivation != TlsKeyDerivation::Standard && !has_tls_key;
+            let cause = "tls_key_derivation is for a host that has a TLS key";
+            self.require(!is_stray, key.field("tls_key_derivation"), cause);
         }
     }
 
@@ -214,6 +163,7 @@ impl Rules<'_> {
             self.pool_volume(&key, volume);
             self.volume(&key, volume);
             self.image(&key, volume);
+            self.rate_limits(&key, volume);
         }
         self.unique(&array, volumes, "name", |volume| Some(volume.name.clone()));
         self.unique(&array, volumes, "path", |volume| Some(volume.path.as_ref()?.display().to_string()));
@@ -256,6 +206,18 @@ impl Rules<'_> {
         self.require(volume.uuid != Some(Uuid::nil()), key.field("uuid"), "uuid may not be all zeros");
     }
 
+    fn rate_limits(&mut self, key: &Key, volume: &Volume) {
+        let why = "or a host with a full queue would wait longer than its 30 s time-out";
+        let cause = format_args!("max_iops must be at least {IOPS_MIN}, {why}; leave it out for no limit");
+        self.require(volume.max_iops.is_none_or(|it| it >= IOPS_MIN), key.field("max_iops"), cause);
+        let cause = format_args!("max_bandwidth must be at least {BANDWIDTH_MIN}, {why}; leave it out for no limit");
+        let is_enough = volume.max_bandwidth.is_none_or(|it| it >= BANDWIDTH_MIN);
+        self.require(is_enough, key.field("max_bandwidth"), cause);
+        // TOML has no greater integer, and `config show` must be able to print it.
+        let fits = volume.max_iops.is_none_or(|it| i64::try_from(it).is_ok());
+        self.require(fits, key.field("max_iops"), "max_iops is too large");
+    }
+
     fn exports(&mut self, is_new: impl Fn(&Name) -> bool) {
         let (array, exports) = (Key::new("export"), &self.config.exports);
         self.at_most("export", exports.len(), EXPORTS_MAX);
@@ -285,7 +247,8 @@ impl Rules<'_> {
         }
         self.unique(&array, exports, "name", |export| Some(export.name.clone()));
         self.unique(&array, exports, "nqn", |export| Some(export.nqn()));
-        self.unique(&array, exports, "serial", |export| export.serial.clone());
+        // An export with a model stands in for another target's subsystem, and those often share a serial.
+        self.unique(&array, exports, "serial", |export| export.serial.clone().filter(|_| export.model.is_none()));
     }
 
     fn nvme_block_sizes(&mut self, array: &Key, export: &Export, odd_sized: &HashSet<&Name>) {
@@ -303,7 +266,7 @@ impl Rules<'_> {
     }
 
     fn namespaces(&mut self, array: &Key, export: &Export, volumes: &HashSet<&Name>) {
-        for (index, Namespace { name, nsid }) in export.volumes.iter().enumerate() {
+        for (index, Namespace { name, nsid, .. }) in export.volumes.iter().enumerate() {
             let (key, cause) = (array.index(index), format_args!("there is no volume named \"{name}\""));
             if !volumes.contains(name) {
                 self.refuse(key.clone(), cause);

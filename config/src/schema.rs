@@ -1,20 +1,21 @@
 //! The tables of the config file, and their defaults.
 
+mod export;
+mod listener;
+
 use std::collections::{BTreeMap, HashSet};
-use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
-use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
-use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
-use serde::ser::SerializeStruct;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
 
+pub use self::export::{Export, Hosts, Namespace};
+pub use self::listener::Listener;
 use crate::{
     Access, Address, Backend, BucketName, CephName, Cores, Hugepages, Idle, Labels, Name, Nguid, Nqn, Pool,
-    Protocol, Provider, Serial, Size,
+    Protocol, Size, TlsKeyDerivation,
 };
 
 /// A whole config. One that comes from [`Source::parse`](crate::Source::parse) is valid.
@@ -60,7 +61,7 @@ impl Config {
 
     /// The names of the listeners that an export can be on.
     pub fn export_listeners(&self) -> HashSet<Name> {
-        self.listeners.iter().filter(|each| each.protocol.serves_exports()).map(Listener::name).collect()
+        self.listeners.iter().filter(|each| each.serves_exports()).map(Listener::name).collect()
     }
 }
 
@@ -151,94 +152,18 @@ impl Default for Transfers {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields, expecting = "a [[listener]] table")]
-pub struct Listener {
-    pub(crate) name: Option<Name>,
-    pub protocol: Protocol,
-    #[schema(value_type = String, example = "127.0.0.1:4420")]
-    pub address: Address<4420>,
-    pub(crate) provider: Option<Provider>,
-    /// `None` means the dataplane's cores on the NIC's NUMA node, or else all of them.
-    pub cores: Option<Cores>,
-    #[serde(default = "four_kib")]
-    pub in_capsule_size: Size,
-    /// For `direct`: the export of a session that names none.
-    pub default_export: Option<Name>,
-    /// For `s3`: whether objects may move by RDMA. They may by default.
-    pub(crate) rdma: Option<bool>,
-    /// For `s3`: where RDMA is open, if that is not the listener's own address.
-    #[schema(value_type = Option<String>, example = "192.0.2.1")]
-    pub rdma_address: Option<IpAddr>,
-    /// For `s3`: the path MTU of clients whose protocol cannot state one, if that is less than the link's.
-    pub rdma_mtu: Option<u32>,
-    pub(crate) send_with_invalidate: Option<bool>,
-    pub(crate) dscp: Option<u32>,
-    /// The DSCP and the two ECN bits, in place of `dscp`. This and all below are for RDMA only.
-    pub(crate) traffic_class: Option<u32>,
-    pub service_level: Option<u32>,
-    pub hop_limit: Option<u32>,
-    pub(crate) partition_key: Option<u32>,
-    /// The wait for an acknowledgement is 4.096 µs times two to this power.
-    pub ack_timeout: Option<u32>,
-    pub retry_count: Option<u32>,
-    /// Retries while the host has no receive posted. 7 is for ever.
-    pub rnr_retry_count: Option<u32>,
-    /// The most RDMA READs outstanding on one connection.
-    pub read_depth: Option<u32>,
-    pub completion_queue_depth: Option<u32>,
-    /// Whether the NIC may reorder its writes to the appliance's memory. It may by default.
-    pub(crate) relaxed_ordering: Option<bool>,
-    /// Whether a core's I/O queues share their receive buffers. They do by default, if the device can.
-    pub(crate) shared_receives: Option<bool>,
-    pub(crate) reset_on_failure: Option<bool>,
-    #[serde(default, skip_serializing_if = "Labels::is_empty")]
-    pub labels: Labels,
-}
-
 fn four_kib() -> Size {
     Size(4096)
 }
 
-impl Listener {
-    pub fn name(&self) -> Name {
-        self.name.clone().unwrap_or_else(|| {
-            let (ip, port) = (self.address.0.ip().to_string().replace(':', "_"), self.address.0.port());
-            Name(format!("{}-{ip}-{port}", self.protocol).into())
-        })
-    }
+/// What is left out keeps a resource's ETag, and lets an earlier version read the saved state.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
 
-    /// The same, with a name that stays when its address changes.
-    pub fn named(self) -> Self {
-        Self { name: Some(self.name()), ..self }
-    }
-
-    /// Where it has RDMA open, if it uses any. This may be a wildcard.
-    pub fn rdma_ip(&self) -> Option<IpAddr> {
-        let uses_rdma = self.protocol != Protocol::NvmeTcp && self.rdma != Some(false);
-        uses_rdma.then(|| self.rdma_address.unwrap_or(self.address.0.ip()))
-    }
-
-    pub fn provider(&self) -> Provider {
-        self.provider.unwrap_or_default()
-    }
-
-    /// The IP header's byte, from `dscp` or `traffic_class`.
-    pub fn traffic_class(&self) -> Option<u8> {
-        self.traffic_class.or(self.dscp.map(|dscp| dscp << 2)).map(|class| class as u8)
-    }
-
-    pub fn relaxed_ordering(&self) -> bool {
-        self.relaxed_ordering.unwrap_or(true)
-    }
-
-    pub fn shared_receives(&self) -> bool {
-        self.shared_receives.unwrap_or(true)
-    }
-
-    pub fn send_with_invalidate(&self) -> bool {
-        self.send_with_invalidate.unwrap_or(true)
-    }
+/// A null in a request stands for the default.
+fn or_default<'de, T: Default + Deserialize<'de>, D: Deserializer<'de>>(value: D) -> Result<T, D::Error> {
+    Option::deserialize(value).map(Option::unwrap_or_default)
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -274,6 +199,12 @@ pub struct Volume {
     /// For `file`: make or grow its file even if the filesystem could not hold all its volumes in full.
     #[serde(default)]
     pub overcommit: bool,
+    /// The most commands a second, from all hosts together.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_iops: Option<u64>,
+    /// The most bytes a second, read and written by all hosts together.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_bandwidth: Option<Size>,
     pub uuid: Option<Uuid>,
     pub nguid: Option<Nguid>,
     /// In a pool: what it is made a clone of. Neither need exist afterwards.
@@ -305,41 +236,7 @@ impl Volume {
 
     /// The NGUID that the config sets, itself or through the UUID.
     pub fn fixed_nguid(&self) -> Option<Nguid> {
-        self.nguid.or(self.uuid.map(|uuid| Nguid(uuid.into_bytes())))
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields, expecting = "an [[export]] table")]
-pub struct Export {
-    pub name: Name,
-    pub(crate) nqn: Option<Nqn>,
-    pub serial: Option<Serial>,
-    #[serde(default)]
-    pub volumes: Vec<Namespace>,
-    /// `None` means all.
-    pub listeners: Option<Vec<Name>>,
-    pub hosts: Hosts,
-    #[serde(default, skip_serializing_if = "Labels::is_empty")]
-    pub labels: Labels,
-}
-
-impl Export {
-    pub fn nqn(&self) -> Nqn {
-        self.nqn.clone().unwrap_or_else(|| Nqn(format!("nqn.2026-12.io.rocewell:{}", self.name).into()))
-    }
-
-    pub fn stated_nqn(&self) -> Option<&Nqn> {
-        self.nqn.as_ref()
-    }
-
-    pub fn state_nqn(&mut self, nqn: Option<Nqn>) {
-        self.nqn = nqn;
-    }
-
-    pub fn is_on(&self, listener: &Listener) -> bool {
-        listener.protocol.serves_exports()
-            && self.listeners.as_ref().is_none_or(|names| names.contains(&listener.name()))
+        self.nguid.filter(|nguid| *nguid != Nguid::NONE).or(self.uuid.map(|uuid| Nguid(uuid.into_bytes())))
     }
 }
 
@@ -353,11 +250,21 @@ pub struct Host {
     /// Likewise, the key that the appliance proves if the host asks.
     #[schema(value_type = Option<String>, write_only)]
     pub controller_secret: Option<rocewell_auth::Key>,
-    /// The config file names files that hold these two.
+    /// A key from `nvme gen-tls-key`, likewise. The host must then use TLS, on every listener.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>, write_only)]
+    pub tls_key: Option<rocewell_auth::TlsKey>,
+    /// `compat` for a host that derives its pre-shared key as libnvme did before 1.15, and does not say so.
+    #[serde(default, skip_serializing_if = "is_default", deserialize_with = "or_default")]
+    pub tls_key_derivation: TlsKeyDerivation,
+    /// The config file names files that hold the three keys.
     #[schema(ignore, value_type = Option<String>)]
     pub secret_file: Option<PathBuf>,
     #[schema(ignore, value_type = Option<String>)]
     pub controller_secret_file: Option<PathBuf>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(ignore, value_type = Option<String>)]
+    pub tls_key_file: Option<PathBuf>,
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
 }
@@ -371,6 +278,9 @@ impl Host {
             controller_secret: None,
             secret_file: None,
             controller_secret_file: None,
+            tls_key: None,
+            tls_key_derivation: TlsKeyDerivation::default(),
+            tls_key_file: None,
             labels: Labels::default(),
         }
     }
@@ -399,104 +309,4 @@ pub struct AccessKey {
     pub buckets: BTreeMap<BucketName, Access>,
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
-}
-
-/// A volume in an export, written as `"db"` or `{ name = "db", nsid = 7 }`.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Namespace {
-    pub name: Name,
-    pub nsid: Option<u32>,
-}
-
-impl Serialize for Namespace {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Some(nsid) = self.nsid else { return self.name.serialize(serializer) };
-        let mut table = serializer.serialize_struct("Namespace", 2)?;
-        table.serialize_field("name", &self.name)?;
-        table.serialize_field("nsid", &nsid)?;
-        table.end()
-    }
-}
-
-impl<'de> Deserialize<'de> for Namespace {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Table {
-            name: Name,
-            nsid: Option<u32>,
-        }
-
-        struct NameOrTable;
-
-        impl<'de> Visitor<'de> for NameOrTable {
-            type Value = Namespace;
-
-            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str("a volume's name, or { name = \"db\", nsid = 7 }")
-            }
-
-            fn visit_str<E: de::Error>(self, name: &str) -> Result<Namespace, E> {
-                Ok(Namespace { name: name.parse().map_err(E::custom)?, nsid: None })
-            }
-
-            fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Namespace, A::Error> {
-                let Table { name, nsid } = Table::deserialize(MapAccessDeserializer::new(table))?;
-                Ok(Namespace { name, nsid })
-            }
-        }
-
-        deserializer.deserialize_any(NameOrTable)
-    }
-}
-
-/// Who may connect to an export.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Hosts {
-    Any,
-    Only(Vec<Nqn>),
-}
-
-impl Hosts {
-    /// The hosts that are admitted by name.
-    pub fn listed(&self) -> &[Nqn] {
-        match self {
-            Self::Any => &[],
-            Self::Only(hosts) => hosts,
-        }
-    }
-}
-
-impl Serialize for Hosts {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match self {
-            Self::Any => serializer.serialize_str("any"),
-            Self::Only(hosts) => hosts.serialize(serializer),
-        }
-    }
-}
-
-impl<'de> Deserialize<'de> for Hosts {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct AnyOrList;
-
-        impl<'de> Visitor<'de> for AnyOrList {
-            type Value = Hosts;
-
-            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str("\"any\", or a list of host NQNs in square brackets")
-            }
-
-            fn visit_str<E: de::Error>(self, text: &str) -> Result<Hosts, E> {
-                let any = text.trim().eq_ignore_ascii_case("any");
-                any.then_some(Hosts::Any).ok_or_else(|| E::invalid_value(de::Unexpected::Str(text), &self))
-            }
-
-            fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Hosts, A::Error> {
-                Vec::deserialize(SeqAccessDeserializer::new(list)).map(Hosts::Only)
-            }
-        }
-
-        deserializer.deserialize_any(AnyOrList)
-    }
 }

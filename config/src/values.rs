@@ -5,15 +5,14 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
-use std::sync::Arc;
 
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 use utoipa::openapi::schema::{ObjectBuilder, Type};
 use uuid::Uuid;
 
 /// Reads a value from its text. A bare number counts as text, so `4096` and `"4096"` are the same.
-struct Parsed<T>(&'static str, PhantomData<T>);
+pub(crate) struct Parsed<T>(pub &'static str, pub PhantomData<T>);
 
 impl<T: FromStr<Err = String>> Visitor<'_> for Parsed<T> {
     type Value = T;
@@ -38,19 +37,20 @@ impl<T: FromStr<Err = String>> Visitor<'_> for Parsed<T> {
 /// Serialises a type through `Display` and deserialises it through `FromStr`.
 macro_rules! textual {
     ($type:ty, $expecting:expr) => {
-        impl Serialize for $type {
-            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                 serializer.collect_str(self)
             }
         }
 
-        impl<'de> Deserialize<'de> for $type {
-            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                deserializer.deserialize_any(Parsed($expecting, PhantomData))
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                deserializer.deserialize_any($crate::values::Parsed($expecting, std::marker::PhantomData))
             }
         }
     };
 }
+pub(crate) use textual;
 
 /// Gives types their schemas in the OpenAPI document.
 macro_rules! describe {
@@ -114,6 +114,8 @@ keywords!(#[derive(Default)] PoolBackend { #[default] Directory = "directory", R
 keywords!(#[derive(Default)] Provider { #[default] Auto = "auto", Verbs = "verbs", Soft = "soft" });
 keywords!(#[derive(Default)] Hugepages { #[default] Auto = "auto", Require = "require", Off = "off" });
 keywords!(#[derive(Default)] Idle { #[default] Sleep = "sleep", Spin = "spin" });
+keywords!(#[derive(Default)] Tls { #[default] Off = "off", Optional = "optional", Required = "required" });
+keywords!(#[derive(Default)] TlsKeyDerivation { #[default] Standard = "standard", Compat = "compat" });
 
 impl Backend {
     /// Whether its data, and its size, are kept outside the appliance.
@@ -128,130 +130,14 @@ impl Protocol {
         matches!(self, Self::NvmeRdma | Self::Direct)
     }
 
-    pub fn serves_exports(self) -> bool {
-        self != Self::S3
+    pub fn is_nvme(self) -> bool {
+        matches!(self, Self::NvmeRdma | Self::NvmeTcp)
     }
 
     /// Whether its address is a TCP port.
     pub fn uses_tcp(self) -> bool {
         self != Self::NvmeRdma
     }
-}
-
-/// A string that has passed `$check`. Its clones share it, as every change copies the config.
-macro_rules! checked_string {
-    ($(#[$meta:meta])* $type:ident, $expecting:literal, $check:ident) => {
-        $(#[$meta])*
-        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        pub struct $type(pub(crate) Arc<str>);
-
-        impl $type {
-            #[inline]
-            pub fn as_str(&self) -> &str {
-                &self.0
-            }
-        }
-
-        impl fmt::Display for $type {
-            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.pad(&self.0)
-            }
-        }
-
-        impl FromStr for $type {
-            type Err = String;
-
-            fn from_str(text: &str) -> Result<Self, String> {
-                $check(text).map_err(|rule| format!("{text:?} is not {}: {rule}", $expecting))?;
-                Ok(Self(text.into()))
-            }
-        }
-
-        textual!($type, $expecting);
-    };
-}
-
-checked_string!(
-    /// The name of a listener, pool, volume, snapshot, export or access key. It is safe in a URL, an NQN and a log line.
-    Name, "a name", check_name
-);
-checked_string!(
-    /// A name that S3 clients take for a bucket's.
-    BucketName, "a bucket's name", check_bucket_name
-);
-checked_string!(
-    /// An NVMe Qualified Name.
-    Nqn, "an NQN", check_nqn
-);
-checked_string!(
-    /// The serial number of an NVMe subsystem.
-    Serial, "a serial number", check_serial
-);
-
-checked_string!(
-    /// Of a pool, an image or a user.
-    CephName, "a Ceph name", check_ceph_name
-);
-
-impl From<&Name> for CephName {
-    fn from(name: &Name) -> Self {
-        Self(name.0.clone())
-    }
-}
-
-fn check_ceph_name(text: &str) -> Result<(), &'static str> {
-    let valid = (1..=128).contains(&text.len())
-        && text.trim() == text
-        && !text.contains(|character: char| character.is_control() || "/@".contains(character));
-    valid.then_some(()).ok_or("use 1 to 128 bytes, without '/', '@' or spaces at the ends")
-}
-
-fn check_name(text: &str) -> Result<(), &'static str> {
-    let valid = text.len() <= 128
-        && text.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
-    valid
-        .then_some(())
-        .ok_or("use 1 to 128 letters, digits, '.', '_' or '-', starting with a letter or digit")
-}
-
-fn check_bucket_name(text: &str) -> Result<(), &'static str> {
-    let is_label = |label: &str| {
-        !label.is_empty()
-            && label.trim_matches('-') == label
-            && label.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
-    };
-    if !(3..=63).contains(&text.len()) || !text.split('.').all(is_label) {
-        Err("use 3 to 63 lower-case letters and digits, with '-' or single dots between them")
-    } else if text.parse::<IpAddr>().is_ok() || text.starts_with("xn--") {
-        Err("it may not look like an IP address, or start with xn--")
-    } else {
-        Ok(())
-    }
-}
-
-/// NVMe Base 2.0, section 4.5.
-fn check_nqn(text: &str) -> Result<(), &'static str> {
-    let after_date = match text.as_bytes() {
-        [b'n', b'q', b'n', b'.', y0, y1, y2, y3, b'-', m0, m1, b'.', rest @ ..] => {
-            [y0, y1, y2, y3, m0, m1].iter().all(|byte| byte.is_ascii_digit()).then_some(rest)
-        }
-        _ => None,
-    };
-    if after_date.is_none_or(<[u8]>::is_empty) {
-        Err("it must look like nqn.2026-12.com.example:name")
-    } else if text.len() > 223 {
-        Err("it may have at most 223 bytes")
-    } else if text.chars().any(|character| character.is_whitespace() || character.is_control()) {
-        Err("it may not have spaces or control characters")
-    } else {
-        Ok(())
-    }
-}
-
-fn check_serial(text: &str) -> Result<(), &'static str> {
-    let valid = (1..=20).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic());
-    valid.then_some(()).ok_or("use 1 to 20 printable ASCII characters, without spaces")
 }
 
 /// A number of bytes, written as `1073741824`, `1G`, `1GiB` or `1 GiB`.
@@ -301,9 +187,14 @@ impl<'de> Deserialize<'de> for Size {
     }
 }
 
-/// A namespace's globally unique identifier, written as 32 hexadecimal digits.
+/// A namespace's globally unique identifier, written as 32 hexadecimal digits or as `none`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Nguid(pub [u8; 16]);
+
+impl Nguid {
+    /// How NVMe says that a namespace has no NGUID.
+    pub const NONE: Self = Self([0; 16]);
+}
 
 impl FromStr for Nguid {
     type Err = String;
@@ -311,14 +202,15 @@ impl FromStr for Nguid {
     fn from_str(text: &str) -> Result<Self, String> {
         match Uuid::try_parse(text) {
             Ok(bytes) if !bytes.is_nil() => Ok(Self(bytes.into_bytes())),
-            _ => Err(format!("{text:?} is not an NGUID: use 32 hexadecimal digits, not all zero")),
+            _ if text.trim().eq_ignore_ascii_case("none") => Ok(Self::NONE),
+            _ => Err(format!("{text:?} is not an NGUID: use 32 hexadecimal digits, not all zero, or \"none\"")),
         }
     }
 }
 
 impl fmt::Display for Nguid {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        Uuid::from_bytes(self.0).simple().fmt(f)
+        if *self == Self::NONE { f.pad("none") } else { Uuid::from_bytes(self.0).simple().fmt(f) }
     }
 }
 

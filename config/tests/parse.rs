@@ -1,6 +1,6 @@
 use std::path::Path;
 
-use rocewell_config::{Address, Config, Cores, Hosts, Protocol, Size, Source};
+use rocewell_config::{Address, Config, Cores, Hosts, Nqn, Protocol, Size, Source, Tls};
 
 const EXAMPLE: &str = include_str!("../example.toml");
 const TCP: &str = "[[listener]]\nprotocol = 'nvme-tcp'\naddress = '192.0.2.1:4420'\n";
@@ -23,7 +23,9 @@ fn refused(parts: &[&str], line: usize, cause: &str) {
 fn the_built_in_config_offers_scratch_to_any_host() {
     let config = Source::read(None).unwrap().parse().unwrap();
     let names: Vec<_> = config.listeners.iter().map(|listener| listener.name().to_string()).collect();
-    assert_eq!(names, ["nvme-rdma-127.0.0.1-4420", "nvme-tcp-127.0.0.1-4420"]);
+    assert_eq!(names, ["nvme-rdma-127.0.0.1-4420", "nvme-tcp-127.0.0.1-4420", "nvme-tcp-127.0.0.1-8009"]);
+    assert!(!config.exports[0].is_on(&config.listeners[2]));
+    assert_eq!(parse(include_str!("../debian/rocewell.toml")).listeners, config.listeners);
     assert_eq!(config.admin.listen.to_string(), "127.0.0.1:9420");
     assert_eq!((config.volumes[0].size, config.volumes[0].block_size), (Some(Size(256 << 20)), Size(4096)));
     assert_eq!(config.exports[0].nqn().as_str(), "nqn.2026-12.io.rocewell:scratch");
@@ -315,4 +317,54 @@ fn labels_keep_their_letter_case() {
     assert_eq!((labels.get("Team"), labels.get("team")), (Some("Web"), Some("db")));
     refused(&[RAM, "labels = { example.com = 'c' }\n"], 5, "needs quotes");
     refused(&[RAM, "labels = { 'a b' = 'c' }\n"], 5, "not a label's key");
+}
+
+#[test]
+fn a_limit_is_high_enough_for_a_full_queue() {
+    let volume = parse(&[RAM, "max_iops = 100\nmax_bandwidth = '10 M'"].concat()).volumes.remove(0);
+    assert_eq!((volume.max_iops, volume.max_bandwidth), (Some(100), Some(Size(10 << 20))));
+    refused(&[RAM, "max_iops = 99"], 5, "at least 100");
+    refused(&[RAM, "max_bandwidth = 200"], 5, "at least 10MiB");
+    refused(&[RAM, "max_bandwidth = '200MiB/s'"], 5, "not a size");
+}
+
+#[test]
+fn a_volume_is_read_only_in_one_export_and_not_in_another() {
+    let backup = &EXPORT.replace("'e'", "'backup'");
+    let text = [RAM, EXPORT, "volumes = ['a']\n", backup, "volumes = [{ name = 'a', read_only = true }]"];
+    let config = parse(&text.concat());
+    assert_eq!([0, 1].map(|index| config.exports[index].volumes[0].read_only), [false, true]);
+    assert_eq!(parse(&toml::to_string(&config).unwrap()), config);
+    refused(&[RAM, EXPORT, "volumes = [{ name = 'a', readonly = true }]"], 8, "did you mean `read_only`?");
+}
+
+#[test]
+fn discovery_and_tls_go_with_their_protocols() {
+    let (s3, files) = (&TCP.replace("nvme-tcp", "s3"), "tls_cert_file = 'c.pem'\ntls_key_file = 'k.pem'\n");
+    assert_eq!(parse(&[TCP, "tls = 'Required'"].concat()).listeners[0].tls, Tls::Required);
+    let https = parse(&[s3, files].concat()).listeners.remove(0);
+    assert_eq!(https.tls_files(), Some((Path::new("/etc/c.pem"), Path::new("/etc/k.pem"))));
+    refused(&[TCP, "tls = true"], 4, "\"required\"");
+    refused(&[TCP, files], 4, "each host's tls_key_file");
+    refused(&[s3, "tls = 'required'"], 4, "this one takes tls_cert_file");
+    refused(&[s3, "tls_key_file = 'k.pem'"], 4, "both");
+    refused(&[RDMA, "tls = 'optional'"], 4, "RDMA is not encrypted");
+    refused(&[s3, "discovery_only = true"], 4, "nvme-tcp and nvme-rdma");
+    refused(&[TCP, "name = 'd'\ndiscovery_only = true\n", EXPORT, "listeners = ['d']"], 9, "that serves exports");
+
+    let host = "[[host]]\nnqn = 'app1'\n";
+    let key = "tls_key = 'NVMeTLSkey-1:01:VRLbtnN9AQb2WXW3c9+wEf/DRLz0QuLdbYvEhwtdWwNf9LrZ:'";
+    refused(&[host, key], 1, "name a tls_key_file");
+    refused(&[host, "tls_key_derivation = 'compat'"], 3, "has a TLS key");
+}
+
+#[test]
+fn a_host_or_an_export_may_have_a_name_that_is_no_nqn() {
+    for (name, is_well_formed) in [("nqn.2026-12.com.example:a", true), ("testnqn", false), ("nqn.2026-12.", false)] {
+        assert_eq!(name.parse::<Nqn>().unwrap().is_well_formed(), is_well_formed, "{name}");
+    }
+    for text in ["", "*", "ANY", "(withheld)", "a b", "\u{feff}a", "a\r", &"a".repeat(224)] {
+        assert!(text.parse::<Nqn>().is_err(), "{text:?}");
+    }
+    assert!(!"DHHC-1:00:c2VjcmV0:".parse::<Nqn>().unwrap_err().contains("c2VjcmV0"));
 }

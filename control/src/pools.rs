@@ -172,15 +172,9 @@ impl PoolTask {
             })
             .await;
         let open = move || {
-            if let Location::Directory(path, _) = &location
-                && must_exist
-                && !path.exists()
-            {
-                return Err(PoolError::Absent(format!("{:?}", path.parent().unwrap_or(path))));
-            }
             // Ceph's client starts threads.
             rocewell_volume::avoid_polling_cpus(&cores);
-            location.open(expected.as_deref(), &ledger)
+            location.open(expected.as_deref(), must_exist, &ledger)
         };
         let store = self.watched(open).await?;
         self.store = Some(store.clone());

@@ -16,7 +16,6 @@ use serde_json::Value;
 use ureq::Agent;
 use ureq::http::uri::Scheme;
 use ureq::http::{self, StatusCode, Uri};
-use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 
 use super::failure::{Code, Failure};
 
@@ -33,7 +32,7 @@ pub struct Api {
     /// The file that holds its token, such as the read-only monitor.token [default, on loopback only: admin.token in the default state directory]
     #[arg(long, global = true, value_name = "FILE")]
     token_file: Option<PathBuf>,
-    /// For https: trust the certificates in this PEM file, and no others
+    /// For https: trust the certificates in this PEM file, and no others [default: the system's]
     #[arg(long, global = true, value_name = "FILE")]
     ca_file: Option<PathBuf>,
     /// Print the API's answer, or the error, as JSON
@@ -173,10 +172,13 @@ impl Api {
         local: Option<SocketAddr>,
     ) -> Result<Result<String, String>, ureq::Error> {
         let challenge = Challenge::new(token.as_bytes());
-        let response = agent
+        let mut response = agent
             .get(format!("{base}/api/v1/log-level"))
             .header(CHALLENGE_HEADER, challenge.header())
             .call()?;
+        if response.status() == StatusCode::BAD_REQUEST && response.body_mut().read_to_string()?.contains("HTTPS") {
+            return Ok(Err(format!("{base} speaks HTTPS only; give --admin a URL that begins with https://")));
+        }
         let proof = response.headers().get(PROOF_HEADER).and_then(|proof| proof.to_str().ok());
         let Some(proven) = proof.and_then(|proof| challenge.verify(proof)) else {
             return Ok(Err(format!(
@@ -217,25 +219,14 @@ impl Api {
 
     /// The token goes to the appliance alone: through no proxy, and after no redirect.
     fn agent(&self) -> Result<Agent, Failure> {
-        let mut tls =
-            TlsConfig::builder().unversioned_rustls_crypto_provider(rocewell_control::crypto_provider());
-        if let Some(path) = &self.ca_file {
-            let pem = fs::read(path).map_err(|error| {
-                Failure::new(Code::Invalid, format_args!("cannot read {}: {error}", path.display()))
-            })?;
-            let certificates = parse_pem(&pem).filter_map(|item| match item {
-                Ok(PemItem::Certificate(certificate)) => Some(certificate),
-                _ => None,
-            });
-            let certificates: Vec<_> = certificates.collect();
-            if certificates.is_empty() {
-                let cause = format!("{} holds no certificate in PEM", path.display());
-                return Err(Failure::new(Code::Invalid, cause));
-            }
-            tls = tls.root_certs(RootCerts::new_with_certs(&certificates));
-        }
         let settings = Agent::config_builder().proxy(None).max_redirects(0).http_status_as_error(false);
-        Ok(settings.tls_config(tls.build()).timeout_global(Some(TIMEOUT)).build().new_agent())
+        let settings = settings.timeout_global(Some(TIMEOUT)).build();
+        let Some(uri) = self.admin.parse().ok().filter(|uri: &Uri| uri.scheme() == Some(&Scheme::HTTPS)) else {
+            return Ok(settings.new_agent());
+        };
+        let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+        rocewell_client::https::agent(settings, host, self.ca_file.as_deref())
+            .map_err(|error| Failure::new(Code::Invalid, error))
     }
 }
 

@@ -10,7 +10,7 @@ const REPLY_BYTES_MAX: u64 = 4096;
 
 #[derive(Args)]
 pub struct Consent {
-    /// Do not ask before data is destroyed
+    /// Do not ask before data is destroyed, or put at risk
     #[arg(short, long)]
     pub yes: bool,
 }

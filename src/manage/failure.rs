@@ -9,13 +9,15 @@ use ureq::http::StatusCode;
 
 use super::table::{cell, lines};
 
-/// The codes that the commands give by themselves. The first three are the API's as well.
+/// The codes that the commands give by themselves. The first four are the API's as well.
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Code {
     Invalid,
     Unauthorized,
     PreconditionFailed,
+    /// Only the API gives it.
+    Conflict,
     Unreachable,
     Unconfirmed,
     Pending,

@@ -9,6 +9,7 @@ mod labels;
 mod objects;
 mod pools;
 mod progress;
+mod reservations;
 mod resources;
 mod snapshots;
 mod stats;
@@ -26,6 +27,7 @@ use self::call::Call;
 use self::failure::{Code, Failure};
 use self::objects::{AccessKeyAction, BucketAction};
 use self::pools::PoolAction;
+use self::reservations::ReservationAction;
 use self::resources::{ExportAction, HostAction, ListenerAction};
 use self::snapshots::SnapshotAction;
 pub use self::table::amount;
@@ -54,10 +56,12 @@ pub enum Command {
     },
     /// Manage the pools that volumes are made in, and show their space
     Pool(Scoped<PoolAction>),
-    /// List, create, clone, grow, roll back and delete volumes
+    /// List, create, clone, grow, limit, roll back and delete volumes
     Volume(Scoped<VolumeAction>),
     /// List, take and delete snapshots of volumes
     Snapshot(Scoped<SnapshotAction>),
+    /// Show or clear the reservation by which a cluster's hosts share a volume
+    Reservation(Scoped<ReservationAction>),
     /// Manage exports: which hosts see which volumes
     Export(Scoped<ExportAction>),
     /// List, declare and remove hosts, and set their keys
@@ -156,6 +160,7 @@ impl Command {
             Self::Pool(Scoped { action, api }) => action.call().run(&api),
             Self::Volume(Scoped { action, api }) => action.call(&api)?.run(&api),
             Self::Snapshot(Scoped { action, api }) => action.call(&api)?.run(&api),
+            Self::Reservation(Scoped { action, api }) => action.run(&api),
             Self::Export(Scoped { action, api }) => action.call().run(&api),
             Self::Host(Scoped { action, api }) => action.call().run(&api),
             Self::Listener(Scoped { action, api }) => action.call().run(&api),

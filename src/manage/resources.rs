@@ -1,8 +1,8 @@
 //! From the command line of `export`, `host` and `listener` to a request. The appliance does the checking.
 
 use clap::{Args, Subcommand};
-use rocewell_auth::Key;
-use rocewell_config::{Address, Cores, Name, Nqn, Protocol, Provider};
+use rocewell_auth::{Key, TlsKey};
+use rocewell_config::{Address, Cores, Model, Name, Nqn, Protocol, Provider, Tls, TlsKeyDerivation};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -35,13 +35,16 @@ pub enum ExportAction {
     },
     /// Delete an export, and cut its hosts off. Its volumes stay
     Delete { name: Name },
-    /// Add a volume, which connected hosts see at once
+    /// Add a volume, which connected hosts see at once, or make one read-only or writable
     AddVolume {
         name: Name,
         volume: Name,
         /// [default: the one that it had before, or else the lowest free one]
         #[arg(long)]
         nsid: Option<u32>,
+        /// This export's hosts may not write to it, whatever those of others may
+        #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+        read_only: Option<bool>,
     },
     /// Take a volume out
     RemoveVolume { name: Name, volume: Name },
@@ -53,7 +56,7 @@ pub enum ExportAction {
 
 #[derive(Args, Serialize)]
 pub struct ExportFields {
-    /// Names with commas between, each with an NSID if you like: logs,db=7
+    /// Names with commas between, each with an NSID if you like, and :ro if it is read-only here: logs:ro,db=7
     #[arg(long, value_name = "VOLUMES", value_parser = volume_list)]
     volumes: Option<Value>,
     /// "any", or host NQNs with commas between, or "" for none
@@ -68,16 +71,29 @@ pub struct ExportFields {
     /// Up to 20 characters [default: random]
     #[arg(long)]
     serial: Option<String>,
+    /// Up to 40 characters, for disks that come from another target [default: Rocewell]
+    #[arg(long)]
+    model: Option<Model>,
 }
 
 pub(super) fn items(list: &str) -> impl Iterator<Item = &str> {
     list.split(',').map(str::trim).filter(|item| !item.is_empty())
 }
 
-fn volume_list(list: &str) -> Result<Value, std::num::ParseIntError> {
-    let namespace = |item: &str| match item.split_once('=') {
-        Some((name, nsid)) => Ok(json!({ "name": name, "nsid": nsid.parse::<u32>()? })),
-        None => Ok(json!(item)),
+fn volume_list(list: &str) -> Result<Value, &'static str> {
+    const FORM: &str = "write each as NAME, NAME=NSID, NAME:ro or NAME=NSID:ro";
+    let namespace = |item: &str| {
+        let (item, read_only) = match item.split_once(':') {
+            Some((item, mode)) if mode.eq_ignore_ascii_case("ro") => (item, Some(true)),
+            Some(_) => return Err(FORM),
+            None => (item, None),
+        };
+        let (name, nsid) = item.split_once('=').map_or((item, None), |(name, nsid)| (name, Some(nsid)));
+        let nsid = nsid.map(str::parse::<u32>).transpose().map_err(|_| FORM)?;
+        Ok(match (nsid, read_only) {
+            (None, None) => json!(name),
+            _ => given([json!({ "name": name, "nsid": nsid, "read_only": read_only })]),
+        })
     };
     items(list).map(namespace).collect()
 }
@@ -102,8 +118,8 @@ impl ExportAction {
                 call("PATCH", format!("/{name}")).with(given([json!(fields)])).relabelled(labels)
             }
             Self::Delete { name } => call("DELETE", format!("/{name}")),
-            Self::AddVolume { name, volume, nsid } => {
-                call("PUT", format!("/{name}/volumes/{volume}")).query("nsid", nsid)
+            Self::AddVolume { name, volume, nsid, read_only } => {
+                call("PUT", format!("/{name}/volumes/{volume}")).query("nsid", nsid).query("read_only", read_only)
             }
             Self::RemoveVolume { name, volume } => call("DELETE", format!("/{name}/volumes/{volume}")),
             Self::AddHost { name, nqn } => call("PUT", format!("/{name}/hosts/{}", escaped(nqn.as_str()))),
@@ -133,12 +149,15 @@ pub enum HostAction {
         nqn: Nqn,
         #[command(flatten)]
         keys: HostKeys,
-        /// Remove both keys: the host then need not authenticate
+        /// Remove both DH-HMAC-CHAP keys: the host then need not authenticate
         #[arg(long, conflicts_with_all = ["secret", "controller_secret"])]
         no_secret: bool,
         /// Remove the controller's key
         #[arg(long, conflicts_with = "controller_secret")]
         no_controller_secret: bool,
+        /// Remove its TLS key: the host may then connect in the clear, and loses its TLS connections
+        #[arg(long, conflicts_with_all = ["tls_key", "tls_key_derivation"])]
+        no_tls_key: bool,
         #[command(flatten)]
         labels: LabelEdit,
     },
@@ -154,6 +173,12 @@ pub struct HostKeys {
     /// A file with the key that the appliance proves if the host asks
     #[arg(long = "controller-secret-file", value_name = "FILE", value_parser = secret_file::read::<Key>)]
     controller_secret: Option<Key>,
+    /// A file with the host's TLS key, from `nvme gen-tls-key`. The host must then use TLS
+    #[arg(long = "tls-key-file", value_name = "FILE", value_parser = secret_file::read::<TlsKey>)]
+    tls_key: Option<TlsKey>,
+    /// standard, or compat for a host with libnvme before 1.15 [default: standard]
+    #[arg(long, value_name = "DERIVATION")]
+    tls_key_derivation: Option<TlsKeyDerivation>,
 }
 
 impl HostAction {
@@ -165,13 +190,17 @@ impl HostAction {
             Self::Create { nqn, keys, labels } => Call::new("POST", "hosts", HOSTS)
                 .with(given([json!({ "nqn": nqn }), json!(keys)]))
                 .labelled(labels),
-            Self::Set { nqn, keys, no_secret, no_controller_secret, labels } => {
+            Self::Set { nqn, keys, no_secret, no_controller_secret, no_tls_key, labels } => {
                 let mut body = given([json!(keys)]);
                 if no_secret {
                     body["secret"] = Value::Null;
                 }
                 if no_secret || no_controller_secret {
                     body["controller_secret"] = Value::Null;
+                }
+                if no_tls_key {
+                    body["tls_key"] = Value::Null;
+                    body["tls_key_derivation"] = Value::Null;
                 }
                 call("PATCH", nqn).with(body).relabelled(labels)
             }
@@ -221,6 +250,18 @@ pub struct ListenerFields {
     /// Such as 2-3
     #[arg(long)]
     cores: Option<Cores>,
+    /// For NVMe: answer discovery and serve no export, as on port 8009
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    discovery_only: Option<bool>,
+    /// For nvme-tcp: off, optional or required
+    #[arg(long, value_name = "MODE")]
+    tls: Option<Tls>,
+    /// For s3, to speak HTTPS: the absolute path of a certificate in PEM, on the appliance's machine
+    #[arg(long, value_name = "PATH")]
+    tls_cert_file: Option<String>,
+    /// Likewise, of its key
+    #[arg(long, value_name = "PATH")]
+    tls_key_file: Option<String>,
     /// Any other key of a [[listener]] table, such as dscp=26. It may be repeated
     #[arg(long = "option", value_name = "KEY=VALUE", value_parser = option)]
     #[serde(skip)]

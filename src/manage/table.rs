@@ -32,6 +32,8 @@ pub const VOLUMES: Columns = &[
     "state",
     "pool",
     "allocated",
+    "max_iops",
+    "max_bandwidth",
     "uuid",
     "path",
     "image",
@@ -39,26 +41,42 @@ pub const VOLUMES: Columns = &[
     "reason",
 ];
 pub const SNAPSHOTS: Columns = &["name", "volume", "pool", "state", "size", "allocated", "created", "labels"];
+pub const RESERVATION: Columns = &["type", "holder", "generation", "persists_through_power_loss"];
+pub const REGISTRANTS: Columns = &["host_nqn", "host_id", "key", "is_holder"];
 pub const GATEWAY: Columns = &["id", "drained", "owned"];
 pub const EXPORTS: Columns = &["name", "owner", "nqn", "volumes", "listeners", "hosts", "labels"];
-pub const HOSTS: Columns = &["nqn", "owner", "authentication", "connections", "exports", "labels"];
+pub const HOSTS: Columns = &["nqn", "owner", "authentication", "tls_required", "connections", "exports", "labels"];
 pub const LISTENERS: Columns =
-    &["name", "owner", "protocol", "address", "cores", "state", "provider", "labels", "reason"];
+    &["name", "owner", "protocol", "address", "discovery_only", "tls", "tls_cert_file", "cores", "state", "provider", "labels", "reason"];
 pub const BUCKETS: Columns = &["name", "owner", "state", "path", "access_keys", "labels", "reason", "cure"];
 pub const ACCESS_KEYS: Columns = &["id", "owner", "buckets", "labels", "reason"];
 pub const NEW_ACCESS_KEY: Columns = &["id", "secret", "buckets"];
-pub const CONNECTIONS: Columns = &["id", "listener", "peer", "core", "queue", "state", "host", "subsystem"];
+pub const CONNECTIONS: Columns = &["id", "listener", "peer", "core", "queue", "state", "tls", "host", "subsystem"];
 pub const DISCONNECTS: Columns = &["time", "listener", "peer", "queue", "host", "reason"];
 
-/// Shown only if a row has something there.
-const OPTIONAL: Columns = &["pool", "ceph_pool", "undeclared", "labels"];
+/// Shown only if a row has something there, and has it turned on.
+const OPTIONAL: Columns = &[
+    "pool",
+    "ceph_pool",
+    "undeclared",
+    "labels",
+    "max_iops",
+    "max_bandwidth",
+    "discovery_only",
+    "tls",
+    "tls_cert_file",
+    "tls_required",
+];
 /// Bytes that are measured, and so seldom round.
 const AMOUNTS: Columns = &["capacity", "used", "provisioned", "available", "allocated"];
 const NOTHING: &str = "-";
 
 pub fn table(columns: Columns, rows: &[Value]) -> String {
-    let is_shown =
-        |column: &&str| !OPTIONAL.contains(column) || rows.iter().any(|row| cell(&row[*column]) != NOTHING);
+    let is_on = |row: &Value, column: &str| match &row[column] {
+        value if column == "tls" => value.as_str().is_some_and(|mode| mode != "off"),
+        value => *value != false && cell(value) != NOTHING,
+    };
+    let is_shown = |column: &&str| !OPTIONAL.contains(column) || rows.iter().any(|row| is_on(row, column));
     let columns = Vec::from_iter(columns.iter().copied().filter(is_shown));
     let mut lines = vec![Vec::from_iter(columns.iter().map(|column| column.to_uppercase()))];
     lines.extend(rows.iter().map(|row| columns.iter().map(|column| field(row, column)).collect()));
@@ -74,7 +92,7 @@ pub fn table(columns: Columns, rows: &[Value]) -> String {
 /// A field of an answer, as its column shows it.
 pub fn field(row: &Value, name: &str) -> String {
     match row[name].as_u64() {
-        Some(bytes) if name.ends_with("size") => Size(bytes).to_string(),
+        Some(bytes) if name.ends_with("size") || name == "max_bandwidth" => Size(bytes).to_string(),
         Some(bytes) if AMOUNTS.contains(&name) => amount(bytes),
         _ => cell(&row[name]),
     }
@@ -105,7 +123,8 @@ pub fn cell(value: &Value) -> String {
         Value::Array(items) if items.is_empty() => NOTHING.to_owned(),
         Value::Array(items) => items.iter().map(cell).collect::<Vec<_>>().join(","),
         Value::Object(_) if value["nsid"].is_number() => {
-            format!("{}={}", cell(&value["name"]), value["nsid"])
+            let mode = if value["read_only"] == true { ":ro" } else { "" };
+            format!("{}={}{mode}", cell(&value["name"]), value["nsid"])
         }
         Value::Object(fields) => {
             cell(&fields.iter().map(|(name, value)| format!("{name}={}", cell(value))).collect())

@@ -1,9 +1,12 @@
 //! From the command line of `volume` to a request.
 
+use std::fmt::Display;
+use std::str::FromStr;
+
 use clap::{Args, Subcommand};
 use rocewell_config::{Backend, CephName, Name, Size};
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::admin::{Api, Request};
 use super::call::{Call, given};
@@ -36,7 +39,7 @@ pub enum VolumeAction {
         #[command(flatten)]
         labels: NewLabels,
     },
-    /// Grow a volume with --size, set --write-cache or labels, or redefine a file or rbd volume that is offline
+    /// Grow a volume with --size, set its limits, --write-cache or labels, or redefine a file or rbd volume that is offline
     Set {
         name: Name,
         #[command(flatten)]
@@ -114,12 +117,38 @@ pub struct VolumeFields {
     /// For file: go ahead even if the filesystem could not hold all its volumes in full
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     overcommit: Option<bool>,
+    /// The most commands a second, from all hosts together, or "none"
+    #[arg(long, value_name = "COUNT", value_parser = limit::<u64>)]
+    #[serde(skip)]
+    max_iops: Option<Value>,
+    /// The most bytes a second, such as 200MiB, or "none"
+    #[arg(long, value_name = "SIZE", value_parser = limit::<Size>)]
+    #[serde(skip)]
+    max_bandwidth: Option<Value>,
     /// The identity that hosts know it by [default: random, or an RBD image's own]
     #[arg(long)]
     uuid: Option<String>,
-    /// 32 hexadecimal digits [default: the UUID's]
+    /// 32 hexadecimal digits, or "none" [default: the UUID's]
     #[arg(long)]
     nguid: Option<String>,
+}
+
+/// Null for none, which is how the API removes one.
+fn limit<T: FromStr<Err: Display> + Serialize>(text: &str) -> Result<Value, String> {
+    match text.trim() {
+        text if text.eq_ignore_ascii_case("none") => Ok(Value::Null),
+        text => text.parse::<T>().map(|it| json!(it)).map_err(|error| format!("{error}; or write none")),
+    }
+}
+
+impl VolumeFields {
+    fn body(self, others: Value) -> Value {
+        let mut body = given([others, json!(self)]);
+        for (field, limit) in [("max_iops", self.max_iops), ("max_bandwidth", self.max_bandwidth)] {
+            limit.into_iter().for_each(|limit| body[field] = limit);
+        }
+        body
+    }
 }
 
 fn call(method: &'static str, rest: impl AsRef<str>) -> Call {
@@ -132,12 +161,13 @@ impl VolumeAction {
             Self::List(filter) => call("GET", "").filtered(filter),
             Self::Show { name } => call("GET", format!("/{name}")),
             Self::Create { name, backend, from_snapshot, from_volume, fields, labels } => {
-                let source = json!({ "from_snapshot": from_snapshot, "from_volume": from_volume });
-                let body = given([json!({ "name": name, "backend": backend }), source, json!(fields)]);
+                let body = fields.body(json!({
+                    "name": name, "backend": backend, "from_snapshot": from_snapshot, "from_volume": from_volume,
+                }));
                 call("POST", "").with(body).labelled(labels).awaiting(Goal::Ready(format!("volumes/{name}")))
             }
             Self::Set { name, fields, labels } => {
-                call("PATCH", format!("/{name}")).with(given([json!(fields)])).relabelled(labels)
+                call("PATCH", format!("/{name}")).with(fields.body(Value::Null)).relabelled(labels)
             }
             Self::Delete { name, deletion } => delete(api, &name, deletion)?,
             Self::Rollback { name, to, consent } => roll_back(api, &name, &to, &consent)?,

@@ -19,7 +19,7 @@ fn it_reads_all_but_secrets_and_hosts_names_and_changes_nothing() {
     make_one_of_each(&site);
     let _controller = Host::new(&site, Transport::Tcp).connect("e");
     site.admin(&["export", "add-host", "e", &format!("{HOST_NQN}2")]);
-    rewrite(&site, |text| text + "[[host]]\nnqn = 'nq.2026-12.com.example:scripted'\n");
+    rewrite(&site, |text| text + "[[host]]\nnqn = 'nq.2026-12.com.example: scripted'\n");
     refused(&site, "POST reload", NONE, (400, "", "scripted"));
     let (document, before, monitor) =
         (appliance.get("/openapi.json"), everything(&site), monitor_token(&site));
@@ -87,4 +87,31 @@ fn it_is_private_and_a_reload_replaces_it_but_never_with_the_admin_token() {
     fs::write(&path, token(&site)).unwrap();
     refused(&site, "POST reload", NONE, (400, "", "the same as admin.token"));
     assert!(refusal(site.command("check").output().unwrap()).contains("the same as admin.token"));
+}
+
+#[test]
+fn a_hosts_name_is_withheld_even_if_it_is_no_nqn() {
+    let site = site(&[]);
+    let appliance = serve(&site);
+    create_volume(&site, "v", "ram");
+    done(&site, "POST hosts", json!({ "nqn": "hidden1", "labels": { "host": "shown" } }));
+    done(&site, "POST exports", json!({ "name": "e", "nqn": "disks", "volumes": ["v"], "hosts": ["hidden1"] }));
+    done(&site, "PUT exports/e/hosts/hidden2", NONE);
+    assert_eq!(send(&site, "DELETE hosts/hidden3", NONE).0, 404);
+    let host = |name: &str| Host { nqn: name.into(), ..Host::new(&site, Transport::Tcp) };
+    let mut controller = host("hidden1").try_connect("disks").unwrap().enabled();
+    controller.io_queue().write(1, 0, &pattern(1, BLOCK)).ok();
+    assert!(host("hidden4").try_connect("disks").is_err());
+    appliance.status_when("two disconnects", |status| length(&status["recent_disconnects"]) == 2);
+
+    let monitor = monitor_token(&site);
+    let read = |route: &str| site.request("GET", route, Some(&monitor)).unwrap();
+    for route in ["status", "hosts", "exports", "connections", "disconnects", "stats", "audit"] {
+        assert!(get(&site, route).to_string().contains("hidden"), "{route}");
+        let (status, answer) = read(&format!("/api/v1/{route}"));
+        assert!(status == 200 && !answer.to_string().contains("hidden"), "{route}: {answer}");
+    }
+    assert!(!read("/metrics").1.to_string().contains("hidden"));
+    assert_eq!(read("/api/v1/hosts/hidden1").0, 403);
+    assert_eq!(read("/api/v1/audit").1[2]["body"]["labels"]["host"], "shown");
 }

@@ -54,7 +54,7 @@ fn bad_exports_and_listeners() {
         (json!({ "volumes": ["scratch", "gone"] }), (400, "volumes[1]", "no volume named \"gone\"")),
         (json!({ "volumes": [{ "name": "scratch", "nsid": 0 }] }), (400, "volumes[0].nsid", "from 1 to")),
         (json!({ "listeners": ["gone"] }), (400, "listeners[0]", "no listener")),
-        (json!({ "hosts": ["me"] }), (400, "hosts[0]", "not an NQN")),
+        (json!({ "hosts": ["m e"] }), (400, "hosts[0]", "not an NQN")),
         (json!({ "hosts": vec![HOST_NQN; 1025] }), (400, "hosts", "at most 1024")),
         (json!({ "nqn": nqn("scratch") }), (400, "nqn", "used twice")),
     ] {

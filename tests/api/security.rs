@@ -162,7 +162,8 @@ fn tls_serves_a_certificate_that_a_reload_replaces() {
     issue("first.pem");
     let _appliance = site.spawn();
     wait_for("the API", || run("status", "first.pem").status.success().then_some(()));
-    assert_eq!(site.request("GET", "/healthz", None), None);
+    assert_eq!(site.request("GET", "/healthz", None).unwrap().0, 400);
+    assert!(refusal(site.admin(&["reload"])).contains("speaks HTTPS only"));
 
     fs::write(site.path("key.pem"), "-----BEGIN PRIVATE KEY-----secret\n").unwrap();
     let said = refusal(run("reload", "first.pem"));
@@ -203,7 +204,8 @@ fn no_path_leads_out_of_data_dirs() {
     done(&site, "POST reload", NONE);
     let own =
         ["state.json", "state.json.new", "admin.token", "monitor.token", "audit/changes.jsonl", "audit/new"];
-    for path in own.iter().map(|name| format!("state/{name}")).chain(["rocewell.toml".into()]) {
+    fs::create_dir_all(site.path("state/reservations")).unwrap();
+    for path in own.iter().chain(&["reservations/new"]).map(|name| format!("state/{name}")).chain(["rocewell.toml".into()]) {
         refused(&site, "POST volumes", file_at(path), (400, "path", "appliance's own"));
     }
     rewrite(&site, |text| text.replace("['.']", "[]"));

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use super::{GATEWAYS_MAX, Rules};
-use crate::{Backend, Export, Gateway, Key, Name, PoolBackend, Protocol, Volume};
+use crate::{Backend, Export, Gateway, Key, Name, PoolBackend, Volume};
 
 const REFERRALS_MAX: usize = 128;
 const TAKEOVER_SECONDS: std::ops::RangeInclusive<u32> = 2..=300;
@@ -51,7 +51,7 @@ impl Rules<'_> {
         self.require(!lacks_id, array.clone(), "a gateway with referrals needs an id");
         for (index, referral) in referrals.iter().enumerate() {
             let key = array.index(index);
-            let is_nvme = matches!(referral.protocol, Protocol::NvmeRdma | Protocol::NvmeTcp);
+            let is_nvme = referral.protocol.is_nvme();
             self.require(is_nvme, key.field("protocol"), "a referral is to nvme-rdma or nvme-tcp");
             let is_one = !referral.address.0.ip().is_unspecified();
             self.require(is_one, key.field("address"), "a referral needs the address that hosts connect to");

@@ -39,17 +39,18 @@ impl Directory {
     /// Where each snapshot has its directory.
     pub const SNAPSHOTS: &str = Kind::Snapshot.directory();
 
-    /// `path` may not lead out of `root`. It is made, with its parent, only if no id is `expected`.
+    /// `path` may not lead out of `root`. It is made, with its parent, unless an id is `expected` or it `must_exist`.
     pub fn open(
         path: &Path,
         root: Option<&Path>,
         expected: Option<&str>,
+        must_exist: bool,
         ledger: &Ledger,
     ) -> Result<Self, PoolError> {
         if expected.is_none() {
             mounts::require_mounted(path)?;
         }
-        let tree = Arc::new(Tree::open(path, root, expected)?);
+        let tree = Arc::new(Tree::open(path, root, expected, must_exist)?);
         tree.clear_drafts()?;
         Ok(Self { account: ledger.enter(&tree), tree })
     }
@@ -57,7 +58,7 @@ impl Directory {
     /// Fails if [`Self::open`] would, as far as can be told without writing or locking.
     pub fn examine(path: &Path, expected: Option<&str>) -> Result<(), PoolError> {
         if expected.is_some() {
-            return Tree::find(path, None, expected).map(drop);
+            return Tree::find(path, None, expected, true).map(drop);
         }
         mounts::require_mounted(path)?;
         let above = path.ancestors().nth(2).unwrap_or(path);

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use super::audience::Audience;
+use super::audience::{Audience, Client};
 use super::change::{self, Change};
 use super::extract::Path;
 use super::kind::{self, Edit, Kind, Wish};
@@ -33,7 +33,7 @@ pub struct AccessKeyStatus {
 
 fn describe(appliance: &Appliance, key: &AccessKey, audience: Audience) -> AccessKeyStatus {
     AccessKeyStatus {
-        id: audience.name(key.id.as_str()).to_owned(),
+        id: audience.name_of(Client::AccessKey, key.id.as_str()).to_owned(),
         owner: key.owner(&appliance.file),
         buckets: key.buckets.clone(),
         reason: appliance.objects.fault(key).map(|fault| audience.message(fault)),
@@ -77,7 +77,7 @@ impl Kind for AccessKey {
     }
 
     fn show(appliance: &Appliance, id: &str, audience: Audience) -> ApiResult<AccessKeyStatus> {
-        audience.may_look_up(id)?;
+        audience.may_look_up(Client::AccessKey)?;
         Ok(describe(appliance, change::find(appliance, id)?, audience))
     }
 

@@ -6,6 +6,7 @@ use std::convert::Infallible;
 use axum::extract::FromRequestParts;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
+use rocewell_boundary::Protocol;
 
 use super::{ApiError, ApiResult, TOKEN_FILE, auth};
 use crate::handle::Handle;
@@ -20,6 +21,19 @@ pub enum Audience {
     /// Has the read-only token.
     Monitor,
     Anybody,
+}
+
+/// What a name is of. Its text does not tell, as a host's need not start with `nqn.`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Client {
+    Host,
+    AccessKey,
+}
+
+impl From<Protocol> for Client {
+    fn from(protocol: Protocol) -> Self {
+        if matches!(protocol, Protocol::S3 | Protocol::Arrow) { Self::AccessKey } else { Self::Host }
+    }
 }
 
 /// One request that changes nothing.
@@ -47,13 +61,17 @@ impl Reader {
 }
 
 impl Audience {
-    /// Of a host or an access key.
+    /// Of a host.
     pub fn name(self, name: &str) -> &str {
-        if self.is_told(name) { name } else { REDACTED }
+        self.name_of(Client::Host, name)
     }
 
-    fn is_told(self, name: &str) -> bool {
-        self == Self::Operator || self == Self::Monitor && !name.starts_with("nqn.")
+    pub fn name_of(self, client: Client, name: &str) -> &str {
+        if self.is_told(client) { name } else { REDACTED }
+    }
+
+    fn is_told(self, client: Client) -> bool {
+        self == Self::Operator || self == Self::Monitor && client == Client::AccessKey
     }
 
     /// For a message that may quote such a name, or give the path of a key's file. Each line loses all from its
@@ -81,8 +99,8 @@ impl Audience {
     }
 
     /// Before such a name is looked up, as the answer would confirm a guess.
-    pub fn may_look_up(self, name: &str) -> ApiResult<()> {
-        if self.is_told(name) {
+    pub fn may_look_up(self, client: Client) -> ApiResult<()> {
+        if self.is_told(client) {
             return Ok(());
         }
         let cause = format!("that is looked up by name only with the token in {TOKEN_FILE}");

@@ -14,13 +14,12 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use rocewell_config::Config;
 use subtle::ConstantTimeEq;
-use tokio_rustls::TlsAcceptor;
 
 use super::audience::Audience;
 use super::audit::{self, Audit, Token};
 use super::proof::{self, CHALLENGE_HEADER, PROOF_HEADER};
 use super::server::Peer;
-use super::{ApiError, ApiResult, Code, tls};
+use super::{ApiError, ApiResult, Code};
 use crate::model::secrets;
 use crate::model::state::{self, StateError};
 
@@ -29,23 +28,13 @@ pub const TOKEN_FILE: &str = "admin.token";
 pub const MONITOR_TOKEN_FILE: &str = "monitor.token";
 const TOKEN_BYTES_MIN: usize = 16;
 
-#[derive(Debug, thiserror::Error)]
-pub enum CredentialsError {
-    #[error(transparent)]
-    Token(#[from] StateError),
-    #[error(transparent)]
-    Tls(#[from] tls::TlsError),
-}
-
 pub struct Credentials {
     /// With what each counts as, and the name of its file.
     tokens: Vec<(Token, &'static str, String)>,
-    pub tls: Option<TlsAcceptor>,
 }
 
 impl Credentials {
-    pub fn load(config: &Config) -> Result<Self, CredentialsError> {
-        let tls = tls::acceptor(&config.admin)?;
+    pub fn load(config: &Config) -> Result<Self, StateError> {
         check_tokens(&config.state_dir)?;
         let mut tokens =
             vec![(Token::Admin, TOKEN_FILE, read_or_make_token(&config.state_dir.join(TOKEN_FILE))?)];
@@ -55,9 +44,9 @@ impl Credentials {
             Err(error @ StateError::Save { .. }) => {
                 log::warn!("there is no read-only token until a reload: {error}")
             }
-            Err(error) => return Err(error.into()),
+            Err(error) => return Err(error),
         }
-        Ok(Self { tokens, tls })
+        Ok(Self { tokens })
     }
 
     pub fn tokens(&self) -> Vec<String> {
@@ -90,7 +79,7 @@ pub struct AdminAuthenticator {
 }
 
 impl AdminAuthenticator {
-    pub fn new(config: &Config) -> Result<Self, CredentialsError> {
+    pub fn new(config: &Config) -> Result<Self, StateError> {
         let credentials = RwLock::new(Arc::new(Credentials::load(config)?));
         Ok(Self { credentials, address: config.admin.listen.0, run: secrets::random() })
     }

@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use utoipa::{IntoParams, ToSchema};
 use uuid::Uuid;
 
-use super::audience::Audience;
+use super::audience::{Audience, Client};
 use super::change::{self, CHANGE_TIMEOUT, Change, conflict};
 use super::extract::{Path, Query};
 use super::files::{self, DataPath};
@@ -58,7 +58,7 @@ fn describe(appliance: &Appliance, bucket: &Bucket, audience: Audience) -> Bucke
         state: appliance.objects.state(bucket),
         reason: fault.map(|fault| fault.cause.clone()),
         cure: fault.map(|fault| fault.cure.clone()),
-        access_keys: keys.map(|key| audience.name(key.id.as_str()).to_owned()).collect(),
+        access_keys: keys.map(|key| audience.name_of(Client::AccessKey, key.id.as_str()).to_owned()).collect(),
         labels: bucket.labels.clone(),
     }
 }

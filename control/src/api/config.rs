@@ -12,6 +12,7 @@ use rocewell_boundary::VolumeState;
 use rocewell_config::{Config, Size, Volume};
 use rocewell_objects::blocking;
 use serde::Serialize;
+use serde_json::json;
 use sha2::{Digest, Sha256};
 use tokio::sync::Mutex;
 use tokio::time::timeout;
@@ -77,10 +78,10 @@ fn running(appliance: &Appliance) -> (Config, Vec<Volume>) {
     (config, stated)
 }
 
-/// For a host's own key, and for the controller's. An NQN may be too long for a file's name, and have any character.
-fn key_files(config: &Config, nqn: &str) -> [PathBuf; 2] {
+/// For a host's own key, the controller's, and its TLS key. An NQN may be too long for a file's name, and have any character.
+fn key_files(config: &Config, nqn: &str) -> [PathBuf; 3] {
     let digest = hex_simd::encode_to_string(&Sha256::digest(nqn)[..16], AsciiCase::Lower);
-    ["host", "controller"].map(|whose| secrets::directory(config).join(format!("{digest}.{whose}.key")))
+    ["host", "controller", "tls"].map(|whose| secrets::directory(config).join(format!("{digest}.{whose}.key")))
 }
 
 /// A config that was printed with the old keys is then refused, and does not bring them back.
@@ -92,13 +93,14 @@ pub fn discard_key_files(config: &Config, nqn: &str) {
 fn write_key_files(config: &mut Config) -> Result<(), StateError> {
     let mut hosts = std::mem::take(&mut config.hosts);
     for host in &mut hosts {
-        let [own, controllers] = key_files(config, host.nqn.as_str());
+        let [own, controllers, tls] = key_files(config, host.nqn.as_str());
         for (key, named, path) in [
-            (host.secret.take(), &mut host.secret_file, own),
-            (host.controller_secret.take(), &mut host.controller_secret_file, controllers),
+            (json!(host.secret.take()), &mut host.secret_file, own),
+            (json!(host.controller_secret.take()), &mut host.controller_secret_file, controllers),
+            (json!(host.tls_key.take()), &mut host.tls_key_file, tls),
         ] {
-            let Some(key) = key.filter(|_| named.is_none()) else { continue };
-            let text = format!("{}\n", serde_json::json!(key).as_str().expect("a key is text"));
+            let Some(key) = key.as_str().filter(|_| named.is_none()) else { continue };
+            let text = format!("{key}\n");
             if state::read_if_present(&path)?.as_deref() != Some(text.as_bytes()) {
                 secrets::make_directory(config)?;
                 state::replace_file(&path, &text)?;
@@ -149,7 +151,7 @@ fn table(text: &mut String, header: &str, first: &str, fields: &impl Serialize) 
 }
 
 fn line(text: &mut String, prefix: &str, key: &str, value: Value) {
-    let is_size = key == "size" || key.starts_with("max_staging");
+    let is_size = matches!(key, "size" | "max_bandwidth") || key.starts_with("max_staging");
     let size =
         value.as_integer().filter(|_| is_size).map(|bytes| Value::String(Size(bytes as u64).to_string()));
     _ = writeln!(text, "{prefix}{key} = {}", size.unwrap_or(value));

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::json;
 use utoipa::ToSchema;
 
-use super::audience::{Audience, Reader};
+use super::audience::{Audience, Client, Reader};
 use super::change::{self, Change};
 use super::extract::Path;
 use super::subject::Subject;
@@ -34,6 +34,8 @@ pub struct Connection {
     /// Withheld without the token.
     host: Option<String>,
     subsystem: Option<String>,
+    /// The cipher suite, if it is NVMe/TCP with TLS.
+    tls: Option<String>,
     /// `reserved`, `live`, `lingering` or `poisoned`.
     #[schema(value_type = String)]
     state: ConnectionState,
@@ -52,7 +54,7 @@ struct QueuePair {
 
 impl Connection {
     fn new(view: &ConnectionView, audience: Audience) -> Self {
-        let ConnectionView { id, protocol, listener, peer, core, queue, host, subsystem, status, .. } =
+        let ConnectionView { id, protocol, listener, peer, core, queue, host, subsystem, tls, status, .. } =
             view.clone();
         let queue_pairs = status.queue_pairs.iter().map(|it| QueuePair { number: it.number, psn: it.psn });
         Self {
@@ -62,8 +64,9 @@ impl Connection {
             peer: peer.to_string(),
             core,
             queue,
-            host: host.map(|host| audience.name(&host).to_owned()),
+            host: host.map(|host| audience.name_of(protocol.into(), &host).to_owned()),
             subsystem,
+            tls,
             state: status.state,
             queue_pairs: queue_pairs.collect(),
             teardown_attempts: status.poison.as_ref().map_or(0, |poison| poison.attempts),
@@ -128,8 +131,9 @@ fn find(appliance: &Appliance, id: u64, audience: Audience) -> ApiResult<Connect
 
 pub fn disconnects(appliance: &Appliance, audience: Audience) -> Vec<Disconnect> {
     let mut all = appliance.connections.disconnects();
-    for Disconnect { host, reason, .. } in &mut all {
-        *host = host.as_deref().map(|host| audience.name(host).to_owned());
+    for Disconnect { host, protocol, reason, .. } in &mut all {
+        let client = protocol.map_or(Client::Host, Client::from);
+        *host = host.as_deref().map(|host| audience.name_of(client, host).to_owned());
         *reason = audience.message(reason);
     }
     all

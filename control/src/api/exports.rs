@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use axum::http::StatusCode;
-use rocewell_config::{Export, Hosts, Labels, Listener, Name, Namespace, Nqn, Serial};
+use rocewell_config::{Export, Hosts, Labels, Listener, Model, Name, Namespace, Nqn, Serial};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use utoipa::{IntoParams, ToSchema};
@@ -26,6 +26,9 @@ pub struct ExportStatus {
     owner: Owner,
     nqn: Nqn,
     serial: Serial,
+    /// Present if hosts see another than `Rocewell`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    model: Option<Model>,
     /// Each with its NSID.
     volumes: Vec<Namespace>,
     listeners: Vec<Name>,
@@ -41,8 +44,7 @@ pub fn all(appliance: &Appliance, audience: Audience) -> Vec<ExportStatus> {
 
 fn describe(appliance: &Appliance, export: &Export, audience: Audience) -> ExportStatus {
     let saved = &appliance.state.exports[&export.name];
-    let namespace =
-        |each: &Namespace| Namespace { name: each.name.clone(), nsid: Some(saved.nsids[&each.name]) };
+    let namespace = |each: &Namespace| Namespace { nsid: Some(saved.nsids[&each.name]), ..each.clone() };
     let listeners = appliance.listeners.iter().filter(|entry| export.is_on(&entry.config));
     let listeners = Vec::from_iter(listeners.map(|entry| entry.name.clone()));
     ExportStatus {
@@ -55,6 +57,7 @@ fn describe(appliance: &Appliance, export: &Export, audience: Audience) -> Expor
         owner: export.owner(&appliance.file),
         nqn: export.nqn(),
         serial: saved.serial.clone(),
+        model: export.model.clone(),
         volumes: export.volumes.iter().map(namespace).collect(),
         listeners,
         hosts: match &export.hosts {
@@ -70,6 +73,7 @@ impl Kind for Export {
     const CREATION: &str = "Create an export";
     const CHANGE: &str = "Change an export. Hosts that lose access are cut off before the reply";
     const READ_ONLY: &[&str] = &["owner"];
+    const KEPT: &[&str] = &["model"];
     const NAMES_HOSTS: bool = true;
 
     fn stated(appliance: &Appliance, name: &str) -> ApiResult<(Self, Owner)> {
@@ -100,7 +104,7 @@ impl Kind for Export {
         }
         self.serial = self.serial.filter(|serial| *serial != saved.serial).or(old.serial.clone());
         let earlier = HashMap::<_, _>::from_iter(old.volumes.iter().map(|each| (&each.name, each)));
-        for Namespace { name, nsid } in &mut self.volumes {
+        for Namespace { name, nsid, .. } in &mut self.volumes {
             let before = earlier.get(&*name);
             if let Some(before) =
                 before.filter(|_| nsid.is_none() || nsid.as_ref() == saved.nsids.get(&*name))
@@ -108,7 +112,7 @@ impl Kind for Export {
                 *nsid = before.nsid;
             }
         }
-        if are_alike(&self.volumes, &old.volumes, |each| (each.name.clone(), each.nsid)) {
+        if are_alike(&self.volumes, &old.volumes, |each| (each.name.clone(), each.nsid, each.read_only)) {
             self.volumes.clone_from(&old.volumes);
         }
         if let (Hosts::Only(new), Hosts::Only(old)) = (&mut self.hosts, &old.hosts)
@@ -126,6 +130,12 @@ impl Kind for Export {
 
     fn save(appliance: &mut Appliance, Edit { new, .. }: &Edit<Self>) -> ApiResult<()> {
         let listeners = Vec::from_iter(appliance.config.listeners.iter().map(Listener::name));
+        let serving = appliance.config.export_listeners();
+        let is_idle = |name: &Name| listeners.contains(name) && !serving.contains(name);
+        if let Some(index) = new.listeners.iter().flatten().position(is_idle) {
+            let cause = "that listener serves no export: it is discovery_only, or for s3";
+            return Err(ApiError::invalid(format!("listeners[{index}]"), cause));
+        }
         let volumes = new.volumes.iter().map(|each| &each.name);
         require_existing("volume", &appliance.config.volume_names(|_| true), volumes)?;
         require_existing("listener", &listeners.iter().collect(), new.listeners.iter().flatten())?;
@@ -180,6 +190,8 @@ pub async fn delete_export(change: Change, Path(name): Path<String>) -> ApiResul
 pub struct Placement {
     /// By default the NSID that it had before, or else the lowest free one.
     nsid: Option<u32>,
+    /// Whether this export's hosts are kept from writing to it. By default as it is, and false for a new one.
+    read_only: Option<bool>,
 }
 
 /// Add a volume to an export
@@ -188,12 +200,18 @@ pub struct Placement {
 pub async fn add_export_volume(
     change: Change,
     Path((name, volume)): Path<(String, Name)>,
-    Query(Placement { nsid }): Query<Placement>,
+    Query(Placement { nsid, read_only }): Query<Placement>,
 ) -> Answer {
     edit(change, name, move |export| {
         match export.volumes.iter_mut().find(|each| each.name == volume) {
-            Some(present) => present.nsid = nsid.or(present.nsid),
-            None => export.volumes.push(Namespace { name: volume.clone(), nsid }),
+            Some(present) => {
+                present.nsid = nsid.or(present.nsid);
+                present.read_only = read_only.unwrap_or(present.read_only);
+            }
+            None => {
+                let read_only = read_only.unwrap_or_default();
+                export.volumes.push(Namespace { name: volume.clone(), nsid, read_only });
+            }
         }
         Ok(())
     })

@@ -1,12 +1,11 @@
 //! Which files the API may use. These checks give early and clear answers; what confines a volume is that the
 //! dataplane opens it through [`Place::beneath`] too.
 
-use std::io::ErrorKind;
 use std::path::{Component, Path, PathBuf};
 
 use rocewell_config::{Config, Pool};
 use rocewell_objects::blocking;
-use rocewell_volume::{OpenError, Place};
+use rocewell_volume::{OpenError, Place, reservation, state_file};
 
 use super::{ApiError, ApiResult, MONITOR_TOKEN_FILE, TOKEN_FILE, audit};
 use crate::handle::Handle;
@@ -26,6 +25,19 @@ pub fn require_trusted(appliance: &Appliance, ceph_config: Option<&Path>) -> Api
     }
     let cause = format!("it must be in {CEPH_DIRECTORY}, or be one that the config file names");
     Err(ApiError::invalid("ceph_config", cause))
+}
+
+/// So that the API cannot serve with, or learn of, just any file of this machine.
+pub fn require_tls_file(appliance: &Appliance, field: &str, path: &Path) -> ApiResult<()> {
+    let file = &appliance.file;
+    let mut roots = file.data_dirs.iter().map(PathBuf::as_path).chain(file.origin.as_deref().and_then(Path::parent));
+    let climbs = path.components().any(|step| step == Component::ParentDir);
+    if !climbs && roots.any(|root| path.starts_with(root)) || tls_files(file).any(|named| named == path) {
+        return Ok(());
+    }
+    let cause = "it must be the absolute path of a file in the config file's directory or in data_dirs, \
+                 or of one that the config file names";
+    Err(ApiError::invalid(field, cause))
 }
 
 /// Whether a path is among a pool's own files, or the appliance's, going by its text.
@@ -96,26 +108,24 @@ impl DataPath {
     }
 }
 
-pub fn is_absent(error: &OpenError) -> bool {
-    match error {
-        OpenError::File { source, .. } => source.kind() == ErrorKind::NotFound,
-        _ => matches!(error, OpenError::Missing(_)),
-    }
+fn tls_files(Config { admin, listeners, .. }: &Config) -> impl Iterator<Item = &PathBuf> {
+    let of_listeners = listeners.iter().flat_map(|it| [&it.tls_cert_file, &it.tls_key_file]);
+    of_listeners.chain([&admin.tls_cert_file, &admin.tls_key_file]).flatten()
 }
 
 fn own_files(appliance: &Appliance) -> Vec<PathBuf> {
     let config = &appliance.config;
     let saved = [state::FILE, state::FORMAT_1_COPY, TOKEN_FILE, MONITOR_TOKEN_FILE, audit::DIRECTORY];
     let saved = saved.map(|name| config.state_dir.join(name));
-    let drafts = saved.iter().map(|path| state::draft_of(path));
-    let tls = [&config.admin.tls_cert_file, &config.admin.tls_key_file];
+    let drafts = saved.iter().map(|path| state_file::draft_of(path));
     let secrets = config.access_keys.iter().map(|key| &key.secret_file);
-    let host_keys = config.hosts.iter().flat_map(|host| [&host.secret_file, &host.controller_secret_file]);
-    let named = secrets.chain(host_keys).chain(tls).chain([&config.origin]).flatten().cloned();
+    let host_keys =
+        config.hosts.iter().flat_map(|it| [&it.secret_file, &it.controller_secret_file, &it.tls_key_file]);
+    let named = secrets.chain(host_keys).chain([&config.origin]).flatten().chain(tls_files(config)).cloned();
     drafts
         .chain(saved.clone())
         .chain(named)
-        .chain([secrets::directory(config), marks::directory(config)])
+        .chain([secrets::directory(config), marks::directory(config), config.state_dir.join(reservation::DIRECTORY)])
         .chain(config.pools.iter().filter_map(Pool::directory))
         .chain(appliance.state.pools.directories.keys().cloned())
         .collect()

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use axum::http::StatusCode;
-use rocewell_config::{Export, Host, Hosts, Labels, Name, Nqn};
+use rocewell_config::{Export, Host, Hosts, Labels, Name, Nqn, TlsKeyDerivation};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::audience::Audience;
+use super::audience::{Audience, Client};
 use super::change::{self, Change};
 use super::extract::Path;
 use super::kind::{self, Edit, Kind, Wish};
@@ -23,6 +23,9 @@ pub struct HostStatus {
     owner: Owner,
     /// `none`, `one-way` if it has a `secret`, or `two-way` with a `controller_secret` too.
     authentication: &'static str,
+    /// Whether it has a `tls_key`, and so must use TLS.
+    tls_required: bool,
+    tls_key_derivation: TlsKeyDerivation,
     /// The exports that list it.
     exports: Vec<Name>,
     connections: usize,
@@ -55,6 +58,8 @@ fn all<'a>(appliance: &'a Appliance, only: Option<&str>) -> BTreeMap<&'a str, Ho
             nqn: nqn.to_string(),
             owner,
             authentication: declared.map_or("none", authentication),
+            tls_required: declared.is_some_and(|host| host.tls_key.is_some()),
+            tls_key_derivation: declared.map(|host| host.tls_key_derivation).unwrap_or_default(),
             exports: Vec::new(),
             connections: 0,
             labels: declared.map(|host| host.labels.clone()).unwrap_or_default(),
@@ -82,8 +87,16 @@ impl Kind for Host {
     const KEY: &str = "nqn";
     const CREATION: &str = "Declare a host. That admits it to no export";
     const CHANGE: &str = "Change a host's keys or its labels. A null removes a key";
-    const READ_ONLY: &[&str] = &["owner", "authentication", "exports", "connections"];
-    const KEPT: &[&str] = &["secret", "controller_secret", "secret_file", "controller_secret_file"];
+    const READ_ONLY: &[&str] = &["owner", "authentication", "tls_required", "exports", "connections"];
+    const KEPT: &[&str] = &[
+        "secret",
+        "controller_secret",
+        "tls_key",
+        "tls_key_derivation",
+        "secret_file",
+        "controller_secret_file",
+        "tls_key_file",
+    ];
 
     /// One that an export only lists can still be given keys, even if that export is the config file's.
     fn stated(appliance: &Appliance, nqn: &str) -> ApiResult<(Self, Owner)> {
@@ -98,7 +111,7 @@ impl Kind for Host {
     }
 
     fn show(appliance: &Appliance, nqn: &str, audience: Audience) -> ApiResult<HostStatus> {
-        audience.may_look_up(nqn)?;
+        audience.may_look_up(Client::Host)?;
         find(appliance, nqn)
     }
 
@@ -110,15 +123,16 @@ impl Kind for Host {
     /// An answer has no keys, and to make a host from it would let anybody in under that host's name.
     fn complete(self, _: &Appliance, _: Option<&Self>, wish: &Wish) -> ApiResult<Self> {
         let shown = wish.answered.get("authentication").and_then(|it| it.as_str()).unwrap_or_default();
+        let authentication = format!("authentication is {shown}");
+        let has_tls = wish.answered.get("tls_required").is_some_and(|it| *it == true);
         let needs = [
-            ("secret", shown.ends_with("-way") && self.secret.is_none()),
-            ("controller_secret", shown == "two-way" && self.controller_secret.is_none()),
+            ("secret", shown.ends_with("-way") && self.secret.is_none(), &*authentication),
+            ("controller_secret", shown == "two-way" && self.controller_secret.is_none(), &authentication),
+            ("tls_key", has_tls && self.tls_key.is_none(), "tls_required is true"),
         ];
-        match needs.iter().find(|(field, is_lacking)| *is_lacking && !wish.has(field)) {
-            Some((field, _)) => {
-                let cause = format!(
-                    "authentication is {shown}, and no answer has the keys; give {field}, or null for none"
-                );
+        match needs.iter().find(|(field, is_lacking, _)| *is_lacking && !wish.has(field)) {
+            Some((field, _, sign)) => {
+                let cause = format!("{sign}, and no answer has the keys; give {field}, or null for none");
                 Err(ApiError::invalid(field, cause))
             }
             None => Ok(self),
@@ -126,16 +140,17 @@ impl Kind for Host {
     }
 
     fn save(appliance: &mut Appliance, Edit { old, new, .. }: &Edit<Self>) -> ApiResult<()> {
-        let files =
-            [("secret_file", &new.secret_file), ("controller_secret_file", &new.controller_secret_file)];
+        let files = [
+            ("secret_file", &new.secret_file),
+            ("controller_secret_file", &new.controller_secret_file),
+            ("tls_key_file", &new.tls_key_file),
+        ];
         if let Some((field, _)) = files.iter().find(|(_, path)| path.is_some()) {
             return Err(ApiError::invalid(field, "only the config file may name one; give the key itself"));
         }
         change::put(appliance, new.clone(), appliance.state.clone())?;
-        if old
-            .as_ref()
-            .is_none_or(|old| (&old.secret, &old.controller_secret) != (&new.secret, &new.controller_secret))
-        {
+        let keys = |host: &Self| (host.secret.clone(), host.controller_secret.clone(), host.tls_key.clone());
+        if old.as_ref().map(keys) != Some(keys(new)) {
             config::discard_key_files(&appliance.config, new.nqn.as_str());
         }
         Ok(())

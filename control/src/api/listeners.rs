@@ -2,7 +2,7 @@
 
 use axum::http::StatusCode;
 use rocewell_boundary::ListenerState;
-use rocewell_config::{Labels, Listener, Name, Protocol};
+use rocewell_config::{Labels, Listener, Name, Protocol, Tls};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -12,7 +12,8 @@ use super::chosen::Chosen;
 use super::extract::{Fields, Path, from_fields};
 use super::kind::{self, Edit, Kind, Wish};
 use super::selection::Selection;
-use super::{ApiError, ApiResult, Code};
+use super::{ApiError, ApiResult, Code, files};
+use crate::certificates::Certificate;
 use crate::model::{Appliance, Owner, Resource};
 
 /// It also has the other fields of a `Listener`, as they were set.
@@ -22,6 +23,8 @@ pub struct ListenerStatus {
     owner: Owner,
     protocol: Protocol,
     address: String,
+    discovery_only: bool,
+    tls: Tls,
     /// Those in use.
     cores: Vec<usize>,
     /// `opening`, `pending` or `listening`.
@@ -60,12 +63,15 @@ fn describe(appliance: &Appliance, listener: &Listener) -> ListenerStatus {
         &provider,
         settings.remove("provider"),
     );
-    settings.retain(|field, _| !["name", "protocol", "address", "labels"].contains(&field.as_str()));
+    let shown = ["name", "protocol", "address", "discovery_only", "tls", "labels"];
+    settings.retain(|field, _| !shown.contains(&field.as_str()));
     ListenerStatus {
         name,
         owner: listener.owner(&appliance.file),
         protocol: listener.protocol,
         address: listener.address.to_string(),
+        discovery_only: listener.discovery_only,
+        tls: listener.tls,
         cores,
         state,
         provider,
@@ -121,7 +127,15 @@ impl Kind for Listener {
         self.id()
     }
 
-    fn save(appliance: &mut Appliance, Edit { new, .. }: &Edit<Self>) -> ApiResult<()> {
+    fn save(appliance: &mut Appliance, Edit { old, new, .. }: &Edit<Self>) -> ApiResult<()> {
+        if let Some((chain, key)) = new.tls_files()
+            && old.as_ref().and_then(Self::tls_files) != Some((chain, key))
+        {
+            change::dry_run(appliance, new.clone().named())?;
+            files::require_tls_file(appliance, "tls_cert_file", chain)?;
+            files::require_tls_file(appliance, "tls_key_file", key)?;
+            Certificate::read(chain, key).map_err(|error| ApiError::invalid(error.field(), &error))?;
+        }
         change::put(appliance, new.clone().named(), appliance.state.clone())
     }
 

@@ -25,6 +25,7 @@ mod pool_volumes;
 mod pools;
 pub mod proof;
 mod reload;
+mod reservations;
 mod resources;
 mod rollback;
 mod selection;
@@ -33,7 +34,6 @@ mod snapshots;
 mod stats;
 mod status;
 mod subject;
-mod tls;
 mod unfinished;
 mod volumes;
 mod wording;
@@ -51,13 +51,14 @@ use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-pub use auth::{CredentialsError, MONITOR_TOKEN_FILE, TOKEN_FILE, check_tokens, names_loopback};
+pub use auth::{MONITOR_TOKEN_FILE, TOKEN_FILE, check_tokens, names_loopback};
 pub use error::{ApiError, ApiResult, Code};
 pub use reload::Reloader;
-pub use tls::{acceptor as tls_acceptor, crypto_provider};
 pub use unfinished::resume;
 
 use crate::handle::Handle;
+use crate::https::Https;
+use crate::model::state::StateError;
 
 /// Each handler's `#[utoipa::path]` gives both its route and its entry in the OpenAPI document.
 fn routes() -> OpenApiRouter<Handle> {
@@ -94,6 +95,7 @@ fn management() -> OpenApiRouter<Handle> {
         .routes(routes!(pools::delete_pool))
         .routes(routes!(pools::accept_pool))
         .routes(routes!(snapshots::delete_snapshot))
+        .routes(routes!(reservations::get_reservation, reservations::clear_reservation))
         .routes(routes!(rollback::roll_back_volume))
         .routes(routes!(volumes::deletion::delete_volume))
         .routes(routes!(volumes::acceptance::accept_volume))
@@ -118,7 +120,12 @@ fn add_kind<K: kind::Kind>(router: Router<Handle>, document: &mut Value) -> Rout
     resources::routes::<K>(router)
 }
 
-pub fn spawn(socket: TcpListener, config: &Config, appliance: &Handle) -> Result<Reloader, CredentialsError> {
+pub fn spawn(
+    socket: TcpListener,
+    config: &Config,
+    https: &Https,
+    appliance: &Handle,
+) -> Result<Reloader, StateError> {
     let authenticator = Arc::new(auth::AdminAuthenticator::new(config)?);
     let audit = audit::Audit::start(&config.state_dir, authenticator.clone());
     let reloader = Reloader {
@@ -141,10 +148,10 @@ pub fn spawn(socket: TcpListener, config: &Config, appliance: &Handle) -> Result
         .layer(Extension(reloader.clone()))
         .layer(Extension(audit.clone()))
         .layer(middleware::from_fn_with_state(audit.clone(), audit::follow))
-        .layer(middleware::from_fn_with_state((authenticator.clone(), audit), auth::check))
+        .layer(middleware::from_fn_with_state((authenticator, audit), auth::check))
         .with_state(appliance.clone());
     let router = page::routes().merge(router);
-    tokio::spawn(server::serve(socket, router, authenticator));
+    tokio::spawn(server::serve(socket, router, config.admin.tls_cert_file.as_ref().map(|_| https.clone())));
     Ok(reloader)
 }
 

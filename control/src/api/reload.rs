@@ -184,6 +184,7 @@ fn read(appliance: &mut Appliance) -> ApiResult<(Source, Config)> {
     let file = source.parse_replacement().map_err(refused)?;
     source.refuse(restart_only(&appliance.file, &file)).map_err(refused)?;
     source.refuse(secrets::problems(&file)).map_err(refused)?;
+    source.refuse(appliance.certificates.refusals(&file)).map_err(refused)?;
     let file = secrets::with_host_keys(&file).map_err(|problems| refused(source.locate(problems)))?;
     Ok((source, file))
 }
@@ -245,6 +246,7 @@ impl NewFile {
         appliance.releases_all |= self.is_forced;
         appliance.keep(inheritance::CONFIG.to_owned(), copy);
         appliance.objects.forget_secrets();
+        appliance.certificates.follow(&appliance.config, true);
         for file in credentials.replaced(&authenticator.credentials()) {
             let token = |which| Some(change::fields_of(&json!({ "secret": which })));
             record.note(Difference::new("token", file, token("old"), token("new")));

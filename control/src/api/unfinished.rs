@@ -10,7 +10,7 @@ use rocewell_volume::Shortfall;
 use uuid::Uuid;
 
 use super::change::Change;
-use super::files::{self, DataPath};
+use super::files::DataPath;
 use super::{ApiError, ApiResult};
 use crate::handle::Handle;
 use crate::model::pools::diagnose;
@@ -107,7 +107,7 @@ pub async fn finish(change: &Change, task: Unfinished) -> ApiResult<bool> {
 async fn delete_file(change: &Change, path: PathBuf, fingerprint: String) -> ApiResult<()> {
     let place = change.call(move |appliance| DataPath::new(&appliance.config, &path)).await?;
     match place.with_place(move |place| place.delete(&fingerprint)).await? {
-        Err(error) if !files::is_absent(&error) => Err(ApiError::internal(error)),
+        Err(error) if !error.is_absent() => Err(ApiError::internal(error)),
         _ => Ok(()),
     }
 }

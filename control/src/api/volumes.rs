@@ -59,6 +59,10 @@ pub struct VolumeStatus {
     read_only: bool,
     write_cache: bool,
     overcommit: bool,
+    /// Null for no limit.
+    max_iops: Option<u64>,
+    /// In bytes a second. Null for no limit.
+    max_bandwidth: Option<u64>,
     /// `opening`, `online`, `offline` or `rolling-back`. A volume in Ceph can be `standby` or `stalled` too.
     state: &'static str,
     /// Why it is not online.
@@ -110,6 +114,8 @@ fn describe(appliance: &Appliance, volume: &Volume) -> VolumeStatus {
         read_only: volume.read_only,
         write_cache: volume.write_cache,
         overcommit: volume.overcommit,
+        max_iops: volume.max_iops,
+        max_bandwidth: volume.max_bandwidth.map(|size| size.0),
         state: state.unwrap_or(if appliance.is_serving(volume) { "online" } else { "opening" }),
         reason,
         rollback_error: appliance.pools.abandoned.get(&volume.name).cloned(),
@@ -122,11 +128,11 @@ impl Kind for Volume {
     type Status = VolumeStatus;
     const NOUN: &str = "volume";
     const CREATION: &str = "Create a volume";
-    const CHANGE: &str = "Grow a volume, set its write cache or its labels, or redefine one that is offline";
+    const CHANGE: &str = "Grow a volume, set its write cache, limits or labels, or redefine one that is offline";
     const READ_ONLY: &[&str] =
         &["owner", "stored_at", "holder", "allocated", "state", "reason", "rollback_error"];
     const KEPT: &[&str] = &["pool", "block_size", "from_snapshot", "from_volume"];
-    const CHANGEABLE: Option<&[&str]> = Some(&["size", "write_cache", "overcommit", "labels"]);
+    const CHANGEABLE: Option<&[&str]> = Some(&["size", "write_cache", "overcommit", "max_iops", "max_bandwidth", "labels"]);
     const IS_REDEFINABLE: bool = true;
     const HAS_STEPS: bool = true;
 

@@ -16,7 +16,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use rocewell_auth::{AccessList, Keys};
+use rocewell_auth::{AccessList, HostTlsKey, Keys};
 use rocewell_boundary::{
     Command, ConnectionId, Desired, Diagnosis, Event, Identified, ListenerState, Orphan, RdmaChannelRequest,
     Request, Requester, ToSupervisor, View, VolumeState, VolumeView,
@@ -27,6 +27,7 @@ use rocewell_engine::StatsRegion;
 pub use self::admission::Accepted;
 pub use self::changes::ChangeError;
 pub use self::identities::AcceptError;
+use crate::certificates::Certificates;
 use crate::model::bindings::{self, Conflict};
 use crate::model::buckets::{BucketState, Objects};
 use crate::model::connections::Connections;
@@ -34,6 +35,7 @@ use crate::model::pools::Pools;
 use crate::model::scope::Scope;
 use crate::model::sessions::DirectSessions;
 use crate::model::state::{State, StateError};
+use crate::model::traffic::Departed;
 use crate::model::{inventory, topology};
 
 /// A volume that takes longer to open no longer holds back the appliance's health.
@@ -71,6 +73,7 @@ pub struct ListenerEntry {
 pub struct Dataplane {
     pub pid: u32,
     pub stats_region: StatsRegion,
+    pub departed: Departed,
     /// The latest, with every group of counters. Its volumes are kept by name.
     pub view: View,
     volumes: HashMap<String, VolumeView>,
@@ -89,6 +92,8 @@ pub struct Appliance {
     pub reload_error: Option<String>,
     /// By NQN, of the file's hosts and the API's.
     pub keys: BTreeMap<String, Keys>,
+    /// Likewise. Handshakes take a copy to their own thread.
+    pub tls_keys: Arc<BTreeMap<String, HostTlsKey>>,
     /// By subsystem NQN.
     access: HashMap<String, AccessList>,
     /// Connections that were made before their hosts had keys, and have yet to close.
@@ -112,6 +117,7 @@ pub struct Appliance {
     pub connections: Connections,
     pub sessions: DirectSessions,
     pub objects: Objects,
+    pub certificates: Certificates,
     pub pools: Pools,
     pub dataplane: Option<Dataplane>,
     /// Why each offline volume is so.
@@ -156,6 +162,7 @@ impl Appliance {
         Ok(Self {
             listeners: config.listeners.iter().map(|listener| ListenerEntry::new(listener, &cores)).collect(),
             keys: access::keys(&config),
+            tls_keys: access::tls_keys(&config),
             access: access::lists(&config, &Scope::all()),
             unauthenticated: HashSet::new(),
             unsteady: changes::unsteady_exports(&config, &state, &conflicts, &Scope::all()),
@@ -175,6 +182,7 @@ impl Appliance {
             connections: Connections::default(),
             sessions: DirectSessions::new(requester.clone()),
             objects: Objects::new(requester.clone()),
+            certificates: Certificates::default(),
             pools: Pools::default(),
             dataplane: None,
             offline: HashMap::new(),
@@ -212,6 +220,7 @@ impl Appliance {
                 self.dataplane = Some(Dataplane {
                     pid,
                     stats_region: StatsRegion::open(counters)?,
+                    departed: Departed::default(),
                     view: View::default(),
                     volumes: HashMap::new(),
                     has_started: false,
@@ -228,7 +237,12 @@ impl Appliance {
             }
             Event::Adopted(connection) => self.connections.end_adoption(connection),
             Event::Connection(connection) => self.connections.update(connection),
-            Event::Closed { connection, reason } => self.connections.close(connection, reason),
+            Event::Closed { connection, reason } => {
+                if let Some((dataplane, view)) = self.dataplane.as_mut().zip(self.connections.get(connection)) {
+                    dataplane.departed.add(&dataplane.stats_region, view);
+                }
+                self.connections.close(connection, reason);
+            }
             Event::Reply { id, result } => self.requester.complete(id, result),
             Event::SessionEnded { session, cause } => {
                 if !self.sessions.ended(session, &cause) {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::time::SystemTime;
 
-use rocewell_boundary::{CONNECTIONS_MAX, ConnectionId, ConnectionState, ConnectionView};
+use rocewell_boundary::{CONNECTIONS_MAX, ConnectionId, ConnectionState, ConnectionView, Protocol};
 use serde::Serialize;
 
 const DISCONNECTS_KEPT: usize = 64;
@@ -19,6 +19,9 @@ pub struct Disconnect {
     peer: SocketAddr,
     queue: Option<u16>,
     pub host: Option<String>,
+    /// `None` for a peer that never had a connection.
+    #[serde(skip)]
+    pub protocol: Option<Protocol>,
     subsystem: Option<String>,
     pub reason: String,
 }
@@ -39,6 +42,10 @@ pub struct Connections {
 impl Connections {
     pub fn count(&self) -> usize {
         self.live.len()
+    }
+
+    pub fn get(&self, id: ConnectionId) -> Option<&ConnectionView> {
+        self.live.get(&id)
     }
 
     /// Oldest first.
@@ -127,15 +134,16 @@ impl Connections {
     }
 
     fn note_end(&mut self, connection: ConnectionView, reason: String) {
-        let ConnectionView { listener, peer, queue, host, subsystem, .. } = connection;
+        let ConnectionView { protocol, listener, peer, queue, host, subsystem, .. } = connection;
         let entry = self.note(listener, peer, reason);
         (entry.queue, entry.host, entry.subsystem) = (queue, host, subsystem);
+        entry.protocol = Some(protocol);
     }
 
     /// Also for a peer that never had a connection.
     pub fn note(&mut self, listener: String, peer: SocketAddr, reason: String) -> &mut Disconnect {
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
-        let entry = Disconnect { time, listener, peer, queue: None, host: None, subsystem: None, reason };
+        let entry = Disconnect { time, listener, peer, queue: None, host: None, protocol: None, subsystem: None, reason };
         self.disconnects.truncate(DISCONNECTS_KEPT - 1);
         self.disconnects.push_front_mut(entry)
     }

@@ -18,6 +18,7 @@ pub mod shared;
 pub mod state;
 pub mod takeover;
 pub mod topology;
+pub mod traffic;
 
 pub use self::appliance::Appliance;
 pub use self::inventory::{Owner, Resource};

@@ -90,10 +90,10 @@ pub enum Location {
 
 impl Location {
     /// It blocks.
-    pub fn open(&self, expected: Option<&str>, ledger: &Ledger) -> Result<Arc<dyn Store>, PoolError> {
+    pub fn open(&self, expected: Option<&str>, must_exist: bool, ledger: &Ledger) -> Result<Arc<dyn Store>, PoolError> {
         Ok(match self {
             Self::Directory(path, root) => {
-                Arc::new(Directory::open(path, root.as_deref(), expected, ledger)?)
+                Arc::new(Directory::open(path, root.as_deref(), expected, must_exist, ledger)?)
             }
             Self::Ceph(pool) => Arc::new(CephPool::open(pool, expected)?),
         })

@@ -89,7 +89,8 @@ impl Scope {
 
 /// Without what no export depends on.
 fn definition(volume: &Volume) -> Volume {
-    Volume { size: None, write_cache: false, labels: Labels::default(), ..volume.clone() }
+    let unlimited = Volume { max_iops: None, max_bandwidth: None, ..volume.clone() };
+    Volume { size: None, write_cache: false, labels: Labels::default(), ..unlimited }
 }
 
 /// An item before and after it was replaced, removed or appended. `None` if the lists differ by more than that.

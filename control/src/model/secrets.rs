@@ -1,13 +1,14 @@
 //! The secrets of access keys, and the keys of hosts. The config file's are in files that it names. Of the admin
 //! API's, an access key's is in a file in the state directory, and a host's is in the saved state.
 
+use std::error::Error;
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
-use rocewell_auth::KeyError;
-use rocewell_config::{AccessKey, Config, Host, Key, Problem};
+use rocewell_config::{AccessKey, Config, Host, Key, Problem, holds_key};
 use uuid::Uuid;
 
 use crate::model::state::{self, StateError};
@@ -22,7 +23,7 @@ pub enum SecretError {
     #[error("{0}: a secret is {least} to {most} printable ASCII characters", least = LENGTHS.start(), most = LENGTHS.end())]
     Malformed(PathBuf),
     #[error("{0}: {1}")]
-    HostKey(PathBuf, KeyError),
+    HostKey(PathBuf, Box<dyn Error + Send + Sync>),
     #[error("the controller's key must differ from the host's")]
     Same,
     #[error("give the name of a file that holds the key, not the key")]
@@ -73,18 +74,19 @@ pub fn with_host_keys(file: &Config) -> Result<Config, Vec<Problem>> {
     if problems.is_empty() { Ok(config) } else { Err(problems) }
 }
 
+fn read_key<K: FromStr<Err: Error + Send + Sync + 'static>>(path: &Path) -> Result<K, SecretError> {
+    // A key that is pasted in place of its file's name must not be quoted.
+    if holds_key(&path.to_string_lossy()) {
+        return Err(SecretError::Pasted);
+    }
+    let key = String::from_utf8_lossy(&read_small(path)?).parse();
+    key.map_err(|error: K::Err| SecretError::HostKey(path.into(), error.into()))
+}
+
 pub fn read_host(host: &mut Host) -> Result<(), SecretError> {
-    let read = |path: &PathBuf| {
-        // A key that is pasted in place of its file's name must not be quoted.
-        if path.to_string_lossy().contains("DHHC-") {
-            return Err(SecretError::Pasted);
-        }
-        String::from_utf8_lossy(&read_small(path)?)
-            .parse()
-            .map_err(|error| SecretError::HostKey(path.clone(), error))
-    };
-    host.secret = host.secret_file.as_ref().map(read).transpose()?;
-    host.controller_secret = host.controller_secret_file.as_ref().map(read).transpose()?;
+    host.secret = host.secret_file.as_deref().map(read_key).transpose()?;
+    host.controller_secret = host.controller_secret_file.as_deref().map(read_key).transpose()?;
+    host.tls_key = host.tls_key_file.as_deref().map(read_key).transpose()?;
     let are_same = host.secret.is_some() && host.secret == host.controller_secret;
     if are_same { Err(SecretError::Same) } else { Ok(()) }
 }

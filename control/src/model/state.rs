@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use rocewell_config::{Backend, Name, Nguid, Serial};
+use rocewell_volume::state_file;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -220,10 +220,6 @@ pub fn read_if_present(path: &Path) -> Result<Option<Vec<u8>>, StateError> {
     }
 }
 
-pub fn draft_of(path: &Path) -> PathBuf {
-    path.with_added_extension("new")
-}
-
 /// Puts a private file in place durably. A crash leaves the old content or the new.
 pub fn replace_file(path: &Path, content: &str) -> Result<(), StateError> {
     put_in_place(path, |file| file.write_all(content.as_bytes()))?;
@@ -234,18 +230,9 @@ fn put_in_place(
     path: &Path,
     write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
 ) -> Result<(), StateError> {
-    let replace = || {
-        let draft = draft_of(path);
-        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-        let mut file = BufWriter::new(file);
-        write(&mut file)?;
-        file.into_inner()?.sync_all()?;
-        fs::rename(&draft, path)
-    };
-    replace().map_err(|source| StateError::Save { path: path.into(), source })
+    state_file::put_in_place(path, write).map_err(|source| StateError::Save { path: path.into(), source })
 }
 
 fn sync_parent(path: &Path) -> Result<(), StateError> {
-    let synced = File::open(path.with_file_name(".")).and_then(|directory| directory.sync_all());
-    synced.map_err(|source| StateError::Save { path: path.into(), source })
+    state_file::sync_parent(path).map_err(|source| StateError::Save { path: path.into(), source })
 }

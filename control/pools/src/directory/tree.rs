@@ -72,8 +72,13 @@ pub(super) struct Tree {
 }
 
 impl Tree {
-    pub fn open(path: &Path, root: Option<&Path>, expected: Option<&str>) -> Result<Self, PoolError> {
-        let mut tree = Self::find(path, root, expected)?;
+    pub fn open(
+        path: &Path,
+        root: Option<&Path>,
+        expected: Option<&str>,
+        must_exist: bool,
+    ) -> Result<Self, PoolError> {
+        let mut tree = Self::find(path, root, expected, must_exist)?;
         tree.directory.try_lock().map_err(|_| PoolError::Locked(format!("{path:?}")))?;
         if expected.is_none() {
             let mark = if tree.has(MARK)? { tree.read_json(MARK.as_ref())? } else { tree.make()? };
@@ -84,10 +89,16 @@ impl Tree {
     }
 
     /// Not locked, and without its id unless one is `expected`.
-    pub fn find(path: &Path, root: Option<&Path>, expected: Option<&str>) -> Result<Self, PoolError> {
+    pub fn find(
+        path: &Path,
+        root: Option<&Path>,
+        expected: Option<&str>,
+        must_exist: bool,
+    ) -> Result<Self, PoolError> {
+        let may_be_made = expected.is_none() && !must_exist;
         let place = format!("{:?}", path.parent().unwrap_or(path));
-        let directory = match open_directory(path, root, expected.is_none()) {
-            Err(error) if is_absent(&error) && expected.is_some() => return Err(PoolError::Absent(place)),
+        let directory = match open_directory(path, root, may_be_made) {
+            Err(error) if error.is_absent() && !may_be_made => return Err(PoolError::Absent(place)),
             opened => opened?,
         };
         let filesystem = reflink::space_id(&directory).map_err(PoolError::file("examine", path))?;
@@ -366,16 +377,12 @@ fn open_directory(path: &Path, root: Option<&Path>, may_be_made: bool) -> Result
         root.map_or_else(|| Place::anywhere(path), |root| Place::beneath(root, path))?.directory(may_be_made)
     };
     match (open(path), path.parent()) {
-        (Err(error), Some(parent)) if may_be_made && is_absent(&error) => {
+        (Err(error), Some(parent)) if may_be_made && error.is_absent() => {
             open(parent).and_then(|_| open(path))
         }
         (opened, _) => opened,
     }
     .map(File::from)
-}
-
-fn is_absent(error: &OpenError) -> bool {
-    matches!(error, OpenError::File { source, .. } if source.kind() == ErrorKind::NotFound)
 }
 
 fn unless_absent(outcome: io::Result<()>) -> io::Result<()> {

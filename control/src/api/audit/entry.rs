@@ -2,6 +2,7 @@
 
 use std::time::SystemTime;
 
+use rocewell_config::KEY_PREFIXES;
 use serde::Serialize;
 use serde_json::Value;
 use utoipa::ToSchema;
@@ -17,8 +18,8 @@ const FORMAT: u32 = 1;
 const VALUES_BYTES_MAX: usize = 512 << 10;
 const TEXT_BYTES_MAX: usize = 1024;
 const HIDDEN: &str = "(secret)";
-/// How every host's key begins.
-const KEY_PREFIX: &str = "dhhc-";
+/// In the first line of a certificate's key.
+const PEM_KEY: &str = "PRIVATE KEY-----";
 
 #[derive(Clone, Copy, PartialEq, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -107,7 +108,10 @@ impl Difference {
 }
 
 pub fn without_secrets(mut fields: Fields) -> Fields {
-    let is_secret = |field: &str| field.to_ascii_lowercase().contains("secret") && !field.ends_with("_file");
+    let is_secret = |field: &str| {
+        let field = field.to_ascii_lowercase();
+        field == "tls_key" || field.contains("secret") && !field.ends_with("_file")
+    };
     fields
         .iter_mut()
         .filter(|(field, value)| is_secret(field) && !value.is_null())
@@ -139,15 +143,18 @@ impl Entry {
         (self.code, self.error) = error.map(|error| (error.code(), error.to_string())).unzip();
     }
 
-    /// With the time now, and without any of `tokens` or a host's key, wherever a user may have pasted one.
+    /// With the time now, and without any of `tokens` or a key, wherever a user may have pasted one.
     pub fn into_line(mut self, tokens: &[String]) -> String {
         self.time = time(SystemTime::now());
         self.bound_values();
         let mut line = serde_json::json!(self);
         rewrite(&mut line, &|text| {
+            if text.contains(PEM_KEY) {
+                return HIDDEN.to_owned();
+            }
             let long_enough = tokens.iter().filter(|token| token.len() <= text.len());
             let text = long_enough.fold(text.to_owned(), |text, token| text.replace(token, HIDDEN));
-            let mut text = without_words(&text, KEY_PREFIX, HIDDEN);
+            let mut text = KEY_PREFIXES.iter().fold(text, |text, start| without_words(&text, start, HIDDEN));
             text.truncate(text.floor_char_boundary(TEXT_BYTES_MAX));
             text
         });
@@ -180,7 +187,38 @@ pub fn withhold(entry: &mut Value, audience: Audience) {
     if let Some(Value::String(error)) = entry.get_mut("error") {
         *error = audience.message(error);
     }
+    if let Some(Value::String(request)) = entry.get_mut("request") {
+        *request = without_host(request);
+    }
+    withhold_hosts(entry);
     rewrite(entry, &|text| without_words(text, "nqn.", REDACTED));
+}
+
+/// A route that names a host ends with it.
+fn without_host(request: &str) -> String {
+    let route = request.split_once("/hosts/");
+    route.map_or_else(|| request.to_owned(), |(before, _)| format!("{before}/hosts/{REDACTED}"))
+}
+
+/// It goes by where they stand, as a host's name need not start with `nqn.`.
+fn withhold_hosts(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(withhold_hosts),
+        Value::Object(fields) => {
+            let is_of_host = fields.get("kind").is_some_and(|kind| kind == "host");
+            for (field, value) in fields {
+                let is_name = match field.as_str() {
+                    "nqn" | "host" | "holder" | "host_nqn" | "host_id" => true,
+                    "hosts" => *value != "any",
+                    "name" => is_of_host,
+                    "labels" => continue,
+                    _ => false,
+                };
+                if is_name { rewrite(value, &|_| REDACTED.to_owned()) } else { withhold_hosts(value) }
+            }
+        }
+        _ => {}
+    }
 }
 
 /// Of every string, and every field's name.

@@ -10,7 +10,7 @@ use utoipa::IntoParams;
 
 use crate::api::change::{self, Change, conflict};
 use crate::api::extract::{Path, Query};
-use crate::api::files::{self, DataPath};
+use crate::api::files::DataPath;
 use crate::api::kind::Kind;
 use crate::api::{ApiError, ApiResult, Code, unfinished};
 use crate::model::Appliance;
@@ -123,7 +123,7 @@ async fn file_to_delete(change: &Change, name: String) -> ApiResult<Option<(Path
     let expected = fingerprint.clone();
     match place.with_place(move |place| place.verify(&expected)).await? {
         Ok(()) => Ok(Some((place.path, fingerprint))),
-        Err(error) if files::is_absent(&error) => Ok(None),
+        Err(error) if error.is_absent() => Ok(None),
         // Its own file is the deleted one, which goes with it.
         Err(_) if is_deleted => Ok(None),
         Err(error) => Err(ApiError::refused(Code::Clash, error).at("delete_file")),

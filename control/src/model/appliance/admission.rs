@@ -13,6 +13,7 @@ pub struct Accepted {
     pub listener: String,
     pub peer: SocketAddr,
     pub socket: OwnedFd,
+    pub tls: Option<rocewell_tls::Session>,
 }
 
 impl Appliance {
@@ -52,12 +53,12 @@ impl Appliance {
         self.has_report() && connections.can_adopt() && !is_making_room
     }
 
-    pub fn adopt(&mut self, Accepted { listener, peer, socket }: Accepted) {
+    pub fn adopt(&mut self, Accepted { listener, peer, socket, tls }: Accepted) {
         if self.listener(&listener).is_some_and(|entry| entry.config.protocol == Protocol::Direct) {
             self.sessions.add(None, listener, peer, socket);
         } else if let Some(core) = self.choose_core(&listener, peer) {
             self.connections.begin_adoption(core);
-            self.to_dataplane.push((Command::Adopt { listener, core }, vec![socket]));
+            self.to_dataplane.push((Command::Adopt { listener, core, tls }, vec![socket]));
         }
     }
 }

@@ -32,6 +32,7 @@ impl Appliance {
         self.adopt_config(config, next, scope)?;
         (self.file, self.objects.is_current) = (file, false);
         self.forget_departed_volumes();
+        self.certificates.follow(&self.config, false);
         let mut old = std::mem::take(&mut self.listeners);
         let entry =
             |listener: &Listener| match old.iter().position(|entry| entry.config == unlabelled(listener)) {
@@ -223,10 +224,13 @@ pub(super) fn unsteady_exports(
     scope.exports_of(&config.exports).map(|(_, export)| export).filter(is_unsteady).map(Export::id).collect()
 }
 
-/// A change of labels must not reopen it.
+/// A change of labels, or a certificate in other files, must not reopen it.
 fn unlabelled(listener: &Listener) -> Listener {
     let mut listener = listener.clone();
     listener.labels = Labels::default();
+    for path in [&mut listener.tls_cert_file, &mut listener.tls_key_file].into_iter().flatten() {
+        path.clear();
+    }
     listener
 }
 

@@ -9,7 +9,7 @@ use rocewell_boundary::{
     Backend, Command, Desired, ExportSpec, GatewaySpec, ListenerSpec, ListenerState, NamespaceSpec, Provider,
     Referral, Release, Service, Transport, Tuning, VolumeSpec,
 };
-use rocewell_config::{self as config, CephName, Config, Export, Listener, Name, Protocol, Volume};
+use rocewell_config::{self as config, CephName, Config, Export, Listener, Namespace, Protocol, Volume};
 use rocewell_volume::RbdImage;
 
 use super::{Appliance, ListenerEntry};
@@ -82,13 +82,14 @@ impl Appliance {
             listeners: listeners.into_iter().filter_map(listener).collect(),
             gateway: gateway(config, state),
             keys: self.keys.clone(),
+            tls_hosts: self.tls_keys.keys().cloned().collect(),
         }
     }
 
     fn export_spec(&self, export: &Export) -> ExportSpec {
         let (saved, nqn) = (&self.state.exports[&export.name], export.nqn().to_string());
         let bindings = self.state.bindings.get(&nqn);
-        let namespace = |name: &Name| {
+        let namespace = |&Namespace { ref name, read_only, .. }: &Namespace| {
             let nsid = saved.nsids[name];
             let binding = bindings.and_then(|bindings| bindings.get(&nsid));
             let known_to = binding.and_then(Binding::known_to).cloned();
@@ -101,12 +102,13 @@ impl Appliance {
                 return None;
             }
             let volume = holder.unwrap_or(name).to_string();
-            Some(NamespaceSpec { nsid, volume, is_inaccessible: holder.is_some(), known_to })
+            Some(NamespaceSpec { nsid, volume, read_only, is_inaccessible: holder.is_some(), known_to })
         };
         ExportSpec {
             name: export.name.to_string(),
             serial: saved.serial.to_string(),
-            namespaces: export.volumes.iter().filter_map(|each| namespace(&each.name)).collect(),
+            model: export.model.as_ref().map(ToString::to_string),
+            namespaces: export.volumes.iter().filter_map(namespace).collect(),
             access: self.access[&nqn].clone(),
             nqn,
         }
@@ -158,8 +160,9 @@ fn volume_spec(
         config::Backend::Pool => unreachable!("a valid config has each volume's pool"),
     };
     let (name, block_size) = (volume.name.to_string(), volume.block_size.0 as u32);
-    let Volume { read_only, write_cache, .. } = *volume;
-    VolumeSpec { name, backend, block_size, read_only, write_cache, service }
+    let Volume { read_only, write_cache, max_iops, .. } = *volume;
+    let max_bandwidth = volume.max_bandwidth.map(|size| size.0);
+    VolumeSpec { name, backend, block_size, read_only, write_cache, max_iops, max_bandwidth, service }
 }
 
 pub fn rbd_image(volume: &Volume) -> RbdImage {
@@ -187,6 +190,7 @@ fn listener(ListenerEntry { config: listener, name, state, .. }: &ListenerEntry)
         transport,
         address: listener.rdma_address.map_or(address, |ip| (ip, address.port()).into()),
         in_capsule_size: listener.in_capsule_size.0 as u32,
+        tls: super::access::tls_mode(listener),
         default_export: listener.default_export.as_ref().map(ToString::to_string),
         is_pending: transport == Transport::Tcp && matches!(state, ListenerState::Pending { .. }),
     })

@@ -1,7 +1,7 @@
 //! The one health: all that is wrong, each with its cure. The status, the metrics, the page and the log tell it.
 
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use rocewell_boundary::{Diagnosis, ListenerState, Orphan, VolumeState};
 use rocewell_config::{Backend, Size, Volume};
@@ -33,7 +33,7 @@ pub enum Health {
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, ToSchema)]
 #[schema(as = HealthProblem)]
 pub struct Problem {
-    /// Its kind and its name, such as `volume db`; or `dataplane`, `config` or `state`.
+    /// Its kind and its name, such as `volume db`; or `dataplane`, `config`, `state` or `admin`.
     pub resource: String,
     pub cause: String,
     pub cure: String,
@@ -72,7 +72,8 @@ impl Appliance {
         } else if let Some(cause) = self.starting() {
             Some(problem(DATAPLANE, &cause, "wait; if that lasts, see the log"))
         } else {
-            let is_unreachable = !self.listeners.is_empty() && !self.listeners.iter().any(listening);
+            let mut for_data = self.listeners.iter().filter(|entry| !entry.config.discovery_only).peekable();
+            let is_unreachable = for_data.peek().is_some() && !for_data.any(listening);
             is_unreachable
                 .then(|| problem("listeners", "no listener is listening", "see each listener's problem"))
         }
@@ -131,6 +132,9 @@ impl Appliance {
             let ListenerState::Pending { reason } = state else { continue };
             let cure = "put that right, which `rocewell check` can help with; it is tried again every second";
             add(&format!("listener {name}"), &format!("it is pending: {reason}"), cure);
+        }
+        for (subject, Diagnosis { cause, cure }) in self.certificates.diagnoses(SystemTime::now()) {
+            add(&subject.to_string(), &cause, &cure);
         }
         for pool in &self.config.pools {
             let diagnoses = self.pools.entry(&pool.name).map(|entry| entry.diagnoses(pool.overcommit));

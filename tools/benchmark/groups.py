@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from .limits import limit_rows
 from .results import Row
 from .rows import published_rows, unpublished_rows
 from .snapshots import snapshot_rows
@@ -33,6 +34,12 @@ GROUPS = (
         lambda _: tls_rows(),
         "Loads last {brief}. Volumes have {volume}, and the targets have {pages}.",
         has_spdk=True,
+    ),
+    Group(
+        "limits",
+        lambda _: limit_rows(),
+        "A rate is measured for two and a half times {seconds}, in three rounds, and a neighbour for "
+        "{brief}. The targets have {pages}.",
     ),
 )
 

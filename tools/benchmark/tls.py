@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from .https import https_rows
 from .lab import Before, Target
 from .results import Peer, Row
 from .rocewell import Rocewell
@@ -45,4 +46,4 @@ def nvme_rows() -> Iterator[Row]:
 
 
 def tls_rows() -> list[Row]:
-    return [*nvme_rows()]
+    return [*nvme_rows(), *https_rows()]

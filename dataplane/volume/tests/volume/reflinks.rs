@@ -1,6 +1,7 @@
 //! Copy by reflink, on real XFS and btrfs.
 
 use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -53,6 +54,22 @@ fn a_copy_takes_no_space_and_what_it_shares_is_still_owed() {
         core.run(0, 4096, write(data)).unwrap();
         core.run(half, 4096, Operation::Read { into: data }).unwrap();
         assert_eq!(data.to_vec(), [1; 4096], "a write to the source reached the copy");
+    });
+}
+
+#[test]
+fn copies_and_writes_never_make_a_file_of_a_pool_take_more_than_its_size() {
+    on(BOTH, |place, filesystem| {
+        let (path, size, before) = (place.join("volume"), 32 * MIB, filesystem.free());
+        let file = File::create_new(&path).unwrap();
+        reflink::disable_cow(&file).unwrap();
+        file.write_all_at(&vec![1; size as usize], 0).unwrap();
+        file.sync_all().unwrap();
+        let mut core = Core::serving(&Arc::new(open(&path, None)));
+        core.run(size - 4096, 4096, copy(0)).unwrap();
+        let data = core.buffer(MIB as usize, 2);
+        (0..size - MIB).step_by(MIB as usize).for_each(|offset| core.run(offset, MIB, write(data)).unwrap());
+        assert!(before - filesystem.free() < size + size / 8);
     });
 }
 

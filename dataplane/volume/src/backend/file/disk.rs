@@ -119,7 +119,7 @@ impl Disk {
         // The probe lies beyond the end, where there is no data.
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         let size = length - length % u64::from(block_size);
-        let can_clone = !is_device && !read_only && reflink::support(&file).unwrap_or(false);
+        let can_clone = !is_device && !read_only && reflink::suits_copies(&file).unwrap_or(false);
         if can_clone {
             reflink::limit_cow(&file);
         }

@@ -25,6 +25,13 @@ pub fn support(file: &File) -> io::Result<bool> {
     })
 }
 
+/// Whether a Copy may share blocks within this file. Once any part of an extent is shared, btrfs no longer overwrites
+/// the rest in place, and keeps the old extent too. A host could so make a NOCOW file take twice its size.
+pub(super) fn suits_copies(file: &File) -> io::Result<bool> {
+    Ok(support(file)?
+        && !(system::filesystem_kind(file)? == BTRFS && ioctl_getflags(file)?.contains(IFlags::NOCOW)))
+}
+
 /// The same for all files that take their space from one filesystem. btrfs gives each subvolume a device number, and
 /// puts the subvolume's id in only the high half of `f_fsid`.
 pub fn space_id(file: &File) -> io::Result<u64> {

@@ -140,7 +140,11 @@ impl<Socket: Transport> Connector<Socket> for TlsConnector {
         socket.set_timeout(details.timeout);
         let mut tls =
             ClientConnection::new(self.config.clone(), self.name.clone()).map_err(io::Error::other)?;
-        tls.complete_io(&mut socket).map_err(explain)?;
+        if let Err(error) = tls.complete_io(&mut socket) {
+            // The alert tells the server why, and rustls has written only the record before it.
+            while tls.wants_write() && tls.write_tls(&mut socket).is_ok_and(|written| written > 0) {}
+            return Err(explain(error).into());
+        }
         let buffers =
             LazyBuffers::new(details.config.input_buffer_size(), details.config.output_buffer_size());
         Ok(Some(TlsTransport { stream: StreamOwned::new(tls, socket), buffers }))

@@ -14,7 +14,7 @@ use super::custom_error;
 use super::filter::Buffered;
 use super::headers::text;
 use super::rdma::Buffer;
-use super::reading::CHUNK_BYTES;
+use super::spare::CHUNK_BYTES;
 use crate::Bucket;
 use crate::digest::{self, Algorithm};
 use crate::store::{Draft, Reader, Sealed};

@@ -14,6 +14,7 @@ mod multipart;
 mod rdma;
 mod reading;
 mod service;
+mod spare;
 mod writing;
 
 use std::io;

@@ -12,12 +12,11 @@ use super::conditions::{self, OF_SOURCE, OWN};
 use super::filter::query;
 use super::headers::{self, etag, timestamp};
 use super::rdma::Buffer;
+use super::spare::{self, CHUNK_BYTES};
 use super::{Answer, with_header};
 use crate::catalog::Right;
 use crate::store::Reader;
 use crate::{Bucket, Catalog};
-
-pub const CHUNK_BYTES: usize = 256 << 10;
 
 pub fn open(bucket: &Bucket, key: &str) -> S3Result<Reader> {
     bucket.get(key)?.ok_or_else(|| s3_error!(NoSuchKey, "there is no such key"))
@@ -106,14 +105,18 @@ pub fn get(bucket: &Bucket, request: S3Request<GetObjectInput>) -> Answer<GetObj
 
 /// The first chunk is read here, so that a failure can still be told. A later one cuts the connection.
 fn stream(mut reader: Reader, mut range: ops::Range<u64>) -> S3Result<StreamingBlob> {
-    let first = Bytes::from(reader.next_chunk(&mut range, CHUNK_BYTES)?.unwrap_or_default());
+    let first = if range.end - range.start < CHUNK_BYTES as u64 {
+        Bytes::from(reader.next_chunk(&mut range, CHUNK_BYTES)?.unwrap_or_default())
+    } else {
+        spare::filled(|buffer| reader.read(&mut range, buffer))?
+    };
     if range.is_empty() {
         return Ok(s3s::Body::from(first).into());
     }
     let (sender, mut chunks) = mpsc::channel(2);
     tokio::task::spawn_blocking(move || {
-        let rest = std::iter::from_fn(|| reader.next_chunk(&mut range, CHUNK_BYTES).transpose());
-        for chunk in [Ok(first)].into_iter().chain(rest.map(|chunk| chunk.map(Bytes::from))) {
+        let next = || (!range.is_empty()).then(|| spare::filled(|buffer| reader.read(&mut range, buffer)));
+        for chunk in [Ok(first)].into_iter().chain(std::iter::from_fn(next)) {
             let has_failed =
                 chunk.as_ref().inspect_err(|error| log::error!("an S3 download failed: {error}")).is_err();
             if sender.blocking_send(chunk).is_err() || has_failed {

@@ -112,17 +112,25 @@ impl Reader {
         if range.is_empty() {
             return Ok(None);
         }
+        let mut chunk = vec![0; (range.end - range.start).min(most as u64) as usize];
+        let length = self.read(range, &mut chunk)?;
+        chunk.truncate(length);
+        Ok(Some(chunk))
+    }
+
+    /// The same, into `buffer`, of a range that is not empty. Returns how many bytes it took.
+    pub fn read(&mut self, range: &mut Range<u64>, buffer: &mut [u8]) -> Result<usize> {
         let (file, extent) = match self.open.take().filter(|(_, extent)| extent.contains(&range.start)) {
             Some(open) => open,
             None => self.body_at(range.start)?,
         };
-        let mut chunk = vec![0; (range.end.min(extent.end) - range.start).min(most as u64) as usize];
-        let read =
-            self.leases.bodies.failures.timed(|| file.read_exact_at(&mut chunk, range.start - extent.start));
+        let length = (range.end.min(extent.end) - range.start).min(buffer.len() as u64);
+        let (buffer, offset) = (&mut buffer[..length as usize], range.start - extent.start);
+        let read = self.leases.bodies.failures.timed(|| file.read_exact_at(buffer, offset));
         read.map_err(cannot("read a body")).inspect_err(|error| self.note(range.start, error))?;
-        range.start += chunk.len() as u64;
+        range.start += length;
         self.open = Some((file, extent));
-        Ok(Some(chunk))
+        Ok(buffer.len())
     }
 }
 

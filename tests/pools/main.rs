@@ -14,6 +14,7 @@ mod declared;
 mod faults;
 mod offline;
 mod recovery;
+mod reservations;
 mod rollback;
 mod snapshots;
 mod volumes;

@@ -10,7 +10,7 @@ use rocewell_wire::nvme::reservation::{Fields, Report, ReportEntry, ReportHeader
 use rocewell_wire::nvme::{Command, NSID_ALL, Status};
 use zerocopy::IntoBytes;
 
-use super::{Asked, Uuid};
+use super::{HostChange, Uuid};
 use crate::admin::{AdminPlane, NamespaceEntry, Outcome, Refusal, Request};
 
 impl AdminPlane {
@@ -24,7 +24,7 @@ impl AdminPlane {
             return self.report(id, self.namespace(id, command.nsid.get())?.uuid, &command, data);
         }
         let (change, aborts) = parse(&command, data)?;
-        self.change(id, request, change, aborts)
+        self.change(id, &[command.nsid.get()], request, (change, aborts))
     }
 
     pub(in crate::admin) fn get_reservation_feature(&self, id: u16, command: &Command) -> Outcome {
@@ -47,12 +47,12 @@ impl AdminPlane {
         if request.command.feature_saves() {
             return Err(Status::FEATURE_NOT_SAVEABLE.into());
         }
-        match (request.command.feature(), nsid) {
-            // Each volume is saved by itself, so that could fail for some and not for others.
-            (feature::RESERVATION_PERSISTENCE, NSID_ALL) => return Err(Status::INVALID_FIELD.into()),
-            (feature::RESERVATION_PERSISTENCE, _) => return self.change(id, request, Change::Persist(value & 1 == 1), false),
-            (_, NSID_ALL) => {}
-            _ => drop(self.namespace(id, nsid)?),
+        if request.command.feature() == feature::RESERVATION_PERSISTENCE {
+            let nsids = if nsid == NSID_ALL { self.writable_nsids(id) } else { vec![nsid] };
+            return self.change(id, &nsids, request, (Change::Persist(value & 1 == 1), false));
+        }
+        if nsid != NSID_ALL {
+            self.namespace(id, nsid)?;
         }
         self.controllers.get_mut(&id).expect("it has asked").notices.set_mask(nsid, value as u8);
         Ok(Some(0))
@@ -70,18 +70,23 @@ impl AdminPlane {
         }
     }
 
-    fn change(&mut self, id: u16, request: Request, change: Change, aborts: bool) -> Outcome {
-        let NamespaceEntry { uuid, read_only, .. } = *self.namespace(id, request.command.nsid.get())?;
-        let host = self.controllers[&id].host.clone();
+    fn writable_nsids(&self, id: u16) -> Vec<u32> {
+        let namespaces = self.catalog.subsystem(self.controllers[&id].nqn()).into_iter().flat_map(|it| &it.namespaces);
+        namespaces.filter(|(_, entry)| !entry.read_only).map(|(nsid, _)| *nsid).collect()
+    }
+
+    fn change(&mut self, id: u16, nsids: &[u32], request: Request, (change, aborts): (Change, bool)) -> Outcome {
         // A host that may only read must not keep others from writing, or lift their fence.
-        if read_only {
-            return Err(Status::WRITE_PROTECTED.into());
-        }
+        let uuid = |nsid: &u32| match self.namespace(id, *nsid)? {
+            NamespaceEntry { read_only: true, .. } => Err(Refusal::from(Status::WRITE_PROTECTED)),
+            entry => Ok(entry.uuid),
+        };
+        let (rest, host) = (nsids.iter().map(uuid).collect::<Result<_, _>>()?, self.controllers[&id].host.clone());
         // All hosts without an id would pass for one.
         if host.id == [0; 16] {
             return Err(Status::HOST_ID_NOT_INITIALIZED.into());
         }
-        self.ask(uuid, Asked::ByHost { host, change, aborts, slot: Some((request.index, request.slot)) });
+        self.go_on(HostChange { host, change, aborts, slot: Some((request.index, request.slot)), rest }, Ok(()));
         Ok(None)
     }
 

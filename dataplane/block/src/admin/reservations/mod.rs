@@ -36,9 +36,18 @@ struct Job {
 }
 
 enum Asked {
-    /// `slot` is `None` once its queue has closed.
-    ByHost { host: Host, change: Change, aborts: bool, slot: Option<(ConnectionIndex, u32)> },
+    ByHost(HostChange),
     ToClear { ticket: u128 },
+}
+
+struct HostChange {
+    host: Host,
+    change: Change,
+    aborts: bool,
+    /// `None` once its queue has closed.
+    slot: Option<(ConnectionIndex, u32)>,
+    /// The volumes that get it next. It is answered after the last, or the first failure.
+    rest: Vec<Uuid>,
 }
 
 impl Reservations {
@@ -52,7 +61,7 @@ impl Reservations {
             let mut is_first = true;
             jobs.retain_mut(|job| {
                 let has_begun = std::mem::take(&mut is_first);
-                let Asked::ByHost { slot, .. } = &mut job.asked else { return true };
+                let Asked::ByHost(HostChange { slot, .. }) = &mut job.asked else { return true };
                 slot.take_if(|(own, _)| *own == index).is_none() || has_begun
             });
         }
@@ -101,7 +110,7 @@ impl AdminPlane {
             return self.handle_enforced(uuid, result);
         }
         let (is_preempt, aborts) = match job.asked {
-            Asked::ByHost { change: Change::Preempt { .. }, aborts, .. } => (true, aborts),
+            Asked::ByHost(HostChange { change: Change::Preempt { .. }, aborts, .. }) => (true, aborts),
             _ => (false, false),
         };
         // Registering takes nothing from anybody, so a node can join while the disk stalls.
@@ -136,7 +145,7 @@ impl AdminPlane {
         let state = self.reservation(&uuid);
         while let Some(job) = self.reservations.current(&uuid) {
             let next = match &job.asked {
-                Asked::ByHost { host, change, .. } => state.changed(host.id, &host.nqn, *change),
+                Asked::ByHost(HostChange { host, change, .. }) => state.changed(host.id, &host.nqn, *change),
                 Asked::ToClear { .. } => Ok(state.cleared()),
             };
             let status = match next {
@@ -158,12 +167,17 @@ impl AdminPlane {
         self.answer_change(job.expect("it was under way").asked, result);
     }
 
+    fn go_on(&mut self, mut change: HostChange, so_far: Result<(), Refusal>) {
+        let Some((index, slot)) = change.slot else { return };
+        match change.rest.pop().filter(|_| so_far.is_ok()) {
+            Some(uuid) => self.ask(uuid, Asked::ByHost(change)),
+            None => self.outputs.answer(index, slot, so_far.map(|()| Some(0))),
+        }
+    }
+
     fn answer_change(&mut self, asked: Asked, result: Result<(), Refusal>) {
         match asked {
-            Asked::ByHost { slot: Some((index, slot)), .. } => {
-                self.outputs.answer(index, slot, result.map(|()| Some(0)))
-            }
-            Asked::ByHost { slot: None, .. } => {}
+            Asked::ByHost(change) => self.go_on(change, result),
             Asked::ToClear { ticket } => {
                 let result = result.map_err(|refusal| refusal.status);
                 self.outputs.ready.push_back(Output::ReservationCleared { ticket, result })

@@ -36,5 +36,5 @@
 
 #[doc(inline)]
 pub use rocewell_client::{
-    Buffer, Error, ErrorKind, HostMemory, Memory, Provider, Secret, arrow, block, messaging, object, rpc,
+    Buffer, Error, ErrorKind, HostMemory, Memory, Provider, Secret, TlsKey, arrow, block, messaging, object, rpc,
 };

@@ -10,7 +10,7 @@ use serde::Deserialize;
 pub const LAYERS: &[&[&str]] = &[
     &["dataplane/wire", "dataplane/auth", "dataplane/digest"],
     &["dataplane/engine"],
-    &["dataplane/pdu", "dataplane/fabric/verbs-sys"],
+    &["dataplane/pdu", "dataplane/tls", "dataplane/fabric/verbs-sys"],
     &["dataplane/fabric"],
     &["dataplane/volume"],
     &["dataplane/core"],
@@ -45,6 +45,7 @@ const LIBRARY: &[&str] = &[
     "dataplane/digest",
     "dataplane/engine",
     "dataplane/pdu",
+    "dataplane/tls",
     "dataplane/fabric",
     "dataplane/fabric/verbs-sys",
     "dataplane/messaging",

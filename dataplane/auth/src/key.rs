@@ -26,7 +26,7 @@ pub enum KeyError {
 pub struct Key {
     /// Binds the secret to its holder's name.
     pub(crate) transform: Option<Hash>,
-    secret: Vec<u8>,
+    pub(crate) secret: Vec<u8>,
 }
 
 /// What a host proves, and what it may ask the controller to prove in return.
@@ -46,14 +46,11 @@ impl Key {
         let bind = |hash: Hash| hash.hmac(&self.secret, &[name.as_bytes(), b"NVMe-over-Fabrics"]);
         self.transform.map_or_else(|| self.secret.clone(), bind)
     }
-}
 
-impl FromStr for Key {
-    type Err = KeyError;
-
-    fn from_str(text: &str) -> Result<Self, KeyError> {
+    /// Keys for TLS have the same text, with another prefix. `fits` takes the transform and the secret's length.
+    pub(crate) fn parse(prefix: &str, text: &str, fits: fn(Option<Hash>, usize) -> bool) -> Result<Self, KeyError> {
         let text = text.trim_start_matches('\u{feff}').trim();
-        let fields = text.strip_prefix(PREFIX).and_then(|rest| rest.strip_suffix(':')?.split_once(':'));
+        let fields = text.strip_prefix(prefix).and_then(|rest| rest.strip_suffix(':')?.split_once(':'));
         let (hash, encoded) = fields.ok_or(KeyError::Form)?;
         let transform = match hash.as_bytes() {
             b"00" => None,
@@ -62,13 +59,27 @@ impl FromStr for Key {
         };
         let decoded = STANDARD.decode_to_vec(encoded).map_err(|_| KeyError::Form)?;
         let (secret, checksum) = decoded.split_last_chunk().ok_or(KeyError::Form)?;
-        if !matches!(secret.len(), 32 | 48 | 64) {
+        if !fits(transform, secret.len()) {
             return Err(KeyError::Length(secret.len()));
         }
         if crc32fast::hash(secret) != u32::from_le_bytes(*checksum) {
             return Err(KeyError::Checksum);
         }
         Ok(Self { transform, secret: secret.to_vec() })
+    }
+
+    pub(crate) fn to_text(&self, prefix: &str) -> String {
+        let encoded = STANDARD
+            .encode_to_string([&self.secret[..], &crc32fast::hash(&self.secret).to_le_bytes()].concat());
+        format!("{prefix}{:02}:{encoded}:", self.transform.map_or(0, |hash| hash as u8))
+    }
+}
+
+impl FromStr for Key {
+    type Err = KeyError;
+
+    fn from_str(text: &str) -> Result<Self, KeyError> {
+        Self::parse(PREFIX, text, |_, length| matches!(length, 32 | 48 | 64))
     }
 }
 
@@ -80,10 +91,7 @@ impl fmt::Debug for Key {
 
 impl Serialize for Key {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let encoded = STANDARD
-            .encode_to_string([&self.secret[..], &crc32fast::hash(&self.secret).to_le_bytes()].concat());
-        let hash = self.transform.map_or(0, |hash| hash as u8);
-        serializer.collect_str(&format_args!("{PREFIX}{hash:02}:{encoded}:"))
+        serializer.serialize_str(&self.to_text(PREFIX))
     }
 }
 

@@ -11,6 +11,7 @@ mod key;
 mod message;
 #[cfg(test)]
 mod tests;
+mod tls;
 mod transcript;
 
 pub use access::{AccessDenied, AccessList, check_access};
@@ -18,6 +19,7 @@ pub use controller::{Authenticator, Step};
 pub use host::{AuthError, prove};
 pub use key::{Key, KeyError, Keys};
 pub use message::{FailureReason, MESSAGE_BYTES_MAX};
+pub use tls::{Derivation, HostTlsKey, IdentityError, Psk, PskIdentity, TlsDenied, TlsKey, TlsKeyError, TlsMode, check_tls};
 pub use transcript::Names;
 
 fn random(length: usize) -> Vec<u8> {

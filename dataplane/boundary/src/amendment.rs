@@ -22,10 +22,10 @@ impl Desired {
     }
 
     pub fn is_changed_by(&self, amendment: &Amendment) -> bool {
-        let Self { volumes, release, exports, listeners, gateway, keys } = &amendment.desired;
+        let Self { volumes, release, exports, listeners, gateway, keys, tls_hosts } = &amendment.desired;
         volumes.len() + exports.len() + amendment.removed_volumes.len() + amendment.removed_exports.len() > 0
-            || (release, listeners, gateway, keys)
-                != (&self.release, &self.listeners, &self.gateway, &self.keys)
+            || (release, listeners, gateway, keys, tls_hosts)
+                != (&self.release, &self.listeners, &self.gateway, &self.keys, &self.tls_hosts)
     }
 
     pub fn amend(&mut self, Amendment { desired, removed_volumes, removed_exports }: Amendment) {

@@ -27,6 +27,8 @@ pub struct ConnectionView {
     /// For S3 and Arrow, the host is the access key.
     pub host: Option<String>,
     pub subsystem: Option<String>,
+    /// The cipher suite, if it uses TLS.
+    pub tls: Option<String>,
     /// The slot on the stats region of its [`ConnectionCounter`]s and its I/O stats, once it is on a core.
     pub counters: Option<usize>,
     pub status: ConnectionStatus,
@@ -43,6 +45,7 @@ impl ConnectionView {
             queue: None,
             host: None,
             subsystem: None,
+            tls: None,
             counters: None,
             status: ConnectionStatus::default(),
         }

@@ -10,7 +10,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rocewell_auth::{AccessList, Keys};
+use rocewell_auth::{AccessList, Keys, TlsMode};
 pub use rocewell_engine::counters::{Group, Help};
 pub use rocewell_engine::{Hugepages, Idle};
 pub use rocewell_fabric::Tuning;
@@ -101,6 +101,8 @@ pub enum Command {
     Adopt {
         listener: String,
         core: usize,
+        /// If control has made a handshake on it.
+        tls: Option<rocewell_tls::Session>,
     },
     Close {
         connection: ConnectionId,
@@ -190,6 +192,8 @@ pub struct Desired {
     pub gateway: GatewaySpec,
     /// By NQN, of the hosts that must authenticate.
     pub keys: BTreeMap<String, Keys>,
+    /// The hosts that must use TLS. Their keys stay in control.
+    pub tls_hosts: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -251,6 +255,7 @@ pub struct ListenerSpec {
     pub transport: Transport,
     pub address: SocketAddr,
     pub in_capsule_size: u32,
+    pub tls: TlsMode,
     /// For a direct session that names no export.
     pub default_export: Option<String>,
     /// A TCP listener whose socket control cannot open. Discovery leaves it out.

@@ -105,6 +105,8 @@ pub enum RequestError {
     HostNotAllowed(String),
     #[error("the host {0:?} must authenticate with its key")]
     Unauthenticated(String),
+    #[error("the host {0:?} has a TLS key, so it may only use NVMe/TCP with TLS")]
+    TlsRequired(String),
     #[error("the export has no such volume")]
     NoVolume,
     #[error("the volume is offline")]

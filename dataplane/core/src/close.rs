@@ -3,6 +3,7 @@
 use std::io;
 
 use rocewell_fabric::{PostError, QueuePair, QueuePairError};
+use rocewell_tls::RecordError;
 use rocewell_wire::nvme::tcp::Violation;
 
 use crate::Held;
@@ -66,6 +67,12 @@ pub enum CloseReason {
     AccessRevoked,
     #[error("the host failed to authenticate")]
     Unauthenticated,
+    #[error("{0}")]
+    Tls(RecordError),
+    #[error("the host began a TLS handshake, and the listener has TLS off")]
+    TlsOff,
+    #[error("the host's TLS key was added or removed, or the listener's `tls` changed")]
+    TlsChanged,
     #[error("this gateway lost an image of the export")]
     Fenced,
     #[error("the host sent something other than the transfer that it had announced")]

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use rocewell_engine::Time;
 use rocewell_engine::io_stats::IoStats;
 use rocewell_volume::Owner;
 
@@ -50,6 +51,8 @@ pub enum Next {
     OnRelease,
     /// After a short time, as nothing announces what it waits for.
     Retry,
+    /// At a time that is later than this pass.
+    At(Time),
 }
 
 /// What the connections of one table share.

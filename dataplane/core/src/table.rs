@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 
-use rocewell_engine::Timer;
+use rocewell_engine::{Time, Timer};
 use rocewell_volume::Owner;
 
 use crate::limits::{RETRY, REVIEW, SWEEP};
@@ -18,7 +18,8 @@ const EVENTS_EXPECTED: usize = 1024;
 const SWEEP_TIMER: u16 = 0;
 const REVIEW_TIMER: u16 = 1;
 const RETRY_TIMER: u16 = 2;
-const TIMERS: u16 = 3;
+const ALARM_TIMER: u16 = 3;
+const TIMERS: u16 = 4;
 
 type PassOf<'a, C> = Pass<'a, <C as Connection>::Device>;
 type Found<'a, C> = Option<(&'a mut C, Context<'a, C>)>;
@@ -32,6 +33,8 @@ struct Entry<C> {
     is_watched: bool,
     /// Its queue pairs have gone ahead of it.
     is_lingering: bool,
+    /// From its latest [`Next::At`], while it is in `timed`.
+    wake_at: Option<Time>,
 }
 
 impl<C: Connection> Entry<C> {
@@ -50,6 +53,9 @@ pub struct Table<C: Connection> {
     blocked: VecDeque<ConnectionIndex>,
     /// For the next review.
     watched: VecDeque<ConnectionIndex>,
+    /// Those that wait for a time, and the earliest of those times.
+    timed: VecDeque<ConnectionIndex>,
+    alarm: Time,
     releases_seen: u64,
     is_retry_set: bool,
 }
@@ -65,6 +71,8 @@ impl<C: Connection> Table<C> {
             ready: list(),
             blocked: list(),
             watched: list(),
+            timed: list(),
+            alarm: Time::NEVER,
             releases_seen: 0,
             is_retry_set: false,
         }
@@ -74,7 +82,7 @@ impl<C: Connection> Table<C> {
         self.entries.resize_with(self.entries.len().max(index.0 as usize + 1), || None);
         let (closing, [is_ready, is_blocked, is_watched, is_lingering]) = (None, [false; 4]);
         self.entries[index.0 as usize] =
-            Some(Entry { connection, closing, is_ready, is_blocked, is_watched, is_lingering });
+            Some(Entry { connection, closing, is_ready, is_blocked, is_watched, is_lingering, wake_at: None });
         self.count += 1;
         if self.count == 1 {
             self.set_timer(SWEEP_TIMER, SWEEP, pass);
@@ -164,6 +172,31 @@ impl<C: Connection> Table<C> {
         pass.timers.set(Timer(self.protocol.id * TIMERS + timer), pass.resources.now + delay);
     }
 
+    fn set_alarm_by(&mut self, time: Time, pass: &mut PassOf<'_, C>) {
+        if time < self.alarm {
+            self.alarm = time;
+            self.set_timer(ALARM_TIMER, time - pass.resources.now, pass);
+        }
+    }
+
+    fn wake_timed(&mut self, pass: &mut PassOf<'_, C>) {
+        let (now, mut earliest) = (pass.resources.now, Time::NEVER);
+        for _ in 0..self.timed.len() {
+            let index = self.timed.pop_front().expect("it was counted");
+            let wake_at = &mut self.entry(index).expect("one that goes leaves the list").wake_at;
+            *wake_at = wake_at.filter(|time| *time > now);
+            match *wake_at {
+                Some(time) => {
+                    earliest = earliest.min(time);
+                    self.timed.push_back(index);
+                }
+                None => self.wake(index),
+            }
+        }
+        self.alarm = Time::NEVER;
+        self.set_alarm_by(earliest, pass);
+    }
+
     fn wake_blocked(&mut self) {
         // The first gets the first pick of what was freed, so they take turns at being first.
         self.blocked.rotate_left(self.blocked.len().min(1));
@@ -189,6 +222,12 @@ impl<C: Connection> Table<C> {
         match next {
             Next::Never => {}
             Next::NextPass => self.wake(index),
+            Next::At(time) => {
+                if entry.wake_at.replace(time).is_none() {
+                    self.timed.push_back(index);
+                }
+                self.set_alarm_by(time, pass);
+            }
             Next::OnRelease | Next::Retry => {
                 if !std::mem::replace(&mut entry.is_blocked, true) {
                     self.blocked.push_back(index);
@@ -212,6 +251,7 @@ impl<C: Connection> Table<C> {
         };
         self.blocked.retain(|blocked| *blocked != index);
         self.watched.retain(|watched| *watched != index);
+        self.timed.retain(|timed| *timed != index);
         self.count -= 1;
         self.protocol.events.push_back((index, ConnectionEvent::Closed { reason, connection }));
         1
@@ -309,6 +349,7 @@ impl<C: Connection> Tables<C::Device> for Table<C> {
         match number.wrapping_sub(self.protocol.id * TIMERS) {
             SWEEP_TIMER => self.sweep(pass),
             REVIEW_TIMER => self.review(pass),
+            ALARM_TIMER => self.wake_timed(pass),
             RETRY_TIMER => {
                 self.is_retry_set = false;
                 self.wake_blocked();

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use rocewell_auth::{AccessList, Keys};
+use rocewell_auth::{AccessList, Keys, TlsMode};
 use rocewell_volume::VolumeId;
 use rocewell_wire::nvme::Status;
 use rocewell_wire::nvme::fabrics::CONTROLLER_ID_MAX;
@@ -20,6 +20,8 @@ pub struct Catalog {
     pub listeners: Vec<Listener>,
     /// By NQN, of the hosts that must authenticate.
     pub keys: BTreeMap<String, Keys>,
+    /// The hosts that must use TLS.
+    pub tls_hosts: BTreeSet<String>,
     /// From 1 to `GATEWAYS_MAX`, if other appliances serve the same subsystems.
     pub gateway: Option<u16>,
     /// Their discovery controllers.
@@ -71,6 +73,7 @@ pub struct Listener {
     pub kind: ListenerKind,
     pub address: SocketAddr,
     pub in_capsule: u32,
+    pub tls: TlsMode,
     /// Only then does discovery name it.
     pub is_up: bool,
 }
@@ -109,8 +112,8 @@ impl Catalog {
         fn listed(subsystem: &Arc<Subsystem>) -> impl PartialEq {
             (&subsystem.nqn, &subsystem.access)
         }
-        (&self.listeners, self.gateway, &self.referrals)
-            == (&other.listeners, other.gateway, &other.referrals)
+        (&self.listeners, self.gateway, &self.referrals, &self.tls_hosts)
+            == (&other.listeners, other.gateway, &other.referrals, &other.tls_hosts)
             && self.subsystems.iter().map(listed).eq(other.subsystems.iter().map(listed))
     }
 }

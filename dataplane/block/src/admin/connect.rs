@@ -78,6 +78,7 @@ impl AdminPlane {
         // spdk_nvme_perf states no name unless it is given one. No allow-list can hold the empty name.
         let nqn = if data.host_nqn[0] == 0 { Some("") } else { text::nqn(&data.host_nqn) };
         let nqn = nqn.ok_or(malformed(InvalidParameter::HOST_NQN))?.to_owned();
+        self.check_tls(index, &nqn, subsystem)?;
         let host = Host { nqn, id: data.host_id };
 
         let id = if connect.queue_id > 0 {

@@ -16,6 +16,7 @@ mod logs;
 mod outputs;
 mod reservations;
 mod successors;
+mod tls;
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
@@ -46,6 +47,8 @@ pub struct Origin {
     pub local: IpAddr,
     /// What an RDMA host asked for, which its Connect must agree with.
     pub request: Option<ConnectRequest>,
+    /// Whom its TLS handshake has proved, if it made one.
+    pub tls: Option<rocewell_tls::Peer>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -221,6 +224,7 @@ impl AdminPlane {
         }
         let old = std::mem::replace(&mut self.catalog, catalog);
         self.discovery_generation += u64::from(!old.discovers_like(&self.catalog));
+        self.follow_tls();
         for controller in self.controllers.values_mut() {
             controller.follow_catalog(&old, &self.catalog, &self.reservations, &mut self.outputs);
             if let Some(subsystem) = self.catalog.subsystem(controller.nqn()) {

@@ -16,6 +16,7 @@ use rocewell_core::rdma::SetupError;
 use rocewell_core::{CloseReason, ConnectionCommand, ConnectionIndex};
 use rocewell_engine::Time;
 use rocewell_fabric::{self as fabric, DisconnectReason, FabricError, Offer};
+use rocewell_tls::{RecordLayer, Session};
 use rocewell_wire::nvme::rdma::Reject;
 use zerocopy::IntoBytes;
 use uuid::Uuid;
@@ -81,7 +82,7 @@ impl MainThread {
         });
         let listener = listeners.min_by_key(|listener| listener.address.ip().is_unspecified());
         let listener = listener.filter(|_| self.stage == Stage::Serving).ok_or(Reject::NO_RESOURCES)?;
-        let origin = Origin { listener: listener.name.clone(), local: local.ip(), request: Some(request) };
+        let origin = Origin { listener: listener.name.clone(), local: local.ip(), request: Some(request), tls: None };
         let view = ConnectionView {
             queue: Some(request.queue_id),
             ..ConnectionView::new(Protocol::NvmeRdma, listener.name.clone(), peer)
@@ -165,14 +166,17 @@ impl MainThread {
         }
     }
 
-    pub(super) fn adopt(&mut self, socket: OwnedFd, listener: String, cpu: usize) -> Option<ConnectionIndex> {
+    pub(super) fn adopt(&mut self, socket: OwnedFd, tls: Option<Session>, listener: String, cpu: usize) -> Option<ConnectionIndex> {
         let spec = self.listener_spec(&listener).filter(|_| self.stage == Stage::Serving)?;
         let (in_capsule, core) = (spec.in_capsule_size, self.services.cores.index_of(cpu)?);
         let socket = TcpStream::from(socket);
         let (local, peer) = (socket.local_addr().ok()?.ip(), socket.peer_addr().ok()?);
         socket.set_nodelay(true).ok()?;
-        let view = ConnectionView::new(Protocol::NvmeTcp, listener.clone(), peer);
-        let origin = Origin { listener, local: local.to_canonical(), request: None };
+        let (proven, cipher_suite) = tls.as_ref().map(|it| (it.peer.clone(), it.cipher_suite.clone())).unzip();
+        let records = tls.map(RecordLayer::new).transpose();
+        let records = records.map_err(|error| self.announce(format!("a connection was refused: {error}"))).ok()?;
+        let view = ConnectionView { tls: cipher_suite, ..ConnectionView::new(Protocol::NvmeTcp, listener.clone(), peer) };
+        let origin = Origin { listener, local: local.to_canonical(), request: None, tls: proven };
         self.make_room();
         let index = self.registry.reserve(view, origin, ConnectionKind::Tcp, self.now).ok()?;
         let watched = WatchedSocket::new(socket.as_raw_fd());
@@ -180,6 +184,7 @@ impl MainThread {
         match BlockConnection::<Tcp>::for_socket(index, socket.into(), in_capsule) {
             Ok(mut connection) => {
                 connection.set_peer(peer.ip());
+                records.into_iter().for_each(|records| connection.use_tls(records));
                 self.registry[index].tcp = Some(watched);
                 let route = Route { core, group: PollGroupId::TCP };
                 self.registry.reserved(index)?.place(self.services.cores.attach(route, index, connection));

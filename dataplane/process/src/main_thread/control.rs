@@ -101,8 +101,8 @@ impl MainThread {
             }
             Command::Admit { connection, core } => self.admit(connection, Some(core)),
             Command::Reject { connection } => self.admit(connection, None),
-            Command::Adopt { listener, core } => {
-                let index = descriptors.pop().and_then(|socket| self.adopt(socket, listener, core));
+            Command::Adopt { listener, core, tls } => {
+                let index = descriptors.pop().and_then(|socket| self.adopt(socket, tls, listener, core));
                 self.tell_control(&Event::Adopted(index.map(|index| self.registry[index].report())));
             }
             Command::Close { connection } => {

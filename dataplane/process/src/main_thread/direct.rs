@@ -104,6 +104,9 @@ impl MainThread {
         let listener = listener.ok_or_else(|| ended(CloseReason::ListenerGone))?;
         let wanted = Some(&spec.export).filter(|name| !name.is_empty()).or(listener.default_export.as_ref());
         let export = self.desired.exports.iter().find(|it| [Some(&it.nqn), Some(&it.name)].contains(&wanted));
+        if self.desired.tls_hosts.contains(&spec.host) {
+            return Err(RequestError::TlsRequired(spec.host.clone()));
+        }
         let lacks_proof = !spec.is_proven && self.desired.keys.contains_key(&spec.host);
         let allowed = check_access(export.map(|it| &it.access), &listener.name, &spec.host, lacks_proof);
         allowed.map_err(|denied| match denied {
@@ -177,7 +180,7 @@ impl MainThread {
                 subsystem: Some(grant.nqn.clone()),
                 ..ConnectionView::new(Protocol::Direct, spec.listener.clone(), spec.peer)
             };
-            let origin = Origin { listener: spec.listener.clone(), local: spec.local, request: None };
+            let origin = Origin { listener: spec.listener.clone(), local: spec.local, request: None, tls: None };
             let index = self.registry.reserve(view, origin, ConnectionKind::Direct(group, id), until);
             let core = self.services.cores.index_of(cpu).expect("control has the same settings");
             queues.push(Some((index.expect("there was room"), DirectQueue { core, queue_id, parameters })));

@@ -38,10 +38,11 @@ pub fn connected(view: &ConnectionView) {
 pub fn closed(view: &ConnectionView, reason: CloseReason) {
     use CloseReason::{
         AccessRevoked, ControllerGone, ControllerReset, HostLeft, Idle, ListenerGone, SessionEnded, Stopping,
+        TlsChanged,
     };
     match reason {
         HostLeft | ControllerReset | ControllerGone | AccessRevoked | ListenerGone | SessionEnded | Idle
-        | Stopping => match routine_level(view) {
+        | Stopping | TlsChanged => match routine_level(view) {
             Level::Info => about!(view, Level::Info, "host disconnected", reason = reason),
             level => about!(view, level, "connection closed", reason = reason),
         },

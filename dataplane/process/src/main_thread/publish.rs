@@ -120,6 +120,7 @@ impl MainThread {
             subsystems: Vec::new(),
             listeners: self.desired.listeners.iter().filter_map(|listener| self.listener(listener)).collect(),
             keys: self.desired.keys.clone(),
+            tls_hosts: self.desired.tls_hosts.clone(),
             gateway,
             referrals: referrals.iter().map(referral).collect(),
         };
@@ -146,7 +147,7 @@ impl MainThread {
             Transport::Rdma { .. } => ListenerKind::Rdma,
         };
         let ListenerSpec { ref name, address, in_capsule_size: in_capsule, .. } = *spec;
-        Some(Listener { name: name.clone(), kind, address, in_capsule, is_up: self.is_up(spec) })
+        Some(Listener { name: name.clone(), kind, address, in_capsule, tls: spec.tls, is_up: self.is_up(spec) })
     }
 
     /// For a new control.

@@ -85,7 +85,7 @@ impl MainThread {
         };
         let mut view = ConnectionView::new(protocol, listener.clone(), peer);
         (view.core, view.host) = (cpu, Some(host));
-        let origin = Origin { listener, local, request: None };
+        let origin = Origin { listener, local, request: None, tls: None };
         // Control gives it up if the peer never goes on.
         let index = self.registry.reserve(view, origin, ConnectionKind::RdmaChannel(group, id), Time::NEVER);
         let index = index.map_err(full)?;

@@ -113,7 +113,7 @@ impl History<'_> {
         let places = self.rng.usize(..3);
         let peer = "127.0.0.1:1".parse().unwrap();
         let view = ConnectionView::new(Protocol::Direct, "l".into(), peer);
-        let origin = Origin { listener: "l".into(), local: peer.ip(), request: None };
+        let origin = Origin { listener: "l".into(), local: peer.ip(), request: None, tls: None };
         let outcome = self.registry.reserve(view, origin, kinds[places], Time::NEVER);
         let promised: usize = self.model.values().map(|each| each.places).sum();
         if self.model.len() == CAPACITY {

@@ -17,7 +17,7 @@ fn add_listener(nqn: &str, service: &str, is_secure: bool) -> (&'static str, Val
 
 #[test]
 fn each_plain_bdev_becomes_a_volume() {
-    let (uuid, ceph) = ("11".repeat(16), json!({ "mon_host": "[v2:192.0.2.7:3300]", "key": "AQCsecret==" }));
+    let (uuid, ceph) = ("11".repeat(16), json!({ "mon_host": "192.0.2.7;192.0.2.8", "key": "AQCsecret==" }));
     let imported = import(&saved_spdk(&[
         ("bdev_uring_create", json!({ "name": "U", "filename": "/srv/u", "block_size": 4096, "uuid": uuid })),
         ("bdev_aio_create", json!({ "name": "A", "filename": "/srv/a", "readonly": true })),
@@ -57,7 +57,7 @@ fn each_plain_bdev_becomes_a_volume() {
     assert_eq!((volumes[0].uuid, volumes[0].nguid), (uuid.parse().ok(), Some(Nguid([0x11; 16]))));
     assert_eq!((volumes[4].image_spec().unwrap().as_str(), volumes[4].ceph_user()), ("p/i", "u"));
     let settings = fs::read_to_string(volumes[4].ceph_config()).unwrap();
-    assert_eq!(settings, "[global]\nkey = \"AQCsecret==\"\nmon_host = \"[v2:192.0.2.7:3300]\"\n");
+    assert_eq!(settings, "[global]\nkey = \"AQCsecret==\"\nmon_host = \"192.0.2.7\\;192.0.2.8\"\n");
     assert!(!imported.text.contains("AQCsecret") && !imported.report.contains("AQCsecret"));
     imported.says(&["warning", "namespace 4 ", "not carried over"]);
     imported.says(&["warning", "namespace 12 ", "cluster_name"]);

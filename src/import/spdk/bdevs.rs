@@ -122,6 +122,8 @@ fn image(call: &Node, differences: &mut Vec<String>) -> Result<Result<Backend, C
         if !is_plain_key || value.contains(|each: char| each.is_control() || "\"\\".contains(each)) {
             return Ok(Err("one of its Ceph settings cannot be written in a ceph.conf".into()));
         }
+        // These start a comment, even within quotes.
+        let value = value.replace(';', "\\;").replace('#', "\\#");
         *settings.get_or_insert_with(|| "[global]\n".to_owned()) += &format!("{key} = \"{value}\"\n");
     }
     if settings.is_none() {

@@ -6,7 +6,6 @@ use support::direct::client::{self, Nic, message};
 use crate::common::*;
 
 const VERIFY: u8 = 0x0c;
-const COPY: u8 = 0x19;
 
 /// Figure 645: what a registrant that did not acquire it may do, and what a stranger may.
 const RIGHTS: [(Type, [bool; 2], [bool; 2]); 6] = [

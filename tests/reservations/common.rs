@@ -6,6 +6,7 @@ pub use support::reservations::Type::*;
 pub use support::reservations::*;
 
 pub const INVALID_FIELD: Status = Status::INVALID_FIELD.do_not_retry();
+pub const COPY: u8 = 0x19;
 /// The code and the cause.
 pub const DIRECT_CONFLICT: (u32, u32) = (2, 11);
 /// Features.

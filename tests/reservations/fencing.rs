@@ -43,6 +43,27 @@ fn a_preempt_waits_for_a_write_that_is_with_the_disk_even_if_its_host_has_left()
     });
 }
 
+#[test]
+fn a_copy_that_is_under_way_goes_no_further_after_a_preempt() {
+    with_disk(|disk| {
+        with_appliance(&[], |site, _| {
+            let [mut victim, mut survivor] = victim_and_survivor(site, Tcp, FILE, ExclusiveAccess);
+            victim.queue.write(FILE, 0, &pattern(1, BLOCK)).ok();
+            disk.set(DiskState::Stalled);
+            // Eight ranges, each of the first block.
+            let copy = victim.queue.submit(Command::io(COPY, FILE, 100, 8), Data::InCapsule(&[0; 8 * 32]));
+            disk.wait_for_stalled_call();
+            let preempt = survivor.start(survivor.fencing(1, ExclusiveAccess));
+            wait_for("new commands to be refused", || (victim.try_read() == CONFLICT).then_some(()));
+            expect_no_answer_yet(&mut survivor);
+            disk.set(DiskState::Working);
+            survivor.queue.wait(preempt).ok();
+            assert_eq!(victim.queue.wait(copy).status.cause(), PREEMPTED);
+            assert!(is_zero(&survivor.queue.read(FILE, 101, 7)));
+        });
+    });
+}
+
 /// A victim that hangs must not hold the preempt up. That it is admitted again must not revive what was aborted.
 #[test]
 fn a_write_whose_data_is_still_to_come_never_lands_even_if_its_host_registers_again() {

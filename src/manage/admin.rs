@@ -221,12 +221,16 @@ impl Api {
     fn agent(&self) -> Result<Agent, Failure> {
         let settings = Agent::config_builder().proxy(None).max_redirects(0).http_status_as_error(false);
         let settings = settings.timeout_global(Some(TIMEOUT)).build();
-        let Some(uri) = self.admin.parse().ok().filter(|uri: &Uri| uri.scheme() == Some(&Scheme::HTTPS)) else {
-            return Ok(settings.new_agent());
+        let secure = |host: &str| {
+            rocewell_client::https::agent(settings.clone(), host, self.ca_file.as_deref())
+                .map_err(|error| Failure::new(Code::Invalid, error))
         };
-        let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
-        rocewell_client::https::agent(settings, host, self.ca_file.as_deref())
-            .map_err(|error| Failure::new(Code::Invalid, error))
+        match self.admin.parse().ok().filter(|uri: &Uri| uri.scheme() == Some(&Scheme::HTTPS)) {
+            Some(uri) => secure(uri.host().unwrap_or_default().trim_matches(['[', ']'])),
+            // A bad file is refused even where it goes unused.
+            None if self.ca_file.is_some() => secure("localhost").map(|_| settings.new_agent()),
+            None => Ok(settings.new_agent()),
+        }
     }
 }
 

@@ -7,6 +7,7 @@
 //! | `nvme+tcp://IP:PORT/NQN` | NVMe over TCP |
 //! | `s3+rdma://HOST:PORT/BUCKET` | S3, with the data over RoCE if it can be |
 //! | `s3+http://HOST:PORT/BUCKET` | S3 |
+//! | `s3+https://…`, `s3+rdma+https://…` | Those two with HTTPS. Data on RoCE is not encrypted |
 //! | `arrow://IP:PORT/BUCKET/KEY` | An [`arrow`] table, as a stream of [messages](messaging) |
 //! | `rpc://IP:PORT` | The appliance's echo, by [`rpc`] |
 //!

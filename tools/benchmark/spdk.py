@@ -95,7 +95,10 @@ class Spdk(Target):
         at = {"trtype": transport["trtype"], "adrfam": "IPv4", "traddr": address, "trsvcid": str(port)}
         sockets = "ssl" if self.tls else "uring" if self.uring_sockets else "posix"
         # Loopback copies even what is sent with MSG_ZEROCOPY, which then more than halves the read rate.
-        sending = {"enable_zerocopy_send_server": not address.startswith("127.")}
+        sending: dict[str, int] = {"enable_zerocopy_send_server": not address.startswith("127.")}
+        if self.tls:
+            # As its other sockets have. These come with 4 KiB, and then wait for delayed ACKs.
+            sending |= {"send_buf_size": 2 * MIB, "recv_buf_size": 2 * MIB}
         keyed_host = [call("nvmf_subsystem_add_host", nqn=NQN, host=HOST_NQN, psk="host")] * self.tls
         subsystems = {
             "keyring": [call("keyring_file_add_key", name="host", path=str(tls_key))] * self.tls,
@@ -119,7 +122,7 @@ class Spdk(Target):
 
 @dataclass(frozen=True)
 class CommonHost(Initiator):
-    """What drives both targets: the model NIC's host, or spdk_nvme_perf. Without SPDK, ours stands in."""
+    """What drives both targets: the model NIC's host, or spdk_nvme_perf, or failing that ours."""
 
     def __str__(self) -> str:
         return "the common host"
@@ -127,7 +130,8 @@ class CommonHost(Initiator):
     def drive(self, lab: Lab, server: Server, load: Load) -> Sample:
         if server.model:
             return model.drive(lab, server, load)
-        if not lab.settings.spdk:
+        # With TLS spdk_nvme_perf has socket buffers of 4 KiB, and no flag for more, so it would be the limit.
+        if server.tls or not lab.settings.spdk:
             return RocewellBench().drive(lab, server, load)
         with perf(lab, server, load) as child:
             output = child.finish(lab.settings.patience)
@@ -142,13 +146,11 @@ def perf(lab: Lab, server: Server, load: Load) -> Child:
     assert lab.settings.spdk
     work, settings = load.work, lab.settings
     target = f"trtype:{load.transport} adrfam:IPv4 traddr:{server.address} trsvcid:{server.port} subnqn:{NQN}"
-    target += f" hostnqn:{HOST_NQN}" * server.tls
     # Each of its cores has a queue.
     cpus = ",".join(map(str, [settings.initiator_cpu, settings.target_cpu][: work.queues]))
     options: list[object] = ["-r", target, "-c", f"[{cpus}]", "-t", math.ceil(load.seconds(settings))]
     options += ["-w", "randrw", "-M", READ_PERCENT[work.direction], "-o", work.size, "-q", work.depth]
     options += ["--enable-tcp-hdgst", "--enable-tcp-ddgst"] if work.digests else []
-    options += ["--default-sock-impl", "ssl", "--psk-path", lab.tls_key] if server.tls else []
     remote = lab.remotely(server, lab.settings.spdk / INITIATOR, [*options, *ordinary_pages(MEMORY)])
     return remote or spawn(lab, INITIATOR, options, MEMORY, {})
 

@@ -42,7 +42,7 @@ impl TlsKey {
         Self { derivation: Derivation::Compat, ..self }
     }
 
-    /// Version 0 goes first, as SPDK gives up at an identity that it does not know. Long names have only version 1.
+    /// Version 0 goes first, as SPDK knows no other. Long names have only version 1.
     pub(super) fn offers(&self, names: Names<'_>) -> Result<Vec<Psk>, Error> {
         let newer = self.key.psk_of_version_1(names, self.derivation).map_err(Error::invalid)?;
         Ok(self.key.psk_of_version_0(names, self.derivation).into_iter().chain([newer]).collect())

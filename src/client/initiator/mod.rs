@@ -101,7 +101,17 @@ pub struct Initiator {
 impl Initiator {
     /// It uses TLS if there are `psks` to offer.
     pub fn connect_tcp(options: &Options, source: Option<IpAddr>, digests: Digests, psks: Vec<Psk>) -> Result<Self> {
-        Self::unconnected(options)?.connect(options, tcp::Tcp::new(options.target, source, digests, psks)?)
+        let connect = |psks: &[Psk]| {
+            Self::unconnected(options)?.connect(options, tcp::Tcp::new(options.target, source, digests, psks.into())?)
+        };
+        // SPDK and Linux's tlshd look only at the first identity.
+        let mut offers = &psks[..];
+        loop {
+            match connect(offers) {
+                Err(Error::Tls(_)) if offers.len() > 1 => offers = &offers[1..],
+                outcome => return outcome,
+            }
+        }
     }
 
     /// All data must lie in `memory`, to which the target has been admitted.

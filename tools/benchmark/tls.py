@@ -30,9 +30,11 @@ def spdk(work: Work) -> Peer:
 
 
 def is_likely_best(setting: Spdk, work: Work) -> bool:
-    if not setting.zero_copy:
-        return False
-    return setting.in_capsule == 4 * KIB if setting.receive_pipe else work == large("write")
+    """A run has time only for these. The others did no better in short trials."""
+    is_pipe_likely = work.size > 4 * KIB
+    return (
+        setting.zero_copy and setting.in_capsule == 4 * KIB and (is_pipe_likely or not setting.receive_pipe)
+    )
 
 
 def nvme_rows() -> Iterator[Row]:

@@ -82,6 +82,11 @@ impl Throttle {
     }
 
     #[inline]
+    pub fn has_limits(&self) -> bool {
+        self.shares.is_some()
+    }
+
+    #[inline]
     pub fn share(&self, nsid: u32) -> Option<&Share> {
         self.shares.as_ref()?.get(nsid.wrapping_sub(1) as usize)?.as_ref()
     }

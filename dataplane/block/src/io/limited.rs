@@ -29,15 +29,8 @@ fn cost_on_arrival(Slot { command, plan, .. }: &Slot) -> Option<Cost> {
 
 impl<T: Transport> QueueContext<'_, T> {
     /// For a command whose capsule has arrived. Returns whether it now waits.
-    #[inline]
-    pub(super) fn holds_on_arrival(&mut self, key: u32) -> bool {
-        let slot = &self.queue.slots[key];
-        (slot.partner.is_some() || self.queue.throttle.share(slot.command.nsid.get()).is_some())
-            && self.holds_limited(key)
-    }
-
     #[inline(never)]
-    fn holds_limited(&mut self, key: u32) -> bool {
+    pub(super) fn holds_on_arrival(&mut self, key: u32) -> bool {
         let slot = &self.queue.slots[key];
         if slot.partner.is_some_and(|first| self.queue.slots[first].step == Step::Limited) {
             self.queue.slots[key].step = Step::Limited;

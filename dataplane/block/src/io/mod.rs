@@ -160,7 +160,7 @@ impl<T: Transport> QueueContext<'_, T> {
         if !intact {
             self.note_bad_digest(key);
         }
-        if !self.holds_on_arrival(key) {
+        if !(self.queue.throttle.has_limits() && self.holds_on_arrival(key)) {
             self.proceed(key, step);
         }
     }

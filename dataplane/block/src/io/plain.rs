@@ -1,7 +1,8 @@
-//! The short way for nearly every command: a read, or a write that has come with its data, on a queue where nothing waits,
-//! for a volume that has no rate limit.
+//! The short way for nearly every command: a read or a write on a queue where nothing waits, for a volume that has no
+//! rate limit.
 //!
-//! A RAM volume answers it at once. Any other gets it at once, and its slot begins at [`Step::Executing`].
+//! A RAM volume answers it at once. Any other gets it at once, and its slot begins at [`Step::Executing`]. A write
+//! whose data is still with the host asks for that at once, and begins at [`Step::Receiving`].
 
 use rocewell_core::{Held, Need};
 use rocewell_engine::Span;
@@ -32,7 +33,9 @@ impl<T: Transport> QueueContext<'_, T> {
             }
             opcode::nvm::WRITE => {
                 let Ok(plan) = plan::io(command, &self.queue.plain, limits) else { return false };
-                let Sgl::InCapsule { offset, length } = command.sgl() else { return false };
+                let Sgl::InCapsule { offset, length } = command.sgl() else {
+                    return self.start_fetch(command, plan.volume, plan.offset, plan.transfer);
+                };
                 let data = capsule.slice(offset as usize, length as usize);
                 if !self.resources.volumes.try_write(plan.volume, plan.offset, data) {
                     return self.start_write(command, plan.volume, plan.offset, data);
@@ -70,21 +73,32 @@ impl<T: Transport> QueueContext<'_, T> {
         })
     }
 
+    #[inline(never)]
+    fn start_fetch(&mut self, command: &Command, volume: VolumeId, offset: u64, transfer: u32) -> bool {
+        let plan = Plan { action: Action::Write, volume, transfer, offset, length: transfer.into() };
+        let Some((key, data)) = self.take_slot(command, plan, Step::Receiving) else { return false };
+        self.transport.fetch(self.link, key, command, data);
+        true
+    }
+
+    /// With its buffer.
+    #[inline(always)]
+    fn take_slot(&mut self, command: &Command, plan: Plan, step: Step) -> Option<(u32, Span)> {
+        if self.queue.is_full() {
+            return None;
+        }
+        let held =
+            self.resources.take_io(&mut self.queue.account, plan.volume, plan.transfer, Need::Ordinary)?;
+        self.queue.count_arrival();
+        let data = held.span().first(plan.transfer as usize);
+        let slot = Slot { held, data, ..Slot::new(command, plan, step, self.resources.now) };
+        Some((self.queue.slots.insert(slot).expect("the queue is not full"), data))
+    }
+
     /// `operation` is given the command's buffer.
     #[inline(always)]
     fn start(&mut self, command: &Command, plan: Plan, operation: impl FnOnce(Span) -> Operation) -> bool {
-        if self.queue.is_full() {
-            return false;
-        }
-        let Some(held) =
-            self.resources.take_io(&mut self.queue.account, plan.volume, plan.transfer, Need::Ordinary)
-        else {
-            return false;
-        };
-        self.queue.count_arrival();
-        let data = held.span().first(plan.transfer as usize);
-        let slot = Slot { held, data, ..Slot::new(command, plan, Step::Executing, self.resources.now) };
-        let key = self.queue.slots.insert(slot).expect("the queue is not full");
+        let Some((key, data)) = self.take_slot(command, plan, Step::Executing) else { return false };
         match self.submit(key, operation(data), plan.offset, plan.length) {
             Some(Step::Executing) => {}
             Some(Step::Reply) => self.reply(key),

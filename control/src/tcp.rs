@@ -29,12 +29,16 @@ pub fn bind_admin(address: SocketAddr) -> io::Result<OwnedFd> {
 }
 
 pub fn bind_listener(listener: &Listener) -> io::Result<OwnedFd> {
-    // Accepted sockets inherit it.
+    listen(listener.address.0, |socket| set_traffic_class(socket, listener))
+}
+
+/// Accepted sockets inherit it.
+pub fn set_traffic_class(socket: &OwnedFd, listener: &Listener) -> Result<(), Errno> {
     let traffic_class = listener.traffic_class().unwrap_or(0);
-    listen(listener.address.0, |socket| match listener.address.0 {
+    match listener.address.0 {
         SocketAddr::V4(_) => sockopt::set_ip_tos(socket, traffic_class),
         SocketAddr::V6(_) => sockopt::set_ipv6_tclass(socket, traffic_class.into()),
-    })
+    }
 }
 
 fn listen(address: SocketAddr, prepare: impl FnOnce(&OwnedFd) -> Result<(), Errno>) -> io::Result<OwnedFd> {

@@ -269,3 +269,22 @@ fn listeners_come_move_and_go() {
         wait_for("the port to close", || TcpStream::connect(site.address(port)).err());
     }
 }
+
+#[test]
+fn a_listener_that_changes_and_keeps_its_address_refuses_nobody_meanwhile() {
+    let site = site(&[SCRATCH]);
+    let _appliance = serve(&site);
+    let address = site.address(4421);
+    done(&site, "POST listeners", json!({ "name": "new", "protocol": "nvme-tcp", "address": address }));
+    let connect = || drop(TcpStream::connect(address).unwrap());
+    for dscp in 1..10 {
+        thread::scope(|scope| {
+            let change = scope.spawn(|| done(&site, "PATCH listeners/new", json!({ "dscp": dscp })));
+            for _ in (0..200).take_while(|_| !change.is_finished()) {
+                connect();
+                thread::sleep(std::time::Duration::from_millis(1));
+            }
+            assert_eq!(change.join().unwrap()["state"], "listening");
+        });
+    }
+}

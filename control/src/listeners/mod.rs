@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use rocewell_boundary::{ListenerState, ToSupervisor};
@@ -24,7 +24,7 @@ use crate::handle::Handle;
 use crate::model::Resource;
 use crate::model::appliance::{Accepted, Appliance, Half};
 use crate::slots::Slots;
-use crate::tcp::{accept, bind_listener, is_absent, watch_peer};
+use crate::tcp::{accept, bind_listener, is_absent, set_traffic_class, watch_peer};
 
 const BIND_RETRY: Duration = Duration::from_millis(250);
 const ADDRESS_CHECK: Duration = Duration::from_secs(1);
@@ -37,8 +37,11 @@ pub struct Acceptors {
     s3: Arc<S3>,
     handshake_slots: Slots,
     inherited: BTreeMap<String, OwnedFd>,
-    running: Vec<(Listener, JoinHandle<()>)>,
+    running: Vec<(Listener, JoinHandle<()>, Bound)>,
 }
+
+/// A copy of a task's socket. A changed listener's next task takes it over, so no host is refused meanwhile.
+type Bound = Arc<OnceLock<OwnedFd>>;
 
 impl Acceptors {
     pub fn new(
@@ -56,17 +59,21 @@ impl Acceptors {
         let wanted =
             appliance.listeners.iter().map(|entry| &entry.config).filter(|each| each.protocol.uses_tcp());
         let mut forget = |name| appliance.to_supervisor.push((ToSupervisor::Forget { name }, Vec::new()));
-        for (listener, task) in self.running.extract_if(.., |(old, _)| wanted.clone().all(|new| new != old)) {
+        for (listener, task, bound) in self.running.extract_if(.., |(old, ..)| wanted.clone().all(|new| new != old)) {
             task.abort();
-            forget(socket_name(&listener));
+            match bound.get().and_then(|socket| socket.try_clone().ok()) {
+                Some(socket) => drop(self.inherited.insert(socket_name(&listener), socket)),
+                None => forget(socket_name(&listener)),
+            }
         }
         for listener in wanted {
-            if self.running.iter().all(|(running, _)| running != listener) {
+            if self.running.iter().all(|(running, ..)| running != listener) {
                 let (appliance, accepted) = (self.appliance.clone(), self.accepted.clone());
                 let (s3, handshake_slots) = (self.s3.clone(), self.handshake_slots.clone());
                 let task = Acceptor { listener: listener.clone(), appliance, accepted, s3, handshake_slots };
                 let inherited = self.inherited.remove(&socket_name(listener));
-                self.running.push((listener.clone(), tokio::spawn(task.run(inherited))));
+                let bound = Bound::default();
+                self.running.push((listener.clone(), tokio::spawn(task.run(inherited, bound.clone())), bound));
             }
         }
         std::mem::take(&mut self.inherited).into_keys().for_each(forget);
@@ -83,10 +90,10 @@ struct Acceptor {
 }
 
 impl Acceptor {
-    /// `inherited` is the socket of an earlier control, with the hosts that have waited on it since.
-    async fn run(self, mut inherited: Option<OwnedFd>) {
+    /// `inherited` is the socket of an earlier control or task, with the hosts that have waited on it since.
+    async fn run(self, mut inherited: Option<OwnedFd>, bound: Bound) {
         let socket = loop {
-            match self.open(inherited.take()).await {
+            match self.open(inherited.take(), &bound).await {
                 Ok(socket) => break socket,
                 Err(error) => self.report(self.pending(&error)).await,
             }
@@ -127,9 +134,13 @@ impl Acceptor {
         }
     }
 
-    async fn open(&self, inherited: Option<OwnedFd>) -> io::Result<TcpListener> {
-        let socket =
-            TcpListener::from_std(inherited.map_or_else(|| bind_listener(&self.listener), Ok)?.into())?;
+    async fn open(&self, inherited: Option<OwnedFd>, bound: &Bound) -> io::Result<TcpListener> {
+        let socket = match inherited {
+            Some(socket) => set_traffic_class(&socket, &self.listener).map(|()| socket)?,
+            None => bind_listener(&self.listener)?,
+        };
+        let socket = TcpListener::from_std(socket.into())?;
+        _ = bound.set(socket.as_fd().try_clone_to_owned()?);
         let (name, copy) = (socket_name(&self.listener), socket.as_fd().try_clone_to_owned()?);
         self.if_current(|appliance| appliance.keep(name, copy)).await;
         Ok(socket)

@@ -21,7 +21,7 @@ impl AdminPlane {
             return Err(Refusal::temporary(Status::ABORTED_QUEUE_DELETED));
         }
         if command.opcode == nvm::RESERVATION_REPORT {
-            return self.report(id, self.namespace(id, command.nsid.get())?.uuid, &command, data);
+            return self.report(self.namespace(id, command.nsid.get())?.uuid, &command, data);
         }
         let (change, aborts) = parse(&command, data)?;
         self.change(id, &[command.nsid.get()], request, (change, aborts))
@@ -90,7 +90,7 @@ impl AdminPlane {
         Ok(None)
     }
 
-    fn report(&self, id: u16, uuid: Uuid, command: &Command, data: Span) -> Outcome {
+    fn report(&self, uuid: Uuid, command: &Command, data: Span) -> Outcome {
         let Report { length, is_extended } = Report::parse(command);
         if !is_extended {
             return Err(Status::HOST_ID_INCONSISTENT.into());
@@ -98,7 +98,7 @@ impl AdminPlane {
         if length != data.len() as u64 {
             return Err(Status::SGL_LENGTH_INVALID.into());
         }
-        let (state, nqn) = (self.reservation(&uuid), self.controllers[&id].nqn());
+        let state = self.reservation(&uuid);
         let header = ReportHeader {
             generation: state.generation.into(),
             kind: state.kind.map_or(0, |kind| kind as u8),
@@ -107,15 +107,13 @@ impl AdminPlane {
             ..ReportHeader::default()
         };
         let mut whole = header.as_bytes().to_vec();
-        let neighbours = Vec::from_iter(self.controllers.values().filter(|it| it.nqn() == nqn));
         for registrant in &state.registrants {
-            let host_id = registrant.host_id.into_bytes();
-            let controller = neighbours.iter().find(|it| it.host.id == host_id);
             let entry = ReportEntry {
-                controller_id: controller.map_or(CONTROLLER_DYNAMIC, |it| it.id).into(),
+                // A registration outlives its host's controllers, and may be another gateway's. nvmet says the same.
+                controller_id: CONTROLLER_DYNAMIC.into(),
                 is_holder: registrant.is_holder.into(),
                 key: registrant.key.into(),
-                host_id,
+                host_id: registrant.host_id.into_bytes(),
                 ..ReportEntry::default()
             };
             whole.extend(entry.as_bytes());

@@ -12,7 +12,7 @@ impl MainThread {
             return;
         }
         self.next_probe = self.now + TICK;
-        self.volumes.check_health(self.now);
+        self.volumes.check_health(&self.services.settings.cores, self.now);
         if !std::mem::replace(&mut self.is_probing, true) {
             let cores = &mut self.services.cores;
             cores.send_to_all(|core| core.resources().volumes.check_for_stalls());

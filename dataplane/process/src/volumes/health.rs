@@ -35,7 +35,7 @@ pub(super) struct Health {
 
 impl VolumeTable {
     /// Each filesystem has a thread of its own, so a stalled one hides nothing on another.
-    pub fn check_health(&mut self, now: Time) {
+    pub fn check_health(&mut self, polling_cpus: &[usize], now: Time) {
         let mut filesystems = HashMap::<_, Vec<_>>::new();
         for entry in self.entries.values_mut() {
             let serial = entry.serial;
@@ -57,15 +57,17 @@ impl VolumeTable {
                 self.inspecting.insert(filesystem);
             }
         }
-        self.count_images();
+        self.count_images(polling_cpus);
     }
 
-    fn count_images(&mut self) {
+    fn count_images(&mut self, polling_cpus: &[usize]) {
         let volumes = self.entries.values().filter_map(|entry| Some(&*entry.served()?.volume));
         if !self.inspecting.contains(&IMAGES)
             && let Some(census) = ImageCensus::of(volumes)
         {
+            let cores = polling_cpus.to_vec();
             let count = move || {
+                rocewell_volume::avoid_polling_cpus(&cores);
                 census.run();
                 VolumeEvent::Inspected(IMAGES, HashMap::new())
             };

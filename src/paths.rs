@@ -14,7 +14,10 @@ pub fn print(config: Option<&Path>) -> Result<(), CommandError> {
     let volumes =
         config.volumes.iter().flat_map(|volume| [&volume.path, &volume.preload, &volume.ceph_config]);
     let pools = config.pools.iter().flat_map(|pool| [&pool.path, &pool.ceph_config]);
-    let hosts = config.hosts.iter().flat_map(|host| [&host.secret_file, &host.controller_secret_file, &host.tls_key_file]);
+    let hosts = config
+        .hosts
+        .iter()
+        .flat_map(|host| [&host.secret_file, &host.controller_secret_file, &host.tls_key_file]);
     let listeners = config.listeners.iter().flat_map(|it| [&it.tls_cert_file, &it.tls_key_file]);
     let keys = config.access_keys.iter().map(|key| &key.secret_file);
     let files = volumes

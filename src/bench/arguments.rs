@@ -5,9 +5,9 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum, value_parser};
+use rocewell::TlsKey;
 use rocewell::block::{self, Protocol};
 use rocewell::{object, rpc};
-use rocewell::TlsKey;
 use rocewell_config::{Nqn, Provider, Size};
 use rocewell_wire::messaging::rpc::ECHO_MAX;
 use serde::Serialize;

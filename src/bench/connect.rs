@@ -70,7 +70,8 @@ fn options(arguments: &Arguments) -> Options {
         .data_digest(arguments.data_digest)
         .shortcuts(!arguments.no_shortcuts)
         .provider(provider(arguments.provider));
-    let tls_key = arguments.tls_key.clone().map(|key| if arguments.tls_key_compat { key.compat() } else { key });
+    let tls_key =
+        arguments.tls_key.clone().map(|key| if arguments.tls_key_compat { key.compat() } else { key });
     let options = with(options, tls_key, Options::tls_key);
     let options = with(options, arguments.nsid, Options::nsid);
     let options = with(options, arguments.source, Options::source);

@@ -65,7 +65,8 @@ fn every_operation_agrees_with_a_model_and_with_rbd_export() {
     }
     let (controller, queue) = &mut hosts[0];
     let copy = |queue: &mut Queue, from: usize, to: usize, blocks: usize| {
-        let range = CopyRange { lba: (from as u64).into(), nlb: (blocks as u16 - 1).into(), ..CopyRange::default() };
+        let range =
+            CopyRange { lba: (from as u64).into(), nlb: (blocks as u16 - 1).into(), ..CopyRange::default() };
         queue.run(Command::io(nvm::COPY, 1, to as u64, 1), Data::Out(range.as_bytes())).ok();
     };
     for (from, to, blocks) in [(0, 2000, 1100), (100, 103, 700), (3003, 3000, 700)] {

@@ -129,7 +129,8 @@ fn a_command_that_takes_no_nsid_is_refused_with_one() {
             let statuses = [0, NSID_ALL, 1].map(|nsid| run(Command::get_log_page(page, 0, 0, 64), nsid, 64));
             assert_eq!(statuses, [Status::SUCCESS, Status::SUCCESS, invalid], "page {page:#x}");
         }
-        let (get, set) = (get_features(feature::ARBITRATION, 0), Command::set_features(feature::ARBITRATION, 0));
+        let (get, set) =
+            (get_features(feature::ARBITRATION, 0), Command::set_features(feature::ARBITRATION, 0));
         assert_eq!([run(get, 1, 0), run(set, NSID_ALL, 0)], [Status::SUCCESS; 2]);
         assert_eq!(run(set, 1, 0), Status::FEATURE_NOT_PER_NAMESPACE.do_not_retry());
         assert_eq!(run(get, 1025, 0), Status::INVALID_NAMESPACE.do_not_retry());

@@ -83,7 +83,10 @@ fn the_limits_in_identify_are_the_true_ones_and_a_refused_copy_changes_nothing()
         let short = queue.run(command, Data::InCapsule(&list[..CopyRange::SIZE]));
         assert_eq!(short.status, Status::SGL_LENGTH_INVALID.do_not_retry());
         let in_format_2 = Command { cdw12: (1 | 2 << 8).into(), ..command };
-        assert_eq!(queue.run(in_format_2, Data::InCapsule(&list)).status, Status::INVALID_FIELD.do_not_retry());
+        assert_eq!(
+            queue.run(in_format_2, Data::InCapsule(&list)).status,
+            Status::INVALID_FIELD.do_not_retry()
+        );
         assert!(is_zero(&queue.read(RAM, 0, 1)));
     });
 }
@@ -96,7 +99,10 @@ fn verify_reads_the_store_beyond_the_largest_transfer() {
             let mut queue = controller.io_queue();
             for nsid in [RAM, FILE] {
                 assert_eq!(verify(&mut queue, nsid, 0, BLOCKS as u32), Status::SUCCESS);
-                assert_eq!(verify(&mut queue, nsid, 1, BLOCKS as u32), Status::LBA_OUT_OF_RANGE.do_not_retry());
+                assert_eq!(
+                    verify(&mut queue, nsid, 1, BLOCKS as u32),
+                    Status::LBA_OUT_OF_RANGE.do_not_retry()
+                );
             }
             disk.set(DiskState::Failing(libc::EIO));
             assert_eq!(verify(&mut queue, FILE, 0, 1), Status::UNRECOVERED_READ_ERROR);

@@ -115,7 +115,8 @@ fn a_tcp_listener_is_listed_only_once_its_port_is_ours() {
 
 #[test]
 fn a_listener_for_discovery_lists_the_others_and_is_no_path_to_data() {
-    let listener = "[[listener]]\nname = 'd'\nprotocol = 'nvme-tcp'\naddress = '{ip}:8009'\ndiscovery_only = true\n";
+    let listener =
+        "[[listener]]\nname = 'd'\nprotocol = 'nvme-tcp'\naddress = '{ip}:8009'\ndiscovery_only = true\n";
     let site = site(&[listener, SCRATCH]);
     let _appliance = serve(&site);
     let host = Host { address: site.address(8009), ..Host::new(&site, Transport::Tcp) };
@@ -125,10 +126,13 @@ fn a_listener_for_discovery_lists_the_others_and_is_no_path_to_data() {
 
 #[test]
 fn hosts_and_exports_need_not_have_names_that_are_nqns() {
-    on_both(&[SCRATCH, "[[export]]\nname = 'e'\nnqn = 'disk1'\nvolumes = ['scratch']\nhosts = ['web1']\n"], |_, host| {
-        assert_eq!(host.try_connect("disk1").err().unwrap().status, Status::CONNECT_INVALID_HOST);
-        let host = Host { nqn: "web1".into(), ..host };
-        assert_eq!(listed(&mut host.discover()).iter().filter(|url| url.ends_with("/disk1")).count(), 2);
-        prove_alive(&mut host.try_connect("disk1").ok().unwrap().enabled().io_queue(), 1);
-    });
+    on_both(
+        &[SCRATCH, "[[export]]\nname = 'e'\nnqn = 'disk1'\nvolumes = ['scratch']\nhosts = ['web1']\n"],
+        |_, host| {
+            assert_eq!(host.try_connect("disk1").err().unwrap().status, Status::CONNECT_INVALID_HOST);
+            let host = Host { nqn: "web1".into(), ..host };
+            assert_eq!(listed(&mut host.discover()).iter().filter(|url| url.ends_with("/disk1")).count(), 2);
+            prove_alive(&mut host.try_connect("disk1").ok().unwrap().enabled().io_queue(), 1);
+        },
+    );
 }

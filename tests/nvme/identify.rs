@@ -74,7 +74,10 @@ fn a_file_is_thin_and_states_what_it_takes() {
             wait_for("the use", || Some(controller.identify(cns::NAMESPACE, FILE)).filter(is_near))
         };
         let empty = wait_for_use(0);
-        assert_eq!((empty.nsfeat & Namespace::NSFEAT_THIN, empty.ncap.get()), (Namespace::NSFEAT_THIN, BLOCKS));
+        assert_eq!(
+            (empty.nsfeat & Namespace::NSFEAT_THIN, empty.ncap.get()),
+            (Namespace::NSFEAT_THIN, BLOCKS)
+        );
         queue.write(FILE, 0, &vec![1; MIB]).ok();
         wait_for_use((MIB / BLOCK) as u64);
         deallocate(&mut queue, FILE, &[(0, BLOCKS as u32)]).ok();
@@ -99,7 +102,8 @@ fn the_ana_log_is_as_long_as_identify_says_that_it_can_be() {
     on_both(&[MIXED], |_, host| {
         let mut controller = host.connect("mixed");
         let id: Id = controller.identify(cns::CONTROLLER, 0);
-        let length = AnaHeader::SIZE + id.nanagrpid.get() as usize * AnaGroup::SIZE + id.mnan.get() as usize * 4;
+        let length =
+            AnaHeader::SIZE + id.nanagrpid.get() as usize * AnaGroup::SIZE + id.mnan.get() as usize * 4;
         assert_eq!(controller.log::<AnaHeader>(page::ANA, 0, 0).groups, 2);
         for offset in (4096..length).step_by(4096).chain([length - 4]) {
             assert!(is_zero(&controller.log::<[u8; 4096]>(page::ANA, 0, offset)));

@@ -28,8 +28,12 @@ fn one_export_refuses_every_change_and_sees_those_of_the_other() {
             assert!(is_protected(&mut backup, nsid) && !is_protected(&mut writer, nsid));
             let data = pattern(fastrand::u64(..), BLOCK);
             writes.write(nsid, 0, &data).ok();
-            let fused = |opcode, flag| Command { flags: Command::FLAGS_SGL | flag, ..Command::io(opcode, nsid, 0, 1) };
-            let compare = queue.submit(fused(nvm::COMPARE, Command::FLAGS_FUSE_FIRST), Data::InCapsule(&data));
+            let fused = |opcode, flag| Command {
+                flags: Command::FLAGS_SGL | flag,
+                ..Command::io(opcode, nsid, 0, 1)
+            };
+            let compare =
+                queue.submit(fused(nvm::COMPARE, Command::FLAGS_FUSE_FIRST), Data::InCapsule(&data));
             for answer in [
                 queue.run(fused(nvm::WRITE, Command::FLAGS_FUSE_SECOND), Data::InCapsule(&[1; BLOCK])),
                 queue.write(nsid, 0, &[1; BLOCK]),

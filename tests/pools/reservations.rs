@@ -22,7 +22,8 @@ fn a_clone_starts_without_a_reservation_and_a_rollback_keeps_the_latest() {
             assert_eq!(node(3, name).report(), State::default());
         }
         roll_back(site, "db", "s");
-        let expect_kept = || assert_eq!((node(1, "db").try_write(), &node(1, "db").report()), (CONFLICT, &state));
+        let expect_kept =
+            || assert_eq!((node(1, "db").try_write(), &node(1, "db").report()), (CONFLICT, &state));
         expect_kept();
         appliance.stop();
         let _appliance = start(site);

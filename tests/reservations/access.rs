@@ -32,7 +32,8 @@ fn try_reading(Node { queue, nsid, .. }: &mut Node, old: &[u8]) -> [Status; 4] {
 /// Each but Flush changes one of the blocks 1 to 7.
 fn try_writing(Node { queue, nsid, .. }: &mut Node, old: &[u8]) -> [Status; 7] {
     let (nsid, new) = (*nsid, pattern(2, 2 * BLOCK));
-    let fused = |flag, opcode| Command { flags: Command::FLAGS_SGL | flag, ..Command::io(opcode, nsid, 7, 1) };
+    let fused =
+        |flag, opcode| Command { flags: Command::FLAGS_SGL | flag, ..Command::io(opcode, nsid, 7, 1) };
     let pair = [
         queue.submit(fused(Command::FLAGS_FUSE_FIRST, nvm::COMPARE), Data::InCapsule(&old[7 * BLOCK..])),
         queue.submit(fused(Command::FLAGS_FUSE_SECOND, nvm::WRITE), Data::InCapsule(&new[..BLOCK])),
@@ -87,7 +88,8 @@ fn a_registration_is_the_hosts_on_every_core_transport_and_export() {
         };
         let (mut first, mut other) = (paths(1), paths(2));
         appliance.status_when("queues on both cores", |status| io_queues_by_core(status) == [4, 4]);
-        let expect = |paths: &mut [Node; 4], access| assert_eq!(paths.each_mut().map(Node::access), [access; 4]);
+        let expect =
+            |paths: &mut [Node; 4], access| assert_eq!(paths.each_mut().map(Node::access), [access; 4]);
         first[0].register();
         first[3].send(Request::Acquire { key: 1, kind: ExclusiveAccess }).ok();
         expect(&mut first, EVERYTHING);

@@ -104,14 +104,18 @@ fn a_volume_has_room_for_128_registrants() {
 
 #[test]
 fn neither_a_host_without_an_id_nor_one_with_a_read_only_namespace_can_fence() {
-    let backup = "[[export]]\nname = 'backup'\nvolumes = [{ name = 'ram', read_only = true }]\nhosts = 'any'\n";
+    let backup =
+        "[[export]]\nname = 'backup'\nvolumes = [{ name = 'ram', read_only = true }]\nhosts = 'any'\n";
     with_appliance(&[backup], |site, _| {
         let ([mut holder], mut reader) = (nodes(site, RAM), Node::new(site, 2, Tcp, ("backup", 1)));
         holder.reserve(ExclusiveAccess);
         let mut nameless = Host { id: [0; 16], ..Host::new(site, Tcp) }.connect("mixed");
         let (command, data) = Request::Replace { key: None, new: 2, persists: None }.encode(RAM);
         // Host Identifier Not Initialized.
-        assert_eq!(nameless.io_queue().run(command, Data::InCapsule(&data)).status.cause(), Status::new(0, 0x27));
+        assert_eq!(
+            nameless.io_queue().run(command, Data::InCapsule(&data)).status.cause(),
+            Status::new(0, 0x27)
+        );
         assert_eq!(reader.queue.run(command, Data::InCapsule(&data)).status.cause(), Status::WRITE_PROTECTED);
         assert!(!set_feature(&mut reader, PERSISTENCE, 1, 0).status.is_success());
         assert_eq!((reader.try_read(), reader.report().keys.len()), (CONFLICT, 1));
@@ -156,7 +160,8 @@ fn reserved_values_and_wrong_lengths_are_refused_and_change_nothing() {
                 }
                 for nsid in [0, 99, NSID_ALL] {
                     let status = node.queue.run(request.encode(nsid).0, Data::InCapsule(&data)).status;
-                    let is_named = [Status::INVALID_NAMESPACE, Status::INVALID_FIELD].contains(&status.cause());
+                    let is_named =
+                        [Status::INVALID_NAMESPACE, Status::INVALID_FIELD].contains(&status.cause());
                     assert!(is_named, "{request:?} for namespace {nsid}: {status}");
                 }
                 let status = node.controller.admin.run(command, Data::InCapsule(&data)).status;
@@ -207,7 +212,8 @@ fn persistence_is_set_by_register_or_by_its_feature_for_one_namespace_or_all() {
         expect([0, 0]);
         node.register();
         expect([1, 0]);
-        for (nsid, value, due) in [(FILE, 1, [1, 1]), (RAM, 0, [0, 1]), (NSID_ALL, 0, [0, 0]), (NSID_ALL, 1, [1, 1])]
+        for (nsid, value, due) in
+            [(FILE, 1, [1, 1]), (RAM, 0, [0, 1]), (NSID_ALL, 0, [0, 0]), (NSID_ALL, 1, [1, 1])]
         {
             set_feature(&mut node, PERSISTENCE, nsid, value).ok();
             expect(due);

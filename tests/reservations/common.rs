@@ -19,7 +19,9 @@ pub const NOTHING: [bool; 2] = [false, false];
 
 /// Hosts 1, 2 and so on of the export `mixed`. The odd ones are on TCP, and the even ones on RDMA.
 pub fn nodes<const N: usize>(site: &Site, nsid: u32) -> [Node; N] {
-    std::array::from_fn(|index| Node::new(site, index as u16 + 1, Transport::BOTH[index % 2], ("mixed", nsid)))
+    std::array::from_fn(|index| {
+        Node::new(site, index as u16 + 1, Transport::BOTH[index % 2], ("mixed", nsid))
+    })
 }
 
 /// With two cores, both volumes of `MIXED`, and a listener for each protocol. No process may crash.

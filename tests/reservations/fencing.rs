@@ -27,7 +27,8 @@ fn a_preempt_waits_for_a_write_that_is_with_the_disk_even_if_its_host_has_left()
                 victim.queue.start_write(FILE, 9, &data);
                 disk.wait_for_stalled_call();
                 let _stays = (!leaves).then_some(victim);
-                let preempt = survivor.start(Request::Preempt { key: 2, victim: 1, kind: ExclusiveAccess, aborts });
+                let preempt =
+                    survivor.start(Request::Preempt { key: 2, victim: 1, kind: ExclusiveAccess, aborts });
                 wait_for("new commands to be refused", || (watcher.try_read() == CONFLICT).then_some(()));
                 expect_no_answer_yet(&mut survivor);
 
@@ -102,7 +103,8 @@ fn buffers_in_use(appliance: &Appliance<'_>) -> u64 {
 fn the_first_half_of_a_fused_pair_does_not_carry_the_second_past_a_preempt() {
     with_appliance(&[], |site, _| {
         let [mut victim, mut survivor] = victim_and_survivor(site, Tcp, RAM, WriteExclusive);
-        let half = |flag, opcode| Command { flags: Command::FLAGS_SGL | flag, ..Command::io(opcode, RAM, 0, 1) };
+        let half =
+            |flag, opcode| Command { flags: Command::FLAGS_SGL | flag, ..Command::io(opcode, RAM, 0, 1) };
         let queue = &mut victim.queue;
         let compare = queue.submit(half(Command::FLAGS_FUSE_FIRST, nvm::COMPARE), Data::Out(&[0; BLOCK]));
         let write = queue.submit(half(Command::FLAGS_FUSE_SECOND, nvm::WRITE), Data::InCapsule(&[1; BLOCK]));
@@ -147,10 +149,13 @@ fn writes_that_wait_for_a_rate_limit_do_not_land_after_a_preempt() {
 /// Writes ever new data to the first 32 blocks, eight commands at a time, until one is refused.
 fn write_until_fenced(queue: &mut Queue, nsid: u32) {
     loop {
-        let start = |index: u64| queue.start_write(nsid, 4 * index, &[fastrand::u8(1..); 4 * BLOCK][..BLOCK << (index % 3)]);
+        let start = |index: u64| {
+            queue.start_write(nsid, 4 * index, &[fastrand::u8(1..); 4 * BLOCK][..BLOCK << (index % 3)])
+        };
         let cids = Vec::from_iter((0..8).map(start));
         let statuses = Vec::from_iter(cids.into_iter().map(|cid| queue.wait(cid).status));
-        let is_due = |status: &Status| [Status::SUCCESS, CONFLICT].contains(status) || status.cause() == PREEMPTED;
+        let is_due =
+            |status: &Status| [Status::SUCCESS, CONFLICT].contains(status) || status.cause() == PREEMPTED;
         assert!(statuses.iter().all(is_due), "{statuses:?}");
         if statuses.contains(&CONFLICT) {
             return;
@@ -163,13 +168,17 @@ fn what_the_survivor_writes_stays_though_the_victim_was_writing_on_every_core() 
     with_appliance(&[], |site, appliance| {
         for nsid in [RAM, FILE] {
             let mut survivor = Node::new(site, 2, Tcp, ("mixed", nsid));
-            let mut paths = [Tcp, Tcp, Rdma, Rdma].map(|transport| Node::new(site, 1, transport, ("mixed", nsid)));
-            appliance.status_when("both cores", |status| io_queues_by_core(status).iter().all(|count| *count > 1));
+            let mut paths =
+                [Tcp, Tcp, Rdma, Rdma].map(|transport| Node::new(site, 1, transport, ("mixed", nsid)));
+            appliance
+                .status_when("both cores", |status| io_queues_by_core(status).iter().all(|count| *count > 1));
             survivor.reserve(WriteExclusiveAllRegistrants);
             for _ in 0..15 {
                 paths[0].register();
                 thread::scope(|scope| {
-                    paths.iter_mut().for_each(|path| _ = scope.spawn(|| write_until_fenced(&mut path.queue, nsid)));
+                    paths
+                        .iter_mut()
+                        .for_each(|path| _ = scope.spawn(|| write_until_fenced(&mut path.queue, nsid)));
                     wait_for("the load", || (!is_zero(&survivor.queue.read(nsid, 28, 1))).then_some(()));
                     survivor.fence(1, WriteExclusiveAllRegistrants);
                     survivor.queue.run(Command::io(nvm::WRITE_ZEROES, nsid, 0, 32), Data::None).ok();

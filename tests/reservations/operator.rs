@@ -43,7 +43,10 @@ fn the_api_and_the_command_show_each_type_its_holder_and_the_registrants() {
             assert_eq!(shown["holder"].is_null(), state.holders.len() > 1, "{shown}");
             assert_eq!(answer(site, "reservation show file"), shown);
             let text = run(site, "reservation show file");
-            assert!([name, "0xfedcba9876543210", "example:node1"].iter().all(|it| text.contains(it)), "{text}");
+            assert!(
+                [name, "0xfedcba9876543210", "example:node1"].iter().all(|it| text.contains(it)),
+                "{text}"
+            );
             first.clear();
         }
         second.reserve(WriteExclusive);

@@ -60,7 +60,10 @@ fn a_persistent_fence_survives_a_kill_of_everything_and_a_stop() {
     let _appliance = serve(&site);
     let [mut first] = nodes(&site, FILE);
     assert_eq!(first.access(), EVERYTHING);
-    assert_eq!(first.report(), State { generation: state.generation + 1, persists: true, ..State::default() });
+    assert_eq!(
+        first.report(),
+        State { generation: state.generation + 1, persists: true, ..State::default() }
+    );
 }
 
 fn only_record(site: &Site) -> PathBuf {
@@ -77,7 +80,8 @@ fn only_a_persistent_fence_survives_a_reboot() {
         let state = fence_the_first(&site, FILE, persists);
         appliance.kill();
         let record = fs::read_to_string(only_record(&site)).unwrap();
-        fs::write(only_record(&site), record.replace(boot.trim(), "11111111-2222-4333-8444-555555555555")).unwrap();
+        fs::write(only_record(&site), record.replace(boot.trim(), "11111111-2222-4333-8444-555555555555"))
+            .unwrap();
         let _appliance = serve(&site);
         if persists {
             expect_kept(&site, FILE, &state);

@@ -48,7 +48,11 @@ impl Key {
     }
 
     /// Keys for TLS have the same text, with another prefix. `fits` takes the transform and the secret's length.
-    pub(crate) fn parse(prefix: &str, text: &str, fits: fn(Option<Hash>, usize) -> bool) -> Result<Self, KeyError> {
+    pub(crate) fn parse(
+        prefix: &str,
+        text: &str,
+        fits: fn(Option<Hash>, usize) -> bool,
+    ) -> Result<Self, KeyError> {
         let text = text.trim_start_matches('\u{feff}').trim();
         let fields = text.strip_prefix(prefix).and_then(|rest| rest.strip_suffix(':')?.split_once(':'));
         let (hash, encoded) = fields.ok_or(KeyError::Form)?;

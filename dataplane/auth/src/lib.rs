@@ -19,7 +19,10 @@ pub use controller::{Authenticator, Step};
 pub use host::{AuthError, prove};
 pub use key::{Key, KeyError, Keys};
 pub use message::{FailureReason, MESSAGE_BYTES_MAX};
-pub use tls::{Derivation, HostTlsKey, IdentityError, Psk, PskIdentity, TlsDenied, TlsKey, TlsKeyError, TlsMode, check_tls};
+pub use tls::{
+    Derivation, HostTlsKey, IdentityError, Psk, PskIdentity, TlsDenied, TlsKey, TlsKeyError, TlsMode,
+    check_tls,
+};
 pub use transcript::Names;
 
 fn random(length: usize) -> Vec<u8> {

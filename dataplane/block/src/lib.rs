@@ -19,4 +19,7 @@ mod throttle;
 
 pub use counters::TargetCounter;
 pub use io::{BlockConnection, Statistics};
-pub use messages::{Attachment, LimitedAttachment, Namespace, NamespaceTable, QueueCommand, QueueEvent, QueueParameters, Writes};
+pub use messages::{
+    Attachment, LimitedAttachment, Namespace, NamespaceTable, QueueCommand, QueueEvent, QueueParameters,
+    Writes,
+};

@@ -84,8 +84,10 @@ impl Attachment {
             Ok(_) => Status::INVALID_NAMESPACE,
             Err(status) => status,
         };
-        let is_denial =
-            matches!(status, Status::RESERVATION_CONFLICT | Status::ABORTED_BY_PREEMPT | Status::WRITE_PROTECTED);
+        let is_denial = matches!(
+            status,
+            Status::RESERVATION_CONFLICT | Status::ABORTED_BY_PREEMPT | Status::WRITE_PROTECTED
+        );
         let has_ranges = matches!(command.opcode, nvm::DATASET_MANAGEMENT | nvm::COPY);
         (!is_denial || !is_with_volume || has_ranges).then_some(status)
     }

@@ -194,9 +194,10 @@ pub(super) fn authentication(command: &Command, limits: SglLimits) -> Option<Res
 fn for_admin_plane(command: &Command, limits: SglLimits) -> Result<Plan, Status> {
     match command.opcode {
         opcode::FABRICS => fabrics_on_io_queue(command, limits),
-        nvm::RESERVATION_REGISTER | nvm::RESERVATION_REPORT | nvm::RESERVATION_ACQUIRE | nvm::RESERVATION_RELEASE => {
-            check_flags(command).and_then(|()| admin(command, limits))
-        }
+        nvm::RESERVATION_REGISTER
+        | nvm::RESERVATION_REPORT
+        | nvm::RESERVATION_ACQUIRE
+        | nvm::RESERVATION_RELEASE => check_flags(command).and_then(|()| admin(command, limits)),
         _ => Err(Status::INVALID_OPCODE),
     }
 }

@@ -81,8 +81,15 @@ impl<C: Connection> Table<C> {
     pub fn attach(&mut self, index: ConnectionIndex, connection: Box<C>, pass: &mut PassOf<'_, C>) {
         self.entries.resize_with(self.entries.len().max(index.0 as usize + 1), || None);
         let (closing, [is_ready, is_blocked, is_watched, is_lingering]) = (None, [false; 4]);
-        self.entries[index.0 as usize] =
-            Some(Entry { connection, closing, is_ready, is_blocked, is_watched, is_lingering, wake_at: None });
+        self.entries[index.0 as usize] = Some(Entry {
+            connection,
+            closing,
+            is_ready,
+            is_blocked,
+            is_watched,
+            is_lingering,
+            wake_at: None,
+        });
         self.count += 1;
         if self.count == 1 {
             self.set_timer(SWEEP_TIMER, SWEEP, pass);

@@ -333,7 +333,10 @@ mod tests {
                 for stripe in 0..8 {
                     let is_in = |start: u64| (stripe + 16 - start) % 8 < length;
                     let is_free = |mode| locks.try_with(stripe, 1, mode, || ()).is_some();
-                    assert_eq!([is_free(Shared), is_free(Exclusive)], [!is_in(to), !is_in(to) && !is_in(from)]);
+                    assert_eq!(
+                        [is_free(Shared), is_free(Exclusive)],
+                        [!is_in(to), !is_in(to) && !is_in(from)]
+                    );
                 }
                 assert!(locks.release(&mut copy).is_none() && locks.try_lock(locks.cover(0, 8), Exclusive));
             });

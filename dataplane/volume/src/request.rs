@@ -108,7 +108,9 @@ impl Operation {
             | Operation::Compare { with: span } => span.len() as u64,
             Operation::CompareAndWrite { expect, replace, .. } => expect.len().min(replace.len()) as u64,
             // These take no buffer, and are done in steps.
-            Operation::Discard | Operation::Zero { .. } | Operation::Verify | Operation::Copy { .. } => u64::MAX,
+            Operation::Discard | Operation::Zero { .. } | Operation::Verify | Operation::Copy { .. } => {
+                u64::MAX
+            }
             Operation::Flush => u64::MAX,
         }
     }

@@ -176,7 +176,8 @@ impl Reservation {
 
     /// With no registrant.
     pub fn cleared(&self) -> (Self, Notices) {
-        let next = Self { generation: self.generation.wrapping_add(1), persists: self.persists, ..Self::default() };
+        let next =
+            Self { generation: self.generation.wrapping_add(1), persists: self.persists, ..Self::default() };
         (next, self.tell_all(Notice::ReservationPreempted))
     }
 
@@ -212,8 +213,15 @@ impl Reservation {
     }
 
     /// Key 0 unregisters. Linux has no other way to ask for that, and a host that stayed registered could still write.
-    fn register(&mut self, host: HostId, nqn: &str, key: u64, persists: Option<bool>) -> Result<Notices, Refusal> {
-        (self.generation, self.persists) = (self.generation.wrapping_add(1), persists.unwrap_or(self.persists));
+    fn register(
+        &mut self,
+        host: HostId,
+        nqn: &str,
+        key: u64,
+        persists: Option<bool>,
+    ) -> Result<Notices, Refusal> {
+        (self.generation, self.persists) =
+            (self.generation.wrapping_add(1), persists.unwrap_or(self.persists));
         if key == 0 {
             let before = self.kind;
             self.remove(|each| each.is(host));
@@ -253,7 +261,11 @@ impl Reservation {
             return Err(Refusal::InvalidField);
         }
         self.give(host, None);
-        Ok(if kind.admits_registrants() { self.tell_all(Notice::ReservationReleased) } else { Notices::new() })
+        Ok(if kind.admits_registrants() {
+            self.tell_all(Notice::ReservationReleased)
+        } else {
+            Notices::new()
+        })
     }
 
     fn preempt(&mut self, host: HostId, kind: Kind, victim: u64) -> Result<Notices, Refusal> {

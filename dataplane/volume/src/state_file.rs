@@ -10,7 +10,10 @@ pub fn draft_of(path: &Path) -> PathBuf {
 }
 
 /// It survives a power cut after [`sync_parent`].
-pub fn put_in_place(path: &Path, write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) -> io::Result<()> {
+pub fn put_in_place(
+    path: &Path,
+    write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
+) -> io::Result<()> {
     let draft = draft_of(path);
     let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
     let mut file = BufWriter::new(file);

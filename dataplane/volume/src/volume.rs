@@ -87,7 +87,10 @@ impl Volume {
         check_size(block_size.into(), block_size)?;
         let rbd = Rbd::open(image, block_size, read_only, on_change)?;
         let size = whole_blocks(rbd.size(), block_size);
-        Ok(Volume { image: Some(image.clone()), ..Volume::new(size, block_size, read_only, Backend::Rbd(rbd)) })
+        Ok(Volume {
+            image: Some(image.clone()),
+            ..Volume::new(size, block_size, read_only, Backend::Rbd(rbd))
+        })
     }
 
     fn new(size: u64, block_size: u32, read_only: bool, backend: Backend) -> Volume {

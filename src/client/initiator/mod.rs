@@ -100,9 +100,15 @@ pub struct Initiator {
 
 impl Initiator {
     /// It uses TLS if there are `psks` to offer.
-    pub fn connect_tcp(options: &Options, source: Option<IpAddr>, digests: Digests, psks: Vec<Psk>) -> Result<Self> {
+    pub fn connect_tcp(
+        options: &Options,
+        source: Option<IpAddr>,
+        digests: Digests,
+        psks: Vec<Psk>,
+    ) -> Result<Self> {
         let connect = |psks: &[Psk]| {
-            Self::unconnected(options)?.connect(options, tcp::Tcp::new(options.target, source, digests, psks.into())?)
+            Self::unconnected(options)?
+                .connect(options, tcp::Tcp::new(options.target, source, digests, psks.into())?)
         };
         // SPDK and Linux's tlshd look only at the first identity.
         let mut offers = &psks[..];

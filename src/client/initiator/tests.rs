@@ -262,7 +262,10 @@ fn a_target_that_hangs_up_or_falls_silent_ends_the_wait() {
 
     let mute = TcpListener::bind("127.0.0.1:0").unwrap();
     let options = Options { timeout: TICK, ..options(mute.local_addr().unwrap()) };
-    assert!(matches!(Initiator::connect_tcp(&options, None, DIGESTS, Vec::new()), Err(Error::ConnectTimeout { .. })));
+    assert!(matches!(
+        Initiator::connect_tcp(&options, None, DIGESTS, Vec::new()),
+        Err(Error::ConnectTimeout { .. })
+    ));
 }
 
 #[test]

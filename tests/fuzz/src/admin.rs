@@ -149,7 +149,8 @@ impl Stage {
     fn connect(&mut self, index: usize, detail: u8) {
         let queue = &mut self.queues[index];
         if !std::mem::replace(&mut queue.is_open, true) {
-            let origin = Origin { listener: "l".into(), local: [192, 0, 2, 1].into(), request: None, tls: None };
+            let origin =
+                Origin { listener: "l".into(), local: [192, 0, 2, 1].into(), request: None, tls: None };
             self.plane.handle_opened(ConnectionIndex(index as u32), origin);
         }
         if queue.is_connected || !queue.unanswered.is_empty() {

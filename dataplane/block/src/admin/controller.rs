@@ -137,7 +137,12 @@ impl Controller {
         Attachment { namespaces, write_through }
     }
 
-    pub fn show_namespaces(&mut self, subsystem: &Subsystem, reservations: &Reservations, outputs: &mut Outputs) {
+    pub fn show_namespaces(
+        &mut self,
+        subsystem: &Subsystem,
+        reservations: &Reservations,
+        outputs: &mut Outputs,
+    ) {
         self.namespaces = subsystem.table(|nsid| self.hidden.contains_key(&nsid));
         self.restrictions.clear();
         for (nsid, entry) in &subsystem.namespaces {
@@ -160,7 +165,9 @@ impl Controller {
         if let Some(entry) = Arc::make_mut(&mut attachment.namespaces).get_mut(nsid as usize - 1) {
             *entry = Err(Status::ABORTED_BY_PREEMPT);
         }
-        self.io_queues.values().for_each(|index| outputs.send(*index, QueueCommand::Attach(attachment.clone())));
+        self.io_queues
+            .values()
+            .for_each(|index| outputs.send(*index, QueueCommand::Attach(attachment.clone())));
     }
 
     pub fn reattach_io_queues(&self, outputs: &mut Outputs) {
@@ -240,7 +247,13 @@ impl Controller {
         outputs.close(self.admin, reason);
     }
 
-    pub fn follow_catalog(&mut self, old: &Catalog, new: &Catalog, reservations: &Reservations, outputs: &mut Outputs) {
+    pub fn follow_catalog(
+        &mut self,
+        old: &Catalog,
+        new: &Catalog,
+        reservations: &Reservations,
+        outputs: &mut Outputs,
+    ) {
         if self.is_discovery() {
             let log = |catalog| discovery::entries(catalog, &self.host.nqn, self.local);
             if log(old) != log(new) {

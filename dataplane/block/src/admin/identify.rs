@@ -54,7 +54,8 @@ impl Controller {
                 let entry = entry?.ok_or(Status::INVALID_NAMESPACE)?;
                 let mut list = [0; 64];
                 let nguid = (entry.nguid != [0; 16]).then_some(Descriptor::Nguid(entry.nguid));
-                let descriptors = [Some(Descriptor::Uuid(entry.uuid)), nguid, Some(Descriptor::CommandSet(0))];
+                let descriptors =
+                    [Some(Descriptor::Uuid(entry.uuid)), nguid, Some(Descriptor::CommandSet(0))];
                 let descriptors = Vec::from_iter(descriptors.into_iter().flatten());
                 Descriptor::write_list(&descriptors, &mut list);
                 data.write(0, &list);
@@ -74,7 +75,9 @@ impl Controller {
         };
         let common = Id {
             sn: text::space_padded(subsystem.map_or("discovery", |subsystem| &subsystem.serial)),
-            mn: text::space_padded(subsystem.and_then(|subsystem| subsystem.model.as_deref()).unwrap_or(MODEL)),
+            mn: text::space_padded(
+                subsystem.and_then(|subsystem| subsystem.model.as_deref()).unwrap_or(MODEL),
+            ),
             fr: text::space_padded(FIRMWARE),
             mdts: (TRANSFER_MAX / PAGE_BYTES).ilog2() as u8,
             cntlid: self.id.into(),

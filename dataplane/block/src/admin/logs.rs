@@ -140,7 +140,12 @@ fn effects() -> Effects {
     for opcode in [nvm::WRITE, nvm::WRITE_ZEROES, nvm::DATASET_MANAGEMENT, nvm::COPY] {
         effects.io[usize::from(opcode)].set(Effects::SUPPORTED | Effects::CHANGES_BLOCKS);
     }
-    for opcode in [nvm::RESERVATION_REGISTER, nvm::RESERVATION_REPORT, nvm::RESERVATION_ACQUIRE, nvm::RESERVATION_RELEASE] {
+    for opcode in [
+        nvm::RESERVATION_REGISTER,
+        nvm::RESERVATION_REPORT,
+        nvm::RESERVATION_ACQUIRE,
+        nvm::RESERVATION_RELEASE,
+    ] {
         effects.io[usize::from(opcode)].set(Effects::SUPPORTED);
     }
     effects

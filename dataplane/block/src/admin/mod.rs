@@ -272,7 +272,10 @@ impl AdminPlane {
             None => {}
         }
         let is_for_reservations = !controller.is_discovery()
-            && matches!(command.feature(), feature::RESERVATION_NOTIFICATION_MASK | feature::RESERVATION_PERSISTENCE);
+            && matches!(
+                command.feature(),
+                feature::RESERVATION_NOTIFICATION_MASK | feature::RESERVATION_PERSISTENCE
+            );
         match command.opcode {
             admin::IDENTIFY => {
                 if let Some(until) = controller.identify_due(&command, now) {
@@ -288,7 +291,9 @@ impl AdminPlane {
                 }
                 Ok(Some(0))
             }
-            admin::GET_LOG_PAGE if command.log_page() == page::RESERVATION_NOTIFICATION && !controller.is_discovery() => {
+            admin::GET_LOG_PAGE
+                if command.log_page() == page::RESERVATION_NOTIFICATION && !controller.is_discovery() =>
+            {
                 controller.read_notice(&command, data, &mut self.outputs)
             }
             admin::GET_LOG_PAGE => {

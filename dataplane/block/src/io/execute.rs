@@ -135,10 +135,13 @@ impl<T: Transport> QueueContext<'_, T> {
         let Slot { command, data, progress, .. } = self.queue.slots[key];
         let namespace =
             *self.queue.attachment.namespace(command.nsid.get()).expect("a change fails the slot");
-        let mut ranges = (0..command.copy_ranges()).map(|index| data.read::<CopyRange>(index * CopyRange::SIZE));
+        let mut ranges =
+            (0..command.copy_ranges()).map(|index| data.read::<CopyRange>(index * CopyRange::SIZE));
         if progress == 0 {
             match plan::copy_length(&command, &namespace, ranges.clone()) {
-                Ok(bytes) if self.holds_copy(key, command.copy_ranges(), bytes) => return Some(Step::Limited),
+                Ok(bytes) if self.holds_copy(key, command.copy_ranges(), bytes) => {
+                    return Some(Step::Limited);
+                }
                 Ok(_) => {}
                 Err(status) => {
                     self.queue.slots[key].status = status.do_not_retry();
@@ -146,7 +149,8 @@ impl<T: Transport> QueueContext<'_, T> {
                 }
             }
         }
-        let copied: u64 = ranges.by_ref().take(progress as usize).map(|range| u64::from(range.blocks())).sum();
+        let copied: u64 =
+            ranges.by_ref().take(progress as usize).map(|range| u64::from(range.blocks())).sum();
         let range = ranges.next();
         // A Copy that fails names the first range that it has not copied.
         self.queue.slots[key].result = range.map_or(0, |_| progress.into());

@@ -225,7 +225,9 @@ impl<T: Transport> QueueContext<'_, T> {
                     self.reply(key);
                     return true;
                 }
-                Step::Limited | Step::Receiving | Step::Pairing | Step::Executing | Step::Forwarded => return true,
+                Step::Limited | Step::Receiving | Step::Pairing | Step::Executing | Step::Forwarded => {
+                    return true;
+                }
             };
             let Some(next) = next else { return false };
             self.queue.slots[key].step = next;

@@ -28,10 +28,16 @@ type Group<D> = PollGroup<D, Table<BlockConnection<D>>>;
 pub enum Task {
     AttachRdma(Box<BlockConnection<RdmaDevice<Soft>>>),
     AttachTcp(Box<BlockConnection<Tcp>>),
-    Command { command: Command, is_rdma: bool },
+    Command {
+        command: Command,
+        is_rdma: bool,
+    },
     Release(Vec<Held>),
     /// Says when it gets here and, if it `drains`, when the volume has completed what it had then.
-    Enforce { volume: VolumeId, drains: bool },
+    Enforce {
+        volume: VolumeId,
+        drains: bool,
+    },
 }
 
 pub enum Command {

@@ -70,7 +70,8 @@ impl History {
         let (referees, stamps) = ([Referee::new(), Referee::new()], [[0; BLOCKS]; 2]);
         let mut history = Self { expects_cache, moment, writes, abandoned, referees, stamps, looked };
         for nsid in [RAM, FILE] {
-            let id = history.begin_write(HostId::default(), Extent { nsid, blocks: 0..BLOCKS }, Span::EMPTY, true);
+            let id =
+                history.begin_write(HostId::default(), Extent { nsid, blocks: 0..BLOCKS }, Span::EMPTY, true);
             history.end_write(id, true);
         }
         history
@@ -89,7 +90,16 @@ impl History {
             data.write(index * BLOCK, &content(stamp, block)[..]);
         }
         let (ended, has_succeeded, has_met_power_cut) = (Moment::MAX, false, false);
-        self.writes.push(Write { host, extent, stamp, began, ended, has_succeeded, is_durable, has_met_power_cut });
+        self.writes.push(Write {
+            host,
+            extent,
+            stamp,
+            began,
+            ended,
+            has_succeeded,
+            is_durable,
+            has_met_power_cut,
+        });
         WriteId(self.writes.len() - 1)
     }
 
@@ -117,9 +127,12 @@ impl History {
             for block in (0..BLOCKS).filter(|block| stamps[index][*block] != self.stamps[index][*block]) {
                 let stamp = stamps[index][block];
                 let here = |write: &&Write| write.extent.nsid == nsid && write.extent.blocks.contains(&block);
-                let mut sources = self.writes.iter().filter(here).filter(|it| it.stamp == stamp && it.ended > since);
+                let mut sources =
+                    self.writes.iter().filter(here).filter(|it| it.stamp == stamp && it.ended > since);
                 assert!(
-                    sources.any(|write| self.referees[index].ever([periods[index]], |it| it.may_write(write.host))),
+                    sources
+                        .any(|write| self.referees[index]
+                            .ever([periods[index]], |it| it.may_write(write.host))),
                     "a fenced write landed: block {block} of namespace {nsid} has stamp {stamp}"
                 );
             }

@@ -141,7 +141,8 @@ impl Referee {
     }
 
     fn begin_period(&mut self) {
-        let states = self.candidates.iter().flat_map(|it| it.applied.values().map(|(_, old)| old).chain([&it.state]));
+        let states =
+            self.candidates.iter().flat_map(|it| it.applied.values().map(|(_, old)| old).chain([&it.state]));
         self.in_force.push(states.cloned().collect());
     }
 }

@@ -103,7 +103,13 @@ fn catalog(address: Ipv4Addr, states_cache: bool) -> Catalog {
 }
 
 impl Target {
-    pub fn start(address: Ipv4Addr, surviving: Span, volumes: [Volume; 2], states_cache: bool, store: Store) -> Self {
+    pub fn start(
+        address: Ipv4Addr,
+        surviving: Span,
+        volumes: [Volume; 2],
+        states_cache: bool,
+        store: Store,
+    ) -> Self {
         let Opened { fabric, mut manager, workers } = link::open(&Options {
             workers: CORES,
             shared_receives: SHARED_RECEIVES,
@@ -121,7 +127,18 @@ impl Target {
         store.saved.iter().for_each(|(uuid, saved)| admin.handle_stored(*uuid, saved.clone()));
         admin.handle_catalog(catalog(address, states_cache), Time::now());
         let (entries, notices, enforcing) = Default::default();
-        Self { cores, address, fabric, manager, manager_due: Time(0), admin, entries, notices, store, enforcing }
+        Self {
+            cores,
+            address,
+            fabric,
+            manager,
+            manager_due: Time(0),
+            admin,
+            entries,
+            notices,
+            store,
+            enforcing,
+        }
     }
 
     /// No peer hears of it.

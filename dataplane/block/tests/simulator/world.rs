@@ -93,7 +93,9 @@ pub fn run(seed: u64, cache: Cache, hosts: Hosts) -> Tally {
             Hosts::Strangers => (0..if is_crowded { 12 } else { fastrand::u8(1..=3) })
                 .map(|_| Host::new(address, host_id(1), work()))
                 .collect(),
-            Hosts::Cluster => [1, 2, 3, 1].map(|number| Host::new(address, host_id(number), Work::Shared)).into(),
+            Hosts::Cluster => {
+                [1, 2, 3, 1].map(|number| Host::new(address, host_id(number), Work::Shared)).into()
+            }
         },
         history: History::new(cache == Cache::Stated),
         disk: Disk::new(noise()),

@@ -98,7 +98,9 @@ impl Core {
 
     #[cold]
     fn run_deferred(&mut self) {
-        while let Some(due) = self.deferred.iter().position(|(id, _)| !self.engine.shared.resources.volumes.has_marked(*id)) {
+        while let Some(due) =
+            self.deferred.iter().position(|(id, _)| !self.engine.shared.resources.volumes.has_marked(*id))
+        {
             (self.deferred.swap_remove(due).1)(self);
         }
     }
@@ -202,7 +204,11 @@ impl Cores {
     }
 
     /// Likewise for all cores, and once the requests that the volume then had are complete. One at a time for each volume.
-    pub fn notify_after_requests(&mut self, id: VolumeId, event: impl Fn() -> CoreEvent + Copy + Send + 'static) {
+    pub fn notify_after_requests(
+        &mut self,
+        id: VolumeId,
+        event: impl Fn() -> CoreEvent + Copy + Send + 'static,
+    ) {
         let task = count_down(self.count(), event);
         for index in 0..self.count() {
             let task: Task = Box::new(task.clone());
@@ -235,7 +241,10 @@ impl Cores {
 }
 
 /// A task for so many cores, of which the last to run it sends the event.
-fn count_down(cores: usize, event: impl Fn() -> CoreEvent + Copy + Send + 'static) -> impl FnOnce(&mut Core) + Clone + Send + 'static {
+fn count_down(
+    cores: usize,
+    event: impl Fn() -> CoreEvent + Copy + Send + 'static,
+) -> impl FnOnce(&mut Core) + Clone + Send + 'static {
     let behind = Arc::new(AtomicUsize::new(cores));
     move |core| {
         if behind.fetch_sub(1, Ordering::AcqRel) == 1 {

@@ -18,8 +18,8 @@ use rocewell_engine::Time;
 use rocewell_fabric::{self as fabric, DisconnectReason, FabricError, Offer};
 use rocewell_tls::{RecordLayer, Session};
 use rocewell_wire::nvme::rdma::Reject;
-use zerocopy::IntoBytes;
 use uuid::Uuid;
+use zerocopy::IntoBytes;
 
 use super::{BATCH, MainThread, Stage, logging};
 use crate::cores::{GroupCommand, PollGroupId, Route};
@@ -82,7 +82,8 @@ impl MainThread {
         });
         let listener = listeners.min_by_key(|listener| listener.address.ip().is_unspecified());
         let listener = listener.filter(|_| self.stage == Stage::Serving).ok_or(Reject::NO_RESOURCES)?;
-        let origin = Origin { listener: listener.name.clone(), local: local.ip(), request: Some(request), tls: None };
+        let origin =
+            Origin { listener: listener.name.clone(), local: local.ip(), request: Some(request), tls: None };
         let view = ConnectionView {
             queue: Some(request.queue_id),
             ..ConnectionView::new(Protocol::NvmeRdma, listener.name.clone(), peer)
@@ -166,16 +167,27 @@ impl MainThread {
         }
     }
 
-    pub(super) fn adopt(&mut self, socket: OwnedFd, tls: Option<Session>, listener: String, cpu: usize) -> Option<ConnectionIndex> {
+    pub(super) fn adopt(
+        &mut self,
+        socket: OwnedFd,
+        tls: Option<Session>,
+        listener: String,
+        cpu: usize,
+    ) -> Option<ConnectionIndex> {
         let spec = self.listener_spec(&listener).filter(|_| self.stage == Stage::Serving)?;
         let (in_capsule, core) = (spec.in_capsule_size, self.services.cores.index_of(cpu)?);
         let socket = TcpStream::from(socket);
         let (local, peer) = (socket.local_addr().ok()?.ip(), socket.peer_addr().ok()?);
         socket.set_nodelay(true).ok()?;
-        let (proven, cipher_suite) = tls.as_ref().map(|it| (it.peer.clone(), it.cipher_suite.clone())).unzip();
+        let (proven, cipher_suite) =
+            tls.as_ref().map(|it| (it.peer.clone(), it.cipher_suite.clone())).unzip();
         let records = tls.map(RecordLayer::new).transpose();
-        let records = records.map_err(|error| self.announce(format!("a connection was refused: {error}"))).ok()?;
-        let view = ConnectionView { tls: cipher_suite, ..ConnectionView::new(Protocol::NvmeTcp, listener.clone(), peer) };
+        let records =
+            records.map_err(|error| self.announce(format!("a connection was refused: {error}"))).ok()?;
+        let view = ConnectionView {
+            tls: cipher_suite,
+            ..ConnectionView::new(Protocol::NvmeTcp, listener.clone(), peer)
+        };
         let origin = Origin { listener, local: local.to_canonical(), request: None, tls: proven };
         self.make_room();
         let index = self.registry.reserve(view, origin, ConnectionKind::Tcp, self.now).ok()?;
@@ -235,8 +247,12 @@ impl MainThread {
                     self.tell_control(&Event::Identified(Identified { subsystem, nsid, uuid, path }));
                 }
                 Output::Flush { ticket, volumes } => self.volumes.flush(FlushReason::Admin(ticket), &volumes),
-                Output::SaveReservation { uuid, reservation } => self.save_reservation(Uuid::from_bytes(uuid), reservation),
-                Output::EnforceReservation { uuid, drains } => self.enforce_reservation(Uuid::from_bytes(uuid), drains),
+                Output::SaveReservation { uuid, reservation } => {
+                    self.save_reservation(Uuid::from_bytes(uuid), reservation)
+                }
+                Output::EnforceReservation { uuid, drains } => {
+                    self.enforce_reservation(Uuid::from_bytes(uuid), drains)
+                }
                 Output::ReservationCleared { ticket, result } => self.reservation_cleared(ticket, result),
                 Output::Connected { index, queue_id, host, subsystem } => {
                     let view = &mut self.registry[index].view;

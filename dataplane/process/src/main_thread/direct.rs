@@ -119,7 +119,8 @@ impl MainThread {
         let export = export.expect("the host may use it");
         let namespaces = export.namespaces.iter().filter(|each| [0, each.nsid].contains(&spec.nsid));
         let namespace = namespaces.min_by_key(|each| each.nsid).ok_or(RequestError::NoVolume)?;
-        let is_withheld = namespace.is_inaccessible || self.volumes.reservation_damage(&namespace.volume).is_some();
+        let is_withheld =
+            namespace.is_inaccessible || self.volumes.reservation_damage(&namespace.volume).is_some();
         let served = match self.volumes.served(&namespace.volume).filter(|_| !is_withheld) {
             Some(served) if served.role() == VolumeRole::Owner => served,
             _ if self.volumes.is_starting(&namespace.volume, self.now) => return Err(RequestError::Opening),
@@ -180,7 +181,8 @@ impl MainThread {
                 subsystem: Some(grant.nqn.clone()),
                 ..ConnectionView::new(Protocol::Direct, spec.listener.clone(), spec.peer)
             };
-            let origin = Origin { listener: spec.listener.clone(), local: spec.local, request: None, tls: None };
+            let origin =
+                Origin { listener: spec.listener.clone(), local: spec.local, request: None, tls: None };
             let index = self.registry.reserve(view, origin, ConnectionKind::Direct(group, id), until);
             let core = self.services.cores.index_of(cpu).expect("control has the same settings");
             queues.push(Some((index.expect("there was room"), DirectQueue { core, queue_id, parameters })));

@@ -42,7 +42,10 @@ impl MainThread {
 
     fn handle_core_event(&mut self, event: CoreEvent) {
         use CoreEvent::{Attached, Connection, Probed, ReservationEnforced, SessionStarted};
-        self.is_stale |= !matches!(event, Connection(..) | Attached(_) | SessionStarted(_) | Probed | ReservationEnforced(_));
+        self.is_stale |= !matches!(
+            event,
+            Connection(..) | Attached(_) | SessionStarted(_) | Probed | ReservationEnforced(_)
+        );
         match event {
             Connection(index, event) => self.handle_connection_event(index, event),
             Attached(index) => self.accept(index),
@@ -52,7 +55,9 @@ impl MainThread {
                 self.admin.handle_enforced(uuid.into_bytes(), Ok(()));
                 self.pass_on_admin_outputs();
             }
-            CoreEvent::ImageReservationEnforced(id, version) => self.volumes.reservation_is_enforced(id, version),
+            CoreEvent::ImageReservationEnforced(id, version) => {
+                self.volumes.reservation_is_enforced(id, version)
+            }
             CoreEvent::Synced(request) => self.volumes.flush_scheduled(FlushReason::Sync(request)),
             CoreEvent::VolumeAdded { id, result, fallback } => {
                 self.volumes.added(id, result, self.now);

@@ -97,7 +97,8 @@ impl MainThread {
         let stats_region = StatsRegion::new()?;
         let (from_cores, core_events) = ring::ring(EVENT_RING)?;
         let (from_jobs, job_events) = ring::ring(EVENT_RING)?;
-        let reservations = ReservationStore::open(&settings.state_dir).map_err(DataplaneError::Reservations)?;
+        let reservations =
+            ReservationStore::open(&settings.state_dir).map_err(DataplaneError::Reservations)?;
         let cores = Cores::start(&settings, &stats_region, &from_cores)?;
         let lacks_hugepages =
             settings.hugepages == Hugepages::Auto && cores.facts.iter().any(|core| !core.on_hugepages);

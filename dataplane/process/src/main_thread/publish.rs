@@ -147,7 +147,14 @@ impl MainThread {
             Transport::Rdma { .. } => ListenerKind::Rdma,
         };
         let ListenerSpec { ref name, address, in_capsule_size: in_capsule, .. } = *spec;
-        Some(Listener { name: name.clone(), kind, address, in_capsule, tls: spec.tls, is_up: self.is_up(spec) })
+        Some(Listener {
+            name: name.clone(),
+            kind,
+            address,
+            in_capsule,
+            tls: spec.tls,
+            is_up: self.is_up(spec),
+        })
     }
 
     /// For a new control.

@@ -64,7 +64,11 @@ impl MainThread {
     pub(super) fn clear_reservation(&mut self, volume: &str, request: RequestId) -> Outcome {
         let uuid = self.owned_uuid(volume)?;
         // Such a gateway takes no lock, and so may not write.
-        if self.volumes.served(volume).is_some_and(|open| open.volume.rbd().is_some() && open.volume.read_only()) {
+        if self
+            .volumes
+            .served(volume)
+            .is_some_and(|open| open.volume.rbd().is_some() && open.volume.read_only())
+        {
             return Err(volume_error("it is read-only here; clear it on the gateway that writes the image"));
         }
         self.admin.clear_reservation(uuid.into_bytes(), request.as_u128());
@@ -75,7 +79,9 @@ impl MainThread {
     pub(super) fn reservation_cleared(&mut self, ticket: u128, result: Result<(), Status>) {
         let outcome = result.map_err(|status| match status {
             Status::ANA_INACCESSIBLE => RequestError::Offline,
-            Status::NAMESPACE_NOT_READY => volume_error("too many reservation commands wait; see whether its disk answers"),
+            Status::NAMESPACE_NOT_READY => {
+                volume_error("too many reservation commands wait; see whether its disk answers")
+            }
             _ => volume_error("the change cannot be saved; the log says why"),
         });
         self.reply(Uuid::from_u128(ticket), outcome.and(DONE));
@@ -84,10 +90,14 @@ impl MainThread {
 
 /// Who fenced whom is the first question after a failover.
 fn log_change(volume: &str, before: &Reservation, after: &Reservation) {
-    for gone in before.registrants.iter().filter(|old| after.registrants.iter().all(|new| new.host_id != old.host_id)) {
+    for gone in
+        before.registrants.iter().filter(|old| after.registrants.iter().all(|new| new.host_id != old.host_id))
+    {
         log::info!(volume, host = gone.host_nqn, host_id:% = gone.host_id; "registration ended");
     }
-    let holder = |state: &Reservation| state.registrants.iter().find(|each| each.is_holder).map(|each| each.host_nqn.clone());
+    let holder = |state: &Reservation| {
+        state.registrants.iter().find(|each| each.is_holder).map(|each| each.host_nqn.clone())
+    };
     match (after.kind, holder(after)) {
         now if now == (before.kind, holder(before)) => {}
         (Some(kind), Some(host)) => log::info!(volume, host, kind:? = kind; "reservation taken"),

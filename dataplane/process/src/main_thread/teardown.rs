@@ -67,7 +67,10 @@ impl MainThread {
         let teardown = if is_whole { placed.closed(parts, self.now) } else { placed.linger(parts) };
         self.conclude(index, kind, teardown);
         // Its endpoint may have been waiting for this to close.
-        self.is_stale |= matches!(reason, CloseReason::ListenerGone | CloseReason::AccessRevoked | CloseReason::TlsChanged);
+        self.is_stale |= matches!(
+            reason,
+            CloseReason::ListenerGone | CloseReason::AccessRevoked | CloseReason::TlsChanged
+        );
         if let ConnectionKind::Direct(_, session) = kind {
             self.queue_ended(session, index, has_drained, reason.to_string());
         }

@@ -87,7 +87,8 @@ impl Records {
             }
             Ok(record)
         };
-        let uuids = files.iter().filter_map(|file| file.file_name().to_str()?.strip_suffix(".json")?.parse().ok());
+        let uuids =
+            files.iter().filter_map(|file| file.file_name().to_str()?.strip_suffix(".json")?.parse().ok());
         Ok(uuids.map(|uuid| (uuid, read(uuid))).collect())
     }
 

@@ -59,7 +59,9 @@ impl ReservationStore {
                     store.files.insert(uuid, (volume, ram));
                     store.loaded.push((uuid, reservation));
                 }
-                Err(error) => drop(store.damage.insert(uuid, format!("{}: {error}", store.records.path(uuid).display()))),
+                Err(error) => drop(
+                    store.damage.insert(uuid, format!("{}: {error}", store.records.path(uuid).display())),
+                ),
             }
         }
         Ok(store)
@@ -69,7 +71,10 @@ impl ReservationStore {
         let damage = self.damage.get(&entry.uuid()?)?;
         Some(Diagnosis::new(
             format_args!("its hosts wait, as its reservation cannot be read from {damage}"),
-            format_args!("stop any host that was fenced, and run `rocewell reservation clear {}`", entry.spec.name),
+            format_args!(
+                "stop any host that was fenced, and run `rocewell reservation clear {}`",
+                entry.spec.name
+            ),
         ))
     }
 }
@@ -150,7 +155,8 @@ impl VolumeTable {
         if image.is_none() {
             self.reservations.files.insert(uuid, (name, ram));
         }
-        let save = move || match image.as_ref().and_then(|(volume, version)| Some((volume.rbd()?, *version))) {
+        let save = move || match image.as_ref().and_then(|(volume, version)| Some((volume.rbd()?, *version)))
+        {
             Some((rbd, version)) => Ok(rbd.save_reservation_record(version, record.text())?),
             None => Ok(records.write(uuid, &record)?),
         };
@@ -168,7 +174,10 @@ impl VolumeTable {
     /// Those of volumes that have been deleted, and of RAM volumes that have started afresh.
     pub(super) fn forget_reservations(&mut self, release: &Release) {
         let (entries, store) = (&self.entries, &mut self.reservations);
-        let has_gone = |_: &Uuid, (name, ram): &mut (String, Option<String>)| match entries.get(name).map(|it| &it.spec.service) {
+        let has_gone = |_: &Uuid, (name, ram): &mut (String, Option<String>)| match entries
+            .get(name)
+            .map(|it| &it.spec.service)
+        {
             Some(Service::Online { fingerprint, .. }) => ram.as_ref().is_some_and(|old| old != fingerprint),
             Some(_) => false,
             None => release.volumes.contains(name),

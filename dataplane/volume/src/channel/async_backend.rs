@@ -52,7 +52,8 @@ impl AsyncBackend {
         };
         match self {
             AsyncBackend::File(disk, route, clones) => {
-                let route = clones.as_ref().filter(|_| matches!(action, Action::Clone { .. })).unwrap_or(route);
+                let route =
+                    clones.as_ref().filter(|_| matches!(action, Action::Clone { .. })).unwrap_or(route);
                 let needs_worker = disk.starter != Starter::Core && !matches!(route, Route::Issuer(_))
                     || !matches!(action, Action::Read(_) | Action::Write(_))
                     || task.retries != 0;
@@ -67,7 +68,11 @@ impl AsyncBackend {
     }
 
     pub(crate) fn map_errno(&self, errno: i32) -> VolumeError {
-        if let AsyncBackend::Rbd(rbd, _) = self { rbd.map_errno(errno) } else { VolumeError::from_errno(errno) }
+        if let AsyncBackend::Rbd(rbd, _) = self {
+            rbd.map_errno(errno)
+        } else {
+            VolumeError::from_errno(errno)
+        }
     }
 
     pub(crate) fn first_stage(&self, task: &Task) -> Stage {

@@ -92,7 +92,9 @@ impl IoChannel {
         let backend = match &volume.backend {
             Backend::Ram(ram) => BackendChannel::Ram(RamChannel::new(ram.clone(), core_index)?),
             Backend::File(disk) => asynchronous(AsyncBackend::file(disk, submitter)?)?,
-            Backend::Rbd(rbd) => asynchronous(AsyncBackend::Rbd(RbdChannel::new(rbd), volume.layout().allocation.clone()))?,
+            Backend::Rbd(rbd) => {
+                asynchronous(AsyncBackend::Rbd(RbdChannel::new(rbd), volume.layout().allocation.clone()))?
+            }
             Backend::Null => BackendChannel::Null,
         };
         let [erase, copy] = match volume.memory() {

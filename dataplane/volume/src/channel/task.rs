@@ -131,7 +131,9 @@ impl Task {
         let Request { offset, length, operation, .. } = self.request;
         let (start, end) = (offset + self.finished, offset + length);
         match operation {
-            Operation::Discard | Operation::Zero { .. } => start..end.min(start + u64::from(self.steps.erase)),
+            Operation::Discard | Operation::Zero { .. } => {
+                start..end.min(start + u64::from(self.steps.erase))
+            }
             Operation::Verify | Operation::Copy { .. } => self.next_step_of_copy(),
             _ => start..end,
         }

@@ -47,7 +47,9 @@ fn a_copy_takes_no_space_and_what_it_shares_is_still_owed() {
         let first = fs::read(&path).unwrap();
         core.run(half, half, copy(0)).unwrap();
         assert!(before.saturating_sub(filesystem.free()) < half / 8);
-        assert!(fs::read(&path).unwrap() == first[..half as usize].repeat(2) && fs::read(taken).unwrap() == first);
+        assert!(
+            fs::read(&path).unwrap() == first[..half as usize].repeat(2) && fs::read(taken).unwrap() == first
+        );
         assert_eq!(reflink::exclusive_bytes(&File::open(&path).unwrap()).unwrap(), 0);
 
         let data = core.buffer(4096, 0xff);
@@ -87,7 +89,8 @@ fn an_acknowledged_copy_survives_a_power_cut() {
             drop(volume);
             filesystem.restore_power();
             let (content, length) = (fs::read(&path).unwrap(), 3 * MIB as usize);
-            let (source, copied) = (&content[from as usize..][..length], &content[4 * MIB as usize..][..length]);
+            let (source, copied) =
+                (&content[from as usize..][..length], &content[4 * MIB as usize..][..length]);
             assert!(source[0] == 1 && source == copied, "{has_cache} {from}");
         }
     });

@@ -119,7 +119,8 @@ impl Node {
     #[track_caller]
     pub fn next_notification(&mut self) -> Option<Notification> {
         let page: [u8; 64] = self.controller.log(0x80, 0, 0);
-        let notices = [Notice::RegistrationPreempted, Notice::ReservationReleased, Notice::ReservationPreempted];
+        let notices =
+            [Notice::RegistrationPreempted, Notice::ReservationReleased, Notice::ReservationPreempted];
         (page != [0; 64]).then(|| Notification {
             count: u64::from_le_bytes(*page.first_chunk().unwrap()),
             notice: notices[usize::from(page[8]) - 1],

@@ -106,13 +106,17 @@ impl State {
             self.persists = persists.unwrap_or(self.persists);
         }
         match request {
-            Request::Unregister { .. } | Request::Register { key: 0, .. } | Request::Replace { new: 0, .. } => {
+            Request::Unregister { .. }
+            | Request::Register { key: 0, .. }
+            | Request::Replace { new: 0, .. } => {
                 self.keys.remove(&host);
                 if holds && self.kind.is_some_and(|it| it.admits_registrants() && !it.is_held_by_all()) {
                     notices = self.tell_registrants(Notice::ReservationReleased);
                 }
             }
-            Request::Register { key: new, .. } | Request::Replace { new, .. } => _ = self.keys.insert(host, new),
+            Request::Register { key: new, .. } | Request::Replace { new, .. } => {
+                _ = self.keys.insert(host, new)
+            }
             Request::Acquire { kind, .. } => self.give(host, kind),
             Request::Preempt { victim, kind, .. } => return self.preempt(host, victim, kind),
             Request::Release { .. } if !holds => {}

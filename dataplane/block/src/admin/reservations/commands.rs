@@ -6,7 +6,9 @@ use rocewell_volume::reservation::{Change, Kind};
 use rocewell_wire::nvme::fabrics::CONTROLLER_DYNAMIC;
 use rocewell_wire::nvme::feature::{self, capability, select};
 use rocewell_wire::nvme::opcode::nvm;
-use rocewell_wire::nvme::reservation::{Fields, Report, ReportEntry, ReportHeader, acquire, persistence, register, release};
+use rocewell_wire::nvme::reservation::{
+    Fields, Report, ReportEntry, ReportHeader, acquire, persistence, register, release,
+};
 use rocewell_wire::nvme::{Command, NSID_ALL, Status};
 use zerocopy::IntoBytes;
 
@@ -36,7 +38,9 @@ impl AdminPlane {
             select::CURRENT if command.feature() == feature::RESERVATION_PERSISTENCE => {
                 self.reservation(&self.namespace(id, nsid)?.uuid).persists.into()
             }
-            select::CURRENT => self.namespace(id, nsid).map(|_| self.controllers[&id].notices.mask(nsid))?.into(),
+            select::CURRENT => {
+                self.namespace(id, nsid).map(|_| self.controllers[&id].notices.mask(nsid))?.into()
+            }
             _ => return Err(Status::INVALID_FIELD.into()),
         };
         Ok(Some(value.into()))
@@ -64,29 +68,42 @@ impl AdminPlane {
         let subsystem = self.catalog.subsystem(controller.nqn()).ok_or(Status::INVALID_NAMESPACE)?;
         let shown = controller.namespaces.get(nsid.wrapping_sub(1) as usize);
         match (shown, subsystem.namespaces.get(&nsid)) {
-            (None | Some(Err(Status::INVALID_NAMESPACE)), _) | (_, None) => Err(Status::INVALID_NAMESPACE.into()),
+            (None | Some(Err(Status::INVALID_NAMESPACE)), _) | (_, None) => {
+                Err(Status::INVALID_NAMESPACE.into())
+            }
             (Some(Ok(_)), Some(entry)) if !subsystem.inaccessible.contains(&nsid) => Ok(entry),
             _ => Err(Refusal::temporary(Status::ANA_INACCESSIBLE)),
         }
     }
 
     fn writable_nsids(&self, id: u16) -> Vec<u32> {
-        let namespaces = self.catalog.subsystem(self.controllers[&id].nqn()).into_iter().flat_map(|it| &it.namespaces);
+        let namespaces =
+            self.catalog.subsystem(self.controllers[&id].nqn()).into_iter().flat_map(|it| &it.namespaces);
         namespaces.filter(|(_, entry)| !entry.read_only).map(|(nsid, _)| *nsid).collect()
     }
 
-    fn change(&mut self, id: u16, nsids: &[u32], request: Request, (change, aborts): (Change, bool)) -> Outcome {
+    fn change(
+        &mut self,
+        id: u16,
+        nsids: &[u32],
+        request: Request,
+        (change, aborts): (Change, bool),
+    ) -> Outcome {
         // A host that may only read must not keep others from writing, or lift their fence.
         let uuid = |nsid: &u32| match self.namespace(id, *nsid)? {
             NamespaceEntry { read_only: true, .. } => Err(Refusal::from(Status::WRITE_PROTECTED)),
             entry => Ok(entry.uuid),
         };
-        let (rest, host) = (nsids.iter().map(uuid).collect::<Result<_, _>>()?, self.controllers[&id].host.clone());
+        let (rest, host) =
+            (nsids.iter().map(uuid).collect::<Result<_, _>>()?, self.controllers[&id].host.clone());
         // All hosts without an id would pass for one.
         if host.id == [0; 16] {
             return Err(Status::HOST_ID_NOT_INITIALIZED.into());
         }
-        self.go_on(HostChange { host, change, aborts, slot: Some((request.index, request.slot)), rest }, Ok(()));
+        self.go_on(
+            HostChange { host, change, aborts, slot: Some((request.index, request.slot)), rest },
+            Ok(()),
+        );
         Ok(None)
     }
 
@@ -144,7 +161,9 @@ fn parse(command: &Command, data: Span) -> Result<(Change, bool), Status> {
         (nvm::RESERVATION_REGISTER, register::REGISTER) => {
             Change::Register { new_key: key_at(1)?, ignores_key, persists: persists? }
         }
-        (nvm::RESERVATION_REGISTER, register::UNREGISTER) => Change::Unregister { key: checked, persists: persists? },
+        (nvm::RESERVATION_REGISTER, register::UNREGISTER) => {
+            Change::Unregister { key: checked, persists: persists? }
+        }
         (nvm::RESERVATION_REGISTER, register::REPLACE) => {
             Change::Replace { key: checked, new_key: key_at(1)?, persists: persists? }
         }

@@ -114,9 +114,10 @@ impl AdminPlane {
             _ => (false, false),
         };
         // Registering takes nothing from anybody, so a node can join while the disk stalls.
-        let only_adds = self.reservations.states.get(&uuid).is_some_and(|old| {
-            old.kind == state.kind && old.registrants.len() <= state.registrants.len()
-        });
+        let only_adds =
+            self.reservations.states.get(&uuid).is_some_and(|old| {
+                old.kind == state.kind && old.registrants.len() <= state.registrants.len()
+            });
         let drains = is_preempt || state.kind.is_some() && !only_adds;
         self.reservations.states.insert(uuid, state);
         self.restrict_controllers(uuid, &notices, aborts);

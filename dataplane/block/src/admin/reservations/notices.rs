@@ -51,7 +51,12 @@ impl Controller {
     }
 
     /// Reading a notice removes it.
-    pub(in crate::admin) fn read_notice(&mut self, command: &Command, data: Span, outputs: &mut Outputs) -> Outcome {
+    pub(in crate::admin) fn read_notice(
+        &mut self,
+        command: &Command,
+        data: Span,
+        outputs: &mut Outputs,
+    ) -> Outcome {
         if command.log_length() != data.len() as u64 {
             return Err(Status::SGL_LENGTH_INVALID.into());
         }
@@ -60,7 +65,8 @@ impl Controller {
         }
         let unread = &mut self.notices.unread;
         if let Some((count, notice, nsid)) = unread.pop_front() {
-            let (count, notice, available, nsid) = (count.into(), notice as u8, unread.len() as u8, nsid.into());
+            let (count, notice, available, nsid) =
+                (count.into(), notice as u8, unread.len() as u8, nsid.into());
             let page = Notification { count, notice, available, nsid, ..Notification::default() };
             data.write(0, &page.as_bytes()[..Notification::SIZE.min(data.len())]);
         }

@@ -62,7 +62,8 @@ impl Work {
         let io =
             |opcode| Command::io(opcode, extent.nsid, extent.blocks.start as u64, extent.blocks.len() as u32);
         let data = room.first(extent.blocks.len() * BLOCK);
-        let reserves = matches!(self, Self::Shared) && history.referee(extent.nsid).has_room() && fastrand::bool();
+        let reserves =
+            matches!(self, Self::Shared) && history.referee(extent.nsid).has_room() && fastrand::bool();
         let (command, data, kind) = match choice {
             _ if reserves => reservation_command(host, extent.nsid, room, history),
             0..7 => {
@@ -116,7 +117,10 @@ impl Io {
             assert!(referee.ever(since, |state| !is_allowed(state)), "{self:?} met a conflict without cause");
         } else {
             assert!(referee.ever(since, is_allowed), "{self:?} got past a reservation");
-            assert!(succeeded || self.extent.nsid == FILE && scene.disk.has_failed, "{self:?} failed: {status}");
+            assert!(
+                succeeded || self.extent.nsid == FILE && scene.disk.has_failed,
+                "{self:?} failed: {status}"
+            );
         }
         match self.kind {
             Kind::Reservation { sent, is_report: true } if succeeded => {

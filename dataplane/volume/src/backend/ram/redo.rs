@@ -41,7 +41,8 @@ impl Redo {
     /// The ranges may overlap: each chunk is read before anything has been written over it.
     pub(super) fn copy(&self, data: Span, from: usize, to: usize, length: usize) {
         let starts = (0..length).step_by(self.chunk.len());
-        let copy = |at: usize| self.write(data, to + at, data.slice(from + at, self.chunk.len().min(length - at)));
+        let copy =
+            |at: usize| self.write(data, to + at, data.slice(from + at, self.chunk.len().min(length - at)));
         if from < to { starts.rev().for_each(copy) } else { starts.for_each(copy) }
     }
 

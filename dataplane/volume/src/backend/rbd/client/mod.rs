@@ -221,7 +221,12 @@ impl RadosClient {
         self.long_attribute(image_id, name, TEXT_BYTES_MAX)
     }
 
-    pub(super) fn long_attribute(&self, image_id: &str, name: &CStr, bytes_max: usize) -> Result<String, RbdError> {
+    pub(super) fn long_attribute(
+        &self,
+        image_id: &str,
+        name: &CStr,
+        bytes_max: usize,
+    ) -> Result<String, RbdError> {
         let header = header_of(image_id);
         // SAFETY: the pool is open, the names are C strings, and the call stays inside the buffer.
         let read = |buffer, size| unsafe {
@@ -314,7 +319,11 @@ fn filled(action: &'static str, fill: impl FnOnce(*mut c_char, usize) -> c_int) 
     filled_up_to(TEXT_BYTES_MAX, action, fill)
 }
 
-fn filled_up_to(bytes_max: usize, action: &'static str, fill: impl FnOnce(*mut c_char, usize) -> c_int) -> Result<String, RbdError> {
+fn filled_up_to(
+    bytes_max: usize,
+    action: &'static str,
+    fill: impl FnOnce(*mut c_char, usize) -> c_int,
+) -> Result<String, RbdError> {
     let mut buffer = vec![0; bytes_max + 1];
     checked(action, fill(buffer.as_mut_ptr().cast(), bytes_max))?;
     Ok(CStr::from_bytes_until_nul(&buffer).unwrap_or_default().to_string_lossy().into_owned())

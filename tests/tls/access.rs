@@ -3,7 +3,7 @@
 use rocewell::block::{Disk, Options};
 use rocewell_auth::Derivation::Standard;
 use rocewell_auth::Names;
-use rocewell_wire::nvme::fabrics::DISCOVERY_NQN;
+use rocewell_wire::nvme::fabrics::{CONTROLLER_DYNAMIC, DISCOVERY_NQN};
 use support::commands::run;
 
 use crate::common::*;
@@ -148,4 +148,21 @@ fn a_connection_outlives_the_control_process_that_made_its_handshake() {
     appliance.crash("control");
     prove_alive(&mut queue, 1);
     prove_alive(&mut controller.io_queue(), 1);
+}
+
+#[test]
+fn a_handshake_with_a_replaced_key_leads_to_no_queue() {
+    let site = keyed_site("required");
+    let _appliance = serve(&site);
+    let host = Tunnel::new(&site, usual_psk()).host;
+    let mut controller = host.connect("scratch");
+    let held = [(0, CONTROLLER_DYNAMIC), (1, controller.id)]
+        .map(|(queue_id, id)| (host.open(queue_id), host.connect_command(&nqn("scratch"), queue_id, id)));
+    configure(&site, "required", "tls_key_file = 'other'");
+    reload(&site);
+    for (mut queue, command) in held {
+        assert_eq!(queue.connect(command).status, Status::CONNECT_INVALID_HOST);
+    }
+    expect_in_log(&site, "its TLS key was replaced");
+    controller.keep_alive();
 }

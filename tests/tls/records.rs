@@ -91,9 +91,11 @@ fn a_host_may_update_its_key_and_say_goodbye() {
     assert_eq!(next_disconnect(&appliance, || drop(queue))["reason"], "the host disconnected");
 
     // But not so often at once that a core would be held up.
+    let tunnel = Tunnel::with(&site, tap.address, usual_psk(), &["-record_padding", "512"]);
+    controller.host.address = tunnel.host.address;
     let mut queue = controller.io_queue();
-    tap.spoil(Fault::Gather(39));
-    (0..40).for_each(|_| tunnel.update_key(&mut queue, "k"));
+    tap.spoil(Fault::Gather(7));
+    (0..8).for_each(|_| tunnel.update_key(&mut queue, "k"));
     expect_disconnect(&appliance, Transport::Tcp, "too many TLS records with no data");
     controller.keep_alive();
 }

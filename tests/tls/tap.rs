@@ -78,7 +78,11 @@ fn pass_record(from: &TcpStream, mut to: &TcpStream, is_hosts: bool, shared: &Mu
         Some(Fault::CutShort) => return to.write_all(&bytes[..bytes.len() / 2]).ok().and(None),
         Some(Fault::Replay) => bytes = bytes.repeat(2),
         Some(Fault::Downgrade) => bytes = [&[4, 0, 72, 0, 72, 0, 0, 0][..], &[0; 64]].concat(),
-        Some(Fault::Gather(count)) => (0..count).try_for_each(|_| Some(bytes.extend(read_record(from)?)))?,
+        Some(Fault::Gather(count)) => {
+            for _ in 0..count {
+                bytes.extend(read_record(from)?);
+            }
+        }
     }
     to.write_all(&bytes).ok()
 }

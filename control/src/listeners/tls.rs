@@ -30,8 +30,6 @@ enum Failure {
     Denied(#[from] TlsDenied),
     #[error("the TLS handshake failed: {0}")]
     Handshake(#[from] HandshakeError),
-    #[error("the TLS handshake failed: the host's key changed meanwhile")]
-    KeyChanged,
     #[error("the TLS handshake failed: the host did not complete it within {TIMEOUT:?}")]
     Timeout,
     #[error("the TLS handshake failed: the host was slow, while {HANDSHAKES_MAX} handshakes were under way")]
@@ -114,18 +112,15 @@ impl Arrival {
 
     async fn shake_hands(&mut self, socket: &TcpStream) -> Result<Session, Failure> {
         let keys = self.appliance.call(|appliance| appliance.tls_keys.clone()).await;
-        let mut handshake = Handshake::controller(keys.clone()).map_err(HandshakeError::from)?;
-        let session = loop {
+        let mut handshake = Handshake::controller(keys).map_err(HandshakeError::from)?;
+        loop {
             let progress = handshake.advance(NoWait(socket));
             self.claimed_host = handshake.claimed_host().map(str::to_owned);
             if let Some(session) = progress? {
-                break session;
+                return Ok(session);
             }
             if handshake.has_output() { socket.writable().await? } else { socket.readable().await? }
-        };
-        let host = session.peer.host.clone();
-        let is_current = self.appliance.call(move |it| it.tls_keys.get(&host) == keys.get(&host)).await;
-        if is_current { Ok(session) } else { Err(Failure::KeyChanged) }
+        }
     }
 
     async fn report(self, failure: Failure) {

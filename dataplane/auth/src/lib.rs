@@ -20,8 +20,8 @@ pub use host::{AuthError, prove};
 pub use key::{Key, KeyError, Keys};
 pub use message::{FailureReason, MESSAGE_BYTES_MAX};
 pub use tls::{
-    Derivation, HostTlsKey, IdentityError, Psk, PskIdentity, TlsDenied, TlsKey, TlsKeyError, TlsMode,
-    check_tls,
+    Derivation, HostTlsKey, IdentityError, Psk, PskIdentity, TlsDenied, TlsKey, TlsKeyError, TlsKeyId,
+    TlsMode, check_tls,
 };
 pub use transcript::Names;
 

@@ -10,7 +10,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rocewell_auth::{AccessList, Keys, TlsMode};
+use rocewell_auth::{AccessList, Keys, TlsKeyId, TlsMode};
 pub use rocewell_engine::counters::{Group, Help};
 pub use rocewell_engine::{Hugepages, Idle};
 pub use rocewell_fabric::Tuning;
@@ -193,7 +193,7 @@ pub struct Desired {
     /// By NQN, of the hosts that must authenticate.
     pub keys: BTreeMap<String, Keys>,
     /// The hosts that must use TLS. Their keys stay in control.
-    pub tls_hosts: BTreeSet<String>,
+    pub tls_hosts: BTreeMap<String, TlsKeyId>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

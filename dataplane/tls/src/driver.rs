@@ -71,12 +71,16 @@ impl Driver {
 
     /// The same, but never a KeyUpdate. The connection must not have failed or been closed.
     #[inline]
-    pub fn send_with_same_key(&mut self, write: &mut dyn FnMut(&[u8]), mut data: Span) -> bool {
+    pub fn send_with_same_key(&mut self, write: &mut dyn FnMut(&[u8]), data: Span) -> bool {
+        self.send_as(APPLICATION_DATA, write, data)
+    }
+
+    #[inline]
+    pub fn send_as(&mut self, content_type: u8, write: &mut dyn FnMut(&[u8]), mut data: Span) -> bool {
         while !data.is_empty() {
             let part = libc::iovec { iov_base: data.as_ptr().cast(), iov_len: data.len() };
             // SAFETY: the connection is live, and the span is mapped. This is the call that `send` makes for each record.
-            let taken =
-                unsafe { s2n_record_writev(self.pointer(), APPLICATION_DATA, &part, 1, 0, data.len()) };
+            let taken = unsafe { s2n_record_writev(self.pointer(), content_type, &part, 1, 0, data.len()) };
             let io = Io { read: &mut |_| 0, write };
             if taken <= 0 || !matches!(self.run(io, |it| it.poll_flush().map_ok(drop)), Poll::Ready(Ok(()))) {
                 return false;

@@ -217,7 +217,8 @@ impl Handshake {
         };
         let (cipher_suite, state) = export(&mut identity)?;
         let PskIdentity { host, subsystem, .. } = PskIdentity::parse(&identity)?;
-        let peer = Peer { host: host.to_owned(), subsystem: subsystem.to_owned() };
+        let key = self.choice().and_then(|choice| choice.keys.get(host)).map(|it| it.key.id());
+        let peer = Peer { host: host.to_owned(), subsystem: subsystem.to_owned(), key };
         Ok(Session { peer, cipher_suite, is_host: self.is_host, state })
     }
 }

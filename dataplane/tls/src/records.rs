@@ -13,14 +13,13 @@ const HEADER_BYTES: usize = 5;
 const DATA_BYTES_MAX: usize = 16 << 10;
 /// A header, the content's type, and the tag.
 const OVERHEAD_BYTES: usize = HEADER_BYTES + 1 + 16;
-/// The library reads a record's header, and then its body.
-const READS_A_RECORD: u32 = 2;
-/// Of records with no data in one [`Ciphertext`]. A KeyUpdate costs as much as many kilobytes do.
-const EMPTY_RECORDS_MAX: u32 = 32;
+/// Of records with no data in one [`Ciphertext`]. Bytes are counted, because the library takes any number of KeyUpdates
+/// from one record. It has done so by the time that we learn the record's kind, so the last may go beyond this.
+const EMPTY_BYTES_MAX: usize = 4 << 10;
 /// Linux resets the controller at a KeyUpdate, and the library would send one every 2^24.5 records: minutes, under load.
-/// So until a peer has sent one itself, a key seals this much. That is 2^46 blocks, for which the advantage against
-/// AES-GCM's confidentiality is about 2^-37, where RFC 8446, section 5.5 aims at 2^-57.
-pub(crate) const SAME_KEY_BYTES_MAX: u64 = 1 << 50;
+/// So until a peer has sent one itself, a key seals this much, which is 2^44 blocks. The advantage against AES-GCM's
+/// confidentiality is 2^-57 at 2^34.5 blocks (RFC 8446, section 5.5) and grows with their square, so here it is 2^-38.
+pub(crate) const SAME_KEY_BYTES_MAX: u64 = 1 << 48;
 
 static CONFIG: LazyLock<Result<Config, SetupError>> = LazyLock::new(|| Ok(session::settings()?.build()?));
 
@@ -49,21 +48,46 @@ pub enum RecordError {
 /// What one receive brought. All of it must be opened.
 pub struct Ciphertext {
     rest: Span,
-    reads_left: u32,
+    empty_bytes: usize,
 }
 
 impl Ciphertext {
-    const READS_MAX: u32 = (EMPTY_RECORDS_MAX + 1) * READS_A_RECORD;
-
     pub fn new(received: Span) -> Self {
-        Self { rest: received, reads_left: Self::READS_MAX }
+        Self { rest: received, empty_bytes: 0 }
+    }
+
+    fn is_refused(&self) -> bool {
+        self.empty_bytes > EMPTY_BYTES_MAX
+    }
+
+    /// Serves one read of the library, which asks for the rest of a record's header, and then for the rest of its body.
+    #[inline]
+    fn feed(&mut self, record: &mut Progress, room: Span) -> usize {
+        if record.is_whole {
+            self.empty_bytes += std::mem::take(record).bytes;
+        }
+        if self.rest.is_empty() || self.is_refused() {
+            return 0;
+        }
+        let piece = self.rest.take(room.len().min(self.rest.len()));
+        room.first(piece.len()).copy_from(piece);
+        record.bytes += piece.len();
+        record.is_whole = record.bytes > HEADER_BYTES && piece.len() == room.len();
+        piece.len()
     }
 }
 
+/// What the library has read of a record that has given no data yet.
+#[derive(Default)]
+struct Progress {
+    bytes: usize,
+    is_whole: bool,
+}
+
 pub struct RecordLayer {
-    driver: Driver,
+    pub(crate) driver: Driver,
     pub(crate) sealed_bytes: u64,
-    is_within_record: bool,
+    record: Progress,
     /// It is reported after the data that came before it.
     failure: Option<RecordError>,
 }
@@ -74,7 +98,12 @@ impl RecordLayer {
         connection.deserialize(&session.state)?;
         // Records of the full length.
         connection.prefer_throughput()?;
-        Ok(Self { driver: Driver::new(connection)?, sealed_bytes: 0, is_within_record: false, failure: None })
+        Ok(Self {
+            driver: Driver::new(connection)?,
+            sealed_bytes: 0,
+            record: Progress::default(),
+            failure: None,
+        })
     }
 
     /// Fills `into`, which is not empty, as far as there is data. Call it until it returns zero: then `input` is used
@@ -82,29 +111,19 @@ impl RecordLayer {
     pub fn open(&mut self, input: &mut Ciphertext, into: Span) -> Result<usize, RecordError> {
         let mut filled = 0;
         while filled < into.len() && self.failure.is_none() {
-            let is_within_record = &mut self.is_within_record;
-            let read = &mut |room: Span| {
-                if input.rest.is_empty() || input.reads_left == 0 {
-                    *is_within_record |= room.len() != HEADER_BYTES;
-                    return 0;
-                }
-                let piece = input.rest.take(room.len().min(input.rest.len()));
-                room.first(piece.len()).copy_from(piece);
-                (input.reads_left, *is_within_record) = (input.reads_left - 1, piece.len() < room.len());
-                piece.len()
-            };
+            let read = &mut |room| input.feed(&mut self.record, room);
             // The library answers a KeyUpdate with the next data that it seals.
             match self.driver.receive(Io { read, write: &mut |_| {} }, into.after(filled)) {
                 Poll::Ready(Ok(0)) => self.failure = Some(RecordError::Closed),
                 Poll::Ready(Ok(length)) => {
                     filled += length;
-                    input.reads_left = (input.reads_left + READS_A_RECORD).min(Ciphertext::READS_MAX);
+                    self.record = Progress::default();
                 }
                 Poll::Ready(Err(_)) => {
                     let alert = self.driver.connection().alert();
                     self.failure = Some(alert.map_or(RecordError::Damaged, RecordError::Alert));
                 }
-                Poll::Pending if input.rest.is_empty() => break,
+                Poll::Pending if input.rest.is_empty() && !input.is_refused() => break,
                 Poll::Pending => self.failure = Some(RecordError::TooManyEmpty),
             }
         }
@@ -113,7 +132,8 @@ impl RecordLayer {
 
     /// What it means if the stream ends here.
     pub fn end_of_stream(&self) -> RecordError {
-        if self.is_within_record { RecordError::CutShort } else { RecordError::Closed }
+        let is_within_record = self.record.bytes > 0 && !self.record.is_whole;
+        if is_within_record { RecordError::CutShort } else { RecordError::Closed }
     }
 
     /// Gives `write` one record at a time. Each part begins a record, so small ones are best gathered first.

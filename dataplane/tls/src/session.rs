@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use rocewell_auth::TlsKeyId;
 use s2n_tls::config::{Builder, Config};
 use s2n_tls::connection::Connection;
 use s2n_tls::enums::{Mode, SerializationVersion};
@@ -27,6 +28,8 @@ impl From<Error> for SetupError {
 pub struct Peer {
     pub host: String,
     pub subsystem: String,
+    /// Which key the host has proved. Only the controller's side has it.
+    pub key: Option<TlsKeyId>,
 }
 
 /// It has the traffic keys. It cannot be cloned, as two users would repeat each other's nonces.

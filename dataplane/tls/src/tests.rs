@@ -168,7 +168,7 @@ fn the_end_of_a_stream_is_told_from_a_short_record() {
 }
 
 #[test]
-fn a_key_is_updated_only_for_a_peer_that_does_so_or_after_a_pebibyte() {
+fn a_key_is_updated_only_for_a_peer_that_does_so_or_at_the_bound() {
     // The two sequence numbers, in the library's serialisation, go to just below its limit of 2^24.5.
     let aged = |mut session: Session| {
         session.state[12..28].copy_from_slice(&23_726_560u64.to_be_bytes().repeat(2));
@@ -186,4 +186,47 @@ fn a_key_is_updated_only_for_a_peer_that_does_so_or_after_a_pebibyte() {
     assert_eq!(key_updates(&mut host, &mut controller), 1);
     assert_eq!(key_updates(&mut controller, &mut host), 1);
     assert_eq!(key_updates(&mut controller, &mut host), 0);
+}
+
+#[test]
+fn the_manual_has_the_bound_and_its_margin() {
+    let blocks = f64::from(records::SAME_KEY_BYTES_MAX.ilog2() - 4);
+    let margin = -57.0 + 2.0 * (blocks - 34.5);
+    let manual = include_str!("../../../docs/reference/nvme-tls.md");
+    assert!(manual.contains(&format!("up to {} TiB", records::SAME_KEY_BYTES_MAX >> 40)));
+    assert!(manual.contains(&format!("from 2^-57 to about 2^{margin}.")));
+}
+
+fn seal_as(layer: &mut RecordLayer, content_type: u8, content: &[u8]) -> Vec<u8> {
+    let (memory, mut sealed) = (Mapping::anonymous(content.len()).unwrap(), Vec::new());
+    memory.span().write(0, content);
+    let write = &mut |record: &[u8]| sealed.extend_from_slice(record);
+    assert!(layer.driver.send_as(content_type, write, memory.span().first(content.len())));
+    sealed
+}
+
+#[test]
+fn a_record_full_of_key_updates_ends_the_session_however_it_is_cut() {
+    // With 22 bytes of overhead, 814 are the most that fit in 4 KiB.
+    for (count, error) in [(814, None), (815, Some(RecordError::TooManyEmpty))] {
+        for cut in [3, 1000, 5000] {
+            let [mut host, mut controller] = layers();
+            let sealed = seal_as(&mut host, 22, &[24, 0, 0, 1, 0].repeat(count));
+            assert_eq!(sealed.chunks(cut).find_map(|piece| open(&mut controller, piece, 99).1), error);
+        }
+    }
+}
+
+#[test]
+fn data_does_not_pay_for_records_with_none() {
+    let [mut host, mut controller] = layers();
+    // The alert user_canceled is ignored. Its record has 24 bytes, so 170 fit in 4 KiB.
+    let mut receive = |count| {
+        let pairs =
+            (0..count).flat_map(|_| [seal_as(&mut host, 21, &[1, 90]), seal(&mut host, b"x")].concat());
+        open(&mut controller, &Vec::from_iter(pairs), 99)
+    };
+    assert_eq!(receive(170), (vec![b'x'; 170], None));
+    assert_eq!(receive(170), (vec![b'x'; 170], None));
+    assert_eq!(receive(500), (vec![b'x'; 170], Some(RecordError::TooManyEmpty)));
 }

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use rocewell_auth::{AccessDenied, AccessList, Derivation, HostTlsKey, Keys, TlsMode, check_access, check_tls};
+use rocewell_auth::{
+    AccessDenied, AccessList, Derivation, HostTlsKey, Keys, TlsMode, check_access, check_tls,
+};
 use rocewell_boundary::{ConnectionId, ConnectionView, Protocol};
 use rocewell_config::{Config, Export, Host, Hosts, Listener, Tls, TlsKeyDerivation};
 use rocewell_wire::nvme::fabrics::DISCOVERY_NQN;
@@ -74,7 +76,8 @@ impl Appliance {
         // For these two, `host` is an access key.
         let host = view.host.as_ref().filter(|_| !matches!(view.protocol, Protocol::S3 | Protocol::Arrow));
         let (Some(host), Some(listener)) = (host, self.listener(&view.listener)) else { return false };
-        let (has_key, is_discovery) = (self.tls_keys.contains_key(host), view.subsystem.as_deref() == Some(DISCOVERY_NQN));
+        let (has_key, is_discovery) =
+            (self.tls_keys.contains_key(host), view.subsystem.as_deref() == Some(DISCOVERY_NQN));
         check_tls(tls_mode(&listener.config), has_key, view.tls.is_some(), is_discovery).is_err()
     }
 

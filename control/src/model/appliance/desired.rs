@@ -82,7 +82,7 @@ impl Appliance {
             listeners: listeners.into_iter().filter_map(listener).collect(),
             gateway: gateway(config, state),
             keys: self.keys.clone(),
-            tls_hosts: self.tls_keys.keys().cloned().collect(),
+            tls_hosts: self.tls_keys.iter().map(|(host, it)| (host.clone(), it.key.id())).collect(),
         }
     }
 

@@ -44,7 +44,17 @@ pub struct HostTlsKey {
     pub derivation: Derivation,
 }
 
+/// Tells one key from another, and reveals nothing of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TlsKeyId([u8; 32]);
+
 impl TlsKey {
+    pub fn id(&self) -> TlsKeyId {
+        let transform = self.0.transform.map_or(0, |hash| hash as u8);
+        let mac = Hash::Sha256.hmac(&self.0.secret, &[b"rocewell TLS key id", &[transform]]);
+        TlsKeyId(mac.try_into().expect("SHA-256 gives 32 bytes"))
+    }
+
     pub(super) fn hash(&self) -> Hash {
         if self.0.secret.len() == Hash::Sha256.length() { Hash::Sha256 } else { Hash::Sha384 }
     }

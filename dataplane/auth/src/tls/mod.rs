@@ -8,5 +8,5 @@ mod rule;
 mod tests;
 
 pub use identity::{IdentityError, Psk, PskIdentity};
-pub use key::{Derivation, HostTlsKey, TlsKey, TlsKeyError};
+pub use key::{Derivation, HostTlsKey, TlsKey, TlsKeyError, TlsKeyId};
 pub use rule::{TlsDenied, TlsMode, check_tls};

@@ -131,3 +131,12 @@ fn a_host_uses_tls_exactly_if_it_has_a_key() {
     let more = Vec::from_iter(allowed(true).into_iter().filter(|case| !always.contains(case)));
     assert_eq!(more, [(Off, true, false), (Optional, true, false)]);
 }
+
+#[test]
+fn only_the_same_key_has_the_same_id() {
+    for first in [SHA256, RETAINED, SHA384] {
+        for second in [SHA256, RETAINED, SHA384] {
+            assert_eq!(key(first).id() == key(second).id(), first == second);
+        }
+    }
+}

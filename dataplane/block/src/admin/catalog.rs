@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use rocewell_auth::{AccessList, Keys, TlsMode};
+use rocewell_auth::{AccessList, Keys, TlsKeyId, TlsMode};
 use rocewell_volume::VolumeId;
 use rocewell_wire::nvme::Status;
 use rocewell_wire::nvme::fabrics::CONTROLLER_ID_MAX;
@@ -21,7 +21,7 @@ pub struct Catalog {
     /// By NQN, of the hosts that must authenticate.
     pub keys: BTreeMap<String, Keys>,
     /// The hosts that must use TLS.
-    pub tls_hosts: BTreeSet<String>,
+    pub tls_hosts: BTreeMap<String, TlsKeyId>,
     /// From 1 to `GATEWAYS_MAX`, if other appliances serve the same subsystems.
     pub gateway: Option<u16>,
     /// Their discovery controllers.
@@ -112,8 +112,9 @@ impl Catalog {
         fn listed(subsystem: &Arc<Subsystem>) -> impl PartialEq {
             (&subsystem.nqn, &subsystem.access)
         }
-        (&self.listeners, self.gateway, &self.referrals, &self.tls_hosts)
-            == (&other.listeners, other.gateway, &other.referrals, &other.tls_hosts)
+        (&self.listeners, self.gateway, &self.referrals)
+            == (&other.listeners, other.gateway, &other.referrals)
+            && self.tls_hosts.keys().eq(other.tls_hosts.keys())
             && self.subsystems.iter().map(listed).eq(other.subsystems.iter().map(listed))
     }
 }

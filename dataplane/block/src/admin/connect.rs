@@ -108,6 +108,8 @@ impl AdminPlane {
     /// Until this, an I/O queue holds nothing of its controller's, and an admin queue's controller does nothing.
     pub(super) fn complete_connect(&mut self, index: ConnectionIndex) -> Result<(), Refusal> {
         let target = self.queues[&index].target.clone().expect("it has connected");
+        // DH-HMAC-CHAP may have taken a while.
+        self.check_tls(index, &target.host.nqn, &target.subsystem)?;
         self.check_target(index, &target)?;
         let ConnectTarget { id, queue_id, host, subsystem, keep_alive_ms } = target;
         let controller = self.controllers.get_mut(&id).expect("it was checked");

@@ -19,7 +19,7 @@ pub(super) fn page(catalog: &Catalog, generation: u64, host: &str, local: IpAddr
 }
 
 pub(super) fn entries(catalog: &Catalog, host: &str, local: IpAddr) -> Vec<DiscoveryEntry> {
-    let (mut entries, has_tls_key) = (Vec::new(), catalog.tls_hosts.contains(host));
+    let (mut entries, has_tls_key) = (Vec::new(), catalog.tls_hosts.contains_key(host));
     for subsystem in &catalog.subsystems {
         for (port_id, listener) in (catalog.first_port_id()..).zip(&catalog.listeners) {
             let is_allowed = check_access(Some(&subsystem.access), &listener.name, host, false).is_ok()

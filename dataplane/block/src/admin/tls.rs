@@ -15,6 +15,8 @@ enum Denied {
     OtherHost(String),
     #[error("its TLS identity is for the subsystem {0:?}")]
     OtherSubsystem(String),
+    #[error("its TLS key was replaced after its handshake began")]
+    KeyReplaced,
 }
 
 fn check(catalog: &Catalog, origin: &Origin, host: &str, subsystem: &str) -> Result<(), Denied> {
@@ -24,14 +26,22 @@ fn check(catalog: &Catalog, origin: &Origin, host: &str, subsystem: &str) -> Res
         // Its connections are closing for that reason, and it takes no new controller.
         (_, None) => Ok(()),
         (peer, Some(listener)) => {
-            let has_key = catalog.tls_hosts.contains(host);
+            let has_key = catalog.tls_hosts.contains_key(host);
             Ok(check_tls(listener.tls, has_key, peer.is_some(), subsystem == DISCOVERY_NQN)?)
         }
     }
 }
 
+/// Only for a queue that is connecting: a new key cuts off no host.
+fn check_key(catalog: &Catalog, origin: &Origin) -> Result<(), Denied> {
+    match &origin.tls {
+        Some(peer) if peer.key.as_ref() != catalog.tls_hosts.get(&peer.host) => Err(Denied::KeyReplaced),
+        _ => Ok(()),
+    }
+}
+
 impl AdminPlane {
-    /// For every queue's Connect, before it learns anything of the exports.
+    /// For every queue's Connect, before it learns anything of the exports, and again when that is complete.
     pub(super) fn check_tls(
         &self,
         index: ConnectionIndex,
@@ -39,7 +49,8 @@ impl AdminPlane {
         subsystem: &str,
     ) -> Result<(), Refusal> {
         let origin = &self.queues[&index].origin;
-        check(&self.catalog, origin, host, subsystem).map_err(|denied| {
+        let checked = check(&self.catalog, origin, host, subsystem);
+        checked.and_then(|()| check_key(&self.catalog, origin)).map_err(|denied| {
             log::warn!(listener = origin.listener, host, subsystem; "host refused: {denied}");
             Refusal::temporary(Status::CONNECT_INVALID_HOST)
         })

@@ -104,7 +104,7 @@ impl MainThread {
         let listener = listener.ok_or_else(|| ended(CloseReason::ListenerGone))?;
         let wanted = Some(&spec.export).filter(|name| !name.is_empty()).or(listener.default_export.as_ref());
         let export = self.desired.exports.iter().find(|it| [Some(&it.nqn), Some(&it.name)].contains(&wanted));
-        if self.desired.tls_hosts.contains(&spec.host) {
+        if self.desired.tls_hosts.contains_key(&spec.host) {
             return Err(RequestError::TlsRequired(spec.host.clone()));
         }
         let lacks_proof = !spec.is_proven && self.desired.keys.contains_key(&spec.host);

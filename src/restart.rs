@@ -11,6 +11,7 @@ use std::time::Duration;
 use clap::Args;
 use rocewell_boundary::Channel;
 use rocewell_config::Source;
+use rocewell_control::{DeclaredCertificate, StateError};
 use rocewell_volume::RamHeader;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
@@ -79,7 +80,10 @@ pub fn check_successor(predecessor: &Predecessor) -> Result<(), CommandError> {
     }
     source.refuse(problems)?;
     if !predecessor.restart.force {
-        let refused = source.refuse(check::examine(&config, &held_ram())?.problems);
+        let lapsed = rocewell_control::examine_all::<StateError>(&config, |all| {
+            Ok(DeclaredCertificate::restart_refusals(all))
+        })?;
+        let refused = source.refuse([check::examine(&config, &held_ram())?.problems, lapsed].concat());
         refused.map_err(|problems| format!("{problems}\n--force restarts it in spite of this"))?;
     }
     Ok(())

@@ -194,3 +194,24 @@ fn what_would_keep_a_host_from_its_disks_gets_advice() {
     }
     assert!(!said.contains("by the exports first"), "{said}");
 }
+
+#[test]
+fn a_host_that_the_tls_rules_leave_no_way_in_gets_advice() {
+    let mut config = "[[host]]\nnqn = 'keyed'\ntls_key_file = 'a.psk'\n".to_owned();
+    for (tls, port) in [("off", 4420), ("optional", 4421), ("required", 4422)] {
+        config += &format!("[[listener]]\nname = '{tls}'\nprotocol = 'nvme-tcp'\n");
+        config += &format!("address = '{{ip}}:{port}'\ntls = '{tls}'\n");
+    }
+    for (name, listeners) in [("a", "'off'"), ("b", "'optional'"), ("c", "'required'"), ("d", "'off', 'required'")] {
+        config += &format!("[[volume]]\nname = '{name}'\nbackend = 'ram'\nsize = '1MiB'\n");
+        config += &format!("[[export]]\nname = '{name}'\nvolumes = ['{name}']\nlisteners = [{listeners}]\n");
+        config += "hosts = ['keyed', 'plain']\n";
+    }
+    let site = Site::new(&[&config]);
+    std::fs::write(site.path("a.psk"), "NVMeTLSkey-1:01:VRLbtnN9AQb2WXW3c9+wEf/DRLz0QuLdbYvEhwtdWwNf9LrZ:")
+        .unwrap();
+    let said = report(&site);
+    assert!(said.contains("host keyed cannot reach export a: it has a TLS key"), "{said}");
+    assert!(said.contains("host plain cannot reach export c: it has no TLS key"), "{said}");
+    assert_eq!(said.matches("cannot reach export").count(), 2, "{said}");
+}

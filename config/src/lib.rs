@@ -18,7 +18,7 @@ mod values;
 
 pub use key::{Key, Problem};
 pub use labels::Labels;
-pub use names::{BucketName, CephName, KEY_PREFIXES, Model, Name, Nqn, Serial, holds_key};
+pub use names::{BucketName, CephName, KEY_PREFIXES, Model, Name, Nqn, Serial, holds_key, without_keys};
 pub use placement::{DATA_FILE, IMAGE_PREFIX, VOLUMES_DIRECTORY};
 pub use pool::{POOL_DIRECTORY, Pool};
 pub use rules::{BANDWIDTH_MIN, GATEWAYS_MAX, IOPS_MIN, LISTENERS_MAX, NSID_MAX, overlap, problems, problems_among};

@@ -125,6 +125,20 @@ pub fn holds_key(text: &str) -> bool {
     KEY_PREFIXES.iter().any(|prefix| text.contains(&format!("{prefix}1:")))
 }
 
+/// For a message that may quote what a user has pasted. One that only says how keys begin is left as it is.
+pub fn without_keys(message: &str) -> String {
+    const PREAMBLE_BYTES_MAX: usize = "NVMeTLSkey-1:01:".len();
+    let hide = |word: &str| {
+        let length = word.trim_end_matches(|last| !is_in_key(last)).len();
+        if holds_key(word) && length > PREAMBLE_BYTES_MAX { format!("(secret){}", &word[length..]) } else { word.into() }
+    };
+    message.split_inclusive(|each| !is_in_key(each)).map(hide).collect()
+}
+
+fn is_in_key(character: char) -> bool {
+    character.is_ascii_alphanumeric() || "-:+/=".contains(character)
+}
+
 fn check_nqn(text: &str) -> Result<(), &'static str> {
     if !text.starts_with(|first: char| first.is_alphanumeric() || first == '_') {
         Err("it must start with a letter or digit, as nqn.2026-12.com.example:name does")

@@ -11,7 +11,7 @@ use toml::de::{DeTable, DeValue, Deserializer};
 
 use crate::case::fold_keys;
 use crate::key::Step;
-use crate::{Config, Key, Problem, rules, with_suggestion};
+use crate::{Config, Key, Problem, rules, with_suggestion, without_keys};
 
 const BUILT_IN: &str = "built-in config";
 const FILE_BYTES_MAX: u64 = 64 << 20;
@@ -109,6 +109,7 @@ impl Source {
     fn error(&self, causes: impl IntoIterator<Item = (Option<usize>, impl fmt::Display)>) -> ConfigError {
         let describe = |(offset, cause): (Option<usize>, _)| {
             let line = offset.map(|offset| format!(":{}", self.line_index(offset) + 1)).unwrap_or_default();
+            let cause = without_keys(&format!("{cause}"));
             format!("{}{line}: {cause}", self.path.display()).replace(char::is_control, " ")
         };
         ConfigError(causes.into_iter().map(describe).collect())

@@ -1,8 +1,9 @@
 //! Which paths are encrypted and which are in the clear, and how long each certificate lasts.
 
+use std::collections::HashSet;
 use std::time::SystemTime;
 
-use rocewell_config::{Backend, Config, Listener, PoolBackend, Protocol, Tls};
+use rocewell_config::{Backend, Config, Host, Hosts, Listener, PoolBackend, Protocol, Tls};
 use rocewell_control::DeclaredCertificate;
 
 use super::Findings;
@@ -35,7 +36,7 @@ pub fn examine(config: &Config, findings: &mut Findings) {
         );
     }
     if config.listeners.iter().all(|listener| listener.tls == Tls::Off) {
-        for host in config.hosts.iter().filter(|host| host.tls_key.is_some() || host.tls_key_file.is_some()) {
+        for host in config.hosts.iter().filter(|host| has_key(host)) {
             findings.advise(format!(
                 "host {} has a TLS key, and so cannot connect until an nvme-tcp listener has tls = \"optional\" or \
                  \"required\"",
@@ -43,7 +44,41 @@ pub fn examine(config: &Config, findings: &mut Findings) {
             ));
         }
     }
+    examine_exports(config, findings);
     DeclaredCertificate::all(config).for_each(|declared| examine_certificate(&declared, findings));
+}
+
+fn has_key(host: &Host) -> bool {
+    host.tls_key.is_some() || host.tls_key_file.is_some()
+}
+
+/// The hosts that an export admits, and that the TLS rules of all its listeners refuse.
+fn examine_exports(config: &Config, findings: &mut Findings) {
+    let keyed: HashSet<_> = config.hosts.iter().filter(|host| has_key(host)).map(|it| it.nqn.as_str()).collect();
+    // If none has, each host with a key has had its advice.
+    let has_tls = config.listeners.iter().any(|listener| listener.tls != Tls::Off);
+    for export in &config.exports {
+        let modes = Vec::from_iter(config.listeners.iter().filter(|it| export.is_on(it)).map(|it| it.tls));
+        let are_all = |mode: Tls| !modes.is_empty() && modes.iter().all(|each| *each == mode);
+        let name = &export.name;
+        if matches!(export.hosts, Hosts::Any) && keyed.is_empty() && are_all(Tls::Required) {
+            findings.advise(format!(
+                "no host can reach export {name}: its listeners all require TLS, and no host has a TLS key"
+            ));
+        }
+        for host in export.hosts.listed() {
+            let cause = match keyed.contains(host.as_str()) {
+                false if are_all(Tls::Required) => {
+                    "it has no TLS key, and the export's listeners all require TLS; give it a key"
+                }
+                true if has_tls && are_all(Tls::Off) => {
+                    "it has a TLS key, and none of the export's listeners has TLS; add one that has"
+                }
+                _ => continue,
+            };
+            findings.advise(format!("host {host} cannot reach export {name}: {cause}"));
+        }
+    }
 }
 
 fn examine_listener(listener: &Listener, findings: &mut Findings) {
@@ -72,7 +107,7 @@ fn examine_listener(listener: &Listener, findings: &mut Findings) {
     }
 }
 
-/// Dates give advice and no problem, since a problem would also refuse a restart.
+/// Dates give advice and no problem, since a problem would refuse a restart even if that certificate is in service.
 fn examine_certificate(declared: &DeclaredCertificate<'_>, findings: &mut Findings) {
     let subject = &declared.subject;
     let certificate = match declared.read() {

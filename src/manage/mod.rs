@@ -187,10 +187,19 @@ fn show_config(api: &Api) -> Result<(), Failure> {
     Ok(if api.json { print(&format!("{tables:#}\n")) } else { print(text) }?)
 }
 
+/// It exits if clap's own message would quote a key.
 pub fn report_bad_usage(error: &clap::Error) {
-    let text = error.to_string();
+    let original = error.to_string();
+    let text = match original.contains("PRIVATE KEY-----") {
+        true => format!("error: {}\n", crate::secret_file::PASTED),
+        false => rocewell_config::without_keys(&original),
+    };
     let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
     print_if_json(&Failure::new(Code::Invalid, cause));
+    if text != original {
+        eprint!("{text}");
+        std::process::exit(error.exit_code());
+    }
 }
 
 /// It goes by the raw arguments, as they may be what is wrong. The standard error gets the same in words.

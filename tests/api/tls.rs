@@ -18,7 +18,8 @@ fn connects_in_the_clear(site: &Site) -> bool {
 fn expect_no_key(site: &Site, answers: &[Value]) {
     let read = ["hosts", "status", "audit"].map(|route| get(site, route));
     let text = format!("{read:?}{answers:?}{}{}", run(site, "config show"), site.log());
-    assert!([TLS_KEY, OTHER_TLS_KEY].iter().all(|key| !text.contains(&key[16..28])), "{text}");
+    let text = text.to_lowercase();
+    assert!([TLS_KEY, OTHER_TLS_KEY].iter().all(|key| !text.contains(&key[16..28].to_lowercase())), "{text}");
 }
 
 #[test]
@@ -32,6 +33,9 @@ fn the_api_keeps_a_hosts_key_until_it_is_removed_and_never_tells_it() {
     assert_eq!([ask("PUT", json!({})), ask("PUT", made.clone())], [made.clone(), made.clone()]);
     appliance.crash("control");
     assert!(!connects_in_the_clear(&site));
+    let cause = "it has a TLS key, and connected in the clear";
+    support::wait_for("the cause", || site.log().contains(&format!("host refused: {cause}")).then_some(()));
+    assert!(include_str!("../../docs/guide/encryption.md").contains(&format!("| `{cause}` | The log |")));
 
     let changed = ask("PATCH", json!({ "tls_key": OTHER_TLS_KEY }));
     assert_eq!(get(&site, "audit?limit=1")[0]["changes"][0]["new"], json!({ "tls_key": "(secret)" }));
@@ -113,4 +117,39 @@ fn a_listener_takes_only_its_own_kind_of_tls_and_only_files_that_work() {
     assert_eq!(done(&site, "PUT listeners/s", made.clone()), made);
     let volume = json!({ "name": "a", "backend": "file", "path": key, "block_size": 64 });
     refused(&site, "POST volumes", volume, (400, "path", "appliance's own"));
+}
+
+#[test]
+fn a_key_in_the_wrong_place_is_never_quoted() {
+    let site = site(&[SCRATCH]);
+    let _appliance = serve(&site);
+    let mut answers = Vec::new();
+    for (route, body) in [
+        ("hosts/a", json!({ "tls_key_derivation": TLS_KEY })),
+        ("hosts/a", json!({ "labels": TLS_KEY })),
+        ("hosts/a", json!({ TLS_KEY: true })),
+        ("listeners/a", json!({ "protocol": "nvme-tcp", "tls": TLS_KEY })),
+        ("listeners/a", json!({ "protocol": "nvme-tcp", "address": TLS_KEY })),
+        ("volumes/a", json!({ "size": TLS_KEY })),
+    ] {
+        answers.push(send(&site, &format!("PUT {route}"), body).1);
+    }
+    assert!(answers.iter().all(|answer| answer["code"] == "invalid"), "{answers:?}");
+    for (flag, key) in [("--tls-key-file", TLS_KEY), ("--secret-file", KEY), ("--controller-secret-file", KEY)] {
+        let managed = site.admin(&["host", "create", "a", "--json", flag, key]);
+        for output in [managed, support::rocewell().args(["bench", flag, key]).output().unwrap()] {
+            let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+            assert!(said.contains(flag) && said.contains("not the key") && !said.contains(&key[16..28]), "{said}");
+            assert_eq!(output.status.code(), Some(2));
+        }
+    }
+    let pem = rcgen::KeyPair::generate().unwrap().serialize_pem();
+    let said = String::from_utf8(site.admin(&["listener", "create", "a", "--tls-key-file", &pem]).stderr).unwrap();
+    assert!(said.contains("not the key") && !said.contains(pem.lines().nth(1).unwrap()), "{said}");
+
+    let config = fs::read_to_string(site.path("rocewell.toml")).unwrap();
+    let host = format!("[[host]]\nnqn = 'a'\ntls_key_derivation = '{TLS_KEY}'\n");
+    fs::write(site.path("rocewell.toml"), format!("{config}\n{host}")).unwrap();
+    refused(&site, "POST reload", NONE, (400, "", "\"(secret)\" is unknown"));
+    expect_no_key(&site, &answers);
 }

@@ -165,3 +165,67 @@ fn files_work_as_editors_save_them() {
     let _appliance = serve(&site);
     open(&site, "ca.pem").unwrap();
 }
+
+#[test]
+fn a_chain_is_served_whole_or_refused_however_it_was_joined() {
+    let site = https_site();
+    let [root_key, middle_key, key] = [(); 3].map(|()| KeyPair::generate().unwrap());
+    let [root, middle] = ["root", "middle"].map(|name| {
+        let mut authority = CertificateParams::default();
+        authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        authority.distinguished_name.push(DnType::CommonName, name);
+        authority
+    });
+    fs::write(site.path("ca.pem"), root.self_signed(&root_key).unwrap().pem()).unwrap();
+    let second = middle.signed_by(&middle_key, &Issuer::new(root, root_key)).unwrap().pem();
+    let first = parameters(&site, (-1, 90)).signed_by(&key, &Issuer::new(middle, middle_key)).unwrap().pem();
+    let (first, key) = (first.trim_end(), key.serialize_pem());
+    fs::write(site.path("key.pem"), format!("{first}{key}")).unwrap();
+    fs::write(site.path("cert.pem"), format!("{first}{second}")).unwrap();
+    let _appliance = serve(&site);
+    open(&site, "ca.pem").unwrap();
+    for joint in [" ", "\u{feff}", "\r", "subject=CN=middle\n"] {
+        fs::write(site.path("cert.pem"), format!("{first}{joint}{second}")).unwrap();
+        done(&site, "POST reload", NONE);
+        open(&site, "ca.pem").unwrap();
+    }
+    for damaged in [&second[1..], &second[..200], &second.replace(second.lines().nth(2).unwrap(), "")] {
+        fs::write(site.path("cert.pem"), format!("{first}\n{damaged}")).unwrap();
+        expect_in(&refusal(site.admin(&["reload"])), "a certificate of the chain in");
+    }
+}
+
+#[test]
+fn a_restart_replaces_a_valid_certificate_with_one_that_is_not_only_by_force() {
+    let site = https_site();
+    let appliance = serve(&site);
+    for (days, cause) in [((1, 90), "is not valid until"), ((-9, -1), "expired at")] {
+        issue(&site, "new.pem", days);
+        let said = refusal(site.command("restart").output().unwrap());
+        assert!(said.contains(cause) && said.contains("--force"), "{said}");
+        expect_problem(&appliance, cause);
+        open(&site, "ca.pem").unwrap();
+    }
+    // Once it is in service, it stands in the way of no restart.
+    for flags in [&["--force"][..], &[]] {
+        let output = site.command("restart").args(flags).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        expect_problem(&appliance, "its certificate expired at");
+    }
+}
+
+#[test]
+fn a_listener_of_the_apis_keeps_its_valid_certificate_too() {
+    let site = Site::new(&[]);
+    issue(&site, "ca.pem", (-1, 90));
+    let appliance = serve(&site);
+    let listener = json!({
+        "protocol": "s3", "address": site.address(9000), "rdma": false,
+        "tls_cert_file": site.path("cert.pem"), "tls_key_file": site.path("key.pem"),
+    });
+    done(&site, "PUT listeners/s3", listener);
+    issue(&site, "new.pem", (-9, -1));
+    done(&site, "POST reload", NONE);
+    expect_problem(&appliance, "stays in service only until the next restart: the certificate in");
+    expect_in(&refusal(site.command("restart").output().unwrap()), "expired at");
+}

@@ -6,6 +6,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use rocewell_boundary::Diagnosis;
+use rocewell_config::without_keys;
 use rocewell_pools::PoolError;
 use rocewell_volume::Shortfall;
 use serde::Serialize;
@@ -69,7 +70,7 @@ impl ApiError {
             _ if status.is_client_error() => Code::Invalid,
             _ => Code::Internal,
         };
-        Self { status, code, error: cause.to_string(), field: None }
+        Self { status, code, error: without_keys(&cause.to_string()), field: None }
     }
 
     /// A request that is well formed, and cannot be met as things are.
@@ -118,7 +119,7 @@ impl ApiError {
     }
 
     pub fn at(self, field: impl Display) -> Self {
-        Self { field: Some(field.to_string()).filter(|field| !field.is_empty()), ..self }
+        Self { field: Some(without_keys(&field.to_string())).filter(|field| !field.is_empty()), ..self }
     }
 }
 

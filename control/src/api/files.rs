@@ -125,6 +125,7 @@ fn own_files(appliance: &Appliance) -> Vec<PathBuf> {
     drafts
         .chain(saved.clone())
         .chain(named)
+        .chain([crate::certificates::directory(config)])
         .chain([secrets::directory(config), marks::directory(config), config.state_dir.join(reservation::DIRECTORY)])
         .chain(config.pools.iter().filter_map(Pool::directory))
         .chain(appliance.state.pools.directories.keys().cloned())

@@ -1,6 +1,7 @@
 //! The certificates of the admin API and of the `s3` listeners. A connection keeps the one that it began with, so
 //! replacing one cuts nothing.
 
+mod dates;
 mod pair;
 
 use std::collections::BTreeMap;
@@ -13,6 +14,7 @@ use rocewell_boundary::Diagnosis;
 use rocewell_config::{Config, Key, Name, Problem};
 use rustls::ServerConfig;
 
+pub use self::dates::directory;
 pub use self::pair::{Certificate, CertificateError};
 
 /// What presents a certificate.
@@ -57,6 +59,20 @@ impl Declared<'_> {
         Certificate::read(self.chain_file, self.key_file)
             .map_err(|error| self.key.field(error.field()).problem(error))
     }
+
+    /// Why a restart is refused: as a reload would be, for a certificate's dates.
+    pub fn restart_refusals(config: &Config) -> Vec<Problem> {
+        let now = SystemTime::now();
+        let replaces_valid = |it: &Declared<'_>| dates::are_valid(&dates::path(config, &it.subject), now);
+        let refusal = |it: Declared<'_>| it.date_problem(&it.read().ok()?, now);
+        Declared::all(config).filter(replaces_valid).filter_map(refusal).collect()
+    }
+
+    fn date_problem(&self, new: &Certificate, now: SystemTime) -> Option<Problem> {
+        let lapse = new.lapse(now).filter(|_| !new.is_valid(now))?;
+        let cause = format!("the certificate in {} {lapse}", self.chain_file.display());
+        Some(self.key.field("tls_cert_file").problem(format!("{cause}; {}", lapse.cure())))
+    }
 }
 
 #[derive(Clone, Default)]
@@ -65,6 +81,7 @@ pub struct Certificates(Arc<Mutex<BTreeMap<Subject, Entry>>>);
 #[derive(Default)]
 struct Entry {
     files: (PathBuf, PathBuf),
+    dates_file: PathBuf,
     served: Option<(Certificate, Arc<ServerConfig>)>,
     /// Why the files could not be used when they were last read.
     fault: Option<String>,
@@ -73,11 +90,25 @@ struct Entry {
 impl Entry {
     /// What is in service stays if the files are bad.
     fn take(&mut self, read: Result<Certificate, CertificateError>) {
-        self.fault = read.as_ref().err().map(ToString::to_string);
-        if let Ok(certificate) = read {
+        self.fault = self.fault_of(&read);
+        if let (Ok(certificate), None) = (read, &self.fault) {
+            if let Err(error) = dates::save(&self.dates_file, &certificate) {
+                log::warn!("cannot write {}: {error}", self.dates_file.display());
+            }
             let config = Arc::new(certificate.server_config());
             self.served = Some((certificate, config));
         }
+    }
+
+    /// One that is out of date does not replace one that is not.
+    fn fault_of(&self, read: &Result<Certificate, CertificateError>) -> Option<String> {
+        let (now, new) = match read {
+            Ok(new) => (SystemTime::now(), new),
+            Err(error) => return Some(error.to_string()),
+        };
+        let (old, _) = self.served.as_ref()?;
+        let lapse = new.lapse(now).filter(|_| old.is_valid(now) && !new.is_valid(now))?;
+        Some(format!("the certificate in {} {lapse}", self.files.0.display()))
     }
 
     fn diagnoses(&self, now: SystemTime) -> impl Iterator<Item = Diagnosis> {
@@ -115,10 +146,12 @@ impl Certificates {
             let mut entry = old.remove(&subject).unwrap_or_default();
             if is_reload || entry.files.0 != chain_file || entry.files.1 != key_file {
                 entry.files = (chain_file.into(), key_file.into());
+                entry.dates_file = dates::path(config, &subject);
                 entry.take(Certificate::read(chain_file, key_file));
             }
             entries.insert(subject, entry);
         }
+        old.values().for_each(|gone| _ = std::fs::remove_file(&gone.dates_file));
     }
 
     /// Why a reload of `file` is refused: a certificate cannot be used, or is out of date and would replace one
@@ -131,9 +164,7 @@ impl Certificates {
                 Err(problem) => return Some(problem),
             };
             let (old, _) = entries.get(&declared.subject)?.served.as_ref()?;
-            let lapse = new.lapse(now).filter(|_| old.is_valid(now) && !new.is_valid(now))?;
-            let cause = format!("the certificate in {} {lapse}", declared.chain_file.display());
-            Some(declared.key.field("tls_cert_file").problem(format!("{cause}; {}", lapse.cure())))
+            declared.date_problem(&new, now).filter(|_| old.is_valid(now))
         };
         Declared::all(file).filter_map(refusal).collect()
     }
@@ -150,7 +181,7 @@ impl Certificates {
             let read = Certificate::read(&files.0, &files.1);
             match self.entries().get_mut(&subject).filter(|entry| entry.files == files) {
                 Some(entry) if entry.served.is_none() => entry.take(read),
-                Some(entry) => entry.fault = read.err().map(|error| error.to_string()),
+                Some(entry) => entry.fault = entry.fault_of(&read),
                 None => {}
             }
         }

@@ -30,6 +30,8 @@ pub enum CertificateError {
     NoCertificate(PathBuf),
     #[error("the first certificate in {0} is damaged, or is not of X.509 version 3")]
     Malformed(PathBuf),
+    #[error("a certificate of the chain in {0} is damaged, or its BEGIN or END line is; join the files again")]
+    BrokenChain(PathBuf),
     #[error("{0} does not hold an unencrypted private key in PEM")]
     NoKey(PathBuf),
     #[error("the key in {0} is damaged, or is not RSA of 2048 bits or more, ECDSA or Ed25519")]
@@ -47,6 +49,7 @@ impl CertificateError {
         match self {
             Self::Read { field, .. } | Self::Pasted(field) => field,
             Self::NoCertificate(_) | Self::Malformed(_) | Self::Mismatch { .. } => "tls_cert_file",
+            Self::BrokenChain(_) => "tls_cert_file",
             Self::NoKey(_) | Self::Unsupported(_) => "tls_key_file",
         }
     }
@@ -74,7 +77,7 @@ impl Lapse {
 
 pub struct Certificate {
     key: Arc<CertifiedKey>,
-    not_before: SystemTime,
+    pub(super) not_before: SystemTime,
     pub not_after: SystemTime,
     /// The host names and addresses that it is for.
     pub names: Vec<String>,
@@ -83,14 +86,18 @@ pub struct Certificate {
 impl Certificate {
     /// It blocks. The dates are not judged.
     pub fn read(chain_file: &Path, key_file: &Path) -> Result<Self, CertificateError> {
-        let chain = CertificateDer::pem_slice_iter(&read_pem(chain_file, "tls_cert_file")?)
-            .collect::<Result<Vec<_>, _>>()
-            .unwrap_or_default();
+        let text = read_pem(chain_file, "tls_cert_file")?;
+        let chain = Vec::from_iter(CertificateDer::pem_slice_iter(text.as_bytes()).map_while(Result::ok));
         let first = chain.first().ok_or_else(|| CertificateError::NoCertificate(chain_file.into()))?;
         let malformed = || CertificateError::Malformed(chain_file.into());
         // The strict profile refuses some that clients take, such as those with a long serial number.
         let parsed = CertificateInner::<Raw>::from_der(first).map_err(|_| malformed())?;
-        let key = PrivateKeyDer::from_pem_slice(&read_pem(key_file, "tls_key_file")?)
+        // The parser takes a section whose first line it does not know for a comment.
+        let is_whole = text.matches("CERTIFICATE-").count() == 2 * chain.len();
+        if !is_whole || chain[1..].iter().any(|other| CertificateInner::<Raw>::from_der(other).is_err()) {
+            return Err(CertificateError::BrokenChain(chain_file.into()));
+        }
+        let key = PrivateKeyDer::from_pem_slice(read_pem(key_file, "tls_key_file")?.as_bytes())
             .map_err(|_| CertificateError::NoKey(key_file.into()))?;
         let key = CertifiedKey::from_der(chain, key, &default_provider()).map_err(|error| match error {
             rustls::Error::InconsistentKeys(InconsistentKeys::KeyMismatch) => {
@@ -149,7 +156,7 @@ fn name(name: &GeneralName) -> Option<String> {
 
 /// Without the byte order marks and blanks that editors add, also in the middle of files that were joined. Empty
 /// unless it is a small file: it looks first, as opening a FIFO would hang.
-fn read_pem(path: &Path, field: &'static str) -> Result<Vec<u8>, CertificateError> {
+fn read_pem(path: &Path, field: &'static str) -> Result<String, CertificateError> {
     if path.to_string_lossy().contains("-----BEGIN") {
         return Err(CertificateError::Pasted(field));
     }
@@ -157,5 +164,7 @@ fn read_pem(path: &Path, field: &'static str) -> Result<Vec<u8>, CertificateErro
     let content = is_small.and_then(|is_small| if is_small { fs::read(path) } else { Ok(Vec::new()) });
     let content = content.map_err(|source| CertificateError::Read { field, path: path.into(), source })?;
     let text = String::from_utf8_lossy(&content).replace('\u{feff}', "");
-    Ok(Vec::from_iter(text.lines().map(str::trim)).join("\n").into())
+    let lines = text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
+    // `cat` puts two files on one line if the first has no final newline.
+    Ok(Vec::from_iter(lines).join("\n").replace("-----BEGIN", "\n-----BEGIN"))
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::str::FromStr;
 
-use rocewell_config::Nqn;
+use rocewell_config::{Nqn, Tls};
 use toml::Value;
 
 use super::report::Report;
@@ -23,23 +23,49 @@ struct Export<'a> {
     hosts: BTreeMap<&'a str, Keys>,
 }
 
-#[derive(Default)]
 pub struct Access<'a> {
     exports: Vec<Export<'a>>,
     keys: BTreeMap<&'a str, Keys>,
+    /// Those that had a TLS key for any subsystem.
+    tls_hosts: BTreeSet<&'a str>,
+}
+
+fn has_tls_key(host: &Admission) -> bool {
+    host.keys.as_ref().is_ok_and(|keys| keys.tls.is_some())
 }
 
 impl<'a> Access<'a> {
+    pub fn new(subsystems: &'a [Subsystem]) -> Self {
+        let hosts = subsystems.iter().flat_map(|subsystem| &subsystem.hosts);
+        let tls_hosts = hosts.filter(|host| has_tls_key(host)).map(|host| host.nqn.as_str()).collect();
+        Self { exports: Vec::new(), keys: BTreeMap::new(), tls_hosts }
+    }
+
     /// Returns the export's `hosts`.
-    pub fn admit(
-        &mut self,
-        subsystem: &'a Subsystem,
-        has_plain_listener: bool,
-        report: &mut Report,
-    ) -> Value {
-        let (nqn, admits_any, mut hosts) = (subsystem.nqn.as_str(), subsystem.admits_any, BTreeMap::new());
+    pub fn admit(&mut self, subsystem: &'a Subsystem, listeners: &[Tls], report: &mut Report) -> Value {
+        let (nqn, mut admits_any, mut hosts) =
+            (subsystem.nqn.as_str(), subsystem.admits_any, BTreeMap::new());
+        let has_plain_listener = listeners.iter().any(|tls| *tls != Tls::Required);
+        let needs_tls = !listeners.is_empty() && !has_plain_listener;
+        if admits_any && needs_tls && !self.tls_hosts.is_empty() {
+            admits_any = false;
+            report.leave_out(
+                nqn,
+                "allow_any_host: all its listeners require TLS, so only hosts with a key for it got in",
+            );
+        }
         for host in &subsystem.hosts {
-            match checked_keys(host, report).and_then(|keys| self.merge(&host.nqn, keys)) {
+            let keys = checked_keys(host, report).and_then(|keys| {
+                if needs_tls && keys.tls.is_none() && self.tls_hosts.contains(host.nqn.as_str()) {
+                    return Err(
+                        "it had no TLS key for this subsystem, whose listeners all require one, and its key \
+                                for another would now let it in"
+                            .into(),
+                    );
+                }
+                self.merge(&host.nqn, keys)
+            });
+            match keys {
                 Ok(keys) => drop(hosts.insert(host.nqn.as_str(), keys)),
                 Err(cause) => {
                     let result =

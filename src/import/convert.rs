@@ -23,7 +23,8 @@ struct Listener {
 
 pub fn convert(target: &Target, document: &mut Document, report: &mut Report) {
     let listeners = listeners(&target.ports, document, report);
-    let (mut volumes, mut access, mut seen) = (Volumes::default(), Access::default(), HashSet::new());
+    let (mut volumes, mut access, mut seen) =
+        (Volumes::default(), Access::new(&target.subsystems), HashSet::new());
     for subsystem in &target.subsystems {
         let nqn = &subsystem.nqn;
         let checked = match nqn.parse::<Nqn>() {
@@ -50,7 +51,7 @@ pub fn convert(target: &Target, document: &mut Document, report: &mut Report) {
             line("listeners", Vec::from_iter(own.iter().map(|listener| listener.name.as_str()))),
             line(
                 "hosts",
-                access.admit(subsystem, own.iter().any(|listener| listener.tls != Tls::Required), report),
+                access.admit(subsystem, &Vec::from_iter(own.iter().map(|listener| listener.tls)), report),
             ),
         ];
         document.table("export", lines);

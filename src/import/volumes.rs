@@ -97,6 +97,15 @@ impl<'a> Volumes<'a> {
             return Ok(None);
         };
         let name = &first.name;
+        if matches!(store.backend, Backend::Rbd { settings: None, .. })
+            && namespace.name != first.namespace.name
+        {
+            return Err(format!(
+                "volume {name} also has {}, but perhaps in another cluster: SPDK does not save a cluster_name. Add \
+                 that volume to the export if it is the same image, or else a new one with its ceph_config",
+                describe(&store.backend)
+            ));
+        }
         if *first.store != (Store { backend: first.store.backend.clone(), ..*store }) {
             return Err(format!(
                 "volume {name} has the same store, with another block size, limit or read_only"

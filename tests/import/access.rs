@@ -138,6 +138,28 @@ fn spdks_keys_are_copied_and_one_never_opens_what_another_did() {
 }
 
 #[test]
+fn a_tls_key_for_one_subsystem_opens_no_other_that_required_one() {
+    let (directory, last) = (temporary_directory(), "nqn.2020-01.com.example:last");
+    let path = directory.path().join("tls");
+    fs::write(&path, TLS_KEY).unwrap();
+    // The key is found both before and after the subsystem that lacks it.
+    for (keyed, admits_any) in [(NQN, false), (last, false), (NQN, true)] {
+        let imported = import(&saved_spdk(&[
+            ("keyring_file_add_key", json!({ "name": "tls", "path": path })),
+            ("nvmf_create_subsystem", json!({ "nqn": OTHER_NQN, "allow_any_host": admits_any })),
+            ("nvmf_create_subsystem", json!({ "nqn": last })),
+            spdk::add_listener(OTHER_NQN, "4421", true),
+            add_host(keyed, "app2", "psk", "tls"),
+            ("nvmf_subsystem_add_host", json!({ "nqn": OTHER_NQN, "host": "app2" })),
+            add_host(OTHER_NQN, "app3", "psk", "tls"),
+        ]));
+        assert_eq!(imported.hosts(1), json!(["app3"]));
+        imported.says(&["left out", "host app2", OTHER_NQN, "no TLS key", "not admitted"]);
+        assert_eq!(imported.report.contains("allow_any_host"), admits_any);
+    }
+}
+
+#[test]
 fn a_namespace_that_some_hosts_could_not_see_is_shown_to_none() {
     let shown = |host| ("nvmf_ns_add_host", json!({ "nqn": NQN, "nsid": 3, "host": host }));
     let second = ("nvmf_subsystem_add_host", json!({ "nqn": NQN, "host": "app2" }));

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::*;
 
-fn add_listener(nqn: &str, service: &str, is_secure: bool) -> (&'static str, Value) {
+pub fn add_listener(nqn: &str, service: &str, is_secure: bool) -> (&'static str, Value) {
     let address = json!({ "trtype": "TCP", "traddr": "192.0.2.1", "trsvcid": service });
     (
         "nvmf_subsystem_add_listener",
@@ -102,6 +102,30 @@ fn what_only_spdk_can_read_is_listed_and_its_base_is_never_served() {
         imported.says(&["left out", subject]);
     }
     assert!(!imported.text.contains("00112233"));
+}
+
+#[test]
+fn two_images_of_one_name_are_one_volume_only_if_their_cluster_is_known_to_be_the_same() {
+    for (config, nsids) in [(json!({}), vec![]), (json!({ "mon_host": "192.0.2.7" }), vec![1])] {
+        let image = |name| {
+            let call = json!({ "name": name, "pool_name": "p", "rbd_name": "i", "block_size": 512, "config": config });
+            ("bdev_rbd_create", call)
+        };
+        let imported = import(&saved_spdk(&[
+            image("East"),
+            image("West"),
+            add_ns(10, "East"),
+            ("nvmf_create_subsystem", json!({ "nqn": OTHER_NQN })),
+            (
+                "nvmf_subsystem_add_ns",
+                json!({ "nqn": OTHER_NQN, "namespace": { "nsid": 1, "bdev_name": "West" } }),
+            ),
+        ]));
+        assert_eq!((imported.config.volumes.len(), &imported.nsids(1)), (2, &nsids));
+        if nsids.is_empty() {
+            imported.says(&["left out", "namespace 1 ", OTHER_NQN, "another cluster"]);
+        }
+    }
 }
 
 #[test]

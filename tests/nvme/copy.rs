@@ -1,7 +1,7 @@
 //! Copy and Verify.
 
 use rocewell_wire::nvme::CopyRange;
-use rocewell_wire::nvme::identify::{Controller as Id, Namespace, cns};
+use rocewell_wire::nvme::identify::{Controller as Id, Namespace, NvmController, cns};
 
 use support::disk::{DiskState, with_disk, with_disk_at};
 use support::nvme::*;
@@ -92,13 +92,17 @@ fn the_limits_in_identify_are_the_true_ones_and_a_refused_copy_changes_nothing()
 }
 
 #[test]
-fn verify_reads_the_store_beyond_the_largest_transfer() {
+fn verify_reads_the_store_up_to_its_stated_limit_and_write_zeroes_may_exceed_its_own() {
     with_disk_at(libc::SYS_pread64, |disk| {
         on_both(&[MIXED], |_, host| {
             let mut controller = host.connect("mixed");
             let mut queue = controller.io_queue();
+            let limits: NvmController = controller.identify(cns::COMMAND_SET_CONTROLLER, 0);
+            assert_eq!((limits.vsl, limits.wzsl), (8, 8));
             for nsid in [RAM, FILE] {
-                assert_eq!(verify(&mut queue, nsid, 0, BLOCKS as u32), Status::SUCCESS);
+                assert_eq!(verify(&mut queue, nsid, 1, 256), Status::SUCCESS);
+                assert_eq!(verify(&mut queue, nsid, 0, 257), Status::INVALID_FIELD.do_not_retry());
+                queue.run(Command::io(nvm::WRITE_ZEROES, nsid, 0, BLOCKS as u32), Data::None).ok();
                 assert_eq!(
                     verify(&mut queue, nsid, 1, BLOCKS as u32),
                     Status::LBA_OUT_OF_RANGE.do_not_retry()

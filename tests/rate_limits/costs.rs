@@ -43,9 +43,9 @@ fn every_kind_of_command_pays_for_its_bytes() {
     queue.write(LIMITED, 0, &data).ok();
     done(&site, "PATCH volumes/limited", lowest_bandwidth());
 
-    for (name, opcode) in [("Write Zeroes", nvm::WRITE_ZEROES), ("Verify", nvm::VERIFY)] {
-        let command = Command::io(opcode, LIMITED, 256, 1024);
-        expect_no_sooner(name, 0.3, || drop(queue.run(command, Data::None).ok()));
+    for (name, opcode, count) in [("Write Zeroes", nvm::WRITE_ZEROES, 1), ("Verify", nvm::VERIFY, 4)] {
+        let command = Command::io(opcode, LIMITED, 256, 1024 / count);
+        expect_no_sooner(name, 0.3, || (0..count).for_each(|_| drop(queue.run(command, Data::None).ok())));
     }
     expect_no_sooner("Compare", 0.3, || {
         (0..4)

@@ -106,11 +106,11 @@ pub(super) fn io(command: &Command, attachment: &Attachment, limits: SglLimits) 
         Action::Copy => Ok(Plan { transfer: copy_list_length(command, limits)?, ..plan }),
         _ => {
             let (offset, length) = byte_range(namespace, command.lba(), command.blocks())?;
+            if length > TRANSFER_MAX.into() && action != Action::Zero {
+                return Err(Status::INVALID_FIELD);
+            }
             if matches!(action, Action::Zero | Action::Verify) {
                 return Ok(Plan { offset, length, ..plan });
-            }
-            if length > TRANSFER_MAX.into() {
-                return Err(Status::INVALID_FIELD);
             }
             let transfer = described_length(command, Direction::of(command.opcode), limits)?;
             if u64::from(transfer) != length {

@@ -80,6 +80,11 @@ impl Operation {
         matches!(self, Operation::Discard | Operation::Zero { .. })
     }
 
+    #[inline]
+    pub(crate) fn needs_staging(&self) -> bool {
+        matches!(self, Operation::Copy { .. } | Operation::Verify)
+    }
+
     /// Where a Copy reads.
     #[inline]
     pub(crate) fn source(&self) -> Option<u64> {

@@ -14,6 +14,7 @@ use crate::plan::{COPY_BYTES_MAX, COPY_RANGES_MAX};
 const MODEL: &str = "Rocewell";
 pub(super) const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
 const PAGE_BYTES: u32 = 4096;
+const MDTS: u8 = (TRANSFER_MAX / PAGE_BYTES).ilog2() as u8;
 /// Abort is answered at once, so any number would do.
 const ABORTS_MAX: u8 = 4;
 /// No group is ever in the change state, but this may not be zero.
@@ -60,8 +61,10 @@ impl Controller {
                 Descriptor::write_list(&descriptors, &mut list);
                 data.write(0, &list);
             }
-            // All zeros: no limit beyond those of the commands' own fields.
-            cns::COMMAND_SET_CONTROLLER if is_nvm => {}
+            // So that these cost a rate limit no more than a Read does. A longer Write Zeroes is still served.
+            cns::COMMAND_SET_CONTROLLER if is_nvm => {
+                data.write(0, &identify::NvmController { vsl: MDTS, wzsl: MDTS, ..Default::default() })
+            }
             cns::COMMAND_SET_NAMESPACE if is_nvm => drop(entry?),
             _ => return Err(Status::INVALID_FIELD.into()),
         }
@@ -79,7 +82,7 @@ impl Controller {
                 subsystem.and_then(|subsystem| subsystem.model.as_deref()).unwrap_or(MODEL),
             ),
             fr: text::space_padded(FIRMWARE),
-            mdts: (TRANSFER_MAX / PAGE_BYTES).ilog2() as u8,
+            mdts: MDTS,
             cntlid: self.id.into(),
             ver: VERSION.into(),
             oaes: self.supported_events().into(),

@@ -47,7 +47,7 @@ impl AsyncBackend {
     /// False if the call cannot be taken just now.
     pub(crate) fn issue(&self, key: TaskKey, task: &Task, action: Action, submitter: &mut Submitter) -> bool {
         let offset = match (task.stage, task.request.operation) {
-            (Stage::Load { .. }, Operation::Copy { from, .. }) => from + task.done,
+            (Stage::Load, Operation::Copy { from, .. }) => from + task.done,
             _ => task.request.offset + task.done,
         };
         match self {
@@ -80,7 +80,7 @@ impl AsyncBackend {
             Operation::Read { .. } | Operation::Write { .. } => Stage::Transfer,
             Operation::Compare { .. } | Operation::CompareAndWrite { .. } => Stage::Scratch,
             Operation::Copy { from, .. } if self.can_clone(task, from) => Stage::Clone,
-            Operation::Copy { .. } | Operation::Verify => Stage::Staging,
+            Operation::Copy { .. } | Operation::Verify => Stage::Load,
             Operation::Discard if self.disk().is_none_or(|disk| disk.facts.is_device) => {
                 Stage::Erase(Erase::DiscardBlocks)
             }

@@ -5,6 +5,7 @@ use std::io;
 use rocewell_engine::{Mapping, Span};
 
 use super::async_backend::AsyncBackend;
+use super::staging::Staging;
 use super::task::{Erase, Outcome, Stage, Task};
 use crate::backend::file::{Disk, SyncStatus};
 use crate::backend::rbd::Fenced;
@@ -15,9 +16,8 @@ use crate::{Operation, Request, VolumeError};
 
 /// Bytes erased under one range lock. Taking its stripes costs the core time in proportion.
 pub(crate) const ERASE_STEP: u64 = 32 << 20;
-/// Bytes copied or verified under one. A clone holds up all of its file, and this is at most 256 extents.
+/// Bytes copied or verified in one step. A clone holds up all of its file, and this is at most 256 extents.
 pub(crate) const COPY_STEP: u64 = 1 << 20;
-const STAGING_COUNT: usize = 2;
 const SCRATCH_COUNT: usize = 8;
 const SCRATCH_BYTES: usize = 128 << 10;
 const ZEROES_BYTES: usize = 1 << 20;
@@ -29,24 +29,45 @@ const _: () = assert!(COPY_STEP as usize <= ZEROES_BYTES);
 pub(crate) struct AsyncChannel {
     backend: AsyncBackend,
     scratch: Vec<Span>,
-    staging: Vec<Span>,
+    copying: Staging,
+    /// Apart, since a preempt and a snapshot wait for a Copy, and any reader may send Verify.
+    verifying: Staging,
     zeroes: Span,
-    /// Behind those three. Its pages are touched only if they are needed.
+    /// Behind those four. Its pages are touched only if they are needed.
     _memory: Mapping,
 }
 
 impl AsyncChannel {
     pub(crate) fn new(backend: AsyncBackend) -> io::Result<AsyncChannel> {
-        let length = ZEROES_BYTES + SCRATCH_COUNT * SCRATCH_BYTES + STAGING_COUNT * COPY_STEP as usize;
+        let length = ZEROES_BYTES + SCRATCH_COUNT * SCRATCH_BYTES + 2 * Staging::BYTES;
         let memory = Mapping::anonymous(length).map_err(io::Error::other)?;
         let mut unused = memory.span();
         Ok(AsyncChannel {
             backend,
             zeroes: unused.take(ZEROES_BYTES),
             scratch: (0..SCRATCH_COUNT).map(|_| unused.take(SCRATCH_BYTES)).collect(),
-            staging: (0..STAGING_COUNT).map(|_| unused.take(COPY_STEP as usize)).collect(),
+            copying: Staging::new(unused.take(Staging::BYTES)),
+            verifying: Staging::new(unused.take(Staging::BYTES)),
             _memory: memory,
         })
+    }
+
+    fn staging(&mut self, task: &Task) -> &mut Staging {
+        if task.request.operation.changes_data() { &mut self.copying } else { &mut self.verifying }
+    }
+
+    /// The part of the task's staging buffer that its stage has still to move.
+    fn rest_of_step(&mut self, slot: u16, task: &Task) -> Span {
+        let buffer = self.staging(task).buffer(slot).expect("a step begins with its buffer");
+        buffer.slice((task.done - task.step_start) as usize, (task.step_end - task.done) as usize)
+    }
+
+    /// Takes back any staging buffer that the task has, or has asked for.
+    #[inline]
+    pub(crate) fn release_staging(&mut self, slot: u16, task: &Task) {
+        if task.request.operation.needs_staging() {
+            self.staging(task).release(slot);
+        }
     }
 
     /// Runs the task until it is complete, must wait, or has a call in flight.
@@ -83,8 +104,13 @@ impl AsyncChannel {
                     Some(scratch) => Stage::Compare { scratch },
                     None => return Outcome::Blocked,
                 },
-                Stage::Staging => match self.staging.pop() {
-                    Some(buffer) => Stage::Load { buffer },
+                // Staging comes before it, so whoever holds a range lock never waits for that.
+                Stage::Staging => {
+                    self.staging(task).request(key.slot);
+                    Stage::AwaitBuffer
+                }
+                Stage::AwaitBuffer => match self.staging(task).buffer(key.slot) {
+                    Some(_) => Stage::Lock,
                     None => return Outcome::Blocked,
                 },
                 Stage::AwaitSync(target) => {
@@ -104,8 +130,8 @@ impl AsyncChannel {
                     let from = operation.source().expect("only a Copy clones") + task.done;
                     break Action::Clone { from, length: left };
                 }
-                Stage::Load { buffer } => break Action::Read(rest_of_step(buffer, task)),
-                Stage::Store { buffer } => break Action::Write(rest_of_step(buffer, task)),
+                Stage::Load => break Action::Read(self.rest_of_step(key.slot, task)),
+                Stage::Store => break Action::Write(self.rest_of_step(key.slot, task)),
                 Stage::Sync => break Action::Sync,
             };
         };
@@ -122,7 +148,13 @@ impl AsyncChannel {
     }
 
     /// Moves the task on by the result of its call.
-    pub(crate) fn handle_result(&mut self, task: &mut Task, result: CallResult, locks: &RangeLocks) {
+    pub(crate) fn handle_result(
+        &mut self,
+        slot: u16,
+        task: &mut Task,
+        result: CallResult,
+        locks: &RangeLocks,
+    ) {
         let was_truncated = || self.backend.disk().is_some_and(Disk::was_truncated);
         let moved = match (task.stage, result) {
             // Never retried: the second attempt would succeed whatever the first one lost.
@@ -148,7 +180,7 @@ impl AsyncChannel {
             },
             // XFS wants room for records that an overwrite in place does not.
             (Stage::Clone, Err(errno)) if is_unsupported(errno) || errno == libc::ENOSPC => {
-                task.stage = Stage::Staging;
+                task.stage = Stage::Load;
                 return;
             }
             (Stage::Clone, _) => result.map(|_| task.step_end - task.done),
@@ -158,27 +190,28 @@ impl AsyncChannel {
         };
         match moved.map_err(|errno| self.backend.map_errno(errno)).and_then(|moved| account(task, moved)) {
             Ok(()) if task.done < task.step_end => {}
-            Ok(()) => self.end_stage(task, locks),
+            Ok(()) => self.end_stage(slot, task, locks),
             Err(error) => self.change_stage(task, Stage::Complete(Err(error))),
         }
     }
 
-    fn end_stage(&mut self, task: &mut Task, locks: &RangeLocks) {
+    fn end_stage(&mut self, slot: u16, task: &mut Task, locks: &RangeLocks) {
         match (task.stage, task.request.operation) {
             (Stage::Compare { .. }, Operation::CompareAndWrite { .. }) => {
                 task.done = task.step_start;
                 self.change_stage(task, Stage::Transfer);
             }
-            (Stage::Load { buffer }, Operation::Copy { .. }) => {
+            (Stage::Load, Operation::Copy { .. }) => {
                 task.done = task.step_start;
-                let loaded = rest_of_step(buffer, task);
+                let loaded = self.rest_of_step(slot, task);
                 if self.backend.frees_zeroes() && loaded.same_bytes(self.zeroes.first(loaded.len())) {
                     self.change_stage(task, Stage::Erase(Erase::PunchHole));
                 } else {
-                    task.stage = Stage::Store { buffer };
+                    task.stage = Stage::Store;
                 }
             }
             _ => {
+                self.release_staging(slot, task);
                 self.change_stage(task, Stage::Lock);
                 if !task.end_step(locks) {
                     task.stage = self.backend.last_stage(task);
@@ -187,23 +220,16 @@ impl AsyncChannel {
         }
     }
 
-    /// Takes back any buffer that the task had.
+    /// Takes back any scratch that the task had.
     fn change_stage(&mut self, task: &mut Task, stage: Stage) {
-        match std::mem::replace(&mut task.stage, stage) {
-            Stage::Compare { scratch } => self.scratch.push(scratch),
-            Stage::Load { buffer } | Stage::Store { buffer } => self.staging.push(buffer),
-            _ => {}
+        if let Stage::Compare { scratch } = std::mem::replace(&mut task.stage, stage) {
+            self.scratch.push(scratch);
         }
     }
 }
 
 fn is_unsupported(errno: i32) -> bool {
     matches!(errno, libc::EOPNOTSUPP | libc::EINVAL | libc::ENOSYS | libc::ENOTTY | libc::ENODEV)
-}
-
-/// The part of a staging buffer that the task's stage has still to move.
-fn rest_of_step(buffer: Span, task: &Task) -> Span {
-    buffer.slice((task.done - task.step_start) as usize, (task.step_end - task.done) as usize)
 }
 
 /// Counts `moved` bytes as done, after comparing them if that is what they were read for.

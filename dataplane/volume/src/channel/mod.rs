@@ -5,6 +5,7 @@ mod async_channel;
 mod completions;
 mod gate;
 mod paused;
+mod staging;
 mod task;
 
 use std::collections::VecDeque;
@@ -193,12 +194,20 @@ impl IoChannel {
     }
 
     fn complete(&mut self, slot: u16, result: Result<(), VolumeError>) -> Outcome {
+        self.release_staging(slot);
         let task = &mut self.tasks[slot.into()];
         self.abandoned.extend(self.volume.locks.release(&mut task.lock));
         (task.stage, task.permit) = (Stage::Complete(result), None);
         counters::count(&self.counters, &task.request, result);
         result.unwrap_or_else(|error| self.volume.recent_errors.record(error));
         Outcome::Complete(result)
+    }
+
+    #[inline]
+    fn release_staging(&mut self, slot: u16) {
+        if let BackendChannel::Async(channel) = &mut self.backend {
+            channel.release_staging(slot, &self.tasks[slot.into()]);
+        }
     }
 
     fn report(&self, slot: u16, completions: &mut Completions) {
@@ -214,7 +223,7 @@ impl IoChannel {
         completions: &mut Completions,
     ) {
         if let BackendChannel::Async(channel) = &mut self.backend {
-            channel.handle_result(&mut self.tasks[slot.into()], result, &self.volume.locks);
+            channel.handle_result(slot, &mut self.tasks[slot.into()], result, &self.volume.locks);
         }
         (self.in_flight, self.silent_checks, self.is_dirty) = (self.in_flight - 1, 0, true);
         if self.paused.is_some() && self.recall(slot) {
@@ -319,7 +328,9 @@ impl IoChannel {
     }
 
     pub(crate) fn mark_pending(&mut self) {
-        self.tasks.iter_mut().for_each(|(_, task)| task.is_awaited = true);
+        for (_, task) in self.tasks.iter_mut() {
+            task.is_awaited = !matches!(task.request.operation, Operation::Verify);
+        }
     }
 
     pub(crate) fn has_marked(&self) -> bool {

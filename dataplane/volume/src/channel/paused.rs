@@ -32,15 +32,25 @@ impl IoChannel {
         self.set_gate(Gate::Paused);
         self.gated.iter().for_each(|&slot| self.tasks[slot.into()].hold = None);
         self.paused = Some(Paused { pause, has_reported: false }).filter(|_| self.gate == Gate::Paused);
+        if self.paused.is_some() {
+            let mut parked = std::mem::take(&mut self.parked);
+            parked.retain(|&slot| {
+                let task = &self.tasks[slot.into()];
+                !(matches!(task.stage, Stage::AwaitBuffer) && task.is_changing_data() && self.recall(slot))
+            });
+            self.parked = parked;
+        }
     }
 
     /// Sends a long erase or Copy back to the gate between its steps, so that no pause has to wait for all of it.
     pub(super) fn recall(&mut self, slot: u16) -> bool {
         let task = &mut self.tasks[slot.into()];
-        let is_between_steps = matches!(task.stage, Stage::Lock) && !task.is_cancelled;
+        let is_between_steps =
+            matches!(task.stage, Stage::Staging | Stage::AwaitBuffer | Stage::Lock) && !task.is_cancelled;
         if is_between_steps {
             (task.stage, task.hold) = (Stage::Gated, None);
             self.gated.push_back(slot);
+            self.release_staging(slot);
         }
         is_between_steps
     }

@@ -23,7 +23,11 @@ pub(crate) enum Erase {
 pub(crate) enum Stage {
     /// It has not passed the gate, or a pause has sent it back there between two steps.
     Gated,
-    /// Getting the range lock for the next step. A RAM task knows no other stage before the last.
+    /// A Copy or a Verify has yet to ask for its next step's buffer. A Copy needs one in case its clone is refused.
+    Staging,
+    /// It has asked, and holds no range lock.
+    AwaitBuffer,
+    /// Getting the range lock for the next step. A RAM task stays in its first stage until it is complete.
     Lock,
     /// Has its range lock, and needs a buffer to read the stored data into.
     Scratch,
@@ -35,16 +39,10 @@ pub(crate) enum Stage {
     Erase(Erase),
     /// A Copy has the filesystem share its step's blocks.
     Clone,
-    /// A Copy or a Verify has its range lock, and needs a buffer for its step.
-    Staging,
-    /// Reading the step into that buffer.
-    Load {
-        buffer: Span,
-    },
+    /// Reading the step into its buffer.
+    Load,
     /// Writing it to a Copy's destination.
-    Store {
-        buffer: Span,
-    },
+    Store,
     /// Waiting for a sync, anybody's, that started late enough.
     AwaitSync(SyncTarget),
     /// Running the volume's one sync.
@@ -158,11 +156,12 @@ impl Task {
         (self.done, self.step_start, self.step_end) = (start - offset, start - offset, end - offset);
         let cover = |start| locks.cover(start, self.step_end - self.step_start);
         self.lock = match operation {
-            Operation::Flush => LockRequest::NONE,
+            // Verify discards what it reads, so it may see part of a write.
+            Operation::Flush | Operation::Verify => LockRequest::NONE,
             Operation::Copy { from, .. } => LockRequest::for_copy(cover(from + self.done), cover(start)),
             _ => LockRequest::new(cover(start), operation.mode()),
         };
-        self.stage = Stage::Lock;
+        self.stage = if operation.needs_staging() { Stage::Staging } else { Stage::Lock };
     }
 
     /// Releases a range lock that the task holds in full, and begins the next step. False if there is none.
@@ -199,7 +198,7 @@ impl Task {
     pub(crate) fn must_stop(&self) -> bool {
         self.is_cancelled
             && match self.stage {
-                Stage::Gated | Stage::Lock | Stage::Scratch | Stage::Staging => true,
+                Stage::Gated | Stage::Lock | Stage::Scratch | Stage::Staging | Stage::AwaitBuffer => true,
                 Stage::AwaitSync(_) => self.request.operation.is_flush(),
                 _ => false,
             }

@@ -97,6 +97,7 @@ impl Volumes {
     }
 
     /// Marks the requests that are pending, wherever they wait, so that the caller can tell when they are all complete.
+    /// A Verify is left out, as it neither changes data nor returns any.
     pub fn mark_pending(&mut self, id: VolumeId) {
         self.channels.get_mut(id).into_iter().for_each(IoChannel::mark_pending);
     }

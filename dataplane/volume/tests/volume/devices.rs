@@ -54,7 +54,7 @@ fn a_device_is_exclusive_agrees_with_the_model_and_discards() {
             assert_eq!((volume.size(), volume.disk().unwrap().is_direct), (3 * MIB, sector == "512"));
             assert!(volume.fingerprint().contains(&fingerprint));
             let unit = sector.parse().unwrap();
-            assert_eq!(*volume.layout(), Layout { write_unit: unit, atomic_unit: unit, allocation: None });
+            assert_eq!(*volume.layout(), Layout { write_unit: unit, atomic_unit: 0, allocation: None });
             assert!(matches!(open_file(&device.0, None, 512, false), Err(OpenError::Busy(_))));
             assert!(agrees_with_model(&volume) == fs::read(&backing).unwrap());
 

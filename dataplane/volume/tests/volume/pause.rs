@@ -199,6 +199,53 @@ fn a_copy_waits_for_the_destination_of_each_step_and_is_never_quiesced_inside_on
 }
 
 #[test]
+fn verifies_take_turns_and_hold_up_no_write_copy_or_preempt() {
+    let mut core = Core::new();
+    [0, 8, 16].into_iter().for_each(|at| core.submit(PAUSED, at * MIB..(at + 2) * MIB, Operation::Verify));
+    let [first, second] = core.calls([0, 8 * MIB]);
+    core.volumes.mark_pending(PAUSED);
+    assert!(!core.volumes.has_marked(PAUSED));
+
+    core.write(PAUSED, block(0));
+    core.write(PAUSED, block(16 * MIB));
+    core.submit(PAUSED, block(32 * MIB), Operation::Copy { from: 40 * MIB, durable: false });
+    core.submit(PAUSED, block(48 * MIB), Operation::Read { into: core.memory.span() });
+    core.volumes.mark_pending(PAUSED);
+    let [write, other_write, _copy, read] = core.calls([0, 16 * MIB, 40 * MIB, 48 * MIB]);
+    [write, other_write, read].into_iter().for_each(succeed);
+    core.calls([]);
+    assert!(core.volumes.has_marked(PAUSED));
+
+    succeed(first);
+    let [_third] = core.calls([16 * MIB]);
+    succeed(second);
+    core.calls([MIB]);
+}
+
+#[test]
+fn a_copy_that_waits_for_a_buffer_holds_up_no_write_and_no_pause() {
+    let mut core = Core::new();
+    for to in [0, 8 * MIB, 16 * MIB] {
+        core.submit(PAUSED, to..to + 2 * BLOCK, Operation::Copy { from: to + BLOCK, durable: false });
+    }
+    let loads = core.calls([BLOCK, 8 * MIB + BLOCK]);
+    core.write(PAUSED, block(16 * MIB));
+    core.complete([16 * MIB]);
+    core.pause();
+    loads.into_iter().for_each(succeed);
+    core.complete([0, 8 * MIB]);
+    core.calls([]);
+    assert!(core.pause.take_quiesced(Duration::ZERO));
+    core.pause.finish().unwrap();
+    core.complete([16 * MIB + BLOCK]);
+    core.complete([16 * MIB]);
+    core.calls([]);
+    for _ in 0..4 {
+        assert_eq!(core.volumes.next_completion(Owner(0)).unwrap().result, Ok(()));
+    }
+}
+
+#[test]
 fn a_write_that_is_held_too_long_ends_the_pause_and_fails_the_snapshot() {
     let mut core = Core::new();
     core.pause();

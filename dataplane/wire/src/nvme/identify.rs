@@ -227,6 +227,17 @@ impl Namespace {
     }
 }
 
+layout! {
+    /// The NVM command set's Identify Controller. Zero states no limit.
+    pub struct NvmController[LENGTH] {
+        /// The largest Verify, in the units of `mdts`.
+        pub vsl: u8,
+        /// Likewise for Write Zeroes.
+        pub wzsl: u8,
+        pub reserved2: [u8; 4094],
+    }
+}
+
 /// One entry of the namespace identification descriptor list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Descriptor {

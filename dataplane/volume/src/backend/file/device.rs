@@ -39,6 +39,14 @@ impl Device {
         Some(fs::read_to_string(self.0.join("loop/backing_file")).ok()?.trim_end_matches('\n').into())
     }
 
+    /// Whether its disk is a drive. Of md, dm and loop devices, the sector sizes are the largest of their members', or
+    /// merely a setting, and so promise nothing.
+    pub(super) fn is_drive(&self) -> bool {
+        let Self(disk) = self.disk();
+        let has_members = fs::read_dir(disk.join("slaves")).is_ok_and(|mut members| members.next().is_some());
+        disk.join("device").exists() && !has_members
+    }
+
     /// Whether a write with FUA costs no flush: the device takes the flag itself, or has no cache.
     pub(super) fn has_cheap_fua(&self) -> bool {
         let is = |name, value| self.disk().attribute(name).is_some_and(|found| found == value);
@@ -49,6 +57,19 @@ impl Device {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_hardware_with_no_members_is_a_drive() {
+        let root = tempfile::tempdir().unwrap();
+        let both = [Device(root.path().into()), Device(root.path().join("sdb1"))];
+        let after_making = |name: &str| {
+            fs::create_dir(root.path().join(name)).unwrap();
+            both.each_ref().map(Device::is_drive)
+        };
+        fs::create_dir(&both[1].0).unwrap();
+        fs::write(both[1].0.join("start"), "2048\n").unwrap();
+        assert_eq!(["slaves", "device", "slaves/sdc"].map(after_making), [[false; 2], [true; 2], [false; 2]]);
+    }
 
     #[test]
     fn fua_is_chosen_where_it_costs_no_flush() {

@@ -37,7 +37,7 @@ pub struct StoreFacts {
     pub is_device: bool,
     /// A file to which nothing has been written.
     pub is_blank: bool,
-    /// The bytes that the device beneath writes whole or not at all, if it says.
+    /// The most bytes that the device beneath writes whole or not at all, if it says. Only a drive is sure to.
     pub atomic_unit: Option<u32>,
     /// Stores that have the same one stall together.
     pub filesystem: u64,
@@ -264,6 +264,7 @@ fn layout(file: &File, facts: &StoreFacts, is_direct: bool) -> io::Result<Layout
     let metadata = file.metadata()?;
     let is_unit = |bytes: &u32| bytes.is_power_of_two() && *bytes <= WRITE_UNIT_MAX;
     let device = Device::numbered(if facts.is_device { metadata.rdev() } else { metadata.dev() });
+    let is_drive = device.as_ref().is_ok_and(Device::is_drive);
     let is_aligned = device.is_ok_and(|device| device.attribute("alignment_offset").as_deref() == Some("0"));
     let sector = facts.atomic_unit.filter(|bytes| is_unit(bytes) && is_aligned).unwrap_or(0);
     let block = match facts.is_device {
@@ -273,7 +274,7 @@ fn layout(file: &File, facts: &StoreFacts, is_direct: bool) -> io::Result<Layout
     Ok(Layout {
         write_unit: block.max(if is_direct { 0 } else { BUFFER_ALIGNMENT }),
         // A filesystem may put smaller blocks anywhere in a sector.
-        atomic_unit: if block >= sector { sector } else { 0 },
+        atomic_unit: if is_drive && block >= sector { sector } else { 0 },
         allocation: (!facts.is_device).then(|| Allocation::new(metadata.blocks() * 512)),
     })
 }

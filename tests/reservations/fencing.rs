@@ -188,3 +188,24 @@ fn what_the_survivor_writes_stays_though_the_victim_was_writing_on_every_core() 
         }
     });
 }
+
+#[test]
+fn a_host_that_floods_a_volume_with_changes_cannot_refuse_its_own_preempt() {
+    with_disk(|disk| {
+        with_appliance(&[], |site, _| {
+            let [mut victim, mut survivor] = victim_and_survivor(site, Tcp, FILE, ExclusiveAccess);
+            disk.set(DiskState::Stalled);
+            victim.queue.start_write(FILE, 9, &pattern(1, BLOCK));
+            disk.wait_for_stalled_call();
+            // A preempt waits for the disk, so all after it wait too.
+            victim.start(Request::Preempt { key: 1, victim: 9, kind: ExclusiveAccess, aborts: false });
+            let flood = Vec::from_iter((0..100).map(|_| victim.start(Request::Register { key: 1, persists: None })));
+            assert_eq!(victim.queue.wait(flood[99]).status, Status::NAMESPACE_NOT_READY);
+            let preempt = survivor.start(survivor.fencing(1, ExclusiveAccess));
+            expect_no_answer_yet(&mut survivor);
+            disk.set(DiskState::Working);
+            survivor.queue.wait(preempt).ok();
+            assert_eq!(survivor.report().keys.len(), 1);
+        });
+    });
+}

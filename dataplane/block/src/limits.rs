@@ -42,6 +42,6 @@ pub const LOGGED_ERRORS_MAX: u8 = 16;
 /// The longest that a command waits for a rate limit. Linux and our client give up on it after 30 s, and the rest is
 /// for the volume. The lowest limits that the config allows follow from this.
 pub const LIMIT_WAIT_MAX: Duration = Duration::from_secs(20);
-/// Reservation commands that may wait to be saved, or for a volume's older requests. Each may hold an admin buffer.
+/// Reservation commands that may wait for one volume: of each host, and before only registrants' are taken.
+pub const RESERVATION_CHANGES_PER_HOST_MAX: usize = 4;
 pub const RESERVATION_CHANGES_PER_VOLUME_MAX: usize = 64;
-pub const RESERVATION_CHANGES_MAX: usize = rocewell_core::limits::ADMIN_BUFFERS[0].count / 2;

@@ -17,7 +17,7 @@ use rocewell_wire::nvme::reservation::Notice;
 pub(super) use self::notices::NoticeLog;
 use super::controller::Host;
 use super::{AdminPlane, Output, Refusal};
-use crate::limits::{RESERVATION_CHANGES_MAX, RESERVATION_CHANGES_PER_VOLUME_MAX};
+use crate::limits::{RESERVATION_CHANGES_PER_HOST_MAX, RESERVATION_CHANGES_PER_VOLUME_MAX};
 
 type Uuid = [u8; 16];
 
@@ -50,6 +50,12 @@ struct HostChange {
     rest: Vec<Uuid>,
 }
 
+impl Asked {
+    fn host(&self) -> Option<HostId> {
+        if let Self::ByHost(change) = self { Some(change.host.id) } else { None }
+    }
+}
+
 impl Reservations {
     pub fn access(&self, uuid: &Uuid, host: Option<HostId>) -> Access {
         self.states.get(uuid).map_or(Access::Full, |state| state.access(host))
@@ -67,9 +73,12 @@ impl Reservations {
         }
     }
 
-    fn has_room(&self, uuid: &Uuid) -> bool {
-        self.waiting.get(uuid).map_or(0, VecDeque::len) < RESERVATION_CHANGES_PER_VOLUME_MAX
-            && self.waiting.values().map(VecDeque::len).sum::<usize>() < RESERVATION_CHANGES_MAX
+    /// Nobody can use up the room of another registrant, or of the operator.
+    fn has_room(&self, uuid: &Uuid, asked: &Asked) -> bool {
+        let (Some(jobs), host) = (self.waiting.get(uuid), asked.host()) else { return true };
+        let is_registered = |host: HostId| self.states.get(uuid).is_some_and(|state| state.registrants.iter().any(|each| each.host_id.into_bytes() == host));
+        jobs.iter().filter(|job| job.asked.host() == host).count() < RESERVATION_CHANGES_PER_HOST_MAX
+            && (jobs.len() < RESERVATION_CHANGES_PER_VOLUME_MAX || host.is_none_or(is_registered))
     }
 
     fn current(&mut self, uuid: &Uuid) -> Option<&mut Job> {
@@ -131,7 +140,7 @@ impl AdminPlane {
     }
 
     fn ask(&mut self, uuid: Uuid, asked: Asked) {
-        if !self.reservations.has_room(&uuid) {
+        if !self.reservations.has_room(&uuid, &asked) {
             return self.answer_change(asked, Err(Refusal::temporary(Status::NAMESPACE_NOT_READY)));
         }
         let jobs = self.reservations.waiting.entry(uuid).or_default();

@@ -93,6 +93,28 @@ fn only_a_persistent_fence_survives_a_reboot() {
 }
 
 #[test]
+fn a_fence_stays_with_a_file_whose_volume_is_renamed() {
+    let site = site(&[MIXED]);
+    let mut appliance = serve(&site);
+    let mut state = fence_the_first(&site, FILE, true);
+    for (name, nsid) in [("second", 3), ("third", 4), ("file", FILE)] {
+        appliance.stop();
+        let volume = format!("[[volume]]\nname = '{name}'\nbackend = 'file'\npath = 'file'\n");
+        let export = format!("[[export]]\nname = 'mixed'\nvolumes = [{{ name = '{name}', nsid = {nsid} }}]\nhosts = 'any'\n");
+        site.configure(&[RDMA_LISTENER, TCP_LISTENER, &volume, &export]);
+        appliance = serve(&site);
+        nodes::<3>(&site, nsid).iter_mut().for_each(|node| identify(node, nsid));
+        expect_kept(&site, nsid, &state);
+        if name == "third" {
+            let mut holder = Node::new(&site, 2, Tcp, ("mixed", nsid));
+            holder.register();
+            state = holder.report();
+        }
+    }
+    assert_eq!(fs::read_dir(site.path("state/reservations")).unwrap().count(), 1);
+}
+
+#[test]
 fn a_ram_volumes_fence_ends_with_its_data() {
     let site = site(&[MIXED]);
     let appliance = serve(&site);

@@ -203,7 +203,7 @@ impl VolumeTable {
             self.entries.insert(spec.name.clone(), entry);
         }
         self.schedule_flushes(before, amendment);
-        self.forget_reservations(&desired.release);
+        self.follow_reservations(desired);
         if has_departures || self.orphans.as_ref().is_none_or(|it| !it.is_empty()) {
             let is_any_left = self.forget_undesired(&desired.release, &mut services.supervisor);
             self.orphans =

@@ -13,13 +13,13 @@ use uuid::Uuid;
 const FORMAT: u32 = 1;
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Record {
     format: u32,
     /// Its name when this was saved.
     pub volume: String,
-    /// A RAM volume's fingerprint, as the reservation ends with that data.
-    pub ram: Option<String>,
+    /// Of the data that it guards.
+    pub fingerprint: String,
     /// Of the machine's boot in which it was saved.
     boot_id: String,
     pub reservation: Reservation,
@@ -66,8 +66,8 @@ impl Records {
         Ok(Self { directory: state_dir.join(DIRECTORY), boot_id: fs::read_to_string(BOOT_ID)?.trim().into() })
     }
 
-    pub fn record(&self, volume: String, ram: Option<String>, reservation: Reservation) -> Record {
-        Record { format: FORMAT, volume, ram, boot_id: self.boot_id.clone(), reservation }
+    pub fn record(&self, volume: String, fingerprint: String, reservation: Reservation) -> Record {
+        Record { format: FORMAT, volume, fingerprint, boot_id: self.boot_id.clone(), reservation }
     }
 
     pub fn path(&self, uuid: Uuid) -> PathBuf {
@@ -102,7 +102,10 @@ impl Records {
 
     pub fn remove(&self, uuid: Uuid) -> io::Result<()> {
         let path = self.path(uuid);
-        fs::remove_file(&path).and_then(|()| state_file::sync_parent(&path))
+        match fs::remove_file(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed.and_then(|()| state_file::sync_parent(&path)),
+        }
     }
 }
 
@@ -112,7 +115,7 @@ mod tests {
 
     use super::*;
 
-    const FORMAT_1: &str = r#"{"format":1,"volume":"db","ram":null,"boot_id":"earlier","reservation":{"kind":"write-exclusive-registrants-only","generation":3,"persists":true,"registrants":[{"host_id":"01010101-0101-0101-0101-010101010101","host_nqn":"a","key":18446744073709551615,"is_holder":true}]}}"#;
+    const FORMAT_1: &str = r#"{"format":1,"volume":"db","fingerprint":"null","boot_id":"earlier","reservation":{"kind":"write-exclusive-registrants-only","generation":3,"persists":true,"registrants":[{"host_id":"01010101-0101-0101-0101-010101010101","host_nqn":"a","key":18446744073709551615,"is_holder":true}]}}"#;
 
     #[test]
     fn format_1_opens_and_nothing_else_passes_for_it() {
@@ -133,7 +136,7 @@ mod tests {
             let mut record = Record::parse(FORMAT_1).unwrap();
             record.reservation.persists = persists;
             if is_same_boot {
-                record = records.record(record.volume, None, record.reservation);
+                record = records.record(record.volume, record.fingerprint, record.reservation);
             }
             records.write(Uuid::nil(), &record).unwrap();
             let [(_, Ok(found))] = &records.read_all().unwrap()[..] else { panic!() };

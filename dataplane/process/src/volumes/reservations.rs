@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::io;
 use std::path::Path;
 
-use rocewell_boundary::{Diagnosis, Release, Service};
+use rocewell_boundary::{Backend, Desired, Diagnosis, RAM_PREFIX, Service, VolumeSpec};
 use rocewell_volume::reservation::Reservation;
 use rocewell_volume::{RbdError, VolumeId};
 use uuid::Uuid;
@@ -16,8 +16,10 @@ use crate::background;
 
 pub struct ReservationStore {
     records: Records,
-    /// The `volume` and `ram` of each readable file.
-    files: HashMap<Uuid, (String, Option<String>)>,
+    /// The readable ones in the state directory.
+    files: HashMap<Uuid, Record>,
+    /// Those that are being written there, each with the UUIDs of those that it replaces.
+    saving: HashMap<Uuid, (Record, Vec<Uuid>)>,
     /// Why a record cannot be read.
     damage: HashMap<Uuid, String>,
     /// For the admin plane.
@@ -52,12 +54,13 @@ impl ReservationStore {
     pub fn open(state_dir: &Path) -> io::Result<Self> {
         let records = Records::new(state_dir)?;
         let found = records.read_all()?;
-        let mut store = Self { records, files: HashMap::new(), damage: HashMap::new(), loaded: Vec::new() };
+        let (files, saving, damage, loaded) = Default::default();
+        let mut store = Self { records, files, saving, damage, loaded };
         for (uuid, record) in found {
             match record {
-                Ok(Record { volume, ram, reservation, .. }) => {
-                    store.files.insert(uuid, (volume, ram));
-                    store.loaded.push((uuid, reservation));
+                Ok(record) => {
+                    store.loaded.push((uuid, record.reservation.clone()));
+                    store.files.insert(uuid, record);
                 }
                 Err(error) => drop(
                     store.damage.insert(uuid, format!("{}: {error}", store.records.path(uuid).display())),
@@ -65,6 +68,17 @@ impl ReservationStore {
             }
         }
         Ok(store)
+    }
+
+    /// The records that a file or device has under other UUIDs, as it does once its volume has been renamed.
+    fn predecessors(&self, uuid: Uuid, fingerprint: &str) -> Vec<Uuid> {
+        let same = self.files.iter().filter(|(old, record)| **old != uuid && record.fingerprint == fingerprint);
+        same.map(|(old, _)| *old).collect()
+    }
+
+    fn forget(&mut self, uuid: Uuid) {
+        self.files.remove(&uuid);
+        self.loaded.push((uuid, Reservation::default()));
     }
 
     pub(super) fn diagnosis(&self, entry: &Entry) -> Option<Diagnosis> {
@@ -148,58 +162,70 @@ impl VolumeTable {
     /// Unless it fails, it ends in [`VolumeEvent::ReservationSaved`].
     pub fn save_reservation(&mut self, uuid: Uuid, reservation: Reservation) -> Result<(), SaveError> {
         let open = self.served_as(uuid).ok_or(SaveError::NotServed)?;
-        let (name, ram) = (open.name.clone(), open.volume.memory().map(|_| open.fingerprint.clone()));
         let records = self.reservations.records.clone();
-        let record = records.record(name.clone(), ram.clone(), reservation);
-        let image = open.reservation_version.map(|(_, version)| (open.volume.clone(), version));
-        if image.is_none() {
-            self.reservations.files.insert(uuid, (name, ram));
+        let record = records.record(open.name.clone(), open.fingerprint.clone(), reservation);
+        let saved = move |result| VolumeEvent::ReservationSaved(uuid, result);
+        if let Some((_, version)) = open.reservation_version {
+            let volume = open.volume.clone();
+            let save = move || volume.rbd().expect("it has a version").save_reservation_record(version, record.text());
+            return Ok(self.background.run(move || saved(save().map_err(Into::into)))?);
         }
-        let save = move || match image.as_ref().and_then(|(volume, version)| Some((volume.rbd()?, *version)))
-        {
-            Some((rbd, version)) => Ok(rbd.save_reservation_record(version, record.text())?),
-            None => Ok(records.write(uuid, &record)?),
+        let mut replaced = self.reservations.predecessors(uuid, &open.fingerprint);
+        replaced.retain(|old| open.volume.disk().is_some() && !self.has_uuid(*old));
+        self.reservations.saving.insert(uuid, (record.clone(), replaced.clone()));
+        let save = move || {
+            records.write(uuid, &record)?;
+            replaced.into_iter().try_for_each(|old| records.remove(old))
         };
-        Ok(self.background.run(move || VolumeEvent::ReservationSaved(uuid, save()))?)
+        Ok(self.background.run(move || saved(save().map_err(Into::into)))?)
     }
 
     /// Returns the volume's name, for the log.
     pub fn reservation_saved(&mut self, uuid: Uuid, is_saved: bool) -> String {
+        let store = &mut self.reservations;
+        if let Some((record, replaced)) = store.saving.remove(&uuid).filter(|_| is_saved) {
+            replaced.into_iter().for_each(|old| store.forget(old));
+            store.files.insert(uuid, record);
+        }
         if is_saved {
-            self.reservations.damage.remove(&uuid);
+            store.damage.remove(&uuid);
         }
         self.served_as(uuid).map_or_else(|| uuid.to_string(), |open| open.name.clone())
     }
 
-    /// Those of volumes that have been deleted, and of RAM volumes that have started afresh.
-    pub(super) fn forget_reservations(&mut self, release: &Release) {
-        let (entries, store) = (&self.entries, &mut self.reservations);
-        let has_gone = |_: &Uuid, (name, ram): &mut (String, Option<String>)| match entries
-            .get(name)
-            .map(|it| &it.spec.service)
-        {
-            Some(Service::Online { fingerprint, .. }) => ram.as_ref().is_some_and(|old| old != fingerprint),
+    fn has_uuid(&self, uuid: Uuid) -> bool {
+        self.entries.values().any(|entry| entry.uuid() == Some(uuid))
+    }
+
+    /// A reservation stays with its data. It follows a file to a new identity, and ends with a deletion, or with RAM.
+    pub(super) fn follow_reservations(&mut self, amended: &Desired) {
+        let store = &mut self.reservations;
+        for spec in amended.volumes.values().filter(|spec| matches!(spec.backend, Backend::File { .. })) {
+            if let Service::Online { uuid, fingerprint, .. } = &spec.service
+                && !store.files.contains_key(uuid)
+                && let Some(old) = store.predecessors(*uuid, fingerprint).pop()
+            {
+                store.loaded.push((*uuid, store.files[&old].reservation.clone()));
+            }
+        }
+        let has_gone = |(uuid, record): &(&Uuid, &Record)| match self.entries.get(&record.volume).map(|it| &it.spec) {
+            Some(VolumeSpec { service: Service::Online { fingerprint, .. }, .. }) => {
+                record.fingerprint.starts_with(RAM_PREFIX) && record.fingerprint != *fingerprint
+            }
             Some(_) => false,
-            None => release.volumes.contains(name),
+            None => amended.release.volumes.contains(&record.volume) && !self.has_uuid(**uuid),
         };
-        for (uuid, (name, ram)) in Vec::from_iter(store.files.extract_if(has_gone)) {
-            let is_in_use = entries.values().any(|entry| entry.uuid() == Some(uuid));
-            if is_in_use && ram.is_none() {
-                // It has been renamed.
-                continue;
+        for uuid in Vec::from_iter(self.reservations.files.iter().filter(has_gone).map(|(uuid, _)| *uuid)) {
+            self.reservations.forget(uuid);
+            // Otherwise this could remove the next that is saved.
+            if !self.has_uuid(uuid) {
+                let records = self.reservations.records.clone();
+                background::run_anywhere(move || {
+                    if let Err(error) = records.remove(uuid) {
+                        log::warn!("cannot remove {}: {error}", records.path(uuid).display())
+                    }
+                });
             }
-            store.loaded.push((uuid, Reservation::default()));
-            if is_in_use {
-                // Removing the file could take its successor.
-                continue;
-            }
-            let records = store.records.clone();
-            background::run_anywhere(move || match records.remove(uuid) {
-                Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                    log::warn!(volume = name; "cannot remove {}: {error}", records.path(uuid).display())
-                }
-                _ => {}
-            });
         }
     }
 }

@@ -50,7 +50,7 @@ enum Command {
     /// Check the config with the installed binary, then move the running appliance to it, keeping RAM volumes
     Restart(restart::Arguments),
     #[command(flatten)]
-    Manage(manage::Command),
+    Manage(Box<manage::Command>),
     /// Put load on a target, and verify its data
     Bench(Box<bench::Arguments>),
     /// Write a stored Arrow table to standard output, as an IPC stream

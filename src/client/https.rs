@@ -70,7 +70,7 @@ fn read_bundle(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
     let content = fs::read(path)
         .map_err(|error| Error::invalid(format!("cannot read the CA's file {}: {error}", path.display())))?;
     let text = String::from_utf8_lossy(&content).replace('\u{feff}', "");
-    let pem = Vec::from_iter(text.lines().map(str::trim)).join("\n");
+    let pem = Vec::from_iter(text.lines().map(str::trim)).join("\n").replace("-----BEGIN", "\n-----BEGIN");
     let all = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>();
     all.map_err(|_| Error::invalid(format!("{} has a damaged certificate", path.display())))
 }

@@ -73,7 +73,7 @@ fn every_operation_agrees_with_a_model_and_with_rbd_export() {
         copy(queue, from, to, blocks);
         model.copy_within(from * BLOCK..(from + blocks) * BLOCK, to * BLOCK);
     }
-    queue.run(Command::io(nvm::VERIFY, 1, 0, BLOCKS as u32), Data::None).ok();
+    queue.run(Command::io(nvm::VERIFY, 1, 0, 256), Data::None).ok();
     assert!(cluster.export("a") == model);
 
     deallocate(queue, 1, &[(0, BLOCKS as u32)]).ok();

@@ -82,7 +82,7 @@ fn a_kill_in_the_middle_of_a_put_leaves_the_old_object() {
         let answer = std::thread::scope(|scope| {
             let put = scope.spawn(|| api.attempt("PUT /models/key", &lent, &[]));
             // The rest cannot come while the peer is not polled.
-            peer.poll_until(|_| stored_bytes(&site) > 3);
+            peer.poll_until(|_| stored_bytes(&site) > 0);
             pids.iter()
                 .filter(|(name, _)| [*name, "all"].contains(&victim))
                 .rev()
@@ -100,7 +100,7 @@ fn a_kill_in_the_middle_of_a_put_leaves_the_old_object() {
             is_new && status["healthy"] == true
         });
         assert_eq!(api.get("key"), b"old");
-        wait_for("the sweep", || (stored_bytes(&site) == 3).then_some(()));
+        wait_for("the sweep", || (stored_bytes(&site) == 0).then_some(()));
         expect_nothing_held(&appliance);
     }
 }

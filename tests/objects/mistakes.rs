@@ -5,6 +5,8 @@ use std::fs;
 use support::s3::*;
 
 const STALE: &str = "not the bucket's latest";
+/// Too large to be kept in the index.
+const LARGE: &[u8] = &[7; 20_000];
 
 fn refuses_writes(api: &Api) {
     let none = Headers::default();
@@ -18,13 +20,13 @@ fn fill(site: &Site) -> (Appliance<'_>, Api) {
     let (appliance, api) = (serve(site), api(site, "writer"));
     api.put("early", b"early");
     shell(site, "cp -a models backup");
-    api.put("late", b"late");
+    api.put("late", LARGE);
     (appliance, api)
 }
 
 fn is_whole(appliance: &Appliance<'_>, api: &Api) {
     bucket_when(appliance, "models", "online", "");
-    assert_eq!([api.get("early"), api.get("late")], [&b"early"[..], b"late"]);
+    assert_eq!([api.get("early"), api.get("late")], [b"early", LARGE]);
     api.put("another", b"");
 }
 
@@ -214,7 +216,7 @@ fn an_older_index_is_served_only_once_accepted_and_costs_no_body() {
     shell(&site, "cp latest models/index.redb");
     bucket_when(&appliance, "models", "offline", STALE);
     done(&site, "POST buckets/models/accept", NONE);
-    wait_for("the body's return", || (stored_bytes(&site) == 9).then_some(()));
+    wait_for("the body's return", || (stored_bytes(&site) == LARGE.len() as u64).then_some(()));
     is_whole(&appliance, &api);
 }
 
@@ -242,15 +244,15 @@ fn a_directory_that_was_rolled_back_or_deleted_while_stopped_waits_to_be_accepte
 #[test]
 fn a_body_that_is_deleted_or_shortened_is_reported_until_it_is_back_or_unwanted() {
     let site = s3_site(&[]);
-    let (appliance, api, mut peer) = (serve(&site), api(&site, "writer"), soft_peer(5));
-    api.put("key", b"whole");
+    let (appliance, api, mut peer) = (serve(&site), api(&site, "writer"), soft_peer(LARGE.len()));
+    api.put("key", LARGE);
     let (body, channel) = (bodies(&site).remove(0), peer.connect(&api));
     let name = body.file_name().unwrap().to_str().unwrap();
     fs::write(&body, "who").unwrap();
-    let lent = peer.lend(&channel, 5);
+    let lent = peer.lend(&channel, LARGE.len());
     peer.request(&api, "GET /models/key", &lent).expect(500, "damaged");
     assert!(bucket_when(&appliance, "models", "online", name)["cure"].to_string().contains("restore"));
-    fs::write(&body, "whole").unwrap();
+    fs::write(&body, LARGE).unwrap();
     bucket_when(&appliance, "models", "online", "");
 
     fs::remove_file(&body).unwrap();

@@ -2,17 +2,30 @@
 
 pub mod blocking;
 mod catalog;
+mod files;
+mod lifecycle;
+mod management;
 mod messaging;
+mod record;
+mod rights;
 mod s3;
+mod served;
+mod settings;
+pub mod slots;
 mod store;
 mod transfers;
 
 use rocewell_digest as digest;
 
 pub use catalog::{AccessKey, Catalog};
+pub use files::Tree;
+pub use management::{BucketOperation, BucketRefusal, BucketRequest};
 pub use messaging::{ServiceConnection, ServiceError, serve_messages};
-pub use s3::{Connection, Server};
+pub use record::{Record, RequestId};
+pub use rights::Rights;
+pub use served::Served;
+pub use s3::{Budget, Connection, Load, Server};
 pub use store::{
-    Bucket, Expected, HealthIssue, INDEX, LABEL, Loss, Purge, RESCUED, STALL, StoreError, Swept,
+    Bucket, BucketUsage, Closure, Expected, HealthIssue, INDEX, LABEL, Loss, Pending, Purge, RESCUED, STALL, StoreError, Swept, UNNAMED,
 };
 pub use transfers::{Counts, Origin, Rdma, TransferStats, Transfers, Usage};

@@ -14,22 +14,24 @@ class Crashes(S3Case):
     def test_a_put_that_is_cut_off_leaves_the_old_object_and_no_garbage(self):
         self.put("key")
         self.begin("PUT", self.presigned("put_object", "key"), {"Content-Length": 2 * MIB}).send(bytes(MIB))
-        wait_for("a part of the body", lambda: self.stored_bytes() > 3)
+        wait_for("a part of the body", lambda: self.stored_bytes() > 0)
         self.kill()
         self.start()
         self.s3 = self.client("writer")
         self.assertEqual(self.get("key"), b"old")
-        wait_for("the sweep", lambda: self.stored_bytes() == 3)
+        wait_for("the sweep", lambda: self.stored_bytes() == 0)
 
     def test_no_acknowledged_put_is_lost_or_torn(self):
         acknowledged = dict.fromkeys("abcd", 0)
 
-        def body(version):
-            return version.to_bytes(4) * 20_000
+        def body(version: int) -> bytes:
+            """By turns in a file and in the index."""
+            return version.to_bytes(4) * (20_000 if version % 2 else 1_000)
 
-        def overwrite(key):
+        def overwrite(key: str) -> None:
             for version in itertools.count(acknowledged[key] + 1):
                 self.put(key, body(version))
+                self.s3.copy_object(Bucket="models", Key=f"{key}-copy", CopySource=f"models/{key}")
                 acknowledged[key] = version
 
         for _ in range(10):
@@ -45,8 +47,13 @@ class Crashes(S3Case):
             self.start()
             self.s3 = self.client("writer")
             for key, version in acknowledged.items():
-                self.assertIn(self.get(key), [body(version), body(version + 1)])
-        wait_for("the sweep", lambda: self.stored_bytes() == len(acknowledged) * len(body(0)))
+                for name in [key, f"{key}-copy"]:
+                    self.assertIn(self.get(name), [body(version), body(version + 1)])
+        for key, version in acknowledged.items():
+            self.s3.delete_object(Bucket="models", Key=key)
+            self.assertIn(self.get(f"{key}-copy"), [body(version), body(version + 1)])
+        in_files = sum(len(self.get(f"{key}-copy")) == len(body(1)) for key in acknowledged)
+        wait_for("the sweep", lambda: self.stored_bytes() == in_files * len(body(1)))
 
     def test_a_full_disk_loses_nothing_and_can_be_emptied(self):
         data = self.directory / "data"

@@ -1,7 +1,10 @@
 //! Makes a durable body of a request's bytes or of a copy, and holds it to all that the request says of it.
 
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+use std::time::Duration;
 
+use bytes::Bytes;
 use futures::StreamExt;
 use hyper::StatusCode;
 use hyper::header::HeaderMap;
@@ -9,16 +12,20 @@ use s3s::crypto::{Checksum as _, Md5};
 use s3s::dto::StreamingBlob;
 use s3s::{S3Error, S3Request, S3Result, s3_error};
 use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
 
 use super::custom_error;
 use super::filter::Buffered;
 use super::headers::text;
 use super::rdma::Buffer;
-use super::spare::CHUNK_BYTES;
 use crate::Bucket;
 use crate::digest::{self, Algorithm};
 use crate::store::{Draft, Reader, Sealed};
 
+/// How long a thread waits for more of a body before it leaves the waiting to the runtime.
+const PAUSE_MAX: Duration = Duration::from_millis(10);
+const COPIED_BYTES: usize = 256 << 10;
 /// Of one PUT, part or copy.
 const BODY_BYTES_MAX: u64 = 5 << 30;
 
@@ -51,9 +58,14 @@ pub fn algorithm(headers: &HeaderMap) -> S3Result<Option<Algorithm>> {
     }
 }
 
+/// Runs work that can block.
+pub async fn on_pool<T: Send + 'static>(work: impl FnOnce() -> S3Result<T> + Send + 'static) -> S3Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(S3Error::internal_error)?
+}
+
 /// `required` is the algorithm of the upload that the body is a part of.
-pub fn receive<T>(
-    bucket: &Bucket,
+pub async fn receive<T>(
+    bucket: &Arc<Bucket>,
     request: &S3Request<T>,
     body: Option<StreamingBlob>,
     required: Option<Algorithm>,
@@ -81,43 +93,103 @@ pub fn receive<T>(
         (named, _) => named.or(required).unwrap_or(Algorithm::Crc64nvme),
     };
 
-    let sealed = match request.extensions.get::<Buffer>() {
-        Some(buffer) => buffer.receive(bucket, request.credentials.as_ref(), algorithm)?,
-        None => write_body(bucket.draft()?.checksummed(algorithm), request.extensions.get(), body, length)?,
+    let sealed = match request.extensions.get::<Buffer>().cloned() {
+        Some(buffer) => {
+            let (bucket, caller) = (bucket.clone(), request.credentials.clone());
+            on_pool(move || buffer.receive(&bucket, caller.as_ref(), algorithm)).await?
+        }
+        None => {
+            let mut draft = bucket.draft()?.checksummed(algorithm);
+            draft.expect(length.unwrap_or(0))?;
+            let inflow = Inflow { draft, body, length, buffered: request.extensions.get().cloned() };
+            Box::new(inflow).write_all(&bucket.writers).await?
+        }
     };
-    if md5.is_some_and(|md5| digest::etag(&md5) != sealed.part.etag) {
-        return Err(s3_error!(BadDigest, "the body does not match its Content-MD5"));
-    }
     let trailers = request.trailing_headers.as_ref().and_then(|trailers| trailers.take()).unwrap_or_default();
     let stated =
         Vec::from_iter([headers, &trailers].into_iter().filter_map(|each| text(each, algorithm.header())));
-    if headers.contains_key("x-amz-trailer") && !trailers.contains_key(algorithm.header()) {
-        Err(s3_error!(IncompleteBody, "the trailer that x-amz-trailer announces did not come"))
+    let refusal = if md5.is_some_and(|md5| digest::etag(&md5) != sealed.part.etag) {
+        s3_error!(BadDigest, "the body does not match its Content-MD5")
+    } else if headers.contains_key("x-amz-trailer") && !trailers.contains_key(algorithm.header()) {
+        s3_error!(IncompleteBody, "the trailer that x-amz-trailer announces did not come")
     } else if stated.iter().any(|value| *value != sealed.part.checksum.value) {
-        Err(s3_error!(BadDigest, "the body does not match its {} checksum", algorithm.name()))
+        s3_error!(BadDigest, "the body does not match its {} checksum", algorithm.name())
     } else {
-        Ok(sealed)
-    }
+        return Ok(sealed);
+    };
+    on_pool(move || {
+        sealed.discard();
+        Err(refusal)
+    })
+    .await
 }
 
-fn write_body(
-    mut draft: Draft,
-    buffered: Option<&Buffered>,
-    mut body: Option<StreamingBlob>,
+/// A body on its way from a client to a draft. It holds one chunk at a time.
+struct Inflow {
+    draft: Draft,
+    body: Option<StreamingBlob>,
     length: Option<u64>,
-) -> S3Result<Sealed> {
-    while let Some(chunk) = body.as_mut().and_then(|body| Handle::current().block_on(body.next())) {
-        let chunk = chunk.map_err(|error| broken(&error.to_string()))?;
-        buffered.inspect(|buffered| buffered.clear());
-        if check_length(draft.size() + chunk.len() as u64)? > length.unwrap_or(u64::MAX) {
-            return Err(s3_error!(IncompleteBody, "the body is longer than the request says"));
+    buffered: Option<Buffered>,
+}
+
+impl Inflow {
+    /// A small body needs no thread, and a large one has none while its client pauses.
+    async fn write_all(mut self: Box<Self>, writers: &Arc<Semaphore>) -> S3Result<Sealed> {
+        loop {
+            match self.next().await? {
+                Some(chunk) if self.draft.stays_in_memory(chunk.len()) => self.draft.write(&chunk)?,
+                None if self.draft.stays_in_memory(0) => return Ok(self.draft.seal()?),
+                next => {
+                    let turn = writers.clone().acquire_owned().await.map_err(S3Error::internal_error)?;
+                    match on_pool(move || self.write_from(next, turn.semaphore())).await? {
+                        ControlFlow::Continue(inflow) => self = inflow,
+                        ControlFlow::Break(sealed) => return Ok(sealed),
+                    }
+                }
+            }
         }
-        draft.write(&chunk)?;
     }
-    if let Some(length) = length.filter(|length| *length != draft.size()) {
-        return Err(s3_error!(IncompleteBody, "the body has {} of its {length} bytes", draft.size()));
+
+    /// Keeps its thread while the client keeps up and no other body needs one. Then the payload's SHA-256, which
+    /// s3s computes as a chunk is taken, is not the runtime's work either.
+    fn write_from(
+        mut self: Box<Self>,
+        mut next: Option<Bytes>,
+        writers: &Semaphore,
+    ) -> S3Result<ControlFlow<Sealed, Box<Self>>> {
+        while let Some(chunk) = next {
+            self.draft.write(&chunk)?;
+            // The connection can then read into the same buffer again.
+            drop(chunk);
+            if writers.available_permits() == 0 {
+                return Ok(ControlFlow::Continue(self));
+            }
+            match Handle::current().block_on(timeout(PAUSE_MAX, self.next())) {
+                Ok(chunk) => next = chunk?,
+                Err(_) => return Ok(ControlFlow::Continue(self)),
+            }
+        }
+        Ok(ControlFlow::Break(self.draft.seal()?))
     }
-    Ok(draft.seal()?)
+
+    /// `None` at the end of a body that is whole. Nothing is lost if it is cancelled.
+    async fn next(&mut self) -> S3Result<Option<Bytes>> {
+        let chunk = match &mut self.body {
+            Some(body) => body.next().await.transpose().map_err(|error| broken(&error.to_string()))?,
+            None => None,
+        };
+        self.buffered.iter().for_each(Buffered::clear);
+        let size = check_length(self.draft.size() + chunk.as_ref().map_or(0, |chunk| chunk.len() as u64))?;
+        match self.length {
+            Some(length) if size > length => {
+                Err(s3_error!(IncompleteBody, "the body is longer than the request says"))
+            }
+            Some(length) if size < length && chunk.is_none() => {
+                Err(s3_error!(IncompleteBody, "the body has {size} of its {length} bytes"))
+            }
+            _ => Ok(chunk),
+        }
+    }
 }
 
 /// Holds the XML of a POST to its checksums, and refuses what s3s would read as other text.
@@ -153,15 +225,20 @@ fn broken(cause: &str) -> S3Error {
     }
 }
 
+/// Shares the source's file if it can.
 pub fn copy(
     bucket: &Bucket,
     source: &mut Reader,
     mut range: Range<u64>,
     algorithm: Option<Algorithm>,
 ) -> S3Result<Sealed> {
-    check_length(range.end - range.start)?;
+    let length = check_length(range.end - range.start)?;
+    if let Some(shared) = bucket.share_range(source, range.clone(), algorithm)? {
+        return Ok(shared);
+    }
     let mut draft = bucket.draft()?.checksummed(algorithm.unwrap_or(Algorithm::Crc64nvme));
-    while let Some(chunk) = source.next_chunk(&mut range, CHUNK_BYTES)? {
+    draft.expect(length)?;
+    while let Some(chunk) = source.next_chunk(&mut range, COPIED_BYTES)? {
         draft.write(&chunk)?;
     }
     Ok(draft.seal()?)

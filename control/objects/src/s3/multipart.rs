@@ -1,5 +1,7 @@
 //! Multipart uploads.
 
+use std::sync::Arc;
+
 use hyper::header::HeaderMap;
 use s3s::dto::*;
 use s3s::{S3Error, S3Request, S3Response, S3Result, s3_error};
@@ -7,8 +9,8 @@ use s3s::{S3Error, S3Request, S3Response, S3Result, s3_error};
 use super::conditions::check_write;
 use super::headers::{self, checksum_type, etag, text, timestamp, with_checksum};
 use super::listing::page_length;
-use super::{Answer, ingest, reading};
-use crate::digest::{self, Algorithm};
+use super::{Answer, ingest, lifecycle, reading, tags};
+use crate::digest::{self, Algorithm, Digests};
 use crate::store::{self, Parts, Sealed, Summary, Upload};
 use crate::{Bucket, Catalog};
 
@@ -35,9 +37,10 @@ pub fn create(
         _ => return Err(s3_error!(InvalidRequest, "that checksum type does not go with the algorithm")),
     };
     let headers = headers::to_store(&request.headers)?;
-    let upload = Upload { initiated: store::now(), headers, algorithm, is_composite };
+    let (tags, now) = (tags::to_store(&request.headers)?, store::now());
+    let upload = Upload { initiated: now, active: now, headers, tags, algorithm, is_composite };
     Ok(S3Response::new(CreateMultipartUploadOutput {
-        upload_id: Some(bucket.begin_upload(&request.input.key, &upload)?),
+        upload_id: Some(bucket.begin_upload(&request.input.key, upload)?),
         bucket: Some(request.input.bucket),
         key: Some(request.input.key),
         checksum_algorithm: algorithm.map(|each| ChecksumAlgorithm::from_static(each.name())),
@@ -61,15 +64,25 @@ pub fn store_part(
     make: impl FnOnce(Option<Algorithm>) -> S3Result<Sealed>,
 ) -> S3Result<store::Part> {
     let (number, algorithm) = check_part(bucket, (key, id, number))?;
-    let body = make(algorithm)?;
+    name_part(bucket, key, id, number, make(algorithm)?)
+}
+
+fn name_part(bucket: &Bucket, key: &str, id: &str, number: u16, body: Sealed) -> S3Result<store::Part> {
     let part = body.part.clone();
     if bucket.put_part(key, id, number, body)? { Ok(part) } else { Err(no_upload()) }
 }
 
-pub fn upload_part(bucket: &Bucket, mut request: S3Request<UploadPartInput>) -> Answer<UploadPartOutput> {
+pub async fn put_part(
+    bucket: Arc<Bucket>,
+    mut request: S3Request<UploadPartInput>,
+) -> Answer<UploadPartOutput> {
     let (body, input) = (request.input.body.take(), &request.input);
-    let receive = |algorithm| ingest::receive(bucket, &request, body, algorithm);
-    let part = store_part(bucket, (&input.key, &input.upload_id, input.part_number), receive)?;
+    let (own, key, id, number) =
+        (bucket.clone(), input.key.clone(), input.upload_id.clone(), input.part_number);
+    let (number, algorithm) = ingest::on_pool(move || check_part(&own, (&key, &id, number))).await?;
+    let body = ingest::receive(&bucket, &request, body, algorithm).await?;
+    let UploadPartInput { key, upload_id, .. } = request.input;
+    let part = ingest::on_pool(move || name_part(&bucket, &key, &upload_id, number, body)).await?;
     // A client repeats in its completion whatever it is told here, and older ones cannot repeat every kind.
     let checksum = ingest::algorithm(&request.headers)?.map(|_| part.checksum);
     let output = UploadPartOutput { e_tag: etag(&part.etag), ..Default::default() };
@@ -109,23 +122,24 @@ pub fn complete(
 ) -> Answer<CompleteMultipartUploadOutput> {
     let CompleteMultipartUploadInput { key, upload_id, multipart_upload, bucket: name, .. } = request.input;
     let listed = multipart_upload.and_then(|upload| upload.parts).unwrap_or_default();
-    let completed = bucket.end_upload(&key, &upload_id, |upload, parts, old| {
-        let object = assemble(&upload_id, upload.ok_or_else(no_upload)?, &choose(&listed, parts)?);
-        check_whole(&request.headers, &object)?;
-        check_write(&request.headers, old).map(|()| Some(object))
-    })?;
-    let object = match completed {
-        Ok(object) => object.expect("one was made"),
+    let etags = listed.iter().map(|part| part.e_tag.as_ref().map_or("", ETag::value));
+    let (listed_etag, id, conditions) = (digest::etag_of_parts(etags), upload_id.clone(), request.headers);
+    let completed = bucket.complete_upload(&key, &upload_id, move |upload, parts, old| {
+        let object = assemble(&id, upload, &choose(&listed, parts)?);
+        check_whole(&conditions, &object)?;
+        check_write(&conditions, old).map(|()| object)
+    });
+    let object = match completed.wait()? {
+        Some(verdict) => verdict?,
         // A client whose answer was lost asks again.
-        Err(refusal) => {
-            let etags = listed.iter().map(|part| part.e_tag.as_ref().map_or("", ETag::value));
+        None => {
             let is_its = |object: &store::Object| {
-                object.upload.as_ref() == Some(&upload_id)
-                    && object.summary.etag == digest::etag_of_parts(etags)
+                object.upload.as_ref() == Some(&upload_id) && object.summary.etag == listed_etag
             };
-            bucket.get(&key)?.map(|reader| reader.object().clone()).filter(is_its).ok_or(refusal)?
+            bucket.get(&key)?.map(|reader| reader.object().clone()).filter(is_its).ok_or_else(no_upload)?
         }
     };
+    let expiration = lifecycle::expiration(bucket, &key, &object);
     let output = CompleteMultipartUploadOutput {
         location: Some(request.uri.path().to_owned()),
         e_tag: etag(&object.summary.etag),
@@ -134,7 +148,7 @@ pub fn complete(
         key: Some(key),
         ..Default::default()
     };
-    Ok(S3Response::new(with_checksum!(object.checksum, output)))
+    Ok(S3Response::with_headers(with_checksum!(object.checksum, output), expiration))
 }
 
 fn choose<'a>(listed: &[CompletedPart], parts: &'a Parts) -> S3Result<Vec<&'a store::Part>> {
@@ -176,6 +190,7 @@ fn assemble(id: &str, upload: Upload, parts: &[&store::Part]) -> store::Object {
     let shared = Some(first)
         .filter(|first| first.crc().is_some() && parts.iter().all(|part| part.checksum.algorithm == *first));
     let combine = |algorithm| digest::Checksum::of_parts(algorithm, upload.is_composite, &checksums);
+    let digests = |part: &&store::Part| Digests { etag: part.etag.clone(), checksum: part.checksum.clone() };
     store::Object {
         summary: Summary {
             size: parts.iter().map(|part| part.body.size).sum(),
@@ -184,8 +199,11 @@ fn assemble(id: &str, upload: Upload, parts: &[&store::Part]) -> store::Object {
         },
         checksum: upload.algorithm.or(shared).map(combine),
         headers: upload.headers,
+        tags: upload.tags,
         upload: Some(id.to_owned()),
         bodies: parts.iter().map(|part| part.body).collect(),
+        part_digests: parts.iter().map(digests).collect(),
+        content: None,
     }
 }
 
@@ -216,8 +234,8 @@ pub fn abort(
     request: S3Request<AbortMultipartUploadInput>,
 ) -> Answer<AbortMultipartUploadOutput> {
     let AbortMultipartUploadInput { key, upload_id, .. } = &request.input;
-    bucket.end_upload(key, upload_id, |upload, _, _| upload.map(|_| None).ok_or_else(no_upload))??;
-    Ok(S3Response::new(AbortMultipartUploadOutput::default()))
+    let is_aborted = bucket.abort_upload(key, upload_id, |_| true).wait()?;
+    if is_aborted { Ok(S3Response::new(AbortMultipartUploadOutput::default())) } else { Err(no_upload()) }
 }
 
 pub fn list_parts(bucket: &Bucket, request: S3Request<ListPartsInput>) -> Answer<ListPartsOutput> {

@@ -1,22 +1,30 @@
 //! PutObject, CopyObject, and deleting.
 
+use std::sync::Arc;
+
 use s3s::dto::*;
 use s3s::{S3Request, S3Response, s3_error};
 
 use super::conditions::check_write;
 use super::headers::{self, etag, timestamp, with_checksum};
-use super::{Answer, ingest, reading};
-use crate::store::Summary;
+use super::{Answer, ingest, lifecycle, reading, tags};
+use crate::store::{Object, Summary};
 use crate::{Bucket, Catalog};
 
 const DELETIONS_MAX: usize = 1000;
 
-pub fn put(bucket: &Bucket, mut request: S3Request<PutObjectInput>) -> Answer<PutObjectOutput> {
+pub async fn put_object(
+    bucket: Arc<Bucket>,
+    mut request: S3Request<PutObjectInput>,
+) -> Answer<PutObjectOutput> {
     let (stored, body) = (headers::to_store(&request.headers)?, request.input.body.take());
-    let body = ingest::receive(bucket, &request, body, None)?;
-    let object = bucket.put(&request.input.key, body, stored, |old| check_write(&request.headers, old))??;
-    let output = PutObjectOutput { e_tag: etag(&object.summary.etag), ..Default::default() };
-    Ok(S3Response::with_headers(output, headers::of_checksum(object.checksum.as_ref())))
+    let tags = tags::to_store(&request.headers)?;
+    let new = ingest::receive(&bucket, &request, body, None).await?.into_object(stored, tags);
+    let output = PutObjectOutput { e_tag: etag(&new.object.summary.etag), ..Default::default() };
+    let (mut headers, conditions) = (headers::of_checksum(new.object.checksum.as_ref()), request.headers);
+    headers.extend(lifecycle::expiration(&bucket, &request.input.key, &new.object));
+    bucket.store(&request.input.key, new, move |old| check_write(&conditions, old)).done().await??;
+    Ok(S3Response::with_headers(output, headers))
 }
 
 pub fn copy(
@@ -24,7 +32,7 @@ pub fn copy(
     bucket: &Bucket,
     request: S3Request<CopyObjectInput>,
 ) -> Answer<CopyObjectOutput> {
-    let CopyObjectInput { copy_source, key, metadata_directive, .. } = &request.input;
+    let CopyObjectInput { copy_source, key, metadata_directive, tagging_directive, .. } = &request.input;
     let mut source = reading::copy_source(catalog, &request, copy_source)?;
     let (original, algorithm) = (source.object().clone(), ingest::algorithm(&request.headers)?);
     let is_itself = matches!(copy_source, CopySource::Bucket { bucket, key: from, .. } if **bucket == request.input.bucket && **from == *key);
@@ -37,25 +45,46 @@ pub fn copy(
                 "a copy onto itself must replace the metadata or the checksum"
             ));
         }
-        MetadataDirective::COPY => original.headers,
+        MetadataDirective::COPY => original.headers.clone(),
         _ => return Err(s3_error!(InvalidArgument, "the metadata directive is COPY or REPLACE")),
     };
-    let algorithm = algorithm.or(original.checksum.map(|checksum| checksum.algorithm));
-    let body = ingest::copy(bucket, &mut source, 0..original.summary.size, algorithm)?;
-    let object = bucket.put(key, body, stored, |old| check_write(&request.headers, old))??;
-    let (e_tag, last_modified) = (etag(&object.summary.etag), Some(timestamp(object.summary.modified)));
+    let tags = match tagging_directive.as_ref().map_or(TaggingDirective::COPY, TaggingDirective::as_str) {
+        TaggingDirective::REPLACE => tags::to_store(&request.headers)?,
+        TaggingDirective::COPY => original.tags,
+        _ => return Err(s3_error!(InvalidArgument, "the tagging directive is COPY or REPLACE")),
+    };
+    let size = ingest::check_length(original.summary.size)?;
+    let keeps_checksum = algorithm.is_none_or(|asked| {
+        original.checksum.as_ref().is_some_and(|found| found.algorithm == asked && !found.is_composite())
+    });
+    let shared = if keeps_checksum { bucket.share_object(&source, key)? } else { None };
+    let new = match shared {
+        Some(mut new) => {
+            (new.object.headers, new.object.tags) = (stored, tags);
+            new
+        }
+        None => {
+            let algorithm = algorithm.or(original.checksum.map(|checksum| checksum.algorithm));
+            ingest::copy(bucket, &mut source, 0..size, algorithm)?.into_object(stored, tags)
+        }
+    };
+    drop(source);
+    let Object { summary, checksum, .. } = &new.object;
+    let (e_tag, last_modified) = (etag(&summary.etag), Some(timestamp(summary.modified)));
     let result =
-        with_checksum!(object.checksum, CopyObjectResult { e_tag, last_modified, ..Default::default() });
-    Ok(S3Response::new(CopyObjectOutput { copy_object_result: Some(result), ..Default::default() }))
+        with_checksum!(checksum.clone(), CopyObjectResult { e_tag, last_modified, ..Default::default() });
+    let (expiration, conditions) = (lifecycle::expiration(bucket, key, &new.object), request.headers);
+    bucket.store(key, new, move |old| check_write(&conditions, old)).wait()??;
+    let output = CopyObjectOutput { copy_object_result: Some(result), ..Default::default() };
+    Ok(S3Response::with_headers(output, expiration))
 }
 
 pub fn delete(bucket: &Bucket, request: S3Request<DeleteObjectInput>) -> Answer<DeleteObjectOutput> {
-    let mut verdict = Ok(());
-    bucket.delete(&[&request.input.key], |_, old| {
-        verdict = check_write(&request.headers, Some(old));
-        verdict.is_ok()
-    })?;
-    verdict.map(|()| S3Response::new(DeleteObjectOutput::default()))
+    let condition = move |_, old: &Object| check_write(&request.headers, Some(&old.summary));
+    for verdict in bucket.delete(vec![request.input.key], condition).wait()? {
+        verdict?;
+    }
+    Ok(S3Response::new(DeleteObjectOutput::default()))
 }
 
 pub fn delete_many(bucket: &Bucket, request: S3Request<DeleteObjectsInput>) -> Answer<DeleteObjectsOutput> {
@@ -67,14 +96,13 @@ pub fn delete_many(bucket: &Bucket, request: S3Request<DeleteObjectsInput>) -> A
     if objects.iter().any(|object| object.version_id.as_deref().is_some_and(|version| version != "null")) {
         return Err(s3_error!(NotImplemented, "versions are not implemented"));
     }
-    let mut is_refused = vec![false; objects.len()];
-    bucket.delete(&Vec::from_iter(objects.iter().map(|object| object.key.as_str())), |index, old| {
-        is_refused[index] = !describes(&objects[index], old);
-        !is_refused[index]
-    })?;
+    let (keys, wanted) = (objects.iter().map(|object| object.key.clone()).collect(), objects.clone());
+    let condition =
+        move |index: usize, old: &Object| describes(&wanted[index], &old.summary).then_some(()).ok_or(());
+    let verdicts = bucket.delete(keys, condition).wait()?;
     let (mut deleted, mut errors) = (Vec::new(), Vec::new());
-    for (ObjectIdentifier { key, version_id, .. }, is_refused) in objects.into_iter().zip(is_refused) {
-        if is_refused {
+    for (ObjectIdentifier { key, version_id, .. }, verdict) in objects.into_iter().zip(verdicts) {
+        if verdict.is_err() {
             let (code, message) =
                 (Some("PreconditionFailed".into()), Some("the object is not as described".into()));
             errors.push(Error { code, key: Some(key), message, version_id });

@@ -1,24 +1,26 @@
 //! The files that hold objects' bytes: `data/XX/ID`, where XX is the id's last byte.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use rustix::fs::{self, AtFlags, Mode, OFlags};
+use rustix::fs::{self, AtFlags, MemfdFlags, Mode, OFlags};
 use rustix::io::Errno;
 use uuid::Uuid;
 
 use super::directory::{names, open_directory, open_file};
 use super::health::Failures;
-use super::records::{Body, BodyId, Part, now};
+use super::records::{Body, BodyId};
 use super::{Result, StoreError, cannot};
-use crate::digest::{Algorithm, Digester, Digests};
 
 pub const DIRECTORY: &str = "data";
 /// Left free for the index, which needs room even to delete.
 const RESERVE_BYTES: u64 = 16 << 20;
+/// With less free, small objects get files too: deleting a file frees its space at once, and the index seldom shrinks.
+const ROOMY_BYTES: u64 = 256 << 20;
+const SHARDS: u64 = 256;
 
 pub fn make(bucket: &OwnedFd) -> Result<()> {
     make_directory(bucket, DIRECTORY).map_err(cannot("make the data directory"))
@@ -43,6 +45,8 @@ pub struct Bodies {
     made: [AtomicU64; 4],
     /// The sizes of the bodies that others are filling, whose writes are not checked for room.
     promised: AtomicU64,
+    /// As the disk was when it was last asked for room.
+    is_roomy: AtomicBool,
 }
 
 impl Bodies {
@@ -53,8 +57,10 @@ impl Bodies {
         };
         let (high, low) = Uuid::new_v4().as_u64_pair();
         let _lock = bucket.try_clone().map_err(cannot("hold the directory"))?;
-        let (failures, next, made, promised) = Default::default();
-        Ok(Self { directory, failures, _lock, run: high ^ low, next, made, promised })
+        let (failures, next, made, promised, is_roomy) = Default::default();
+        let bodies = Self { directory, failures, _lock, run: high ^ low, next, made, promised, is_roomy };
+        _ = bodies.require_room(0);
+        Ok(bodies)
     }
 
     fn shard(&self, shard: u8) -> Result<File, Errno> {
@@ -75,7 +81,7 @@ impl Bodies {
     }
 
     /// Uses the disk. The bucket's status is to show a failure.
-    fn attempt<T, E: Into<io::Error>>(
+    pub fn attempt<T, E: Into<io::Error>>(
         &self,
         action: &'static str,
         work: impl FnOnce() -> Result<T, E>,
@@ -87,21 +93,54 @@ impl Bodies {
         let needed = RESERVE_BYTES + self.promised.load(Ordering::Relaxed) + bytes;
         let Ok(disk) = fs::fstatvfs(&self.directory) else { return Ok(()) };
         // Some filesystems state no size, or no number of files.
-        let is_short = (disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < needed)
-            || (disk.f_files > 0 && disk.f_ffree == 0);
+        let free = if disk.f_blocks > 0 { disk.f_bavail.saturating_mul(disk.f_frsize) } else { u64::MAX };
+        self.is_roomy.store(free >= ROOMY_BYTES, Ordering::Relaxed);
+        let is_short = free < needed || (disk.f_files > 0 && disk.f_ffree == 0);
         if is_short { Err(cannot("store more")(Errno::NOSPC)) } else { Ok(()) }
     }
 
-    pub fn draft(self: &Arc<Self>) -> Result<Draft> {
+    pub fn is_roomy(&self) -> bool {
+        self.is_roomy.load(Ordering::Relaxed)
+    }
+
+    /// Keeps room for a body while somebody else fills it.
+    pub fn promise<T, E: From<StoreError>>(
+        &self,
+        size: u64,
+        fill: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T, E> {
+        self.promised.fetch_add(size, Ordering::Relaxed);
+        let filled = self.require_room(0).map_err(E::from).and_then(|()| fill());
+        self.promised.fetch_sub(size, Ordering::Relaxed);
+        filled
+    }
+
+    /// New ones, for which one sync of a directory will do.
+    pub fn ids_in_one_shard(&self, count: usize) -> impl Iterator<Item = BodyId> {
+        let first = self.next.fetch_add(count as u64 * SHARDS + 1, Ordering::Relaxed);
+        (0..count as u64).map(move |step| BodyId::from_u64_pair(self.run, first + step * SHARDS))
+    }
+
+    pub fn create(&self) -> Result<(File, BodyId)> {
         self.require_room(0)?;
         let id = BodyId::from_u64_pair(self.run, self.next.fetch_add(1, Ordering::Relaxed));
         let create = |shard| open_file(shard, &name_of(id), OFlags::RDWR | OFlags::CREATE | OFlags::EXCL);
-        let file = self.attempt("make a body's file", || self.shard_for(id).and_then(create))?;
-        let unnamed = Unnamed(Some((self.clone(), id)));
-        Ok(Draft { file, id, size: 0, digester: Digester::new(Algorithm::Crc64nvme), unnamed })
+        Ok((self.attempt("make a body's file", || self.shard_for(id).and_then(create))?, id))
     }
 
-    pub fn read(&self, Body { id, size }: Body) -> Result<File> {
+    pub fn link(&self, owner: &Self, from: BodyId, to: BodyId) -> Result<(), Errno> {
+        self.failures.timed(|| {
+            let (source, target) = (owner.shard(shard_of(from))?, self.shard_for(to)?);
+            fs::linkat(source, name_of(from), target, name_of(to), AtFlags::empty())
+        })
+    }
+
+    pub fn sync_shard_of(&self, id: BodyId) -> Result<()> {
+        self.attempt("sync a body's directory", || self.shard(shard_of(id)).and_then(fs::fsync))
+    }
+
+    pub fn read(&self, body: Body) -> Result<File> {
+        let (id, size) = (body.id, body.file_size());
         let open = |shard| open_file(shard, &name_of(id), OFlags::RDONLY);
         let file = self.failures.timed(|| self.shard(shard_of(id)).and_then(open));
         let file = file.map_err(cannot("open a body's file"))?;
@@ -144,85 +183,11 @@ pub fn path_of(id: BodyId) -> String {
     format!("{DIRECTORY}/{:02x}/{}", shard_of(id), name_of(id))
 }
 
-/// A body that is being written. Dropping it deletes it.
-pub struct Draft {
-    file: File,
-    id: BodyId,
-    size: u64,
-    digester: Digester,
-    unnamed: Unnamed,
-}
-
-/// A body that is durable, and that nothing names yet. Dropping it deletes it.
-pub struct Sealed {
-    pub part: Part,
-    unnamed: Unnamed,
-}
-
-struct Unnamed(Option<(Arc<Bodies>, BodyId)>);
-
-impl Unnamed {
-    fn bodies(&self) -> &Bodies {
-        &self.0.as_ref().expect("a draft has no name").0
-    }
-}
-
-impl Drop for Unnamed {
-    fn drop(&mut self) {
-        if let Some((bodies, id)) = &self.0 {
-            bodies.delete(*id);
-        }
-    }
-}
-
-impl Draft {
-    /// Before the first write. The default is CRC64NVME.
-    pub fn checksummed(self, algorithm: Algorithm) -> Self {
-        Self { digester: Digester::new(algorithm), ..self }
-    }
-
-    pub fn size(&self) -> u64 {
-        self.size
-    }
-
-    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.unnamed.bodies().require_room(bytes.len() as u64)?;
-        self.digester.update(bytes);
-        self.size += bytes.len() as u64;
-        self.unnamed.bodies().attempt("write a body", || self.file.write_all(bytes))
-    }
-
-    pub fn seal(self) -> Result<Sealed> {
-        let Self { file, id, size, digester, unnamed } = self;
-        Self::make_durable(&file, Body { id, size }, digester.finish(), unnamed)
-    }
-
-    /// In place of writing: `fill` is given the empty file, writes `size` bytes to it, and returns their digests.
-    pub fn seal_filled<E: From<StoreError>>(
-        self,
-        size: u64,
-        fill: impl FnOnce(File) -> Result<Digests, E>,
-    ) -> Result<Sealed, E> {
-        let bodies = self.unnamed.bodies();
-        let file = self.file.try_clone().map_err(cannot("lend a body's file"))?;
-        bodies.promised.fetch_add(size, Ordering::Relaxed);
-        let digests = bodies.require_room(0).map_err(E::from).and_then(|()| fill(file));
-        bodies.promised.fetch_sub(size, Ordering::Relaxed);
-        Ok(Self::make_durable(&self.file, Body { id: self.id, size }, digests?, self.unnamed)?)
-    }
-
-    fn make_durable(file: &File, body: Body, digests: Digests, unnamed: Unnamed) -> Result<Sealed> {
-        let bodies = unnamed.bodies();
-        bodies.attempt("sync a body", || file.sync_data())?;
-        bodies.attempt("sync a body's directory", || bodies.shard(shard_of(body.id)).and_then(fs::fsync))?;
-        let Digests { etag, checksum } = digests;
-        Ok(Sealed { part: Part { body, etag, checksum, modified: now() }, unnamed })
-    }
-}
-
-impl Sealed {
-    /// Call it before a commit that names the body. One that fails may have happened.
-    pub(super) fn keep(&mut self) {
-        self.unnamed.0 = None;
-    }
+/// For the dataplane, which takes a small object's bytes as a file too.
+pub fn memory_file(content: &[u8]) -> Result<File> {
+    let make = || {
+        let file = File::from(fs::memfd_create("object", MemfdFlags::CLOEXEC)?);
+        file.write_all_at(content, 0).map(|()| file)
+    };
+    make().map_err(cannot("make a file in memory"))
 }

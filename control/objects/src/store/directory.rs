@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use super::{Loss, Result, StoreError, bodies, cannot, index, now, purge};
 
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
 pub const LABEL: &str = "bucket.json";
 /// The label of a bucket that has never been served.
 pub const LABEL_DRAFT: &str = "bucket.json.new";
@@ -97,7 +97,7 @@ pub fn inspect(directory: &OwnedFd, id: Uuid) -> Result<()> {
 pub fn relabel(directory: &OwnedFd, known: Option<Uuid>) -> Result<()> {
     let is_whole = || has(directory, index::FILE) && is_used(directory) && !has(directory, LABEL_PURGED);
     if examine(directory)?.is_none() && is_whole() {
-        write_draft(directory, known.unwrap_or_else(Uuid::new_v4))?;
+        write_draft(directory, known.unwrap_or_else(Uuid::new_v4), now())?;
         name_draft(directory)?;
     }
     Ok(())
@@ -121,6 +121,16 @@ pub fn open(directory: &OwnedFd, known: Option<Uuid>) -> Result<Label> {
     name_draft(directory).map(|()| label)
 }
 
+/// Replaces the label of an earlier format, so that the version which wrote it refuses the bucket. False if there
+/// was no need.
+pub fn upgrade(directory: &OwnedFd, label: &Label) -> Result<bool> {
+    if label.format == FORMAT {
+        return Ok(false);
+    }
+    write_draft(directory, label.id, label.created)?;
+    name_draft(directory).map(|()| true)
+}
+
 fn name_draft(directory: &OwnedFd) -> Result<()> {
     let named = fs::renameat(directory, LABEL_DRAFT, directory, LABEL).and_then(|()| fs::fsync(directory));
     named.map_err(cannot("name bucket.json"))
@@ -135,7 +145,7 @@ fn read(file: File) -> Result<Label> {
     let mut text = Vec::new();
     file.take(LABEL_BYTES_MAX).read_to_end(&mut text).map_err(cannot("read bucket.json"))?;
     match serde_json::from_slice(&text) {
-        Ok(AnyFormat { format }) if format != FORMAT => Err(StoreError::Format(format)),
+        Ok(AnyFormat { format }) if !(1..=FORMAT).contains(&format) => Err(StoreError::Format(format)),
         _ => serde_json::from_slice(&text).map_err(|_| StoreError::Damaged(LABEL)),
     }
 }
@@ -156,13 +166,13 @@ pub fn draft(directory: &OwnedFd) -> Result<Label> {
     if let Some(foreign) = found.into_iter().find(|name| name != "lost+found" && !is_ours(name)) {
         return Err(StoreError::NotEmpty(foreign));
     }
-    let label = write_draft(directory, Uuid::new_v4())?;
+    let label = write_draft(directory, Uuid::new_v4(), now())?;
     index::make(directory)?;
     bodies::make(directory).map(|()| label)
 }
 
-fn write_draft(directory: &OwnedFd, id: Uuid) -> Result<Label> {
-    let label = Label { format: FORMAT, id, created: now() };
+fn write_draft(directory: &OwnedFd, id: Uuid, created: u64) -> Result<Label> {
+    let label = Label { format: FORMAT, id, created };
     let write = || {
         let mut file = open_file(directory, LABEL_DRAFT, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?;
         file.write_all(&serde_json::to_vec(&label)?)?;

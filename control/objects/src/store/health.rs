@@ -117,9 +117,7 @@ impl Bucket {
 
     /// All that a PUT does, for no key.
     fn probe(&self) -> Result<()> {
-        let mut draft = self.draft()?;
-        draft.write(&[0; PROBE_BYTES])?;
-        draft.seal()?;
+        self.try_file(&[0; PROBE_BYTES])?;
         self.index.write(|_| Ok(Ok::<_, Infallible>(()))).map(drop)
     }
 }

@@ -11,16 +11,15 @@ use redb::{
 };
 use rustix::fs::{self, AtFlags, OFlags};
 use rustix::io::Errno;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::bodies::{self, Bodies};
-use super::directory::open_file;
+use super::directory::{self, Label, open_file};
 use super::index_file::{Backend, IndexFile};
 use super::location::{Location, RESCUED};
 use super::marks::{Mark, Marker, StateMarker};
-use super::records::{Body, BodyId};
-use super::{Expected, Loss, Result, StoreError, Verdict, cannot, sweep};
+use super::records::{BodyId, decode};
+use super::{Expected, Loss, Result, StoreError, Verdict, cannot, migration, sweep};
 
 pub const FILE: &str = "index.redb";
 const CACHE_BYTES: usize = 16 << 20;
@@ -35,8 +34,14 @@ pub const OBJECTS: Definition = TableDefinition::new("objects");
 pub const UPLOADS: Definition = TableDefinition::new("uploads");
 /// By the upload's id, and the part's number as two bytes.
 pub const PARTS: Definition = TableDefinition::new("parts");
-/// Every body that an object or a part names.
-const BODIES: TableDefinition<u128, ()> = TableDefinition::new("bodies");
+/// One record, with an empty key.
+pub const TOTALS: Definition = TableDefinition::new("totals");
+/// Texts, by name.
+pub const SETTINGS: Definition = TableDefinition::new("settings");
+/// Every file that an object or a part names.
+pub const FILES: TableDefinition<u128, ()> = TableDefinition::new("files");
+/// For each that has more than one name, how many more.
+pub const SHARES: TableDefinition<u128, u64> = TableDefinition::new("shares");
 /// How many commits each opening has made. The first commit makes the table.
 const RUNS: TableDefinition<u64, u64> = TableDefinition::new("runs");
 
@@ -57,11 +62,17 @@ pub fn make(directory: &OwnedFd) -> Result<()> {
     let database =
         Database::builder().create_with_backend(FileBackend::new(file.map_err(cannot("make the index"))?))?;
     let transaction = database.begin_write()?;
-    for table in [SUMMARIES, OBJECTS, UPLOADS, PARTS] {
+    make_tables(&transaction)?;
+    Ok(transaction.commit()?)
+}
+
+pub fn make_tables(transaction: &WriteTransaction) -> Result<()> {
+    for table in [SUMMARIES, OBJECTS, UPLOADS, PARTS, TOTALS, SETTINGS] {
         transaction.open_table(table)?;
     }
-    transaction.open_table(BODIES)?;
-    Ok(transaction.commit()?)
+    transaction.open_table(FILES)?;
+    transaction.open_table(SHARES)?;
+    Ok(())
 }
 
 pub struct Index {
@@ -77,7 +88,12 @@ pub struct Index {
 }
 
 impl Index {
-    pub fn open(directory: OwnedFd, bodies: Arc<Bodies>, expected: Expected<'_>) -> Result<Self> {
+    pub fn open(
+        directory: OwnedFd,
+        label: &Label,
+        bodies: Arc<Bodies>,
+        expected: Expected<'_>,
+    ) -> Result<Self> {
         let file = match open_file(&directory, FILE, OFlags::RDWR) {
             Err(Errno::NOENT) => return Err(StoreError::Damaged(FILE)),
             file => file.map_err(cannot("open index.redb"))?,
@@ -97,6 +113,11 @@ impl Index {
             is_run_recorded: AtomicBool::new(false),
         };
         index.follow_marks(expected)?;
+        // The label goes first, and only for a bucket that is fit to be served.
+        if directory::upgrade(index.directory(), label)? {
+            index.location.adopt_label().map_err(cannot("examine bucket.json"))?;
+        }
+        migration::migrate(&index)?;
         // A full disk may refuse it, and the bucket must open so that it can be emptied.
         _ = index.record_run();
         index.names(BodyId::nil())?;
@@ -110,7 +131,8 @@ impl Index {
         if expected.is_accepted {
             sweep::set_aside(self.directory(), self.directory(), RESCUED)?;
             // From now on no sweep deletes a body of those runs, which a later index may name.
-            let Ok(_) = self.commit(|change| Ok(Ok::<_, Infallible>(change.0.delete_table(RUNS)?)))?;
+            let Ok(_) =
+                self.commit(|transaction| Ok(Ok::<_, Infallible>(transaction.delete_table(RUNS)?)))?;
         } else {
             let mut marks = Mark::all_in(&data).map_err(cannot("read the data directory"))?;
             if marks.is_empty() && self.read(|transaction| Ok(runs(transaction)?.is_some()))? {
@@ -152,7 +174,13 @@ impl Index {
         })
     }
 
-    fn require_kept(&self) -> Result<()> {
+    /// Of this opening.
+    pub fn commits(&self) -> Result<u64> {
+        self.commits_of(self.bodies.run)
+    }
+
+    /// It does not block.
+    pub fn require_kept(&self) -> Result<()> {
         self.file.loss().map_or(Ok(()), |loss| Err(loss.into()))
     }
 
@@ -223,15 +251,15 @@ impl Index {
     }
 
     /// One at a time. What `work` did is durable if it gives `Ok(Ok(_))`, and is undone otherwise.
-    pub fn write<T, E>(&self, work: impl FnOnce(&Change) -> Verdict<T, E>) -> Verdict<T, E> {
+    pub fn write<T, E>(&self, work: impl FnOnce(&WriteTransaction) -> Verdict<T, E>) -> Verdict<T, E> {
         self.verify()?;
         let mut mark = Mark { run: self.bodies.run, commits: 0 };
-        let verdict = self.commit(|change| {
-            let mut runs = change.0.open_table(RUNS)?;
+        let verdict = self.commit(|transaction| {
+            let mut runs = transaction.open_table(RUNS)?;
             mark.commits = runs.get(mark.run)?.map_or(0, |commits| commits.value()) + 1;
             runs.insert(mark.run, mark.commits)?;
             drop(runs);
-            work(change)
+            work(transaction)
         })?;
         if verdict.is_ok() {
             self.verify()?;
@@ -241,22 +269,21 @@ impl Index {
         Ok(verdict)
     }
 
-    fn commit<T, E>(&self, work: impl FnOnce(&Change) -> Verdict<T, E>) -> Verdict<T, E> {
+    fn commit<T, E>(&self, work: impl FnOnce(&WriteTransaction) -> Verdict<T, E>) -> Verdict<T, E> {
         self.with(|database| {
             let mut transaction = database.begin_write()?;
             // Clients choose what is written, and with one phase a crash relies on a checksum that they could match.
             transaction.set_two_phase_commit(true);
-            let change = Change(transaction);
-            let verdict = work(&change)?;
+            let verdict = work(&transaction)?;
             if verdict.is_ok() {
-                change.0.commit()?;
+                transaction.commit()?;
             }
             Ok(verdict)
         })
     }
 
     pub fn names(&self, body: BodyId) -> Result<bool> {
-        self.read(|transaction| Ok(transaction.open_table(BODIES)?.get(body.as_u128())?.is_some()))
+        self.read(|transaction| Ok(transaction.open_table(FILES)?.get(body.as_u128())?.is_some()))
     }
 }
 
@@ -267,42 +294,9 @@ fn runs(transaction: &ReadTransaction) -> Result<Option<redb::ReadOnlyTable<u64,
     }
 }
 
-pub fn decode<T: DeserializeOwned>(record: &[u8]) -> Result<T> {
-    serde_json::from_slice(record).map_err(|_| StoreError::Damaged("a record of the index"))
-}
-
 pub fn get<T: DeserializeOwned>(
     table: &impl ReadableTable<&'static [u8], &'static [u8]>,
     key: &[u8],
 ) -> Result<Option<T>> {
     table.get(key)?.map(|record| decode(record.value())).transpose()
-}
-
-pub struct Change(pub WriteTransaction);
-
-impl Change {
-    pub fn get<T: DeserializeOwned>(&self, table: Definition, key: &[u8]) -> Result<Option<T>> {
-        get(&self.0.open_table(table)?, key)
-    }
-
-    /// Returns the record that was there.
-    pub fn set<T: Serialize + DeserializeOwned>(
-        &self,
-        table: Definition,
-        key: &[u8],
-        record: Option<&T>,
-    ) -> Result<Option<T>> {
-        let mut table = self.0.open_table(table)?;
-        let old = match record.map(|record| serde_json::to_vec(record).expect("a record is plain data")) {
-            Some(json) => table.insert(key, &json[..])?,
-            None => table.remove(key)?,
-        };
-        old.map(|old| decode(old.value())).transpose()
-    }
-
-    pub fn rename_bodies(&self, named: &[Body], unnamed: &[Body]) -> Result<()> {
-        let mut table = self.0.open_table(BODIES)?;
-        unnamed.iter().try_for_each(|body| table.remove(body.id.as_u128()).map(drop))?;
-        Ok(named.iter().try_for_each(|body| table.insert(body.id.as_u128(), ()).map(drop))?)
-    }
 }

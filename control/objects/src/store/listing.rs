@@ -3,7 +3,8 @@
 use redb::ReadableTable;
 use serde::de::DeserializeOwned;
 
-use super::index::{self, Definition, SUMMARIES, UPLOADS};
+use super::index::{Definition, SUMMARIES, UPLOADS};
+use super::records::decode;
 use super::uploads::{ID_BYTES, upload_key};
 use super::{Bucket, Result, StoreError, Summary, Upload};
 
@@ -29,7 +30,7 @@ pub struct Page<T> {
 }
 
 impl Query<'_> {
-    fn common_prefix<'k>(&self, key: &'k str) -> Option<&'k str> {
+    pub fn common_prefix<'k>(&self, key: &'k str) -> Option<&'k str> {
         let position =
             key.strip_prefix(self.prefix).filter(|_| !self.delimiter.is_empty())?.find(self.delimiter)?;
         Some(&key[..self.prefix.len() + position + self.delimiter.len()])
@@ -83,7 +84,7 @@ impl Bucket {
                         start = beyond(common);
                         continue 'seek;
                     }
-                    page.entries.push((key.to_owned(), entry(suffix, index::decode(record.value())?)));
+                    page.entries.push((key.to_owned(), entry(suffix, decode(record.value())?)));
                 }
                 return Ok(page);
             }

@@ -57,6 +57,11 @@ impl Location {
         Ok(Self { directory, path: path.into(), own, entries, rescuing: Mutex::default() })
     }
 
+    /// After the label has been written anew.
+    pub fn adopt_label(&mut self) -> Result<(), Errno> {
+        fs::statat(&self.directory, LABEL, AtFlags::SYMLINK_NOFOLLOW).map(|label| self.entries[0].1 = label)
+    }
+
     pub fn verify(&self) -> Result<(), Loss> {
         require_same(fs::stat(&self.path), &self.own, Loss::Directory)?;
         self.entries.iter().try_for_each(|entry| self.require(entry))

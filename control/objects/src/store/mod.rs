@@ -1,11 +1,17 @@
-//! One bucket in one directory. Every call can block.
+//! One bucket in one directory. A call can block, unless it says otherwise or gives a [`Pending`].
 //!
 //! A body is a file with a name of our choosing, which never changes once it is written. Keys live only in the
 //! index, so none can reach outside. A change is durable in this order: the body, its directory entry, the index.
-//! A crash can therefore leave a body that nothing names, and never a name without its body.
+//! A crash can therefore leave a body that nothing names, and never a name without its body. A small object has no
+//! file, and is in the index itself.
 
 mod bodies;
+mod cache;
+mod change;
+mod commits;
+mod copies;
 mod directory;
+mod draft;
 mod health;
 mod index;
 mod index_file;
@@ -13,35 +19,50 @@ mod leases;
 mod listing;
 mod location;
 mod marks;
+mod migration;
 mod objects;
 mod purge;
+mod queue;
+mod reader;
 mod records;
+mod settings;
 mod sweep;
 #[cfg(test)]
 mod tests;
 mod uploads;
+mod usage;
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
 
+use tokio::sync::Semaphore;
 use uuid::Uuid;
 
 use self::bodies::Bodies;
-pub use self::bodies::{Draft, Sealed};
+use self::commits::Committer;
+pub use self::commits::{Closure, Pending};
+use self::copies::Links;
 pub use self::directory::LABEL;
+pub use self::draft::{Draft, NewObject, Sealed};
 pub use self::health::{HealthIssue, STALL};
 pub use self::index::FILE as INDEX;
 use self::index::Index;
 use self::leases::Leases;
-pub use self::leases::Reader;
-pub use self::listing::Query;
+pub use self::listing::{Page, Query};
 pub use self::location::{Loss, RESCUED};
 pub use self::purge::Purge;
-pub use self::records::{Headers, Object, Part, Summary, Upload, now};
-pub use self::sweep::Swept;
+use self::queue::Queue;
+pub use self::reader::Reader;
+pub use self::records::{Headers, Object, Part, Summary, Tags, Upload, now};
+pub use self::sweep::{Swept, UNNAMED};
 pub use self::uploads::Parts;
+pub use self::usage::BucketUsage;
+use self::usage::Ledger;
+
+/// How many threads may write one bucket's bodies for HTTP, so that a slow disk leaves threads for the others.
+const WRITERS_MAX: usize = 64;
 
 type Result<T, E = StoreError> = std::result::Result<T, E>;
 /// Of a change that its condition may refuse.
@@ -57,7 +78,7 @@ pub enum StoreError {
     Busy,
     #[error("{0} is damaged or missing")]
     Damaged(&'static str),
-    #[error("it has format {0}, and this version reads format {FORMAT}", FORMAT = directory::FORMAT)]
+    #[error("it has format {0}, and this version reads formats 1 to {FORMAT}", FORMAT = directory::FORMAT)]
     Format(u32),
     #[error("the directory is not a bucket, and is not empty: it holds {0:?}")]
     NotEmpty(String),
@@ -77,6 +98,19 @@ pub enum StoreError {
     Exists,
     #[error("the directory holds no bucket")]
     Absent,
+    #[error(
+        "the bucket's quota is {quota} bytes, of which {used} are in use, and this needs {wanted} more; delete \
+         objects, abort unfinished uploads, or raise the quota"
+    )]
+    OverQuota { quota: u64, used: u64, wanted: u64 },
+    #[error("the bucket is being deleted")]
+    Closed,
+    #[error("the directory holds a bucket of the layout store")]
+    IsStore,
+    #[error("the appliance may not read this file")]
+    Forbidden,
+    #[error("the file is being written; try again when that is over")]
+    Changing,
 }
 
 impl StoreError {
@@ -84,9 +118,18 @@ impl StoreError {
         let (Self::Io { source, .. } | Self::Index(redb::Error::Io(source))) = self else { return false };
         matches!(source.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
     }
+
+    /// The same failure, for each change of a commit.
+    fn for_another(&self) -> Self {
+        let kind = if self.is_full() { io::ErrorKind::StorageFull } else { io::ErrorKind::Other };
+        match self {
+            Self::Lost(loss) => Self::Lost(*loss),
+            _ => cannot("commit")(io::Error::new(kind, self.to_string())),
+        }
+    }
 }
 
-fn cannot<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> StoreError {
+pub(crate) fn cannot<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> StoreError {
     move |source| StoreError::Io { action, source: source.into() }
 }
 
@@ -104,9 +147,14 @@ pub struct Expected<'a> {
 
 pub struct Bucket {
     label: directory::Label,
-    index: Index,
+    index: Arc<Index>,
     bodies: Arc<Bodies>,
     leases: Arc<Leases>,
+    ledger: Arc<Ledger>,
+    links: Links,
+    pub(crate) writers: Arc<Semaphore>,
+    /// Last, so that it is what closes the index.
+    queue: Queue,
 }
 
 impl Bucket {
@@ -116,8 +164,20 @@ impl Bucket {
         }
         let label = directory::open(&directory, expected.id.filter(|_| !expected.is_accepted))?;
         let bodies = Arc::new(Bodies::open(&directory)?);
-        let index = Index::open(directory, bodies.clone(), expected)?;
-        Ok(Self { label, index, leases: Leases::new(bodies.clone()), bodies })
+        let index = Arc::new(Index::open(directory, &label, bodies.clone(), expected)?);
+        let (leases, ledger) = (Leases::new(bodies.clone()), Arc::<Ledger>::default());
+        let (cache, settings, is_closed, links) = Default::default();
+        let committer = Committer {
+            index: index.clone(),
+            leases: leases.clone(),
+            ledger: ledger.clone(),
+            cache,
+            settings,
+            is_closed,
+        };
+        committer.load()?;
+        let (writers, queue) = (Arc::new(Semaphore::new(WRITERS_MAX)), Queue::new(committer));
+        Ok(Self { label, index, bodies, leases, ledger, links, writers, queue })
     }
 
     /// Makes a bucket in an empty directory, which still counts as empty until it is opened with the id that this
@@ -150,11 +210,6 @@ impl Bucket {
     /// In milliseconds since 1970.
     pub(crate) fn created(&self) -> u64 {
         self.label.created
-    }
-
-    pub(crate) fn draft(&self) -> Result<Draft> {
-        self.index.record_run()?;
-        self.bodies.draft()
     }
 
     /// For a failure of a body's file in the dataplane's hands.

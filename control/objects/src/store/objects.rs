@@ -1,75 +1,97 @@
 //! Reading, replacing and deleting objects. A condition is judged in the same transaction as its change.
 
-use std::convert::Infallible;
+use std::sync::Arc;
 
-use super::index::{self, Change, OBJECTS, SUMMARIES};
-use super::records::Body;
-use super::{Bucket, Headers, Object, Reader, Result, Sealed, Summary, Verdict};
+use redb::ReadableTable;
+
+use super::index::OBJECTS;
+use super::{Bucket, Headers, NewObject, Object, Pending, Reader, Result, Sealed, Summary, Tags, Verdict};
 
 impl Bucket {
+    /// It does not block. `None` says only that [`Self::get`] is needed.
+    pub(crate) fn get_cached(&self, key: &str) -> Option<Reader> {
+        self.index.require_kept().ok()?;
+        self.queue.committer().cache.get(key, |object| Reader::stored(key, object, &self.leases))
+    }
+
     pub(crate) fn get(&self, key: &str) -> Result<Option<Reader>> {
-        self.leases.take(key, || {
-            self.index.read(|transaction| index::get(&transaction.open_table(OBJECTS)?, key.as_bytes()))
-        })
+        if let Some(reader) = self.get_cached(key) {
+            return Ok(Some(reader));
+        }
+        let _looking_up = self.leases.looking_up();
+        let found = self.index.read(|transaction| {
+            let table = transaction.open_table(OBJECTS)?;
+            let record = table.get(key.as_bytes())?;
+            record.map(|record| Ok((Object::decode(record.value())?, record.value().len()))).transpose()
+        })?;
+        Ok(found.map(|(object, record_bytes)| {
+            let object = Arc::new(object);
+            self.queue.committer().cache.add(key, &object, record_bytes);
+            Reader::stored(key, object, &self.leases)
+        }))
     }
 
     /// `condition` is given the object that is there.
-    pub(crate) fn put<E>(
+    pub(crate) fn store<E: Send + 'static>(
+        &self,
+        key: &str,
+        NewObject { object, claim }: NewObject,
+        condition: impl Fn(Option<&Summary>) -> Result<(), E> + Send + 'static,
+    ) -> Pending<Result<(), E>> {
+        let (key, bodies) = (key.to_owned(), self.bodies.clone());
+        self.submit(claim, move |change| {
+            if let Err(refusal) = condition(change.summary(&key)?.as_ref()) {
+                return Ok(Err(refusal));
+            }
+            if let Some(content) = &object.content {
+                bodies.require_room(content.len() as u64)?;
+            }
+            change.set_object(&key, Some(&object)).map(Ok)
+        })
+    }
+
+    /// Stores a body without tags, and waits.
+    pub(crate) fn put<E: Send + 'static>(
         &self,
         key: &str,
         body: Sealed,
         headers: Headers,
-        condition: impl FnOnce(Option<&Summary>) -> Result<(), E>,
+        condition: impl Fn(Option<&Summary>) -> Result<(), E> + Send + 'static,
     ) -> Verdict<Object, E> {
-        let object = Object::of_one(&body.part, headers);
-        let stored =
-            self.name_body(body, |change| match condition(change.get(SUMMARIES, key.as_bytes())?.as_ref()) {
-                Ok(()) => change.set_object(key, Some(&object)).map(Ok),
-                Err(refusal) => Ok(Err(refusal)),
-            });
-        Ok(stored?.map(|()| object))
+        let new = body.into_object(headers, Tags::new());
+        let object = new.object.clone();
+        Ok(self.store(key, new, condition).wait()?.map(|()| object))
     }
 
-    /// Commits a change that names `body`, and that gives the bodies which it has replaced.
-    pub(super) fn name_body<E>(
-        &self,
-        mut body: Sealed,
-        name: impl FnOnce(&Change) -> Verdict<Vec<Body>, E>,
-    ) -> Verdict<(), E> {
-        let replaced = self.index.write(|change| Ok(name(change)?.inspect(|_| body.keep())));
-        // A commit that failed may have happened even so. A full disk must not stay full of the body.
-        if replaced.is_err() && matches!(self.index.names(body.part.body.id), Ok(false)) {
-            self.bodies.delete(body.part.body.id);
-        }
-        Ok(replaced?.map(|replaced| self.leases.delete_when_unread(&replaced)))
-    }
-
-    /// Deletes each of the keys that exists, and that `condition` allows, given its position in the list.
-    pub(crate) fn delete(
-        &self,
-        keys: &[&str],
-        mut condition: impl FnMut(usize, &Summary) -> bool,
-    ) -> Result<()> {
-        let Ok(deleted) = self.index.write(|change| {
-            let mut deleted = Vec::new();
-            for (position, key) in keys.iter().enumerate() {
-                if change.get(SUMMARIES, key.as_bytes())?.is_some_and(|found| condition(position, &found)) {
-                    deleted.extend(change.set_object(key, None)?);
-                }
+    /// False if there is no such key. The object's ETag and time stay.
+    pub(crate) fn set_tags(&self, key: &str, tags: Tags) -> Pending<bool> {
+        let (key, bodies) = (key.to_owned(), self.bodies.clone());
+        self.submit(self.claim(), move |change| {
+            let Some(object) = change.object(&key)? else { return Ok(false) };
+            if !tags.is_empty() {
+                bodies.require_room(0)?;
             }
-            Ok(Ok::<_, Infallible>(deleted))
-        })?;
-        self.leases.delete_when_unread(&deleted);
-        Ok(())
+            change.set_object(&key, Some(&Object { tags: tags.clone(), ..object })).map(|()| true)
+        })
     }
-}
 
-impl Change {
-    /// Returns the bodies of the object that was there.
-    pub(super) fn set_object(&self, key: &str, object: Option<&Object>) -> Result<Vec<Body>> {
-        self.set(SUMMARIES, key.as_bytes(), object.map(|object| &object.summary))?;
-        let old = self.set(OBJECTS, key.as_bytes(), object)?.map(|old| old.bodies).unwrap_or_default();
-        self.rename_bodies(object.map_or(&[], |object| &object.bodies), &old)?;
-        Ok(old)
+    /// Deletes each of the keys that `condition` allows, given its position in the list. Tells of each whether it
+    /// existed.
+    pub(crate) fn delete<E: Send + 'static>(
+        &self,
+        keys: Vec<String>,
+        condition: impl Fn(usize, &Object) -> Result<(), E> + Send + 'static,
+    ) -> Pending<Vec<Result<bool, E>>> {
+        self.submit(self.claim(), move |change| {
+            let delete = |(position, key): (usize, &String)| match change
+                .object(key)?
+                .map(|found| condition(position, &found))
+            {
+                None => Ok(Ok(false)),
+                Some(Ok(())) => change.set_object(key, None).map(|()| Ok(true)),
+                Some(Err(refusal)) => Ok(Err(refusal)),
+            };
+            keys.iter().enumerate().map(delete).collect()
+        })
     }
 }

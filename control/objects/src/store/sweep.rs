@@ -29,8 +29,7 @@ impl Bucket {
         let mut swept = Swept::default();
         for shard in (0..=u8::MAX).take_while(|_| Arc::strong_count(&self) > 1) {
             for body in self.bodies.of_earlier_runs(shard)? {
-                // Nothing ever gives an old body a new name.
-                if !self.leases.unless_leased(body, || self.index.names(body).map(|is_named| !is_named))? {
+                if self.is_wanted(body)? {
                     continue;
                 }
                 if self.index.commits_of(run_of(body))? > 0 {
@@ -43,6 +42,16 @@ impl Bucket {
             }
         }
         Ok(swept)
+    }
+
+    /// Only its holder can give a body a new name, so one that has neither stays unwanted.
+    fn is_wanted(&self, body: BodyId) -> Result<bool> {
+        if self.index.names(body)? {
+            return Ok(true);
+        }
+        // A copy that names it meanwhile cannot settle, and so still holds it.
+        let _settling = self.leases.settling();
+        Ok(self.index.names(body)? || self.leases.is_held(body))
     }
 
     /// What was set aside by an older index than this.

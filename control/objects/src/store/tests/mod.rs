@@ -1,3 +1,8 @@
+mod commits;
+mod copies;
+mod migration;
+mod model;
+
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::fs::{self, File};
@@ -10,19 +15,54 @@ fn open(path: &Path, known: Option<Uuid>) -> Result<Arc<Bucket>, StoreError> {
     Bucket::open(File::open(path).unwrap().into(), expected).map(Arc::new)
 }
 
+/// With a file, however small it is.
 fn body(bucket: &Bucket, content: &[u8]) -> Sealed {
+    bucket.file(draft(bucket, content).seal().unwrap()).unwrap()
+}
+
+fn draft(bucket: &Bucket, content: &[u8]) -> Draft {
     let mut draft = bucket.draft().unwrap();
-    draft.write(content).unwrap();
-    draft.seal().unwrap()
+    content.chunks(10_000).for_each(|chunk| draft.write(chunk).unwrap());
+    draft
+}
+
+fn always(_: Option<&Summary>) -> Result<(), Infallible> {
+    Ok(())
 }
 
 fn put(bucket: &Bucket, key: &str, content: &[u8]) {
-    bucket.put(key, body(bucket, content), Vec::new(), |_| Ok::<_, Infallible>(())).unwrap().unwrap();
+    bucket.put(key, body(bucket, content), Vec::new(), always).unwrap().unwrap();
+}
+
+fn delete(bucket: &Bucket, key: &str) -> Pending<Vec<Result<bool, Infallible>>> {
+    bucket.delete(vec![key.into()], |_, _| Ok(()))
+}
+
+fn get(bucket: &Bucket, key: &str) -> Option<Vec<u8>> {
+    bucket.get(key).unwrap().as_mut().map(content)
+}
+
+/// Of the parts that `is_used` chooses by number.
+fn complete(bucket: &Bucket, key: &str, id: &str, is_used: fn(u16) -> bool) {
+    let assemble = move |_, parts: &Parts, _: Option<&Summary>| {
+        let used = parts.iter().filter(|(number, _)| is_used(**number));
+        let bodies = Vec::from_iter(used.map(|(_, part)| part.body));
+        let summary =
+            Summary { size: bodies.iter().map(|body| body.size).sum(), etag: "-".into(), modified: 0 };
+        Ok::<_, Infallible>(Object { bodies, ..Object::described(summary, Vec::new()) })
+    };
+    bucket.complete_upload(key, id, assemble).wait().unwrap().unwrap().unwrap();
+}
+
+/// As a crash before its commit leaves it.
+fn abandon(bucket: &Bucket, body: Sealed) {
+    bucket.leases.keep(body.part.body.id);
 }
 
 fn content(reader: &mut Reader) -> Vec<u8> {
-    let mut range = 0..reader.object().summary.size;
-    std::iter::from_fn(|| reader.next_chunk(&mut range, 2).unwrap()).flatten().collect()
+    let size = reader.object().summary.size;
+    let (mut range, most) = (0..size, 1 + size as usize / 5);
+    std::iter::from_fn(|| reader.next_chunk(&mut range, most).unwrap()).collect::<Vec<_>>().concat()
 }
 
 fn files(path: &Path) -> usize {
@@ -31,30 +71,25 @@ fn files(path: &Path) -> usize {
 }
 
 fn upload() -> Upload {
-    Upload { initiated: now(), headers: Vec::new(), algorithm: None, is_composite: false }
+    let (headers, tags) = Default::default();
+    Upload { initiated: now(), active: 0, headers, tags, algorithm: None, is_composite: false }
 }
 
 #[test]
 fn a_reader_keeps_its_version_and_nothing_else_stays() {
     let directory = tempfile::tempdir().unwrap();
     let bucket = open(directory.path(), None).unwrap();
-    let id = bucket.begin_upload("key", &upload()).unwrap();
+    let id = bucket.begin_upload("key", upload()).unwrap();
     for (number, part) in [(1, "replaced"), (1, "one"), (2, "unused"), (3, "three")] {
         assert!(bucket.put_part("key", &id, number, body(&bucket, part.as_bytes())).unwrap());
     }
-    let complete = |_, parts: &Parts, _: Option<&Summary>| {
-        let (mut object, bodies) =
-            (Object::of_one(&parts[&1], Vec::new()), vec![parts[&1].body, parts[&3].body]);
-        (object.summary.size, object.bodies) = (8, bodies);
-        Ok::<_, Infallible>(Some(object))
-    };
-    bucket.end_upload("key", &id, complete).unwrap().unwrap();
+    complete(&bucket, "key", &id, |number| number != 2);
     assert!(!bucket.put_part("key", &id, 4, body(&bucket, b"late")).unwrap());
     assert_eq!(
         bucket.put("key", body(&bucket, b"refused"), Vec::new(), |old| Err(old.unwrap().size)).unwrap(),
         Err(8)
     );
-    drop(bucket.draft().unwrap());
+    drop(body(&bucket, b"dropped"));
     assert_eq!(files(directory.path()), 2);
 
     let mut reader = bucket.get("key").unwrap().unwrap();
@@ -65,7 +100,8 @@ fn a_reader_keeps_its_version_and_nothing_else_stays() {
         (content(&mut bucket.get("key").unwrap().unwrap()), files(directory.path())),
         (b"new".to_vec(), 1)
     );
-    bucket.delete(&["absent", "key"], |_, _| true).unwrap();
+    let deleted = bucket.delete(vec!["absent".into(), "key".into()], |_, _| Ok::<_, Infallible>(()));
+    assert_eq!(deleted.wait().unwrap(), [Ok(false), Ok(true)]);
     assert!(bucket.get("key").unwrap().is_none() && files(directory.path()) == 0);
 }
 
@@ -74,14 +110,14 @@ fn a_sweep_takes_what_a_crash_left_and_nothing_that_is_wanted() {
     let directory = tempfile::tempdir().unwrap();
     let bucket = open(directory.path(), None).unwrap();
     ["kept", "being read"].into_iter().for_each(|key| put(&bucket, key, key.as_bytes()));
-    let id = bucket.begin_upload("key", &upload()).unwrap();
+    let id = bucket.begin_upload("key", upload()).unwrap();
     bucket.put_part("key", &id, 1, body(&bucket, b"a part")).unwrap();
-    body(&bucket, b"never named").keep();
+    abandon(&bucket, body(&bucket, b"never named"));
     drop(bucket);
 
     let bucket = open(directory.path(), None).unwrap();
-    let (mut reader, _under_way) = (bucket.get("being read").unwrap().unwrap(), bucket.draft().unwrap());
-    bucket.delete(&["being read"], |_, _| true).unwrap();
+    let (mut reader, _under_way) = (bucket.get("being read").unwrap().unwrap(), body(&bucket, b""));
+    delete(&bucket, "being read").wait().unwrap();
     assert_eq!((bucket.clone().sweep().unwrap().deleted, files(directory.path())), (1, 4));
     assert_eq!(content(&mut reader), b"being read");
     assert_eq!(content(&mut bucket.get("kept").unwrap().unwrap()), b"kept");
@@ -105,7 +141,7 @@ fn a_directory_that_is_not_the_bucket_is_refused_and_left_alone() {
 
     assert!(refusal(Some(Uuid::nil())).contains("no longer holds"));
     for (name, damaged, cause) in [
-        ("bucket.json", Some(r#"{"format": 2}"#), "format 2"),
+        ("bucket.json", Some(r#"{"format": 3}"#), "format 3"),
         ("bucket.json", Some("{"), "damaged"),
         ("bucket.json", None, "not empty"),
         ("index.redb", Some(""), "damaged"),
@@ -172,7 +208,7 @@ fn a_failure_to_write_is_reported_until_a_probe_succeeds() {
     let obstacles = ["00", "01"].map(|shard| directory.path().join("data").join(shard));
     obstacles.iter().for_each(|path| fs::write(path, "").unwrap());
     let start = Instant::now();
-    assert!(bucket.check(start).unwrap().is_none() && bucket.draft().is_err());
+    assert!(bucket.check(start).unwrap().is_none() && bucket.try_file(b"").is_err());
     assert!(matches!(bucket.check(later()), Ok(Some(HealthIssue::Failing(_)))));
     assert!(matches!(bucket.check(start), Ok(Some(HealthIssue::Failing(_)))));
     assert_eq!((bucket.check(later()).unwrap(), files(directory.path())), (None, 0));
@@ -183,8 +219,9 @@ fn a_commit_that_does_not_end_is_reported() {
     let directory = tempfile::tempdir().unwrap();
     let bucket = open(directory.path(), None).unwrap();
     let check = || bucket.check(Instant::now() + STALL).unwrap();
-    let during = bucket.put("key", body(&bucket, b""), Vec::new(), |_| Err(check())).unwrap();
-    assert_eq!((during, check()), (Err(Some(HealthIssue::Stalled)), None));
+    let (during, pending) = commits::while_held_up(&bucket, || (check(), delete(&bucket, "key")));
+    pending.wait().unwrap();
+    assert_eq!((during, check()), (Some(HealthIssue::Stalled), None));
 }
 
 #[test]

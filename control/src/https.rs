@@ -1,13 +1,14 @@
 //! TLS for the admin API and the `s3` listeners. Each of those bounds its connections, and so its handshakes.
 
+use std::borrow::Borrow;
 use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use rocewell_objects::blocking;
+use rocewell_objects::{RequestId, blocking};
 use rustls::AlertDescription::{self, BadCertificate, CertificateExpired, CertificateUnknown, UnknownCA};
 use rustls::PeerIncompatible;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::runtime::{Builder, Handle};
 use tokio::task::JoinSet;
@@ -64,6 +65,11 @@ impl From<io::Error> for HandshakeError {
     }
 }
 
+/// A TCP connection, or what meters one.
+pub trait Socket: AsyncRead + AsyncWrite + Borrow<TcpStream> + Unpin + Send + 'static {}
+
+impl<S: AsyncRead + AsyncWrite + Borrow<TcpStream> + Unpin + Send + 'static> Socket for S {}
+
 #[derive(Clone)]
 pub struct Https {
     certificates: Certificates,
@@ -82,7 +88,7 @@ impl Https {
     }
 
     /// `None` after a failure, which is logged.
-    pub async fn accept(&self, subject: Subject, stream: TcpStream, peer: SocketAddr) -> Option<Secured> {
+    pub async fn accept<S: Socket>(&self, subject: Subject, stream: S, peer: SocketAddr) -> Option<Secured<S>> {
         // Dropping the set ends the handshake.
         let mut task = JoinSet::new();
         task.spawn_on(handshake(self.certificates.clone(), subject.clone(), stream, peer), &self.handshakes);
@@ -91,13 +97,13 @@ impl Https {
 }
 
 /// Dropping it logs the failure of TLS that ended it, if one did.
-pub struct Secured {
-    pub stream: TlsStream<TcpStream>,
+pub struct Secured<S> {
+    pub stream: TlsStream<S>,
     subject: Subject,
     peer: SocketAddr,
 }
 
-impl Drop for Secured {
+impl<S> Drop for Secured<S> {
     fn drop(&mut self) {
         let Self { stream, subject, peer } = self;
         // rustls repeats it.
@@ -107,16 +113,17 @@ impl Drop for Secured {
     }
 }
 
-async fn handshake(
+async fn handshake<S: Socket>(
     certificates: Certificates,
     subject: Subject,
-    mut stream: TcpStream,
+    mut stream: S,
     peer: SocketAddr,
-) -> Option<TlsStream<TcpStream>> {
+) -> Option<TlsStream<S>> {
     let (deadline, mut first) = (Instant::now() + HANDSHAKE_TIME_MAX, [0]);
     let failed = |error: HandshakeError| log::warn!(peer:%; "{subject}: a TLS handshake failed: {error}");
     // A load balancer's probe leaves without a word, which is no failure.
-    if timeout_at(deadline, stream.peek(&mut first)).await.is_ok_and(|peeked| !matches!(peeked, Ok(1))) {
+    let tcp: &TcpStream = stream.borrow();
+    if timeout_at(deadline, tcp.peek(&mut first)).await.is_ok_and(|peeked| !matches!(peeked, Ok(1))) {
         return None;
     }
     // A method's name begins so, and no record does.
@@ -135,11 +142,12 @@ async fn handshake(
 }
 
 /// In the form of the port's other errors. The status line has the cause too, since an answer to HEAD has no body.
-async fn refuse_plain(stream: &mut TcpStream, subject: &Subject, is_head: bool) -> io::Result<()> {
+async fn refuse_plain(stream: &mut impl Socket, subject: &Subject, is_head: bool) -> io::Result<()> {
     let (kind, body) = match subject {
         Subject::Admin => ("json", serde_json::json!({ "error": HTTPS_ONLY, "code": "invalid" }).to_string()),
         Subject::Listener(_) => {
-            ("xml", format!("<Error><Code>InvalidRequest</Code><Message>{HTTPS_ONLY}</Message></Error>"))
+            let fields = format!("<Message>{HTTPS_ONLY}</Message><RequestId>{}</RequestId>", RequestId::generate());
+            ("xml", format!("<Error><Code>InvalidRequest</Code>{fields}</Error>"))
         }
     };
     let answer = format!(

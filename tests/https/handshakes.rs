@@ -7,7 +7,7 @@ use super::*;
 
 /// The header of a handshake's record of 512 bytes.
 const BEGINNING: &[u8] = &[22, 3, 1, 2, 0];
-const CONNECTIONS_MAX: usize = 256;
+const SLOW: usize = 256;
 
 fn dial(site: &Site, bytes: &[u8]) -> TcpStream {
     let mut stream = TcpStream::connect(site.address(S3_PORT)).unwrap();
@@ -23,19 +23,19 @@ fn last_words(mut stream: TcpStream) -> Vec<u8> {
 }
 
 #[test]
-fn slow_handshakes_are_bounded_in_count_and_time_and_hold_up_no_connection() {
+fn slow_handshakes_are_bounded_in_time_and_hold_up_no_connection() {
     let site = https_site();
     let _appliance = serve(&site);
     let bucket = open(&site, "ca.pem").unwrap();
-    let slow = Vec::from_iter((1..CONNECTIONS_MAX).map(|index| dial(&site, &BEGINNING[..index % 6])));
+    let slow = Vec::from_iter((0..SLOW).map(|index| dial(&site, &BEGINNING[..index % 6])));
     let late = dial(&site, b"GET / HTTP/1.1\r\n\r\n");
     bucket.delete("key").unwrap();
     assert!(last_words(late).starts_with(b"HTTP/1.1 400 HTTPS Required"));
-    expect_in(&site.log(), "a TLS handshake failed: it took over 10 s");
+    expect_logged(&site, "a TLS handshake failed: it took over 10 s");
     slow.into_iter().for_each(|stream| assert_eq!(last_words(stream), b""));
     open(&site, "ca.pem").unwrap();
     let lines = site.log().matches("a TLS handshake failed").count();
-    assert!(lines < CONNECTIONS_MAX / 2, "{lines} lines are beyond the log's rate limit");
+    assert!(lines < SLOW / 2, "{lines} lines are beyond the log's rate limit");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 
 mod certificates;
 mod clients;
+mod crowds;
 mod handshakes;
 
 use std::fs;

@@ -38,7 +38,7 @@ fn a_body_that_is_to_come_another_way_or_to_be_unpacked_is_never_stored() {
         .unwrap();
     stream.read_exact(&mut answer).unwrap();
     assert_eq!(&answer, b"HTTP/1.1 501");
-    assert_eq!((api.get("key"), stored_bytes(&site)), (b"old".to_vec(), 3));
+    assert_eq!((api.get("key"), stored_bytes(&site)), (b"old".to_vec(), 0));
 
     for (name, value) in [("x-amz-meta-rdma-nodes", "8"), ("x-amz-meta-snowball-auto-extract", "false")] {
         api.attempt("PUT /models/key", &with(name, value), b"new").unwrap().ok();

@@ -2,11 +2,15 @@
 
 mod channels;
 mod creation;
+mod files;
 mod foreign;
 mod library;
 mod lifecycle;
 mod listing;
 mod mistakes;
 mod names;
+mod operating;
 mod paths;
+mod protocol;
 mod sessions;
+mod storage;

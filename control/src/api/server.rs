@@ -10,13 +10,13 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use rocewell_objects::slots::{Slot, Slots};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::time::timeout;
 
 use crate::certificates::Subject;
 use crate::https::Https;
-use crate::slots::{Slot, Slots};
 use crate::tcp;
 
 const CLIENTS_MAX: usize = 128;

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use rocewell_boundary::{ListenerState, ToSupervisor};
 use rocewell_config::{Listener, Protocol, Tls};
+use rocewell_objects::slots::Slots;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, JoinSet};
@@ -23,7 +24,6 @@ use self::tls::{Arrival, HANDSHAKES_MAX};
 use crate::handle::Handle;
 use crate::model::Resource;
 use crate::model::appliance::{Accepted, Appliance, Half};
-use crate::slots::Slots;
 use crate::tcp::{accept, bind_listener, is_absent, watch_peer};
 
 const BIND_RETRY: Duration = Duration::from_millis(250);
@@ -103,8 +103,8 @@ impl Acceptor {
                 _ = address_check.tick() => self.report(self.bound_state()).await,
                 Some(_) = s3_clients.join_next() => {}
                 Some(_) = handshakes.join_next() => {}
-                (stream, peer) = accept(&socket), if s3_clients.len() < S3::CONNECTIONS_MAX => match stream.into_std() {
-                    Ok(stream) if self.listener.protocol == Protocol::S3 => self.s3.serve(&self.listener, stream, peer, &mut s3_clients),
+                (stream, peer) = accept(&socket) => match stream.into_std() {
+                    Ok(stream) if self.listener.protocol == Protocol::S3 => self.s3.serve(&self.listener, stream, peer, &mut s3_clients).await,
                     Ok(stream) => self.pass_on(stream.into(), peer, permit, &mut handshakes).await,
                     Err(_) => {}
                 },

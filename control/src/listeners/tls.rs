@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use rocewell_auth::TlsDenied;
 use rocewell_config::{Listener, Tls};
+use rocewell_objects::slots::Slot;
 use rocewell_tls::{Handshake, HandshakeError, Session, is_handshake};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
@@ -15,7 +16,6 @@ use tokio::time::{sleep, timeout};
 use crate::handle::Handle;
 use crate::model::Resource;
 use crate::model::appliance::Accepted;
-use crate::slots::Slot;
 
 /// On all listeners together. When all are taken, the oldest is ended.
 pub const HANDSHAKES_MAX: usize = 256;

@@ -1,117 +1,134 @@
-//! S3 over HTTP. A request passes the [`filter`], s3s's signature check and [`access`], and is then carried out on a
-//! thread that may block.
+//! S3 over HTTP. A request is read by [`receiving`], passes the [`filter`], s3s's signature check, [`admission`] and
+//! [`access`], and is answered by its [`connection`]. What may block is done on a pool of threads.
 
 mod access;
+mod address;
+mod admission;
+mod attributes;
+mod body;
 mod buckets;
+mod budget;
 mod chunks;
 mod conditions;
+mod connection;
+mod cors;
+mod download;
+mod errors;
+mod exchange;
 mod filter;
 mod foreign;
 mod headers;
 mod ingest;
+mod lenient;
+mod lifecycle;
 mod listing;
 mod multipart;
+mod presigned;
 mod rdma;
 mod reading;
+mod receiving;
 mod service;
+mod signature;
+mod socket;
 mod spare;
+mod tags;
+mod visible;
 mod writing;
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use hyper::StatusCode;
 use hyper::header::HeaderName;
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use rustix::net::sockopt;
+use rustix::process::{Resource, getrlimit};
 use s3s::config::{S3Config, StaticConfigProvider};
-use s3s::service::{S3Service, S3ServiceBuilder};
+use s3s::service::S3ServiceBuilder;
 use s3s::{S3Error, S3ErrorCode, S3Response, S3Result};
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
 use tokio::runtime::{Builder, Handle};
 
 use self::access::Authorizer;
+use self::address::Domains;
+pub use self::budget::{Budget, Load};
+pub use self::connection::Connection;
+use self::filter::Filter;
 use self::rdma::Client;
 use self::service::Service;
 use crate::blocking::S3_THREADS_MAX;
 use crate::catalog::Denial;
 use crate::{Catalog, Origin, StoreError, Transfers};
 
-const HEAD_BYTES_MAX: usize = 256 << 10;
-/// For a request's head, and so for a connection to be idle.
-const HEAD_TIME_MAX: Duration = Duration::from_secs(30);
 /// For a client to send more of a body, or to take more of one.
 const STALL_TIME_MAX: Duration = Duration::from_secs(60);
+/// There is an event loop for every two CPUs, since its pool is as busy as it is.
+const EVENT_LOOPS_MAX: usize = 4;
 
 type Answer<T> = S3Result<S3Response<T>>;
 
-/// It has a thread of its own, so that no load on it delays the rest of control.
+/// It has threads of its own, so that no load on it delays the rest of control.
 pub struct Server {
-    runtime: Handle,
-    service: S3Service,
+    runtimes: Vec<Handle>,
+    turn: AtomicUsize,
+    budget: Arc<Budget>,
     catalog: Arc<Catalog>,
     transfers: Arc<Transfers>,
 }
 
 impl Server {
     pub fn start(catalog: Arc<Catalog>, transfers: Arc<Transfers>) -> io::Result<Self> {
-        let runtime = Builder::new_current_thread()
-            .enable_all()
-            .max_blocking_threads(S3_THREADS_MAX)
-            .thread_name("s3")
-            .build()?;
-        let mut config = S3Config::default();
-        config.xml_max_body_size = filter::XML_BYTES_MAX;
-        let mut builder = S3ServiceBuilder::new(Service(catalog.clone()));
-        builder.set_config(Arc::new(StaticConfigProvider::new(config.into())));
-        builder.set_auth(Authorizer(catalog.clone()));
-        builder.set_access(Authorizer(catalog.clone()));
-        let server = Self { runtime: runtime.handle().clone(), service: builder.build(), catalog, transfers };
-        std::thread::Builder::new()
-            .name("s3".into())
-            .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
-        Ok(server)
+        crate::lifecycle::start(&catalog)?;
+        let count = std::thread::available_parallelism().map_or(1, |cpus| cpus.get() / 2).clamp(1, EVENT_LOOPS_MAX);
+        let start = |_| {
+            let runtime = Builder::new_current_thread()
+                .enable_all()
+                .max_blocking_threads(S3_THREADS_MAX / count)
+                .thread_name("s3")
+                .build()?;
+            let handle = runtime.handle().clone();
+            let run = move || runtime.block_on(std::future::pending::<()>());
+            std::thread::Builder::new().name("s3".into()).spawn(run).map(|_| handle)
+        };
+        let runtimes = (0..count).map(start).collect::<io::Result<_>>()?;
+        let budget = Budget::new(getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize));
+        Ok(Self { runtimes, turn: AtomicUsize::new(0), budget, catalog, transfers })
     }
 
-    /// Where connections are to be adopted and served.
+    /// Where the next connection is to be adopted and served.
     pub fn runtime(&self) -> &Handle {
-        &self.runtime
+        &self.runtimes[self.turn.fetch_add(1, Ordering::Relaxed) % self.runtimes.len()]
     }
 
-    pub fn adopt(stream: std::net::TcpStream) -> io::Result<TcpStream> {
-        stream.set_nodelay(true)?;
-        sockopt::set_tcp_user_timeout(&stream, STALL_TIME_MAX.as_millis() as u32)?;
-        TcpStream::from_std(stream)
+    pub fn budget(&self) -> &Arc<Budget> {
+        &self.budget
     }
 
-    pub fn connection(&self, origin: Origin) -> Connection {
+    /// Makes room for it. `domains` are those under which a host's name gives a bucket, in lower case.
+    pub async fn connection(&self, listener: Arc<str>, origin: Origin, domains: Arc<[String]>) -> Connection {
+        let (mut config, domains) = (S3Config::default(), Domains(domains));
+        config.xml_max_body_size = body::XML_BYTES_MAX;
+        let mut builder = S3ServiceBuilder::new(Service(self.catalog.clone()));
+        builder.set_config(Arc::new(StaticConfigProvider::new(config.into())));
+        builder.set_auth(Authorizer(self.catalog.clone()));
+        builder.set_access(Authorizer(self.catalog.clone()));
+        if !domains.0.is_empty() {
+            builder.set_host(domains.clone());
+        }
         let client = Client { catalog: self.catalog.clone(), transfers: self.transfers.clone(), origin };
-        Connection { service: self.service.clone(), client: Arc::new(client) }
-    }
-}
-
-pub struct Connection {
-    service: S3Service,
-    client: Arc<Client>,
-}
-
-impl Connection {
-    /// Until it ends.
-    pub async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
-        let mut builder = http1::Builder::new();
-        builder.max_buf_size(HEAD_BYTES_MAX).timer(TokioTimer::new()).header_read_timeout(HEAD_TIME_MAX);
-        let answer =
-            service_fn(move |request| filter::answer(self.service.clone(), self.client.clone(), request));
-        builder.serve_connection(TokioIo::new(stream), answer).await.map_err(io::Error::other)
+        let filter = Filter { service: builder.build(), client: Arc::new(client), domains };
+        Connection::new(filter, self.budget.account().await, listener)
     }
 }
 
 impl From<StoreError> for S3Error {
     fn from(error: StoreError) -> Self {
+        match error {
+            StoreError::OverQuota { .. } => return custom_error(StatusCode::FORBIDDEN, "QuotaExceeded", error),
+            StoreError::Closed => return Self::with_message(S3ErrorCode::OperationAborted, error.to_string()),
+            StoreError::Forbidden => return Self::with_message(S3ErrorCode::AccessDenied, error.to_string()),
+            StoreError::Changing => return Self::with_message(S3ErrorCode::ServiceUnavailable, error.to_string()),
+            _ => {}
+        }
         log::error!("an S3 request failed: {error}");
         if let StoreError::Lost(_) = error {
             return Self::with_message(S3ErrorCode::ServiceUnavailable, Denial::Offline.to_string());

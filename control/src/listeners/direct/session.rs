@@ -14,6 +14,7 @@ use rocewell_boundary::{
     DirectVolume, RequestError,
 };
 use rocewell_objects::ServiceError;
+use rocewell_objects::slots::{Slot, Slots};
 use rocewell_wire::direct::{
     self as wire, Code, FrameError, FrameIds, Hello, HelloReply, Init, QueuePairEnd, Reply, Request, Role,
     feature,
@@ -27,7 +28,6 @@ use self::authentication::Credentials;
 use super::lifecycle::{Lifecycle, LifecycleError};
 use crate::handle::Handle;
 use crate::model::sessions::{NewSession, SessionHandle};
-use crate::slots::{Slot, Slots};
 
 /// Sessions that have not started hold no connection, so they need a bound of their own.
 pub const SESSIONS_MAX: usize = CONNECTIONS_MAX;

@@ -2,7 +2,8 @@
 //! appliance, but none of the tokens.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::io::Read;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpStream};
 use std::time::{Duration, SystemTime};
 
 use hex_simd::AsciiCase;
@@ -43,6 +44,27 @@ pub struct Response {
 }
 
 impl Response {
+    /// Takes no more than the head.
+    #[track_caller]
+    pub fn read_head(stream: &mut impl Read) -> Self {
+        let (mut head, mut byte) = (String::new(), [0]);
+        while !head.ends_with("\r\n\r\n") {
+            stream.read_exact(&mut byte).unwrap();
+            head.push(byte[0].into());
+        }
+        let headers = head.lines().filter_map(|line| line.split_once(": "));
+        let headers = headers.map(|(name, value)| (name.to_ascii_lowercase(), value.to_owned())).collect();
+        Self { status: head[9..12].parse().unwrap(), headers, body: Vec::new() }
+    }
+
+    #[track_caller]
+    pub fn read(stream: &mut impl Read) -> Self {
+        let mut response = Self::read_head(stream);
+        response.body = vec![0; response.header("content-length").parse().unwrap_or(0)];
+        stream.read_exact(&mut response.body).unwrap();
+        response
+    }
+
     pub fn header(&self, name: &str) -> &str {
         self.headers.get(&whole(name)).map_or("", String::as_str)
     }
@@ -93,40 +115,48 @@ impl Api {
         }
     }
 
-    /// `request` is such as "GET /models/key?a=b&c=d", with its parameters in order. `None` if nothing answers.
-    pub fn attempt(&self, request: &str, headers: &Headers, body: &[u8]) -> Option<Response> {
+    /// All headers of a request. The host and the payload's hash may be given.
+    fn sign(&self, request: &str, headers: &Headers) -> Vec<(String, String)> {
         let (method, target) = request.split_once(' ').unwrap();
         let time = sigv4::format_time(self.time);
-        let mut headers = headers.clone().with("host", self.address.ip()).with("x-amz-date", &time);
+        let given = |name: &str| headers.0.iter().find(|(each, _)| each == name).map(|(_, value)| value.as_str());
+        let host = given("host").map_or(self.address.ip().to_string(), str::to_owned);
         let mut payload_hash = sigv4::EMPTY_PAYLOAD;
+        let mut headers = headers.clone().with("host", host).with("x-amz-date", &time);
         if self.service == "s3" {
-            payload_hash = sigv4::UNSIGNED_PAYLOAD;
+            let streaming = given("x-amz-content-sha256").filter(|hash| hash.starts_with("STREAMING"));
+            payload_hash = streaming.unwrap_or(sigv4::UNSIGNED_PAYLOAD);
             headers = headers.with("x-amz-content-sha256", payload_hash);
         }
         headers.0.sort();
         let signed = Vec::from_iter(headers.0.iter().map(|(name, value)| (name.as_str(), value.as_str())));
         let (path, query) = target.split_once('?').unwrap_or((target, ""));
         let (region, service) = ("us-east-1", self.service);
-        let signature = sigv4::Request {
-            method,
-            path,
-            query,
-            headers: &signed,
-            payload_hash,
-            time: &time,
-            region,
-            service,
-        };
-        let mut request =
+        let signature =
+            sigv4::Request { method, path, query, headers: &signed, payload_hash, time: &time, region, service };
+        let authorization = signature.authorization(self.key, self.secret);
+        let authorization = (!self.key.is_empty()).then(|| ("authorization".to_owned(), authorization));
+        authorization.into_iter().chain(headers.0).chain(self.unsigned.0.clone()).collect()
+    }
+
+    /// The head of a request, for a connection of the test's own. [`Response::read`] takes the answer.
+    pub fn head(&self, request: &str, headers: &Headers) -> Vec<u8> {
+        let lines = self.sign(request, headers).into_iter().map(|(name, value)| format!("{name}: {value}\r\n"));
+        format!("{request} HTTP/1.1\r\n{}\r\n", String::from_iter(lines)).into()
+    }
+
+    pub fn dial(&self) -> TcpStream {
+        let stream = TcpStream::connect(self.address).unwrap();
+        stream.set_read_timeout(Some(self.timeout)).unwrap();
+        stream
+    }
+
+    /// `request` is such as "GET /models/key?a=b&c=d", with its parameters in order. `None` if nothing answers.
+    pub fn attempt(&self, request: &str, headers: &Headers, body: &[u8]) -> Option<Response> {
+        let ((method, target), headers) = (request.split_once(' ').unwrap(), self.sign(request, headers));
+        let request =
             ureq::http::Request::builder().method(method).uri(format!("http://{}{target}", self.address));
-        if !self.key.is_empty() {
-            request = request.header("authorization", signature.authorization(self.key, self.secret));
-        }
-        request = headers
-            .0
-            .iter()
-            .chain(&self.unsigned.0)
-            .fold(request, |request, (name, value)| request.header(name, value));
+        let request = headers.iter().fold(request, |request, (name, value)| request.header(name, value));
         let settings = ureq::Agent::config_builder()
             .proxy(None)
             .http_status_as_error(false)

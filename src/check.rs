@@ -14,7 +14,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
-use rocewell_config::{Bucket, Config, Cores, Key, Name, Problem, Size, Source, Volume};
+use rocewell_config::{Bucket, Config, Cores, Key, Layout, Name, Problem, Size, Source, Volume};
 use rocewell_control::StateError;
 use rocewell_engine::cpu;
 use rocewell_volume::{Image, Place, RamHeader};
@@ -104,9 +104,13 @@ fn examine_machine(config: &Config, findings: &mut Findings) -> Result<(), Comma
         }
     }
     exports::examine(config, findings);
-    for (index, Bucket { name, path, .. }) in config.buckets.iter().enumerate() {
+    for (index, Bucket { name, path, layout, .. }) in config.buckets.iter().enumerate() {
         findings.fact("bucket", format_args!("{name}: {}", path.display()));
-        if let Err(cause) = require_parent(config, path).and_then(|_| can_fill(path)) {
+        let verdict = match layout {
+            Layout::Store => require_parent(config, path).and_then(|_| can_fill(path)),
+            Layout::Files => fs::read_dir(path).map(drop).map_err(|error| format!("cannot read {}: {error}", path.display())),
+        };
+        if let Err(cause) = verdict {
             findings.problem(Key::new("bucket").index(index).field("path"), cause);
         }
     }

@@ -1,4 +1,4 @@
-//! Keys are read in any letter case, but for those of labels, which are the operator's own text.
+//! Keys are read in any letter case, but for those of labels and a right's prefix, which are the operator's own text.
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
@@ -7,7 +7,9 @@ use toml::de::{DeTable, DeValue};
 pub(crate) fn fold_keys(table: &mut DeTable) -> Vec<(Option<usize>, String)> {
     let mut repeats = Vec::new();
     for (key, mut value) in std::mem::take(table) {
-        let (span, folded) = (key.span(), key.get_ref().to_ascii_lowercase());
+        let (span, mut folded) = (key.span(), key.get_ref().to_string());
+        let name_bytes = folded.find('/').unwrap_or(folded.len());
+        folded[..name_bytes].make_ascii_lowercase();
         if folded != "labels" {
             repeats.extend(fold_within(value.get_mut()));
         }

@@ -14,6 +14,7 @@ mod rules;
 mod schema;
 mod source;
 mod spelling;
+mod target;
 mod values;
 
 pub use key::{Key, Problem};
@@ -21,14 +22,15 @@ pub use labels::Labels;
 pub use names::{BucketName, CephName, KEY_PREFIXES, Model, Name, Nqn, Serial, holds_key};
 pub use placement::{DATA_FILE, IMAGE_PREFIX, VOLUMES_DIRECTORY};
 pub use pool::{POOL_DIRECTORY, Pool};
-pub use rules::{BANDWIDTH_MIN, GATEWAYS_MAX, IOPS_MIN, LISTENERS_MAX, NSID_MAX, overlap, problems, problems_among};
+pub use rules::{BANDWIDTH_MIN, BUCKETS_MAX, GATEWAYS_MAX, IOPS_MIN, LISTENERS_MAX, NSID_MAX, overlap, problems, problems_among};
 pub use schema::{
     AccessKey, Admin, Bucket, Config, Dataplane, Export, Gateway, Host, Hosts, Listener, Namespace, Referral,
     Transfers, Volume, default_state_dir,
 };
 pub use source::{ConfigError, Source};
 pub use spelling::with_suggestion;
+pub use target::Target;
 pub use values::{
-    Access, Address, Backend, Cores, Hugepages, Idle, Nguid, PoolBackend, Protocol, Provider, Size, Tls,
+    Access, Address, Backend, Cores, Hugepages, Idle, Layout, Nguid, PoolBackend, Protocol, Provider, Size, Tls,
     TlsKeyDerivation,
 };

@@ -4,7 +4,7 @@ use utoipa::openapi::RefOr;
 use utoipa::openapi::schema::{AnyOfBuilder, ArrayBuilder, ObjectBuilder, Schema, Type};
 
 use crate::values::{describe, words_schema};
-use crate::{BucketName, Cores, Hosts, Labels, Model, NSID_MAX, Name, Namespace, Nguid, Nqn, Serial, Size};
+use crate::{BucketName, Cores, Hosts, Labels, Model, NSID_MAX, Name, Namespace, Nguid, Nqn, Serial, Size, Target};
 
 fn text(pattern: &str) -> ObjectBuilder {
     ObjectBuilder::new().schema_type(Type::String).pattern(Some(pattern))
@@ -21,6 +21,7 @@ fn either(one: impl Into<RefOr<Schema>>, other: impl Into<RefOr<Schema>>) -> Sch
 describe! {
     Name => text("^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$");
     BucketName => text("^[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]$");
+    Target => text(r"^([a-z0-9][a-z0-9.-]{1,61}[a-z0-9]|([a-z0-9][a-z0-9.-]{0,62})?\*)(/[^*]*\*)?$");
     Nqn => text(r"^\S+$").max_length(Some(223));
     Serial => text("^[!-~]{1,20}$");
     Labels => ObjectBuilder::new()

@@ -15,6 +15,7 @@ use std::ops::RangeInclusive;
 use rocewell_wire::nvme::fabrics::DISCOVERY_NQN;
 use uuid::Uuid;
 
+pub use self::objects::BUCKETS_MAX;
 use crate::{
     Backend, Config, Export, Key, Listener, Name, Namespace, Problem, Protocol, Size, TlsKeyDerivation,
     Volume,

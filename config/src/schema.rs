@@ -2,8 +2,9 @@
 
 mod export;
 mod listener;
+mod objects;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
@@ -13,8 +14,9 @@ use uuid::Uuid;
 
 pub use self::export::{Export, Hosts, Namespace};
 pub use self::listener::Listener;
+pub use self::objects::{AccessKey, Bucket};
 use crate::{
-    Access, Address, Backend, BucketName, CephName, Cores, Hugepages, Idle, Labels, Name, Nguid, Nqn, Pool,
+    Address, Backend, CephName, Cores, Hugepages, Idle, Labels, Name, Nguid, Nqn, Pool,
     Protocol, Size, TlsKeyDerivation,
 };
 
@@ -284,29 +286,4 @@ impl Host {
             labels: Labels::default(),
         }
     }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields, expecting = "a [[bucket]] table")]
-pub struct Bucket {
-    pub name: BucketName,
-    /// A directory that holds this bucket and nothing else.
-    #[schema(value_type = String)]
-    pub path: PathBuf,
-    #[serde(default, skip_serializing_if = "Labels::is_empty")]
-    pub labels: Labels,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields, expecting = "an [[access_key]] table")]
-pub struct AccessKey {
-    pub id: Name,
-    /// Present for the config file's keys only. The admin API makes the secrets of its own.
-    #[schema(ignore, value_type = Option<String>)]
-    pub secret_file: Option<PathBuf>,
-    #[serde(default)]
-    #[schema(value_type = BTreeMap<String, Access>)]
-    pub buckets: BTreeMap<BucketName, Access>,
-    #[serde(default, skip_serializing_if = "Labels::is_empty")]
-    pub labels: Labels,
 }

@@ -108,7 +108,12 @@ fn unknown_word(word: &str, known: &[&str]) -> String {
 }
 
 keywords!(Protocol { NvmeRdma = "nvme-rdma", NvmeTcp = "nvme-tcp", Direct = "direct", S3 = "s3" });
-keywords!(Access { Read = "read", ReadWrite = "read-write" });
+keywords!(
+    /// Each includes those before it.
+    #[derive(PartialOrd, Ord)]
+    Access { Read = "read", ReadWrite = "read-write", Manage = "manage" }
+);
+keywords!(#[derive(Default)] Layout { #[default] Store = "store", Files = "files" });
 keywords!(#[derive(Default)] Backend { Ram = "ram", Null = "null", File = "file", Rbd = "rbd", #[default] Pool = "pool" });
 keywords!(#[derive(Default)] PoolBackend { #[default] Directory = "directory", Rbd = "rbd" });
 keywords!(#[derive(Default)] Provider { #[default] Auto = "auto", Verbs = "verbs", Soft = "soft" });

@@ -209,7 +209,7 @@ fn buckets_and_keys_are_checked() {
     const BUCKET: &str = "[[bucket]]\nname = 'models'\npath = '/srv/models'\n";
     const KEY: &str = "[[access_key]]\nid = 'loader'\nsecret_file = '/etc/loader'\n";
     let config = parse(&[BUCKET, KEY, "buckets = { models = 'Read-Write' }"].concat());
-    assert_eq!(config.access_keys[0].buckets[&config.buckets[0].name].to_string(), "read-write");
+    assert_eq!(config.access_keys[0].buckets[&"models".parse().unwrap()].to_string(), "read-write");
     for name in ["ab", "Models", "a..b", "-ab", "a_b", "192.0.2.1", "xn--a"] {
         refused(&[&BUCKET.replace("'models'", &format!("'{name}'"))], 2, "is not a bucket's name");
     }
@@ -220,10 +220,44 @@ fn buckets_and_keys_are_checked() {
         7,
         "inside bucket",
     );
-    refused(&[KEY, "buckets = { models = 'read' }"], 4, "no bucket named");
     refused(&[BUCKET, KEY, "buckets = { models = 'write' }"], 7, "read-write");
     refused(&["[[access_key]]\nid = 'loader'"], 1, "needs a secret_file");
     refused(&[KEY, KEY], 5, "twice");
+}
+
+#[test]
+fn a_right_is_by_name_pattern_or_prefix_and_a_prefix_keeps_its_letter_case() {
+    const KEY: &str = "[[access_key]]\nid = 'loader'\nsecret_file = '/etc/loader'\n";
+    let rights = "buckets = { 'Run-*' = 'Manage', 'Data/Team A/y=1,é/*' = 'read', '*/logs/*' = 'read' }";
+    let config = parse(&[KEY, rights].concat());
+    let targets = Vec::from_iter(config.access_keys[0].buckets.keys().map(ToString::to_string));
+    assert_eq!(targets, ["data/Team A/y=1,é/*", "*/logs/*", "run-*"]);
+    for (target, cause) in [
+        ("*-run", "not a pattern"),
+        ("run**", "not a pattern"),
+        ("a_*", "not a pattern"),
+        ("-*", "not a pattern"),
+        ("data/team-a/", "not a prefix"),
+        ("data/", "not a prefix"),
+        ("data/*/logs/*", "not a prefix"),
+        ("data/a\tb*", "control characters"),
+        ("/data/*", "not a bucket's name"),
+    ] {
+        refused(&[KEY, &format!("buckets = {{ '{target}' = 'read' }}")], 4, cause);
+    }
+    refused(&[KEY, "buckets = { 'data/a/*' = 'manage' }"], 4, "whole buckets");
+    refused(&[KEY, "max_buckets = 257"], 4, "from 0 to 256");
+}
+
+#[test]
+fn a_tree_of_files_has_no_quota_and_serves_no_secret() {
+    const HUB: &str = "[[bucket]]\nname = 'hub'\npath = '/srv/hub'\nlayout = 'files'\n";
+    const INNER: &str = "[[bucket]]\nname = 'inner'\npath = '/srv/hub/in'\n";
+    assert_eq!(parse(&[HUB, INNER, "layout = 'Files'"].concat()).buckets.len(), 2);
+    refused(&[HUB, INNER], 7, "overlaps");
+    refused(&[HUB, "quota = '1GiB'"], 5, "takes no quota");
+    refused(&[INNER, "quota = 0"], 4, "leave it out");
+    refused(&[HUB, "[[access_key]]\nid = 'a'\nsecret_file = '/srv/hub/a'"], 3, "would serve the secret");
 }
 
 #[test]
@@ -241,6 +275,9 @@ fn an_s3_listener_follows_the_rdma_of_its_address_unless_it_has_its_own() {
     refused(&[s3, "rdma = false\nrdma_address = '192.0.2.2'"], 4, "RDMA is off");
     refused(&[s3, "rdma_address = '0.0.0.0'"], 4, "one address");
     refused(&[s3, "rdma_mtu = 1500"], 4, "256, 512");
+    for domain in ["*.example.com", "example.com:9000", "https://example.com", "192.0.2.1", ""] {
+        refused(&[s3, &format!("domains = ['{domain}']")], 4, "is not a DNS name");
+    }
     refused(&[RDMA, "rdma = true"], 4, "s3 listeners only");
     refused(&["[transfers]\nchannel_idle_seconds = 0"], 2, "from 1 to 86400");
 }

@@ -1,14 +1,17 @@
 //! Each bucket has a task, which opens the bucket, watches it, opens it again after a loss, and deletes it.
 
+mod deletion;
+mod files;
+
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use rocewell_boundary::Diagnosis;
-use rocewell_config::{Bucket, Config};
+use rocewell_config::{Bucket, Config, Layout};
 use rocewell_objects::{
-    self as store, Expected, HealthIssue, Loss, Purge, STALL, StoreError, Swept, blocking,
+    self as store, Expected, HealthIssue, Loss, STALL, Served, StoreError, Swept, Tree, blocking,
 };
 use rocewell_volume::Place;
 use tokio::sync::mpsc;
@@ -18,7 +21,7 @@ use uuid::Uuid;
 
 use crate::handle::Handle;
 use crate::model::buckets::{
-    BucketAction, BucketCommand, BucketError, BucketState, CommandReply, diagnose, diagnose_health, marks,
+    BucketAction, BucketCommand, BucketError, BucketState, CommandError, diagnose, diagnose_health, marks,
 };
 use crate::model::{Appliance, Owner, Resource, inventory};
 
@@ -47,22 +50,23 @@ impl BucketTasks {
             task.abort();
             objects.remove(&bucket.name);
         }
+        objects.follow_quotas(config);
         marks::forget_all_but(config);
         for bucket in &config.buckets {
             if self.running.iter().all(|(running, _)| !is_same(running, bucket)) {
                 let (commands, queue) = mpsc::channel(1);
                 objects.add(&bucket.name, move |command| commands.try_send(command).is_ok());
-                let task =
-                    BucketTask { bucket: bucket.clone(), appliance: self.appliance.clone(), open: None };
+                let appliance = self.appliance.clone();
+                let task = BucketTask { bucket: bucket.clone(), appliance, open: None };
                 self.running.push((bucket.clone(), tokio::spawn(task.run(queue))));
             }
         }
     }
 }
 
-/// Its labels can change while it is open.
+/// Its quota and its labels can change while it is open.
 fn is_same(one: &Bucket, other: &Bucket) -> bool {
-    (&one.name, &one.path) == (&other.name, &other.path)
+    (&one.name, &one.path, one.layout) == (&other.name, &other.path, other.layout)
 }
 
 pub fn is_declared(config: &Config, bucket: &Bucket) -> bool {
@@ -72,8 +76,23 @@ pub fn is_declared(config: &Config, bucket: &Bucket) -> bool {
 struct BucketTask {
     bucket: Bucket,
     appliance: Handle,
-    /// The catalog owns it, and has a thread close it.
-    open: Option<Weak<store::Bucket>>,
+    open: Option<Open>,
+}
+
+/// The catalog owns it, and has a thread close it.
+#[derive(Clone)]
+enum Open {
+    Store(Weak<store::Bucket>),
+    Files(Weak<Tree>),
+}
+
+impl Open {
+    fn upgrade(&self) -> Option<Served> {
+        match self {
+            Self::Store(bucket) => bucket.upgrade().map(Served::Store),
+            Self::Files(tree) => tree.upgrade().map(Served::Files),
+        }
+    }
 }
 
 /// What the appliance knows of the bucket.
@@ -103,6 +122,12 @@ impl TaskError {
     }
 }
 
+impl From<TaskError> for CommandError {
+    fn from(TaskError { error, fault }: TaskError) -> Self {
+        if let BucketError::NotEmpty = error { Self::NotEmpty } else { Self::Fault(fault) }
+    }
+}
+
 /// Each method gives `None` once the bucket has left the config.
 impl BucketTask {
     async fn run(mut self, mut commands: mpsc::Receiver<BucketCommand>) {
@@ -115,21 +140,23 @@ impl BucketTask {
 
     async fn step(&mut self, command: Option<BucketCommand>) -> Option<()> {
         let answer = match command {
-            Some(BucketCommand { action: BucketAction::Purge, answer }) => {
-                return self.purge(Some(answer)).await;
-            }
-            command => command.map(|command| command.answer),
+            Some(BucketCommand { action: BucketAction::Accept, answer }) => Some(answer),
+            Some(BucketCommand { action, answer }) => return self.purge(action, Some(answer)).await,
+            None => None,
         };
         let outcome = match self.open.clone() {
             Some(open) => self.watch(open).await?,
+            None if self.bucket.layout == Layout::Files => self.attempt_files(answer.is_some()).await?,
             None => self.attempt(answer.is_some()).await?,
         };
         match outcome.as_ref().map_err(|failure| (&failure.error, &failure.fault)) {
             Ok(()) => {}
-            Err((BucketError::Store(StoreError::Lost(Loss::Purged)), _)) => return self.purge(None).await,
+            Err((BucketError::Store(StoreError::Lost(Loss::Purged)), _)) => {
+                return self.purge(BucketAction::Purge, None).await;
+            }
             Err((_, fault)) => self.report(BucketState::Offline, Some(fault.clone())).await?,
         }
-        _ = answer.map(|answer| answer.send(outcome.map_err(|failure| failure.fault)));
+        _ = answer.map(|answer| answer.send(outcome.map_err(CommandError::from)));
         Some(())
     }
 
@@ -152,15 +179,19 @@ impl BucketTask {
             Ok(opened) => Arc::new(opened),
             Err(failure) => return Some(Err(failure)),
         };
-        let open = Arc::downgrade(&opened);
+        let open = Open::Store(Arc::downgrade(&opened));
         let served = self.if_current(|appliance, bucket| serve(appliance, bucket, opened)).await?;
         Some(served.map(|()| self.open = Some(open)).map_err(|error| TaskError::new(error, &self.bucket)))
     }
 
-    async fn watch(&mut self, open: Weak<store::Bucket>) -> Option<Result<(), TaskError>> {
+    async fn watch(&mut self, open: Open) -> Option<Result<(), TaskError>> {
         let open = open.upgrade()?;
+        let check = move || match open {
+            Served::Store(bucket) => Ok(bucket.check(Instant::now())?),
+            Served::Files(tree) => Ok(tree.check()?),
+        };
         let outcome = {
-            let mut check = std::pin::pin!(self.on_disk(move || Ok(open.check(Instant::now())?)));
+            let mut check = std::pin::pin!(self.on_disk(check));
             match timeout(STALL, &mut check).await {
                 Ok(outcome) => outcome?,
                 Err(_) => {
@@ -177,37 +208,10 @@ impl BucketTask {
             }
             Err(failure) => return self.close().await.map(|()| Err(failure)),
         };
+        if let Some(Served::Files(tree)) = self.open.as_ref().and_then(Open::upgrade) {
+            self.notice_files(tree).await?;
+        }
         self.report(BucketState::Online, fault).await.map(Ok)
-    }
-
-    /// Once it is decided, each step can be repeated after a crash. The label goes last.
-    async fn purge(&mut self, answer: Option<CommandReply>) -> Option<()> {
-        let (known, open) = (self.location().await?, self.open.as_ref().and_then(Weak::upgrade));
-        let begin_purge = move || match open {
-            Some(open) => Ok(open.begin_purge()?),
-            None => {
-                let id = known.id.ok_or(StoreError::Absent)?;
-                with_directory(&known.place()?, false, |directory| Purge::begin_purge(directory, id))
-            }
-        };
-        let failure = match self.on_disk(begin_purge).await? {
-            Err(failure) => failure,
-            Ok(purge) => {
-                self.close().await?;
-                self.report(BucketState::Deleting, None).await?;
-                match self.on_disk(move || Ok(purge.erase().map(|()| purge)?)).await? {
-                    Ok(purge) => {
-                        return self.if_current(|it, bucket| forget(it, bucket, purge, answer)).await;
-                    }
-                    Err(failure) => {
-                        self.report(BucketState::Deleting, Some(failure.fault.clone())).await?;
-                        failure
-                    }
-                }
-            }
-        };
-        _ = answer.map(|answer| answer.send(Err(failure.fault)));
-        Some(())
     }
 
     async fn close(&mut self) -> Option<()> {
@@ -277,7 +281,8 @@ fn serve(appliance: &mut Appliance, bucket: &Bucket, opened: Arc<store::Bucket>)
     let mut next = appliance.state.clone();
     next.buckets.insert(path.clone(), opened.id());
     appliance.save_identities(next, &[opened.id()].into())?;
-    appliance.objects.catalog.set_bucket(name.as_str(), Some(opened.clone()));
+    opened.set_quota(Bucket::find(&appliance.config, name.as_str()).and_then(|now| Some(now.quota?.0)));
+    appliance.objects.catalog.set_bucket(name.as_str(), Some(Served::Store(opened.clone())));
     appliance.objects.set_state(name, BucketState::Online, None);
     let swept = bucket.clone();
     if let Err(error) = blocking::spawn(move || sweep(opened, &swept)) {
@@ -300,17 +305,4 @@ fn sweep(opened: Arc<store::Bucket>, Bucket { name, path, .. }: &Bucket) {
         let aside = path.join("unnamed");
         log::warn!("bucket {name} had {set_aside} files that its index does not name; they are in {aside:?}");
     }
-}
-
-/// This ends the bucket's task, so a thread does the rest.
-fn forget(appliance: &mut Appliance, bucket: &Bucket, purge: Purge, answer: Option<CommandReply>) {
-    let removed = appliance.remove_bucket(&bucket.name).map_err(BucketError::Removal);
-    if let Err(error) = &removed {
-        appliance.objects.set_state(&bucket.name, BucketState::Deleting, Some(diagnose(error, bucket)));
-    }
-    let bucket = bucket.clone();
-    _ = blocking::spawn(move || {
-        let outcome = removed.and_then(|()| Ok(purge.remove(bucket.path.file_name().unwrap_or_default())?));
-        _ = answer.map(|answer| answer.send(outcome.map_err(|error| diagnose(&error, &bucket))));
-    });
 }

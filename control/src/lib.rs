@@ -9,12 +9,12 @@ mod certificates;
 mod handle;
 mod https;
 mod inheritance;
+pub mod json;
 mod link;
 mod listeners;
 mod model;
 mod pools;
 mod process;
-mod slots;
 mod tcp;
 
 use rocewell_config::{Config, Problem};

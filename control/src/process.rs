@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use rocewell_boundary::{Channel, ChannelError, Command, Event, Requester, ToChild, ToSupervisor};
 use rocewell_config::LISTENERS_MAX;
 use rocewell_objects::{Server, blocking};
+use rocewell_objects::slots::Slots;
 use tokio::net::TcpListener;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{MissedTickBehavior, interval};
@@ -25,7 +26,6 @@ use crate::listeners::{Acceptors, S3, direct};
 use crate::model::appliance::{Accepted, Appliance, ApplianceError};
 use crate::model::state::{State, StateError};
 use crate::pools::PoolTasks;
-use crate::slots::Slots;
 
 /// How long to wait for the supervisor. Then control exits, which makes the supervisor begin again.
 const SUPERVISOR_TIMEOUT: Duration = Duration::from_secs(60);
@@ -93,7 +93,7 @@ struct Process {
 
 impl Process {
     fn start(
-        appliance: Appliance,
+        mut appliance: Appliance,
         supervisor: Channel<ToSupervisor, ToChild>,
         mut kept: BTreeMap<String, OwnedFd>,
     ) -> Result<Self, ControlError> {
@@ -107,6 +107,8 @@ impl Process {
         tokio::spawn(api::resume(handle.clone()));
         tokio::spawn(watch_state(appliance.config.state_dir.clone(), handle.clone()));
         let server = Server::start(appliance.objects.catalog.clone(), appliance.objects.transfers.clone())?;
+        appliance.objects.budget = Some(server.budget().clone());
+        api::start_access_log(&appliance.config.state_dir, appliance.objects.requests.clone())?;
         let acceptors = Acceptors::new(handle.clone(), acceptor, S3 { server, https }, kept);
         let supervisor = Link::new(supervisor)?;
         Ok(Self {

@@ -66,6 +66,13 @@ pub fn examine(config: &Config, endpoints: &Endpoints, is_running: bool, finding
     budget(config, endpoints, findings);
     huge_pages(config, &mappings, is_running, findings);
     locked(config, endpoints, findings);
+    let has_s3 = config.listeners.iter().any(|listener| listener.protocol == rocewell_config::Protocol::S3);
+    if let Some(limit) = getrlimit(Resource::Nofile).maximum.filter(|&limit| has_s3 && limit < 20_000) {
+        findings.advise(format!(
+            "the limit of {limit} open files is too low for 10,000 S3 connections; raise it to 65536 (ulimit -n, \
+             LimitNOFILE)"
+        ));
+    }
     let wanted = (CONNECTIONS_MAX + 4 * config.volumes.len() + 256) as u64;
     if let Some(limit) = getrlimit(Resource::Nofile).maximum.filter(|&limit| limit < wanted) {
         findings.advise(format!(

@@ -72,14 +72,7 @@ impl Line {
         let head = [("time", time), ("level", level), ("process", process.into()), ("message", message)];
         let members = head.into_iter().map(|(key, text)| (key.to_owned(), text.into())).chain(fields);
         let members: Vec<_> = members.map(|(key, value)| format!("{}:{value}", Value::from(key))).collect();
-        // JSON lets through characters that a terminal interprets, such as U+009B and U+202E.
-        format!("{{{}}}", members.join(",")).encode_utf16().fold(String::new(), |mut line, unit| {
-            match unit {
-                0x20..0x7f => line.push(unit as u8 as char),
-                _ => drop(write!(line, "\\u{unit:04x}")),
-            }
-            line
-        })
+        rocewell_control::json::to_ascii(format!("{{{}}}", members.join(",")))
     }
 }
 

@@ -50,6 +50,9 @@ fn row(entry: &Value) -> Value {
     outcome.extend(entry["count"].as_u64().map(|count| format!(", {count} times")));
     let changes = Vec::from_iter(entry["changes"].as_array().into_iter().flatten().map(describe));
     let mut row = entry.clone();
+    if let Some(id) = entry["access_key"].as_str() {
+        row["token"] = json!(format!("key {id}"));
+    }
     (row["outcome"], row["changes"]) =
         (json!(outcome), json!((!changes.is_empty()).then(|| changes.join("; "))));
     row

@@ -1,10 +1,10 @@
 //! From the command line of `bucket` and `access-key` to a request.
 
 use clap::Subcommand;
-use rocewell_config::{Access, BucketName, Name};
+use rocewell_config::{Access, BucketName, Layout, Name, Size, Target};
 use serde_json::{Value, json};
 
-use super::call::{Call, given};
+use super::call::{Call, escaped, given};
 use super::labels::{LabelEdit, LabelFilter, NewLabels};
 use super::resources::items;
 use super::table::{ACCESS_KEYS, BUCKETS, NEW_ACCESS_KEY};
@@ -24,12 +24,24 @@ pub enum BucketAction {
         /// Serve the bucket that the directory holds already, with its objects
         #[arg(long)]
         existing: bool,
+        /// store, or files to serve a tree that is on disk already, read-only [default: store]
+        #[arg(long)]
+        layout: Option<Layout>,
+        /// The most that its objects and unfinished uploads may come to, such as 500GiB
+        #[arg(long, value_name = "SIZE")]
+        quota: Option<Size>,
         #[command(flatten)]
         labels: NewLabels,
     },
-    /// Change a bucket's labels
+    /// Change a bucket's quota or its labels
     Set {
         name: BucketName,
+        /// The most that its objects and unfinished uploads may come to, such as 500GiB
+        #[arg(long, value_name = "SIZE")]
+        quota: Option<Size>,
+        /// Remove its quota
+        #[arg(long, conflicts_with = "quota")]
+        no_quota: bool,
         #[command(flatten)]
         labels: LabelEdit,
     },
@@ -50,11 +62,15 @@ impl BucketAction {
         match self {
             Self::List(filter) => call("GET", String::new()).filtered(filter),
             Self::Show { name } => call("GET", format!("/{name}")),
-            Self::Create { name, path, existing, labels } => call("POST", format!("?existing={existing}"))
-                .with(json!({ "name": name, "path": path.as_deref().unwrap_or(name.as_str()) }))
-                .labelled(labels),
-            Self::Set { name, labels } => {
-                call("PATCH", format!("/{name}")).with(json!({})).relabelled(labels)
+            Self::Create { name, path, existing, layout, quota, labels } => {
+                let path = path.as_deref().unwrap_or(name.as_str());
+                call("POST", format!("?existing={existing}"))
+                    .with(given([json!({ "name": name, "path": path, "layout": layout, "quota": quota })]))
+                    .labelled(labels)
+            }
+            Self::Set { name, quota, no_quota, labels } => {
+                let body = if no_quota || quota.is_some() { json!({ "quota": quota }) } else { json!({}) };
+                call("PATCH", format!("/{name}")).with(body).relabelled(labels)
             }
             Self::Delete { name, delete_objects } => {
                 call("DELETE", format!("/{name}?delete_objects={delete_objects}"))
@@ -73,29 +89,49 @@ pub enum AccessKeyAction {
     /// Create an access key, and print its secret this once
     Create {
         id: Name,
-        /// Rights with commas between, such as models=read,logs=read-write
+        /// Rights with commas between, such as 'models=read,data/team-a/*=read-write,run-*=manage'
         #[arg(long, value_name = "RIGHTS", value_parser = rights, default_value = "", hide_default_value = true)]
         buckets: Value,
+        /// How many of the buckets that it makes by S3 may exist at once [default: 100]
+        #[arg(long, value_name = "N")]
+        max_buckets: Option<u32>,
         #[command(flatten)]
         labels: NewLabels,
     },
-    /// Replace a key's rights, or change its labels
+    /// Replace a key's rights, or change its max_buckets or its labels
     Set {
         id: Name,
-        /// Rights with commas between, such as models=read,logs=read-write
+        /// Rights with commas between, such as 'models=read,data/team-a/*=read-write,run-*=manage'
         #[arg(long, value_name = "RIGHTS", value_parser = rights)]
         buckets: Option<Value>,
+        /// How many of the buckets that it makes by S3 may exist at once [default: 100]
+        #[arg(long, value_name = "N")]
+        max_buckets: Option<u32>,
         #[command(flatten)]
         labels: LabelEdit,
     },
     /// Delete an access key
     Delete { id: Name },
+    /// Give a key one right, or change it. Its others stay
+    AddRight {
+        id: Name,
+        /// A bucket, a pattern such as 'run-*' or a prefix such as 'data/team-a/*'
+        target: Target,
+        /// read, read-write or manage
+        access: Access,
+    },
+    /// Take one right away
+    RemoveRight {
+        id: Name,
+        /// As `access-key show` has it
+        target: Target,
+    },
 }
 
 fn rights(list: &str) -> Result<Value, String> {
     let right = |item: &str| {
-        let (name, access) = item.split_once('=').ok_or("write BUCKET=read or BUCKET=read-write")?;
-        Ok((name.trim().parse::<BucketName>()?.to_string(), json!(access.parse::<Access>()?)))
+        let (target, access) = item.rsplit_once('=').ok_or("write BUCKET=read, BUCKET=read-write or BUCKET=manage")?;
+        Ok((target.trim().parse::<Target>()?.to_string(), json!(access.parse::<Access>()?)))
     };
     items(list).map(right).collect()
 }
@@ -106,13 +142,17 @@ impl AccessKeyAction {
         match self {
             Self::List(filter) => call("GET", String::new()).filtered(filter),
             Self::Show { id } => call("GET", format!("/{id}")),
-            Self::Create { id, buckets, labels } => Call::new("POST", "access-keys", NEW_ACCESS_KEY)
-                .with(json!({ "id": id, "buckets": buckets }))
+            Self::Create { id, buckets, max_buckets, labels } => Call::new("POST", "access-keys", NEW_ACCESS_KEY)
+                .with(given([json!({ "id": id, "buckets": buckets, "max_buckets": max_buckets })]))
                 .labelled(labels),
-            Self::Set { id, buckets, labels } => call("PATCH", format!("/{id}"))
-                .with(given([json!({ "buckets": buckets })]))
+            Self::Set { id, buckets, max_buckets, labels } => call("PATCH", format!("/{id}"))
+                .with(given([json!({ "buckets": buckets, "max_buckets": max_buckets })]))
                 .relabelled(labels),
             Self::Delete { id } => call("DELETE", format!("/{id}")),
+            Self::AddRight { id, target, access } => {
+                call("PUT", format!("/{id}/buckets/{}", escaped(&target.to_string()))).query("access", Some(access))
+            }
+            Self::RemoveRight { id, target } => call("DELETE", format!("/{id}/buckets/{}", escaped(&target.to_string()))),
         }
     }
 }

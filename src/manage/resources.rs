@@ -1,5 +1,7 @@
 //! From the command line of `export`, `host` and `listener` to a request. The appliance does the checking.
 
+use std::convert::Infallible;
+
 use clap::{Args, Subcommand};
 use rocewell_auth::{Key, TlsKey};
 use rocewell_config::{Address, Cores, Model, Name, Nqn, Protocol, Provider, Tls, TlsKeyDerivation};
@@ -262,10 +264,20 @@ pub struct ListenerFields {
     /// Likewise, of its key
     #[arg(long, value_name = "PATH")]
     tls_key_file: Option<String>,
+    /// For s3 and direct: write each request or Arrow stream to the access log
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    access_log: Option<bool>,
+    /// For s3: DNS names with commas between, under which BUCKET.DOMAIN is a bucket's address, or "" for none
+    #[arg(long, value_name = "DOMAINS", value_parser = domain_list)]
+    domains: Option<Value>,
     /// Any other key of a [[listener]] table, such as dscp=26. It may be repeated
     #[arg(long = "option", value_name = "KEY=VALUE", value_parser = option)]
     #[serde(skip)]
     options: Vec<(String, Value)>,
+}
+
+fn domain_list(list: &str) -> Result<Value, Infallible> {
+    Ok(items(list).collect())
 }
 
 fn option(text: &str) -> Result<(String, Value), &'static str> {

@@ -47,9 +47,9 @@ pub const GATEWAY: Columns = &["id", "drained", "owned"];
 pub const EXPORTS: Columns = &["name", "owner", "nqn", "volumes", "listeners", "hosts", "labels"];
 pub const HOSTS: Columns = &["nqn", "owner", "authentication", "tls_required", "connections", "exports", "labels"];
 pub const LISTENERS: Columns =
-    &["name", "owner", "protocol", "address", "discovery_only", "tls", "tls_cert_file", "cores", "state", "provider", "labels", "reason"];
-pub const BUCKETS: Columns = &["name", "owner", "state", "path", "access_keys", "labels", "reason", "cure"];
-pub const ACCESS_KEYS: Columns = &["id", "owner", "buckets", "labels", "reason"];
+    &["name", "owner", "protocol", "address", "discovery_only", "tls", "tls_cert_file", "access_log", "domains", "cores", "state", "provider", "labels", "reason"];
+pub const BUCKETS: Columns = &["name", "owner", "state", "layout", "objects", "bytes", "uploads", "upload_bytes", "quota", "path", "access_keys", "created_by", "labels", "reason", "cure"];
+pub const ACCESS_KEYS: Columns = &["id", "owner", "buckets", "max_buckets", "labels", "reason"];
 pub const NEW_ACCESS_KEY: Columns = &["id", "secret", "buckets"];
 pub const CONNECTIONS: Columns = &["id", "listener", "peer", "core", "queue", "state", "tls", "host", "subsystem"];
 pub const DISCONNECTS: Columns = &["time", "listener", "peer", "queue", "host", "reason"];
@@ -66,14 +66,20 @@ const OPTIONAL: Columns = &[
     "tls",
     "tls_cert_file",
     "tls_required",
+    "access_log",
+    "domains",
+    "layout",
+    "created_by",
+    "max_buckets",
 ];
 /// Bytes that are measured, and so seldom round.
-const AMOUNTS: Columns = &["capacity", "used", "provisioned", "available", "allocated"];
+const AMOUNTS: Columns = &["capacity", "used", "provisioned", "available", "allocated", "bytes", "upload_bytes"];
 const NOTHING: &str = "-";
 
 pub fn table(columns: Columns, rows: &[Value]) -> String {
     let is_on = |row: &Value, column: &str| match &row[column] {
         value if column == "tls" => value.as_str().is_some_and(|mode| mode != "off"),
+        value if column == "layout" => *value == "files",
         value => *value != false && cell(value) != NOTHING,
     };
     let is_shown = |column: &&str| !OPTIONAL.contains(column) || rows.iter().any(|row| is_on(row, column));
@@ -92,7 +98,7 @@ pub fn table(columns: Columns, rows: &[Value]) -> String {
 /// A field of an answer, as its column shows it.
 pub fn field(row: &Value, name: &str) -> String {
     match row[name].as_u64() {
-        Some(bytes) if name.ends_with("size") || name == "max_bandwidth" => Size(bytes).to_string(),
+        Some(bytes) if name.ends_with("size") || ["max_bandwidth", "quota"].contains(&name) => Size(bytes).to_string(),
         Some(bytes) if AMOUNTS.contains(&name) => amount(bytes),
         _ => cell(&row[name]),
     }

@@ -38,6 +38,7 @@ impl Rules<'_> {
         for (field, is_set, owner) in [
             ("send_with_invalidate", listener.send_with_invalidate.is_some(), Protocol::NvmeRdma),
             ("default_export", listener.default_export.is_some(), Protocol::Direct),
+            ("domains", !listener.domains.is_empty(), Protocol::S3),
             ("rdma", listener.rdma.is_some(), Protocol::S3),
             ("rdma_mtu", listener.rdma_mtu.is_some(), Protocol::S3),
             ("rdma_address", listener.rdma_address.is_some(), Protocol::S3),
@@ -45,8 +46,18 @@ impl Rules<'_> {
             let cause = format_args!("{field} is for {owner} listeners only");
             self.require(!is_set || protocol == owner, key.field(field), cause);
         }
+        let cause = "access_log is for s3 and direct listeners only";
+        self.require(!listener.access_log || !protocol.is_nvme(), key.field("access_log"), cause);
         let cause = "discovery_only is for nvme-tcp and nvme-rdma listeners only";
         self.require(!listener.discovery_only || protocol.is_nvme(), key.field("discovery_only"), cause);
+        for domain in &listener.domains {
+            let is_label = |label: &str| {
+                !label.is_empty() && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+            };
+            let is_address = domain.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+            let cause = format!("{domain:?} is not a DNS name; give one such as \"s3.example.com\", with no port or *");
+            self.require(domain.split('.').all(is_label) && !is_address, key.field("domains"), cause);
+        }
         let is_mtu = matches!(listener.rdma_mtu, None | Some(256 | 512 | 1024 | 2048 | 4096));
         self.require(is_mtu, key.field("rdma_mtu"), "rdma_mtu must be 256, 512, 1024, 2048 or 4096");
         if let Some(ip) = listener.rdma_address {

@@ -1,13 +1,13 @@
 //! The rules for buckets, access keys and transfers.
 
-use std::collections::HashSet;
-
 use super::{REFERENCES_MAX, Rules};
-use crate::{Bucket, Config, Key};
+use crate::{Access, Bucket, Config, Key, Layout, Size};
 
 /// Each has a few descriptors and a cache of its index.
-const BUCKETS_MAX: usize = 256;
+pub const BUCKETS_MAX: usize = 256;
 const ACCESS_KEYS_MAX: usize = 1024;
+/// Of one key. Each request goes through them.
+const RIGHTS_MAX: usize = 1024;
 const WAIT_SECONDS: std::ops::RangeInclusive<u32> = 1..=24 * 3600;
 
 impl Rules<'_> {
@@ -22,7 +22,11 @@ impl Rules<'_> {
                 continue;
             }
             self.require(!state_dir.starts_with(path), key.clone(), "a bucket may not hold the state_dir");
-            let overlaps = |other: &&Bucket| other.path.starts_with(path) || path.starts_with(&other.path);
+            self.bucket_options(&array.index(index), bucket);
+            let overlaps = |other: &&Bucket| {
+                (other.path.starts_with(path) || path.starts_with(&other.path))
+                    && (bucket.layout, other.layout) != (Layout::Files, Layout::Files)
+            };
             if let Some(other) = buckets[..index].iter().find(overlaps) {
                 self.refuse(key, format!("the path overlaps that of bucket \"{}\"", other.name));
             }
@@ -43,26 +47,48 @@ impl Rules<'_> {
         }
     }
 
+    fn bucket_options(&mut self, key: &Key, Bucket { name, path, layout, quota, .. }: &Bucket) {
+        let cause = "a quota of 0 would refuse everything; leave it out for no limit";
+        self.require(*quota != Some(Size(0)), key.field("quota"), cause);
+        if *layout == Layout::Store {
+            return;
+        }
+        let cause = "a bucket with layout = \"files\" is read-only, and takes no quota";
+        self.require(quota.is_none(), key.field("quota"), cause);
+        let Config { access_keys, hosts, listeners, admin, .. } = self.config;
+        let of_hosts = hosts.iter().flat_map(|it| [&it.secret_file, &it.controller_secret_file, &it.tls_key_file]);
+        let of_tls = listeners.iter().map(|it| &it.tls_key_file).chain([&admin.tls_key_file]);
+        let mut secrets = access_keys.iter().map(|it| &it.secret_file).chain(of_hosts).chain(of_tls).flatten();
+        if let Some(secret) = secrets.find(|secret| secret.starts_with(path)) {
+            let cause = format_args!("bucket \"{name}\" would serve the secret in {secret:?}; move that elsewhere");
+            self.refuse(key.field("path"), cause);
+        }
+    }
+
     pub(super) fn transfers(&mut self) {
         let (key, transfers) = (Key::new("transfers"), &self.config.transfers);
         self.in_range(&key, "session_timeout_seconds", Some(transfers.session_timeout_seconds), WAIT_SECONDS);
         self.in_range(&key, "channel_idle_seconds", Some(transfers.channel_idle_seconds), WAIT_SECONDS);
     }
 
+    /// Whether a key's buckets exist depends on the saved state too, so control looks at that.
     pub(super) fn access_keys(&mut self) {
-        let (array, Config { access_keys, buckets, .. }) = (Key::new("access_key"), self.config);
+        let (array, access_keys) = (Key::new("access_key"), &self.config.access_keys);
         self.at_most("access_key", access_keys.len(), ACCESS_KEYS_MAX);
         self.unique(&array, access_keys, "id", |key| Some(key.id.clone()));
-        let buckets: HashSet<_> = buckets.iter().map(|bucket| &bucket.name).collect();
         let mut references = 0;
         for (index, access_key) in access_keys.iter().enumerate() {
             let key = array.index(index).field("buckets");
             references += access_key.buckets.len();
             let cause = format_args!("access keys may list at most {REFERENCES_MAX} buckets in all");
             self.require(references <= REFERENCES_MAX, key.clone(), cause);
-            if let Some(name) = access_key.buckets.keys().find(|name| !buckets.contains(name)) {
-                self.refuse(key, format!("there is no bucket named \"{name}\""));
+            let cause = format_args!("an access key may have at most {RIGHTS_MAX} rights");
+            self.require(access_key.buckets.len() <= RIGHTS_MAX, key.clone(), cause);
+            let mut managed = access_key.buckets.iter().filter(|(_, access)| **access == Access::Manage);
+            if let Some((target, _)) = managed.find(|(target, _)| !target.prefix().is_empty()) {
+                self.refuse(key, format_args!("manage is for whole buckets; give \"{target}\" read-write"));
             }
+            self.in_range(&array.index(index), "max_buckets", access_key.max_buckets, 0..=BUCKETS_MAX as u32);
         }
     }
 }

@@ -34,6 +34,12 @@ pub struct Listener {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>)]
     pub tls_key_file: Option<PathBuf>,
+    /// For `s3` and `direct`: whether each request or Arrow stream is written to the access log.
+    #[serde(default, skip_serializing_if = "is_default", deserialize_with = "or_default")]
+    pub access_log: bool,
+    /// For `s3`: a request to `BUCKET.DOMAIN`, for one of these, is about that bucket.
+    #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "or_default")]
+    pub domains: Vec<String>,
     /// For `direct`: the export of a session that names none.
     pub default_export: Option<Name>,
     /// For `s3`: whether objects may move by RDMA. They may by default.

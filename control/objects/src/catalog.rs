@@ -3,30 +3,19 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use crate::{Bucket, blocking};
+use tokio::sync::mpsc;
+
+pub(crate) use crate::rights::{Denial, Need};
+use crate::{Bucket, BucketRequest, BucketUsage, Record, Rights, Served, blocking};
+
+/// Of requests to make or delete a bucket. One more gets `SlowDown`.
+const REQUESTS_MAX: usize = 256;
+
+type Observer = Box<dyn Fn(&Record) + Send + Sync>;
 
 pub struct AccessKey {
     pub secret: String,
-    /// Whether it may write, for each bucket that it may read.
-    pub buckets: BTreeMap<String, bool>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Right {
-    Read,
-    Write,
-}
-
-#[derive(Clone, Copy, Debug, thiserror::Error)]
-pub(crate) enum Denial {
-    #[error("there is no such bucket")]
-    NoBucket,
-    #[error("the access key has no rights in this bucket")]
-    NoRights,
-    #[error("the access key may only read this bucket")]
-    ReadOnly,
-    #[error("the bucket is offline; see the appliance's status")]
-    Offline,
+    pub rights: Rights,
 }
 
 #[derive(Default)]
@@ -36,7 +25,9 @@ pub struct Catalog(RwLock<Entries>);
 pub(crate) struct Entries {
     pub keys: HashMap<String, AccessKey>,
     /// `None` while it is offline.
-    pub buckets: BTreeMap<String, Option<Arc<Bucket>>>,
+    pub buckets: BTreeMap<String, Option<Served>>,
+    observer: Option<Observer>,
+    pub requests: Option<mpsc::Sender<BucketRequest>>,
 }
 
 impl Catalog {
@@ -44,7 +35,7 @@ impl Catalog {
         self.write().keys = keys;
     }
 
-    pub fn set_bucket(&self, name: &str, bucket: Option<Arc<Bucket>>) {
+    pub fn set_bucket(&self, name: &str, bucket: Option<Served>) {
         let old = self.write().buckets.insert(name.to_owned(), bucket);
         dispose(old);
     }
@@ -55,17 +46,57 @@ impl Catalog {
     }
 
     pub fn open_buckets(&self) -> Vec<Arc<Bucket>> {
-        self.read().buckets.values().flatten().cloned().collect()
+        self.read().buckets.values().flatten().filter_map(Served::store).cloned().collect()
     }
 
-    pub(crate) fn open(&self, access_key: &str, name: &str, right: Right) -> Result<Arc<Bucket>, Denial> {
+    /// `None` unless it is online.
+    pub fn usage(&self, name: &str) -> Option<BucketUsage> {
+        self.online(name).map(|bucket| bucket.usage())
+    }
+
+    /// Whether less than a hundredth of its quota is left. Writes seldom fill one to the byte.
+    pub fn is_at_quota(&self, name: &str) -> bool {
+        let is_full = |it: &Arc<Bucket>| it.quota().is_some_and(|all| it.require_quota(all.div_ceil(100)).is_err());
+        self.online(name).is_some_and(|bucket| bucket.store().is_some_and(is_full))
+    }
+
+    /// Whoever asks.
+    pub fn online(&self, name: &str) -> Option<Served> {
+        self.read().buckets.get(name)?.clone()
+    }
+
+    /// For the one task that carries them out.
+    pub fn take_requests(&self) -> mpsc::Receiver<BucketRequest> {
+        let (sender, requests) = mpsc::channel(REQUESTS_MAX);
+        self.write().requests = Some(sender);
+        requests
+    }
+
+    /// It is told of each request that ends, and must not block.
+    pub fn set_observer(&self, observer: impl Fn(&Record) + Send + Sync + 'static) {
+        self.write().observer = Some(Box::new(observer));
+    }
+
+    pub(crate) fn report(&self, record: &Record) {
+        if let Some(observer) = &self.read().observer {
+            observer(record);
+        }
+    }
+
+    pub(crate) fn served(&self, access_key: &str, name: &str, need: Need<'_>) -> Result<Served, Denial> {
         let entries = self.read();
         let bucket = entries.buckets.get(name).ok_or(Denial::NoBucket)?;
-        match (entries.keys.get(access_key).and_then(|key| key.buckets.get(name)), right) {
-            (None, _) => Err(Denial::NoRights),
-            (Some(false), Right::Write) => Err(Denial::ReadOnly),
-            _ => bucket.clone().ok_or(Denial::Offline),
-        }
+        entries.keys.get(access_key).ok_or(Denial::NoRights)?.rights.check(name, need)?;
+        bucket.clone().ok_or(Denial::Offline)
+    }
+
+    /// The same, for a change.
+    pub(crate) fn store(&self, access_key: &str, name: &str, need: Need<'_>) -> Result<Arc<Bucket>, Denial> {
+        self.served(access_key, name, need)?.store().cloned().ok_or(Denial::Files)
+    }
+
+    pub(crate) fn rights(&self, access_key: &str) -> Rights {
+        self.read().keys.get(access_key).map(|key| key.rights.clone()).unwrap_or_default()
     }
 
     pub(crate) fn secret(&self, access_key: &str) -> Option<String> {
@@ -82,7 +113,7 @@ impl Catalog {
 }
 
 /// Closing a bucket writes to its disk. If no thread can be had, it is closed here after all.
-fn dispose(bucket: Option<Option<Arc<Bucket>>>) {
+fn dispose(bucket: Option<Option<Served>>) {
     if let Some(bucket) = bucket.flatten() {
         _ = blocking::spawn(move || drop(bucket));
     }

@@ -3,17 +3,18 @@
 use std::collections::BTreeMap;
 
 use axum::http::StatusCode;
-use rocewell_config::{Access, AccessKey, Bucket, BucketName, Labels, Name};
-use serde::Serialize;
+use rocewell_config::{Access, AccessKey, Bucket, Labels, Name, Target};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 
 use super::audience::{Audience, Client};
 use super::change::{self, Change};
-use super::extract::Path;
+use super::extract::{Path, Query};
 use super::kind::{self, Edit, Kind, Wish};
+use super::resources::{self, Shown};
 use super::selection::Selection;
-use super::{ApiError, ApiResult, Code};
+use super::{ApiError, ApiResult, Code, plan};
 use crate::model::{Appliance, Owner, Resource, secrets};
 
 #[derive(Serialize, ToSchema)]
@@ -22,7 +23,9 @@ pub struct AccessKeyStatus {
     id: String,
     owner: Owner,
     #[schema(value_type = BTreeMap<String, Access>)]
-    buckets: BTreeMap<BucketName, Access>,
+    buckets: BTreeMap<Target, Access>,
+    /// As it was set. The default is 100.
+    max_buckets: Option<u32>,
     /// Why it cannot be used, if that is so.
     reason: Option<String>,
     labels: Labels,
@@ -36,6 +39,7 @@ fn describe(appliance: &Appliance, key: &AccessKey, audience: Audience) -> Acces
         id: audience.name_of(Client::AccessKey, key.id.as_str()).to_owned(),
         owner: key.owner(&appliance.file),
         buckets: key.buckets.clone(),
+        max_buckets: key.max_buckets,
         reason: appliance.objects.fault(key).map(|fault| audience.message(fault)),
         labels: key.labels.clone(),
         secret: None,
@@ -48,7 +52,7 @@ fn check(appliance: &Appliance, key: &AccessKey) -> ApiResult<()> {
         let cause = "only the config file may name one; the API makes a secret";
         return Err(ApiError::invalid("secret_file", cause));
     }
-    match key.buckets.keys().find(|name| Bucket::find(&appliance.config, name.as_str()).is_none()) {
+    match key.needed_buckets().find(|name| Bucket::find(&appliance.config, name.as_str()).is_none()) {
         Some(name) => Err(ApiError::invalid("buckets", format!("there is no bucket named \"{name}\""))),
         None => Ok(()),
     }
@@ -59,7 +63,7 @@ impl Kind for AccessKey {
     const NOUN: &str = "access_key";
     const KEY: &str = "id";
     const CREATION: &str = "Create an access key. Only this reply holds its secret";
-    const CHANGE: &str = "Change a key's rights or its labels. The rights hold from the next request";
+    const CHANGE: &str = "Change a key's rights, its max_buckets or its labels. The rights hold from the next request";
     const READ_ONLY: &[&str] = &["owner", "reason", "secret"];
     const KEPT: &[&str] = &["secret_file"];
 
@@ -133,4 +137,43 @@ pub async fn delete_access_key(change: Change, Path(id): Path<String>) -> ApiRes
         Ok(StatusCode::NO_CONTENT)
     };
     change.decide(subject, remove).await
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub struct Grant {
+    #[param(inline)]
+    access: Access,
+}
+
+/// Give a key one right, or change it. The target is a bucket, a pattern or a prefix, with its slashes escaped
+#[utoipa::path(put, path = "/api/v1/access-keys/{id}/buckets/{target}",
+    params(("id" = Name, Path), ("target" = String, Path), Grant), responses((status = OK, body = AccessKeyStatus)))]
+pub async fn add_right(
+    change: Change,
+    Path((id, target)): Path<(String, Target)>,
+    Query(Grant { access }): Query<Grant>,
+) -> ApiResult<Shown<AccessKey>> {
+    edit(change, id, move |key| {
+        key.buckets.insert(target.clone(), access);
+        Ok(())
+    })
+    .await
+}
+
+/// Take one right from a key. That holds from the next request
+#[utoipa::path(delete, path = "/api/v1/access-keys/{id}/buckets/{target}",
+    params(("id" = Name, Path), ("target" = String, Path)), responses((status = OK, body = AccessKeyStatus)))]
+pub async fn remove_right(change: Change, Path((id, target)): Path<(String, Target)>) -> ApiResult<Shown<AccessKey>> {
+    let absent = |target: &Target| ApiError::not_found(format!("the key has no right for \"{target}\""));
+    edit(change, id, move |key| key.buckets.remove(&target).map(drop).ok_or_else(|| absent(&target))).await
+}
+
+async fn edit(
+    change: Change,
+    id: String,
+    edit: impl Fn(&mut AccessKey) -> ApiResult<()> + Send + Sync + 'static,
+) -> ApiResult<Shown<AccessKey>> {
+    resources::carry_out(change, id, move |appliance, id| plan::part(appliance, id, &edit)).await
 }

@@ -1,37 +1,44 @@
 //! `/api/v1/buckets`
 
+pub mod by_s3;
+mod creation;
+pub mod deletion;
+
 use axum::http::StatusCode;
-use rocewell_boundary::Diagnosis;
-use rocewell_config::{AccessKey, Bucket, BucketName, Labels};
-use rocewell_objects::{self as store, Purge, StoreError};
-use rocewell_volume::Place;
-use serde::{Deserialize, Serialize};
+use rocewell_config::{Bucket, BucketName, Labels, Layout, Name};
+use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::timeout;
-use utoipa::{IntoParams, ToSchema};
-use uuid::Uuid;
+use utoipa::ToSchema;
 
+use self::creation::Manner;
 use super::audience::{Audience, Client};
 use super::change::{self, CHANGE_TIMEOUT, Change, conflict};
-use super::extract::{Path, Query};
-use super::files::{self, DataPath};
+use super::extract::Path;
 use super::kind::{self, Edit, Kind, Wish};
 use super::resources::{self, Shown};
 use super::selection::Selection;
 use super::subject::Subject;
-use super::{ApiError, ApiResult, Code};
-use crate::buckets::{is_declared, with_directory};
-use crate::model::buckets::{BucketAction, BucketError, BucketState, Outcome, diagnose};
-use crate::model::{Appliance, Owner, Resource, rights};
-
-/// Claimed from before a creation touches its directory until it is saved, so that no two share one.
-const CREATION_CLAIM: &str = "the creation of a bucket";
+use super::{ApiError, ApiResult, Code, files};
+use crate::model::buckets::{BucketAction, BucketState, CommandError, Outcome};
+use crate::model::{Appliance, Owner, Resource};
 
 #[derive(Serialize, ToSchema)]
 pub struct BucketStatus {
     name: BucketName,
     owner: Owner,
     path: String,
+    layout: Layout,
+    /// In bytes.
+    quota: Option<u64>,
+    /// This and the next three are null unless it is online.
+    objects: Option<u64>,
+    bytes: Option<u64>,
+    /// Multipart uploads that are neither completed nor aborted.
+    uploads: Option<u64>,
+    upload_bytes: Option<u64>,
+    /// The access key that made it by S3. Its name is withheld without a token.
+    created_by: Option<String>,
     /// `opening`, `online`, `offline` or `deleting`.
     #[schema(value_type = String)]
     state: BucketState,
@@ -50,31 +57,35 @@ pub fn all(appliance: &Appliance, audience: Audience) -> Vec<BucketStatus> {
 
 fn describe(appliance: &Appliance, bucket: &Bucket, audience: Audience) -> BucketStatus {
     let fault = appliance.objects.bucket_fault(bucket);
-    let keys = appliance.config.access_keys.iter().filter(|key| key.buckets.contains_key(&bucket.name));
+    let keys = appliance.config.access_keys.iter().filter(|key| key.access_to(&bucket.name).is_some());
+    let usage = appliance.objects.catalog.usage(bucket.name.as_str());
+    let name_of = |key: &Name| audience.name_of(Client::AccessKey, key.as_str()).to_owned();
     BucketStatus {
         name: bucket.name.clone(),
         owner: bucket.owner(&appliance.file),
         path: bucket.path.display().to_string(),
+        layout: bucket.layout,
+        quota: bucket.quota.map(|quota| quota.0),
+        objects: usage.map(|usage| usage.objects),
+        bytes: usage.map(|usage| usage.bytes),
+        uploads: usage.map(|usage| usage.uploads),
+        upload_bytes: usage.map(|usage| usage.upload_bytes),
+        created_by: appliance.state.bucket_creators.get(&bucket.name).map(name_of),
         state: appliance.objects.state(bucket),
         reason: fault.map(|fault| fault.cause.clone()),
         cure: fault.map(|fault| fault.cure.clone()),
-        access_keys: keys.map(|key| audience.name_of(Client::AccessKey, key.id.as_str()).to_owned()).collect(),
+        access_keys: keys.map(|key| name_of(&key.id)).collect(),
         labels: bucket.labels.clone(),
     }
-}
-
-/// `None` once it has left the config.
-fn state(appliance: &Appliance, bucket: &Bucket) -> Option<BucketState> {
-    is_declared(&appliance.config, bucket).then(|| appliance.objects.state(bucket))
 }
 
 impl Kind for Bucket {
     type Status = BucketStatus;
     const NOUN: &str = "bucket";
-    const CREATION: &str = "Make a bucket in a directory that is absent or empty, or serve an existing one";
-    const CHANGE: &str = "Set a bucket's labels";
-    const READ_ONLY: &[&str] = &["owner", "state", "reason", "cure", "access_keys"];
-    const CHANGEABLE: Option<&[&str]> = Some(&["labels"]);
+    const CREATION: &str = "Make a bucket in a directory that is absent or empty, or serve an existing one or a tree of files";
+    const CHANGE: &str = "Set a bucket's quota or its labels";
+    const READ_ONLY: &[&str] = &["owner", "state", "reason", "cure", "access_keys", "objects", "bytes", "uploads", "upload_bytes", "created_by"];
+    const CHANGEABLE: Option<&[&str]> = Some(&["quota", "labels"]);
     const HAS_STEPS: bool = true;
     const TAKES_EXISTING: bool = true;
 
@@ -109,7 +120,12 @@ impl Kind for Bucket {
     async fn finish(change: &Change, Edit { old, new, wish }: Edit<Self>) -> ApiResult<bool> {
         let name = new.id();
         if old.is_none() {
-            change.alone(CREATION_CLAIM, create(change, new, &wish)).await?;
+            let manner = match (wish.existing, wish.is_answer()) {
+                (true, _) => Manner::Existing,
+                (false, true) => Manner::Either,
+                (false, false) => Manner::New,
+            };
+            creation::create(change, new, manner).await.map_err(|failure| failure.error)?;
         }
         Ok(Self::settle(change, &name).await)
     }
@@ -124,109 +140,6 @@ impl Kind for Bucket {
     }
 }
 
-/// The directory is made ready first, and counts as empty until the one save that decides the creation.
-async fn create(change: &Change, mut bucket: Bucket, wish: &Wish) -> ApiResult<()> {
-    let (is_existing, is_answer) = (wish.existing, wish.is_answer());
-    let validate = move |appliance: &mut Appliance| {
-        change::require_new(appliance, &bucket)?;
-        let place = DataPath::new(&appliance.config, &bucket.path)?;
-        bucket.path = place.path.clone();
-        if files::is_own(appliance, &bucket.path) {
-            return Err(ApiError::invalid("path", "that is the appliance's own directory"));
-        }
-        change::dry_run(appliance, bucket.clone()).map(|()| (bucket, place))
-    };
-    let (bucket, place) = change.call(validate).await?;
-    let (asked, saved) = (bucket.clone(), bucket.clone());
-    let ready = move |place: Place| match prepare(&place, &asked, is_existing) {
-        // An answer describes the bucket that is there.
-        Err(error) if is_answer && error.code() == Code::Clash => Ok(prepare(&place, &asked, true)),
-        outcome => Ok(outcome),
-    };
-    let prepared = place.with_place(ready).await?;
-    let (id, purge) = prepared.map_err(|error| ApiError::invalid("path", error))??;
-    let save = move |appliance: &mut Appliance| {
-        change::require_new(appliance, &saved)?;
-        let mut next = appliance.state.clone();
-        rights::revoke(&mut next.made, &saved.name);
-        next.buckets.insert(saved.path.clone(), id);
-        change::put(appliance, saved, next)
-    };
-    let outcome = change.call(save).await;
-    if let (Err(_), Some(purge)) = (&outcome, purge) {
-        let name = bucket.path.file_name().unwrap_or_default().to_owned();
-        _ = place.with_place(move |_| Ok(purge.erase().and_then(|()| purge.remove(&name)))).await;
-    }
-    outcome
-}
-
-fn prepare(place: &Place, bucket: &Bucket, is_existing: bool) -> ApiResult<(Uuid, Option<Purge>)> {
-    let prepared = with_directory(place, !is_existing, |directory| match is_existing {
-        true => store::Bucket::identify(directory, &bucket.path).map(|id| (id, None)),
-        false => store::Bucket::prepare(directory).map(|(id, purge)| (id, Some(purge))),
-    });
-    prepared.map_err(|error| match error {
-        BucketError::Store(StoreError::Exists) => {
-            ApiError::refused(Code::Clash, diagnose(&error, bucket)).at("path")
-        }
-        BucketError::Store(StoreError::Absent) => ApiError::invalid("path", diagnose(&error, bucket)),
-        // The other cures are for a bucket that is served.
-        error => ApiError::invalid("path", error),
-    })
-}
-
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-#[serde(deny_unknown_fields)]
-pub struct Deletion {
-    /// Delete its objects and its directory too.
-    #[serde(default)]
-    delete_objects: bool,
-}
-
-/// Stop serving a bucket. Its directory and objects stay, unless asked
-#[utoipa::path(delete, path = "/api/v1/buckets/{name}", params(("name" = BucketName, Path), Deletion),
-    responses((status = NO_CONTENT)))]
-pub async fn delete_bucket(
-    change: Change,
-    Path(name): Path<String>,
-    Query(asked): Query<Deletion>,
-) -> ApiResult<StatusCode> {
-    let (subject, record) = (Bucket::subject(&name), change.record.clone());
-    let own = move |appliance: &Appliance| {
-        let bucket: Bucket = change::own(appliance, &name)?;
-        let keys = appliance.config.access_keys.iter().filter(|key| key.buckets.contains_key(&bucket.name));
-        keys.for_each(|key| record.watch(appliance, AccessKey::subject(key.id.as_str())));
-        Ok::<_, ApiError>(bucket)
-    };
-    if !asked.delete_objects {
-        let delete = move |appliance: &mut Appliance| {
-            let bucket = own(appliance)?;
-            if appliance.objects.state(&bucket) == BucketState::Deleting
-                && appliance.objects.bucket_fault(&bucket).is_none()
-            {
-                return Err(ApiError::refused(Code::Busy, "the bucket is being deleted, with its objects"));
-            }
-            Ok(appliance.remove_bucket(&bucket.name)?)
-        };
-        return change.decide(subject, delete).await.map(|()| StatusCode::NO_CONTENT);
-    }
-    let (bucket, outcome) = command(&change, subject, BucketAction::Purge, own).await?;
-    match (outcome, change.call(move |appliance| state(appliance, &bucket)).await) {
-        (Some(Ok(())), _) => Ok(StatusCode::NO_CONTENT),
-        (None, None | Some(BucketState::Deleting)) => Ok(StatusCode::ACCEPTED),
-        (None, _) => Err(unanswered()),
-        (Some(Err(fault)), None | Some(BucketState::Deleting)) => {
-            Err(ApiError::internal(fault).despite("the deletion has begun"))
-        }
-        (Some(Err(Diagnosis { cause, .. })), _) => {
-            let cause =
-                format!("nothing is deleted: {cause}; without --delete-objects the bucket can be dropped");
-            Err(ApiError::refused(Code::Offline, cause).at("delete_objects"))
-        }
-    }
-}
-
 /// Serve an offline bucket's directory as it is now: with an older index, another bucket, or none
 #[utoipa::path(post, path = "/api/v1/buckets/{name}/accept", params(("name" = BucketName, Path)),
     responses((status = OK, body = BucketStatus)))]
@@ -238,7 +151,9 @@ pub async fn accept_bucket(change: Change, Path(name): Path<String>) -> ApiResul
         is_offline.then(|| bucket.clone()).ok_or_else(|| conflict("the bucket is not offline"))
     };
     let (bucket, outcome) = command(&change, subject, BucketAction::Accept, find_offline).await?;
-    outcome.ok_or_else(unanswered)?.map_err(|fault| ApiError::refused(Code::Offline, fault))?;
+    if let Err(CommandError::Fault(fault)) = outcome.ok_or_else(unanswered)? {
+        return Err(ApiError::refused(Code::Offline, fault));
+    }
     resources::answer(&change.appliance, bucket.id(), StatusCode::OK).await
 }
 

@@ -151,7 +151,7 @@ fn table(text: &mut String, header: &str, first: &str, fields: &impl Serialize) 
 }
 
 fn line(text: &mut String, prefix: &str, key: &str, value: Value) {
-    let is_size = matches!(key, "size" | "max_bandwidth") || key.starts_with("max_staging");
+    let is_size = matches!(key, "size" | "max_bandwidth" | "quota") || key.starts_with("max_staging");
     let size =
         value.as_integer().filter(|_| is_size).map(|bytes| Value::String(Size(bytes as u64).to_string()));
     _ = writeln!(text, "{prefix}{key} = {}", size.unwrap_or(value));

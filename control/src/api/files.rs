@@ -94,6 +94,19 @@ impl DataPath {
         }
     }
 
+    /// For a directory whose files are all to be served.
+    pub async fn require_apart(&self, appliance: &Handle) -> ApiResult<()> {
+        let (own, path) = (appliance.call(|appliance| own_files(appliance)).await, self.path.clone());
+        let look = self.with_place(move |_| {
+            let real = resolve(&path);
+            Ok(own.iter().map(|own| resolve(own)).any(|own| own.starts_with(&real) || real.starts_with(own)))
+        });
+        match look.await?.map_err(|error| ApiError::invalid("path", error))? {
+            true => Err(ApiError::invalid("path", "that would serve some of the appliance's own files")),
+            false => Ok(()),
+        }
+    }
+
     /// Runs `job` on a thread that may block.
     pub async fn with_place<T: Send + 'static>(
         &self,

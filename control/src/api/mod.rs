@@ -51,6 +51,7 @@ use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+pub use audit::start_access_log;
 pub use auth::{MONITOR_TOKEN_FILE, TOKEN_FILE, check_tokens, names_loopback};
 pub use error::{ApiError, ApiResult, Code};
 pub use reload::Reloader;
@@ -77,7 +78,8 @@ fn management() -> OpenApiRouter<Handle> {
         .routes(routes!(config::get_config))
         .routes(routes!(audit::reading::get_audit))
         .routes(routes!(access_keys::delete_access_key))
-        .routes(routes!(buckets::delete_bucket))
+        .routes(routes!(access_keys::add_right, access_keys::remove_right))
+        .routes(routes!(buckets::deletion::delete_bucket))
         .routes(routes!(buckets::accept_bucket))
         .routes(routes!(connections::list_connections))
         .routes(routes!(connections::get_registry))
@@ -128,6 +130,7 @@ pub fn spawn(
 ) -> Result<Reloader, StateError> {
     let authenticator = Arc::new(auth::AdminAuthenticator::new(config)?);
     let audit = audit::Audit::start(&config.state_dir, authenticator.clone());
+    tokio::spawn(buckets::by_s3::serve(appliance.clone(), audit.clone()));
     let reloader = Reloader {
         appliance: appliance.clone(),
         authenticator: authenticator.clone(),

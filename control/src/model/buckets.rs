@@ -9,11 +9,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rocewell_boundary::{Diagnosis, Requester};
-use rocewell_config::{Access, AccessKey, Bucket, BucketName, Config, Name};
-use rocewell_objects::{self as store, Catalog, Transfers, blocking};
+use rocewell_config::{AccessKey, Bucket, BucketName, Config, Name};
+use rocewell_objects::{self as store, Budget, Catalog, Served, Transfers, blocking};
 
 pub use self::diagnosis::{BucketError, diagnose, diagnose_health};
 pub use self::missing::missing_buckets;
+use crate::model::requests::Requests;
 use crate::model::{Resource, secrets};
 
 const LAST_CHECK_TIMEOUT: Duration = Duration::from_secs(3);
@@ -33,9 +34,16 @@ pub enum BucketAction {
     Accept,
     /// Delete the bucket with its objects.
     Purge,
+    /// The same, unless it has any.
+    PurgeIfEmpty,
 }
 
-pub type Outcome = Result<(), Diagnosis>;
+pub enum CommandError {
+    NotEmpty,
+    Fault(Diagnosis),
+}
+
+pub type Outcome = Result<(), CommandError>;
 pub type CommandReply = oneshot::Sender<Outcome>;
 
 pub struct BucketCommand {
@@ -53,6 +61,9 @@ struct Entry {
 pub struct Objects {
     pub catalog: Arc<Catalog>,
     pub transfers: Arc<Transfers>,
+    pub requests: Arc<Requests>,
+    /// Once the S3 service has started.
+    pub budget: Option<Arc<Budget>>,
     /// Whether the rest follows from the present config.
     pub is_current: bool,
     buckets: BTreeMap<BucketName, Entry>,
@@ -62,8 +73,13 @@ pub struct Objects {
 
 impl Objects {
     pub fn new(requester: Arc<Requester>) -> Self {
+        let (catalog, requests) = (Arc::<Catalog>::default(), Arc::<Requests>::default());
+        let counting = requests.clone();
+        catalog.set_observer(move |record| counting.count(record));
         Self {
-            catalog: Arc::default(),
+            catalog,
+            requests,
+            budget: None,
             transfers: Arc::new(Transfers::new(requester)),
             is_current: false,
             buckets: BTreeMap::new(),
@@ -111,12 +127,14 @@ impl Objects {
     pub fn add(&mut self, name: &BucketName, submit: impl Fn(BucketCommand) -> bool + Send + 'static) {
         let entry = Entry { state: BucketState::Opening, fault: None, submit: Box::new(submit) };
         self.buckets.insert(name.clone(), entry);
+        self.requests.add_bucket(name.as_str());
         self.catalog.set_bucket(name.as_str(), None);
     }
 
     pub fn remove(&mut self, name: &BucketName) {
         self.buckets.remove(name);
         self.catalog.remove_bucket(name.as_str());
+        self.requests.remove_bucket(name.as_str());
     }
 
     pub fn follow_keys(&mut self, config: &Config) {
@@ -127,17 +145,27 @@ impl Objects {
                 .remove(&key.id)
                 .unwrap_or_else(|| secrets::read(config, key).map_err(|error| error.to_string()));
             if let Ok(secret) = secret.clone() {
-                let buckets =
-                    key.buckets.iter().map(|(name, access)| (name.to_string(), *access == Access::ReadWrite));
-                keys.insert(key.id(), store::AccessKey { secret, buckets: buckets.collect() });
+                keys.insert(key.id(), store::AccessKey { secret, rights: key.buckets.clone().into() });
             }
             self.secrets.insert(key.id.clone(), secret);
         }
         self.transfers.configure(config.transfers.clone(), keys.keys().cloned().collect());
+        let logged = config.listeners.iter().filter(|listener| listener.access_log);
+        self.requests.configure(config.access_keys.iter().map(Resource::id), logged.map(Resource::id).collect());
         self.catalog.set_keys(keys);
     }
 
+    /// For each bucket that is online.
+    pub fn follow_quotas(&self, config: &Config) {
+        for Bucket { name, quota, .. } in &config.buckets {
+            if let Some(bucket) = self.catalog.online(name.as_str()).as_ref().and_then(Served::store) {
+                bucket.set_quota(quota.map(|quota| quota.0));
+            }
+        }
+    }
+
     pub fn set_state(&mut self, name: &BucketName, state: BucketState, fault: Option<Diagnosis>) {
+        let fault = fault.or_else(|| self.catalog.is_at_quota(name.as_str()).then(diagnosis::at_quota));
         let Some(entry) = self.buckets.get_mut(name) else { return };
         match (state, &fault) {
             _ if (entry.state, &entry.fault) == (state, &fault) => {}

@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use rocewell_config::{
-    AccessKey, Backend, Bucket, Config, Export, Host, Key, Listener, Name, Pool, Problem, Volume,
+    Access, AccessKey, Backend, Bucket, Config, Export, Host, Key, Listener, Name, Pool, Problem, Volume,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -136,6 +136,7 @@ fn resolve_within(
         }),
         outside_data_dirs(file, made.pools.each(), |pool| pool.path.as_ref()),
         outside_data_dirs(file, made.buckets.each(), |bucket| Some(&bucket.path)),
+        unknown_buckets(file, made),
     ]
     .concat();
     let config = stated_within(file, state, scope, old);
@@ -152,6 +153,8 @@ fn resolve_within(
         problems = exports::assign(&config, state, scope);
         bindings::follow(&config, state, scope);
         state.buckets.retain(|path, _| config.buckets.iter().any(|bucket| bucket.path == *path));
+        state.filled_trees.retain(|path| config.buckets.iter().any(|bucket| bucket.path == *path));
+        state.bucket_creators.retain(|name, _| state.made.buckets.each().any(|bucket| bucket.name == *name));
     }
     if problems.is_empty() { Ok(config) } else { Err(problems) }
 }
@@ -194,7 +197,11 @@ fn stated_within(file: &Config, State { made, rights, .. }: &State, scope: &Scop
     let buckets: HashSet<_> = config.buckets.iter().map(|bucket| &bucket.name).collect();
     for stated in made.access_keys.each() {
         let mut key = stated.clone();
-        key.buckets.retain(|name, _| buckets.contains(name) && rights.lets_key(stated, name));
+        key.buckets.retain(|target, access| match target.bucket() {
+            Some(name) if buckets.contains(name) => rights.lets_key(stated, name),
+            Some(_) => *access == Access::Manage,
+            None => true,
+        });
         config.access_keys.push(key);
     }
     config
@@ -211,6 +218,17 @@ fn taken<'a, R: Resource>(file: &Config, made: impl Iterator<Item = &'a R>) -> V
         made.contains(&id).then(|| Key::new(R::TABLE).index(index).field(R::ID).problem(cause))
     };
     R::all(file).iter().map(R::id).enumerate().filter_map(problem).collect()
+}
+
+/// A key of the file's may name a bucket of the API's.
+fn unknown_buckets(file: &Config, made: &ApiResources) -> Vec<Problem> {
+    let known: HashSet<_> = file.buckets.iter().chain(made.buckets.each()).map(|it| &it.name).collect();
+    let problem = |(index, key): (usize, &AccessKey)| {
+        let name = key.needed_buckets().find(|name| !known.contains(name))?;
+        let cause = format!("there is no bucket named \"{name}\", in this file or from the admin API; make it first");
+        Some(Key::new(AccessKey::TABLE).index(index).field("buckets").problem(cause))
+    };
+    file.access_keys.iter().enumerate().filter_map(problem).collect()
 }
 
 fn outside_data_dirs<'a, R: Resource>(

@@ -10,6 +10,7 @@ pub mod hazards;
 pub mod identity;
 pub mod inventory;
 pub mod pools;
+pub mod requests;
 pub mod rights;
 pub mod scope;
 pub mod secrets;

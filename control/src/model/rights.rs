@@ -4,12 +4,14 @@
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::path::PathBuf;
 
-use rocewell_config::{AccessKey, BucketName, Config, Export, Name};
+use rocewell_config::{Access, AccessKey, Bucket, BucketName, Config, Export, Layout, Name, Target};
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use crate::model::inventory::{ApiResources, Resource};
+use crate::model::inventory::Resource;
 use crate::model::scope::Scope;
 use crate::model::shared;
 use crate::model::state::State;
@@ -74,7 +76,18 @@ fn declared_volumes<'a>(file: &'a Config, state: &'a State) -> Declared<'a> {
 
 fn declared_buckets<'a>(file: &'a Config, state: &'a State) -> Declared<'a> {
     let buckets = file.buckets.iter().chain(state.made.buckets.each());
-    buckets.map(|it| (it.name.as_str(), state.buckets.get(&it.path).copied())).collect()
+    buckets.map(|it| (it.name.as_str(), bucket_id(it, state))).collect()
+}
+
+/// A tree of files has no label, so its path stands for it.
+pub fn bucket_id(bucket: &Bucket, state: &State) -> Option<Uuid> {
+    match bucket.layout {
+        Layout::Store => state.buckets.get(&bucket.path).copied(),
+        Layout::Files => {
+            let path: PathBuf = bucket.path.components().collect();
+            Uuid::from_slice(&Sha256::digest(path.as_os_str().as_encoded_bytes())[..16]).ok()
+        }
+    }
 }
 
 /// Binds new rights, and suspends those whose data is not there.
@@ -110,7 +123,8 @@ pub fn bind(file: &Config, state: &State, scope: &Scope) -> Rights {
     let buckets = declared_buckets(file, state);
     for key in state.made.access_keys.each() {
         let (held, names) =
-            (state.rights.access_keys.get(key.id.as_str()), key.buckets.keys().map(BucketName::as_str));
+            (state.rights.access_keys.get(key.id.as_str()), key.buckets.keys().filter_map(Target::bucket));
+        let names = names.map(BucketName::as_str);
         let bound = names.filter_map(|name| bind(held, name, buckets.get(name).copied(), None));
         rights.access_keys.set(&key.id(), Some(bound.collect()));
     }
@@ -139,7 +153,13 @@ pub fn follow(file: &Config, state: &State, has_opened: impl Fn(Uuid) -> bool) -
     rights
 }
 
-/// Takes away every key's right in the bucket.
-pub fn revoke(made: &mut ApiResources, bucket: &BucketName) {
-    made.access_keys.iter_mut().for_each(|key| _ = key.buckets.remove(bucket));
+/// For a bucket that is made or deleted: takes away every right that names it, but its creator's right to manage it.
+pub fn revoke(state: &mut State, bucket: &BucketName) {
+    let State { made, rights, bucket_creators, .. } = state;
+    let names_it = |target: &Target| target.bucket() == Some(bucket);
+    for key in made.access_keys.iter_mut().filter(|key| key.buckets.keys().any(names_it)) {
+        let is_creator = bucket_creators.get(bucket) == Some(&key.id);
+        key.buckets.retain(|target, access| !names_it(target) || is_creator && *access == Access::Manage);
+        rights.access_keys.get_mut(key.id.as_str()).map(|held| held.remove(bucket.as_str()));
+    }
 }

@@ -1,11 +1,11 @@
 //! What the appliance remembers between runs: `state.json` in the state directory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use rocewell_config::{Backend, Name, Nguid, Serial};
+use rocewell_config::{Backend, BucketName, Name, Nguid, Serial};
 use rocewell_volume::state_file;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -46,6 +46,12 @@ pub struct State {
     /// Which bucket each directory holds. These go with their place in the config.
     #[serde(default)]
     pub buckets: BTreeMap<PathBuf, Uuid>,
+    /// The directories of `files` buckets that have had files. One that is empty now has probably not been mounted.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub filled_trees: BTreeSet<PathBuf>,
+    /// The access key that made it by S3, for each such bucket of the API's.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub bucket_creators: BTreeMap<BucketName, Name>,
     #[serde(default)]
     pub made: ApiResources,
     /// The operator has asked that this gateway own no RBD image.
@@ -136,6 +142,8 @@ impl Default for State {
             volumes: Table::default(),
             exports: Table::default(),
             buckets: BTreeMap::new(),
+            filled_trees: BTreeSet::new(),
+            bucket_creators: BTreeMap::new(),
             made: ApiResources::default(),
             is_drained: false,
             bindings: Table::default(),

@@ -1,14 +1,15 @@
-//! The four ways to list a bucket.
+//! The four ways to list a bucket. Each shows only what its caller may read.
 
 use rocewell_wire::sigv4;
 use s3s::dto::*;
 use s3s::{S3Request, S3Response, S3Result, s3_error};
 
-use super::Answer;
+use super::access::{Caller, id_of};
 use super::buckets::owner;
 use super::headers::{etag, timestamp};
-use crate::Bucket;
-use crate::store::{Query, Summary};
+use super::{Answer, visible};
+use crate::store::{Page, Query, Summary};
+use crate::{Catalog, Served};
 
 const PAGE_MAX: usize = 1000;
 
@@ -61,10 +62,18 @@ fn query<'a>([prefix, delimiter, after]: [&'a Option<String>; 3], most: Option<i
     Ok(Query { prefix, delimiter, after, most: page_length(most)? })
 }
 
-pub fn objects(bucket: &Bucket, request: S3Request<ListObjectsInput>) -> Answer<ListObjectsOutput> {
-    let input = request.input;
+fn list(catalog: &Catalog, caller: Caller, name: &str, bucket: &Served, query: Query<'_>) -> S3Result<Page<Summary>> {
+    visible::page(&catalog.rights(id_of(caller)).readable(name, query.prefix), query, |query| bucket.list(query))
+}
+
+pub fn objects(
+    catalog: &Catalog,
+    bucket: &Served,
+    S3Request { input, credentials, .. }: S3Request<ListObjectsInput>,
+) -> Answer<ListObjectsOutput> {
     let query = query([&input.prefix, &input.delimiter, &input.marker], input.max_keys)?;
-    let (encoding, page) = (Encoding::asked(input.encoding_type.as_ref())?, bucket.list(query)?);
+    let encoding = Encoding::asked(input.encoding_type.as_ref())?;
+    let page = list(catalog, credentials.as_ref(), &input.bucket, bucket, query)?;
     Ok(S3Response::new(ListObjectsOutput {
         // Alone among these, clients take it as it is.
         prefix: Some(query.prefix.to_owned()),
@@ -81,15 +90,20 @@ pub fn objects(bucket: &Bucket, request: S3Request<ListObjectsInput>) -> Answer<
     }))
 }
 
-pub fn objects_v2(bucket: &Bucket, request: S3Request<ListObjectsV2Input>) -> Answer<ListObjectsV2Output> {
-    let (input, tokens) = (request.input, base64_simd::URL_SAFE_NO_PAD);
+pub fn objects_v2(
+    catalog: &Catalog,
+    bucket: &Served,
+    S3Request { input, credentials, .. }: S3Request<ListObjectsV2Input>,
+) -> Answer<ListObjectsV2Output> {
+    let tokens = base64_simd::URL_SAFE_NO_PAD;
     let resumed = input.continuation_token.as_ref().filter(|token| !token.is_empty()).map(|token| {
         let after = tokens.decode_to_vec(token).ok().and_then(|after| String::from_utf8(after).ok());
         after.ok_or_else(|| s3_error!(InvalidArgument, "the continuation token is not one of ours"))
     });
     let after = resumed.transpose()?.or_else(|| input.start_after.clone());
     let query = query([&input.prefix, &input.delimiter, &after], input.max_keys)?;
-    let (encoding, page) = (Encoding::asked(input.encoding_type.as_ref())?, bucket.list(query)?);
+    let encoding = Encoding::asked(input.encoding_type.as_ref())?;
+    let page = list(catalog, credentials.as_ref(), &input.bucket, bucket, query)?;
     Ok(S3Response::new(ListObjectsV2Output {
         prefix: encoding.text(query.prefix),
         delimiter: encoding.given(query.delimiter),
@@ -109,11 +123,13 @@ pub fn objects_v2(bucket: &Bucket, request: S3Request<ListObjectsV2Input>) -> An
 
 /// As in any bucket without versioning, each object is its one version, `null`.
 pub fn versions(
-    bucket: &Bucket,
-    S3Request { input, .. }: S3Request<ListObjectVersionsInput>,
+    catalog: &Catalog,
+    bucket: &Served,
+    S3Request { input, credentials, .. }: S3Request<ListObjectVersionsInput>,
 ) -> Answer<ListObjectVersionsOutput> {
     let query = query([&input.prefix, &input.delimiter, &input.key_marker], input.max_keys)?;
-    let (encoding, page) = (Encoding::asked(input.encoding_type.as_ref())?, bucket.list(query)?);
+    let encoding = Encoding::asked(input.encoding_type.as_ref())?;
+    let page = list(catalog, credentials.as_ref(), &input.bucket, bucket, query)?;
     let version = |Object { key, size, e_tag, last_modified, owner, .. }| {
         let (is_latest, version_id) = (Some(true), Some("null".to_owned()));
         ObjectVersion { key, size, e_tag, last_modified, owner, is_latest, version_id, ..Default::default() }
@@ -135,12 +151,18 @@ pub fn versions(
 }
 
 pub fn uploads(
-    bucket: &Bucket,
-    S3Request { input, .. }: S3Request<ListMultipartUploadsInput>,
+    catalog: &Catalog,
+    bucket: &Served,
+    S3Request { input, credentials, .. }: S3Request<ListMultipartUploadsInput>,
 ) -> Answer<ListMultipartUploadsOutput> {
     let query = query([&input.prefix, &input.delimiter, &input.key_marker], input.max_uploads)?;
     let encoding = Encoding::asked(input.encoding_type.as_ref())?;
-    let page = bucket.list_uploads(query, input.upload_id_marker.as_deref().unwrap_or_default())?;
+    let list = |query: Query<'_>| match bucket.store() {
+        Some(bucket) => bucket.list_uploads(query, input.upload_id_marker.as_deref().unwrap_or_default()),
+        None => Ok(Page { entries: Vec::new(), prefixes: Vec::new(), next: None }),
+    };
+    let rights = catalog.rights(id_of(credentials.as_ref()));
+    let page = visible::page(&rights.readable(&input.bucket, query.prefix), query, list)?;
     let last = page.entries.last().filter(|(key, _)| Some(key) == page.next.as_ref());
     let uploads = page.entries.iter().map(|(key, (id, upload))| MultipartUpload {
         key: encoding.text(key),

@@ -43,6 +43,8 @@ pub enum Token {
     Monitor,
     Wrong,
     None,
+    /// The request came by S3.
+    AccessKey,
 }
 
 #[derive(Clone, Serialize, ToSchema)]
@@ -57,7 +59,10 @@ pub struct Entry {
     /// The peer's address, or `SIGHUP`.
     from: String,
     token: Token,
-    /// The method and the route.
+    /// That of a request by S3.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub access_key: Option<String>,
+    /// The method and the route, or S3's operation and its bucket.
     request: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<Object>)]
@@ -128,6 +133,7 @@ impl Entry {
             id: Uuid::new_v4(),
             from,
             token,
+            access_key: None,
             request,
             body: None,
             status: None,

@@ -1,5 +1,7 @@
-//! The audit record. Changes and refused tokens have a journal each, so that the one cannot push the other out.
+//! The audit record. The operator's changes, those by S3 and refused tokens have a journal each, so that none can push
+//! another out.
 
+mod access;
 mod entry;
 mod flood;
 mod journal;
@@ -17,9 +19,10 @@ use axum::http::StatusCode;
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use percent_encoding::percent_decode_str;
-use rocewell_objects::blocking;
+use rocewell_objects::{BucketRequest, blocking};
 use tokio::sync::Mutex;
 
+pub use self::access::start_access_log;
 pub use self::entry::{Difference, Token};
 use self::entry::{Entry, Event};
 use self::flood::Flood;
@@ -40,6 +43,7 @@ type Shared = Arc<Mutex<Journal>>;
 #[derive(Clone)]
 pub struct Audit {
     changes: Shared,
+    changes_by_s3: Shared,
     refusals: Shared,
     flood: Arc<std::sync::Mutex<Flood>>,
     /// Held while the journals are read, which takes memory.
@@ -58,6 +62,7 @@ impl Audit {
         };
         let audit = Self {
             changes: journal("changes.jsonl", 8 << 20, 7),
+            changes_by_s3: journal("buckets.jsonl", 8 << 20, 3),
             refusals: journal("refusals.jsonl", 1 << 20, 3),
             flood: Arc::default(),
             reading: Arc::default(),
@@ -75,6 +80,13 @@ impl Audit {
 
     pub fn record_signal(&self) -> Record {
         let entry = Entry::new(Event::Begun, "SIGHUP".to_owned(), Token::None, "reload".to_owned());
+        Record::new(self.clone(), entry)
+    }
+
+    pub fn record_s3(&self, asked: &BucketRequest) -> Record {
+        let request = format!("{:?} {}", asked.operation, asked.bucket);
+        let mut entry = Entry::new(Event::Begun, asked.peer.to_string(), Token::AccessKey, request);
+        entry.access_key = Some(asked.access_key.clone());
         Record::new(self.clone(), entry)
     }
 
@@ -108,7 +120,8 @@ impl Audit {
     }
 
     async fn write_change(&self, entry: Entry) {
-        self.write(&self.changes, vec![entry]).await
+        let journal = if entry.access_key.is_some() { &self.changes_by_s3 } else { &self.changes };
+        self.write(journal, vec![entry]).await
     }
 
     /// What cannot be written goes to the log. To refuse changes instead would keep a full disk from being freed.

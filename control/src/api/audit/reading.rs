@@ -61,7 +61,8 @@ pub async fn get_audit(
     let read = async {
         let turn = audit.reading.clone().lock_owned().await;
         let mut journals = Vec::new();
-        for (part, journal) in [(Part::Changes, &audit.changes), (Part::Refusals, &audit.refusals)] {
+        let Audit { changes, changes_by_s3, refusals, .. } = &audit;
+        for (part, journal) in [(Part::Changes, changes), (Part::Changes, changes_by_s3), (Part::Refusals, refusals)] {
             if only.is_none_or(|only| only == part) {
                 journals.push(with_journal(journal, |journal| journal.files()).await?);
             }

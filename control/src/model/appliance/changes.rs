@@ -63,7 +63,7 @@ impl Appliance {
     pub fn remove_bucket(&mut self, name: &BucketName) -> Result<(), ChangeError> {
         self.require_undeclared::<Bucket>(name.as_str())?;
         let mut next = self.state.clone();
-        rights::revoke(&mut next.made, name);
+        rights::revoke(&mut next, name);
         self.remove::<Bucket>(name.as_str(), next)
     }
 
@@ -224,10 +224,10 @@ pub(super) fn unsteady_exports(
     scope.exports_of(&config.exports).map(|(_, export)| export).filter(is_unsteady).map(Export::id).collect()
 }
 
-/// A change of labels, or a certificate in other files, must not reopen it.
+/// A change of labels or of `access_log`, or a certificate in other files, must not reopen it.
 fn unlabelled(listener: &Listener) -> Listener {
     let mut listener = listener.clone();
-    listener.labels = Labels::default();
+    (listener.labels, listener.access_log) = (Labels::default(), false);
     for path in [&mut listener.tls_cert_file, &mut listener.tls_key_file].into_iter().flatten() {
         path.clear();
     }

@@ -3,7 +3,7 @@
 use std::io;
 
 use rocewell_boundary::Diagnosis;
-use rocewell_config::Bucket;
+use rocewell_config::{Bucket, Layout};
 use rocewell_objects::{HealthIssue, INDEX, LABEL, Loss, RESCUED, StoreError};
 use rocewell_volume::OpenError;
 
@@ -23,6 +23,10 @@ pub enum BucketError {
     State(#[from] StateError),
     #[error("its objects are deleted, but it is not: {0}")]
     Removal(ChangeError),
+    #[error("it has objects")]
+    NotEmpty,
+    #[error("its directory is empty now, as it is when a disk is not mounted")]
+    Emptied,
     #[error("cannot start a thread: {0}")]
     Thread(#[from] io::Error),
 }
@@ -30,6 +34,15 @@ pub enum BucketError {
 /// It can block if the error is the bucket's disk's.
 pub fn diagnose(error: &BucketError, bucket: &Bucket) -> Diagnosis {
     let cure = match error {
+        BucketError::Store(StoreError::IsStore) => "leave out layout = \"files\", or choose another path".into(),
+        BucketError::Place(OpenError::File { .. }) | BucketError::Store(_) if bucket.layout == Layout::Files => {
+            format!("mount or restore {}, and let the appliance's user read it", bucket.path.display())
+        }
+        BucketError::Emptied => format!("mount it; `rocewell bucket accept {}` serves it as it is", bucket.name),
+        BucketError::NotEmpty => "delete them first".into(),
+        BucketError::Removal(ChangeError::Refused(_) | ChangeError::Declared(..)) => {
+            "take the bucket, and the rights that name it, out of the config file, and reload".into()
+        }
         BucketError::Place(OpenError::File { source, .. }) => cure_of_io(source, bucket),
         BucketError::Place(_) => "give the bucket a directory inside data_dirs, reached by no link".into(),
         BucketError::Store(error) => cure(error, bucket),
@@ -48,6 +61,10 @@ pub fn diagnose_health(issue: &HealthIssue) -> Diagnosis {
         }
     };
     Diagnosis::new(issue, cure)
+}
+
+pub fn at_quota() -> Diagnosis {
+    Diagnosis::new("it is at its quota, with under 1% left", "delete objects, abort unfinished uploads, or raise its quota")
 }
 
 fn restore_directory(Bucket { name, path, .. }: &Bucket) -> String {
@@ -105,7 +122,7 @@ fn cure(error: &StoreError, bucket: &Bucket) -> String {
             "put back the latest index.redb, or the latest copy of the directory; {accept} serves this one, without \
              the later changes"
         ),
-        StoreError::Index(_) | StoreError::Damaged(_) | StoreError::Lost(_) => format!(
+        _ => format!(
             "put it back, or restore it from a backup; or move the directory away, and {accept} starts an empty bucket"
         ),
     }

@@ -1,5 +1,6 @@
 //! Control's half of the services by messages. Each client has a thread, for as long as it is connected.
 
+mod report;
 mod scan;
 mod stream;
 
@@ -12,6 +13,7 @@ use rocewell_wire::direct::{Code, ConnectRequest};
 use rocewell_wire::messaging::{EAGER_MAX, Offer, rpc};
 use rocewell_wire::sigv4::{self, Authorization};
 
+use self::report::Report;
 use crate::catalog::Denial;
 use crate::transfers::TransferError;
 use crate::{Catalog, Origin, StoreError, Transfers};
@@ -54,6 +56,7 @@ pub fn serve_messages(
     request: &ConnectRequest,
     connected: impl FnOnce(ServiceConnection),
 ) -> ServiceError {
+    let mut report = (request.service == ConnectRequest::ARROW).then(|| Report::begin(origin));
     let serve = || -> Result<()> {
         let invalid = |cause| ServiceError::new(Code::INVALID_VALUE, cause);
         let offer = Offer::parse(&request.offer);
@@ -67,20 +70,25 @@ pub fn serve_messages(
             ConnectRequest::ARROW => (RdmaChannelKind::Stream, signer(catalog, request)?, EAGER_MAX as u32),
             _ => return Err(ServiceError::new(Code::NOT_SUPPORTED, "the services are rpc and arrow")),
         };
+        report.iter_mut().for_each(|report| report.signed_by(host));
         let (channel, own) = transfers.open(origin, host, peer.first_psn.get(), kind, None)?;
         channel.connect(&peer)?;
         let listen = || channel.begin(RdmaChannelRequest::Listen, Vec::new());
         let listening = listen()?;
         let offer = Offer { message_max, blob: own.blob }.encode();
         connected(ServiceConnection { offer, transfers: transfers.clone(), channel: channel.id });
-        if kind == RdmaChannelKind::Echo {
+        let Some(of_stream) = &mut report else {
             return Ok(channel.finish(listening, Duration::MAX).map(drop)?);
-        }
-        stream::serve(catalog, host, &channel, channel.finish(listening, channel.idle_limit())?)?;
+        };
+        let ticket = channel.finish(listening, channel.idle_limit())?;
+        let sent = stream::serve(catalog, host, &channel, ticket, of_stream)?;
+        report.take().into_iter().for_each(|report| report.finish(catalog, sent));
         // The last messages may still be on their way.
         Ok(channel.finish(listen()?, channel.idle_limit()).map(drop)?)
     };
-    serve().expect_err("a second ticket never comes")
+    let end = serve().expect_err("a second ticket never comes");
+    report.into_iter().for_each(|report| report.finish(catalog, Err(end.code)));
+    end
 }
 
 /// The access key.
@@ -122,9 +130,9 @@ impl From<StoreError> for ServiceError {
 impl From<Denial> for ServiceError {
     fn from(denial: Denial) -> Self {
         let code = match denial {
-            Denial::NoBucket => Code::NOT_FOUND,
-            Denial::NoRights | Denial::ReadOnly => Code::NOT_PERMITTED,
+            Denial::NoBucket | Denial::ParentOfPrefix => Code::NOT_FOUND,
             Denial::Offline => Code::AGAIN,
+            _ => Code::NOT_PERMITTED,
         };
         Self::new(code, denial)
     }

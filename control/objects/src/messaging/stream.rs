@@ -5,10 +5,11 @@ use std::ops::Range;
 use rocewell_boundary::{PendingReply, RUNS_MAX, RdmaChannelRequest, Reply, RunSpec};
 use rocewell_wire::direct::Code;
 
+use super::report::Report;
 use super::scan::Scan;
 use super::{Result, ServiceError};
 use crate::Catalog;
-use crate::catalog::Right;
+use crate::catalog::Need;
 use crate::transfers::RdmaChannel;
 
 /// A run takes messages until it has this much.
@@ -29,10 +30,18 @@ struct StreamSender<'a> {
 }
 
 /// What is wrong with the ticket or its object goes to the client as a message. An error is the connection's end.
-pub fn serve(catalog: &Catalog, access_key: &str, channel: &RdmaChannel<'_>, ticket: Reply) -> Result<()> {
+/// Otherwise it gives the bytes that were sent, or the code that the client was told.
+pub fn serve(
+    catalog: &Catalog,
+    access_key: &str,
+    channel: &RdmaChannel<'_>,
+    ticket: Reply,
+    report: &mut Report,
+) -> Result<Result<u64, Code>> {
     let Reply::Ticket { name, wants_addresses } = ticket else {
         unreachable!("that is how `Listen` is answered")
     };
+    report.asked_for(&name);
     let mut sender =
         StreamSender { channel, wants_addresses, slots: Default::default(), runs: 0, sequence: 0 };
     // The object's files stay for as long as this does.
@@ -42,18 +51,21 @@ pub fn serve(catalog: &Catalog, access_key: &str, channel: &RdmaChannel<'_>, tic
         Err(error) => Err(error.clone()),
     };
     (0..RUNS_MAX).try_for_each(|slot| sender.free(slot))?;
-    if let (Ok(scan), Ok(())) = (&scan, &ending) {
-        channel.count_get(scan.position);
+    // The dataplane has read all by now.
+    let ending = scan.as_ref().map_or(Ok(()), |scan| Ok(scan.reader.verify()?)).and(ending);
+    let sent = ending.as_ref().and(scan.as_ref()).map(|scan| scan.position).map_err(|error| error.code);
+    if let Ok(bytes) = sent {
+        channel.count_get(bytes);
     }
     sender.submit(0, 0, Vec::new(), Some(ending))?;
-    sender.free(0)
+    sender.free(0).map(|()| sent)
 }
 
 fn open(catalog: &Catalog, access_key: &str, ticket: &[u8]) -> Result<Scan> {
     let unknown = |cause| ServiceError::new(Code::NOT_FOUND, cause);
     let name = str::from_utf8(ticket).ok().and_then(|name| name.split_once('/'));
     let (bucket, key) = name.ok_or_else(|| unknown("a ticket is BUCKET/KEY"))?;
-    let reader = catalog.open(access_key, bucket, Right::Read)?.get(key)?;
+    let reader = catalog.served(access_key, bucket, Need::Read(key))?.get(key)?;
     Scan::new(reader.ok_or_else(|| unknown("there is no such key"))?)
 }
 

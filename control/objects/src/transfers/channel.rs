@@ -127,7 +127,10 @@ impl RdmaChannel<'_> {
             let (length, immediate) = (end - offset, immediate.filter(|_| range.is_empty()));
             let direction = Direction::Send { to, immediate, is_cached: is_cached(&file, offset) };
             let transfer = Transfer { offset, length, direction, digest: None };
-            self.transfer(transfer, file, |error| reader.note(range.start - length, error))?;
+            let outcome = self.transfer(transfer, file, |error| reader.note(range.start - length, error));
+            // That a file was cut short says more than the read that it failed.
+            reader.verify()?;
+            outcome?;
             to.address = to.address.wrapping_add(length);
         }
         self.count_get(bytes);

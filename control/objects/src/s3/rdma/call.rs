@@ -14,6 +14,7 @@ use s3s::{HttpResponse, S3Result};
 
 use super::{Client, invalid};
 use crate::Rdma;
+use crate::s3::exchange::Exchange;
 use crate::s3::headers::text;
 use crate::transfers::{Kind, Opened, Plan, RdmaChannel, TransferError};
 
@@ -24,6 +25,7 @@ pub struct Call<'a> {
     pub client: &'a Client,
     pub caller: Credentials,
     pub headers: HeaderMap,
+    pub exchange: Exchange,
 }
 
 pub type Reply = Vec<(&'static str, String)>;

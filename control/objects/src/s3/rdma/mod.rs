@@ -16,6 +16,7 @@ use s3s::{HttpResponse, S3Error, S3Result, s3_error};
 
 use self::call::Call;
 pub use self::channels::Buffer;
+use super::exchange::Exchange;
 use super::headers::text;
 use super::{custom_error, foreign};
 use crate::transfers::TransferError;
@@ -63,20 +64,23 @@ pub fn classify(client: &Arc<Client>, head: &Parts, is_empty: bool) -> S3Result<
 }
 
 pub async fn answer(client: Arc<Client>, head: Parts) -> S3Result<HttpResponse> {
-    let work = match head.uri.path() {
-        route::PREPARE => sessions::prepare,
-        route::READY => sessions::ready,
-        route::CANCEL => sessions::cancel,
-        route::CONNECT => channels::connect,
-        route::DISCONNECT => channels::disconnect,
+    let (operation, work): (_, fn(&Call<'_>) -> _) = match head.uri.path() {
+        route::PREPARE => ("RdmaPrepare", sessions::prepare),
+        route::READY => ("RdmaReady", sessions::ready),
+        route::CANCEL => ("RdmaCancel", sessions::cancel),
+        route::CONNECT => ("RdmaConnect", channels::connect),
+        route::DISCONNECT => ("RdmaDisconnect", channels::disconnect),
         _ => return Err(s3_error!(NotImplemented, "there is no such route")),
     };
+    let exchange = Exchange::of(&head.extensions).clone();
+    exchange.note(|record| (record.operation, record.bucket, record.key) = (Some(operation.into()), None, None));
     if head.method != Method::POST || head.uri.query().is_some() {
         return Err(invalid("this route takes a POST without a query"));
     }
     let caller = signature::verify(&client.catalog, &head)?;
+    exchange.admit(&caller.access_key)?;
     let answer =
-        tokio::task::spawn_blocking(move || work(&Call { client: &client, caller, headers: head.headers }));
+        tokio::task::spawn_blocking(move || work(&Call { client: &client, caller, headers: head.headers, exchange }));
     answer.await.map_err(S3Error::internal_error)?
 }
 

@@ -13,12 +13,12 @@ use s3s::{HttpResponse, S3Result};
 
 use super::call::{Call, Reply, decimal, endpoint_headers, respond, short_number};
 use super::invalid;
-use crate::Bucket;
-use crate::catalog::Right;
+use crate::catalog::Need;
 use crate::digest::{Algorithm, Checksum};
 use crate::s3::{multipart, reading};
 use crate::store::{Headers, Reader};
 use crate::transfers::{Kind, Plan, RdmaChannel};
+use crate::Bucket;
 
 const SIZE_MAX: u32 = i32::MAX as u32;
 const KEY_BYTES_MAX: usize = 1024;
@@ -26,11 +26,11 @@ const KEY_BYTES_MAX: usize = 1024;
 pub fn prepare(call: &Call<'_>) -> S3Result<HttpResponse> {
     check_protocol(call)?;
     let plan = plan(call)?;
-    let bucket = bucket(call, &plan)?;
+    note_target(call, &plan);
     match &plan.part {
-        Some((id, number)) => drop(multipart::check_part(&bucket, (&plan.key, id, *number))?),
-        None if plan.is_put => {}
-        None => drop(source(&bucket, &plan)?),
+        Some((id, number)) => drop(multipart::check_part(&*destination(call, &plan)?, (&plan.key, id, *number))?),
+        None if plan.is_put => drop(destination(call, &plan)?),
+        None => drop(source(call, &plan)?),
     }
     let peer =
         plan.connects_early.then(|| call.blob_of_token(plan.address, plan.queue_pair_number, plan.psn));
@@ -50,6 +50,9 @@ pub fn ready(call: &Call<'_>) -> S3Result<HttpResponse> {
     check_protocol(call)?;
     let session = call.find(Kind::Session)?;
     let mut plan = session.plan(Some(call.required(header::COOKIE, hex_number)?))?;
+    note_target(call, &plan);
+    let operation = if plan.part.is_some() { "UploadPart" } else if plan.is_put { "PutObject" } else { "GetObject" };
+    call.exchange.note(|record| (record.operation, record.rdma_bytes) = (Some(operation.into()), Some(0)));
     let number = call.optional(header::QPN, short_number)?.filter(|number| *number != 0);
     if plan.connects_early && number.is_some_and(|number| number != plan.queue_pair_number) {
         return Err(invalid(format_args!("{} is not the queue pair in PREPARE's token", header::QPN)));
@@ -60,6 +63,7 @@ pub fn ready(call: &Call<'_>) -> S3Result<HttpResponse> {
     let outcome = transfer(call, &session, &plan, &peer);
     session.close();
     let (etag, checksum) = outcome?;
+    call.exchange.note(|record| record.rdma_bytes = Some(plan.size.into()));
     let mut reply = vec![
         (header::COOKIE, format!("{:08x}", plan.cookie)),
         (header::BYTES, plan.size.to_string()),
@@ -76,6 +80,10 @@ pub fn cancel(call: &Call<'_>) -> S3Result<HttpResponse> {
     session.plan(call.optional(header::COOKIE, hex_number)?)?;
     session.close();
     Ok(succeed(Vec::new()))
+}
+
+fn note_target(call: &Call<'_>, Plan { bucket, key, .. }: &Plan) {
+    call.exchange.note(|record| (record.bucket, record.key) = (Some(bucket.clone()), Some(key.clone())));
 }
 
 fn check_protocol(call: &Call<'_>) -> S3Result<()> {
@@ -126,14 +134,14 @@ fn buffer(call: &Call<'_>) -> S3Result<Option<Remote>> {
 }
 
 /// Both requests ask, since rights can change in between.
-fn bucket(call: &Call<'_>, plan: &Plan) -> S3Result<Arc<Bucket>> {
-    let right = if plan.is_put { Right::Write } else { Right::Read };
-    call.client.catalog.bucket(Some(&call.caller), &plan.bucket, right)
+fn destination(call: &Call<'_>, plan: &Plan) -> S3Result<Arc<Bucket>> {
+    Ok(call.client.catalog.store(&call.caller.access_key, &plan.bucket, Need::Write(&plan.key))?)
 }
 
 /// The protocol has no short reads.
-fn source(bucket: &Bucket, plan: &Plan) -> S3Result<(Reader, Range<u64>)> {
-    let reader = reading::open(bucket, &plan.key)?;
+fn source(call: &Call<'_>, plan: &Plan) -> S3Result<(Reader, Range<u64>)> {
+    let bucket = call.client.catalog.served(&call.caller.access_key, &plan.bucket, Need::Read(&plan.key))?;
+    let reader = reading::open(&bucket, &plan.key)?;
     let size = reader.object().summary.size;
     match plan.offset.checked_add(plan.size.into()).filter(|end| *end <= size) {
         Some(end) => Ok((reader, plan.offset..end)),
@@ -148,18 +156,19 @@ fn transfer(
     plan: &Plan,
     peer: &ConnectionBlob,
 ) -> S3Result<(String, Option<Checksum>)> {
-    let bucket = bucket(call, plan)?;
-    if !plan.connects_early {
-        session.connect(peer)?;
-    }
     if !plan.is_put {
+        let (reader, range) = source(call, plan)?;
+        session.connect(peer)?;
         let to = plan.buffer.filter(|buffer| buffer.address.checked_add(plan.size.into()).is_some());
         let to = to.ok_or_else(|| invalid("a GET needs the address and the key of a buffer"))?;
-        let (reader, range) = source(&bucket, plan)?;
         session.send(&reader, range, to, Some(plan.cookie))?;
         let object = reader.object();
         let is_whole = object.summary.size == u64::from(plan.size);
         return Ok((object.summary.etag.clone(), object.checksum.clone().filter(|_| is_whole)));
+    }
+    let bucket = destination(call, plan)?;
+    if !plan.connects_early {
+        session.connect(peer)?;
     }
     let receive = |algorithm: Option<Algorithm>| {
         let (direction, algorithm) =

@@ -10,8 +10,8 @@ use s3s::auth::Credentials;
 use s3s::{S3Result, s3_error};
 
 use crate::Catalog;
-use crate::s3::access::signed_headers;
 use crate::s3::headers::text;
+use crate::s3::signature::signed_headers;
 
 const SERVICES: [&str; 2] = ["s3", "hipobj"];
 

@@ -1,0 +1,63 @@
+//! A bucket's lifecycle rules, as S3 sets and shows them.
+
+use std::time::{Duration, SystemTime};
+
+use hyper::header::{HeaderMap, HeaderName};
+use rocewell_wire::sigv4;
+use s3s::dto::*;
+use s3s::{S3Request, S3Response, s3_error};
+use uuid::Uuid;
+
+use super::{Answer, ingest};
+use crate::lifecycle::{self, RULES};
+use crate::{Bucket, Served, store};
+
+/// The end of the year 9999, after which HTTP has no dates.
+const TIME_MAX: u64 = 253_402_300_799_000;
+
+pub fn get(
+    bucket: &Served,
+    _: S3Request<GetBucketLifecycleConfigurationInput>,
+) -> Answer<GetBucketLifecycleConfigurationOutput> {
+    let found = bucket.store().map(|bucket| RULES.document(bucket)).transpose()?.flatten();
+    let found =
+        found.ok_or_else(|| s3_error!(NoSuchLifecycleConfiguration, "the bucket has no lifecycle rules"))?;
+    Ok(S3Response::new(GetBucketLifecycleConfigurationOutput {
+        rules: Some(found.rules),
+        ..Default::default()
+    }))
+}
+
+pub fn put(
+    bucket: &Bucket,
+    request: S3Request<PutBucketLifecycleConfigurationInput>,
+) -> Answer<PutBucketLifecycleConfigurationOutput> {
+    ingest::check_posted(&request)?;
+    let document = request.input.lifecycle_configuration;
+    let mut document = document.ok_or_else(|| s3_error!(MalformedXML, "the request has no rules"))?;
+    for rule in document.rules.iter_mut().filter(|rule| rule.id.as_ref().is_none_or(String::is_empty)) {
+        rule.id = Some(Uuid::new_v4().to_string());
+    }
+    RULES.put(bucket, &document)?;
+    // The request's signature shows that its client agrees with our clock.
+    lifecycle::save_time(bucket, Some(store::now()))?;
+    Ok(S3Response::new(Default::default()))
+}
+
+pub fn delete(
+    bucket: &Bucket,
+    _: S3Request<DeleteBucketLifecycleInput>,
+) -> Answer<DeleteBucketLifecycleOutput> {
+    RULES.delete(bucket).map(|()| S3Response::new(Default::default()))
+}
+
+/// `x-amz-expiration`, if a rule will delete the object. It does not block.
+pub fn expiration(bucket: &Bucket, key: &str, object: &store::Object) -> HeaderMap {
+    let value = RULES.get(bucket).and_then(|rules| {
+        let (time, id) =
+            rules.expiry(key, &object.summary, &object.tags).filter(|(time, _)| *time <= TIME_MAX)?;
+        let date = httpdate::fmt_http_date(SystemTime::UNIX_EPOCH + Duration::from_millis(time));
+        format!("expiry-date=\"{date}\", rule-id=\"{}\"", sigv4::encode_path(id)).parse().ok()
+    });
+    value.map(|value| (HeaderName::from_static("x-amz-expiration"), value)).into_iter().collect()
+}

@@ -88,7 +88,12 @@ impl Https {
     }
 
     /// `None` after a failure, which is logged.
-    pub async fn accept<S: Socket>(&self, subject: Subject, stream: S, peer: SocketAddr) -> Option<Secured<S>> {
+    pub async fn accept<S: Socket>(
+        &self,
+        subject: Subject,
+        stream: S,
+        peer: SocketAddr,
+    ) -> Option<Secured<S>> {
         // Dropping the set ends the handshake.
         let mut task = JoinSet::new();
         task.spawn_on(handshake(self.certificates.clone(), subject.clone(), stream, peer), &self.handshakes);
@@ -146,7 +151,8 @@ async fn refuse_plain(stream: &mut impl Socket, subject: &Subject, is_head: bool
     let (kind, body) = match subject {
         Subject::Admin => ("json", serde_json::json!({ "error": HTTPS_ONLY, "code": "invalid" }).to_string()),
         Subject::Listener(_) => {
-            let fields = format!("<Message>{HTTPS_ONLY}</Message><RequestId>{}</RequestId>", RequestId::generate());
+            let fields =
+                format!("<Message>{HTTPS_ONLY}</Message><RequestId>{}</RequestId>", RequestId::generate());
             ("xml", format!("<Error><Code>InvalidRequest</Code>{fields}</Error>"))
         }
     };

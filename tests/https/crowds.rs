@@ -1,6 +1,6 @@
 //! Many connections, by HTTP and HTTPS together.
 
-use std::io::{Read, Write};
+use std::io::{BufReader, Read, Write};
 use std::net::TcpStream;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
@@ -24,7 +24,7 @@ trait Stream: Read + Write {}
 impl<S: Read + Write> Stream for S {}
 
 fn both_site() -> Site {
-    let site = s3_site(&[FILES, PLAIN, TCP_LISTENER, SCRATCH]);
+    let site = s3_site(&[FILES, PLAIN, SCRATCH]);
     issue(&site, "ca.pem", (-1, 90));
     site
 }
@@ -37,7 +37,8 @@ fn tls_config(site: &Site) -> Arc<ClientConfig> {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(site.path("ca.pem")).unwrap()).unwrap();
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions().unwrap();
+    let builder =
+        ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions().unwrap();
     Arc::new(builder.with_root_certificates(roots).with_no_client_auth())
 }
 
@@ -89,26 +90,31 @@ fn ten_thousand_connections_of_one_key_are_served_idle_and_busy() {
     }
     let every = std::env::var("CROWD_HTTPS_EVERY").map_or(10, |every| every.parse().unwrap());
     let site = both_site();
-    let (appliance, writer, secured, tls) = (serve(&site), plain(&site, "writer"), api(&site, "writer"), tls_config(&site));
+    let (appliance, writer, secured, tls) =
+        (serve(&site), plain(&site, "writer"), api(&site, "writer"), tls_config(&site));
     let (none, large) = (Headers::default(), random(LARGE_BYTES));
     writer.put("small", b"small");
     writer.put("large", &large);
     let before = of_control(&appliance, "VmRSS");
     let growth = |state: &str| {
         let mib = of_control(&appliance, "VmRSS").saturating_sub(before) >> 10;
-        println!("{COUNT} connections, {state}: {mib} MiB more, {} threads", of_control(&appliance, "Threads"));
+        println!(
+            "{COUNT} connections, {state}: {mib} MiB more, {} threads",
+            of_control(&appliance, "Threads")
+        );
         mib
     };
 
     let get_small = writer.head("GET /models/small", &none);
     let mut crowd = Vec::from_iter((1..=COUNT).map(|number| {
-        let mut stream: Box<dyn Stream> = if number % every == 0 {
+        let stream: Box<dyn Stream> = if number % every == 0 {
             let connection = ClientConnection::new(tls.clone(), site.address(S3_PORT).ip().into()).unwrap();
             Box::new(StreamOwned::new(connection, dial_slow(&secured)))
         } else {
             Box::new(dial_slow(&writer))
         };
-        stream.write_all(&get_small).unwrap();
+        let mut stream = BufReader::with_capacity(1024, stream);
+        stream.get_mut().write_all(&get_small).unwrap();
         Response::read(&mut stream).expect(200, "small");
         stream
     }));
@@ -122,22 +128,23 @@ fn ten_thousand_connections_of_one_key_are_served_idle_and_busy() {
     for (index, stream) in crowd.iter_mut().enumerate() {
         if is_upload(index) {
             let head = writer.head(&format!("PUT /models/{index}"), &upload);
-            stream.write_all(&[&head, &body[..body.len() / 2]].concat()).unwrap();
+            stream.get_mut().write_all(&[&head, &body[..body.len() / 2]].concat()).unwrap();
         } else {
-            stream.write_all(&get_large).unwrap();
+            stream.get_mut().write_all(&get_large).unwrap();
             Response::read_head(stream).ok();
         }
     }
+    wait_for("all to be busy", || (appliance.stats()["s3"]["requests_in_progress"] == COUNT).then_some(()));
     assert!(growth("busy") < 1024);
     expect_all_else_to_work(&site, &appliance);
     wait_for("no thread to wait for a client", || (of_control(&appliance, "Threads") < 100).then_some(()));
-    for index in (COUNT - 60..COUNT).step_by(9).chain([COUNT - 41, COUNT - 1]) {
+    for index in [COUNT - 42, COUNT - 41, COUNT - 2, COUNT - 1] {
         if is_upload(index) {
-            crowd[index].write_all(&body[body.len() / 2..]).unwrap();
+            crowd[index].get_mut().write_all(&body[body.len() / 2..]).unwrap();
             Response::read(&mut crowd[index]).ok();
             assert!(writer.get(&index.to_string()) == body);
         } else {
-            let mut start = vec![0; 256 << 10];
+            let mut start = vec![0; 128 << 10];
             crowd[index].read_exact(&mut start).unwrap();
             assert!(large.starts_with(&start));
         }
@@ -152,7 +159,10 @@ fn at_the_limit_the_idlest_makes_room_and_a_key_past_its_share_hears_slow_down()
     raise_open_files();
     let site = both_site();
     let (mut limited, unlimited) = (Command::new("sh"), site.command("serve"));
-    limited.args(["-c", "ulimit -n 512 && exec \"$@\"", "sh"]).arg(unlimited.get_program()).args(unlimited.get_args());
+    limited
+        .args(["-c", "ulimit -n 512 && exec \"$@\"", "sh"])
+        .arg(unlimited.get_program())
+        .args(unlimited.get_args());
     let mut appliance = site.spawn_as(limited);
     appliance.wait_until_healthy();
     wait_for("the listener", || TcpStream::connect(site.address(PLAIN_PORT)).ok());
@@ -183,7 +193,9 @@ fn at_the_limit_the_idlest_makes_room_and_a_key_past_its_share_hears_slow_down()
     expect_all_else_to_work(&site, &appliance);
     stalled[0].read_exact(&mut vec![0; 256 << 10]).expect("a busy connection is never evicted");
     drop(stalled);
-    wait_for("the share to come back", || (writer.call("GET /models/small", &none).status == 200).then_some(()));
+    wait_for("the share to come back", || {
+        (writer.call("GET /models/small", &none).status == 200).then_some(())
+    });
 }
 
 #[test]

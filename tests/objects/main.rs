@@ -13,4 +13,5 @@ mod operating;
 mod paths;
 mod protocol;
 mod sessions;
+mod statistics;
 mod storage;

@@ -36,9 +36,14 @@ fn a_header_or_parameter_is_refused_only_if_ignoring_it_would_change_the_result(
     ] {
         api.attempt("PUT /models/key", &with(name, value), b"new").unwrap().expect(501, name);
     }
-    api.call("PUT /models/key", &with("x-amz-copy-source", "models/a").with("x-amz-copy-source-range", "bytes=0-1"))
-        .expect(501, "x-amz-copy-source-range");
-    for request in ["PUT /models/key?partNumber=1", "PUT /models/key?x-amz-acl=public-read", "DELETE /models?new="] {
+    api.call(
+        "PUT /models/key",
+        &with("x-amz-copy-source", "models/a").with("x-amz-copy-source-range", "bytes=0-1"),
+    )
+    .expect(501, "x-amz-copy-source-range");
+    for request in
+        ["PUT /models/key?partNumber=1", "PUT /models/key?x-amz-acl=public-read", "DELETE /models?new="]
+    {
         api.call(request, &Headers::default()).expect(501, "not implemented");
     }
     assert_eq!(api.get("key"), b"old");
@@ -53,7 +58,8 @@ fn a_header_or_parameter_is_refused_only_if_ignoring_it_would_change_the_result(
         api.attempt("PUT /models/key?x-job=7", &with(name, value), name.as_bytes()).unwrap().ok();
         assert_eq!(api.get("key"), name.as_bytes());
     }
-    let unsigned = |name| Api { unsigned: with(name, "a"), ..api.clone() }.call("PUT /models/key", &Headers::default());
+    let unsigned =
+        |name| Api { unsigned: with(name, "a"), ..api.clone() }.call("PUT /models/key", &Headers::default());
     unsigned("x-amz-user-agent").ok();
     unsigned("x-amz-meta-added").expect(403, "is not signed");
 }
@@ -67,6 +73,8 @@ fn ranges_and_dates_are_taken_as_http_says_whether_signed_or_not() {
     for (name, value, status) in [
         ("range", "bytes=7-2", 200),
         ("range", "bytes=some", 200),
+        ("range", "bytes=1-18446744073709551615", 206),
+        ("range", "bytes=99999999999999999999-", 416),
         ("range", "bytes=0-1,4-5", 200),
         ("if-modified-since", "2099-01-05T08:00:00Z", 200),
         ("if-unmodified-since", "yesterday", 200),
@@ -78,9 +86,13 @@ fn ranges_and_dates_are_taken_as_http_says_whether_signed_or_not() {
     ] {
         let body = if status == 200 { "0123456789" } else { "" };
         api.call(target, &with(name, value)).expect(status, body);
-        Api { unsigned: with(name, value), ..api.clone() }.call(target, &Headers::default()).expect(status, body);
+        Api { unsigned: with(name, value), ..api.clone() }
+            .call(target, &Headers::default())
+            .expect(status, body);
         // A request that is mended is signed again, which must not make a bad one good.
-        Api { secret: "wrong", ..api.clone() }.call(target, &with(name, value)).expect(403, "SignatureDoesNotMatch");
+        Api { secret: "wrong", ..api.clone() }
+            .call(target, &with(name, value))
+            .expect(403, "SignatureDoesNotMatch");
         let old = Api { time: SystemTime::now() - Duration::from_secs(3600), ..api.clone() };
         old.call(target, &with(name, value)).expect(403, "RequestTimeTooSkewed");
     }
@@ -88,10 +100,16 @@ fn ranges_and_dates_are_taken_as_http_says_whether_signed_or_not() {
     assert_eq!([head.header("content-range"), head.header("content-length")], ["bytes 2-4/10", "3"]);
 
     let copy = with("x-amz-copy-source", "models/a%20%2Bb");
-    api.call("PUT /models/copy", &copy.with("x-amz-copy-source-if-unmodified-since", "Sun, 5 Jan 2020 08:00:00 GMT"))
-        .expect(412, "");
+    api.call(
+        "PUT /models/copy",
+        &copy.with("x-amz-copy-source-if-unmodified-since", "Sun, 5 Jan 2020 08:00:00 GMT"),
+    )
+    .expect(412, "");
     api.call("PUT /models/empty", &with("expires", "0")).ok();
-    assert_eq!(api.call("GET /models/empty", &Headers::default()).header("expires"), "Thu, 01 Jan 1970 00:00:00 GMT");
+    assert_eq!(
+        api.call("GET /models/empty", &Headers::default()).header("expires"),
+        "Thu, 01 Jan 1970 00:00:00 GMT"
+    );
     api.call("GET /models/empty", &with("range", "bytes=0-8388607"))
         .expect(416, "<ActualObjectSize>0</ActualObjectSize>");
 }
@@ -124,18 +142,26 @@ fn every_error_has_a_message_and_an_id_and_a_limit_is_named() {
         (api.call("GET /models/absent", &none), 404, "there is no such key"),
     ] {
         let id = answer.header("x-amz-request-id").to_owned();
-        answer.expect(status, &format!("<Message>{message}")).expect(status, &format!("<RequestId>{id}</RequestId>"));
+        answer
+            .expect(status, &format!("<Message>{message}"))
+            .expect(status, &format!("<RequestId>{id}</RequestId>"));
         assert!(ids.insert(id));
     }
-    let line = wait_for("the log's line", || site.log().lines().find(|line| line.contains(&logged)).map(str::to_owned));
-    assert!(["SignatureDoesNotMatch", "access_key=writer", "peer=127."].iter().all(|it| line.contains(it)), "{line}");
+    let line = wait_for("the log's line", || {
+        site.log().lines().find(|line| line.contains(&logged)).map(str::to_owned)
+    });
+    assert!(
+        ["SignatureDoesNotMatch", "access_key=writer", "peer=127."].iter().all(|it| line.contains(it)),
+        "{line}"
+    );
 }
 
 #[test]
 fn requests_follow_each_other_on_a_connection_and_no_body_is_taken_for_one() {
     let site = s3_site(&[]);
     let (_appliance, api, none) = (serve(&site), api(&site, "writer"), Headers::default());
-    let (large, delete) = (Vec::from_iter((0..251u8).cycle().take(17 << 20)), api.head("DELETE /models/small", &none));
+    let (large, delete) =
+        (Vec::from_iter((0..251u8).cycle().take(17 << 20)), api.head("DELETE /models/small", &none));
     let chunked = with("x-amz-content-sha256", "STREAMING-UNSIGNED-PAYLOAD-TRAILER")
         .with("x-amz-decoded-content-length", large.len())
         .with("x-amz-trailer", "x-amz-checksum-crc32")

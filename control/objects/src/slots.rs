@@ -1,8 +1,10 @@
 //! Bounded room for connections. When it is full, one that is not pinned is evicted: the largest, and of equals the
-//! one that has been unpinned for longest. A slot has a size of 1 unless it is made to grow.
+//! one that has been unpinned for longest. While one address has much of the room, it is one of that address's, so a
+//! flood displaces only itself. A slot has a size of 1 unless it is made to grow.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -11,6 +13,8 @@ use tokio::time::{Instant, timeout};
 
 /// No connection loses its slot to a new one sooner, so a crowd of honest ones waits its turn.
 const GRACE: Duration = Duration::from_millis(100);
+/// An address has much if its unpinned slots are over one part in this many.
+const MUCH: usize = 8;
 
 #[derive(Clone)]
 pub struct Slots(Arc<Shared>);
@@ -27,6 +31,10 @@ struct State {
     taken: HashMap<u64, Holder>,
     /// In the order of eviction: each one's number, and since when it is here.
     unpinned: BTreeMap<Rank, (u64, Instant)>,
+    /// The same by address, and the sum of each one's sizes.
+    by_address: HashMap<IpAddr, (BTreeSet<Rank>, usize)>,
+    /// Those sums, in order.
+    sums: BTreeSet<(usize, IpAddr)>,
     used: usize,
     /// Of the numbers and the turns.
     last: u64,
@@ -37,6 +45,7 @@ struct State {
 type Rank = (Reverse<usize>, u64);
 
 struct Holder {
+    address: IpAddr,
     size: usize,
     rank: Option<Rank>,
     evicted: Arc<Notify>,
@@ -53,8 +62,13 @@ impl State {
     /// Does nothing to a slot that has been evicted.
     fn set(&mut self, number: u64, resize: impl FnOnce(usize) -> usize, is_pinned: bool) {
         let Some(holder) = self.taken.get_mut(&number) else { return };
+        let address = holder.address;
+        let (ranks, sum) = self.by_address.entry(address).or_default();
+        self.sums.remove(&(*sum, address));
         if let Some(rank) = holder.rank.take() {
             self.unpinned.remove(&rank);
+            ranks.remove(&rank);
+            *sum -= holder.size;
         }
         self.used -= holder.size;
         holder.size = resize(holder.size);
@@ -63,6 +77,13 @@ impl State {
             self.last += 1;
             let rank = *holder.rank.insert((Reverse(holder.size), self.last));
             self.unpinned.insert(rank, (number, Instant::now()));
+            ranks.insert(rank);
+            *sum += holder.size;
+        }
+        if ranks.is_empty() {
+            self.by_address.remove(&address);
+        } else {
+            self.sums.insert((*sum, address));
         }
     }
 
@@ -73,7 +94,11 @@ impl State {
 
     fn evict_down_to(&mut self, used: usize, grace: Duration) -> Option<()> {
         while self.used > used {
-            let &(number, _) = self.unpinned.values().next().filter(|(_, since)| since.elapsed() >= grace)?;
+            let rank = match self.sums.last()? {
+                (sum, address) if *sum > (used / MUCH).max(1) => self.by_address[address].0.first()?,
+                _ => self.unpinned.keys().next()?,
+            };
+            let &(number, _) = self.unpinned.get(rank).filter(|(_, since)| since.elapsed() >= grace)?;
             self.remove(number)?.evicted.notify_one();
             self.evictions += 1;
         }
@@ -100,9 +125,9 @@ impl Slots {
     }
 
     /// Waits for a slot.
-    pub async fn take(&self) -> Slot {
+    pub async fn take(&self, address: IpAddr) -> Slot {
         loop {
-            if let Some(slot) = self.take_after(GRACE) {
+            if let Some(slot) = self.take_after(address, GRACE) {
                 return slot;
             }
             _ = timeout(GRACE / 8, self.0.freed.notified()).await;
@@ -110,27 +135,27 @@ impl Slots {
     }
 
     /// For a caller that cannot wait, and so gives no grace. `None` if every slot is pinned.
-    pub fn try_take(&self) -> Option<Slot> {
-        self.take_after(Duration::ZERO)
+    pub fn try_take(&self, address: IpAddr) -> Option<Slot> {
+        self.take_after(address, Duration::ZERO)
     }
 
     /// One that is pinned, and has no size until it grows.
-    pub fn take_empty(&self) -> Slot {
-        self.add(&mut self.state())
+    pub fn take_empty(&self, address: IpAddr) -> Slot {
+        self.add(&mut self.state(), address)
     }
 
-    fn take_after(&self, grace: Duration) -> Option<Slot> {
+    fn take_after(&self, address: IpAddr, grace: Duration) -> Option<Slot> {
         let state = &mut *self.state();
         state.evict_down_to(self.0.capacity.checked_sub(1)?, grace)?;
-        let slot = self.add(state);
+        let slot = self.add(state, address);
         state.set(slot.number, |_| 1, false);
         Some(slot)
     }
 
-    fn add(&self, state: &mut State) -> Slot {
+    fn add(&self, state: &mut State, address: IpAddr) -> Slot {
         state.last += 1;
         let (number, evicted) = (state.last, Arc::<Notify>::default());
-        state.taken.insert(number, Holder { size: 0, rank: None, evicted: evicted.clone() });
+        state.taken.insert(number, Holder { address, size: 0, rank: None, evicted: evicted.clone() });
         Slot { slots: self.clone(), number, evicted }
     }
 }
@@ -175,6 +200,8 @@ impl Drop for Slot {
 mod tests {
     use super::*;
 
+    const PEER: IpAddr = IpAddr::V4(std::net::Ipv4Addr::LOCALHOST);
+
     fn are_held<const N: usize>(slots: [&Slot; N]) -> [bool; N] {
         slots.map(|slot| slot.slots.state().taken.contains_key(&slot.number))
     }
@@ -182,26 +209,38 @@ mod tests {
     #[test]
     fn only_the_one_that_is_unpinned_for_longest_is_evicted() {
         let slots = Slots::new(3);
-        let [first, second, third] = [(); 3].map(|()| slots.try_take().unwrap());
+        let [first, second, third] = [(); 3].map(|()| slots.try_take(PEER).unwrap());
         first.pin();
-        assert!(slots.take_after(Duration::MAX).is_none(), "none has had its grace");
-        let fourth = slots.try_take().unwrap();
+        assert!(slots.take_after(PEER, Duration::MAX).is_none(), "none has had its grace");
+        let fourth = slots.try_take(PEER).unwrap();
         assert_eq!(are_held([&first, &second, &third, &fourth]), [true, false, true, true]);
         third.pin();
         fourth.pin();
         second.unpin();
         drop(second);
-        assert!(slots.try_take().is_none());
+        assert!(slots.try_take(PEER).is_none());
         third.unpin();
         first.unpin();
-        let fifth = slots.try_take().unwrap();
+        let fifth = slots.try_take(PEER).unwrap();
         assert_eq!(are_held([&first, &third, &fourth, &fifth]), [true, false, true, true]);
+    }
+
+    #[test]
+    fn a_flood_displaces_only_itself() {
+        let slots = Slots::new(64);
+        let others = [1, 2, 2].map(|last| slots.try_take([192, 0, 2, last].into()).unwrap());
+        let flood = Vec::from_iter((0..200).map(|_| slots.try_take(PEER).unwrap()));
+        assert_eq!(are_held(others.each_ref()), [true; 3]);
+        assert_eq!(are_held([&flood[138], &flood[139]]), [false, true]);
+        drop((others, flood));
+        let state = slots.state();
+        assert!(state.by_address.is_empty() && state.sums.is_empty() && state.used == 0);
     }
 
     #[test]
     fn of_those_that_grow_the_largest_is_evicted() {
         let slots = Slots::new(100);
-        let [small, large, late, idle] = [(); 4].map(|()| slots.take_empty());
+        let [small, large, late, idle] = [(); 4].map(|()| slots.take_empty(PEER));
         small.grow(10);
         large.grow(80);
         late.grow(20);

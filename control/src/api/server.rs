@@ -40,7 +40,7 @@ pub async fn serve(socket: TcpListener, router: Router, https: Option<Https>) {
     loop {
         let (stream, peer) = tcp::accept(&socket).await;
         let peer = Peer(SocketAddr::new(peer.ip().to_canonical(), peer.port()));
-        let slot = slots.take().await;
+        let slot = slots.take(peer.0.ip()).await;
         let (router, https) = (router.clone(), https.clone());
         tokio::spawn(async move {
             let talk = async {

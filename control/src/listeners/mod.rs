@@ -118,7 +118,7 @@ impl Acceptor {
             Ok(()) if self.listener.tls == Tls::Off => permit.send(Accepted { listener, peer, socket, tls: None }),
             Ok(()) => {
                 let arrival = Arrival::new(&self.listener, peer, self.appliance.clone());
-                let slot = self.handshake_slots.take().await;
+                let slot = self.handshake_slots.take(peer.ip()).await;
                 handshakes.spawn(arrival.run(socket, slot, self.accepted.clone()));
             }
             Err(error) => {

@@ -18,7 +18,13 @@ pub struct S3 {
 
 impl S3 {
     /// Makes room for the connection, and has it served until it ends, is evicted, or `clients` is dropped.
-    pub async fn serve(&self, listener: &Listener, stream: TcpStream, peer: SocketAddr, clients: &mut JoinSet<()>) {
+    pub async fn serve(
+        &self,
+        listener: &Listener,
+        stream: TcpStream,
+        peer: SocketAddr,
+        clients: &mut JoinSet<()>,
+    ) {
         let rdma = match (listener.rdma_ip(), listener.rdma_address, stream.local_addr()) {
             (Some(_), Some(apart), _) => Rdma::Apart(apart),
             (Some(_), None, Ok(local)) => Rdma::Beside(local.ip()),
@@ -41,7 +47,12 @@ impl S3 {
     }
 }
 
-async fn talk(connection: &Connection, stream: TcpStream, peer: SocketAddr, tls: Option<(Https, Subject)>) -> io::Result<()> {
+async fn talk(
+    connection: &Connection,
+    stream: TcpStream,
+    peer: SocketAddr,
+    tls: Option<(Https, Subject)>,
+) -> io::Result<()> {
     let socket = connection.adopt(stream)?;
     let Some((https, subject)) = tls else { return connection.serve_plain(socket).await };
     // Boxed, or a plain connection would be as large.

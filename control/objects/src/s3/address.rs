@@ -30,7 +30,8 @@ impl Domains {
     fn bucket_in(&self, host: &str) -> Option<String> {
         let name = host.split(':').next()?.trim_end_matches('.').to_ascii_lowercase();
         let rests = self.0.iter().filter_map(|domain| name.strip_suffix(domain));
-        let rest = rests.filter(|rest| rest.is_empty() || rest.ends_with('.')).min_by_key(|rest| rest.len())?;
+        let rest =
+            rests.filter(|rest| rest.is_empty() || rest.ends_with('.')).min_by_key(|rest| rest.len())?;
         rest.strip_suffix('.').map(str::to_owned)
     }
 

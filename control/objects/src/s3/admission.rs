@@ -42,7 +42,8 @@ pub fn check(request: &mut S3AccessContext<'_>) -> S3Result<()> {
     let coverage: Coverage = request.extensions_mut().remove().expect("the filter has found it");
     let operation = request.s3_op().name();
     exchange.note(|record| record.operation = Some(operation.to_owned()));
-    let caller = request.credentials().ok_or_else(|| s3_error!(AccessDenied, "every request must be signed"))?;
+    let caller =
+        request.credentials().ok_or_else(|| s3_error!(AccessDenied, "every request must be signed"))?;
     exchange.admit(&caller.access_key)?;
     let is_v2 = matches!(coverage, Coverage::V2);
     if is_v2 {
@@ -60,12 +61,16 @@ pub fn check(request: &mut S3AccessContext<'_>) -> S3Result<()> {
             return Err(s3_error!(InvalidArgument, "the header {name} has a malformed encoded word"));
         }
         if !is_served(rest, value, operation) {
-            return Err(s3_error!(NotImplemented, "the header {name} asks for something that is not implemented"));
+            return Err(s3_error!(
+                NotImplemented,
+                "the header {name} asks for something that is not implemented"
+            ));
         }
     }
     for (name, value) in query(request.uri()) {
         let lower = name.to_ascii_lowercase();
-        let is_of_v2 = is_v2 && (V2_PARAMETERS.contains(&name.as_str()) || V2_HEADERS.contains(&lower.as_str()));
+        let is_of_v2 =
+            is_v2 && (V2_PARAMETERS.contains(&name.as_str()) || V2_HEADERS.contains(&lower.as_str()));
         let is_refused = match name.as_str() {
             "versionId" => value != "null",
             // AWS leaves the names that begin so to clients, but for its own, which are headers by now.
@@ -103,7 +108,9 @@ fn is_served(name: &str, value: &HeaderValue, operation: &str) -> bool {
         "copy-source-if-match" | "copy-source-if-none-match" => true,
         "copy-source-if-modified-since" | "copy-source-if-unmodified-since" => true,
         "checksum-mode" | "checksum-type" => true,
-        "checksum-algorithm" | "sdk-checksum-algorithm" => value.to_str().ok().and_then(Algorithm::named).is_some(),
+        "checksum-algorithm" | "sdk-checksum-algorithm" => {
+            value.to_str().ok().and_then(Algorithm::named).is_some()
+        }
         _ => match name.strip_prefix("checksum-") {
             Some(algorithm) => Algorithm::named(algorithm).is_some() && !operation.contains("Copy"),
             None => !LACKING.iter().any(|start| name.starts_with(start)),

@@ -72,25 +72,45 @@ impl Bounded {
             exchange.set_body_read();
         }
         let (divider, awaits_continue) = (Divider::of(head), head.headers.contains_key(EXPECT));
-        Self { incoming, divider, buffered, exchange, charged: 0, awaits_continue, has_failed: false, stall: None }
+        Self {
+            incoming,
+            divider,
+            buffered,
+            exchange,
+            charged: 0,
+            awaits_continue,
+            has_failed: false,
+            stall: None,
+        }
     }
 
     fn hold(&mut self, data: Bytes) -> S3Result<Bytes> {
         let (is_upload, received) = self.exchange.note(|record| {
             record.received += data.len() as u64;
-            (record.operation.as_deref().is_some_and(|operation| UPLOADS.contains(&operation)), record.received)
+            (
+                record.operation.as_deref().is_some_and(|operation| UPLOADS.contains(&operation)),
+                record.received,
+            )
         });
         let Held { count, posted } = &*self.buffered.0;
         let before = count.fetch_add(data.len() + FRAME_OVERHEAD, Ordering::Relaxed);
         let mut held = before + data.len() + FRAME_OVERHEAD;
         if !is_upload {
             if received > XML_BYTES_MAX as u64 {
-                return Err(s3_error!(MaxMessageLengthExceeded, "an XML body may have {} MiB", XML_BYTES_MAX >> 20));
+                return Err(s3_error!(
+                    MaxMessageLengthExceeded,
+                    "an XML body may have {} MiB",
+                    XML_BYTES_MAX >> 20
+                ));
             }
             posted.lock().unwrap_or_else(PoisonError::into_inner).extend_from_slice(&data);
             held *= XML_COPIES;
         } else if before > SIGNED_CHUNK_BYTES_MAX {
-            return Err(s3_error!(InvalidRequest, "a signed chunk may have {} MiB", SIGNED_CHUNK_BYTES_MAX >> 20));
+            return Err(s3_error!(
+                InvalidRequest,
+                "a signed chunk may have {} MiB",
+                SIGNED_CHUNK_BYTES_MAX >> 20
+            ));
         }
         let piece = if self.exchange.has_large_buffers() { CHUNK_BYTES } else { SMALL_PIECE_BYTES };
         if let Some(more @ 1..) = held.checked_sub(piece + FRAME_OVERHEAD + self.charged) {
@@ -114,7 +134,10 @@ impl Bounded {
         let Poll::Ready(frame) = self.poll_raw(context) else {
             ready!(self.stall.get_or_insert_with(|| Box::pin(sleep(STALL_TIME_MAX))).as_mut().poll(context));
             let seconds = STALL_TIME_MAX.as_secs();
-            return Poll::Ready(Some(Err(s3_error!(RequestTimeout, "the client sent nothing for {seconds} s"))));
+            return Poll::Ready(Some(Err(s3_error!(
+                RequestTimeout,
+                "the client sent nothing for {seconds} s"
+            ))));
         };
         self.stall = None;
         Poll::Ready(frame.map(|frame| match frame.map_err(incomplete)?.into_data() {
@@ -146,7 +169,10 @@ impl Body for Bounded {
     type Data = Bytes;
     type Error = io::Error;
 
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         self.poll_divided(context).map_err(|error| {
             let cause = io::Error::other(error.message().unwrap_or_default());
             self.exchange.set_body_failure(error);

@@ -2,6 +2,7 @@
 //! can be evicted. From then on the request is charged to its access key, and gets `SlowDown` if it does not fit.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -96,9 +97,10 @@ impl Budget {
     }
 
     /// For a new connection. If there is no room, the idlest is evicted.
-    pub(super) async fn account(self: &Arc<Self>) -> Arc<Account> {
+    pub(super) async fn account(self: &Arc<Self>, peer: IpAddr) -> Arc<Account> {
         let _socket = self.sockets.clone().acquire_owned().await.expect("it is never closed");
-        let (slot, unsigned_bytes) = (self.connections.take().await, self.unsigned_bytes.take_empty());
+        let (slot, unsigned_bytes) =
+            (self.connections.take(peer).await, self.unsigned_bytes.take_empty(peer));
         Arc::new(Account { budget: self.clone(), slot, unsigned_bytes, is_signed: false.into(), _socket })
     }
 }

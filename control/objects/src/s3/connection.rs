@@ -127,7 +127,9 @@ impl Connection {
         self.filter.client.catalog.report(record);
         let Record { id, peer, error, access_key, .. } = record;
         // An id that no key has may be a secret, given in the wrong place.
-        let access_key = access_key.as_ref().filter(|id| error.is_some() && self.filter.client.catalog.secret(id).is_some());
+        let access_key = access_key
+            .as_ref()
+            .filter(|id| error.is_some() && self.filter.client.catalog.secret(id).is_some());
         let (listener, access_key) = (&*self.listener, access_key.map_or("", String::as_str));
         // Two statements, since the log limits the rate of each.
         match error.as_deref() {

@@ -45,11 +45,14 @@ impl Filter {
         let (catalog, bucket) = (&self.client.catalog, bucket.unwrap_or_default());
         if head.method == Method::OPTIONS {
             exchange.note(|record| record.operation = Some("Preflight".into()));
-            return cors::preflight(catalog, &bucket, &head.headers).map_or_else(errors::response, |headers| {
-                let mut response = HttpResponse::default();
-                *response.headers_mut() = headers;
-                response
-            });
+            return cors::preflight(catalog, &bucket, &head.headers).map_or_else(
+                errors::response,
+                |headers| {
+                    let mut response = HttpResponse::default();
+                    *response.headers_mut() = headers;
+                    response
+                },
+            );
         }
         let cors_headers = (head.headers.contains_key(ORIGIN))
             .then(|| cors::response_headers(catalog, &bucket, &head.method, &head.headers));
@@ -62,13 +65,25 @@ impl Filter {
         response
     }
 
-    async fn call(&self, mut head: Parts, body: Bounded, is_empty: bool, is_in_host: bool) -> S3Result<HttpResponse> {
+    async fn call(
+        &self,
+        mut head: Parts,
+        body: Bounded,
+        is_empty: bool,
+        is_in_host: bool,
+    ) -> S3Result<HttpResponse> {
         if head.method == Method::POST && is_form(&head.headers) {
-            return Err(s3_error!(NotImplemented, "uploads by HTML form are not implemented; use a presigned PUT"));
+            return Err(s3_error!(
+                NotImplemented,
+                "uploads by HTML form are not implemented; use a presigned PUT"
+            ));
         }
         let coverage = Coverage::of(&mut head)?;
         if is_in_host && !coverage.covers("host") {
-            return Err(s3_error!(AccessDenied, "every request must be signed, with the host that names its bucket"));
+            return Err(s3_error!(
+                AccessDenied,
+                "every request must be signed, with the host that names its bucket"
+            ));
         }
         foreign::refusal(&head)?;
         let buffer = match rdma::classify(&self.client, &head, is_empty)? {
@@ -101,14 +116,17 @@ impl Filter {
 }
 
 fn head_bytes(head: &Parts) -> usize {
-    let headers = head.headers.iter().map(|(name, value)| name.as_str().len() + value.len() + HEADER_OVERHEAD);
+    let headers =
+        head.headers.iter().map(|(name, value)| name.as_str().len() + value.len() + HEADER_OVERHEAD);
     headers.sum::<usize>() + head.uri.path_and_query().map_or(0, |target| target.as_str().len())
 }
 
 /// s3s would hold such a body whole before it had checked any signature.
 fn is_form(headers: &HeaderMap) -> bool {
     const FORM: &[u8] = b"multipart/form-data";
-    let is_form = |kind: &HeaderValue| kind.as_bytes().get(..FORM.len()).is_some_and(|it| it.eq_ignore_ascii_case(FORM));
+    let is_form = |kind: &HeaderValue| {
+        kind.as_bytes().get(..FORM.len()).is_some_and(|it| it.eq_ignore_ascii_case(FORM))
+    };
     headers.get_all(CONTENT_TYPE).iter().any(is_form)
 }
 

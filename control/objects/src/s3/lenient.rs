@@ -1,5 +1,7 @@
 //! Ranges and dates that s3s would refuse, and that HTTP says to ignore or to accept.
 
+use std::num::IntErrorKind;
+
 use hyper::header::{HeaderName, HeaderValue};
 use hyper::http::request::Parts;
 use s3s::dto::{Range, Timestamp, TimestampFormat};
@@ -16,7 +18,7 @@ pub fn mend(catalog: &Catalog, head: &mut Parts, coverage: &Coverage) {
         let text = value.to_str().unwrap_or_default();
         let new = match name.as_str().trim_start_matches("x-amz-copy-source-") {
             // RFC 9110, 14.2.
-            "range" if name == "range" && Range::parse(text).is_err() => None,
+            "range" if name == "range" && Range::parse(text).is_err() => shorten(text),
             // RFC 9110, 13.1.3 and 13.1.4.
             "if-modified-since" | "if-unmodified-since" if !is_standard(text) => respell(text),
             "expires" if !is_standard(text) => respell(text).or_else(|| Some(EXPIRED.to_owned())),
@@ -38,6 +40,16 @@ pub fn mend(catalog: &Catalog, head: &mut Parts, coverage: &Coverage) {
     if !signed.is_empty() {
         signature::change_signed(catalog, head, |head| apply(head, signed));
     }
+}
+
+/// Of one range that is right but for numbers beyond what s3s takes.
+fn shorten(range: &str) -> Option<String> {
+    let shorten = |number: &str| match number.parse::<i64>() {
+        Err(error) if *error.kind() == IntErrorKind::PosOverflow => i64::MAX.to_string(),
+        _ => number.to_owned(),
+    };
+    let (first, last) = range.strip_prefix("bytes=").filter(|one| !one.contains(','))?.split_once('-')?;
+    Some(format!("bytes={}-{}", shorten(first), shorten(last))).filter(|range| Range::parse(range).is_ok())
 }
 
 fn is_standard(date: &str) -> bool {

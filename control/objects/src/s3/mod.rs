@@ -114,9 +114,10 @@ impl Server {
         if !domains.0.is_empty() {
             builder.set_host(domains.clone());
         }
+        let account = self.budget.account(origin.peer.ip()).await;
         let client = Client { catalog: self.catalog.clone(), transfers: self.transfers.clone(), origin };
         let filter = Filter { service: builder.build(), client: Arc::new(client), domains };
-        Connection::new(filter, self.budget.account().await, listener)
+        Connection::new(filter, account, listener)
     }
 }
 

@@ -67,8 +67,13 @@ pub fn hoist(parameters: &Parameters, headers: &mut HeaderMap, is_v2: bool) -> S
         match name.strip_prefix("x-amz-") {
             None if is_v2 && V2_HEADERS.contains(&name.as_str()) => {}
             None => continue,
-            Some(rest) if rest.starts_with("rdma-") || ["trailer", "decoded-content-length"].contains(&rest) => {
-                return Err(s3_error!(NotImplemented, "the parameter {name:?} is not implemented; send a header"));
+            Some(rest)
+                if rest.starts_with("rdma-") || ["trailer", "decoded-content-length"].contains(&rest) =>
+            {
+                return Err(s3_error!(
+                    NotImplemented,
+                    "the parameter {name:?} is not implemented; send a header"
+                ));
             }
             Some(_) if is_v2 => {}
             Some("expires") if !value.parse().is_ok_and(|seconds: u64| seconds <= SECONDS_MAX) => {
@@ -92,7 +97,8 @@ pub fn hoist(parameters: &Parameters, headers: &mut HeaderMap, is_v2: bool) -> S
 /// The JavaScript SDK presigns an upload with the checksum of the body that it has then, which is none.
 fn is_of_no_body(name: &str, value: &str) -> bool {
     let algorithm = name.strip_prefix("checksum-").and_then(Algorithm::named);
-    name == "sdk-checksum-algorithm" || algorithm.is_some_and(|algorithm| Checksum::of(algorithm, &[]).value == value)
+    name == "sdk-checksum-algorithm"
+        || algorithm.is_some_and(|algorithm| Checksum::of(algorithm, &[]).value == value)
 }
 
 fn too_long() -> s3s::S3Error {
@@ -106,8 +112,9 @@ pub fn check_v2(parameters: &Parameters, headers: &HeaderMap) -> S3Result<()> {
     let mut seen = HashSet::new();
     for (name, value) in parameters {
         let name = name.as_str();
-        let is_covered =
-            V2_PARAMETERS.contains(&name) || V2_COVERED.contains(&name) || is_header(&name.to_ascii_lowercase());
+        let is_covered = V2_PARAMETERS.contains(&name)
+            || V2_COVERED.contains(&name)
+            || is_header(&name.to_ascii_lowercase());
         // Values are signed decoded, so `partNumber=1%26uploadId%3D2` has the signature of two parameters.
         let hides_another = V2_COVERED.iter().any(|other| value.contains(&format!("&{other}")));
         if !is_covered || hides_another || !seen.insert(name) {
@@ -116,13 +123,15 @@ pub fn check_v2(parameters: &Parameters, headers: &HeaderMap) -> S3Result<()> {
                 "Signature Version 2 does not cover the parameter {name:?} as it is given; {V4_CURE}"
             ));
         }
-        let latest = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() + SECONDS_MAX + SKEW_SECONDS;
+        let latest =
+            SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() + SECONDS_MAX + SKEW_SECONDS;
         if name == "Expires" && !value.parse().is_ok_and(|time: u64| time <= latest) {
             return Err(too_long());
         }
     }
     for (name, value) in headers {
-        let is_unclear = headers.get_all(name).iter().count() > 1 || str::from_utf8(value.as_bytes()).is_err();
+        let is_unclear =
+            headers.get_all(name).iter().count() > 1 || str::from_utf8(value.as_bytes()).is_err();
         // s3s would neither check such a body nor take it out of its chunks.
         let describes_body = name == "x-amz-content-sha256" && value != "UNSIGNED-PAYLOAD";
         if name == AUTHORIZATION || describes_body || (is_header(name.as_str()) && is_unclear) {

@@ -111,7 +111,10 @@ pub async fn get_object(bucket: Served, request: S3Request<GetObjectInput>) -> A
     match bucket.get_cached(&request.input.key) {
         Some(reader) if is_by_http && reader.inline().is_some() => get(&bucket, reader, &request),
         cached => {
-            on_pool(move || get(&bucket, cached.map_or_else(|| open(&bucket, &request.input.key), Ok)?, &request)).await
+            on_pool(move || {
+                get(&bucket, cached.map_or_else(|| open(&bucket, &request.input.key), Ok)?, &request)
+            })
+            .await
         }
     }
 }

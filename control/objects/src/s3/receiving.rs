@@ -95,7 +95,11 @@ fn refusal(error: hyper::Error) -> Option<S3Error> {
     if error.is_parse_too_large() {
         let limit = HEAD_BYTES_MAX >> 10;
         let message = format!("a request's head may have {limit} KiB and 100 headers, and its URL 64 KiB");
-        Some(custom_error(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "RequestHeaderSectionTooLarge", message))
+        Some(custom_error(
+            StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+            "RequestHeaderSectionTooLarge",
+            message,
+        ))
     } else {
         error.is_parse().then(|| s3_error!(InvalidRequest, "the request is not HTTP/1.1: {error}"))
     }
@@ -133,7 +137,8 @@ impl<S: Stream> AsyncRead for Wire<'_, S> {
         let length = buffer.filled().len() - before;
         wire.given += length;
         // A TLS record may hold a little less than a small piece.
-        wire.is_large = wire.is_large || (length > SMALL_PIECE_BYTES / 2 && wire.exchange.ask_for_large_buffers());
+        wire.is_large =
+            wire.is_large || (length > SMALL_PIECE_BYTES / 2 && wire.exchange.ask_for_large_buffers());
         Poll::Ready(Ok(()))
     }
 }

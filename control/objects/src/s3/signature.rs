@@ -107,16 +107,22 @@ pub fn change_signed(catalog: &Catalog, head: &mut Parts, change: impl FnOnce(&m
 }
 
 /// `None` for a body in signed chunks, whose signatures follow from the request's.
-fn with_canonical<T>(head: &Parts, claim: &Authorization<'_>, then: impl FnOnce(sigv4::Request<'_>) -> T) -> Option<T> {
+fn with_canonical<T>(
+    head: &Parts,
+    claim: &Authorization<'_>,
+    then: impl FnOnce(sigv4::Request<'_>) -> T,
+) -> Option<T> {
     let payload_hash =
         text(&head.headers, "x-amz-content-sha256").filter(|hash| !hash.starts_with("STREAMING-AWS4"))?;
     let encode = |text: &str| sigv4::encode_path(text).replace('/', "%2F");
-    let mut parameters = Vec::from_iter(query(&head.uri).map(|(name, value)| (encode(&name), encode(&value))));
+    let mut parameters =
+        Vec::from_iter(query(&head.uri).map(|(name, value)| (encode(&name), encode(&value))));
     parameters.sort();
     let parameters = Vec::from_iter(parameters.iter().map(|(name, value)| format!("{name}={value}")));
     let mut headers = Vec::new();
     for name in claim.signed_headers.split(';').filter(|name| head.headers.contains_key(*name)) {
-        let values = head.headers.get_all(name).into_iter().map(|value| str::from_utf8(value.as_bytes()).ok());
+        let values =
+            head.headers.get_all(name).into_iter().map(|value| str::from_utf8(value.as_bytes()).ok());
         headers.push((name, values.collect::<Option<Vec<_>>>()?.join(",")));
     }
     headers.sort();

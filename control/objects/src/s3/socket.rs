@@ -39,10 +39,11 @@ impl Sender {
     /// Waits until the queue is that short.
     pub(super) async fn shorten_queue(&self) -> io::Result<()> {
         SockRef::from(self.stream()).set_tcp_notsent_lowat(UNSENT_BYTES_MAX)?;
-        let has_room = || match poll(&mut [PollFd::new(self.stream(), PollFlags::OUT)], Some(&Timespec::default())) {
-            Ok(0) => Err(io::ErrorKind::WouldBlock.into()),
-            polled => Ok(polled.map(drop)?),
-        };
+        let has_room =
+            || match poll(&mut [PollFd::new(self.stream(), PollFlags::OUT)], Some(&Timespec::default())) {
+                Ok(0) => Err(io::ErrorKind::WouldBlock.into()),
+                polled => Ok(polled.map(drop)?),
+            };
         self.stream().async_io(Interest::WRITABLE, has_room).await
     }
 }

@@ -124,7 +124,7 @@ struct Session {
 }
 
 pub fn spawn(new: NewSession, slots: &Slots, appliance: Handle) {
-    let slot = slots.try_take();
+    let slot = slots.try_take(new.peer.ip());
     // At once, or the next new session could evict it.
     slot.iter().filter(|_| new.is_started).for_each(Slot::pin);
     tokio::spawn(run(new, slot, appliance));

@@ -119,7 +119,8 @@ impl Api {
     fn sign(&self, request: &str, headers: &Headers) -> Vec<(String, String)> {
         let (method, target) = request.split_once(' ').unwrap();
         let time = sigv4::format_time(self.time);
-        let given = |name: &str| headers.0.iter().find(|(each, _)| each == name).map(|(_, value)| value.as_str());
+        let given =
+            |name: &str| headers.0.iter().find(|(each, _)| each == name).map(|(_, value)| value.as_str());
         let host = given("host").map_or(self.address.ip().to_string(), str::to_owned);
         let mut payload_hash = sigv4::EMPTY_PAYLOAD;
         let mut headers = headers.clone().with("host", host).with("x-amz-date", &time);
@@ -132,8 +133,16 @@ impl Api {
         let signed = Vec::from_iter(headers.0.iter().map(|(name, value)| (name.as_str(), value.as_str())));
         let (path, query) = target.split_once('?').unwrap_or((target, ""));
         let (region, service) = ("us-east-1", self.service);
-        let signature =
-            sigv4::Request { method, path, query, headers: &signed, payload_hash, time: &time, region, service };
+        let signature = sigv4::Request {
+            method,
+            path,
+            query,
+            headers: &signed,
+            payload_hash,
+            time: &time,
+            region,
+            service,
+        };
         let authorization = signature.authorization(self.key, self.secret);
         let authorization = (!self.key.is_empty()).then(|| ("authorization".to_owned(), authorization));
         authorization.into_iter().chain(headers.0).chain(self.unsigned.0.clone()).collect()
@@ -141,7 +150,8 @@ impl Api {
 
     /// The head of a request, for a connection of the test's own. [`Response::read`] takes the answer.
     pub fn head(&self, request: &str, headers: &Headers) -> Vec<u8> {
-        let lines = self.sign(request, headers).into_iter().map(|(name, value)| format!("{name}: {value}\r\n"));
+        let lines =
+            self.sign(request, headers).into_iter().map(|(name, value)| format!("{name}: {value}\r\n"));
         format!("{request} HTTP/1.1\r\n{}\r\n", String::from_iter(lines)).into()
     }
 

@@ -1,4 +1,6 @@
-//! `rocewell stats`: totals since the dataplane started, or with `--watch` the rates of each interval.
+//! `rocewell stats`: totals, or with `--watch` the rates of each interval.
+
+mod objects;
 
 use std::collections::HashMap;
 use std::io::{self, IsTerminal, Write};
@@ -49,7 +51,7 @@ impl Stats {
         let read = || self.api.send("GET", "stats", None);
         let mut before = read()?;
         if !self.watch {
-            let totals = Period { before: &Value::Null, after: &before, seconds: None };
+            let totals = Period { before: &Value::Null, after: &before, s3_before: &Value::Null, seconds: None };
             return Ok(super::print(&if self.api.json { format!("{before:#}\n") } else { totals.tables() })?);
         }
         let clear = if io::stdout().is_terminal() { CLEAR_SCREEN } else { "" };
@@ -77,14 +79,17 @@ type Member<'a> = (&'a String, &'a Value, &'a Value);
 struct Period<'a> {
     before: &'a Value,
     after: &'a Value,
+    /// Control's counters outlive a dataplane.
+    s3_before: &'a Value,
     seconds: Option<f64>,
 }
 
 impl<'a> Period<'a> {
     fn between(before: &'a Value, after: &'a Value) -> Self {
         let seconds = increase(&before["time_nanoseconds"], &after["time_nanoseconds"]) / 1e9;
+        let s3_before = &before["s3"];
         let before = if before["dataplane"] == after["dataplane"] { before } else { &Value::Null };
-        Self { before, after, seconds: Some(seconds) }
+        Self { before, after, s3_before, seconds: Some(seconds) }
     }
 
     fn tables(&self) -> String {
@@ -111,12 +116,12 @@ impl<'a> Period<'a> {
         if !limits.is_empty() {
             tables.insert(3, table(LIMITS, &limits));
         }
+        tables.extend(self.object_tables());
         format!("{heading}\n{}", tables.join("\n"))
     }
 
     fn members(&self, list: &'a str) -> impl Iterator<Item = Member<'a>> {
-        let members = self.after[list].as_object().into_iter().flatten();
-        members.map(move |(name, after)| (name, &self.before[list][name], after))
+        members(&self.before[list], &self.after[list])
     }
 
     fn core(&self, (cpu, before, after): Member) -> Value {
@@ -157,46 +162,59 @@ impl<'a> Period<'a> {
     }
 
     fn transport(&self, (name, before, after): Member) -> Value {
-        let counters = after.as_object().into_iter().flatten();
-        let moved =
-            counters.map(|(name, value)| (name, increase(&before[name], value))).filter(|(_, by)| *by > 0.0);
-        let moved: Vec<_> = moved.map(|(name, by)| format!("{name}={}", self.count(by))).collect();
-        json!({ "transport": name, "counters": (!moved.is_empty()).then(|| moved.join(" ")) })
+        json!({ "transport": name, "counters": self.moved(members(before, after)) })
     }
 
-    /// Fills in the figures of a volume, a host or a connection. The latency is that of reads and writes.
+    /// Those of the counters that have grown, as `NAME=COUNT`.
+    fn moved<'b>(&self, counters: impl Iterator<Item = Member<'b>>) -> Option<String> {
+        let moved = counters.map(|(name, before, after)| (name, increase(before, after))).filter(|(_, by)| *by > 0.0);
+        let moved: Vec<_> = moved.map(|(name, by)| format!("{name}={}", self.count(by))).collect();
+        (!moved.is_empty()).then(|| moved.join(" "))
+    }
+
+    /// Fills in the figures of a volume, a host, a connection, a bucket or a key. The latency is that of reads and writes.
     fn traffic(&self, mut row: Value, before: &Value, after: &Value) -> Value {
         let (before, after) = (&before["commands"], &after["commands"]);
         let of = |kind: &str, field: &str| increase(&before[kind][field], &after[kind][field]);
-        for (column, kind) in [("reads", "read"), ("writes", "write"), ("flushes", "flush")] {
+        for (column, kind) in [("reads", "read"), ("writes", "write"), ("flushes", "flush"), ("others", "other")] {
             row[column] = self.count(of(kind, "operations")).into();
         }
         for (column, kind) in [("read", "read"), ("written", "write")] {
-            let bytes = of(kind, "bytes") / self.seconds.unwrap_or(1.0);
-            row[column] = scaled(bytes, &["B", "kB", "MB", "GB", "TB", "PB"]).into();
+            row[column] = self.bytes(of(kind, "bytes")).into();
         }
         let errors = ["read", "write", "flush", "other"].map(|kind| of(kind, "errors"));
         row["errors"] = self.count(errors.iter().sum()).into();
+        self.latency(row, &["read", "write"].map(|kind| (&before[kind], &after[kind])))
+    }
 
-        let both = |field| of("read", field) + of("write", field);
-        let bucket = |kind: &str, index: usize| {
-            increase(&before[kind]["latency_buckets"][index], &after[kind]["latency_buckets"][index])
+    /// Fills in that of some kinds of command together, each given by its two readings.
+    fn latency(&self, mut row: Value, kinds: &[(&Value, &Value)]) -> Value {
+        let sum = |part: &dyn Fn(&Value) -> &Value| -> f64 {
+            kinds.iter().map(|(before, after)| increase(part(before), part(after))).sum()
         };
-        if both("operations") > 0.0 {
+        let operations = sum(&|kind| &kind["operations"]);
+        if operations > 0.0 {
             let bounds = self.after["latency_bounds_nanoseconds"].as_array().into_iter().flatten();
             let buckets = bounds.filter_map(Value::as_f64).enumerate();
-            let buckets =
-                buckets.map(|(index, bound)| (bound, bucket("read", index) + bucket("write", index)));
-            row["mean"] = duration(both("latency_nanoseconds") / both("operations")).into();
-            row["p99"] = duration(value_at_rank(buckets, 0.99 * both("operations"))).into();
+            let buckets = buckets.map(|(index, bound)| (bound, sum(&|kind| &kind["latency_buckets"][index])));
+            row["mean"] = duration(sum(&|kind| &kind["latency_nanoseconds"]) / operations).into();
+            row["p99"] = duration(value_at_rank(buckets, 0.99 * operations)).into();
         }
         row
+    }
+
+    fn bytes(&self, amount: f64) -> String {
+        scaled(amount / self.seconds.unwrap_or(1.0), &["B", "kB", "MB", "GB", "TB", "PB"])
     }
 
     /// Rounded up, so that one error in a long interval shows.
     fn count(&self, amount: f64) -> u64 {
         (amount / self.seconds.unwrap_or(1.0)).ceil() as u64
     }
+}
+
+fn members<'a>(before: &'a Value, after: &'a Value) -> impl Iterator<Item = Member<'a>> {
+    after.as_object().into_iter().flatten().map(move |(name, after)| (name, &before[name], after))
 }
 
 /// Whether a host is connected, or has done something in the period.

@@ -15,6 +15,7 @@ ADMIN = f"http://{PUBLIC_IP}:9420"
 
 def check_metrics(appliance: BusyAppliance) -> None:
     wait_for("both hosts' I/O", lambda: appliance.get("/metrics").count("rocewell_connection_info{") == 2)
+    wait_for("S3 requests", lambda: "rocewell_access_key_latency_seconds_sum{" in appliance.get("/metrics"))
     metrics = appliance.get("/metrics")
     assert "onerror" in metrics and "rocewell_connection_latency_seconds_bucket{" in metrics, metrics
     subprocess.run([os.environ["PROMTOOL"], "check", "metrics"], input=metrics.encode(), check=True)
@@ -47,6 +48,7 @@ def check_names_on_loopback(browser: Browser) -> None:
 
         wait_for("connections without their names", lambda: hosts() == {"(withheld)"})
         assert browser.texts("#volumes td") and not browser.texts("#token")
+        assert browser.texts("#buckets td") and not browser.texts("#keys td")
         browser.run("document.querySelector('#show-names').click()")
         browser.type("#token", f"wrong{ENTER}")
         wait_for("the refusal", lambda: browser.texts("#refusal") == ["That is not the token."])
@@ -64,6 +66,8 @@ def check_figures(browser: Browser) -> None:
     volumes, queues = ["db", "scratch", "absent", "constructor"], ["1", "1", "admin", "admin"]
     wait_for("the volumes, busy ones first", lambda: browser.texts("#volumes td:first-child") == volumes)
     wait_for("the connections likewise", lambda: browser.texts("#connections td:nth-child(5)") == queues)
+    assert browser.texts("#buckets td")[:4] == ["models", "1", "4 KiB", "1 GiB"]
+    assert browser.texts("#keys td:first-child") == ["trainer"]
     assert browser.texts("#cores tbody tr") and "soft" in browser.texts("#transports td")
 
 
@@ -83,6 +87,14 @@ def check_changes(browser: Browser, appliance: BusyAppliance) -> None:
     assert browser.texts("#connections td:nth-child(2)") == ["scratch", "scratch"]
     for load in appliance.loads:
         load.terminate()
+
+    def has_only_s3() -> bool:
+        busy = "return [...document.querySelectorAll('#iops output, #volumes td:nth-child(5)')]"
+        total, *volumes = browser.run(f"{busy}.map(each => each.textContent !== '0')")
+        return bool(total) and not any(volumes)
+
+    wait_for("a total that is S3's alone", has_only_s3)
+    appliance.s3_load.terminate()
     wait_for("the load to end", lambda: browser.texts("#iops output") == ["0"])
     appliance.process.kill()
     wait_for("the page to notice", lambda: browser.texts("#health") == ["Unreachable"])

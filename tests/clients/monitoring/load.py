@@ -7,13 +7,17 @@ from typing import Any
 
 from ..appliance import ROCEWELL, Appliance
 
+SECRET = "a-secret-for-tests"
 PUBLIC_IP = "192.0.2.1"
 HOSTILE = 'nqn.2026-12.com.example:<img/src=x/onerror=alert(1)>"}\\'
 CONFIG = """
 listener = [
     { name = "roce", protocol = "nvme-rdma", address = "127.0.0.1:4420" },
     { name = "tcp", protocol = "nvme-tcp", address = "127.0.0.1:4420" },
+    { name = "s3", protocol = "s3", address = "127.0.0.1:9000" },
 ]
+bucket = [{ name = "models", path = "models", quota = "1GiB" }]
+access_key = [{ id = "trainer", secret_file = "secret", buckets = { models = "read-write" } }]
 volume = [
     { name = "absent", backend = "file", path = "/<i>absent</i>\\u202e.img" },
     { name = "constructor", backend = "null", size = "1TiB" },
@@ -46,6 +50,7 @@ def make_network() -> None:
 class BusyAppliance(Appliance):
     def __init__(self, stack: ExitStack, ip: str) -> None:
         super().__init__(stack, ip, CONFIG)
+        (self.directory / "secret").write_text(SECRET)
         self.start()
         self.loads = []
         for transport, export, host in [
@@ -56,3 +61,6 @@ class BusyAppliance(Appliance):
             options = ["--pattern", "mixed", "--depth", "4", "--seconds", "600", "--hostnqn", host]
             load = running([ROCEWELL, "bench", url, *options], stderr=subprocess.DEVNULL)
             self.loads.append(stack.enter_context(load))
+        objects = [ROCEWELL, "bench", "s3+http://127.0.0.1:9000/models", "--depth", "1", "--seconds", "600"]
+        keys = {"AWS_ACCESS_KEY_ID": "trainer", "AWS_SECRET_ACCESS_KEY": SECRET}
+        self.s3_load = stack.enter_context(running(objects, env=keys, stderr=subprocess.DEVNULL))

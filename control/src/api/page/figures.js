@@ -5,7 +5,7 @@ const sum = (values) => values.reduce((total, value) => total + value, 0);
 // A counter that went back has started again from zero.
 export const increase = (before = 0, after = 0) => (after >= before ? after - before : after);
 
-// What the `commands` of volumes or connections, given as [before, after] pairs, did in `seconds`.
+// What the `commands` of volumes, buckets, keys or connections, given as [before, after] pairs, did in `seconds`.
 export function traffic(pairs, seconds, bounds) {
   const rate = (kind, field) =>
     sum(pairs.map(([before, after]) => increase(before?.[kind][field], after?.[kind][field]))) / seconds;

@@ -18,6 +18,8 @@ const plots = {
 };
 const tables = {
   volumes: new Table(find("#volumes"), { hasFilter: true }),
+  buckets: new Table(find("#buckets"), { hasFilter: true }),
+  keys: new Table(find("#keys"), { hasFilter: true }),
   connections: new Table(find("#connections"), { hasFilter: true }),
   cores: new Table(find("#cores"), { hasFilter: false }),
   transports: new Table(find("#transports"), { hasFilter: false }),
@@ -56,12 +58,19 @@ function showStats(status, before, after) {
   const seconds = (after.time_nanoseconds - before.time_nanoseconds) / 1e9 || 1;
   const trafficOf = (pairs) => traffic(pairs, seconds, after.latency_bounds_nanoseconds);
   const volumePair = (name) => [before.volumes[name]?.commands, after.volumes[name]?.commands];
-  const all = trafficOf(Object.keys(after.volumes).map(volumePair));
+  const all = trafficOf([...Object.keys(after.volumes).map(volumePair), [before.s3.commands, after.s3.commands]]);
   for (const [name, plot] of Object.entries(plots)) {
     plot.add(after.time_nanoseconds / 1e9, before === after ? {} : all[name]);
   }
 
   tables.volumes.show(busyFirst(status.volumes.map((volume) => ({ ...volume, ...trafficOf([volumePair(volume.name)]) }))));
+
+  for (const list of ["buckets", "keys"]) {
+    const row = ([name, each]) => ({ name, ...each, ...trafficOf([[before.s3[list][name]?.commands, each.commands]]) });
+    const rows = Object.entries(after.s3[list]).map(row);
+    find(`#${list}`).hidden = rows.length === 0;
+    tables[list].show(busyFirst(rows));
+  }
 
   const earlier = new Map(before.connections.map(({ id, commands }) => [id, commands]));
   const exports = new Map(status.exports.map(({ nqn, name }) => [nqn, name]));

@@ -43,6 +43,14 @@ const COLUMNS = {
     number("Size", (row) => size(row.size)),
     ...TRAFFIC,
   ],
+  buckets: [
+    name("Name", (row) => row.name),
+    number("Objects", (row) => count(row.objects)),
+    number("Size", (row) => size(row.bytes)),
+    number("Quota", (row) => size(row.quota)),
+    ...TRAFFIC,
+  ],
+  keys: [name("Id", (row) => row.name), ...TRAFFIC],
   connections: [
     name("Host", (row) => row.host),
     name("Export", (row) => row.export),

@@ -4,6 +4,7 @@
 //! is a few copies: a metrics library would first want every figure copied into a registry of its own.
 
 mod limits;
+mod objects;
 mod space;
 
 use std::collections::BTreeMap;
@@ -77,6 +78,7 @@ pub fn render(appliance: &mut Appliance, audience: Audience) -> String {
     page.connections(&stats.connections);
     page.transports(&stats, help);
     page.transfers(&stats.transfers);
+    page.objects(&stats.s3);
     page.text
 }
 
@@ -258,15 +260,21 @@ impl Page {
         let help =
             "From the start of the pass that found a command to the end of the one that sent its response.";
         self.family(&format!("{scope}_latency_seconds"), "histogram", help);
-        for (labels, operation, reading) in readings.filter(|(.., reading)| reading.operations() > 0) {
-            let mut count = 0;
-            for (bucket, bound) in reading.buckets.iter().zip(&*BOUND_LABELS) {
-                count += bucket;
-                self.sample("_bucket", &[labels, operation, bound], count);
-            }
-            self.seconds("_sum", &[labels, operation], reading.nanoseconds);
-            self.sample("_count", &[labels, operation], count);
+        readings.for_each(|(labels, operation, reading)| self.histogram([labels, operation], reading));
+    }
+
+    /// An empty one is left out.
+    fn histogram(&mut self, [first, second]: [&str; 2], reading: &IoTotals) {
+        if reading.operations() == 0 {
+            return;
         }
+        let mut count = 0;
+        for (bucket, bound) in reading.buckets.iter().zip(&*BOUND_LABELS) {
+            count += bucket;
+            self.sample("_bucket", &[first, second, bound], count);
+        }
+        self.seconds("_sum", &[first, second], reading.nanoseconds);
+        self.sample("_count", &[first, second], count);
     }
 
     fn gauge(&mut self, name: &str, help: &str) {

@@ -1,6 +1,8 @@
 //! The statistics, read from shared memory without a word to the dataplane.
 
+mod commands;
 mod metrics;
+mod objects;
 mod snapshot;
 
 use axum::http::header::CONTENT_TYPE;
@@ -9,7 +11,7 @@ use axum::response::{IntoResponse, Response};
 use self::snapshot::Stats;
 use super::audience::Reader;
 
-/// Counters and latency histograms of cores, volumes, hosts, connections and transports
+/// Counters and latency histograms of cores, volumes, hosts, connections, transports, buckets and access keys
 #[utoipa::path(get, path = "/api/v1/stats", tag = "monitoring", responses((status = OK, body = Stats)))]
 pub async fn get_stats(Reader { appliance, audience }: Reader) -> Response {
     let json = appliance.call(move |appliance| serde_json::to_vec(&Stats::read(appliance, audience))).await;

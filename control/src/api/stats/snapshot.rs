@@ -4,16 +4,18 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use rocewell_boundary::{ConnectionView, Group};
-use rocewell_engine::io_stats::{BOUNDS_NANOSECONDS, IoKind, Traffic};
+use rocewell_engine::io_stats::{BOUNDS_NANOSECONDS, Traffic};
 use rocewell_engine::{Scope, StatsRegion, Time};
 use rocewell_objects::TransferStats;
 use serde::{Serialize, Serializer};
 use utoipa::ToSchema;
 
+use super::commands::{CommandStats, Commands};
+use super::objects::S3Stats;
 use crate::api::audience::Audience;
 use crate::model::{Appliance, traffic};
 
-/// Every counter starts from zero with the dataplane.
+/// Every counter starts from zero with the dataplane, but those of `transfers` and `s3` with control.
 #[derive(Default, Serialize, ToSchema)]
 pub struct Stats<'a> {
     /// The dataplane's pid, while there is one. Compare two readings only if it is the same.
@@ -38,6 +40,7 @@ pub struct Stats<'a> {
     #[schema(value_type = BTreeMap<String, BTreeMap<String, u64>>)]
     pub transports: BTreeMap<&'a str, Totals<'a>>,
     pub transfers: TransferStats,
+    pub s3: S3Stats,
 }
 
 /// Beside `commands` and `limit` are the backend's counters, by name.
@@ -93,31 +96,17 @@ struct LimitStats {
     overruns: u64,
 }
 
-/// The answered commands of one kind: `read`, `write`, `flush` or `other`.
-#[derive(Serialize, ToSchema)]
-struct CommandStats<'a> {
-    /// Failed ones included.
-    operations: u64,
-    bytes: u64,
-    errors: u64,
-    /// The sum of the latencies.
-    latency_nanoseconds: u64,
-    /// The operations in each bucket. Empty buckets at the end are left out.
-    latency_buckets: &'a [u64],
-}
-
 /// The sums of one scope's groups, which all have the same names.
 #[derive(Default)]
 pub struct Totals<'a>(pub Vec<(&'a str, u64)>);
-
-struct Commands<'a>(&'a Traffic);
 
 impl<'a> Stats<'a> {
     pub fn read(appliance: &'a Appliance, audience: Audience) -> Self {
         let (time_nanoseconds, latency_bounds_nanoseconds) = (Time::now().0, &BOUNDS_NANOSECONDS);
         let mut transfers = appliance.objects.transfers.stats();
         transfers.keys.retain(|_, _| audience != Audience::Anybody);
-        let mut stats = Self { time_nanoseconds, latency_bounds_nanoseconds, transfers, ..Self::default() };
+        let s3 = S3Stats::read(appliance, audience);
+        let mut stats = Self { time_nanoseconds, latency_bounds_nanoseconds, transfers, s3, ..Self::default() };
         let Some(dataplane) = &appliance.dataplane else { return stats };
         let region = &dataplane.stats_region;
         stats.dataplane = Some(dataplane.pid);
@@ -192,20 +181,4 @@ fn describe<S: Serializer>(traffic: &Traffic, serializer: S) -> Result<S::Ok, S:
     let limit =
         LimitStats { waits: waits.commands, wait_nanoseconds: waits.nanoseconds, overruns: waits.overruns };
     TrafficStats { commands: Commands(traffic), limit }.serialize(serializer)
-}
-
-impl Serialize for Commands<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(IoKind::ALL.into_iter().zip(&self.0.commands).map(|(kind, reading)| {
-            let used = reading.buckets.iter().rposition(|count| *count > 0).map_or(0, |last| last + 1);
-            let stats = CommandStats {
-                operations: reading.operations(),
-                bytes: reading.bytes,
-                errors: reading.errors,
-                latency_nanoseconds: reading.nanoseconds,
-                latency_buckets: &reading.buckets[..used],
-            };
-            (kind.name(), stats)
-        }))
-    }
 }

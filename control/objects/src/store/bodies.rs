@@ -47,6 +47,8 @@ pub struct Bodies {
     promised: AtomicU64,
     /// As the disk was when it was last asked for room.
     is_roomy: AtomicBool,
+    /// While the bucket is being deleted.
+    pub is_closed: AtomicBool,
 }
 
 impl Bodies {
@@ -57,8 +59,9 @@ impl Bodies {
         };
         let (high, low) = Uuid::new_v4().as_u64_pair();
         let _lock = bucket.try_clone().map_err(cannot("hold the directory"))?;
-        let (failures, next, made, promised, is_roomy) = Default::default();
-        let bodies = Self { directory, failures, _lock, run: high ^ low, next, made, promised, is_roomy };
+        let (failures, next, made, promised, is_roomy, is_closed) = Default::default();
+        let bodies =
+            Self { directory, failures, _lock, run: high ^ low, next, made, promised, is_roomy, is_closed };
         _ = bodies.require_room(0);
         Ok(bodies)
     }
@@ -80,13 +83,22 @@ impl Bodies {
         self.shard(shard_of(id))
     }
 
-    /// Uses the disk. The bucket's status is to show a failure.
+    /// Writes to the disk. The bucket's status is to show a failure, unless its deletion is the cause.
     pub fn attempt<T, E: Into<io::Error>>(
         &self,
         action: &'static str,
         work: impl FnOnce() -> Result<T, E>,
     ) -> Result<T> {
-        self.failures.timed(work).map_err(cannot(action)).inspect_err(|error| self.failures.note(error))
+        self.require_open()?;
+        self.failures.timed(work).map_err(cannot(action)).or_else(|error| {
+            self.require_open()?;
+            self.failures.note(&error);
+            Err(error)
+        })
+    }
+
+    pub fn require_open(&self) -> Result<()> {
+        if self.is_closed.load(Ordering::Acquire) { Err(StoreError::Closed) } else { Ok(()) }
     }
 
     pub fn require_room(&self, bytes: u64) -> Result<()> {

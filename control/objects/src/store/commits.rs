@@ -4,9 +4,10 @@
 //! is durable, since even a refusal may rest on an earlier change of the same commit.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, PoisonError, RwLock, Weak};
 
+use super::bodies::Bodies;
 use super::cache::Cache;
 use super::change::{Change, Naming, Outcome};
 use super::index::{self, Index, SETTINGS, TOTALS};
@@ -109,18 +110,18 @@ impl Bucket {
 
     /// `None` if it has an object. Unfinished uploads do not count.
     pub fn close_if_empty(&self) -> Pending<Option<Closure>> {
-        let is_closed = self.queue.committer().is_closed.clone();
+        let bodies = self.bodies.clone();
         self.submit(self.claim(), move |change| {
             Ok((change.totals.usage.objects == 0).then(|| {
-                is_closed.store(true, Ordering::Release);
-                Closure(Some(is_closed.clone()))
+                bodies.is_closed.store(true, Ordering::Release);
+                Closure(Some(Arc::downgrade(&bodies)))
             }))
         })
     }
 }
 
 /// While it lasts, every change of its bucket fails with [`StoreError::Closed`].
-pub struct Closure(Option<Arc<AtomicBool>>);
+pub struct Closure(Option<Weak<Bodies>>);
 
 impl Closure {
     /// Until the bucket is opened again.
@@ -131,8 +132,8 @@ impl Closure {
 
 impl Drop for Closure {
     fn drop(&mut self) {
-        if let Some(is_closed) = &self.0 {
-            is_closed.store(false, Ordering::Release);
+        if let Some(bodies) = self.0.as_ref().and_then(Weak::upgrade) {
+            bodies.is_closed.store(false, Ordering::Release);
         }
     }
 }
@@ -143,7 +144,6 @@ pub struct Committer {
     pub ledger: Arc<Ledger>,
     pub cache: Cache,
     pub settings: RwLock<Settings>,
-    pub is_closed: Arc<AtomicBool>,
 }
 
 impl Committer {
@@ -157,10 +157,12 @@ impl Committer {
         Ok(())
     }
 
-    pub fn commit(&self, mut batch: Vec<Job>) {
+    /// `on_outcome` is called after each transaction, before anybody is answered.
+    pub fn commit(&self, mut batch: Vec<Job>, on_outcome: &mut impl FnMut()) {
         while !batch.is_empty() {
             let (before, mut running) = (self.index.commits(), None);
             let verdict = self.attempt(&mut batch, &mut running);
+            on_outcome();
             batch = match (verdict, running) {
                 (Ok(Ok(outcome)), _) => return self.settle(batch, Some(outcome)),
                 (Ok(Err(None)), _) => return self.settle(batch, None),
@@ -169,7 +171,7 @@ impl Committer {
                     batch.iter_mut().for_each(|job| job.work.forget());
                     let later = batch.split_off(position + 1);
                     let failed = batch.pop().expect("it was running");
-                    self.commit(batch);
+                    self.commit(batch, on_outcome);
                     self.end_changes();
                     failed.answer(Err(error));
                     later
@@ -181,7 +183,7 @@ impl Committer {
                         && matches!((before, self.index.commits()), (Ok(before), Ok(now)) if before == now) =>
                 {
                     batch.iter_mut().for_each(|job| job.work.forget());
-                    return batch.into_iter().for_each(|job| self.commit(vec![job]));
+                    return batch.into_iter().for_each(|job| self.commit(vec![job], on_outcome));
                 }
                 (Ok(Err(Some(error))) | Err(error), None) => return self.fail(batch, error),
             };
@@ -212,9 +214,7 @@ impl Committer {
     }
 
     fn run(&self, job: &mut Job, change: &mut Change<'_>) -> Result<()> {
-        if self.is_closed.load(Ordering::Acquire) {
-            return Err(StoreError::Closed);
-        }
+        self.leases.bodies.require_open()?;
         let before = change.totals;
         job.work.run(change)?;
         self.ledger.allow(&before, &change.totals)

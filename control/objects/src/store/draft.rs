@@ -11,7 +11,7 @@ use super::bodies::memory_file;
 use super::commits::Claim;
 use super::index::Index;
 use super::records::{Body, BodyId, Headers, Object, Part, Summary, Tags, now};
-use super::{Bucket, Loss, Result, StoreError, cannot};
+use super::{Bucket, Result, StoreError, cannot};
 use crate::digest::{Algorithm, Digester, Digests};
 
 pub const INLINE_BYTES_MAX: u64 = 16 << 10;
@@ -118,7 +118,7 @@ impl Draft {
         let open = match self.file.take() {
             Some(open) => open,
             None => {
-                self.index.upgrade().ok_or(Loss::Purged)?.record_run()?;
+                self.index.upgrade().ok_or(StoreError::Closed)?.record_run()?;
                 let (file, id) = self.claim.hold.leases.bodies.create()?;
                 self.claim.hold.add_unnamed(id);
                 (file, id)

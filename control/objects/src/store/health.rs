@@ -97,8 +97,8 @@ impl Bucket {
             Some((issue @ HealthIssue::Failing(_), time)) if now < *time + FAILURE_HOLD => {
                 return Ok(Some(issue.clone()));
             }
-            Some(_) => self.probe()?,
-            None => {}
+            Some(_) if self.bodies.require_open().is_ok() => self.probe()?,
+            _ => {}
         }
         failures.lock().latest.take_if(|found| Some(&*found) == latest.as_ref());
         let unreadable = Vec::from_iter(failures.lock().unreadable.values().copied());

@@ -2,7 +2,7 @@
 //! copied into its place, so each access first makes sure that the file is as redb left it.
 
 use std::fs::File;
-use std::io::{self, Seek};
+use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
@@ -20,8 +20,9 @@ struct Shape {
 }
 
 impl Shape {
-    fn of(file: &File) -> io::Result<Self> {
-        let mut shape = Self { length: file.metadata()?.len(), header: [0; HEADER_BYTES] };
+    fn of(mut file: &File) -> io::Result<Self> {
+        // After a `stat`, the next write would have to give the file a finer time, and so change its inode.
+        let mut shape = Self { length: file.seek(SeekFrom::End(0))?, header: [0; HEADER_BYTES] };
         match file.read_exact_at(&mut shape.header, 0) {
             Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => Err(error),
             _ => Ok(shape),

@@ -166,14 +166,13 @@ impl Bucket {
         let bodies = Arc::new(Bodies::open(&directory)?);
         let index = Arc::new(Index::open(directory, &label, bodies.clone(), expected)?);
         let (leases, ledger) = (Leases::new(bodies.clone()), Arc::<Ledger>::default());
-        let (cache, settings, is_closed, links) = Default::default();
+        let (cache, settings, links) = Default::default();
         let committer = Committer {
             index: index.clone(),
             leases: leases.clone(),
             ledger: ledger.clone(),
             cache,
             settings,
-            is_closed,
         };
         committer.load()?;
         let (writers, queue) = (Arc::new(Semaphore::new(WRITERS_MAX)), Queue::new(committer));

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering;
 
 use rustix::fs::{self, AtFlags};
 use rustix::io::Errno;
@@ -23,7 +24,10 @@ impl Bucket {
     pub fn begin_purge(&self) -> Result<Purge> {
         self.index.verify()?;
         let purge = Purge::decide(self.index.directory().try_clone().map_err(cannot("hold the directory"))?);
-        purge.inspect(|_| self.index.lose(Loss::Purged))
+        purge.inspect(|_| {
+            self.index.lose(Loss::Purged);
+            self.bodies.is_closed.store(true, Ordering::Release);
+        })
     }
 }
 

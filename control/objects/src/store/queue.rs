@@ -5,13 +5,14 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::commits::{Committer, Job};
 
 /// So many small objects fit into the room that is kept for the index.
 const BATCH_MAX: usize = 256;
 const IDLE_TIME_MAX: Duration = Duration::from_secs(1);
+const GATHERING_TIME_MAX: Duration = Duration::from_millis(1);
 
 pub struct Queue(Option<Arc<Shared>>);
 
@@ -25,7 +26,8 @@ struct Shared {
 struct State {
     jobs: VecDeque<Job>,
     is_running: bool,
-    is_idle: bool,
+    /// How many jobs the thread is waiting for.
+    awaited: usize,
     is_ending: bool,
     /// The latest, which waits for the one before it.
     thread: Option<JoinHandle<()>>,
@@ -58,9 +60,9 @@ impl Queue {
             (state.thread, state.is_running) = (Some(thread), true);
         }
         state.jobs.push_back(job);
-        let was_idle = std::mem::take(&mut state.is_idle);
+        let is_enough = state.jobs.len() == state.awaited;
         drop(state);
-        if was_idle {
+        if is_enough {
             shared.arrival.notify_one();
         }
     }
@@ -71,22 +73,33 @@ impl Shared {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Writers who have been answered tend to come back at once. Without a short wait for them, they and those who
+    /// came during their commit would take turns, and each commit would serve only half.
     fn run(&self) {
-        while let Some(batch) = self.next_batch() {
-            self.committer.commit(batch);
+        loop {
+            let mut state = self.wait_for(1, IDLE_TIME_MAX);
+            if state.jobs.is_empty() {
+                state.is_running = false;
+                return;
+            }
+            let length = state.jobs.len().min(BATCH_MAX);
+            let batch = state.jobs.drain(..length).collect();
+            drop(state);
+            let (start, mut writers) = (Instant::now(), 0);
+            self.committer.commit(batch, &mut || writers = length + self.lock().jobs.len());
+            let patience = (start.elapsed() / 2).min(GATHERING_TIME_MAX);
+            drop(self.wait_for(writers.min(BATCH_MAX), patience));
         }
     }
 
-    fn next_batch(&self) -> Option<Vec<Job>> {
-        let is_idle = |state: &mut State| {
-            state.is_idle = state.jobs.is_empty() && !state.is_ending;
-            state.is_idle
-        };
-        let waited = self.arrival.wait_timeout_while(self.lock(), IDLE_TIME_MAX, is_idle);
+    fn wait_for(&self, jobs: usize, limit: Duration) -> MutexGuard<'_, State> {
+        let mut state = self.lock();
+        state.awaited = jobs;
+        let is_short = |state: &mut State| state.jobs.len() < jobs && !state.is_ending;
+        let waited = self.arrival.wait_timeout_while(state, limit, is_short);
         let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        let length = state.jobs.len().min(BATCH_MAX);
-        state.is_running = length > 0;
-        state.is_running.then(|| state.jobs.drain(..length).collect())
+        state.awaited = 0;
+        state
     }
 }
 

@@ -130,7 +130,9 @@ fn a_bucket_closes_only_while_it_is_empty_and_then_takes_nothing() {
     assert!(matches!(too_late.wait(), Err(StoreError::Closed)));
     drop(closure);
     bucket.begin_upload("key", upload()).unwrap();
+    let under_way = draft(&bucket, &[0; 20_000]);
     bucket.close_if_empty().wait().unwrap().unwrap().keep();
+    assert!(matches!(under_way.seal(), Err(StoreError::Closed)));
     assert!(matches!(store().wait(), Err(StoreError::Closed)));
 }
 

@@ -40,7 +40,10 @@ pub fn put(
     }
     RULES.put(bucket, &document)?;
     // The request's signature shows that its client agrees with our clock.
-    lifecycle::save_time(bucket, Some(store::now()))?;
+    // The rules hold even if this fails, so the request does not.
+    if let Err(error) = lifecycle::save_time(bucket, Some(store::now())) {
+        log::warn!("the time of a bucket's lifecycle rules was not saved: {error}");
+    }
     Ok(S3Response::new(Default::default()))
 }
 

@@ -44,6 +44,7 @@ fn every_change_to_a_resource_in_the_openapi_document_heeds_if_match() {
         let Some(own) = routes.iter().find(|route| route.starts_with(&format!("{list}/"))) else { continue };
         let route =
             [&[own.as_str()], rest].concat().join("/").replace("{volume}", "ram").replace("{nqn}", HOST_NQN);
+        let route = route.replace("{target}", "bucket?access=read");
         let body = if route.ends_with("rollback") { json!({ "snapshot": "s" }) } else { json!({}) };
         for method in operations.as_object().unwrap().keys().filter(|method| *method != "get") {
             let answer = send_with(&site, &format!("{} {route}", method.to_uppercase()), &[STALE], &body);

@@ -15,9 +15,10 @@ fn client(site: &Site) -> Api {
     Api { secret: key["secret"].as_str().unwrap().to_owned().leak(), ..api(site, "app") }
 }
 
+/// One that is large enough to have a file.
 fn create_with_object(site: &Site) {
     create(site, "");
-    client(site).attempt("PUT /logs/key", &Headers::default(), b"old").unwrap().ok();
+    client(site).attempt("PUT /logs/key", &Headers::default(), &[7; 20_000]).unwrap().ok();
 }
 
 #[track_caller]

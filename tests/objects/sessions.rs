@@ -159,7 +159,7 @@ fn a_put_that_is_not_as_announced_leaves_the_old_object() {
         .expect(502, "RdmaTransferFailed");
     }
     api.hipobj("cancel", &bystander.session()).ok();
-    assert_eq!((api.get("key"), stored_bytes(&site)), (b"old".to_vec(), 3));
+    assert_eq!((api.get("key"), stored_bytes(&site)), (b"old".to_vec(), 0));
     assert_eq!(transfers(&appliance)["by_session"]["failures"], 4);
     expect_nothing_held(&appliance);
 }

@@ -149,7 +149,7 @@ pub struct Grant {
 
 /// Give a key one right, or change it. The target is a bucket, a pattern or a prefix, with its slashes escaped
 #[utoipa::path(put, path = "/api/v1/access-keys/{id}/buckets/{target}",
-    params(("id" = Name, Path), ("target" = String, Path), Grant), responses((status = OK, body = AccessKeyStatus)))]
+    params(("id" = Name, Path), ("target" = inline(Target), Path), Grant), responses((status = OK, body = AccessKeyStatus)))]
 pub async fn add_right(
     change: Change,
     Path((id, target)): Path<(String, Target)>,
@@ -164,7 +164,7 @@ pub async fn add_right(
 
 /// Take one right from a key. That holds from the next request
 #[utoipa::path(delete, path = "/api/v1/access-keys/{id}/buckets/{target}",
-    params(("id" = Name, Path), ("target" = String, Path)), responses((status = OK, body = AccessKeyStatus)))]
+    params(("id" = Name, Path), ("target" = inline(Target), Path)), responses((status = OK, body = AccessKeyStatus)))]
 pub async fn remove_right(change: Change, Path((id, target)): Path<(String, Target)>) -> ApiResult<Shown<AccessKey>> {
     let absent = |target: &Target| ApiError::not_found(format!("the key has no right for \"{target}\""));
     edit(change, id, move |key| key.buckets.remove(&target).map(drop).ok_or_else(|| absent(&target))).await

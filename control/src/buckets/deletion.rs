@@ -15,9 +15,9 @@ impl BucketTask {
         let (known, open) = (self.location().await?, self.open.as_ref().and_then(Open::upgrade));
         let (open, layout) = (open.and_then(|open| open.store().cloned()), self.bucket.layout);
         let begin_purge = move || match (open, action) {
-            (Some(open), BucketAction::PurgeIfEmpty) => begin_if_empty(&open, &known.path),
-            // Nobody knows what an offline bucket holds.
-            (None, BucketAction::PurgeIfEmpty) => Err(StoreError::Closed.into()),
+            (Some(open), BucketAction::PurgeIfEmpty) if known.root.is_some() => begin_if_empty(&open, &known.path),
+            // It is offline, so that nobody knows what it holds; or the config file has just taken it over.
+            (_, BucketAction::PurgeIfEmpty) => Err(StoreError::Closed.into()),
             (Some(open), _) => Ok(open.begin_purge()?),
             (None, _) => {
                 let id = known.id.filter(|_| layout == Layout::Store).ok_or(StoreError::Absent)?;

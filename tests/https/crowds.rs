@@ -115,9 +115,9 @@ fn ten_thousand_connections_of_one_key_are_served_idle_and_busy() {
         };
         let mut stream = BufReader::with_capacity(1024, stream);
         stream.get_mut().write_all(&get_small).unwrap();
-        Response::read(&mut stream).expect(200, "small");
         stream
     }));
+    crowd.iter_mut().for_each(|stream| drop(Response::read(stream).expect(200, "small")));
     assert!(growth("idle") < 160);
     expect_all_else_to_work(&site, &appliance);
 
@@ -131,7 +131,6 @@ fn ten_thousand_connections_of_one_key_are_served_idle_and_busy() {
             stream.get_mut().write_all(&[&head, &body[..body.len() / 2]].concat()).unwrap();
         } else {
             stream.get_mut().write_all(&get_large).unwrap();
-            Response::read_head(stream).ok();
         }
     }
     wait_for("all to be busy", || (appliance.stats()["s3"]["requests_in_progress"] == COUNT).then_some(()));
@@ -144,6 +143,7 @@ fn ten_thousand_connections_of_one_key_are_served_idle_and_busy() {
             Response::read(&mut crowd[index]).ok();
             assert!(writer.get(&index.to_string()) == body);
         } else {
+            Response::read_head(&mut crowd[index]).ok();
             let mut start = vec![0; 128 << 10];
             crowd[index].read_exact(&mut start).unwrap();
             assert!(large.starts_with(&start));

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from .limits import limit_rows
+from .minio import object_rows
 from .results import Row
 from .rows import published_rows, unpublished_rows
 from .snapshots import snapshot_rows
@@ -34,6 +35,11 @@ GROUPS = (
         lambda _: tls_rows(),
         "Loads last {brief}. Volumes have {volume}, and the targets have {pages}.",
         has_spdk=True,
+    ),
+    Group(
+        "objects",
+        object_rows,
+        "Loads last {brief}, a copy has at most three rounds, and both servers' files are on {filesystem}.",
     ),
     Group(
         "limits",

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from .https import https_rows
 from .lab import Before, Target
+from .minio import https_rows
 from .results import Peer, Row
 from .rocewell import Rocewell
 from .rows import key, large, rate, small

@@ -114,6 +114,7 @@ class S3Case(unittest.TestCase):
             "AWS_ACCESS_KEY_ID": "writer",
             "AWS_SECRET_ACCESS_KEY": SECRET,
             "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_REGION": "us-east-1",
             "AWS_ENDPOINT_URL": endpoint or self.endpoint,
             "AWS_EC2_METADATA_DISABLED": "true",
             "RCLONE_S3_PROVIDER": "Other",

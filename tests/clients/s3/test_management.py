@@ -15,7 +15,11 @@ class Management(S3Case):
 
     def test_a_bucket_is_made_outlasts_a_crash_and_is_deleted_once_it_is_empty(self) -> None:
         s3 = self.manager("trainer", "run-*=manage")
-        options = {"ACL": "private", "ObjectLockEnabledForBucket": False, "ObjectOwnership": "BucketOwnerEnforced"}
+        options = {
+            "ACL": "private",
+            "ObjectLockEnabledForBucket": False,
+            "ObjectOwnership": "BucketOwnerEnforced",
+        }
         region = {"LocationConstraint": "eu-west-1"}
         made = s3.create_bucket(Bucket="run-1", CreateBucketConfiguration=region, **options)
         self.assertEqual(made["Location"], "/run-1")
@@ -40,6 +44,14 @@ class Management(S3Case):
         self.assertEqual(answers, [("CreateBucket run-1", 200), (deletion, 409), (deletion, 204)])
         self.assertEqual([entries[1]["changes"][0]["old"], entries[-1]["changes"][0]["new"]], [None, None])
 
+    def test_a_key_cannot_shed_its_quota_by_making_a_bucket_again(self) -> None:
+        s3 = self.manager("bounded", "run-*=manage", "--bucket-quota", "1KiB")
+        for _ in range(2):
+            s3.create_bucket(Bucket="run-1")
+            with self.assertRaisesRegex(ClientError, "QuotaExceeded"):
+                s3.put_object(Bucket="run-1", Key="key", Body=bytes(1025))
+            s3.delete_bucket(Bucket="run-1")
+
     def test_each_refusal_has_its_code_and_changes_nothing(self) -> None:
         data, s3 = self.directory / "data", self.manager("all", "*=manage", "--max-buckets", "1")
         self.manage("bucket", "create", "left")
@@ -60,7 +72,12 @@ class Management(S3Case):
             ("AccessDenied", self.s3, "new", {}),
             ("NotImplemented", s3, "new", {"ACL": "public-read"}),
             ("NotImplemented", s3, "new", {"ObjectLockEnabledForBucket": True}),
-            ("InvalidLocationConstraint", s3, "new", {"CreateBucketConfiguration": {"LocationConstraint": "a b"}}),
+            (
+                "InvalidLocationConstraint",
+                s3,
+                "new",
+                {"CreateBucketConfiguration": {"LocationConstraint": "a b"}},
+            ),
         ]:
             with self.subTest(name, **options), self.refused(code):
                 client.create_bucket(Bucket=name, **options)

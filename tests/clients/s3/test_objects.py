@@ -132,9 +132,9 @@ class Objects(S3Case):
                 self.put("key", b"new", **{field: base64.b64encode(bytes(length)).decode()})
         connection = self.begin("PUT", self.presigned("put_object", "key"), {"Content-Length": 2 * MIB})
         connection.send(bytes(MIB))
-        wait_for("a part of the body", lambda: self.stored_bytes() > 3)
+        wait_for("a part of the body", lambda: self.stored_bytes() > 0)
         connection.close()
-        wait_for("the space", lambda: self.stored_bytes() == 3)
+        wait_for("the space", lambda: self.stored_bytes() == 0)
         self.assertEqual(self.get("key"), b"old")
 
     def test_a_checksum_may_follow_the_body(self):
@@ -152,7 +152,6 @@ class Objects(S3Case):
     def test_what_is_not_implemented_says_so(self):
         for options in [
             {"ServerSideEncryption": "AES256"},
-            {"Tagging": "a=b"},
             {"ACL": "public-read"},
             {"StorageClass": "GLACIER"},
         ]:

@@ -26,7 +26,9 @@ class Prefixes(S3Case):
 
     def listed(self, operation: str, part: str, length: int, **options: str) -> list[str]:
         paging = {"PageSize": length}
-        pages = self.team.get_paginator(operation).paginate(Bucket="models", PaginationConfig=paging, **options)
+        pages = self.team.get_paginator(operation).paginate(
+            Bucket="models", PaginationConfig=paging, **options
+        )
         found = [entry for page in pages for entry in page.get(part, []) + page.get("CommonPrefixes", [])]
         return [entry.get("Key") or entry["Prefix"] for entry in found]
 

@@ -24,7 +24,9 @@ class Presigned(S3Case):
         S3SigV4QueryAuth(Credentials("writer", SECRET), "s3", "us-east-1").add_auth(request)
         return request.url
 
-    def expect(self, status: int, method: str, link: str, body: bytes = b"", headers: dict | None = None) -> bytes:
+    def expect(
+        self, status: int, method: str, link: str, body: bytes = b"", headers: dict | None = None
+    ) -> bytes:
         answer = self.request(method, link, body, headers)
         said = answer.read()
         self.assertEqual(answer.status, status, said)
@@ -39,7 +41,9 @@ class Presigned(S3Case):
         link = self.default_link("get_object", Key=key, ResponseContentDisposition="attachment; filename=R&D")
         self.assertEqual(self.expect(206, "GET", link, headers={"Range": "bytes=1-2"}), b"12")
         upload = self.s3.create_multipart_upload(Bucket="models", Key=key)["UploadId"]
-        self.expect(200, "PUT", self.default_link("upload_part", Key=key, UploadId=upload, PartNumber=1), b"part")
+        self.expect(
+            200, "PUT", self.default_link("upload_part", Key=key, UploadId=upload, PartNumber=1), b"part"
+        )
         self.assertEqual(self.s3.list_parts(Bucket="models", Key=key, UploadId=upload)["Parts"][0]["Size"], 4)
 
     def test_nothing_widens_a_link_of_version_2(self) -> None:
@@ -48,7 +52,9 @@ class Presigned(S3Case):
         upload = self.s3.create_multipart_upload(Bucket="models", Key="key")["UploadId"]
         put, get = self.default_link("put_object", Key="key"), self.default_link("get_object", Key="key")
         part = self.default_link("upload_part", Key="key", UploadId=upload, PartNumber=1)
-        folded = part.replace(f"uploadId={upload}&", "").replace("partNumber=1", f"partNumber=1%26uploadId%3D{upload}")
+        folded = part.replace(f"uploadId={upload}&", "").replace(
+            "partNumber=1", f"partNumber=1%26uploadId%3D{upload}"
+        )
         self.assertNotIn("uploadId=", folded)
         for method, link, headers in [
             ("GET", get.replace("/key", "/other"), {}),
@@ -79,7 +85,9 @@ class Presigned(S3Case):
         self.expect(200, "PUT", link, b"new")
         self.assertEqual(self.s3.head_object(Bucket="models", Key="key")["Metadata"], {"note": "kept"})
         upload = self.s3.create_multipart_upload(Bucket="models", Key="key")["UploadId"]
-        self.expect(200, "PUT", self.hoisted_link(f"key?partNumber=1&uploadId={upload}&{of_no_body}"), b"part")
+        self.expect(
+            200, "PUT", self.hoisted_link(f"key?partNumber=1&uploadId={upload}&{of_no_body}"), b"part"
+        )
 
         checksum = quote(base64.b64encode(zlib.crc32(b"right").to_bytes(4)), safe="")
         link = self.hoisted_link(f"key?x-amz-checksum-crc32={checksum}")

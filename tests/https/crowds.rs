@@ -74,6 +74,13 @@ fn is_closed(mut stream: &TcpStream) -> bool {
     !outcome.is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
 }
 
+fn has_answer(stream: &TcpStream) -> bool {
+    stream.set_nonblocking(true).unwrap();
+    let has_answer = stream.peek(&mut [0]).is_ok();
+    stream.set_nonblocking(false).unwrap();
+    has_answer
+}
+
 fn raise_open_files() -> u64 {
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
@@ -196,6 +203,14 @@ fn at_the_limit_the_idlest_makes_room_and_a_key_past_its_share_hears_slow_down()
     wait_for("the share to come back", || {
         (writer.call("GET /models/small", &none).status == 200).then_some(())
     });
+
+    // A key may hold 56 files. These bodies need one each, though their Content-Length is small.
+    let lengths = none.clone().with("content-length", 16000).with("x-amz-decoded-content-length", 1 << 20);
+    let begun = [writer.head("PUT /models/key", &lengths), vec![0]].concat();
+    let mut uploads = Vec::from_iter((0..57).map(|_| writer.dial()));
+    uploads.iter().for_each(|mut stream| stream.write_all(&begun).unwrap());
+    let refused = wait_for("a refusal", || uploads.iter().position(has_answer));
+    Response::read(&mut uploads[refused]).expect(503, "open files");
 }
 
 #[test]
@@ -220,12 +235,6 @@ fn neither_heads_without_a_key_nor_one_keys_bodies_take_all_memory() {
     let unfinished = [head, vec![b' '; (4 << 20) - 1]].concat();
     let mut posts = Vec::from_iter((0..32).map(|_| writer.dial()));
     posts.iter().for_each(|mut stream| drop(stream.write_all(&unfinished)));
-    let has_answer = |stream: &TcpStream| {
-        stream.set_nonblocking(true).unwrap();
-        let has_answer = stream.peek(&mut [0]).is_ok();
-        stream.set_nonblocking(false).unwrap();
-        has_answer
-    };
     let refused = wait_for("a refusal", || posts.iter().position(has_answer));
     Response::read(&mut posts[refused]).expect(503, "its share of the server&apos;s memory");
     expect_all_else_to_work(&site, &appliance);

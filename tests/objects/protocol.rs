@@ -211,3 +211,35 @@ fn a_host_under_one_of_the_domains_names_the_bucket() {
     api.call("GET /", &with("host", "example.test")).expect(200, "ListAllMyBucketsResult");
     api.call("GET /a/b", &with("host", "absent.example.test")).expect(404, "NoSuchBucket");
 }
+
+#[test]
+fn a_page_of_long_keys_ends_early_and_the_next_goes_on_from_it() {
+    let site = s3_site(&[]);
+    let (_appliance, api) = (serve(&site), api(&site, "writer"));
+    let name = |index: usize| format!("{index:03}{}{}", "%C3%A9".repeat(500), ["", "/"][index % 2]);
+    (0..180).for_each(|index| drop(api.put(&name(index), b"")));
+    let list = |marker: &str| {
+        api.call(&format!("GET /models?delimiter=%2F&encoding-type=url&marker={marker}"), &Headers::default())
+            .ok()
+    };
+    let first = list("");
+    let marker = first.text().split_once("<NextMarker>").unwrap().1.split('<').next().unwrap();
+    let second = list(&marker.replace('/', "%2F"));
+    assert!(first.body.len() < 520 << 10 && second.text().contains("<IsTruncated>false"));
+    let both = [first.text(), second.text()].concat();
+    for index in 0..180 {
+        assert_eq!(both.matches(&format!("<{}>{}<", ["Key", "Prefix"][index % 2], name(index))).count(), 1);
+    }
+}
+
+#[test]
+fn a_client_that_sends_all_of_a_large_body_still_hears_its_refusal() {
+    let site = s3_site(&[]);
+    let (appliance, api) = (serve(&site), Api { secret: "wrong", ..api(&site, "writer") });
+    let head = api.head("PUT /models/key", &with("content-length", 100 << 20));
+    let mut stream = api.dial();
+    // A slow machine may not get it all across in the time that the server waits.
+    _ = stream.write_all(&[head, vec![0; 100 << 20]].concat());
+    Response::read(&mut stream).expect(403, "SignatureDoesNotMatch");
+    assert_eq!(appliance.stats()["s3"]["evictions"], 0);
+}

@@ -6,16 +6,15 @@ use s3s::access::S3AccessContext;
 use s3s::{S3Result, s3_error};
 
 use super::budget::Resource;
-use super::exchange::{Exchange, SMALL_PIECE_BYTES};
+use super::exchange::Exchange;
 use super::filter::query;
-use super::headers::text;
 use super::presigned::{self, V2_HEADERS, V2_PARAMETERS};
 use super::signature::Coverage;
 use crate::digest::Algorithm;
 
 /// Those whose body is an object's, and not XML.
 pub const UPLOADS: [&str; 2] = ["PutObject", "UploadPart"];
-/// For a page while it is made. A larger answer is charged when it is known.
+/// A page of keys ends at about this much XML. Any excess is charged when it is known.
 pub const LISTING_BYTES: usize = 512 << 10;
 /// After `x-amz-`. Browsers' SDKs and proxies add them to a signed request, and none can widen it.
 const MAY_BE_UNSIGNED: [&str; 3] = ["user-agent", "cf-id", "content-sha256"];
@@ -80,16 +79,7 @@ pub fn check(request: &mut S3AccessContext<'_>) -> S3Result<()> {
             return Err(s3_error!(NotImplemented, "the parameter {name:?} is not implemented"));
         }
     }
-    let length = text(request.headers(), "content-length").and_then(|length| length.parse::<usize>().ok());
-    if operation.starts_with("List") {
-        exchange.charge(Resource::Bytes, LISTING_BYTES)
-    } else if operation == "UploadPart"
-        || (operation == "PutObject" && length.is_none_or(|length| length > SMALL_PIECE_BYTES))
-    {
-        exchange.charge(Resource::Files, 1)
-    } else {
-        Ok(())
-    }
+    if operation.starts_with("List") { exchange.charge(Resource::Bytes, LISTING_BYTES) } else { Ok(()) }
 }
 
 /// `name` is what follows `x-amz-`.

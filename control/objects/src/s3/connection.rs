@@ -85,7 +85,9 @@ impl Connection {
         drop(input);
         let linger = async {
             output.stream.shutdown().await?;
-            while !first_bytes(output.stream).await?.is_empty() {}
+            while !first_bytes(output.stream).await?.is_empty() {
+                self.account.end_request();
+            }
             Ok(())
         };
         timeout(LINGER_TIME_MAX, linger).await.unwrap_or(Ok(()))

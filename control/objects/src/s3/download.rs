@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use s3s::S3Result;
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
-use tokio::task::spawn_blocking;
+use tokio::task::{JoinHandle, spawn_blocking};
 
 use super::budget::Resource;
 use super::exchange::{Exchange, SMALL_PIECE_BYTES};
@@ -77,7 +77,8 @@ impl Download {
         while sends_files && !self.range.is_empty() {
             output.sender.stream().writable().await?;
             let (sender, before) = (output.sender.clone(), self.range.start);
-            let (outcome, rest) = spawn_blocking(move || (self.send_file(sender.stream()), self)).await?;
+            let burst = move || (self.send_file(sender.stream()), self);
+            let (outcome, rest) = start(exchange, burst).await?.await?;
             self = rest;
             exchange.note(|record| record.sent += self.range.start - before);
             match outcome {
@@ -121,18 +122,30 @@ impl Download {
     async fn copy(self, stream: &mut impl Stream, exchange: &Exchange) -> io::Result<()> {
         let read = |mut download: Self| {
             let is_large = exchange.ask_for_large_buffers();
-            spawn_blocking(move || download.read(is_large).map(|piece| (download, piece)))
+            start(exchange, move || download.read(is_large).map(|piece| (download, piece)))
         };
-        let mut next = Some(read(self));
+        let mut next = Some(read(self).await?);
         while let Some(reading) = next {
             let (download, piece) = reading.await?.map_err(failed)?;
-            next = (!download.range.is_empty()).then(|| read(download));
+            next = if download.range.is_empty() { None } else { Some(read(download).await?) };
             stream.write_all(&piece).await?;
             stream.flush().await?;
             exchange.note(|record| record.sent += piece.len() as u64);
         }
         Ok(())
     }
+}
+
+/// Starts work on the pool, in the request's turn.
+async fn start<T: Send + 'static>(
+    exchange: &Exchange,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<JoinHandle<T>> {
+    let turn = exchange.turn().await.map_err(io::Error::other)?;
+    Ok(spawn_blocking(move || {
+        let _turn = turn;
+        work()
+    }))
 }
 
 fn failed(error: StoreError) -> io::Error {

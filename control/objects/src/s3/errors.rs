@@ -56,7 +56,10 @@ fn default_message(code: &str) -> String {
              changed the request since it was signed"
         }
         "KeyTooLongError" => "a key may have 1,024 bytes",
-        "InvalidBucketName" => "a bucket's name has 3 to 63 lower-case letters, digits, dots and hyphens",
+        "InvalidBucketName" => {
+            "a bucket's name has 3 to 63 lower-case letters, digits, dots and hyphens, begins and ends with a \
+             letter or a digit, has no two dots in a row, and is not an IP address"
+        }
         "InvalidURI" => "the URL is malformed, or is not percent-encoded UTF-8",
         "MalformedXML" => "the body is not the XML that this operation takes",
         "MissingContentLength" => "the request needs a Content-Length",

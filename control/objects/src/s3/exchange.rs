@@ -8,6 +8,7 @@ use s3s::{S3Error, S3Result};
 
 use super::budget::{Account, Grant, Resource};
 use super::download::Download;
+use super::threads::Turn;
 use crate::record::Record;
 
 /// A body moves in pieces of this size, unless its request has large buffers.
@@ -66,6 +67,12 @@ impl Exchange {
     /// Until the request ends. One that has not been admitted pays through its socket instead.
     pub fn charge(&self, resource: Resource, amount: usize) -> S3Result<()> {
         self.state().grant.as_mut().map_or(Ok(()), |grant| grant.take(resource, amount))
+    }
+
+    /// Waits for a thread out of the shares of the request's key and bucket.
+    pub async fn turn(&self) -> S3Result<Turn> {
+        let (key, bucket) = self.note(|record| (record.access_key.clone(), record.bucket.clone()));
+        Turn::take(&key.unwrap_or_default(), &bucket.unwrap_or_default()).await
     }
 
     /// Whether it has them now.

@@ -5,6 +5,7 @@ use s3s::dto::*;
 use s3s::{S3Request, S3Response, S3Result, s3_error};
 
 use super::access::{Caller, id_of};
+use super::admission::LISTING_BYTES;
 use super::buckets::owner;
 use super::headers::{etag, timestamp};
 use super::{Answer, visible};
@@ -12,6 +13,8 @@ use crate::store::{Page, Query, Summary};
 use crate::{Catalog, Served};
 
 const PAGE_MAX: usize = 1000;
+/// Of XML for an entry, beside its key.
+const ENTRY_BYTES: usize = 256;
 
 pub fn page_length(asked: Option<i32>) -> S3Result<usize> {
     let length = asked.map_or(Ok(PAGE_MAX), usize::try_from);
@@ -62,8 +65,42 @@ fn query<'a>([prefix, delimiter, after]: [&'a Option<String>; 3], most: Option<i
     Ok(Query { prefix, delimiter, after, most: page_length(most)? })
 }
 
-fn list(catalog: &Catalog, caller: Caller, name: &str, bucket: &Served, query: Query<'_>) -> S3Result<Page<Summary>> {
-    visible::page(&catalog.rights(id_of(caller)).readable(name, query.prefix), query, |query| bucket.list(query))
+/// Ends a page of long keys early, so that it takes no more memory than its request was charged.
+fn fit<T>(mut page: Page<T>) -> Page<T> {
+    // A byte is written as it is, as an entity, or percent-encoded.
+    let written = |byte: u8| match byte {
+        b'&' | b'<' | b'>' | b'"' | b'\'' | b'\r' => 6,
+        _ if byte.is_ascii_alphanumeric() || b"/-_.~".contains(&byte) => 1,
+        _ => 3,
+    };
+    let (mut entries, mut prefixes, mut bytes, mut last) = (0, 0, 0, None);
+    loop {
+        let (entry, prefix) = (page.entries.get(entries).map(|(key, _)| key), page.prefixes.get(prefixes));
+        let Some(name) = entry.into_iter().chain(prefix).min() else { return page };
+        bytes += ENTRY_BYTES + name.bytes().map(written).sum::<usize>();
+        if bytes > LISTING_BYTES {
+            break;
+        }
+        *(if Some(name) == entry { &mut entries } else { &mut prefixes }) += 1;
+        last = Some(name);
+    }
+    page.next = last.cloned();
+    page.entries.truncate(entries);
+    page.prefixes.truncate(prefixes);
+    page
+}
+
+fn list(
+    catalog: &Catalog,
+    caller: Caller,
+    name: &str,
+    bucket: &Served,
+    query: Query<'_>,
+) -> S3Result<Page<Summary>> {
+    visible::page(&catalog.rights(id_of(caller)).readable(name, query.prefix), query, |query| {
+        bucket.list(query)
+    })
+    .map(fit)
 }
 
 pub fn objects(
@@ -162,7 +199,7 @@ pub fn uploads(
         None => Ok(Page { entries: Vec::new(), prefixes: Vec::new(), next: None }),
     };
     let rights = catalog.rights(id_of(credentials.as_ref()));
-    let page = visible::page(&rights.readable(&input.bucket, query.prefix), query, list)?;
+    let page = visible::page(&rights.readable(&input.bucket, query.prefix), query, list).map(fit)?;
     let last = page.entries.last().filter(|(key, _)| Some(key) == page.next.as_ref());
     let uploads = page.entries.iter().map(|(key, (id, upload))| MultipartUpload {
         key: encoding.text(key),

@@ -32,6 +32,7 @@ mod signature;
 mod socket;
 mod spare;
 mod tags;
+mod threads;
 mod visible;
 mod writing;
 

@@ -2,7 +2,7 @@
 
 use std::ops;
 
-use hyper::header::{ACCEPT_RANGES, CONTENT_RANGE, HeaderValue};
+use hyper::header::{ACCEPT_RANGES, CONTENT_RANGE, HeaderMap, HeaderValue};
 use s3s::dto::*;
 use s3s::{S3Request, S3Response, S3Result, s3_error};
 
@@ -16,7 +16,7 @@ use super::ingest::on_pool;
 use super::rdma::Buffer;
 use super::{Answer, lifecycle, with_header};
 use crate::catalog::Need;
-use crate::store::Reader;
+use crate::store::{self, Reader};
 use crate::{Catalog, Served};
 
 pub fn open(bucket: &Served, key: &str) -> S3Result<Reader> {
@@ -59,8 +59,12 @@ fn select<T>(
     };
     let mut headers = headers::to_send(&object.headers, query(&request.uri))?;
     headers.insert(ACCEPT_RANGES, HeaderValue::from_static("bytes"));
-    if chosen.is_none() && headers::text(&request.headers, "x-amz-checksum-mode") == Some("ENABLED") {
-        headers.extend(headers::of_checksum(object.checksum.as_ref()));
+    if headers::text(&request.headers, "x-amz-checksum-mode") == Some("ENABLED") {
+        match part.filter(|_| object.summary.etag.contains('-')) {
+            Some(number) => headers.extend(checksum_of_part(object, number)),
+            None if range.is_none() => headers.extend(headers::of_checksum(object.checksum.as_ref())),
+            None => {}
+        }
     }
     if let Some(bucket) = bucket.store() {
         headers.extend(lifecycle::expiration(bucket, key, object));
@@ -82,10 +86,23 @@ fn select<T>(
     Ok((range, S3Response::with_headers(output, headers)))
 }
 
+/// As on AWS, it comes with the type of the object's checksum.
+fn checksum_of_part(object: &store::Object, number: i32) -> HeaderMap {
+    let checksum = object.parts().nth(number as usize - 1).and_then(|(_, checksum)| checksum);
+    let Some((checksum, whole)) = checksum.zip(object.checksum.as_ref()) else { return HeaderMap::new() };
+    let mut headers = headers::of_checksum(Some(checksum));
+    let kind = headers::checksum_type(whole.is_composite());
+    headers.insert("x-amz-checksum-type", HeaderValue::from_static(kind));
+    headers
+}
+
 pub async fn head_object(bucket: Served, request: S3Request<HeadObjectInput>) -> Answer<HeadObjectOutput> {
     match bucket.get_cached(&request.input.key) {
         Some(reader) => head(&bucket, &reader, &request),
-        None => on_pool(move || head(&bucket, &open(&bucket, &request.input.key)?, &request)).await,
+        None => {
+            let turn = Exchange::of(&request.extensions).turn().await?;
+            turn.run(move || head(&bucket, &open(&bucket, &request.input.key)?, &request)).await
+        }
     }
 }
 
@@ -111,10 +128,15 @@ pub async fn get_object(bucket: Served, request: S3Request<GetObjectInput>) -> A
     match bucket.get_cached(&request.input.key) {
         Some(reader) if is_by_http && reader.inline().is_some() => get(&bucket, reader, &request),
         cached => {
-            on_pool(move || {
+            // A transfer by RDMA waits for its client, and is bounded by the key's channels.
+            let turn = if is_by_http { Some(Exchange::of(&request.extensions).turn().await?) } else { None };
+            let work = move || {
                 get(&bucket, cached.map_or_else(|| open(&bucket, &request.input.key), Ok)?, &request)
-            })
-            .await
+            };
+            match turn {
+                Some(turn) => turn.run(work).await,
+                None => on_pool(work).await,
+            }
         }
     }
 }

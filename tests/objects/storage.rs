@@ -130,3 +130,43 @@ fn a_quota_refuses_every_way_of_storing_and_changes_live() {
     api.call("DELETE /models/key", &none).expect(204, "");
     api.put("again", &half[1..]);
 }
+
+#[test]
+fn a_copy_onto_itself_never_undoes_a_put() {
+    let site = s3_site(&[]);
+    let (_appliance, api) = (serve(&site), api(&site, "writer"));
+    let itself = from("models/key").with("x-amz-metadata-directive", "REPLACE");
+    api.put("key", &[0]);
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            for version in 1..=50 {
+                api.put("key", &[version]);
+                assert_eq!(api.get("key"), [version]);
+            }
+        });
+        while !writer.is_finished() {
+            assert!([200, 503].contains(&api.call("PUT /models/key", &itself).status));
+        }
+    });
+}
+
+#[test]
+fn a_lifecycle_filter_with_stray_text_is_refused() {
+    let site = s3_site(&[]);
+    rewrite(&site, |text| text.replace("'read-write'", "'manage'"));
+    let (_appliance, api) = (serve(&site), api(&site, "writer"));
+    for (filter, status) in [
+        ("<Filter>tmp/</Filter>", 400),
+        ("<Filter><And>tmp/</And></Filter>", 400),
+        ("<Filter><Prefix/>tmp/</Filter>", 400),
+        ("<Filter>tmp/<Prefix></Prefix></Filter>", 400),
+        ("<Filter>\r\n <Prefix>tmp/></Prefix>\r\n</Filter>", 200),
+    ] {
+        let rules = format!(
+            "<LifecycleConfiguration><Rule>{filter}<Status>Enabled</Status><Expiration><Days>1</Days></Expiration>\
+             </Rule></LifecycleConfiguration>"
+        );
+        let answer = api.attempt("PUT /models?lifecycle=", &Headers::default(), rules.as_bytes()).unwrap();
+        answer.expect(status, if status == 400 { "outside a field" } else { "" });
+    }
+}

@@ -26,6 +26,6 @@ pub use rights::Rights;
 pub use served::Served;
 pub use s3::{Budget, Connection, Load, Server};
 pub use store::{
-    Bucket, BucketUsage, Closure, Expected, HealthIssue, INDEX, LABEL, Loss, Pending, Purge, RESCUED, STALL, StoreError, Swept, UNNAMED,
+    Bucket, BucketUsage, Closure, Expected, HealthIssue, INDEX, LABEL, Loss, Pending, Purge, RESCUED, STALL, StoreError, Swept,
 };
 pub use transfers::{Counts, Origin, Rdma, TransferStats, Transfers, Usage};

@@ -1,9 +1,9 @@
 //! Deletes a bucket with its directory.
 
-use std::path::Path;
+use std::sync::Arc;
 
 use rocewell_config::{Bucket, Layout};
-use rocewell_objects::{self as store, Purge, StoreError, UNNAMED, blocking};
+use rocewell_objects::{self as store, Purge, StoreError, blocking};
 
 use super::{BucketTask, Open, TaskError, with_directory};
 use crate::model::Appliance;
@@ -15,7 +15,7 @@ impl BucketTask {
         let (known, open) = (self.location().await?, self.open.as_ref().and_then(Open::upgrade));
         let (open, layout) = (open.and_then(|open| open.store().cloned()), self.bucket.layout);
         let begin_purge = move || match (open, action) {
-            (Some(open), BucketAction::PurgeIfEmpty) if known.root.is_some() => begin_if_empty(&open, &known.path),
+            (Some(open), BucketAction::PurgeIfEmpty) if known.root.is_some() => begin_if_empty(&open),
             // It is offline, so that nobody knows what it holds; or the config file has just taken it over.
             (_, BucketAction::PurgeIfEmpty) => Err(StoreError::Closed.into()),
             (Some(open), _) => Ok(open.begin_purge()?),
@@ -46,8 +46,8 @@ impl BucketTask {
 }
 
 /// No write can come between the look and the decision. Files that clean-up has set aside count, as they may be objects.
-fn begin_if_empty(bucket: &store::Bucket, path: &Path) -> Result<Purge, BucketError> {
-    if path.join(UNNAMED).read_dir().is_ok_and(|mut files| files.next().is_some()) {
+fn begin_if_empty(bucket: &Arc<store::Bucket>) -> Result<Purge, BucketError> {
+    if bucket.usage().objects > 0 || bucket.has_set_aside()? {
         return Err(BucketError::NotEmpty);
     }
     let closure = bucket.close_if_empty().wait()?.ok_or(BucketError::NotEmpty)?;

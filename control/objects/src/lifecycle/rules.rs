@@ -230,6 +230,9 @@ fn conditions(filter: dto::LifecycleRuleFilter) -> S3Result<dto::LifecycleRuleAn
     if [and.is_some(), prefix.is_some(), tags.is_some()].iter().chain(&sizes).filter(|is| **is).count() > 1 {
         return Err(s3_error!(MalformedXML, "a Filter has one condition; put several inside And"));
     }
+    if and.as_ref().is_some_and(|and| *and == dto::LifecycleRuleAndOperator::default()) {
+        return Err(s3_error!(MalformedXML, "And has no condition; an empty Filter is for every object"));
+    }
     Ok(and.unwrap_or(dto::LifecycleRuleAndOperator {
         object_size_greater_than,
         object_size_less_than,

@@ -80,12 +80,13 @@ fn a_rule_for_an_upload_takes_the_place_of_the_seven_idle_days() {
 fn what_would_not_be_carried_out_as_written_is_refused() {
     let transition = "<Transition><Days>1</Days><StorageClass>GLACIER</StorageClass></Transition>";
     let two = "<Filter><Prefix>a</Prefix><ObjectSizeLessThan>1</ObjectSizeLessThan></Filter>";
-    let refused: [(&[&str], _); 14] = [
+    let refused: [(&[&str], _); 15] = [
         (&[EVERY, IN_A_DAY, transition], "NotImplemented"),
         (&[EVERY], "InvalidRequest"),
         (&[IN_A_DAY], "MalformedXML"),
         (&[EVERY, "<Prefix>a</Prefix>", IN_A_DAY], "MalformedXML"),
         (&[two, IN_A_DAY], "MalformedXML"),
+        (&["<Filter><And></And></Filter>", IN_A_DAY], "MalformedXML"),
         (&["<Filter><Tag><Key>a</Key></Tag></Filter>", IN_A_DAY], "InvalidRequest"),
         (&["<Filter><ObjectSizeLessThan>-1</ObjectSizeLessThan></Filter>", IN_A_DAY], "InvalidArgument"),
         (&[EVERY, "<Expiration/>"], "MalformedXML"),

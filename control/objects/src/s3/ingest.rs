@@ -2,7 +2,7 @@
 
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures::StreamExt;
@@ -15,7 +15,9 @@ use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
+use super::budget::Resource;
 use super::custom_error;
+use super::exchange::Exchange;
 use super::filter::Buffered;
 use super::headers::text;
 use super::rdma::Buffer;
@@ -25,6 +27,9 @@ use crate::store::{Draft, Reader, Sealed};
 
 /// How long a thread waits for more of a body before it leaves the waiting to the runtime.
 const PAUSE_MAX: Duration = Duration::from_millis(10);
+const TURN_TIME_MAX: Duration = Duration::from_millis(50);
+/// A client that has sent less in a turn is too slow to wait for.
+const TURN_BYTES_MIN: u64 = 4 << 10;
 const COPIED_BYTES: usize = 256 << 10;
 /// Of one PUT, part or copy.
 const BODY_BYTES_MAX: u64 = 5 << 30;
@@ -102,7 +107,7 @@ pub async fn receive<T>(
             let mut draft = bucket.draft()?.checksummed(algorithm);
             draft.expect(length.unwrap_or(0))?;
             let inflow = Inflow { draft, body, length, buffered: request.extensions.get().cloned() };
-            Box::new(inflow).write_all(&bucket.writers).await?
+            Box::new(inflow).write_all(&bucket.writers, Exchange::of(&request.extensions)).await?
         }
     };
     let trailers = request.trailing_headers.as_ref().and_then(|trailers| trailers.take()).unwrap_or_default();
@@ -134,12 +139,16 @@ struct Inflow {
 
 impl Inflow {
     /// A small body needs no thread, and a large one has none while its client pauses.
-    async fn write_all(mut self: Box<Self>, writers: &Arc<Semaphore>) -> S3Result<Sealed> {
+    async fn write_all(mut self: Box<Self>, writers: &Arc<Semaphore>, exchange: &Exchange) -> S3Result<Sealed> {
+        let mut has_file = false;
         loop {
             match self.next().await? {
                 Some(chunk) if self.draft.stays_in_memory(chunk.len()) => self.draft.write(&chunk)?,
                 None if self.draft.stays_in_memory(0) => return Ok(self.draft.seal()?),
                 next => {
+                    if !std::mem::replace(&mut has_file, true) {
+                        exchange.charge(Resource::Files, 1)?;
+                    }
                     let turn = writers.clone().acquire_owned().await.map_err(S3Error::internal_error)?;
                     match on_pool(move || self.write_from(next, turn.semaphore())).await? {
                         ControlFlow::Continue(inflow) => self = inflow,
@@ -157,11 +166,13 @@ impl Inflow {
         mut next: Option<Bytes>,
         writers: &Semaphore,
     ) -> S3Result<ControlFlow<Sealed, Box<Self>>> {
+        let (start, size) = (Instant::now(), self.draft.size());
         while let Some(chunk) = next {
             self.draft.write(&chunk)?;
             // The connection can then read into the same buffer again.
             drop(chunk);
-            if writers.available_permits() == 0 {
+            let is_over = self.draft.size() - size < TURN_BYTES_MIN || start.elapsed() > TURN_TIME_MAX;
+            if is_over || writers.available_permits() == 0 {
                 return Ok(ControlFlow::Continue(self));
             }
             match Handle::current().block_on(timeout(PAUSE_MAX, self.next())) {
@@ -192,8 +203,8 @@ impl Inflow {
     }
 }
 
-/// Holds the XML of a POST to its checksums, and refuses what s3s would read as other text.
-pub fn check_posted<T>(request: &S3Request<T>) -> S3Result<()> {
+/// Holds the XML of a POST to its checksums, and refuses what s3s would read as other text. Gives the XML.
+pub fn check_posted<T>(request: &S3Request<T>) -> S3Result<Vec<u8>> {
     let headers = &request.headers;
     let body = request.extensions.get::<Buffered>().map(Buffered::take_posted).unwrap_or_default();
     if headers.contains_key("x-amz-decoded-content-length") || body.windows(2).any(|pair| pair == b"<!") {
@@ -210,7 +221,7 @@ pub fn check_posted<T>(request: &S3Request<T>) -> S3Result<()> {
     {
         return Err(s3_error!(BadDigest, "the body does not match its checksum"));
     }
-    Ok(())
+    Ok(body)
 }
 
 /// s3s does not export the types of these errors.

@@ -32,7 +32,12 @@ pub fn put(
     bucket: &Bucket,
     request: S3Request<PutBucketLifecycleConfigurationInput>,
 ) -> Answer<PutBucketLifecycleConfigurationOutput> {
-    ingest::check_posted(&request)?;
+    if has_stray_text(&String::from_utf8_lossy(&ingest::check_posted(&request)?)) {
+        return Err(s3_error!(
+            MalformedXML,
+            "a rule has text outside a field; a Filter's prefix goes in Prefix"
+        ));
+    }
     let document = request.input.lifecycle_configuration;
     let mut document = document.ok_or_else(|| s3_error!(MalformedXML, "the request has no rules"))?;
     for rule in document.rules.iter_mut().filter(|rule| rule.id.as_ref().is_none_or(String::is_empty)) {
@@ -45,6 +50,17 @@ pub fn put(
         log::warn!("the time of a bucket's lifecycle rules was not saved: {error}");
     }
     Ok(S3Response::new(Default::default()))
+}
+
+/// s3s passes over text among elements, so `<Filter>tmp/</Filter>` would be for every object.
+fn has_stray_text(xml: &str) -> bool {
+    let pieces = Vec::from_iter(xml.split('<').skip(1).filter_map(|piece| piece.split_once('>')));
+    pieces.windows(2).any(|pair| {
+        let [(tag, text), (next, _)] = [pair[0], pair[1]];
+        let name = tag.split_whitespace().next().and_then(|name| name.rsplit(':').next()).unwrap_or_default();
+        let is_field = !tag.starts_with('/') && !tag.ends_with('/') && next.starts_with('/');
+        !text.trim_ascii().is_empty() && (!is_field || ["Filter", "And"].contains(&name))
+    })
 }
 
 pub fn delete(

@@ -6,9 +6,11 @@ use hyper::header::HeaderMap;
 use s3s::dto::*;
 use s3s::{S3Error, S3Request, S3Response, S3Result, s3_error};
 
+use super::access::id_of;
 use super::conditions::check_write;
 use super::headers::{self, checksum_type, etag, text, timestamp, with_checksum};
 use super::listing::page_length;
+use super::threads::Turn;
 use super::{Answer, ingest, lifecycle, reading, tags};
 use crate::digest::{self, Algorithm, Digests};
 use crate::store::{self, Parts, Sealed, Summary, Upload};
@@ -79,10 +81,13 @@ pub async fn put_part(
     let (body, input) = (request.input.body.take(), &request.input);
     let (own, key, id, number) =
         (bucket.clone(), input.key.clone(), input.upload_id.clone(), input.part_number);
-    let (number, algorithm) = ingest::on_pool(move || check_part(&own, (&key, &id, number))).await?;
+    let caller = id_of(request.credentials.as_ref());
+    let turn = Turn::take(caller, &input.bucket).await?;
+    let (number, algorithm) = turn.run(move || check_part(&own, (&key, &id, number))).await?;
     let body = ingest::receive(&bucket, &request, body, algorithm).await?;
+    let turn = Turn::take(caller, &input.bucket).await?;
     let UploadPartInput { key, upload_id, .. } = request.input;
-    let part = ingest::on_pool(move || name_part(&bucket, &key, &upload_id, number, body)).await?;
+    let part = turn.run(move || name_part(&bucket, &key, &upload_id, number, body)).await?;
     // A client repeats in its completion whatever it is told here, and older ones cannot repeat every kind.
     let checksum = ingest::algorithm(&request.headers)?.map(|_| part.checksum);
     let output = UploadPartOutput { e_tag: etag(&part.etag), ..Default::default() };

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use s3s::dto::*;
-use s3s::{S3, S3Error, S3Request, S3Response};
-use tokio::task::spawn_blocking;
+use s3s::{S3, S3Request, S3Response};
 
 use super::access::id_of;
+use super::threads::Turn;
 use super::{Answer, attributes, buckets, cors, lifecycle, listing, multipart, reading, tags, visible, writing};
 use crate::catalog::Need;
 use crate::{Catalog, Served};
@@ -23,12 +23,14 @@ macro_rules! run {
     (awaited $work:path, $catalog:expr, $bucket:ident, $request:ident) => {
         $work($bucket, $request).await
     };
-    (blocking $work:path, $catalog:expr, $bucket:ident, $request:ident) => {
-        spawn_blocking(move || $work(&$bucket, $request)).await.map_err(S3Error::internal_error)?
-    };
+    (blocking $work:path, $catalog:expr, $bucket:ident, $request:ident) => {{
+        let turn = Turn::take(id_of($request.credentials.as_ref()), &$request.input.bucket).await?;
+        turn.run(move || $work(&$bucket, $request)).await
+    }};
     (checking $work:path, $catalog:expr, $bucket:ident, $request:ident) => {{
+        let turn = Turn::take(id_of($request.credentials.as_ref()), &$request.input.bucket).await?;
         let catalog = $catalog.clone();
-        spawn_blocking(move || $work(&catalog, &$bucket, $request)).await.map_err(S3Error::internal_error)?
+        turn.run(move || $work(&catalog, &$bucket, $request)).await
     }};
 }
 

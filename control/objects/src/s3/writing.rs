@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use s3s::dto::*;
-use s3s::{S3Request, S3Response, s3_error};
+use s3s::{S3Request, S3Response, S3Result, s3_error};
 
 use super::conditions::check_write;
 use super::headers::{self, etag, timestamp, with_checksum};
@@ -68,15 +68,31 @@ pub fn copy(
             ingest::copy(bucket, &mut source, 0..size, algorithm)?.into_object(stored, tags)
         }
     };
+    let replaced = is_itself.then(|| source.object().clone());
     drop(source);
     let Object { summary, checksum, .. } = &new.object;
     let (e_tag, last_modified) = (etag(&summary.etag), Some(timestamp(summary.modified)));
     let result =
         with_checksum!(checksum.clone(), CopyObjectResult { e_tag, last_modified, ..Default::default() });
     let (expiration, conditions) = (lifecycle::expiration(bucket, key, &new.object), request.headers);
-    bucket.store(key, new, move |old| check_write(&conditions, old)).wait()??;
+    let condition = move |old: Option<&Object>| {
+        check_write(&conditions, old.map(|old| &old.summary))?;
+        require_unchanged(replaced.as_ref(), old)
+    };
+    bucket.store_over(key, new, condition).wait()??;
     let output = CopyObjectOutput { copy_object_result: Some(result), ..Default::default() };
     Ok(S3Response::with_headers(output, expiration))
+}
+
+/// A copy onto itself must not undo a change that was acknowledged after it read the object. SDKs retry a 503.
+fn require_unchanged(read: Option<&Object>, found: Option<&Object>) -> S3Result<()> {
+    if read.is_some() && read != found {
+        return Err(s3_error!(
+            ServiceUnavailable,
+            "the object changed while it was copied onto itself; try again"
+        ));
+    }
+    Ok(())
 }
 
 pub fn delete(bucket: &Bucket, request: S3Request<DeleteObjectInput>) -> Answer<DeleteObjectOutput> {

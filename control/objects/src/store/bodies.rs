@@ -103,12 +103,15 @@ impl Bodies {
 
     pub fn require_room(&self, bytes: u64) -> Result<()> {
         let needed = RESERVE_BYTES + self.promised.load(Ordering::Relaxed) + bytes;
-        let Ok(disk) = fs::fstatvfs(&self.directory) else { return Ok(()) };
+        if self.has_free(needed) { Ok(()) } else { Err(cannot("store more")(Errno::NOSPC)) }
+    }
+
+    pub fn has_free(&self, bytes: u64) -> bool {
+        let Ok(disk) = fs::fstatvfs(&self.directory) else { return true };
         // Some filesystems state no size, or no number of files.
         let free = if disk.f_blocks > 0 { disk.f_bavail.saturating_mul(disk.f_frsize) } else { u64::MAX };
         self.is_roomy.store(free >= ROOMY_BYTES, Ordering::Relaxed);
-        let is_short = free < needed || (disk.f_files > 0 && disk.f_ffree == 0);
-        if is_short { Err(cannot("store more")(Errno::NOSPC)) } else { Ok(()) }
+        free >= bytes && (disk.f_files == 0 || disk.f_ffree > 0)
     }
 
     pub fn is_roomy(&self) -> bool {

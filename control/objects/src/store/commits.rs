@@ -79,6 +79,8 @@ pub struct Job {
     work: Box<dyn Work>,
     claim: Claim,
     namings: Vec<Naming>,
+    /// Whether later changes must wait for the next commit.
+    pub ends_batch: bool,
 }
 
 impl Job {
@@ -99,12 +101,26 @@ impl Bucket {
         claim: Claim,
         work: impl Fn(&mut Change<'_>) -> Result<T> + Send + 'static,
     ) -> Pending<T> {
+        self.enqueue(claim, false, work)
+    }
+
+    /// For a change that later conditions read from memory, which shows it only once it is committed.
+    pub(super) fn submit_last(
+        &self,
+        work: impl Fn(&mut Change<'_>) -> Result<()> + Send + 'static,
+    ) -> Pending<()> {
+        self.enqueue(self.claim(), true, work)
+    }
+
+    fn enqueue<T: Send + 'static>(
+        &self,
+        claim: Claim,
+        ends_batch: bool,
+        work: impl Fn(&mut Change<'_>) -> Result<T> + Send + 'static,
+    ) -> Pending<T> {
         let (sender, answer) = oneshot::channel();
-        self.queue.push(Job {
-            work: Box::new(Call { work, value: None, sender }),
-            claim,
-            namings: Vec::new(),
-        });
+        let work = Box::new(Call { work, value: None, sender });
+        self.queue.push(Job { work, claim, namings: Vec::new(), ends_batch });
         Pending(answer)
     }
 

@@ -27,7 +27,7 @@ impl Bucket {
         let Some(owner) = source.leases().filter(|_| source.inline().is_none()) else { return Ok(None) };
         let (mut object, mut claim) = (Object { upload: None, ..source.object().clone() }, self.claim());
         if !(Arc::ptr_eq(owner, &self.leases) && source.key() == key) {
-            claim.reservation.grow_to(object.summary.size)?;
+            claim.reservation.add_shared(object.summary.size)?;
         }
         for place in source.body_ranges() {
             require_readable(source, place)?;
@@ -56,7 +56,7 @@ impl Bucket {
             let offset = body.offset() + (range.start - place.start);
             body = Body { id: body.id, size, slice: Some(Slice { offset, file_size: body.file_size() }) };
         }
-        claim.reservation.grow_to(size)?;
+        claim.reservation.add_shared(size)?;
         require_readable(source, range.clone())?;
         let hold = match body.slice {
             Some(_) if !Arc::ptr_eq(owner, &self.leases) => self.adopt_slice(owner, &mut body)?,
@@ -81,11 +81,8 @@ impl Bucket {
         }
         let files = BTreeMap::from_iter(bodies.iter().map(|body| (body.id, body.file_size())));
         // Whole files count against the quota. Where they do not fit, the ranges that are used of them still may.
-        if bodies.iter().any(|body| body.slice.is_some()) {
-            let used: u64 = bodies.iter().map(|body| body.size).sum();
-            if self.require_quota(files.values().sum::<u64>().saturating_sub(used)).is_err() {
-                return Ok(None);
-            }
+        if !self.has_quota_for_files(files.values().sum()) {
+            return Ok(None);
         }
         self.index.record_run()?;
         let links = BTreeMap::from_iter(files.keys().copied().zip(self.bodies.ids_in_one_shard(files.len())));

@@ -26,6 +26,12 @@ pub struct Label {
     pub created: u64,
 }
 
+impl Label {
+    pub fn is_current(&self) -> bool {
+        self.format == FORMAT
+    }
+}
+
 pub fn open_file(directory: impl AsFd, name: &str, flags: OFlags) -> Result<File, Errno> {
     fs::openat(directory, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR)
         .map(File::from)
@@ -121,14 +127,10 @@ pub fn open(directory: &OwnedFd, known: Option<Uuid>) -> Result<Label> {
     name_draft(directory).map(|()| label)
 }
 
-/// Replaces the label of an earlier format, so that the version which wrote it refuses the bucket. False if there
-/// was no need.
-pub fn upgrade(directory: &OwnedFd, label: &Label) -> Result<bool> {
-    if label.format == FORMAT {
-        return Ok(false);
-    }
+/// Replaces the label of an earlier format, so that the version which wrote it refuses the bucket.
+pub fn upgrade(directory: &OwnedFd, label: &Label) -> Result<()> {
     write_draft(directory, label.id, label.created)?;
-    name_draft(directory).map(|()| true)
+    name_draft(directory)
 }
 
 fn name_draft(directory: &OwnedFd) -> Result<()> {

@@ -78,7 +78,7 @@ pub fn make_tables(transaction: &WriteTransaction) -> Result<()> {
 pub struct Index {
     /// After a failure of its file, such as a full disk, redb refuses everything until it is opened again.
     database: RwLock<Option<Database>>,
-    file: Arc<IndexFile>,
+    pub file: Arc<IndexFile>,
     location: Location,
     bodies: Arc<Bodies>,
     /// Among the bodies.
@@ -114,7 +114,11 @@ impl Index {
         };
         index.follow_marks(expected)?;
         // The label goes first, and only for a bucket that is fit to be served.
-        if directory::upgrade(index.directory(), label)? {
+        if !label.is_current() {
+            if !index.bodies.has_free(migration::ROOM_BYTES) {
+                return Err(StoreError::NoRoomToMigrate);
+            }
+            directory::upgrade(index.directory(), label)?;
             index.location.adopt_label().map_err(cannot("examine bucket.json"))?;
         }
         migration::migrate(&index)?;

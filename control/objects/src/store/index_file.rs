@@ -36,11 +36,20 @@ pub struct IndexFile {
     left: RwLock<Shape>,
     /// Once it is set, redb neither reads nor writes.
     loss: OnceLock<Loss>,
+    /// Whether each of the next syncs, from the last to the first, finds the disk full.
+    #[cfg(test)]
+    pub full_syncs: std::sync::Mutex<Vec<bool>>,
 }
 
 impl IndexFile {
     pub fn new(file: File) -> io::Result<Self> {
-        Ok(Self { left: RwLock::new(Shape::of(&file)?), file, loss: OnceLock::new() })
+        Ok(Self {
+            left: RwLock::new(Shape::of(&file)?),
+            file,
+            loss: OnceLock::new(),
+            #[cfg(test)]
+            full_syncs: Default::default(),
+        })
     }
 
     pub fn loss(&self) -> Option<Loss> {
@@ -106,6 +115,10 @@ impl StorageBackend for Backend {
     }
 
     fn sync_data(&self) -> Result<(), BackendError> {
+        #[cfg(test)]
+        if self.0.full_syncs.lock().unwrap().pop() == Some(true) {
+            return Err(io::Error::from(io::ErrorKind::StorageFull).into());
+        }
         Ok(self.0.file.sync_data()?)
     }
 

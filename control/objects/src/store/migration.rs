@@ -15,6 +15,9 @@ use super::usage::{BucketUsage, Totals};
 /// Format 1's name for [`FILES`]. A version that knows only format 1 refuses an index without it, whatever the label.
 pub const BODIES: TableDefinition<u128, ()> = TableDefinition::new("bodies");
 
+/// Well under the room that format 1 kept for its index, so that a bucket which filled its disk still migrates.
+pub const ROOM_BYTES: u64 = 4 << 20;
+
 pub fn migrate(index: &Index) -> Result<()> {
     let is_current = index.read(|transaction| match transaction.open_table(TOTALS) {
         Err(TableError::TableDoesNotExist(_)) => Ok(false),

@@ -36,6 +36,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use tokio::sync::Semaphore;
 use uuid::Uuid;
@@ -56,7 +57,7 @@ pub use self::purge::Purge;
 use self::queue::Queue;
 pub use self::reader::Reader;
 pub use self::records::{Headers, Object, Part, Summary, Tags, Upload, now};
-pub use self::sweep::{Swept, UNNAMED};
+pub use self::sweep::Swept;
 pub use self::uploads::Parts;
 pub use self::usage::BucketUsage;
 use self::usage::Ledger;
@@ -103,6 +104,8 @@ pub enum StoreError {
          objects, abort unfinished uploads, or raise the quota"
     )]
     OverQuota { quota: u64, used: u64, wanted: u64 },
+    #[error("it has format 1, and its disk lacks the {} MiB that migrating it needs", migration::ROOM_BYTES >> 20)]
+    NoRoomToMigrate,
     #[error("the bucket is being deleted")]
     Closed,
     #[error("the directory holds a bucket of the layout store")]
@@ -152,6 +155,7 @@ pub struct Bucket {
     leases: Arc<Leases>,
     ledger: Arc<Ledger>,
     links: Links,
+    is_swept: AtomicBool,
     pub(crate) writers: Arc<Semaphore>,
     /// Last, so that it is what closes the index.
     queue: Queue,
@@ -166,7 +170,7 @@ impl Bucket {
         let bodies = Arc::new(Bodies::open(&directory)?);
         let index = Arc::new(Index::open(directory, &label, bodies.clone(), expected)?);
         let (leases, ledger) = (Leases::new(bodies.clone()), Arc::<Ledger>::default());
-        let (cache, settings, links) = Default::default();
+        let (cache, settings, links, is_swept) = Default::default();
         let committer = Committer {
             index: index.clone(),
             leases: leases.clone(),
@@ -176,7 +180,7 @@ impl Bucket {
         };
         committer.load()?;
         let (writers, queue) = (Arc::new(Semaphore::new(WRITERS_MAX)), Queue::new(committer));
-        Ok(Self { label, index, bodies, leases, ledger, links, writers, queue })
+        Ok(Self { label, index, bodies, leases, ledger, links, is_swept, writers, queue })
     }
 
     /// Makes a bucket in an empty directory, which still counts as empty until it is opened with the id that this

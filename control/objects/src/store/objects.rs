@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use redb::ReadableTable;
 
+use super::change::Change;
 use super::index::OBJECTS;
 use super::{Bucket, Headers, NewObject, Object, Pending, Reader, Result, Sealed, Summary, Tags, Verdict};
 
@@ -35,12 +36,31 @@ impl Bucket {
     pub(crate) fn store<E: Send + 'static>(
         &self,
         key: &str,
-        NewObject { object, claim }: NewObject,
+        new: NewObject,
         condition: impl Fn(Option<&Summary>) -> Result<(), E> + Send + 'static,
+    ) -> Pending<Result<(), E>> {
+        self.store_if(key, new, move |change, key| Ok(condition(change.summary(key)?.as_ref())))
+    }
+
+    /// The same, for a condition that needs all of the object.
+    pub(crate) fn store_over<E: Send + 'static>(
+        &self,
+        key: &str,
+        new: NewObject,
+        condition: impl Fn(Option<&Object>) -> Result<(), E> + Send + 'static,
+    ) -> Pending<Result<(), E>> {
+        self.store_if(key, new, move |change, key| Ok(condition(change.object(key)?.as_ref())))
+    }
+
+    fn store_if<E: Send + 'static>(
+        &self,
+        key: &str,
+        NewObject { object, claim }: NewObject,
+        judge: impl Fn(&Change<'_>, &str) -> Verdict<(), E> + Send + 'static,
     ) -> Pending<Result<(), E>> {
         let (key, bodies) = (key.to_owned(), self.bodies.clone());
         self.submit(claim, move |change| {
-            if let Err(refusal) = condition(change.summary(&key)?.as_ref()) {
+            if let Err(refusal) = judge(change, &key)? {
                 return Ok(Err(refusal));
             }
             if let Some(content) = &object.content {

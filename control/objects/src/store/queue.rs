@@ -82,7 +82,8 @@ impl Shared {
                 state.is_running = false;
                 return;
             }
-            let length = state.jobs.len().min(BATCH_MAX);
+            let last = state.jobs.iter().take(BATCH_MAX).position(|job| job.ends_batch);
+            let length = last.map_or(state.jobs.len().min(BATCH_MAX), |last| last + 1);
             let batch = state.jobs.drain(..length).collect();
             drop(state);
             let (start, mut writers) = (Instant::now(), 0);

@@ -27,6 +27,6 @@ impl Bucket {
 
     pub(crate) fn set_setting(&self, name: &str, value: Option<String>) -> Pending<()> {
         let name = name.to_owned();
-        self.submit(self.claim(), move |change| change.set_setting(&name, value.as_deref()))
+        self.submit_last(move |change| change.set_setting(&name, value.as_deref()))
     }
 }

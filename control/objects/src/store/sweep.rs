@@ -5,6 +5,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use rustix::fs::{self, AtFlags};
 use rustix::io::Errno;
@@ -27,7 +28,10 @@ impl Bucket {
     pub fn sweep(self: Arc<Self>) -> Result<Swept> {
         self.take_back()?;
         let mut swept = Swept::default();
-        for shard in (0..=u8::MAX).take_while(|_| Arc::strong_count(&self) > 1) {
+        for shard in 0..=u8::MAX {
+            if Arc::strong_count(&self) == 1 {
+                return Ok(swept);
+            }
             for body in self.bodies.of_earlier_runs(shard)? {
                 if self.is_wanted(body)? {
                     continue;
@@ -41,7 +45,19 @@ impl Bucket {
                 }
             }
         }
+        self.is_swept.store(true, Ordering::Release);
         Ok(swept)
+    }
+
+    /// Whether it has files that a later index may name. It sweeps first, unless that has been done.
+    pub fn has_set_aside(self: &Arc<Self>) -> Result<bool> {
+        if !self.is_swept.load(Ordering::Acquire) {
+            self.clone().sweep()?;
+        }
+        match open_directory(self.index.directory(), UNNAMED).and_then(names) {
+            Err(Errno::NOENT) => Ok(false),
+            found => Ok(!found.map_err(cannot("list the directory unnamed"))?.is_empty()),
+        }
     }
 
     /// Only its holder can give a body a new name, so one that has neither stays unwanted.

@@ -27,10 +27,22 @@ pub struct Totals {
 }
 
 impl Totals {
-    /// A copy of a range keeps all of its file, so the files can come to more than the objects.
     fn charged(&self) -> u64 {
-        (self.usage.bytes + self.usage.upload_bytes).max(self.file_bytes + self.inline_bytes)
+        self.charged_with(Bytes::default())
     }
+
+    /// A copy of a range keeps all of its file, so the files can come to more than the objects.
+    fn charged_with(&self, more: Bytes) -> u64 {
+        let named = (self.usage.bytes + self.usage.upload_bytes).saturating_add(more.named);
+        named.max((self.file_bytes + self.inline_bytes).saturating_add(more.stored))
+    }
+}
+
+/// What is added to the sizes of objects and parts, and to those of the files.
+#[derive(Clone, Copy, Default)]
+struct Bytes {
+    named: u64,
+    stored: u64,
 }
 
 #[derive(Default)]
@@ -40,7 +52,7 @@ pub struct Ledger(Mutex<Balance>);
 struct Balance {
     totals: Totals,
     /// Of bodies that are on their way to a commit.
-    reserved: u64,
+    reserved: Bytes,
     quota: Option<u64>,
 }
 
@@ -54,8 +66,21 @@ impl Balance {
         }
     }
 
-    fn require_more(&self, wanted: u64) -> Result<()> {
-        self.require(self.totals.charged() + self.reserved, wanted)
+    /// Gives what would then be reserved.
+    fn require_more(&self, named: u64, stored: u64) -> Result<Bytes> {
+        let Self { totals, reserved, .. } = self;
+        let more = Bytes {
+            named: reserved.named.saturating_add(named),
+            stored: reserved.stored.saturating_add(stored),
+        };
+        let used = totals.charged_with(*reserved);
+        self.require(used, totals.charged_with(more) - used).map(|()| more)
+    }
+
+    fn release(&mut self, bytes: &mut Bytes) {
+        let Bytes { named, stored } = std::mem::take(bytes);
+        self.reserved.named -= named;
+        self.reserved.stored -= stored;
     }
 }
 
@@ -77,27 +102,37 @@ impl Ledger {
     pub fn publish<'a>(&self, totals: Totals, spent: impl IntoIterator<Item = &'a mut Reservation>) {
         let mut balance = self.lock();
         balance.totals = totals;
-        spent.into_iter().for_each(|reservation| balance.reserved -= std::mem::take(&mut reservation.bytes));
+        spent.into_iter().for_each(|reservation| balance.release(&mut reservation.bytes));
     }
 }
 
 /// A body's share of the quota until it is committed.
 pub struct Reservation {
     ledger: Arc<Ledger>,
-    bytes: u64,
+    bytes: Bytes,
 }
 
 impl Reservation {
     pub fn new(ledger: &Arc<Ledger>) -> Self {
-        Self { ledger: ledger.clone(), bytes: 0 }
+        Self { ledger: ledger.clone(), bytes: Bytes::default() }
     }
 
+    /// For a body that is written.
     pub fn grow_to(&mut self, bytes: u64) -> Result<()> {
-        if let Some(more @ 1..) = bytes.checked_sub(self.bytes) {
+        let more = bytes.saturating_sub(self.bytes.named);
+        self.add(more, more)
+    }
+
+    /// For one that shares its file.
+    pub fn add_shared(&mut self, bytes: u64) -> Result<()> {
+        self.add(bytes, 0)
+    }
+
+    fn add(&mut self, named: u64, stored: u64) -> Result<()> {
+        if named > 0 {
             let mut balance = self.ledger.lock();
-            balance.require_more(more)?;
-            balance.reserved += more;
-            self.bytes = bytes;
+            balance.reserved = balance.require_more(named, stored)?;
+            self.bytes = Bytes { named: self.bytes.named + named, stored: self.bytes.stored + stored };
         }
         Ok(())
     }
@@ -105,8 +140,8 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        if self.bytes > 0 {
-            self.ledger.lock().reserved -= self.bytes;
+        if self.bytes.named > 0 {
+            self.ledger.lock().release(&mut self.bytes);
         }
     }
 }
@@ -128,6 +163,10 @@ impl Bucket {
 
     /// Whether a body of this size would be let in now. It reserves nothing.
     pub(crate) fn require_quota(&self, bytes: u64) -> Result<()> {
-        self.ledger.lock().require_more(bytes)
+        self.ledger.lock().require_more(bytes, bytes).map(drop)
+    }
+
+    pub(super) fn has_quota_for_files(&self, bytes: u64) -> bool {
+        self.ledger.lock().require_more(0, bytes).is_ok()
     }
 }

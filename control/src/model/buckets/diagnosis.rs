@@ -93,8 +93,11 @@ fn cure(error: &StoreError, bucket: &Bucket) -> String {
     match error {
         StoreError::Io { source, .. } => cure_of_io(source, bucket),
         StoreError::Lost(Loss::Unreachable(errno)) => cure_of_io(&(*errno).into(), bucket),
+        StoreError::NoRoomToMigrate => {
+            "make room on its filesystem; the bucket is unchanged, so the earlier version can still empty it".into()
+        }
         StoreError::Format(_) => "run the version that wrote it".into(),
-        StoreError::NotEmpty(_) => "empty the directory, or choose another".into(),
+        StoreError::NotEmpty(_) => "to serve its files as they are, set layout = \"files\"; otherwise choose an empty directory".into(),
         StoreError::Exists => "serve its objects with --existing, or choose another path".into(),
         StoreError::Absent => "mount or restore it, or leave out --existing".into(),
         StoreError::Replaced | StoreError::Lost(Loss::Directory) => restore_directory(bucket),

@@ -70,6 +70,8 @@ fn nothing_in_a_commit_that_fails_is_acknowledged_and_no_file_of_it_is_deleted()
     let directory = tempfile::tempdir().unwrap();
     let bucket = open(directory.path(), None).unwrap();
     put(&bucket, "key", b"old");
+    put(&bucket, "cached", b"");
+    assert!(get(&bucket, "cached").is_some() && bucket.get_cached("cached").is_some());
     let label = directory.path().join(LABEL);
     let (replaced, refused, _mistake) = while_held_up(&bucket, || {
         let replaced = bucket.store("key", new(&bucket, &[7; 20_000]), always);
@@ -80,8 +82,8 @@ fn nothing_in_a_commit_that_fails_is_acknowledged_and_no_file_of_it_is_deleted()
         (replaced.wait(), refused.wait()),
         (Err(StoreError::Lost(_)), Err(StoreError::Lost(_)))
     ));
-    assert!(bucket.get_cached("key").is_none());
-    assert_eq!(files(directory.path()), 2);
+    assert!(bucket.get_cached("cached").is_none());
+    assert_eq!(files(directory.path()), 3);
 }
 
 #[test]
@@ -165,4 +167,41 @@ fn readers_and_copies_never_lose_a_body_or_go_back_while_it_is_replaced() {
     });
     ["key", "a", "b"].into_iter().for_each(|key| drop(delete(&bucket, key).wait().unwrap()));
     assert_eq!(files(directory.path()), 0);
+}
+
+#[test]
+fn a_commit_that_finds_the_disk_full_is_split_only_if_it_has_not_happened() {
+    let mut outcomes = BTreeSet::new();
+    for good_syncs in 0..4 {
+        let directory = tempfile::tempdir().unwrap();
+        let bucket = open(directory.path(), None).unwrap();
+        put(&bucket, "old", b"old");
+        let (before, full_syncs) = (bucket.index.commits().unwrap(), &bucket.index.file.full_syncs);
+        let (stored, deleted) = while_held_up(&bucket, || {
+            *full_syncs.lock().unwrap() = Vec::from_iter((0..=good_syncs).map(|sync| sync == 0));
+            (bucket.store("new", new(&bucket, &[7; 20_000]), if_absent), delete(&bucket, "old"))
+        });
+        let answers = (stored.wait().map_err(|it| it.is_full()), deleted.wait().map_err(|it| it.is_full()));
+        full_syncs.lock().unwrap().clear();
+        let is_in_doubt = answers == (Err(true), Err(true));
+        assert!(is_in_doubt || answers == (Ok(Ok(())), Ok(vec![Ok(true)])), "{answers:?}");
+        assert!(get(&bucket, "new") == Some(vec![7; 20_000]) && get(&bucket, "old").is_none());
+        assert_eq!((bucket.usage().bytes, files(directory.path())), (20_000, 1 + usize::from(is_in_doubt)));
+        outcomes.insert((is_in_doubt, bucket.index.commits().unwrap() - before));
+    }
+    // Split in two; and failed at the sync that follows the commit's last write.
+    assert!(outcomes.contains(&(false, 2)) && outcomes.contains(&(true, 1)), "{outcomes:?}");
+}
+
+#[test]
+fn a_condition_sees_a_setting_that_was_changed_just_before_it() {
+    let directory = tempfile::tempdir().unwrap();
+    let bucket = open(directory.path(), None).unwrap();
+    put(&bucket, "key", b"");
+    let own = bucket.clone();
+    let (set, deleted) = while_held_up(&bucket, || {
+        let set = bucket.set_setting("rules", Some("new".into()));
+        (set, bucket.delete(vec!["key".into()], move |_, _| Err(own.setting("rules"))))
+    });
+    assert_eq!((set.wait().is_ok(), deleted.wait().unwrap()), (true, vec![Err(Some("new".into()))]));
 }

@@ -15,7 +15,7 @@ fn ranges_have_their_own_digests_and_keep_one_file_which_the_quota_counts() {
     assert!(own.share_range(&mut source, 0..MIB - 1, None).unwrap().is_none());
     other.set_quota(Some(2 * MIB));
     assert!(other.share_range(&mut source, 0..MIB, None).unwrap().is_none());
-    other.set_quota(None);
+    other.set_quota(Some(3 * MIB));
     for bucket in [&own, &other] {
         let id = bucket.begin_upload("copy", upload()).unwrap();
         for (number, range) in [(1, 2 * MIB..3 * MIB), (2, 1..MIB + 2)] {
@@ -36,6 +36,7 @@ fn ranges_have_their_own_digests_and_keep_one_file_which_the_quota_counts() {
         assert!(content(&mut copy) == expected);
         assert_eq!(copy.next_extent(&mut (MIB + 5..MIB + 9)).unwrap().unwrap().1, 6..10);
         assert!(bucket.share_range(&mut copy, 1..2 * MIB, None).unwrap().is_none());
+        bucket.set_quota(None);
         let inner = bucket.share_range(&mut copy, MIB + 1..2 * MIB + 1, None).unwrap().unwrap();
         drop(copy);
         bucket.put("copy", inner, Vec::new(), always).unwrap().unwrap();

@@ -195,7 +195,7 @@ fn an_index_that_has_never_seen_a_bodys_run_only_sets_it_aside() {
     let marks = fs::read_dir(path.join("data")).unwrap().map(|entry| entry.unwrap().path());
     marks.filter(|mark| mark.is_file()).for_each(|mark| fs::remove_file(mark).unwrap());
     let bucket = open(path, None).unwrap();
-    assert_eq!(bucket.clone().sweep().unwrap(), Swept { deleted: 0, set_aside: 1 });
+    assert!(bucket.usage().objects == 0 && bucket.has_set_aside().unwrap());
     let aside = fs::read_dir(path.join("unnamed")).unwrap().next().unwrap().unwrap();
     assert_eq!(fs::read(aside.path()).unwrap(), b"content");
 }

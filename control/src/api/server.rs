@@ -10,13 +10,13 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use rocewell_objects::slots::{Slot, Slots};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::time::timeout;
 
 use crate::certificates::Subject;
 use crate::https::Https;
-use crate::slots::{Slot, Slots};
 use crate::tcp;
 
 const CLIENTS_MAX: usize = 128;
@@ -40,7 +40,7 @@ pub async fn serve(socket: TcpListener, router: Router, https: Option<Https>) {
     loop {
         let (stream, peer) = tcp::accept(&socket).await;
         let peer = Peer(SocketAddr::new(peer.ip().to_canonical(), peer.port()));
-        let slot = slots.take().await;
+        let slot = slots.take(peer.0.ip()).await;
         let (router, https) = (router.clone(), https.clone());
         tokio::spawn(async move {
             let talk = async {

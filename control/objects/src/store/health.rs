@@ -97,8 +97,8 @@ impl Bucket {
             Some((issue @ HealthIssue::Failing(_), time)) if now < *time + FAILURE_HOLD => {
                 return Ok(Some(issue.clone()));
             }
-            Some(_) => self.probe()?,
-            None => {}
+            Some(_) if self.bodies.require_open().is_ok() => self.probe()?,
+            _ => {}
         }
         failures.lock().latest.take_if(|found| Some(&*found) == latest.as_ref());
         let unreadable = Vec::from_iter(failures.lock().unreadable.values().copied());
@@ -117,9 +117,7 @@ impl Bucket {
 
     /// All that a PUT does, for no key.
     fn probe(&self) -> Result<()> {
-        let mut draft = self.draft()?;
-        draft.write(&[0; PROBE_BYTES])?;
-        draft.seal()?;
+        self.try_file(&[0; PROBE_BYTES])?;
         self.index.write(|_| Ok(Ok::<_, Infallible>(()))).map(drop)
     }
 }

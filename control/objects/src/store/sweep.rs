@@ -5,6 +5,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use rustix::fs::{self, AtFlags};
 use rustix::io::Errno;
@@ -27,10 +28,12 @@ impl Bucket {
     pub fn sweep(self: Arc<Self>) -> Result<Swept> {
         self.take_back()?;
         let mut swept = Swept::default();
-        for shard in (0..=u8::MAX).take_while(|_| Arc::strong_count(&self) > 1) {
+        for shard in 0..=u8::MAX {
+            if Arc::strong_count(&self) == 1 {
+                return Ok(swept);
+            }
             for body in self.bodies.of_earlier_runs(shard)? {
-                // Nothing ever gives an old body a new name.
-                if !self.leases.unless_leased(body, || self.index.names(body).map(|is_named| !is_named))? {
+                if self.is_wanted(body)? {
                     continue;
                 }
                 if self.index.commits_of(run_of(body))? > 0 {
@@ -42,7 +45,29 @@ impl Bucket {
                 }
             }
         }
+        self.is_swept.store(true, Ordering::Release);
         Ok(swept)
+    }
+
+    /// Whether it has files that a later index may name. It sweeps first, unless that has been done.
+    pub fn has_set_aside(self: &Arc<Self>) -> Result<bool> {
+        if !self.is_swept.load(Ordering::Acquire) {
+            self.clone().sweep()?;
+        }
+        match open_directory(self.index.directory(), UNNAMED).and_then(names) {
+            Err(Errno::NOENT) => Ok(false),
+            found => Ok(!found.map_err(cannot("list the directory unnamed"))?.is_empty()),
+        }
+    }
+
+    /// Only its holder can give a body a new name, so one that has neither stays unwanted.
+    fn is_wanted(&self, body: BodyId) -> Result<bool> {
+        if self.index.names(body)? {
+            return Ok(true);
+        }
+        // A copy that names it meanwhile cannot settle, and so still holds it.
+        let _settling = self.leases.settling();
+        Ok(self.index.names(body)? || self.leases.is_held(body))
     }
 
     /// What was set aside by an older index than this.

@@ -95,10 +95,13 @@ pub enum AccessKeyAction {
         /// How many of the buckets that it makes by S3 may exist at once [default: 100]
         #[arg(long, value_name = "N")]
         max_buckets: Option<u32>,
+        /// The quota with which each of those is made, such as 500GiB
+        #[arg(long, value_name = "SIZE")]
+        bucket_quota: Option<Size>,
         #[command(flatten)]
         labels: NewLabels,
     },
-    /// Replace a key's rights, or change its max_buckets or its labels
+    /// Replace a key's rights, or change its limits or its labels
     Set {
         id: Name,
         /// Rights with commas between, such as 'models=read,data/team-a/*=read-write,run-*=manage'
@@ -107,6 +110,9 @@ pub enum AccessKeyAction {
         /// How many of the buckets that it makes by S3 may exist at once [default: 100]
         #[arg(long, value_name = "N")]
         max_buckets: Option<u32>,
+        /// The quota with which each of those is made, such as 500GiB
+        #[arg(long, value_name = "SIZE")]
+        bucket_quota: Option<Size>,
         #[command(flatten)]
         labels: LabelEdit,
     },
@@ -133,7 +139,15 @@ fn rights(list: &str) -> Result<Value, String> {
         let (target, access) = item.rsplit_once('=').ok_or("write BUCKET=read, BUCKET=read-write or BUCKET=manage")?;
         Ok((target.trim().parse::<Target>()?.to_string(), json!(access.parse::<Access>()?)))
     };
-    items(list).map(right).collect()
+    let mut rights = serde_json::Map::new();
+    for item in items(list) {
+        let parsed: Result<_, String> = right(item);
+        let (target, access) = parsed?;
+        if rights.insert(target.clone(), access).is_some() {
+            return Err(format!("{target:?} is named twice; give it one right"));
+        }
+    }
+    Ok(rights.into())
 }
 
 impl AccessKeyAction {
@@ -142,11 +156,11 @@ impl AccessKeyAction {
         match self {
             Self::List(filter) => call("GET", String::new()).filtered(filter),
             Self::Show { id } => call("GET", format!("/{id}")),
-            Self::Create { id, buckets, max_buckets, labels } => Call::new("POST", "access-keys", NEW_ACCESS_KEY)
-                .with(given([json!({ "id": id, "buckets": buckets, "max_buckets": max_buckets })]))
+            Self::Create { id, buckets, max_buckets, bucket_quota, labels } => Call::new("POST", "access-keys", NEW_ACCESS_KEY)
+                .with(given([json!({ "id": id, "buckets": buckets, "max_buckets": max_buckets, "bucket_quota": bucket_quota })]))
                 .labelled(labels),
-            Self::Set { id, buckets, max_buckets, labels } => call("PATCH", format!("/{id}"))
-                .with(given([json!({ "buckets": buckets, "max_buckets": max_buckets })]))
+            Self::Set { id, buckets, max_buckets, bucket_quota, labels } => call("PATCH", format!("/{id}"))
+                .with(given([json!({ "buckets": buckets, "max_buckets": max_buckets, "bucket_quota": bucket_quota })]))
                 .relabelled(labels),
             Self::Delete { id } => call("DELETE", format!("/{id}")),
             Self::AddRight { id, target, access } => {

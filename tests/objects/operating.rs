@@ -136,4 +136,13 @@ fn a_right_in_a_tree_of_files_goes_with_its_path() {
         run(&site, "reload");
         send_s3(&app, "GET /hub", b"").expect(status, "");
     }
+    // One that is taken away meanwhile does not come back.
+    for (from, to) in [("'one'", "'two'"), ("'two'", "'one'")] {
+        rewrite(&site, |text| text.replace(from, to));
+        run(&site, "reload");
+        if to == "'two'" {
+            run(&site, "access-key remove-right app hub");
+        }
+        send_s3(&app, "GET /hub", b"").expect(403, "");
+    }
 }

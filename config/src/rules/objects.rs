@@ -47,9 +47,12 @@ impl Rules<'_> {
         }
     }
 
+    fn quota(&mut self, key: Key, quota: Option<Size>) {
+        self.require(quota != Some(Size(0)), key, "a quota of 0 would refuse everything; leave it out for no limit");
+    }
+
     fn bucket_options(&mut self, key: &Key, Bucket { name, path, layout, quota, .. }: &Bucket) {
-        let cause = "a quota of 0 would refuse everything; leave it out for no limit";
-        self.require(*quota != Some(Size(0)), key.field("quota"), cause);
+        self.quota(key.field("quota"), *quota);
         if *layout == Layout::Store {
             return;
         }
@@ -89,6 +92,7 @@ impl Rules<'_> {
                 self.refuse(key, format_args!("manage is for whole buckets; give \"{target}\" read-write"));
             }
             self.in_range(&array.index(index), "max_buckets", access_key.max_buckets, 0..=BUCKETS_MAX as u32);
+            self.quota(array.index(index).field("bucket_quota"), access_key.bucket_quota);
         }
     }
 }

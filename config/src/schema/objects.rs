@@ -40,6 +40,9 @@ pub struct AccessKey {
     /// How many of the buckets that it makes by S3 may exist at once. The default is 100.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_buckets: Option<u32>,
+    /// The quota with which each of those is made.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bucket_quota: Option<Size>,
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
 }

@@ -26,6 +26,8 @@ pub struct AccessKeyStatus {
     buckets: BTreeMap<Target, Access>,
     /// As it was set. The default is 100.
     max_buckets: Option<u32>,
+    /// In bytes, for each bucket that it makes by S3.
+    bucket_quota: Option<u64>,
     /// Why it cannot be used, if that is so.
     reason: Option<String>,
     labels: Labels,
@@ -40,6 +42,7 @@ fn describe(appliance: &Appliance, key: &AccessKey, audience: Audience) -> Acces
         owner: key.owner(&appliance.file),
         buckets: key.buckets.clone(),
         max_buckets: key.max_buckets,
+        bucket_quota: key.bucket_quota.map(|quota| quota.0),
         reason: appliance.objects.fault(key).map(|fault| audience.message(fault)),
         labels: key.labels.clone(),
         secret: None,
@@ -63,7 +66,7 @@ impl Kind for AccessKey {
     const NOUN: &str = "access_key";
     const KEY: &str = "id";
     const CREATION: &str = "Create an access key. Only this reply holds its secret";
-    const CHANGE: &str = "Change a key's rights, its max_buckets or its labels. The rights hold from the next request";
+    const CHANGE: &str = "Change a key's rights, its limits or its labels. The rights hold from the next request";
     const READ_ONLY: &[&str] = &["owner", "reason", "secret"];
     const KEPT: &[&str] = &["secret_file"];
 
@@ -167,7 +170,16 @@ pub async fn add_right(
     params(("id" = Name, Path), ("target" = inline(Target), Path)), responses((status = OK, body = AccessKeyStatus)))]
 pub async fn remove_right(change: Change, Path((id, target)): Path<(String, Target)>) -> ApiResult<Shown<AccessKey>> {
     let absent = |target: &Target| ApiError::not_found(format!("the key has no right for \"{target}\""));
-    edit(change, id, move |key| key.buckets.remove(&target).map(drop).ok_or_else(|| absent(&target))).await
+    resources::carry_out(change, id, move |appliance, id| {
+        // One whose bucket has left is not shown, and would hold again if that returned.
+        let mut saved = appliance.state.made.access_keys.each();
+        let is_saved = saved.any(|key| key.id.as_str() == id && key.buckets.contains_key(&target));
+        let remove = |key: &mut AccessKey| {
+            (key.buckets.remove(&target).is_some() || is_saved).then_some(()).ok_or_else(|| absent(&target))
+        };
+        plan::part(appliance, id, &remove)
+    })
+    .await
 }
 
 async fn edit(

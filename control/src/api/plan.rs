@@ -138,5 +138,5 @@ pub fn part<K: Kind>(appliance: &Appliance, name: &str, edit: impl Fn(&mut K) ->
     let mut new = old.clone();
     edit(&mut new)?;
     let wish = Arc::new(Wish::new(Verb::Patch, Fields::new()));
-    Ok((new != old).then_some(Edit { old: Some(old), new, wish }))
+    Ok((new != old || old.has_suspended_rights(appliance)).then_some(Edit { old: Some(old), new, wish }))
 }

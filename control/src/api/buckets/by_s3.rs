@@ -1,7 +1,7 @@
 //! CreateBucket and DeleteBucket, as changes like the API's own. They take turns, so none can pass a limit with another.
 
 use axum::http::StatusCode;
-use rocewell_config::{Access, AccessKey, BUCKETS_MAX, Bucket, BucketName, Labels, Layout, Name};
+use rocewell_config::{Access, AccessKey, BUCKETS_MAX, Bucket, BucketName, Labels, Layout};
 use rocewell_objects::{BucketOperation, BucketRefusal, BucketRequest};
 
 use super::creation::{self, Failure, Manner};
@@ -43,27 +43,27 @@ async fn carry_out(appliance: &Handle, audit: &Audit, request: &BucketRequest) -
     failure.map_or(Ok(()), |failure| Err(refusal(&failure)))
 }
 
-/// Rights may have changed while the request waited. Gives the key's id.
-fn admit(appliance: &Appliance, operation: BucketOperation, name: &BucketName, key: &str) -> Result<Name, BucketRefusal> {
+/// Rights may have changed while the request waited.
+fn admit(appliance: &Appliance, operation: BucketOperation, name: &BucketName, key: &str) -> Result<AccessKey, BucketRefusal> {
     let Appliance { config, state, .. } = appliance;
     let key = AccessKey::find(config, key).filter(|key| key.access_to(name) == Some(Access::Manage));
     let key = key.ok_or(BucketRefusal::Unmanaged)?;
     let made = state.bucket_creators.values().filter(|creator| **creator == key.id).count();
     Err(match Bucket::find(config, name.as_str()) {
-        _ if operation == BucketOperation::DeleteBucket => return Ok(key.id.clone()),
+        _ if operation == BucketOperation::DeleteBucket => return Ok(key.clone()),
         Some(bucket) if appliance.objects.state(bucket) == BucketState::Deleting => BucketRefusal::Busy,
         Some(_) => BucketRefusal::Owned,
         None if config.data_dirs.is_empty() => BucketRefusal::NoDataDirs,
         None if made >= key.max_buckets() => BucketRefusal::TooManyOfKey(made),
         None if config.buckets.len() >= BUCKETS_MAX => BucketRefusal::TooMany(BUCKETS_MAX),
-        None => return Ok(key.id.clone()),
+        None => return Ok(key.clone()),
     })
 }
 
-async fn create(change: &Change, name: BucketName, key: Name) -> Result<StatusCode, Failure> {
+async fn create(change: &Change, name: BucketName, key: AccessKey) -> Result<StatusCode, Failure> {
     let (id, path) = (name.to_string(), name.as_str().into());
-    let bucket = Bucket { name, path, layout: Layout::Store, quota: None, labels: Labels::default() };
-    let work = async { ApiResult::Ok(creation::create(change, bucket, Manner::ByS3(key)).await) };
+    let bucket = Bucket { name, path, layout: Layout::Store, quota: key.bucket_quota, labels: Labels::default() };
+    let work = async { ApiResult::Ok(creation::create(change, bucket, Manner::ByS3(key.id)).await) };
     change.in_steps(Bucket::subject(&id), work).await??;
     let has_opened = Bucket::settle(change, &id).await;
     change.observe().await;

@@ -108,7 +108,9 @@ fn examine_machine(config: &Config, findings: &mut Findings) -> Result<(), Comma
         findings.fact("bucket", format_args!("{name}: {}", path.display()));
         let verdict = match layout {
             Layout::Store => require_parent(config, path).and_then(|_| can_fill(path)),
-            Layout::Files => fs::read_dir(path).map(drop).map_err(|error| format!("cannot read {}: {error}", path.display())),
+            Layout::Files => fs::read_dir(path)
+                .map(drop)
+                .map_err(|error| format!("cannot read {}: {error}", path.display())),
         };
         if let Err(cause) = verdict {
             findings.problem(Key::new("bucket").index(index).field("path"), cause);

@@ -202,7 +202,9 @@ fn a_host_that_the_tls_rules_leave_no_way_in_gets_advice() {
         config += &format!("[[listener]]\nname = '{tls}'\nprotocol = 'nvme-tcp'\n");
         config += &format!("address = '{{ip}}:{port}'\ntls = '{tls}'\n");
     }
-    for (name, listeners) in [("a", "'off'"), ("b", "'optional'"), ("c", "'required'"), ("d", "'off', 'required'")] {
+    for (name, listeners) in
+        [("a", "'off'"), ("b", "'optional'"), ("c", "'required'"), ("d", "'off', 'required'")]
+    {
         config += &format!("[[volume]]\nname = '{name}'\nbackend = 'ram'\nsize = '1MiB'\n");
         config += &format!("[[export]]\nname = '{name}'\nvolumes = ['{name}']\nlisteners = [{listeners}]\n");
         config += "hosts = ['keyed', 'plain']\n";

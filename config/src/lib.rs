@@ -22,7 +22,10 @@ pub use labels::Labels;
 pub use names::{BucketName, CephName, KEY_PREFIXES, Model, Name, Nqn, Serial, holds_key, without_keys};
 pub use placement::{DATA_FILE, IMAGE_PREFIX, VOLUMES_DIRECTORY};
 pub use pool::{POOL_DIRECTORY, Pool};
-pub use rules::{BANDWIDTH_MIN, BUCKETS_MAX, GATEWAYS_MAX, IOPS_MIN, LISTENERS_MAX, NSID_MAX, overlap, problems, problems_among};
+pub use rules::{
+    BANDWIDTH_MIN, BUCKETS_MAX, GATEWAYS_MAX, IOPS_MIN, LISTENERS_MAX, NSID_MAX, overlap, problems,
+    problems_among,
+};
 pub use schema::{
     AccessKey, Admin, Bucket, Config, Dataplane, Export, Gateway, Host, Hosts, Listener, Namespace, Referral,
     Transfers, Volume, default_state_dir,
@@ -31,6 +34,6 @@ pub use source::{ConfigError, Source};
 pub use spelling::with_suggestion;
 pub use target::Target;
 pub use values::{
-    Access, Address, Backend, Cores, Hugepages, Idle, Layout, Nguid, PoolBackend, Protocol, Provider, Size, Tls,
-    TlsKeyDerivation,
+    Access, Address, Backend, Cores, Hugepages, Idle, Layout, Nguid, PoolBackend, Protocol, Provider, Size,
+    Tls, TlsKeyDerivation,
 };

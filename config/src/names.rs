@@ -130,7 +130,11 @@ pub fn without_keys(message: &str) -> String {
     const PREAMBLE_BYTES_MAX: usize = "NVMeTLSkey-1:01:".len();
     let hide = |word: &str| {
         let length = word.trim_end_matches(|last| !is_in_key(last)).len();
-        if holds_key(word) && length > PREAMBLE_BYTES_MAX { format!("(secret){}", &word[length..]) } else { word.into() }
+        if holds_key(word) && length > PREAMBLE_BYTES_MAX {
+            format!("(secret){}", &word[length..])
+        } else {
+            word.into()
+        }
     };
     message.split_inclusive(|each| !is_in_key(each)).map(hide).collect()
 }

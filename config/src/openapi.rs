@@ -4,7 +4,9 @@ use utoipa::openapi::RefOr;
 use utoipa::openapi::schema::{AnyOfBuilder, ArrayBuilder, ObjectBuilder, Schema, Type};
 
 use crate::values::{describe, words_schema};
-use crate::{BucketName, Cores, Hosts, Labels, Model, NSID_MAX, Name, Namespace, Nguid, Nqn, Serial, Size, Target};
+use crate::{
+    BucketName, Cores, Hosts, Labels, Model, NSID_MAX, Name, Namespace, Nguid, Nqn, Serial, Size, Target,
+};
 
 fn text(pattern: &str) -> ObjectBuilder {
     ObjectBuilder::new().schema_type(Type::String).pattern(Some(pattern))

@@ -211,7 +211,8 @@ impl Rules<'_> {
         let why = "or a host with a full queue would wait longer than its 30 s time-out";
         let cause = format_args!("max_iops must be at least {IOPS_MIN}, {why}; leave it out for no limit");
         self.require(volume.max_iops.is_none_or(|it| it >= IOPS_MIN), key.field("max_iops"), cause);
-        let cause = format_args!("max_bandwidth must be at least {BANDWIDTH_MIN}, {why}; leave it out for no limit");
+        let cause =
+            format_args!("max_bandwidth must be at least {BANDWIDTH_MIN}, {why}; leave it out for no limit");
         let is_enough = volume.max_bandwidth.is_none_or(|it| it >= BANDWIDTH_MIN);
         self.require(is_enough, key.field("max_bandwidth"), cause);
         // TOML has no greater integer, and `config show` must be able to print it.
@@ -249,7 +250,9 @@ impl Rules<'_> {
         self.unique(&array, exports, "name", |export| Some(export.name.clone()));
         self.unique(&array, exports, "nqn", |export| Some(export.nqn()));
         // An export with a model stands in for another target's subsystem, and those often share a serial.
-        self.unique(&array, exports, "serial", |export| export.serial.clone().filter(|_| export.model.is_none()));
+        self.unique(&array, exports, "serial", |export| {
+            export.serial.clone().filter(|_| export.model.is_none())
+        });
     }
 
     fn nvme_block_sizes(&mut self, array: &Key, export: &Export, odd_sized: &HashSet<&Name>) {

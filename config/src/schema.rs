@@ -16,8 +16,8 @@ pub use self::export::{Export, Hosts, Namespace};
 pub use self::listener::Listener;
 pub use self::objects::{AccessKey, Bucket};
 use crate::{
-    Address, Backend, CephName, Cores, Hugepages, Idle, Labels, Name, Nguid, Nqn, Pool,
-    Protocol, Size, TlsKeyDerivation,
+    Address, Backend, CephName, Cores, Hugepages, Idle, Labels, Name, Nguid, Nqn, Pool, Protocol, Size,
+    TlsKeyDerivation,
 };
 
 /// A whole config. One that comes from [`Source::parse`](crate::Source::parse) is valid.

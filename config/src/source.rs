@@ -120,7 +120,8 @@ fn paths(config: &mut Config) -> impl Iterator<Item = &mut PathBuf> {
     let volumes =
         config.volumes.iter_mut().flat_map(|it| [&mut it.path, &mut it.preload, &mut it.ceph_config]);
     let hosts = config.hosts.iter_mut();
-    let hosts = hosts.flat_map(|it| [&mut it.secret_file, &mut it.controller_secret_file, &mut it.tls_key_file]);
+    let hosts =
+        hosts.flat_map(|it| [&mut it.secret_file, &mut it.controller_secret_file, &mut it.tls_key_file]);
     let keys = config.access_keys.iter_mut().map(|key| &mut key.secret_file);
     let tls = [&mut config.admin.tls_cert_file, &mut config.admin.tls_key_file];
     let listeners = config.listeners.iter_mut().flat_map(|it| [&mut it.tls_cert_file, &mut it.tls_key_file]);

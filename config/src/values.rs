@@ -208,7 +208,9 @@ impl FromStr for Nguid {
         match Uuid::try_parse(text) {
             Ok(bytes) if !bytes.is_nil() => Ok(Self(bytes.into_bytes())),
             _ if text.trim().eq_ignore_ascii_case("none") => Ok(Self::NONE),
-            _ => Err(format!("{text:?} is not an NGUID: use 32 hexadecimal digits, not all zero, or \"none\"")),
+            _ => {
+                Err(format!("{text:?} is not an NGUID: use 32 hexadecimal digits, not all zero, or \"none\""))
+            }
         }
     }
 }

@@ -387,7 +387,11 @@ fn discovery_and_tls_go_with_their_protocols() {
     refused(&[s3, "tls_key_file = 'k.pem'"], 4, "both");
     refused(&[RDMA, "tls = 'optional'"], 4, "RDMA is not encrypted");
     refused(&[s3, "discovery_only = true"], 4, "nvme-tcp and nvme-rdma");
-    refused(&[TCP, "name = 'd'\ndiscovery_only = true\n", EXPORT, "listeners = ['d']"], 9, "that serves exports");
+    refused(
+        &[TCP, "name = 'd'\ndiscovery_only = true\n", EXPORT, "listeners = ['d']"],
+        9,
+        "that serves exports",
+    );
 
     let host = "[[host]]\nnqn = 'app1'\n";
     let key = "tls_key = 'NVMeTLSkey-1:01:VRLbtnN9AQb2WXW3c9+wEf/DRLz0QuLdbYvEhwtdWwNf9LrZ:'";
@@ -397,7 +401,9 @@ fn discovery_and_tls_go_with_their_protocols() {
 
 #[test]
 fn a_host_or_an_export_may_have_a_name_that_is_no_nqn() {
-    for (name, is_well_formed) in [("nqn.2026-12.com.example:a", true), ("testnqn", false), ("nqn.2026-12.", false)] {
+    for (name, is_well_formed) in
+        [("nqn.2026-12.com.example:a", true), ("testnqn", false), ("nqn.2026-12.", false)]
+    {
         assert_eq!(name.parse::<Nqn>().unwrap().is_well_formed(), is_well_formed, "{name}");
     }
     for text in ["", "*", "ANY", "(withheld)", "a b", "\u{feff}a", "a\r", &"a".repeat(224)] {

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 
 use rocewell_boundary::{Channel, ChannelError, Command, Event, Requester, ToChild, ToSupervisor};
 use rocewell_config::LISTENERS_MAX;
-use rocewell_objects::{Server, blocking};
 use rocewell_objects::slots::Slots;
+use rocewell_objects::{Server, blocking};
 use tokio::net::TcpListener;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{MissedTickBehavior, interval};

@@ -54,7 +54,8 @@ fn has_key(host: &Host) -> bool {
 
 /// The hosts that an export admits, and that the TLS rules of all its listeners refuse.
 fn examine_exports(config: &Config, findings: &mut Findings) {
-    let keyed: HashSet<_> = config.hosts.iter().filter(|host| has_key(host)).map(|it| it.nqn.as_str()).collect();
+    let keyed: HashSet<_> =
+        config.hosts.iter().filter(|host| has_key(host)).map(|it| it.nqn.as_str()).collect();
     // If none has, each host with a key has had its advice.
     let has_tls = config.listeners.iter().any(|listener| listener.tls != Tls::Off);
     for export in &config.exports {

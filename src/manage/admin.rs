@@ -176,8 +176,12 @@ impl Api {
             .get(format!("{base}/api/v1/log-level"))
             .header(CHALLENGE_HEADER, challenge.header())
             .call()?;
-        if response.status() == StatusCode::BAD_REQUEST && response.body_mut().read_to_string()?.contains("HTTPS") {
-            return Ok(Err(format!("{base} speaks HTTPS only; give --admin a URL that begins with https://")));
+        if response.status() == StatusCode::BAD_REQUEST
+            && response.body_mut().read_to_string()?.contains("HTTPS")
+        {
+            return Ok(Err(format!(
+                "{base} speaks HTTPS only; give --admin a URL that begins with https://"
+            )));
         }
         let proof = response.headers().get(PROOF_HEADER).and_then(|proof| proof.to_str().ok());
         let Some(proven) = proof.and_then(|proof| challenge.verify(proof)) else {

@@ -136,7 +136,8 @@ pub enum AccessKeyAction {
 
 fn rights(list: &str) -> Result<Value, String> {
     let right = |item: &str| {
-        let (target, access) = item.rsplit_once('=').ok_or("write BUCKET=read, BUCKET=read-write or BUCKET=manage")?;
+        let (target, access) =
+            item.rsplit_once('=').ok_or("write BUCKET=read, BUCKET=read-write or BUCKET=manage")?;
         Ok((target.trim().parse::<Target>()?.to_string(), json!(access.parse::<Access>()?)))
     };
     let mut rights = serde_json::Map::new();

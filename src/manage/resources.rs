@@ -121,7 +121,9 @@ impl ExportAction {
             }
             Self::Delete { name } => call("DELETE", format!("/{name}")),
             Self::AddVolume { name, volume, nsid, read_only } => {
-                call("PUT", format!("/{name}/volumes/{volume}")).query("nsid", nsid).query("read_only", read_only)
+                call("PUT", format!("/{name}/volumes/{volume}"))
+                    .query("nsid", nsid)
+                    .query("read_only", read_only)
             }
             Self::RemoveVolume { name, volume } => call("DELETE", format!("/{name}/volumes/{volume}")),
             Self::AddHost { name, nqn } => call("PUT", format!("/{name}/hosts/{}", escaped(nqn.as_str()))),

@@ -51,7 +51,8 @@ impl Stats {
         let read = || self.api.send("GET", "stats", None);
         let mut before = read()?;
         if !self.watch {
-            let totals = Period { before: &Value::Null, after: &before, s3_before: &Value::Null, seconds: None };
+            let totals =
+                Period { before: &Value::Null, after: &before, s3_before: &Value::Null, seconds: None };
             return Ok(super::print(&if self.api.json { format!("{before:#}\n") } else { totals.tables() })?);
         }
         let clear = if io::stdout().is_terminal() { CLEAR_SCREEN } else { "" };
@@ -167,7 +168,8 @@ impl<'a> Period<'a> {
 
     /// Those of the counters that have grown, as `NAME=COUNT`.
     fn moved<'b>(&self, counters: impl Iterator<Item = Member<'b>>) -> Option<String> {
-        let moved = counters.map(|(name, before, after)| (name, increase(before, after))).filter(|(_, by)| *by > 0.0);
+        let moved =
+            counters.map(|(name, before, after)| (name, increase(before, after))).filter(|(_, by)| *by > 0.0);
         let moved: Vec<_> = moved.map(|(name, by)| format!("{name}={}", self.count(by))).collect();
         (!moved.is_empty()).then(|| moved.join(" "))
     }
@@ -176,7 +178,9 @@ impl<'a> Period<'a> {
     fn traffic(&self, mut row: Value, before: &Value, after: &Value) -> Value {
         let (before, after) = (&before["commands"], &after["commands"]);
         let of = |kind: &str, field: &str| increase(&before[kind][field], &after[kind][field]);
-        for (column, kind) in [("reads", "read"), ("writes", "write"), ("flushes", "flush"), ("others", "other")] {
+        for (column, kind) in
+            [("reads", "read"), ("writes", "write"), ("flushes", "flush"), ("others", "other")]
+        {
             row[column] = self.count(of(kind, "operations")).into();
         }
         for (column, kind) in [("read", "read"), ("written", "write")] {

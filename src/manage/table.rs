@@ -45,13 +45,46 @@ pub const RESERVATION: Columns = &["type", "holder", "generation", "persists_thr
 pub const REGISTRANTS: Columns = &["host_nqn", "host_id", "key", "is_holder"];
 pub const GATEWAY: Columns = &["id", "drained", "owned"];
 pub const EXPORTS: Columns = &["name", "owner", "nqn", "volumes", "listeners", "hosts", "labels"];
-pub const HOSTS: Columns = &["nqn", "owner", "authentication", "tls_required", "connections", "exports", "labels"];
-pub const LISTENERS: Columns =
-    &["name", "owner", "protocol", "address", "discovery_only", "tls", "tls_cert_file", "access_log", "domains", "cores", "state", "provider", "labels", "reason"];
-pub const BUCKETS: Columns = &["name", "owner", "state", "layout", "objects", "bytes", "uploads", "upload_bytes", "quota", "path", "access_keys", "created_by", "labels", "reason", "cure"];
-pub const ACCESS_KEYS: Columns = &["id", "owner", "buckets", "max_buckets", "bucket_quota", "labels", "reason"];
+pub const HOSTS: Columns =
+    &["nqn", "owner", "authentication", "tls_required", "connections", "exports", "labels"];
+pub const LISTENERS: Columns = &[
+    "name",
+    "owner",
+    "protocol",
+    "address",
+    "discovery_only",
+    "tls",
+    "tls_cert_file",
+    "access_log",
+    "domains",
+    "cores",
+    "state",
+    "provider",
+    "labels",
+    "reason",
+];
+pub const BUCKETS: Columns = &[
+    "name",
+    "owner",
+    "state",
+    "layout",
+    "objects",
+    "bytes",
+    "uploads",
+    "upload_bytes",
+    "quota",
+    "path",
+    "access_keys",
+    "created_by",
+    "labels",
+    "reason",
+    "cure",
+];
+pub const ACCESS_KEYS: Columns =
+    &["id", "owner", "buckets", "max_buckets", "bucket_quota", "labels", "reason"];
 pub const NEW_ACCESS_KEY: Columns = &["id", "secret", "buckets"];
-pub const CONNECTIONS: Columns = &["id", "listener", "peer", "core", "queue", "state", "tls", "host", "subsystem"];
+pub const CONNECTIONS: Columns =
+    &["id", "listener", "peer", "core", "queue", "state", "tls", "host", "subsystem"];
 pub const DISCONNECTS: Columns = &["time", "listener", "peer", "queue", "host", "reason"];
 
 /// Shown only if a row has something there, and has it turned on.
@@ -74,7 +107,8 @@ const OPTIONAL: Columns = &[
     "bucket_quota",
 ];
 /// Bytes that are measured, and so seldom round.
-const AMOUNTS: Columns = &["capacity", "used", "provisioned", "available", "allocated", "bytes", "upload_bytes"];
+const AMOUNTS: Columns =
+    &["capacity", "used", "provisioned", "available", "allocated", "bytes", "upload_bytes"];
 const NOTHING: &str = "-";
 
 pub fn table(columns: Columns, rows: &[Value]) -> String {
@@ -99,7 +133,11 @@ pub fn table(columns: Columns, rows: &[Value]) -> String {
 /// A field of an answer, as its column shows it.
 pub fn field(row: &Value, name: &str) -> String {
     match row[name].as_u64() {
-        Some(bytes) if name.ends_with("size") || ["max_bandwidth", "quota", "bucket_quota"].contains(&name) => Size(bytes).to_string(),
+        Some(bytes)
+            if name.ends_with("size") || ["max_bandwidth", "quota", "bucket_quota"].contains(&name) =>
+        {
+            Size(bytes).to_string()
+        }
         Some(bytes) if AMOUNTS.contains(&name) => amount(bytes),
         _ => cell(&row[name]),
     }

@@ -57,7 +57,8 @@ fn an_appliance_that_answers_only_discovery_is_down() {
     let status = wait_for("both listeners", || {
         let (_, status) = site.request("GET", "/api/v1/status", None)?;
         let states = json!([status["listeners"][0]["state"], status["listeners"][1]["state"]]);
-        (states == json!(["pending", "listening"]) && status["problems"][0]["resource"] != "dataplane").then_some(status)
+        (states == json!(["pending", "listening"]) && status["problems"][0]["resource"] != "dataplane")
+            .then_some(status)
     });
     assert_eq!(json!([status["health"], status["problems"][0]["resource"]]), json!(["down", "listeners"]));
 }

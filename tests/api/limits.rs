@@ -68,10 +68,16 @@ fn a_reload_changes_them_under_a_connected_host() {
 fn the_commands_set_show_and_remove_them() {
     let site = site(&[]);
     let _appliance = serve(&site);
-    shows(&site, "volume create a --backend null --size 1M --max-iops 500", "a api null 1MiB 4KiB online 0B 500 ");
+    shows(
+        &site,
+        "volume create a --backend null --size 1M --max-iops 500",
+        "a api null 1MiB 4KiB online 0B 500 ",
+    );
     shows(&site, "volume set a --max-bandwidth 1G", "a api null 1MiB 4KiB online 0B 500 1GiB ");
     assert_eq!(answer(&site, "volume set a --max-iops None")["max_bandwidth"], 1 << 30);
     assert!(!run(&site, "volume set a --max-bandwidth none").contains("MAX_"));
     let output = attempt(&site, "volume set a --max-iops 20k");
-    assert!(output.status.code() == Some(2) && String::from_utf8_lossy(&output.stderr).contains("or write none"));
+    assert!(
+        output.status.code() == Some(2) && String::from_utf8_lossy(&output.stderr).contains("or write none")
+    );
 }

@@ -95,7 +95,11 @@ fn a_hosts_name_is_withheld_even_if_it_is_no_nqn() {
     let appliance = serve(&site);
     create_volume(&site, "v", "ram");
     done(&site, "POST hosts", json!({ "nqn": "hidden1", "labels": { "host": "shown" } }));
-    done(&site, "POST exports", json!({ "name": "e", "nqn": "disks", "volumes": ["v"], "hosts": ["hidden1"] }));
+    done(
+        &site,
+        "POST exports",
+        json!({ "name": "e", "nqn": "disks", "volumes": ["v"], "hosts": ["hidden1"] }),
+    );
     done(&site, "PUT exports/e/hosts/hidden2", NONE);
     assert_eq!(send(&site, "DELETE hosts/hidden3", NONE).0, 404);
     let host = |name: &str| Host { nqn: name.into(), ..Host::new(&site, Transport::Tcp) };

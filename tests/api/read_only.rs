@@ -23,7 +23,11 @@ fn a_backup_host_reads_what_another_writes_and_the_api_changes_that_at_once() {
     let appliance = serve(&site);
     create_volume(&site, "a", "file");
     create_export(&site, &["a"]);
-    shows(&site, "export create backup --volumes a=7:ro --hosts any", &format!("backup api {} a=7:ro ", nqn("backup")));
+    shows(
+        &site,
+        "export create backup --volumes a=7:ro --hosts any",
+        &format!("backup api {} a=7:ro ", nqn("backup")),
+    );
     let mut writer = Host::new(&site, Transport::Tcp).connect("e");
     let mut backup = Host::new(&site, Transport::Rdma).connect("backup");
     let (mut writes, mut reads) = (writer.io_queue(), backup.io_queue());
@@ -41,7 +45,11 @@ fn a_backup_host_reads_what_another_writes_and_the_api_changes_that_at_once() {
 
     run(&site, "export add-volume backup a --read-only=false");
     assert!(can_write(&mut backup, &mut reads, 7));
-    done(&site, "PUT exports/backup", json!({ "volumes": [{ "name": "a", "read_only": true }], "hosts": "any" }));
+    done(
+        &site,
+        "PUT exports/backup",
+        json!({ "volumes": [{ "name": "a", "read_only": true }], "hosts": "any" }),
+    );
     assert!(!can_write(&mut backup, &mut reads, 7) && can_write(&mut writer, &mut writes, 1));
     run(&site, "export add-volume e a --read-only");
     assert!(!can_write(&mut writer, &mut writes, 1));

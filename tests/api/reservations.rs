@@ -43,7 +43,11 @@ fn the_api_shows_the_holder_and_the_registrants_and_records_what_it_clears() {
     });
     assert_eq!((get(&site, ROUTE), second.access()), (held.clone(), [true, false]));
     let is_withheld = |route: &str| {
-        let text = site.request("GET", &format!("/api/v1/{route}"), Some(&monitor_token(&site))).unwrap().1.to_string();
+        let text = site
+            .request("GET", &format!("/api/v1/{route}"), Some(&monitor_token(&site)))
+            .unwrap()
+            .1
+            .to_string();
         text.contains("write-exclusive") && !text.contains("node") && !text.contains("00ff0000-")
     };
     assert!(is_withheld(ROUTE));
@@ -81,7 +85,11 @@ fn the_command_clears_only_with_consent_and_only_what_it_described() {
     let [mut first, mut second] = [1, 2].map(|number| node(&site, number));
     first.reserve(Type::ExclusiveAccess);
     shows(&site, "reservation show scratch", "exclusive-access nqn.2026-12.com.example:node1 1 true");
-    shows(&site, "reservation show scratch", "nqn.2026-12.com.example:node1 00ff0000-0000-0000-0000-000000000001 0x1");
+    shows(
+        &site,
+        "reservation show scratch",
+        "nqn.2026-12.com.example:node1 00ff0000-0000-0000-0000-000000000001 0x1",
+    );
     assert_eq!(answer(&site, "reservation show scratch"), get(&site, ROUTE));
 
     let refusal = failure(&site, "reservation clear scratch");

@@ -205,7 +205,12 @@ fn no_path_leads_out_of_data_dirs() {
     let own =
         ["state.json", "state.json.new", "admin.token", "monitor.token", "audit/changes.jsonl", "audit/new"];
     fs::create_dir_all(site.path("state/reservations")).unwrap();
-    for path in own.iter().chain(&["reservations/new"]).map(|name| format!("state/{name}")).chain(["rocewell.toml".into()]) {
+    for path in own
+        .iter()
+        .chain(&["reservations/new"])
+        .map(|name| format!("state/{name}"))
+        .chain(["rocewell.toml".into()])
+    {
         refused(&site, "POST volumes", file_at(path), (400, "path", "appliance's own"));
     }
     rewrite(&site, |text| text.replace("['.']", "[]"));

@@ -91,16 +91,23 @@ fn a_listener_takes_only_its_own_kind_of_tls_and_only_files_that_work() {
     let address = site.address(4421);
     let line = format!("listener create t --protocol nvme-tcp --address {address} --tls required");
     shows(&site, &line, &format!("t api nvme-tcp {address} required "));
-    refused(&site, "PATCH listeners/t", json!({ "protocol": "nvme-rdma" }), (400, "tls", "RDMA is not encrypted"));
+    refused(
+        &site,
+        "PATCH listeners/t",
+        json!({ "protocol": "nvme-rdma" }),
+        (400, "tls", "RDMA is not encrypted"),
+    );
 
-    let [issued, other] = [(); 2].map(|()| rcgen::generate_simple_self_signed([site.ip.to_string()]).unwrap());
+    let [issued, other] =
+        [(); 2].map(|()| rcgen::generate_simple_self_signed([site.ip.to_string()]).unwrap());
     let (key_text, elsewhere) = (issued.signing_key.serialize_pem(), temporary_directory());
     let [chain, key, other_key] = ["cert.pem", "data/key.pem", "other.pem"].map(|name| site.path(name));
     let outside = elsewhere.path().join("key.pem");
     fs::write(&chain, issued.cert.pem()).unwrap();
     fs::write(&other_key, other.signing_key.serialize_pem()).unwrap();
     [&key, &outside].iter().for_each(|path| fs::write(path, &key_text).unwrap());
-    let s3 = json!({ "protocol": "s3", "address": site.address(9000), "rdma": false, "tls_cert_file": chain });
+    let s3 =
+        json!({ "protocol": "s3", "address": site.address(9000), "rdma": false, "tls_cert_file": chain });
     for (key, field, cause) in [
         (NONE, "tls_cert_file", "both"),
         (json!(other_key), "tls_cert_file", "does not match"),
@@ -135,16 +142,22 @@ fn a_key_in_the_wrong_place_is_never_quoted() {
         answers.push(send(&site, &format!("PUT {route}"), body).1);
     }
     assert!(answers.iter().all(|answer| answer["code"] == "invalid"), "{answers:?}");
-    for (flag, key) in [("--tls-key-file", TLS_KEY), ("--secret-file", KEY), ("--controller-secret-file", KEY)] {
+    for (flag, key) in
+        [("--tls-key-file", TLS_KEY), ("--secret-file", KEY), ("--controller-secret-file", KEY)]
+    {
         let managed = site.admin(&["host", "create", "a", "--json", flag, key]);
         for output in [managed, support::rocewell().args(["bench", flag, key]).output().unwrap()] {
             let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-            assert!(said.contains(flag) && said.contains("not the key") && !said.contains(&key[16..28]), "{said}");
+            assert!(
+                said.contains(flag) && said.contains("not the key") && !said.contains(&key[16..28]),
+                "{said}"
+            );
             assert_eq!(output.status.code(), Some(2));
         }
     }
     let pem = rcgen::KeyPair::generate().unwrap().serialize_pem();
-    let said = String::from_utf8(site.admin(&["listener", "create", "a", "--tls-key-file", &pem]).stderr).unwrap();
+    let said =
+        String::from_utf8(site.admin(&["listener", "create", "a", "--tls-key-file", &pem]).stderr).unwrap();
     assert!(said.contains("not the key") && !said.contains(pem.lines().nth(1).unwrap()), "{said}");
 
     let config = fs::read_to_string(site.path("rocewell.toml")).unwrap();

@@ -28,10 +28,14 @@ fn rights_come_and_go_one_at_a_time_and_hold_by_rdma() {
     let channel = peer.connect(&app);
     for operation in ["GET", "PUT"] {
         app.hipobj("prepare", &plan(operation, "b/key", 3)).expect(403, "other prefixes");
-        app.call(&format!("{operation} /models/b/key"), &peer.lend(&channel, 3)).expect(403, "other prefixes");
+        app.call(&format!("{operation} /models/b/key"), &peer.lend(&channel, 3))
+            .expect(403, "other prefixes");
     }
     let session = peer.prepare(&app, plan("GET", "a/key", 3));
-    assert_eq!(answer(&site, "access-key remove-right app models/a/*")["buckets"], json!({ "mod*/Q=1,é%/*": "read" }));
+    assert_eq!(
+        answer(&site, "access-key remove-right app models/a/*")["buckets"],
+        json!({ "mod*/Q=1,é%/*": "read" })
+    );
     app.hipobj("ready", &peer.ready(&session)).expect(403, "other prefixes");
 
     for (request, wanted) in [
@@ -85,7 +89,9 @@ fn a_quota_changes_while_the_bucket_is_served_and_shows_with_its_usage() {
     let app = new_key(&site, "logs=read-write");
     appliance.stop();
     let _appliance = serve(&site);
-    for (change, status) in [("--label a=b", 403), ("--quota 3", 200), ("--quota 4", 403), ("--no-quota", 200)] {
+    for (change, status) in
+        [("--label a=b", 403), ("--quota 3", 200), ("--quota 4", 403), ("--no-quota", 200)]
+    {
         run(&site, &format!("bucket set logs {change}"));
         send_s3(&app, &format!("PUT /logs/{}", change.replace([' ', '='], "")), b"new").expect(status, "");
     }
@@ -98,8 +104,15 @@ fn a_tree_of_files_is_confined_never_written_to_and_not_served_empty_by_mistake(
     shell(&site, "mkdir data/hub; echo weights >data/hub/file; ln -s ../models data/link");
     run(&site, "bucket create store");
     run(&site, "bucket delete store");
-    for (path, cause) in [("../models", "inside data_dirs"), ("link", "directory"), ("absent", "No such"), ("store", "layout")] {
-        refused(&site, "POST buckets", json!({ "name": "hub", "path": path, "layout": "files" }), (400, "path", cause));
+    for (path, cause) in
+        [("../models", "inside data_dirs"), ("link", "directory"), ("absent", "No such"), ("store", "layout")]
+    {
+        refused(
+            &site,
+            "POST buckets",
+            json!({ "name": "hub", "path": path, "layout": "files" }),
+            (400, "path", cause),
+        );
     }
     run(&site, "bucket create hub --layout files");
     let app = new_key(&site, "hub=manage");

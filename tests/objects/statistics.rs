@@ -28,7 +28,8 @@ fn s3_after(appliance: &Appliance<'_>, requests: u64) -> Value {
 fn rows(scope: &Value) -> Vec<String> {
     let operations = scope["operations"].as_object().unwrap().iter();
     let rows = operations.flat_map(|(name, by)| by.as_object().unwrap().iter().map(move |row| (name, row)));
-    rows.map(|(name, (by, it))| format!("{name} {by} {} {} {}", it["operations"], it["bytes"], it["errors"])).collect()
+    rows.map(|(name, (by, it))| format!("{name} {by} {} {} {}", it["operations"], it["bytes"], it["errors"]))
+        .collect()
 }
 
 fn lines_after(site: &Site, appliance: &Appliance<'_>, logged: u64) -> Vec<Value> {
@@ -62,7 +63,10 @@ fn each_path_counts_for_its_bucket_and_its_key() {
     assert_eq!(rows(&keys["writer"]), [&writes[..], &[prepare]].concat());
     assert_eq!(rows(bucket), [&reads[..], &writes, &["RdmaPrepare http 2 0 0"]].concat());
     assert_eq!(s3["errors"], json!({ "AccessDenied": 1, "NoSuchKey": 1 }));
-    assert_eq!([&bucket["objects"], &bucket["bytes"], &s3["commands"]["read"]["bytes"]], [2, 103_000, 202_000]);
+    assert_eq!(
+        [&bucket["objects"], &bucket["bytes"], &s3["commands"]["read"]["bytes"]],
+        [2, 103_000, 202_000]
+    );
     assert_ne!(bucket["commands"]["write"]["latency_nanoseconds"], 0);
 
     let metrics = appliance.get("/metrics");
@@ -78,7 +82,8 @@ fn each_path_counts_for_its_bucket_and_its_key() {
     }
     let tables = String::from_utf8(site.admin(&["stats"]).stdout).unwrap();
     let words = Vec::from_iter(tables.split_whitespace()).join(" ");
-    for row in ["models 2 100.5KiB 4 2 3 202kB 103kB 2", "writer 0 2 1 0B 103kB 0", "PutObject rdma 1 3kB 0"] {
+    for row in ["models 2 100.5KiB 4 2 3 202kB 103kB 2", "writer 0 2 1 0B 103kB 0", "PutObject rdma 1 3kB 0"]
+    {
         assert!(words.contains(row), "{row}: {tables}");
     }
     for route in ["/api/v1/stats", "/metrics"] {
@@ -122,7 +127,10 @@ fn only_names_of_the_config_have_figures() {
     let s3 = s3_after(&appliance, 3);
     assert_eq!(rows(&s3), ["GetObject http 1 0 1", "Unknown http 2 0 2"]);
     assert_eq!([rows(&s3["keys"]["writer"]), rows(&s3["buckets"]["models"])], [[""; 0]; 2]);
-    assert_eq!(s3["errors"], json!({ "InvalidAccessKeyId": 1, "NoSuchBucket": 1, "SignatureDoesNotMatch": 1 }));
+    assert_eq!(
+        s3["errors"],
+        json!({ "InvalidAccessKeyId": 1, "NoSuchBucket": 1, "SignatureDoesNotMatch": 1 })
+    );
     assert!(!format!("{s3}{}", appliance.get("/metrics")).contains("claimed"));
 }
 
@@ -155,7 +163,9 @@ fn the_access_log_is_switched_while_it_runs_and_holds_text_but_no_secret() {
     switch(true);
     let answer = writer.put("%22%7D%0A%1B%C2%9B%E2%80%AE%F0%9F%98%80", b"body");
     s3_after(&appliance, 2);
-    api(&site, SECRET).call("GET /models/key%3FX-Amz-Signature%3Dabcdef", &none).expect(403, "InvalidAccessKeyId");
+    api(&site, SECRET)
+        .call("GET /models/key%3FX-Amz-Signature%3Dabcdef", &none)
+        .expect(403, "InvalidAccessKeyId");
     s3_after(&appliance, 3);
     switch(false);
     writer.put("between", b"");

@@ -199,7 +199,8 @@ fn a_host_that_floods_a_volume_with_changes_cannot_refuse_its_own_preempt() {
             disk.wait_for_stalled_call();
             // A preempt waits for the disk, so all after it wait too.
             victim.start(Request::Preempt { key: 1, victim: 9, kind: ExclusiveAccess, aborts: false });
-            let flood = Vec::from_iter((0..100).map(|_| victim.start(Request::Register { key: 1, persists: None })));
+            let flood =
+                Vec::from_iter((0..100).map(|_| victim.start(Request::Register { key: 1, persists: None })));
             assert_eq!(victim.queue.wait(flood[99]).status, Status::NAMESPACE_NOT_READY);
             let preempt = survivor.start(survivor.fencing(1, ExclusiveAccess));
             expect_no_answer_yet(&mut survivor);

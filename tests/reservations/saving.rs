@@ -100,7 +100,9 @@ fn a_fence_stays_with_a_file_whose_volume_is_renamed() {
     for (name, nsid) in [("second", 3), ("third", 4), ("file", FILE)] {
         appliance.stop();
         let volume = format!("[[volume]]\nname = '{name}'\nbackend = 'file'\npath = 'file'\n");
-        let export = format!("[[export]]\nname = 'mixed'\nvolumes = [{{ name = '{name}', nsid = {nsid} }}]\nhosts = 'any'\n");
+        let export = format!(
+            "[[export]]\nname = 'mixed'\nvolumes = [{{ name = '{name}', nsid = {nsid} }}]\nhosts = 'any'\n"
+        );
         site.configure(&[RDMA_LISTENER, TCP_LISTENER, &volume, &export]);
         appliance = serve(&site);
         nodes::<3>(&site, nsid).iter_mut().for_each(|node| identify(node, nsid));

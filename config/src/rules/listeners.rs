@@ -55,7 +55,9 @@ impl Rules<'_> {
                 !label.is_empty() && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
             };
             let is_address = domain.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
-            let cause = format!("{domain:?} is not a DNS name; give one such as \"s3.example.com\", with no port or *");
+            let cause = format!(
+                "{domain:?} is not a DNS name; give one such as \"s3.example.com\", with no port or *"
+            );
             self.require(domain.split('.').all(is_label) && !is_address, key.field("domains"), cause);
         }
         let is_mtu = matches!(listener.rdma_mtu, None | Some(256 | 512 | 1024 | 2048 | 4096));

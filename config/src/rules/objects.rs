@@ -48,7 +48,11 @@ impl Rules<'_> {
     }
 
     fn quota(&mut self, key: Key, quota: Option<Size>) {
-        self.require(quota != Some(Size(0)), key, "a quota of 0 would refuse everything; leave it out for no limit");
+        self.require(
+            quota != Some(Size(0)),
+            key,
+            "a quota of 0 would refuse everything; leave it out for no limit",
+        );
     }
 
     fn bucket_options(&mut self, key: &Key, Bucket { name, path, layout, quota, .. }: &Bucket) {
@@ -59,11 +63,14 @@ impl Rules<'_> {
         let cause = "a bucket with layout = \"files\" is read-only, and takes no quota";
         self.require(quota.is_none(), key.field("quota"), cause);
         let Config { access_keys, hosts, listeners, admin, .. } = self.config;
-        let of_hosts = hosts.iter().flat_map(|it| [&it.secret_file, &it.controller_secret_file, &it.tls_key_file]);
+        let of_hosts =
+            hosts.iter().flat_map(|it| [&it.secret_file, &it.controller_secret_file, &it.tls_key_file]);
         let of_tls = listeners.iter().map(|it| &it.tls_key_file).chain([&admin.tls_key_file]);
-        let mut secrets = access_keys.iter().map(|it| &it.secret_file).chain(of_hosts).chain(of_tls).flatten();
+        let mut secrets =
+            access_keys.iter().map(|it| &it.secret_file).chain(of_hosts).chain(of_tls).flatten();
         if let Some(secret) = secrets.find(|secret| secret.starts_with(path)) {
-            let cause = format_args!("bucket \"{name}\" would serve the secret in {secret:?}; move that elsewhere");
+            let cause =
+                format_args!("bucket \"{name}\" would serve the secret in {secret:?}; move that elsewhere");
             self.refuse(key.field("path"), cause);
         }
     }

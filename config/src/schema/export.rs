@@ -42,7 +42,8 @@ impl Export {
     }
 
     pub fn is_on(&self, listener: &Listener) -> bool {
-        listener.serves_exports() && self.listeners.as_ref().is_none_or(|names| names.contains(&listener.name()))
+        listener.serves_exports()
+            && self.listeners.as_ref().is_none_or(|names| names.contains(&listener.name()))
     }
 }
 

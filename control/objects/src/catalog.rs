@@ -56,7 +56,8 @@ impl Catalog {
 
     /// Whether less than a hundredth of its quota is left. Writes seldom fill one to the byte.
     pub fn is_at_quota(&self, name: &str) -> bool {
-        let is_full = |it: &Arc<Bucket>| it.quota().is_some_and(|all| it.require_quota(all.div_ceil(100)).is_err());
+        let is_full =
+            |it: &Arc<Bucket>| it.quota().is_some_and(|all| it.require_quota(all.div_ceil(100)).is_err());
         self.online(name).is_some_and(|bucket| bucket.store().is_some_and(is_full))
     }
 

@@ -23,9 +23,10 @@ pub use management::{BucketOperation, BucketRefusal, BucketRequest};
 pub use messaging::{ServiceConnection, ServiceError, serve_messages};
 pub use record::{Record, RequestId};
 pub use rights::Rights;
-pub use served::Served;
 pub use s3::{Budget, Connection, Load, Server};
+pub use served::Served;
 pub use store::{
-    Bucket, BucketUsage, Closure, Expected, HealthIssue, INDEX, LABEL, Loss, Pending, Purge, RESCUED, STALL, StoreError, Swept,
+    Bucket, BucketUsage, Closure, Expected, HealthIssue, INDEX, LABEL, Loss, Pending, Purge, RESCUED, STALL,
+    StoreError, Swept,
 };
 pub use transfers::{Counts, Origin, Rdma, TransferStats, Transfers, Usage};

@@ -65,7 +65,8 @@ impl Rights {
             Need::Whole => (Some(""), Access::Read),
             Need::Manage => (Some(""), Access::Manage),
         };
-        let covering = self.within(bucket).filter(|(prefix, _)| key.is_none_or(|key| key.starts_with(prefix)));
+        let covering =
+            self.within(bucket).filter(|(prefix, _)| key.is_none_or(|key| key.starts_with(prefix)));
         let is_parent = |key: &str| {
             let rests = self.within(bucket).filter_map(|(prefix, _)| prefix.strip_prefix(key));
             rests.into_iter().any(|rest| key.ends_with('/') || rest.starts_with('/'))

@@ -66,7 +66,8 @@ impl Kind for AccessKey {
     const NOUN: &str = "access_key";
     const KEY: &str = "id";
     const CREATION: &str = "Create an access key. Only this reply holds its secret";
-    const CHANGE: &str = "Change a key's rights, its limits or its labels. The rights hold from the next request";
+    const CHANGE: &str =
+        "Change a key's rights, its limits or its labels. The rights hold from the next request";
     const READ_ONLY: &[&str] = &["owner", "reason", "secret"];
     const KEPT: &[&str] = &["secret_file"];
 
@@ -168,7 +169,10 @@ pub async fn add_right(
 /// Take one right from a key. That holds from the next request
 #[utoipa::path(delete, path = "/api/v1/access-keys/{id}/buckets/{target}",
     params(("id" = Name, Path), ("target" = inline(Target), Path)), responses((status = OK, body = AccessKeyStatus)))]
-pub async fn remove_right(change: Change, Path((id, target)): Path<(String, Target)>) -> ApiResult<Shown<AccessKey>> {
+pub async fn remove_right(
+    change: Change,
+    Path((id, target)): Path<(String, Target)>,
+) -> ApiResult<Shown<AccessKey>> {
     let absent = |target: &Target| ApiError::not_found(format!("the key has no right for \"{target}\""));
     resources::carry_out(change, id, move |appliance, id| {
         // One whose bucket has left is not shown, and would hold again if that returned.

@@ -82,9 +82,21 @@ fn describe(appliance: &Appliance, bucket: &Bucket, audience: Audience) -> Bucke
 impl Kind for Bucket {
     type Status = BucketStatus;
     const NOUN: &str = "bucket";
-    const CREATION: &str = "Make a bucket in a directory that is absent or empty, or serve an existing one or a tree of files";
+    const CREATION: &str =
+        "Make a bucket in a directory that is absent or empty, or serve an existing one or a tree of files";
     const CHANGE: &str = "Set a bucket's quota or its labels";
-    const READ_ONLY: &[&str] = &["owner", "state", "reason", "cure", "access_keys", "objects", "bytes", "uploads", "upload_bytes", "created_by"];
+    const READ_ONLY: &[&str] = &[
+        "owner",
+        "state",
+        "reason",
+        "cure",
+        "access_keys",
+        "objects",
+        "bytes",
+        "uploads",
+        "upload_bytes",
+        "created_by",
+    ];
     const CHANGEABLE: Option<&[&str]> = Some(&["quota", "labels"]);
     const HAS_STEPS: bool = true;
     const TAKES_EXISTING: bool = true;

@@ -81,7 +81,8 @@ fn running(appliance: &Appliance) -> (Config, Vec<Volume>) {
 /// For a host's own key, the controller's, and its TLS key. An NQN may be too long for a file's name, and have any character.
 fn key_files(config: &Config, nqn: &str) -> [PathBuf; 3] {
     let digest = hex_simd::encode_to_string(&Sha256::digest(nqn)[..16], AsciiCase::Lower);
-    ["host", "controller", "tls"].map(|whose| secrets::directory(config).join(format!("{digest}.{whose}.key")))
+    ["host", "controller", "tls"]
+        .map(|whose| secrets::directory(config).join(format!("{digest}.{whose}.key")))
 }
 
 /// A config that was printed with the old keys is then refused, and does not bring them back.

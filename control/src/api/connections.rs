@@ -54,8 +54,9 @@ struct QueuePair {
 
 impl Connection {
     fn new(view: &ConnectionView, audience: Audience) -> Self {
-        let ConnectionView { id, protocol, listener, peer, core, queue, host, subsystem, tls, status, .. } =
-            view.clone();
+        let ConnectionView {
+            id, protocol, listener, peer, core, queue, host, subsystem, tls, status, ..
+        } = view.clone();
         let queue_pairs = status.queue_pairs.iter().map(|it| QueuePair { number: it.number, psn: it.psn });
         Self {
             id: id.0,

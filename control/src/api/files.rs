@@ -30,7 +30,8 @@ pub fn require_trusted(appliance: &Appliance, ceph_config: Option<&Path>) -> Api
 /// So that the API cannot serve with, or learn of, just any file of this machine.
 pub fn require_tls_file(appliance: &Appliance, field: &str, path: &Path) -> ApiResult<()> {
     let file = &appliance.file;
-    let mut roots = file.data_dirs.iter().map(PathBuf::as_path).chain(file.origin.as_deref().and_then(Path::parent));
+    let mut roots =
+        file.data_dirs.iter().map(PathBuf::as_path).chain(file.origin.as_deref().and_then(Path::parent));
     let climbs = path.components().any(|step| step == Component::ParentDir);
     if !climbs && roots.any(|root| path.starts_with(root)) || tls_files(file).any(|named| named == path) {
         return Ok(());
@@ -139,7 +140,11 @@ fn own_files(appliance: &Appliance) -> Vec<PathBuf> {
         .chain(saved.clone())
         .chain(named)
         .chain([crate::certificates::directory(config)])
-        .chain([secrets::directory(config), marks::directory(config), config.state_dir.join(reservation::DIRECTORY)])
+        .chain([
+            secrets::directory(config),
+            marks::directory(config),
+            config.state_dir.join(reservation::DIRECTORY),
+        ])
         .chain(config.pools.iter().filter_map(Pool::directory))
         .chain(appliance.state.pools.directories.keys().cloned())
         .collect()

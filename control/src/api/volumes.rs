@@ -128,11 +128,13 @@ impl Kind for Volume {
     type Status = VolumeStatus;
     const NOUN: &str = "volume";
     const CREATION: &str = "Create a volume";
-    const CHANGE: &str = "Grow a volume, set its write cache, limits or labels, or redefine one that is offline";
+    const CHANGE: &str =
+        "Grow a volume, set its write cache, limits or labels, or redefine one that is offline";
     const READ_ONLY: &[&str] =
         &["owner", "stored_at", "holder", "allocated", "state", "reason", "rollback_error"];
     const KEPT: &[&str] = &["pool", "block_size", "from_snapshot", "from_volume"];
-    const CHANGEABLE: Option<&[&str]> = Some(&["size", "write_cache", "overcommit", "max_iops", "max_bandwidth", "labels"]);
+    const CHANGEABLE: Option<&[&str]> =
+        Some(&["size", "write_cache", "overcommit", "max_iops", "max_bandwidth", "labels"]);
     const IS_REDEFINABLE: bool = true;
     const HAS_STEPS: bool = true;
 

@@ -25,13 +25,15 @@ impl BucketTask {
             Err(failure) => return Some(Err(failure)),
         };
         let open = Open::Files(Arc::downgrade(&tree));
-        let served = self.if_current(move |appliance, bucket| serve(appliance, bucket, tree, is_filled)).await?;
+        let served =
+            self.if_current(move |appliance, bucket| serve(appliance, bucket, tree, is_filled)).await?;
         Some(served.map(|()| self.open = Some(open)).map_err(|error| TaskError::new(error, &self.bucket)))
     }
 
     /// For a tree that was empty when it was opened. If the save fails, the next look tries again.
     pub(super) async fn notice_files(&self, tree: Arc<Tree>) -> Option<()> {
-        if !self.was_filled().await? && matches!(self.on_disk(move || Ok(tree.is_empty()?)).await?, Ok(false)) {
+        if !self.was_filled().await? && matches!(self.on_disk(move || Ok(tree.is_empty()?)).await?, Ok(false))
+        {
             self.if_current(|appliance, bucket| _ = save(appliance, bucket, true)).await?;
         }
         Some(())
@@ -42,7 +44,12 @@ impl BucketTask {
     }
 }
 
-fn serve(appliance: &mut Appliance, bucket: &Bucket, tree: Arc<Tree>, is_filled: bool) -> Result<(), BucketError> {
+fn serve(
+    appliance: &mut Appliance,
+    bucket: &Bucket,
+    tree: Arc<Tree>,
+    is_filled: bool,
+) -> Result<(), BucketError> {
     save(appliance, bucket, is_filled)?;
     appliance.objects.catalog.set_bucket(bucket.name.as_str(), Some(Served::Files(tree)));
     appliance.objects.set_state(&bucket.name, BucketState::Online, None);

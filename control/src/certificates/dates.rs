@@ -28,7 +28,8 @@ pub fn path(config: &Config, subject: &Subject) -> PathBuf {
 
 /// It need not be durable, as each start saves them again.
 pub fn save(path: &Path, certificate: &Certificate) -> io::Result<()> {
-    let dates = Dates { format: FORMAT, not_before: certificate.not_before, not_after: certificate.not_after };
+    let dates =
+        Dates { format: FORMAT, not_before: certificate.not_before, not_after: certificate.not_after };
     fs::create_dir_all(path.with_file_name(""))?;
     fs::write(path, serde_json::to_vec(&dates)?)
 }

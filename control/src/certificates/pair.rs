@@ -30,7 +30,9 @@ pub enum CertificateError {
     NoCertificate(PathBuf),
     #[error("the first certificate in {0} is damaged, or is not of X.509 version 3")]
     Malformed(PathBuf),
-    #[error("a certificate of the chain in {0} is damaged, or its BEGIN or END line is; join the files again")]
+    #[error(
+        "a certificate of the chain in {0} is damaged, or its BEGIN or END line is; join the files again"
+    )]
     BrokenChain(PathBuf),
     #[error("{0} does not hold an unencrypted private key in PEM")]
     NoKey(PathBuf),
@@ -164,7 +166,8 @@ fn read_pem(path: &Path, field: &'static str) -> Result<String, CertificateError
     let content = is_small.and_then(|is_small| if is_small { fs::read(path) } else { Ok(Vec::new()) });
     let content = content.map_err(|source| CertificateError::Read { field, path: path.into(), source })?;
     let text = String::from_utf8_lossy(&content).replace('\u{feff}', "");
-    let lines = text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
+    let lines =
+        text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
     // `cat` puts two files on one line if the first has no final newline.
     Ok(Vec::from_iter(lines).join("\n").replace("-----BEGIN", "\n-----BEGIN"))
 }

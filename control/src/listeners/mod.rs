@@ -59,7 +59,9 @@ impl Acceptors {
         let wanted =
             appliance.listeners.iter().map(|entry| &entry.config).filter(|each| each.protocol.uses_tcp());
         let mut forget = |name| appliance.to_supervisor.push((ToSupervisor::Forget { name }, Vec::new()));
-        for (listener, task, bound) in self.running.extract_if(.., |(old, ..)| wanted.clone().all(|new| new != old)) {
+        for (listener, task, bound) in
+            self.running.extract_if(.., |(old, ..)| wanted.clone().all(|new| new != old))
+        {
             task.abort();
             match bound.get().and_then(|socket| socket.try_clone().ok()) {
                 Some(socket) => drop(self.inherited.insert(socket_name(&listener), socket)),
@@ -73,7 +75,11 @@ impl Acceptors {
                 let task = Acceptor { listener: listener.clone(), appliance, accepted, s3, handshake_slots };
                 let inherited = self.inherited.remove(&socket_name(listener));
                 let bound = Bound::default();
-                self.running.push((listener.clone(), tokio::spawn(task.run(inherited, bound.clone())), bound));
+                self.running.push((
+                    listener.clone(),
+                    tokio::spawn(task.run(inherited, bound.clone())),
+                    bound,
+                ));
             }
         }
         std::mem::take(&mut self.inherited).into_keys().for_each(forget);
@@ -119,10 +125,18 @@ impl Acceptor {
         }
     }
 
-    async fn pass_on(&self, socket: OwnedFd, peer: SocketAddr, permit: mpsc::Permit<'_, Accepted>, handshakes: &mut JoinSet<()>) {
+    async fn pass_on(
+        &self,
+        socket: OwnedFd,
+        peer: SocketAddr,
+        permit: mpsc::Permit<'_, Accepted>,
+        handshakes: &mut JoinSet<()>,
+    ) {
         let listener = self.listener.id();
         match watch_peer(&socket) {
-            Ok(()) if self.listener.tls == Tls::Off => permit.send(Accepted { listener, peer, socket, tls: None }),
+            Ok(()) if self.listener.tls == Tls::Off => {
+                permit.send(Accepted { listener, peer, socket, tls: None })
+            }
             Ok(()) => {
                 let arrival = Arrival::new(&self.listener, peer, self.appliance.clone());
                 let slot = self.handshake_slots.take(peer.ip()).await;

@@ -238,7 +238,8 @@ impl Appliance {
             Event::Adopted(connection) => self.connections.end_adoption(connection),
             Event::Connection(connection) => self.connections.update(connection),
             Event::Closed { connection, reason } => {
-                if let Some((dataplane, view)) = self.dataplane.as_mut().zip(self.connections.get(connection)) {
+                if let Some((dataplane, view)) = self.dataplane.as_mut().zip(self.connections.get(connection))
+                {
                     dataplane.departed.add(&dataplane.stats_region, view);
                 }
                 self.connections.close(connection, reason);

@@ -151,7 +151,8 @@ impl Objects {
         }
         self.transfers.configure(config.transfers.clone(), keys.keys().cloned().collect());
         let logged = config.listeners.iter().filter(|listener| listener.access_log);
-        self.requests.configure(config.access_keys.iter().map(Resource::id), logged.map(Resource::id).collect());
+        self.requests
+            .configure(config.access_keys.iter().map(Resource::id), logged.map(Resource::id).collect());
         self.catalog.set_keys(keys);
     }
 

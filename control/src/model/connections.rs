@@ -143,7 +143,16 @@ impl Connections {
     /// Also for a peer that never had a connection.
     pub fn note(&mut self, listener: String, peer: SocketAddr, reason: String) -> &mut Disconnect {
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
-        let entry = Disconnect { time, listener, peer, queue: None, host: None, protocol: None, subsystem: None, reason };
+        let entry = Disconnect {
+            time,
+            listener,
+            peer,
+            queue: None,
+            host: None,
+            protocol: None,
+            subsystem: None,
+            reason,
+        };
         self.disconnects.truncate(DISCONNECTS_KEPT - 1);
         self.disconnects.push_front_mut(entry)
     }

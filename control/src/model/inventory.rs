@@ -225,7 +225,8 @@ fn unknown_buckets(file: &Config, made: &ApiResources) -> Vec<Problem> {
     let known: HashSet<_> = file.buckets.iter().chain(made.buckets.each()).map(|it| &it.name).collect();
     let problem = |(index, key): (usize, &AccessKey)| {
         let name = key.needed_buckets().find(|name| !known.contains(name))?;
-        let cause = format!("there is no bucket named \"{name}\", in this file or from the admin API; make it first");
+        let cause =
+            format!("there is no bucket named \"{name}\", in this file or from the admin API; make it first");
         Some(Key::new(AccessKey::TABLE).index(index).field("buckets").problem(cause))
     };
     file.access_keys.iter().enumerate().filter_map(problem).collect()

@@ -90,7 +90,12 @@ pub enum Location {
 
 impl Location {
     /// It blocks.
-    pub fn open(&self, expected: Option<&str>, must_exist: bool, ledger: &Ledger) -> Result<Arc<dyn Store>, PoolError> {
+    pub fn open(
+        &self,
+        expected: Option<&str>,
+        must_exist: bool,
+        ledger: &Ledger,
+    ) -> Result<Arc<dyn Store>, PoolError> {
         Ok(match self {
             Self::Directory(path, root) => {
                 Arc::new(Directory::open(path, root.as_deref(), expected, must_exist, ledger)?)

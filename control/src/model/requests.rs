@@ -129,7 +129,8 @@ impl Tallies {
         }
         // Anyone can claim a name.
         if record.is_authenticated {
-            for (tallies, name) in [(&mut self.buckets, &record.bucket), (&mut self.keys, &record.access_key)] {
+            for (tallies, name) in [(&mut self.buckets, &record.bucket), (&mut self.keys, &record.access_key)]
+            {
                 if let Some(tally) = name.as_ref().and_then(|name| tallies.get_mut(name)) {
                     tally.add(record);
                 }

@@ -33,7 +33,8 @@ pub fn apply(file: &Config, state: &mut State) {
         let is_read = declared.secret.is_some() || declared.tls_key.is_some();
         let has_keys = is_read || secrets::read_host(&mut declared).is_ok();
         has_keys
-            && Host { secret_file: None, controller_secret_file: None, tls_key_file: None, ..declared } == *made
+            && Host { secret_file: None, controller_secret_file: None, tls_key_file: None, ..declared }
+                == *made
     };
     let both = (file, &stated);
     cede(both, &mut made.listeners, |declared: &Listener, made| declared.clone().named() == *made);

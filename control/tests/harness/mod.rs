@@ -49,8 +49,12 @@ impl Site {
         for (name, kept) in rocewell_control::inheritance(&self.config(text), admin.into()).unwrap() {
             supervisor.send(&ToChild::Kept { name }, vec![kept]).unwrap();
         }
-        let settings =
-            Settings { cores: vec![2, 3, 4], hugepages: Default::default(), idle: Default::default(), state_dir: Default::default() };
+        let settings = Settings {
+            cores: vec![2, 3, 4],
+            hugepages: Default::default(),
+            idle: Default::default(),
+            state_dir: Default::default(),
+        };
         supervisor.send(&ToChild::Start(settings), vec![]).unwrap();
         let thread = Some(std::thread::spawn(|| rocewell_control::run(theirs)));
         let stats_region = StatsRegion::new().unwrap();

@@ -7,8 +7,8 @@ use s3s::auth::{Credentials, S3Auth, SecretKey};
 use s3s::path::S3Path;
 use s3s::{S3Error, S3ErrorCode, S3Result, s3_error};
 
-use crate::catalog::{Denial, Need};
 use crate::Catalog;
+use crate::catalog::{Denial, Need};
 
 pub type Caller<'a> = Option<&'a Credentials>;
 

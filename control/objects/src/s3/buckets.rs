@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use rocewell_config::BucketName;
 use s3s::dto::{
-    self, CreateBucketConfiguration, CreateBucketInput, CreateBucketOutput, DeleteBucketInput, DeleteBucketOutput,
-    ListBucketsInput, ListBucketsOutput, Owner,
+    self, CreateBucketConfiguration, CreateBucketInput, CreateBucketOutput, DeleteBucketInput,
+    DeleteBucketOutput, ListBucketsInput, ListBucketsOutput, Owner,
 };
 use s3s::{S3Error, S3ErrorCode, S3Request, S3Response, S3Result, s3_error};
 use tokio::sync::oneshot;

@@ -139,7 +139,11 @@ struct Inflow {
 
 impl Inflow {
     /// A small body needs no thread, and a large one has none while its client pauses.
-    async fn write_all(mut self: Box<Self>, writers: &Arc<Semaphore>, exchange: &Exchange) -> S3Result<Sealed> {
+    async fn write_all(
+        mut self: Box<Self>,
+        writers: &Arc<Semaphore>,
+        exchange: &Exchange,
+    ) -> S3Result<Sealed> {
         let mut has_file = false;
         loop {
             match self.next().await? {

@@ -79,7 +79,8 @@ pub struct Server {
 impl Server {
     pub fn start(catalog: Arc<Catalog>, transfers: Arc<Transfers>) -> io::Result<Self> {
         crate::lifecycle::start(&catalog)?;
-        let count = std::thread::available_parallelism().map_or(1, |cpus| cpus.get() / 2).clamp(1, EVENT_LOOPS_MAX);
+        let count =
+            std::thread::available_parallelism().map_or(1, |cpus| cpus.get() / 2).clamp(1, EVENT_LOOPS_MAX);
         let start = |_| {
             let runtime = Builder::new_current_thread()
                 .enable_all()
@@ -91,7 +92,8 @@ impl Server {
             std::thread::Builder::new().name("s3".into()).spawn(run).map(|_| handle)
         };
         let runtimes = (0..count).map(start).collect::<io::Result<_>>()?;
-        let budget = Budget::new(getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize));
+        let budget =
+            Budget::new(getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize));
         Ok(Self { runtimes, turn: AtomicUsize::new(0), budget, catalog, transfers })
     }
 
@@ -125,10 +127,16 @@ impl Server {
 impl From<StoreError> for S3Error {
     fn from(error: StoreError) -> Self {
         match error {
-            StoreError::OverQuota { .. } => return custom_error(StatusCode::FORBIDDEN, "QuotaExceeded", error),
-            StoreError::Closed => return Self::with_message(S3ErrorCode::OperationAborted, error.to_string()),
+            StoreError::OverQuota { .. } => {
+                return custom_error(StatusCode::FORBIDDEN, "QuotaExceeded", error);
+            }
+            StoreError::Closed => {
+                return Self::with_message(S3ErrorCode::OperationAborted, error.to_string());
+            }
             StoreError::Forbidden => return Self::with_message(S3ErrorCode::AccessDenied, error.to_string()),
-            StoreError::Changing => return Self::with_message(S3ErrorCode::ServiceUnavailable, error.to_string()),
+            StoreError::Changing => {
+                return Self::with_message(S3ErrorCode::ServiceUnavailable, error.to_string());
+            }
             _ => {}
         }
         log::error!("an S3 request failed: {error}");

@@ -130,9 +130,8 @@ pub async fn get_object(bucket: Served, request: S3Request<GetObjectInput>) -> A
         cached => {
             // A transfer by RDMA waits for its client, and is bounded by the key's channels.
             let turn = if is_by_http { Some(Exchange::of(&request.extensions).turn().await?) } else { None };
-            let work = move || {
-                get(&bucket, cached.map_or_else(|| open(&bucket, &request.input.key), Ok)?, &request)
-            };
+            let work =
+                move || get(&bucket, cached.map_or_else(|| open(&bucket, &request.input.key), Ok)?, &request);
             match turn {
                 Some(turn) => turn.run(work).await,
                 None => on_pool(work).await,

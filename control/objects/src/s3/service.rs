@@ -7,7 +7,9 @@ use s3s::{S3, S3Request, S3Response};
 
 use super::access::id_of;
 use super::threads::Turn;
-use super::{Answer, attributes, buckets, cors, lifecycle, listing, multipart, reading, tags, visible, writing};
+use super::{
+    Answer, attributes, buckets, cors, lifecycle, listing, multipart, reading, tags, visible, writing,
+};
 use crate::catalog::Need;
 use crate::{Catalog, Served};
 

@@ -21,7 +21,8 @@ pub fn page<T>(
         [only] if *only == query.prefix => return Ok(list(query)?),
         _ => {}
     }
-    let (mut page, mut last) = (Page { entries: Vec::new(), prefixes: Vec::new(), next: None }, None::<String>);
+    let (mut page, mut last) =
+        (Page { entries: Vec::new(), prefixes: Vec::new(), next: None }, None::<String>);
     for prefix in prefixes {
         let room = query.most - page.entries.len() - page.prefixes.len();
         let part = match query.common_prefix(prefix) {
@@ -83,7 +84,9 @@ mod tests {
         let names = matching.map(|key| query.common_prefix(key).map_or((&**key, false), |it| (it, true)));
         let names = Vec::from_iter(BTreeSet::from_iter(names.filter(|(name, _)| *name > query.after)));
         let (shown, rest) = names.split_at(query.most.min(names.len()));
-        let those = |wanted| shown.iter().filter(move |(_, is_common)| *is_common == wanted).map(|it| it.0.to_owned());
+        let those = |wanted| {
+            shown.iter().filter(move |(_, is_common)| *is_common == wanted).map(|it| it.0.to_owned())
+        };
         Page {
             entries: those(false).map(|key| (key, ())).collect(),
             prefixes: those(true).collect(),

@@ -62,7 +62,8 @@ fn write(journal: &Journal, requests: &Requests) {
         for records in queued.chunks(LINES_MAX) {
             let unlogged = requests.unlogged.load(Relaxed);
             let gap = (unlogged > told).then(|| {
-                let gap = json!({ "format": FORMAT, "time": time(SystemTime::now()), "dropped": unlogged - told });
+                let gap =
+                    json!({ "format": FORMAT, "time": time(SystemTime::now()), "dropped": unlogged - told });
                 format!("{gap}\n")
             });
             let outcome = journal.append(&String::from_iter(gap.into_iter().chain(records.iter().map(line))));

@@ -62,7 +62,9 @@ pub async fn get_audit(
         let turn = audit.reading.clone().lock_owned().await;
         let mut journals = Vec::new();
         let Audit { changes, changes_by_s3, refusals, .. } = &audit;
-        for (part, journal) in [(Part::Changes, changes), (Part::Changes, changes_by_s3), (Part::Refusals, refusals)] {
+        for (part, journal) in
+            [(Part::Changes, changes), (Part::Changes, changes_by_s3), (Part::Refusals, refusals)]
+        {
             if only.is_none_or(|only| only == part) {
                 journals.push(with_journal(journal, |journal| journal.files()).await?);
             }

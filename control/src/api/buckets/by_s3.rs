@@ -27,12 +27,15 @@ pub async fn serve(appliance: Handle, audit: Audit) {
 async fn carry_out(appliance: &Handle, audit: &Audit, request: &BucketRequest) -> Result<(), BucketRefusal> {
     let (operation, name, key) = (request.operation, request.bucket.clone(), request.access_key.clone());
     let record = audit.record_s3(request);
-    let change = Change::new(appliance, record.clone()).begun().await.map_err(|_| BucketRefusal::Unavailable)?;
+    let change =
+        Change::new(appliance, record.clone()).begun().await.map_err(|_| BucketRefusal::Unavailable)?;
     let key = change.call(move |appliance| admit(appliance, operation, &name, &key)).await?;
     let outcome = match operation {
         BucketOperation::CreateBucket => create(&change, request.bucket.clone(), key).await,
         BucketOperation::DeleteBucket => {
-            deletion::purge(&change, request.bucket.to_string(), BucketAction::PurgeIfEmpty).await.map_err(Failure::from)
+            deletion::purge(&change, request.bucket.to_string(), BucketAction::PurgeIfEmpty)
+                .await
+                .map_err(Failure::from)
         }
     };
     let (status, failure) = match outcome {
@@ -44,7 +47,12 @@ async fn carry_out(appliance: &Handle, audit: &Audit, request: &BucketRequest) -
 }
 
 /// Rights may have changed while the request waited.
-fn admit(appliance: &Appliance, operation: BucketOperation, name: &BucketName, key: &str) -> Result<AccessKey, BucketRefusal> {
+fn admit(
+    appliance: &Appliance,
+    operation: BucketOperation,
+    name: &BucketName,
+    key: &str,
+) -> Result<AccessKey, BucketRefusal> {
     let Appliance { config, state, .. } = appliance;
     let key = AccessKey::find(config, key).filter(|key| key.access_to(name) == Some(Access::Manage));
     let key = key.ok_or(BucketRefusal::Unmanaged)?;
@@ -62,7 +70,8 @@ fn admit(appliance: &Appliance, operation: BucketOperation, name: &BucketName, k
 
 async fn create(change: &Change, name: BucketName, key: AccessKey) -> Result<StatusCode, Failure> {
     let (id, path) = (name.to_string(), name.as_str().into());
-    let bucket = Bucket { name, path, layout: Layout::Store, quota: key.bucket_quota, labels: Labels::default() };
+    let bucket =
+        Bucket { name, path, layout: Layout::Store, quota: key.bucket_quota, labels: Labels::default() };
     let work = async { ApiResult::Ok(creation::create(change, bucket, Manner::ByS3(key.id)).await) };
     change.in_steps(Bucket::subject(&id), work).await??;
     let has_opened = Bucket::settle(change, &id).await;

@@ -63,7 +63,8 @@ async fn create_alone(change: &Change, mut bucket: Bucket, manner: Manner) -> Re
         place.require_apart(&change.appliance).await?;
     }
     let (asked, how) = (bucket.clone(), manner.clone());
-    let prepared = place.with_place(move |place| Ok(prepare(&place, &asked, &how).map_err(|it| explain(it, &asked))));
+    let prepared =
+        place.with_place(move |place| Ok(prepare(&place, &asked, &how).map_err(|it| explain(it, &asked))));
     let (id, purge) = prepared.await?.map_err(|error| explain(error.into(), &bucket))??;
     let directory_name = bucket.path.file_name().unwrap_or_default().to_owned();
     let save = move |appliance: &mut Appliance| {
@@ -84,7 +85,11 @@ async fn create_alone(change: &Change, mut bucket: Bucket, manner: Manner) -> Re
 }
 
 /// Gives the bucket's id, unless it is a tree of files, and the means to undo what has been written.
-fn prepare(place: &Place, bucket: &Bucket, manner: &Manner) -> Result<(Option<Uuid>, Option<Purge>), BucketError> {
+fn prepare(
+    place: &Place,
+    bucket: &Bucket,
+    manner: &Manner,
+) -> Result<(Option<Uuid>, Option<Purge>), BucketError> {
     let existing = || {
         let id = with_directory(place, false, |directory| store::Bucket::identify(directory, &bucket.path))?;
         Ok((Some(id), None))
@@ -106,7 +111,9 @@ fn explain(error: BucketError, bucket: &Bucket) -> Failure {
         _ => true,
     };
     let error = match error {
-        BucketError::Store(StoreError::Exists) => ApiError::refused(Code::Clash, diagnose(&error, bucket)).at("path"),
+        BucketError::Store(StoreError::Exists) => {
+            ApiError::refused(Code::Clash, diagnose(&error, bucket)).at("path")
+        }
         BucketError::Store(StoreError::Absent | StoreError::IsStore) => {
             ApiError::invalid("path", diagnose(&error, bucket))
         }

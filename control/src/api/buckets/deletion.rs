@@ -53,8 +53,11 @@ pub async fn delete_bucket(
 fn removable(appliance: &Appliance, name: &str, record: &Record) -> ApiResult<Bucket> {
     let bucket: Bucket = change::own(appliance, name)?;
     let mut declared = appliance.file.access_keys.iter();
-    if let Some(AccessKey { id, .. }) = declared.find(|key| key.needed_buckets().any(|it| *it == bucket.name)) {
-        let cause = format!("the config file gives access key \"{id}\" a right in it; take that out and reload first");
+    if let Some(AccessKey { id, .. }) = declared.find(|key| key.needed_buckets().any(|it| *it == bucket.name))
+    {
+        let cause = format!(
+            "the config file gives access key \"{id}\" a right in it; take that out and reload first"
+        );
         return Err(ApiError::refused(Code::InUse, cause));
     }
     let names_it = |key: &&AccessKey| key.buckets.keys().any(|it| it.bucket() == Some(&bucket.name));
@@ -67,7 +70,8 @@ pub(super) async fn purge(change: &Change, name: String, action: BucketAction) -
     let (subject, record) = (Bucket::subject(&name), change.record.clone());
     let find = move |appliance: &Appliance| match removable(appliance, &name, &record)? {
         Bucket { layout: Layout::Files, .. } => {
-            let cause = "a tree of files is never written to; without --delete-objects the bucket can be dropped";
+            let cause =
+                "a tree of files is never written to; without --delete-objects the bucket can be dropped";
             Err(ApiError::refused(Code::Unsupported, cause).at("delete_objects"))
         }
         bucket => Ok(bucket),

@@ -34,6 +34,8 @@ impl<'a> CommandStats<'a> {
 
 impl Serialize for Commands<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(IoKind::ALL.map(IoKind::name).into_iter().zip(self.0.commands.iter().map(CommandStats::new)))
+        serializer.collect_map(
+            IoKind::ALL.map(IoKind::name).into_iter().zip(self.0.commands.iter().map(CommandStats::new)),
+        )
     }
 }

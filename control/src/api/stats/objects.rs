@@ -98,8 +98,10 @@ impl S3Stats {
             ..Self::default()
         };
         if let Some(load) = objects.budget.as_ref().map(|budget| budget.load()) {
-            (stats.connections, stats.connections_max) = (load.connections as u64, load.connections_max as u64);
-            (stats.requests_in_progress, stats.memory_bytes) = (load.requests as u64, load.memory_bytes as u64);
+            (stats.connections, stats.connections_max) =
+                (load.connections as u64, load.connections_max as u64);
+            (stats.requests_in_progress, stats.memory_bytes) =
+                (load.requests as u64, load.memory_bytes as u64);
             stats.evictions = load.evicted;
         }
         stats

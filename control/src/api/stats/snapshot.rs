@@ -106,7 +106,8 @@ impl<'a> Stats<'a> {
         let mut transfers = appliance.objects.transfers.stats();
         transfers.keys.retain(|_, _| audience != Audience::Anybody);
         let s3 = S3Stats::read(appliance, audience);
-        let mut stats = Self { time_nanoseconds, latency_bounds_nanoseconds, transfers, s3, ..Self::default() };
+        let mut stats =
+            Self { time_nanoseconds, latency_bounds_nanoseconds, transfers, s3, ..Self::default() };
         let Some(dataplane) = &appliance.dataplane else { return stats };
         let region = &dataplane.stats_region;
         stats.dataplane = Some(dataplane.pid);

@@ -69,7 +69,9 @@ impl SessionError {
                 RequestError::Full(_) => Code::FULL,
                 RequestError::NoDefaultExport => Code::UNEXPECTED,
                 RequestError::NoExport(_) | RequestError::NoVolume => Code::NOT_FOUND,
-                RequestError::HostNotAllowed(_) | RequestError::Unauthenticated(_) | RequestError::TlsRequired(_) => Code::NOT_PERMITTED,
+                RequestError::HostNotAllowed(_)
+                | RequestError::Unauthenticated(_)
+                | RequestError::TlsRequired(_) => Code::NOT_PERMITTED,
                 RequestError::Offline | RequestError::NotOwner => Code::AGAIN,
                 RequestError::Opening | RequestError::NoFabric(_) => Code::AGAIN,
                 RequestError::Invalid(_) => Code::INVALID_VALUE,

@@ -34,11 +34,17 @@ pub enum BucketError {
 /// It can block if the error is the bucket's disk's.
 pub fn diagnose(error: &BucketError, bucket: &Bucket) -> Diagnosis {
     let cure = match error {
-        BucketError::Store(StoreError::IsStore) => "leave out layout = \"files\", or choose another path".into(),
-        BucketError::Place(OpenError::File { .. }) | BucketError::Store(_) if bucket.layout == Layout::Files => {
+        BucketError::Store(StoreError::IsStore) => {
+            "leave out layout = \"files\", or choose another path".into()
+        }
+        BucketError::Place(OpenError::File { .. }) | BucketError::Store(_)
+            if bucket.layout == Layout::Files =>
+        {
             format!("mount or restore {}, and let the appliance's user read it", bucket.path.display())
         }
-        BucketError::Emptied => format!("mount it; `rocewell bucket accept {}` serves it as it is", bucket.name),
+        BucketError::Emptied => {
+            format!("mount it; `rocewell bucket accept {}` serves it as it is", bucket.name)
+        }
         BucketError::NotEmpty => "delete them first".into(),
         BucketError::Removal(ChangeError::Refused(_) | ChangeError::Declared(..)) => {
             "take the bucket, and the rights that name it, out of the config file, and reload".into()
@@ -64,7 +70,10 @@ pub fn diagnose_health(issue: &HealthIssue) -> Diagnosis {
 }
 
 pub fn at_quota() -> Diagnosis {
-    Diagnosis::new("it is at its quota, with under 1% left", "delete objects, abort unfinished uploads, or raise its quota")
+    Diagnosis::new(
+        "it is at its quota, with under 1% left",
+        "delete objects, abort unfinished uploads, or raise its quota",
+    )
 }
 
 fn restore_directory(Bucket { name, path, .. }: &Bucket) -> String {
@@ -94,10 +103,14 @@ fn cure(error: &StoreError, bucket: &Bucket) -> String {
         StoreError::Io { source, .. } => cure_of_io(source, bucket),
         StoreError::Lost(Loss::Unreachable(errno)) => cure_of_io(&(*errno).into(), bucket),
         StoreError::NoRoomToMigrate => {
-            "make room on its filesystem; the bucket is unchanged, so the earlier version can still empty it".into()
+            "make room on its filesystem; the bucket is unchanged, so the earlier version can still empty it"
+                .into()
         }
         StoreError::Format(_) => "run the version that wrote it".into(),
-        StoreError::NotEmpty(_) => "to serve its files as they are, set layout = \"files\"; otherwise choose an empty directory".into(),
+        StoreError::NotEmpty(_) => {
+            "to serve its files as they are, set layout = \"files\"; otherwise choose an empty directory"
+                .into()
+        }
         StoreError::Exists => "serve its objects with --existing, or choose another path".into(),
         StoreError::Absent => "mount or restore it, or leave out --existing".into(),
         StoreError::Replaced | StoreError::Lost(Loss::Directory) => restore_directory(bucket),

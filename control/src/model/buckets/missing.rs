@@ -11,7 +11,8 @@ pub fn missing_buckets(config: &Config, state: &State) -> Vec<Problem> {
     let problem = |(index, bucket): (usize, &Bucket)| {
         let key = Key::new("bucket").index(index).field("path");
         if bucket.layout == Layout::Files {
-            let is_emptied = state.filled_trees.contains(&bucket.path) && bucket.path.read_dir().ok()?.next().is_none();
+            let is_emptied =
+                state.filled_trees.contains(&bucket.path) && bucket.path.read_dir().ok()?.next().is_none();
             let fault = is_emptied.then(|| diagnose(&BucketError::Emptied, bucket))?;
             return Some(key.problem(format_args!("bucket \"{}\" would be offline: {fault}", bucket.name)));
         }

@@ -72,7 +72,8 @@ impl ReservationStore {
 
     /// The records that a file or device has under other UUIDs, as it does once its volume has been renamed.
     fn predecessors(&self, uuid: Uuid, fingerprint: &str) -> Vec<Uuid> {
-        let same = self.files.iter().filter(|(old, record)| **old != uuid && record.fingerprint == fingerprint);
+        let same =
+            self.files.iter().filter(|(old, record)| **old != uuid && record.fingerprint == fingerprint);
         same.map(|(old, _)| *old).collect()
     }
 
@@ -167,7 +168,9 @@ impl VolumeTable {
         let saved = move |result| VolumeEvent::ReservationSaved(uuid, result);
         if let Some((_, version)) = open.reservation_version {
             let volume = open.volume.clone();
-            let save = move || volume.rbd().expect("it has a version").save_reservation_record(version, record.text());
+            let save = move || {
+                volume.rbd().expect("it has a version").save_reservation_record(version, record.text())
+            };
             return Ok(self.background.run(move || saved(save().map_err(Into::into)))?);
         }
         let mut replaced = self.reservations.predecessors(uuid, &open.fingerprint);
@@ -208,13 +211,14 @@ impl VolumeTable {
                 store.loaded.push((*uuid, store.files[&old].reservation.clone()));
             }
         }
-        let has_gone = |(uuid, record): &(&Uuid, &Record)| match self.entries.get(&record.volume).map(|it| &it.spec) {
-            Some(VolumeSpec { service: Service::Online { fingerprint, .. }, .. }) => {
-                record.fingerprint.starts_with(RAM_PREFIX) && record.fingerprint != *fingerprint
-            }
-            Some(_) => false,
-            None => amended.release.volumes.contains(&record.volume) && !self.has_uuid(**uuid),
-        };
+        let has_gone =
+            |(uuid, record): &(&Uuid, &Record)| match self.entries.get(&record.volume).map(|it| &it.spec) {
+                Some(VolumeSpec { service: Service::Online { fingerprint, .. }, .. }) => {
+                    record.fingerprint.starts_with(RAM_PREFIX) && record.fingerprint != *fingerprint
+                }
+                Some(_) => false,
+                None => amended.release.volumes.contains(&record.volume) && !self.has_uuid(**uuid),
+            };
         for uuid in Vec::from_iter(self.reservations.files.iter().filter(has_gone).map(|(uuid, _)| *uuid)) {
             self.reservations.forget(uuid);
             // Otherwise this could remove the next that is saved.

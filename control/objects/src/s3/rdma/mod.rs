@@ -73,14 +73,16 @@ pub async fn answer(client: Arc<Client>, head: Parts) -> S3Result<HttpResponse> 
         _ => return Err(s3_error!(NotImplemented, "there is no such route")),
     };
     let exchange = Exchange::of(&head.extensions).clone();
-    exchange.note(|record| (record.operation, record.bucket, record.key) = (Some(operation.into()), None, None));
+    exchange
+        .note(|record| (record.operation, record.bucket, record.key) = (Some(operation.into()), None, None));
     if head.method != Method::POST || head.uri.query().is_some() {
         return Err(invalid("this route takes a POST without a query"));
     }
     let caller = signature::verify(&client.catalog, &head)?;
     exchange.admit(&caller.access_key)?;
-    let answer =
-        tokio::task::spawn_blocking(move || work(&Call { client: &client, caller, headers: head.headers, exchange }));
+    let answer = tokio::task::spawn_blocking(move || {
+        work(&Call { client: &client, caller, headers: head.headers, exchange })
+    });
     answer.await.map_err(S3Error::internal_error)?
 }
 

@@ -13,12 +13,12 @@ use s3s::{HttpResponse, S3Result};
 
 use super::call::{Call, Reply, decimal, endpoint_headers, respond, short_number};
 use super::invalid;
+use crate::Bucket;
 use crate::catalog::Need;
 use crate::digest::{Algorithm, Checksum};
 use crate::s3::{multipart, reading};
 use crate::store::{Headers, Reader};
 use crate::transfers::{Kind, Plan, RdmaChannel};
-use crate::Bucket;
 
 const SIZE_MAX: u32 = i32::MAX as u32;
 const KEY_BYTES_MAX: usize = 1024;
@@ -28,7 +28,9 @@ pub fn prepare(call: &Call<'_>) -> S3Result<HttpResponse> {
     let plan = plan(call)?;
     note_target(call, &plan);
     match &plan.part {
-        Some((id, number)) => drop(multipart::check_part(&*destination(call, &plan)?, (&plan.key, id, *number))?),
+        Some((id, number)) => {
+            drop(multipart::check_part(&*destination(call, &plan)?, (&plan.key, id, *number))?)
+        }
         None if plan.is_put => drop(destination(call, &plan)?),
         None => drop(source(call, &plan)?),
     }
@@ -51,7 +53,13 @@ pub fn ready(call: &Call<'_>) -> S3Result<HttpResponse> {
     let session = call.find(Kind::Session)?;
     let mut plan = session.plan(Some(call.required(header::COOKIE, hex_number)?))?;
     note_target(call, &plan);
-    let operation = if plan.part.is_some() { "UploadPart" } else if plan.is_put { "PutObject" } else { "GetObject" };
+    let operation = if plan.part.is_some() {
+        "UploadPart"
+    } else if plan.is_put {
+        "PutObject"
+    } else {
+        "GetObject"
+    };
     call.exchange.note(|record| (record.operation, record.rdma_bytes) = (Some(operation.into()), Some(0)));
     let number = call.optional(header::QPN, short_number)?.filter(|number| *number != 0);
     if plan.connects_early && number.is_some_and(|number| number != plan.queue_pair_number) {

@@ -37,7 +37,9 @@ const BUCKET_FIGURES: [BucketFigure; 6] = [
     }),
     ("bucket_objects", "Its objects.", |bucket| bucket.objects),
     ("bucket_size_bytes", "The sum of its objects' sizes.", |bucket| bucket.bytes),
-    ("bucket_uploads", "Its multipart uploads that are neither completed nor aborted.", |bucket| bucket.uploads),
+    ("bucket_uploads", "Its multipart uploads that are neither completed nor aborted.", |bucket| {
+        bucket.uploads
+    }),
     ("bucket_upload_bytes", "The sum of their parts' sizes.", |bucket| bucket.upload_bytes),
     ("bucket_quota_bytes", "Its quota, if it has one.", |bucket| bucket.quota),
 ];

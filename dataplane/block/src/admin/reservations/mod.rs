@@ -76,7 +76,11 @@ impl Reservations {
     /// Nobody can use up the room of another registrant, or of the operator.
     fn has_room(&self, uuid: &Uuid, asked: &Asked) -> bool {
         let (Some(jobs), host) = (self.waiting.get(uuid), asked.host()) else { return true };
-        let is_registered = |host: HostId| self.states.get(uuid).is_some_and(|state| state.registrants.iter().any(|each| each.host_id.into_bytes() == host));
+        let is_registered = |host: HostId| {
+            self.states
+                .get(uuid)
+                .is_some_and(|state| state.registrants.iter().any(|each| each.host_id.into_bytes() == host))
+        };
         jobs.iter().filter(|job| job.asked.host() == host).count() < RESERVATION_CHANGES_PER_HOST_MAX
             && (jobs.len() < RESERVATION_CHANGES_PER_VOLUME_MAX || host.is_none_or(is_registered))
     }

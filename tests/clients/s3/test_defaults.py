@@ -6,10 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-import duckdb
-import duckdb_extension_httpfs
-
-from .case import HTTPS_PORT, MIB, SECRET, S3Case
+from .case import HTTPS_PORT, MIB, S3Case
 
 HERE = Path(__file__).parent
 
@@ -36,23 +33,10 @@ class Defaults(S3Case):
         self.assertEqual(self.buckets(), ["models", "private"])
 
     def test_duckdb(self) -> None:
-        database = self.enterContext(duckdb.connect(config={"home_directory": str(self.directory)}))
-        (extension,) = Path(duckdb_extension_httpfs.__path__[0]).rglob("httpfs.duckdb_extension")
-        database.load_extension(str(extension))
-        database.execute(f"""
-            CREATE SECRET (TYPE s3, KEY_ID 'writer', SECRET '{SECRET}',
-                           ENDPOINT '{self.ip}:{self.port}', USE_SSL false, URL_STYLE 'path');
-            COPY (SELECT range AS n, range % 3 AS part, md5(range::text) AS digest FROM range(300000))
-                TO 's3://models/a table' (FORMAT parquet, PARTITION_BY part)
-        """)
         self.put("names.csv", b"part,name\n1,one\n2,two\n")
-        totals = database.execute("""
-            SELECT name, sum(n), count_if(digest = md5(n::text))
-            FROM 's3://models/a table/*/*.parquet' JOIN 's3://models/names.csv' USING (part)
-            GROUP BY name ORDER BY name
-        """).fetchall()
+        totals = json.loads(self.run_program(os.environ["DUCKDB_PYTHON"], str(HERE / "with_duckdb.py")))
         sums = [sum(range(part, 300000, 3)) for part in (1, 2)]
-        self.assertEqual(totals, [("one", sums[0], 100000), ("two", sums[1], 100000)])
+        self.assertEqual(totals, [["one", sums[0], 100000], ["two", sums[1], 100000]])
 
     def test_restic(self) -> None:
         def restic(*words: str) -> str:

@@ -89,6 +89,7 @@ fn raise_open_files() -> u64 {
 
 /// One in ten is by HTTPS, or one in `CROWD_HTTPS_EVERY`. With `--nocapture` it prints the manual's figures.
 #[test]
+#[ignore = "beside other suites its first clients time out before its last are served; `tools/test s3` runs it"]
 fn ten_thousand_connections_of_one_key_are_served_idle_and_busy() {
     const COUNT: usize = 10_000;
     let _alone = ALONE.lock();

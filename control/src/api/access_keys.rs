@@ -181,7 +181,7 @@ pub async fn remove_right(
         let remove = |key: &mut AccessKey| {
             (key.buckets.remove(&target).is_some() || is_saved).then_some(()).ok_or_else(|| absent(&target))
         };
-        plan::part(appliance, id, &remove)
+        plan::part(appliance, id, remove)
     })
     .await
 }

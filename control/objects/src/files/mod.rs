@@ -64,7 +64,8 @@ impl Tree {
     }
 
     pub(crate) fn get(&self, key: &str) -> Result<Option<Reader>> {
-        let file = match is_path(key).then(|| self.root.file(key)).unwrap_or(Err(Errno::NOENT)) {
+        let found = if is_path(key) { self.root.file(key) } else { Err(Errno::NOENT) };
+        let file = match found {
             Ok(file) => file,
             // A tree that has gone has not lost a key.
             Err(errno) if root::is_absent(errno) => return Ok(self.root.verify().map(|()| None)?),

@@ -38,6 +38,10 @@ const RETRY_DIVISOR: u32 = 8;
 const RETRY_DELAY_MAX: Duration = Duration::from_millis(10);
 const SILENT_CHECKS_MAX: u8 = 5;
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "each channel is boxed, and a request should follow no second pointer"
+)]
 enum BackendChannel {
     Ram(RamChannel),
     /// A file or an RBD image.

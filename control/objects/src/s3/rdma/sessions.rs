@@ -29,7 +29,7 @@ pub fn prepare(call: &Call<'_>) -> S3Result<HttpResponse> {
     note_target(call, &plan);
     match &plan.part {
         Some((id, number)) => {
-            drop(multipart::check_part(&*destination(call, &plan)?, (&plan.key, id, *number))?)
+            multipart::check_part(&*destination(call, &plan)?, (&plan.key, id, *number))?;
         }
         None if plan.is_put => drop(destination(call, &plan)?),
         None => drop(source(call, &plan)?),

@@ -31,9 +31,12 @@ fn gateways_agree_on_identity_and_images_move_one_by_one_or_by_a_drain() {
     let [left, right] =
         [&mut one, &mut two].map(|each| each.identify::<identify::Controller>(cns::CONTROLLER, 0));
     assert_eq!((left.sn, left.mn, left.cmic), (right.sn, right.mn, right.cmic));
-    for (what, nsid) in
-        [(cns::NAMESPACE, 1), (cns::NAMESPACE_DESCRIPTORS, 1), (cns::NAMESPACE_DESCRIPTORS, 2)]
-    {
+    // Each counts an image's use in its own time.
+    let [left, right] = [&mut one, &mut two]
+        .map(|each| identify::Namespace { nuse: 0.into(), ..each.identify(cns::NAMESPACE, 1) });
+    assert_eq!(left, right);
+    for nsid in [1, 2] {
+        let what = cns::NAMESPACE_DESCRIPTORS;
         assert!(one.identify::<[u8; 4096]>(what, nsid) == two.identify::<[u8; 4096]>(what, nsid));
     }
     assert_eq!([ana_states(&mut one), ana_states(&mut two)], [[HERE, HERE], [AWAY, AWAY]]);

@@ -10,7 +10,7 @@ from pathlib import Path
 from . import model
 from .lab import NQN, Lab, Probe, Sample, Server, Settings, Target
 from .network import free_port
-from .rocewell import Appliance
+from .rocewell import Appliance, configure
 from .system import MIB, REPOSITORY, Child, Failure, run
 from .work import READ_PERCENT, Backend, Work
 
@@ -37,14 +37,13 @@ class Counted(Target):
 
     def start(self, lab: Lab, cleanup: ExitStack) -> Server:
         home, admin_port = lab.directory(), free_port("127.0.0.1")
-        (home / "rocewell.toml").write_text(f"""
-            state_dir = "state"
-            admin = {{ listen = "127.0.0.1:{admin_port}" }}
+        config = f"""
             listener = [{{ protocol = "nvme-rdma", address = "127.0.0.1:4420", provider = "verbs" }}]
             volume = [{{ name = "bench", backend = "{self.backend}", size = {16 * MIB} }}]
             export = [{{ name = "bench", volumes = ["bench"], hosts = "any" }}]
             dataplane = {{ cores = {lab.settings.cpus(1)}, hugepages = "off" }}
-        """)
+        """
+        command = configure(lab, home, admin_port, config)
         shim, wrapper = home / "wrap-dataplane.so", home / "wrapper"
         run(["cc", "-shared", "-fPIC", "-o", shim, REPOSITORY / "tools/wrap-dataplane.c"])
         files = [f"--callgrind-out-file={home}/counts", f"--vgdb-prefix={home}/vgdb"]
@@ -56,7 +55,6 @@ class Counted(Target):
             "LD_PRELOAD": f"{shim} {environment['LD_PRELOAD']}",
             "DATAPLANE_WRAPPER": str(wrapper),
         }
-        command = [lab.settings.binary, "serve", "--config", home / "rocewell.toml"]
         child = cleanup.enter_context(Child(command, None, environment))
         appliance = Appliance(child, "127.0.0.1", 4420, admin_port, 0, home, fabric="verbs", model=control)
         appliance.wait_until_healthy()

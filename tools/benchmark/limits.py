@@ -10,7 +10,7 @@ from .lab import HOST_NQN, Before, Lab, Probe, Sample, Server, Settings, Target
 from .network import free_port, free_ports
 from .pools import ask, create
 from .results import Metric, Peer, Row
-from .rocewell import ARENA, Appliance, figures, start_bench
+from .rocewell import ARENA, Appliance, configure, figures, start_bench
 from .system import KIB, MIB, Child, Failure
 from .work import Transport, Work
 
@@ -50,9 +50,7 @@ class TwoVolumes(Target):
     def start(self, lab: Lab, cleanup: ExitStack) -> Server:
         address, home, size = self.address(lab.settings), lab.directory(), lab.settings.volume // 4
         (port, direct_port), admin_port = free_ports(address), free_port("127.0.0.1")
-        (home / "rocewell.toml").write_text(f"""
-            state_dir = "state"
-            admin = {{ listen = "127.0.0.1:{admin_port}" }}
+        config = f"""
             listener = [
                 {{ protocol = "nvme-tcp", address = "{address}:{port}" }},
                 {{ protocol = "nvme-rdma", address = "{address}:{port}", provider = "soft" }},
@@ -62,9 +60,9 @@ class TwoVolumes(Target):
             [dataplane]
             cores = {lab.settings.cpus(1)}
             hugepages = "{"require" if lab.settings.hugepages else "off"}"
-        """)
+        """
+        command = configure(lab, home, admin_port, config)
         lab.reserve(ARENA + len(VOLUMES) * (size + 8 * MIB))
-        command = [lab.settings.binary, "serve", "--config", home / "rocewell.toml"]
         appliance = Appliance(
             cleanup.enter_context(Child(command)), address, port, admin_port, direct_port, home
         )

@@ -12,7 +12,7 @@ from .lab import Lab, Probe, Sample, Server, Settings, Target
 from .network import free_port, loopback_address
 from .objects import CURL, ENVIRONMENT, KEY, SECRET
 from .results import Metric, Peer, Row
-from .rocewell import ARENA, figures
+from .rocewell import ARENA, configure, figures
 from .system import GIB, KIB, MIB, Child, Failure, run
 from .work import Work
 
@@ -73,9 +73,7 @@ class Ours(S3Target):
         port, certificate = free_port(address), self.certify(home, address)
         tls = 'tls_cert_file = "public.crt"\ntls_key_file = "private.key"' if certificate else ""
         (home / "secret").write_text(SECRET)
-        (home / "rocewell.toml").write_text(f"""
-            state_dir = "state"
-            admin = {{ listen = "127.0.0.1:{free_port("127.0.0.1")}" }}
+        config = f"""
             bucket = [{{ name = "bench", path = "bench" }}, {{ name = "copies", path = "copies" }}]
             dataplane = {{ cores = [{lab.settings.target_cpu}] }}
             [[access_key]]
@@ -87,9 +85,9 @@ class Ours(S3Target):
             address = "{address}:{port}"
             rdma = false
             {tls}
-        """)
+        """
+        command = configure(lab, home, free_port("127.0.0.1"), config)
         lab.reserve(ARENA)
-        command = [lab.settings.binary, "serve", "--config", home / "rocewell.toml"]
         child = cleanup.enter_context(Child(command, lab.settings.target_cpu))
         server = S3Server(child, address, port, home, certificate)
         child.wait_until(lambda: [server.request("GET", bucket) for bucket in ("bench", "copies")])

@@ -11,7 +11,7 @@ from typing import Literal
 
 from .lab import Lab, Probe, Sample, Server, Settings, Target
 from .network import free_port, free_ports, loopback_address
-from .rocewell import ARENA, Appliance, figures
+from .rocewell import ARENA, Appliance, configure, figures
 from .system import GIB, Child, Failure, cpu_seconds, resident_bytes, run
 from .work import Work
 
@@ -35,9 +35,7 @@ class Buckets(Target):
         home, address, admin_port = lab.directory(), loopback_address(), free_port("127.0.0.1")
         port, direct_port = free_ports(address)
         (home / "secret").write_text(SECRET)
-        (home / "rocewell.toml").write_text(f"""
-            state_dir = "state"
-            admin = {{ listen = "127.0.0.1:{admin_port}" }}
+        config = f"""
             listener = [
                 {{ protocol = "s3", address = "{address}:{port}" }},
                 {{ protocol = "direct", address = "{address}:{direct_port}", provider = "soft" }},
@@ -47,9 +45,9 @@ class Buckets(Target):
             [dataplane]
             cores = [{lab.settings.target_cpu}]
             hugepages = "{"require" if lab.settings.hugepages else "off"}"
-        """)
+        """
+        command = configure(lab, home, admin_port, config)
         lab.reserve(ARENA)
-        command = [lab.settings.binary, "serve", "--config", home / "rocewell.toml"]
         child = cleanup.enter_context(Child(command))
         appliance = Appliance(child, address, port, admin_port, direct_port, home)
         appliance.wait_until_healthy()

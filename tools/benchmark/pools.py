@@ -14,7 +14,7 @@ from typing import Any
 from . import xfs
 from .lab import Lab, Sample, Server, Settings, Target
 from .network import free_port
-from .rocewell import ARENA, Appliance, figures, start_bench
+from .rocewell import ARENA, Appliance, configure, figures, start_bench
 from .system import KIB, MIB, Child, Failure
 from .work import Work
 
@@ -140,9 +140,7 @@ class Pooled(Target):
         address = self.address(lab.settings)
         port, admin_port = free_port(address), free_port("127.0.0.1")
         plain = f'name = "other", backend = "file", path = {json.dumps(str(data / "plain"))}'
-        (home / "rocewell.toml").write_text(f"""
-            state_dir = "state"
-            admin = {{ listen = "127.0.0.1:{admin_port}" }}
+        config = f"""
             listener = [{{ protocol = "nvme-tcp", address = "{address}:{port}" }}]
             pool = [{{ name = "bench", path = {json.dumps(str(data / "pool"))} }}]
             {f"volume = [{{ {plain}, size = {plain_size} }}]" if plain_size else ""}
@@ -150,11 +148,10 @@ class Pooled(Target):
             [dataplane]
             cores = {lab.settings.cpus(1)}
             hugepages = "{"require" if lab.settings.hugepages else "off"}"
-        """)
+        """
+        command = configure(lab, home, admin_port, config)
         lab.reserve(ARENA)
-        child = cleanup.enter_context(
-            Child([lab.settings.binary, "serve", "--config", home / "rocewell.toml"])
-        )
+        child = cleanup.enter_context(Child(command))
         appliance = Appliance(child, address, port, admin_port, 0, home)
         appliance.wait_until_healthy()
         wait_until_online(appliance)

@@ -90,9 +90,7 @@ class Rocewell(Target):
         rdma = f'{{ protocol = "nvme-rdma", address = "{address}:{port}", {provider} }}'
         direct = f'{{ protocol = "direct", address = "{address}:{direct_port}", {provider} }}'
         listeners = {"loopback": [tcp, rdma, direct], "tcp": [tcp], "verbs": [rdma]}[self.fabric]
-        (home / "rocewell.toml").write_text(f"""
-            state_dir = "state"
-            admin = {{ listen = "127.0.0.1:{admin_port}" }}
+        config = f"""
             listener = [{", ".join(listeners)}]
             export = [{{ name = "bench", volumes = ["bench"], hosts = "any" }}]
             host = [{host}]
@@ -108,16 +106,11 @@ class Rocewell(Target):
             block_size = {BLOCK}
             {store}
             {"write_cache = true" * self.write_cache}
-        """)
+        """
+        command = configure(lab, home, admin_port, config)
         lab.reserve(volume * (self.backend == "ram") + ARENA * self.cores)
         control, environment = model.attach(lab, self, cleanup)
-        command = [
-            *lab.network(self.link).prefix,
-            lab.settings.binary,
-            "serve",
-            "--config",
-            home / "rocewell.toml",
-        ]
+        command = [*lab.network(self.link).prefix, *command]
         # Its I/O threads and the kernel's workers would otherwise have a second cpu.
         cpu = lab.settings.target_cpu if self.backend == "file" else None
         child = cleanup.enter_context(Child(command, cpu, environment))
@@ -132,6 +125,13 @@ class Rocewell(Target):
             model=control,
             tls=self.tls,
         )
+
+
+def configure(lab: Lab, home: Path, admin_port: int, config: str) -> Command:
+    """Writes a config that keeps its state in `home`, and gives the command that serves it."""
+    path = home / "rocewell.toml"
+    path.write_text(f'state_dir = "state"\nadmin = {{ listen = "127.0.0.1:{admin_port}" }}\n{config}')
+    return [lab.settings.binary, "serve", "--config", path]
 
 
 def prepare(lab: Lab, server: Server, backend: Backend) -> None:

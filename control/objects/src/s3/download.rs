@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use s3s::S3Result;
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
-use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::task::JoinHandle;
 
 use super::budget::Resource;
 use super::exchange::{Exchange, SMALL_PIECE_BYTES};
@@ -141,11 +141,7 @@ async fn start<T: Send + 'static>(
     exchange: &Exchange,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
-    let turn = exchange.turn().await.map_err(io::Error::other)?;
-    Ok(spawn_blocking(move || {
-        let _turn = turn;
-        work()
-    }))
+    Ok(exchange.turn().await.map_err(io::Error::other)?.spawn(work))
 }
 
 fn failed(error: StoreError) -> io::Error {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use s3s::{S3Error, S3Result, s3_error};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::timeout;
 
 use crate::blocking::S3_THREADS_MAX;
@@ -54,15 +55,18 @@ impl Turn {
     }
 
     /// It lasts as long as the work does, even if the client has gone.
+    pub fn spawn<T: Send + 'static>(self, work: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
+        spawn_blocking(move || {
+            let _turn = self;
+            work()
+        })
+    }
+
     pub async fn run<T: Send + 'static>(
         self,
         work: impl FnOnce() -> S3Result<T> + Send + 'static,
     ) -> S3Result<T> {
-        let work = move || {
-            let _turn = self;
-            work()
-        };
-        tokio::task::spawn_blocking(work).await.map_err(S3Error::internal_error)?
+        self.spawn(work).await.map_err(S3Error::internal_error)?
     }
 }
 

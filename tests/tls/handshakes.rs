@@ -97,6 +97,15 @@ fn a_listener_with_tls_off_says_so() {
     expect_disconnect(&appliance, Transport::Tcp, "the listener has TLS off");
 }
 
+/// Whether no socket of the TCP listener has input waiting; see proc_net_tcp in Linux's documentation.
+fn has_read_all(site: &Site) -> bool {
+    let local = format!("{:08X}:{:04X}", u32::from_ne_bytes(site.ip.octets()), 4420);
+    let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
+    let rows = table.lines().map(|row| Vec::from_iter(row.split_whitespace()));
+    let own = Vec::from_iter(rows.filter(|fields| fields[1] == local));
+    !own.is_empty() && own.iter().all(|fields| fields[4].ends_with(":00000000"))
+}
+
 #[test]
 fn stalled_handshakes_are_bounded_and_never_reach_a_core() {
     let site = keyed_site("required");
@@ -104,12 +113,16 @@ fn stalled_handshakes_are_bounded_and_never_reach_a_core() {
     let tunnel = Tunnel::new(&site, usual_psk());
     let mut controller = tunnel.host.connect("scratch");
     let mut queue = controller.io_queue();
-    let stalled = Vec::from_iter((0..300).map(|_| {
+    let stall = |_| {
         let mut stream = TcpStream::connect(site.address(4420)).unwrap();
         stream.write_all(&[22, 3, 1]).unwrap();
         stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         stream
-    }));
+    };
+    // These are the ones that make room. One that was closed before its bytes had been read would be reset.
+    let mut stalled = Vec::from_iter((0..250).map(stall));
+    wait_for("their bytes to be read", || has_read_all(&site).then_some(()));
+    stalled.extend((250..300).map(stall));
     expect_disconnect(&appliance, Transport::Tcp, "256 handshakes were under way");
     assert_eq!(appliance.status()["connections"], 2);
     prove_alive(&mut queue, 1);

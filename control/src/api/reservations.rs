@@ -43,15 +43,13 @@ struct Registrant {
 
 impl ReservationStatus {
     fn new(Reservation { kind, generation, persists, registrants }: Reservation, audience: Audience) -> Self {
-        use reservation::Kind::{ExclusiveAccessAllRegistrants, WriteExclusiveAllRegistrants};
-
         let registrants = Vec::from_iter(registrants.iter().map(|each| Registrant {
             host_id: audience.name(&each.host_id.to_string()).to_owned(),
             host_nqn: audience.name(&each.host_nqn).to_owned(),
             key: format!("{:#x}", each.key),
             is_holder: each.is_holder,
         }));
-        let is_shared = matches!(kind, Some(WriteExclusiveAllRegistrants | ExclusiveAccessAllRegistrants));
+        let is_shared = kind.is_some_and(reservation::Kind::is_held_by_all);
         let holder = registrants.iter().find(|each| each.is_holder && !is_shared);
         let holder = holder.map(|each| each.host_nqn.clone());
         Self { kind, holder, generation, persists_through_power_loss: persists, registrants }

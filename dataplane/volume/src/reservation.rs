@@ -43,7 +43,7 @@ impl Kind {
         !matches!(self, Self::WriteExclusive | Self::ExclusiveAccess)
     }
 
-    fn is_held_by_all(self) -> bool {
+    pub fn is_held_by_all(self) -> bool {
         matches!(self, Self::WriteExclusiveAllRegistrants | Self::ExclusiveAccessAllRegistrants)
     }
 

@@ -5,11 +5,13 @@
 #![allow(unsafe_code)]
 
 use std::alloc::Layout;
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
@@ -191,7 +193,23 @@ impl Drop for Mapping {
     }
 }
 
-fn retired() -> MutexGuard<'static, BTreeMap<Reserved, Vec<Span>>> {
+type RetiredGuard = MutexGuard<'static, BTreeMap<Reserved, Vec<Span>>>;
+
+/// A fork waits for this lock. A child that found it held by a thread that it lacks could never map memory.
+fn retired() -> RetiredGuard {
+    thread_local!(static ACROSS_FORK: Cell<Option<RetiredGuard>> = const { Cell::new(None) });
+    extern "C" fn before() {
+        ACROSS_FORK.set(Some(retired()));
+    }
+    extern "C" fn after() {
+        ACROSS_FORK.set(None);
+    }
+    // Not a `Once`, which a fork could find half done.
+    static HAS_HANDLERS: AtomicBool = AtomicBool::new(false);
+    if !HAS_HANDLERS.swap(true, Ordering::Relaxed) {
+        // SAFETY: the handlers only take and release the lock, which is never held around a fork.
+        unsafe { libc::pthread_atfork(Some(before), Some(after), Some(after)) };
+    }
     RETIRED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -258,6 +276,30 @@ fn cannot_map(length: usize) -> impl Fn(rustix::io::Errno) -> MemoryError {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_forked_child_maps_memory_whatever_other_threads_were_doing() {
+        let (is_held, held) = std::sync::mpsc::channel();
+        let holder = std::thread::spawn(move || {
+            let _guard = retired();
+            is_held.send(()).unwrap();
+            std::thread::sleep(std::time::Duration::from_millis(100));
+        });
+        held.recv().unwrap();
+        let mut status = -1;
+        // SAFETY: the child only maps memory, and exits. The alarm ends it if it waits for the lock.
+        unsafe {
+            match libc::fork() {
+                0 => {
+                    libc::alarm(30);
+                    libc::_exit(Mapping::anonymous(1).is_err().into())
+                }
+                child => libc::waitpid(child, &raw mut status, 0),
+            };
+        }
+        assert_eq!(status, 0);
+        holder.join().unwrap();
+    }
 
     #[test]
     fn a_dropped_mapping_is_wiped_and_its_addresses_are_reused() {

@@ -12,6 +12,7 @@
 use std::net::IpAddr;
 
 use rocewell_wire::blob::{BlobError, ConnectionBlob, is_sender};
+use rocewell_wire::roce::UDP_PORT;
 use zerocopy::IntoBytes;
 
 use crate::{Endpoint, Fabric, FabricError, Incarnation, QueuePair, QueuePairShape, ReadDepths, Result};
@@ -92,7 +93,8 @@ pub fn blob_of(queue_pair: &dyn QueuePair) -> Vec<u8> {
     blob.flags = if own.is_soft { ConnectionBlob::SOFT } else { 0 };
     (blob.initiator_reads, blob.responder_reads) = (own.reads.initiator, own.reads.responder);
     (blob.queue_pair_number, blob.first_psn) = (own.queue_pair_number.into(), own.first_psn.into());
-    blob.mtu = own.mtu.into();
+    blob.udp_port = if own.udp_port == UDP_PORT { 0 } else { own.udp_port }.into();
+    blob.mtu = (own.mtu as u16).into();
     blob.as_bytes().to_vec()
 }
 
@@ -111,9 +113,10 @@ pub fn read_any_blob(blob: &[u8]) -> Result<Endpoint, HandshakeError> {
 pub fn endpoint_of(blob: &ConnectionBlob) -> Endpoint {
     Endpoint {
         address: blob.address(),
+        udp_port: if blob.udp_port == 0 { UDP_PORT } else { blob.udp_port.get() },
         queue_pair_number: blob.queue_pair_number.get(),
         first_psn: blob.first_psn.get(),
-        mtu: blob.mtu.get(),
+        mtu: blob.mtu.get().into(),
         reads: ReadDepths { initiator: blob.initiator_reads, responder: blob.responder_reads },
         is_soft: blob.flags & ConnectionBlob::SOFT != 0,
     }

@@ -25,14 +25,24 @@ use rocewell_engine::numa::Node;
 use rocewell_engine::{CounterSet, Counters, Scope, Span, StatsRegion, Time, Wakeup};
 use serde::{Deserialize, Serialize};
 
-use crate::{FabricError, Result, Tuning};
+use crate::{FabricError, Refusal, Result, Tuning};
 
 /// The longest [`Payload::Inline`].
 pub const INLINE_MAX: usize = 64;
 
+/// Where the soft provider receives. Only another soft provider can send to a port other than 4791.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum UdpPort {
+    Standard,
+    StandardIfFree,
+    /// A free one from 49152 up.
+    Dynamic,
+}
+
 #[derive(Clone)]
 pub struct Options {
     pub address: IpAddr,
+    pub udp_port: UdpPort,
     pub workers: usize,
     /// Where each worker's queues should lie. It may be empty.
     pub nodes: Vec<Node>,
@@ -57,6 +67,7 @@ impl Options {
     pub fn new(address: IpAddr) -> Self {
         Self {
             address,
+            udp_port: UdpPort::Standard,
             workers: 1,
             nodes: Vec::new(),
             shared_receives: 0,
@@ -191,6 +202,8 @@ pub struct ReadDepths {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Endpoint {
     pub address: IpAddr,
+    /// Where it receives: 4791, unless it is soft.
+    pub udp_port: u16,
     pub queue_pair_number: u32,
     pub first_psn: u32,
     /// In payload bytes. The connection uses the smaller of the two sides'.
@@ -367,6 +380,11 @@ pub trait Worker: Send + 'static {
         0
     }
 
+    /// Counts that show loss, by name, if the provider sees packets.
+    fn loss_counters(&self) -> Vec<(&'static str, u64)> {
+        Vec::new()
+    }
+
     /// Has posted work go on with the front of `copy`, and leave its own memory alone from now on.
     fn relocate(&mut self, _: Handle, _id: u32, _copy: Span) {
         unreachable!("a device's work cannot be changed")
@@ -485,6 +503,9 @@ pub trait Manager: Send + 'static {
 
     /// Handles what has arrived, runs timers, and returns the next event. Call it until `None`.
     fn poll(&mut self, now: Time) -> Option<Event>;
+
+    /// The next request that [`poll`](Self::poll) has refused without an event. Only the latest 256 are kept.
+    fn poll_refusal(&mut self) -> Option<Refusal>;
 
     /// Once every connection has been ended: whether a peer may still have to be told so again.
     fn is_disconnecting(&mut self, now: Time) -> bool {

@@ -3,6 +3,7 @@
 mod error;
 pub mod handshake;
 mod interface;
+mod refusal;
 mod rules;
 pub mod select;
 pub mod sharing;
@@ -14,4 +15,5 @@ pub mod verbs;
 
 pub use error::{FabricError, Result};
 pub use interface::*;
+pub use refusal::{Refusal, RefusalCause};
 pub use tuning::Tuning;

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use rocewell_wire::cm::{REPLY_PRIVATE_BYTES, REQUEST_PRIVATE_BYTES};
-use rocewell_wire::roce::MTU_MAX;
+use rocewell_wire::roce::{DYNAMIC_PORTS, MTU_MAX, UDP_PORT};
 
 use crate::{Endpoint, FabricError, Offer, ReadDepths, Receives, Result};
 
@@ -52,6 +52,8 @@ pub fn check_endpoint(own: IpAddr, peer: &Endpoint) -> Result<()> {
         "the peer's queue pair number is reserved or has over 24 bits"
     } else if peer.first_psn > NUMBER_MAX {
         "the peer's first sequence number has over 24 bits"
+    } else if peer.udp_port != UDP_PORT && !(peer.is_soft && DYNAMIC_PORTS.contains(&peer.udp_port)) {
+        "the peer's UDP port is neither 4791 nor a soft provider's, from 49152 up"
     } else {
         return Ok(());
     }))

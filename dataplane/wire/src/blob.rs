@@ -4,7 +4,7 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
-use zerocopy::big_endian::{U32, U64};
+use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 const VERSION: u8 = 1;
@@ -48,7 +48,9 @@ pub struct ConnectionBlob {
     pub queue_pair_number: U32,
     /// Of the packets that this end sends.
     pub first_psn: U32,
-    pub mtu: U32,
+    /// Where this end receives. Zero is RoCE's own port. A reader that takes it for the top of the MTU refuses any other.
+    pub udp_port: U16,
+    pub mtu: U16,
     gid: [u8; 16],
 }
 

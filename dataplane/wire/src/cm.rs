@@ -6,7 +6,7 @@ mod tests;
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-use crate::roce::Psn;
+use crate::roce::{DYNAMIC_PORTS, Psn, UDP_PORT};
 
 /// Every management datagram has this length.
 pub const MAD_BYTES: usize = 256;
@@ -30,6 +30,20 @@ const REP: u16 = 0x13;
 const RTU: u16 = 0x14;
 const DREQ: u16 = 0x15;
 const DREP: u16 = 0x16;
+
+/// Two bytes that the common header reserves (13.4.3).
+const REPLY_PORT_AT: usize = 18;
+
+/// Asks a soft peer to answer to this UDP port, which the datagram must also come from, and not to RoCE's own.
+pub fn set_reply_port(mad: &mut [u8; MAD_BYTES], port: u16) {
+    put(mad, REPLY_PORT_AT, &port.to_be_bytes());
+}
+
+/// The UDP port on which the sender of this datagram receives.
+pub fn reply_port(mad: &[u8], source_port: u16) -> u16 {
+    let is_asked = mad.get(REPLY_PORT_AT..REPLY_PORT_AT + 2) == Some(&source_port.to_be_bytes());
+    if is_asked && DYNAMIC_PORTS.contains(&source_port) { source_port } else { UDP_PORT }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Message<'a> {

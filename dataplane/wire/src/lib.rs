@@ -1,6 +1,7 @@
 //! Byte formats only: no state, no I/O and no unsafe code.
 pub mod arrow;
 pub mod blob;
+pub mod claim;
 pub mod cm;
 pub mod direct;
 pub mod messaging;

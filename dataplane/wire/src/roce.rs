@@ -11,6 +11,8 @@ pub use opcode::{Opcode, Operation};
 
 /// The UDP port that every packet is sent to, replies included.
 pub const UDP_PORT: u16 = 4791;
+/// The source ports that NICs and Linux use. A soft client that cannot have [`UDP_PORT`] receives on one of them.
+pub const DYNAMIC_PORTS: std::ops::RangeInclusive<u16> = 0xc000..=0xffff;
 /// The largest path MTU: payload bytes in one packet.
 pub const MTU_MAX: usize = 4096;
 /// The most that headers and the ICRC add to a payload (WRITE Only with immediate data).

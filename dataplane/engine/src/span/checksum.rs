@@ -60,13 +60,16 @@ macro_rules! folding {
     ($module:ident, $features:literal, $vector:ident, $multiply:ident, $xor:ident, $factors:expr) => {
         #[cfg(target_arch = "x86_64")]
         mod $module {
-            use std::arch::x86_64::{$multiply, $vector, $xor};
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch, $multiply, $vector, $xor};
             use std::mem::transmute;
 
             use crate::span::{CACHE_LINE, Span, prefetch};
 
             type Stride = [$vector; 4];
             pub const STRIDE: usize = size_of::<Stride>();
+            /// A store that straddles two lines waits for both, and packets' payloads are not aligned. So the target's
+            /// lines are fetched this far ahead.
+            const STORE_AHEAD: usize = 512;
             /// A vector, as its lanes of 128 bits.
             type Lanes = [[u64; 2]; size_of::<$vector>() / 16];
 
@@ -76,7 +79,9 @@ macro_rules! folding {
             pub unsafe fn copy(target: Span, source: Span, upcoming: Span, crc: u32) -> u32 {
                 let copy_stride = |offset: usize| {
                     for line in 0..STRIDE / CACHE_LINE {
-                        prefetch(upcoming.as_ptr().wrapping_add(offset + line * CACHE_LINE));
+                        let at = offset + line * CACHE_LINE;
+                        prefetch(upcoming.as_ptr().wrapping_add(at));
+                        _mm_prefetch::<_MM_HINT_T0>(target.as_ptr().wrapping_add(at + STORE_AHEAD).cast());
                     }
                     // SAFETY: every offset below starts a stride of both spans.
                     unsafe {

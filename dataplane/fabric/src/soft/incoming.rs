@@ -1,6 +1,6 @@
 //! A packet that has arrived, before and after its ICRC is checked.
 
-use std::net::IpAddr;
+use std::net::SocketAddr;
 
 use rocewell_engine::Span;
 use rocewell_wire::roce::icrc::Flow;
@@ -11,7 +11,7 @@ use super::counters::Counter;
 /// What is known of a packet's IP header.
 #[derive(Clone, Copy)]
 pub struct Envelope {
-    pub source: IpAddr,
+    pub source: SocketAddr,
     pub ip_id: u16,
     /// Whether a switch has marked it for congestion.
     pub is_marked: bool,

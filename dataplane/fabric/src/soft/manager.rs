@@ -6,6 +6,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use rocewell_engine::{MemoryError, Time, Wakeup};
+use rocewell_wire::cm::{reply_port, set_reply_port};
 use rocewell_wire::roce::{Header, MANAGEMENT_KEY, MANAGEMENT_QPN, Opcode, Psn};
 
 use super::cm::{Connections, LocalQueuePair};
@@ -14,7 +15,7 @@ use super::packet_socket::PacketSocket;
 use super::queue_pair::Setup;
 use super::send_batch::{Route, SendBatch, Source, SourcePort};
 use super::{QueuePair, Soft};
-use crate::{ConnectionId, Event, Offer, Options, QueuePair as _, Result};
+use crate::{ConnectionId, DisconnectReason, Event, Offer, Options, QueuePair as _, Refusal, Result};
 
 pub struct Manager {
     fabric: Soft,
@@ -27,11 +28,11 @@ pub struct Manager {
 
 impl Manager {
     pub(super) fn new(fabric: Soft, options: &Options, group: Arc<[OwnedFd]>) -> Result<Self, MemoryError> {
-        let address = fabric.0.address;
+        let local = fabric.local();
         let mut manager = Self {
             fabric,
-            connections: Connections::new(address, super::random(), options.surviving, Time::now()),
-            socket: PacketSocket::new(group, 0, Vec::new(), address)?,
+            connections: Connections::new(local.ip(), super::random(), options.surviving, Time::now()),
+            socket: PacketSocket::new(group, 0, Vec::new(), local)?,
             batch: SendBatch::new()?,
             psn: Psn::default(),
             counters: options.counters::<Soft, _>(),
@@ -43,14 +44,18 @@ impl Manager {
     }
 
     fn transmit(&mut self) {
-        while let Some((peer, mad)) = self.connections.poll_transmit() {
+        let local = self.fabric.local();
+        while let Some((peer, mut mad)) = self.connections.poll_transmit() {
+            if self.socket.has_dynamic_port() {
+                set_reply_port(&mut mad, local.port());
+            }
             if self.batch.is_full() {
                 self.socket.send(&mut self.batch, &self.counters);
             }
             self.psn = self.psn + 1;
             let header =
                 Header { word: MANAGEMENT_KEY, ..Header::new(Opcode::DATAGRAM, MANAGEMENT_QPN, self.psn) };
-            let route = Route::new(self.fabric.0.address, SourcePort::ROCE, peer, MANAGEMENT_QPN);
+            let route = Route::new(local.ip(), SourcePort::receiving(local.port()), peer, MANAGEMENT_QPN);
             self.batch.push(&route, &header, Source::Bytes(&mad));
         }
         self.socket.send(&mut self.batch, &self.counters);
@@ -70,7 +75,9 @@ impl Manager {
             let result = packet.check(None).and_then(|()| match (qpn, opcode, word) {
                 (MANAGEMENT_QPN, Opcode::DATAGRAM, MANAGEMENT_KEY) => {
                     let mtu = *mtu.get_or_insert_with(|| self.fabric.mtu());
-                    self.connections.handle_datagram(now, packet.envelope.source, packet.payload, mtu)
+                    let mut peer = packet.envelope.source;
+                    peer.set_port(reply_port(packet.payload, peer.port()));
+                    self.connections.handle_datagram(now, peer, packet.payload, mtu)
                 }
                 (MANAGEMENT_QPN, ..) => Err(Counter::Unsupported),
                 _ => Err(Counter::UnknownQueuePair),
@@ -124,12 +131,26 @@ impl crate::Manager for Manager {
     }
 
     fn poll(&mut self, now: Time) -> Option<Event> {
-        self.connections.poll_event().or_else(|| {
+        let mut event = self.connections.poll_event().or_else(|| {
             self.receive(now);
             self.connections.handle_timeouts(now);
             self.transmit();
             self.connections.poll_event()
-        })
+        })?;
+        if let Event::Ended { reason: reason @ DisconnectReason::Unreachable, .. } = &mut event
+            && self.socket.has_dynamic_port()
+        {
+            *reason = DisconnectReason::Failed(format!(
+                "the peer did not answer to {}; a target other than Rocewell's soft provider answers only to UDP port \
+                 4791, so it needs a source address on which that is free",
+                self.fabric.local()
+            ));
+        }
+        Some(event)
+    }
+
+    fn poll_refusal(&mut self) -> Option<Refusal> {
+        self.connections.poll_refusal()
     }
 
     fn is_disconnecting(&mut self, _now: Time) -> bool {

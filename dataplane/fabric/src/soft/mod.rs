@@ -18,20 +18,21 @@ mod socket;
 mod tests;
 mod worker;
 
-use std::hash::{BuildHasher, RandomState};
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rocewell_engine::{MemoryError, Slab, Span, Time};
-use rocewell_wire::roce::{MTU_MAX, OVERHEAD_MAX};
+use rocewell_wire::roce::{MTU_MAX, OVERHEAD_MAX, UDP_PORT};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
 
 use crate::error::cannot;
 use crate::select::{ProviderKind, interface_mtu, interface_of};
-use crate::{Access, Fabric, FabricError, Opened, Options, QueuePairShape, ReadDepths, Result, Tuning};
+use crate::{
+    Access, Fabric, FabricError, Opened, Options, QueuePairShape, ReadDepths, Result, Tuning, UdpPort,
+};
 pub use manager::Manager;
 use packet_socket::PacketSocket;
 pub use queue_pair::QueuePair;
@@ -40,6 +41,7 @@ use rc::Transport;
 use regions::Regions;
 pub use regions::{Domain, Region};
 use send_batch::{SendBatch, SourcePort};
+use socket::random;
 pub use worker::Worker;
 
 /// Socket 0 is the manager's, and the QPNs of socket 255 include the multicast one.
@@ -54,16 +56,12 @@ fn socket_index(qpn: u32) -> u8 {
     (qpn >> 16) as u8
 }
 
-/// Unpredictable: the standard library keys its hashers from the system's generator.
-fn random() -> u64 {
-    RandomState::new().hash_one(())
-}
-
 #[derive(Clone)]
 pub struct Soft(Arc<Shared>);
 
 struct Shared {
     address: IpAddr,
+    udp_port: u16,
     interface: String,
     /// Only for asking about the interface.
     ioctl_socket: OwnedFd,
@@ -72,7 +70,7 @@ struct Shared {
     receive_buffer: usize,
     shared_receives: u32,
     numbers: Vec<Arc<QpnAllocator>>,
-    /// By worker.
+    /// By worker. There are none on a dynamic port, which only soft peers can reach.
     source_ports: Vec<Vec<SourcePort>>,
     regions: Arc<Regions>,
     domains: AtomicU64,
@@ -84,20 +82,23 @@ impl Soft {
         let address = validate(options)?;
         let absent = || FabricError::Unavailable(format!("no interface has the address {address}"));
         let interface = interface_of(address).map_err(cannot("list the interfaces"))?.ok_or_else(absent)?;
-        let group: Arc<[OwnedFd]> =
-            match socket::bind_group(address, options.workers + 1, &options.tuning, buffer_bytes) {
-                Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => return Err(absent()),
-                bound => bound
-                    .map_err(cannot("bind UDP port 4791, which holds one RoCE endpoint an address"))?
-                    .into(),
-            };
+        let bound =
+            socket::bind_group(address, options.udp_port, options.workers + 1, &options.tuning, buffer_bytes);
+        let (group, udp_port) = match bound {
+            Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => return Err(absent()),
+            bound if options.udp_port != UdpPort::Standard => bound.map_err(cannot("bind a UDP port"))?,
+            bound => bound.map_err(cannot("bind UDP port 4791, which holds one RoCE endpoint an address"))?,
+        };
+        let group: Arc<[OwnedFd]> = group.into();
+        let senders_each = if udp_port == UDP_PORT { SENDERS } else { 0 };
         let socket_indices = 1..=options.workers as u8;
-        let senders = socket_indices.clone().map(|_| bind_senders(address, &options.tuning));
+        let senders = socket_indices.clone().map(|_| bind_senders(address, senders_each, &options.tuning));
         let (senders, source_ports): (Vec<_>, _) =
             senders.collect::<io::Result<_>>().map_err(cannot("bind a UDP source port"))?;
         let most = options.queue_pairs_max.min(Transport::QUEUE_PAIRS_MAX);
         let fabric = Self(Arc::new(Shared {
             address,
+            udp_port,
             interface,
             ioctl_socket: socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
                 .map_err(cannot("make a socket"))?,
@@ -120,6 +121,11 @@ impl Soft {
         Ok(Opened { fabric, manager, workers })
     }
 
+    /// Where it receives.
+    pub fn local(&self) -> SocketAddr {
+        SocketAddr::new(self.0.address, self.0.udp_port)
+    }
+
     /// The path MTU that fits the link as it is now.
     fn mtu(&self) -> u32 {
         // While the interface is away nothing gets through, and Ethernet's MTU is the safe guess for later.
@@ -138,7 +144,8 @@ impl Soft {
             socket_index,
             transport: Transport::new(options, self.0.receive_buffer),
             identities: Slab::new(options.queue_pairs_max.min(Transport::QUEUE_PAIRS_MAX) as usize),
-            socket: PacketSocket::new(group.clone(), socket_index, senders, self.0.address)?,
+            socket: PacketSocket::new(group.clone(), socket_index, senders, self.local())?,
+            keep_alive_due: Time::NEVER,
             drained_at: Time(0),
             batch: SendBatch::new()?,
             regions: self.0.regions.clone(),
@@ -148,12 +155,12 @@ impl Soft {
 }
 
 /// One worker's sending sockets.
-fn bind_senders(address: IpAddr, tuning: &Tuning) -> io::Result<(Vec<OwnedFd>, Vec<SourcePort>)> {
+fn bind_senders(address: IpAddr, count: u8, tuning: &Tuning) -> io::Result<(Vec<OwnedFd>, Vec<SourcePort>)> {
     let bind = |index| {
         let (socket, number) = socket::bind_sender(address, tuning)?;
         Ok((socket, SourcePort { number, sender: Some(index) }))
     };
-    (0..SENDERS).map(bind).collect()
+    (0..count).map(bind).collect()
 }
 
 fn path_mtu(address: IpAddr, link_mtu: u32, mtu_max: u32) -> u32 {
@@ -211,7 +218,9 @@ impl Fabric for Soft {
 
     fn describe(&self) -> String {
         let (interface, kibibytes) = (&self.0.interface, self.0.receive_buffer / 1024);
-        format!("UDP sockets on {interface}, MTU {}, receive buffer {kibibytes} KiB", self.mtu())
+        let port =
+            if self.0.udp_port == UDP_PORT { String::new() } else { format!(", port {}", self.0.udp_port) };
+        format!("UDP sockets on {interface}{port}, MTU {}, receive buffer {kibibytes} KiB", self.mtu())
     }
 
     fn reads_max(&self) -> ReadDepths {

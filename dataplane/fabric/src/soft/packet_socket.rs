@@ -1,7 +1,7 @@
 //! One thread's socket: it sends a batch, and yields the packets that are steered to it.
 
 use std::io::{ErrorKind, IoSlice};
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv6Addr, SocketAddr};
 use std::ops::ControlFlow;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use rocewell_engine::MemoryError;
 use rocewell_wire::blob::gid_of;
 use rocewell_wire::roce::icrc::Flow;
 use rocewell_wire::roce::{QPN_OFFSET, UDP_PORT};
-use rustix::net::{SendFlags, sendmsg_addr};
+use rustix::net::{SendFlags, sendmsg_addr, sendto};
 
 use super::counters::{Counter, Counters};
 use super::incoming::{Envelope, Incoming};
@@ -22,6 +22,7 @@ use super::socket::{self, Arrival, ReceiveBatch, SLOTS};
 const FORWARD_OPCODE: u8 = 0xff;
 const FORWARD_MARK_OFFSET: usize = 1;
 const FORWARD_ID_OFFSET: usize = 2;
+const FORWARD_PORT_OFFSET: usize = 6;
 const FORWARD_BYTES: usize = 24;
 /// About how much one receive takes, so that it is still in the cache when it is used.
 const RECEIVE_BYTES: usize = 256 * 1024;
@@ -47,10 +48,9 @@ impl PacketSocket {
         group: Arc<[OwnedFd]>,
         socket_index: u8,
         senders: Vec<OwnedFd>,
-        address: IpAddr,
+        local: SocketAddr,
     ) -> Result<Self, MemoryError> {
-        let local = SocketAddr::new(address, UDP_PORT);
-        let last_flow = (local, Flow::new(local, address));
+        let last_flow = (local, Flow::between(local, local));
         Ok(Self {
             group,
             socket_index,
@@ -66,6 +66,17 @@ impl PacketSocket {
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.group[usize::from(self.socket_index)].as_fd()
+    }
+
+    pub fn has_dynamic_port(&self) -> bool {
+        self.local.port() != UDP_PORT
+    }
+
+    /// An empty datagram, which opens the way back through a stateful firewall.
+    pub fn send_keep_alive(&self, peer: SocketAddr, counters: &Counters) {
+        if sendto(self.descriptor(), &[], SendFlags::empty(), &peer).is_err() {
+            counters.add(Counter::SendErrors, 1);
+        }
     }
 
     /// Whether packets have left the socket and not yet been handled.
@@ -118,8 +129,13 @@ impl PacketSocket {
             self.batch.arrivals().get(self.next.0).filter(|_| flow_control.is_continue())
         {
             let datagram = arrival.datagram;
+            if datagram.length == 0 {
+                // A keep-alive.
+                self.next.0 += 1;
+                continue;
+            }
             if self.last_flow.0 != datagram.peer {
-                self.last_flow = (datagram.peer, Flow::new(datagram.peer, self.local.ip()));
+                self.last_flow = (datagram.peer, Flow::between(datagram.peer, self.local));
             }
             let (bytes, segment) =
                 (&self.batch.bytes()[datagram.start..][..datagram.length], datagram.segment.max(1));
@@ -170,7 +186,7 @@ impl PacketSocket {
             (bytes, envelope, None)
         } else {
             let ip_id = u16::from(self.next.1 as u8);
-            (bytes, Envelope { source: datagram.peer.ip(), ip_id, is_marked }, Some(self.last_flow.1))
+            (bytes, Envelope { source: datagram.peer, ip_id, is_marked }, Some(self.last_flow.1))
         };
         let mut packet = Incoming::parse(bytes, envelope, flow)?;
         let socket_index = super::socket_index(packet.header.qpn);
@@ -195,7 +211,8 @@ impl PacketSocket {
         (prefix[0], prefix[QPN_OFFSET]) = (FORWARD_OPCODE, socket_index);
         prefix[FORWARD_MARK_OFFSET] = is_marked.into();
         prefix[FORWARD_ID_OFFSET..][..2].copy_from_slice(&ip_id.to_be_bytes());
-        prefix[FORWARD_BYTES - 16..].copy_from_slice(&gid_of(source));
+        prefix[FORWARD_BYTES - 16..].copy_from_slice(&gid_of(source.ip()));
+        prefix[FORWARD_PORT_OFFSET..][..2].copy_from_slice(&source.port().to_be_bytes());
         let parts = [IoSlice::new(&prefix), IoSlice::new(packet)];
         let socket = self.descriptor();
         match sendmsg_addr(socket, &self.local, &parts, &mut Default::default(), SendFlags::empty()) {
@@ -210,7 +227,10 @@ impl PacketSocket {
 fn unwrap_forwarded(wrapped: &[u8]) -> Option<(&[u8], Envelope)> {
     let (prefix, packet) = wrapped.split_at_checked(FORWARD_BYTES)?;
     let envelope = Envelope {
-        source: Ipv6Addr::from(*prefix.last_chunk::<16>()?).to_canonical(),
+        source: SocketAddr::new(
+            Ipv6Addr::from(*prefix.last_chunk::<16>()?).to_canonical(),
+            u16::from_be_bytes(*prefix[FORWARD_PORT_OFFSET..].first_chunk()?),
+        ),
         ip_id: u16::from_be_bytes(*prefix[FORWARD_ID_OFFSET..].first_chunk()?),
         is_marked: prefix[FORWARD_MARK_OFFSET] != 0,
     };

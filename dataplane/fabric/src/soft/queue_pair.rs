@@ -1,6 +1,7 @@
 //! A queue pair away from its worker, and the numbers that queue pairs take.
 
 use std::collections::HashSet;
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use rocewell_wire::roce::Psn;
@@ -50,7 +51,8 @@ pub struct Identity {
     domain: Domain,
     /// The index of its interface.
     scope: u32,
-    source_port: SourcePort,
+    /// For a peer that is not soft, which cannot reach a dynamic port.
+    source_port: Option<SourcePort>,
     receive_buffer: usize,
     numbers: Arc<QpnAllocator>,
 }
@@ -86,6 +88,7 @@ impl QueuePair {
         }
         let endpoint = Endpoint {
             address: *address,
+            udp_port: fabric.0.udp_port,
             queue_pair_number: numbers.take()?,
             first_psn: Psn::new(super::random() as u32).get(),
             mtu: fabric.mtu(),
@@ -96,14 +99,16 @@ impl QueuePair {
         let mut rc = Box::new(RcState::new(endpoint.queue_pair_number, shape));
         rc.tune(tuning);
         let ports = &fabric.0.source_ports[shape.worker];
-        let source_port = ports[endpoint.queue_pair_number as usize % ports.len()];
+        let source_port =
+            (endpoint.queue_pair_number as usize).checked_rem(ports.len()).map(|index| ports[index]);
         let (receive_buffer, numbers) = (fabric.0.receive_buffer, numbers.clone());
         let identity = Box::new(Identity { endpoint, domain, scope, source_port, receive_buffer, numbers });
         Ok(Self { identity, rc })
     }
 
     pub(super) fn connect_to(&mut self, peer: &Endpoint, setup: Setup) -> Result<()> {
-        let (own, address) = (&self.identity.endpoint, peer.address.to_canonical());
+        let (own, address) =
+            (&self.identity.endpoint, SocketAddr::new(peer.address.to_canonical(), peer.udp_port));
         if self.rc.is_connected() {
             return Err(FabricError::Invalid("the queue pair is connected already"));
         }
@@ -113,7 +118,11 @@ impl QueuePair {
             Setup::ConnectionManager => (peer.first_psn, own.first_psn),
         };
         // A soft peer is one thread, which needs whole batches more than it needs several paths.
-        let port = if peer.is_soft { SourcePort::ROCE } else { self.identity.source_port };
+        let port =
+            if peer.is_soft { Some(SourcePort::receiving(own.udp_port)) } else { self.identity.source_port };
+        let port = port.ok_or(FabricError::Invalid(
+            "the peer sends only to UDP port 4791, which is taken on this address; use another source address",
+        ))?;
         self.rc.connect(RcAttributes {
             route: Route::new(own.address, port, address, peer.queue_pair_number).scoped(self.identity.scope),
             peer_qpn: peer.queue_pair_number,

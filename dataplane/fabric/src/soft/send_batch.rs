@@ -31,15 +31,16 @@ pub struct SourcePort {
 }
 
 impl SourcePort {
-    pub const ROCE: Self = Self { number: UDP_PORT, sender: None };
+    /// That of the socket that also receives.
+    pub fn receiving(number: u16) -> Self {
+        Self { number, sender: None }
+    }
 }
 
 /// From one of our sockets to one of a peer's.
 #[derive(Clone, Copy, Debug)]
 pub struct Route {
-    pub peer: IpAddr,
-    /// The index of the interface, which a link-local peer needs. Zero leaves it to the routing table.
-    pub scope: u32,
+    pub peer: SocketAddr,
     /// A soft peer steers a whole datagram by its first packet's socket index.
     pub socket_index: u8,
     pub sender: Option<u8>,
@@ -47,13 +48,23 @@ pub struct Route {
 }
 
 impl Route {
-    pub fn scoped(self, scope: u32) -> Self {
-        Self { scope, ..self }
+    /// With the index of the interface, which a link-local peer needs.
+    pub fn scoped(mut self, scope: u32) -> Self {
+        if let SocketAddr::V6(peer) = &mut self.peer {
+            peer.set_scope_id(scope);
+        }
+        self
     }
 
-    pub fn new(local: IpAddr, port: SourcePort, peer: IpAddr, qpn: u32) -> Self {
-        let flow = Flow::new(SocketAddr::new(local, port.number), peer);
-        Self { peer, scope: 0, socket_index: super::socket_index(qpn), sender: port.sender, flow }
+    /// A peer on the RoCE port may send from any. One on a dynamic port shares its address with others.
+    #[inline]
+    pub fn admits(&self, source: SocketAddr) -> bool {
+        source.ip() == self.peer.ip() && (source.port() == self.peer.port() || self.peer.port() == UDP_PORT)
+    }
+
+    pub fn new(local: IpAddr, port: SourcePort, peer: SocketAddr, qpn: u32) -> Self {
+        let flow = Flow::between(SocketAddr::new(local, port.number), peer);
+        Self { peer, socket_index: super::socket_index(qpn), sender: port.sender, flow }
     }
 }
 
@@ -140,7 +151,7 @@ impl SendBatch {
             && self.datagrams.last().is_some_and(|last| {
                 length <= last.segment
                     && last.length + length <= DATAGRAM_BYTES_MAX
-                    && last.peer.ip() == route.peer
+                    && last.peer == route.peer
             })
     }
 
@@ -182,11 +193,7 @@ impl SendBatch {
     #[inline]
     fn add_segment(&mut self, route: &Route, length: usize) -> u8 {
         if !self.joins(route, length) {
-            let peer = match route.peer {
-                IpAddr::V4(ip) => SocketAddr::from((ip, UDP_PORT)),
-                IpAddr::V6(ip) => std::net::SocketAddrV6::new(ip, UDP_PORT, 0, route.scope).into(),
-            };
-            self.datagrams.push(Datagram { peer, start: self.used, length: 0, segment: length });
+            self.datagrams.push(Datagram { peer: route.peer, start: self.used, length: 0, segment: length });
             self.senders.push(route.sender);
             (self.socket_index, self.segments, self.segments_left) =
                 (route.socket_index, 0, self.segments_max);

@@ -6,17 +6,16 @@
 use std::io;
 use std::mem::{MaybeUninit, zeroed};
 use std::net::{IpAddr, SocketAddr};
-use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::null_mut;
 
 use libc::{c_int, cmsghdr, iovec, mmsghdr, sockaddr_in, sockaddr_in6};
 use rocewell_engine::{Mapping, MemoryError, Span};
-use rocewell_wire::roce::{QPN_OFFSET, UDP_PORT};
+use rocewell_wire::roce::{DYNAMIC_PORTS, QPN_OFFSET, UDP_PORT};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with, sockopt};
 
-use crate::{Tuning, sockaddr};
+use crate::{Tuning, UdpPort, sockaddr};
 
 /// The most datagrams in one send.
 pub const DATAGRAMS_MAX: usize = 64;
@@ -25,9 +24,7 @@ pub const SLOTS: usize = 32;
 const SLOT_BYTES: usize = 65_536 + 4096 + 256;
 pub const BUFFER_BYTES: c_int = 16 << 20;
 const UDP_NO_CHECK6_RX: c_int = 102;
-/// The source ports that NICs and Linux use.
-const SOURCE_PORTS: RangeInclusive<u16> = 0xc000..=0xffff;
-const BIND_TRIES: usize = 64;
+const BIND_TRIES: usize = 256;
 /// The ECN bits of a packet that has met congestion (RFC 3168).
 const CONGESTION_EXPERIENCED: u8 = 0b11;
 
@@ -78,20 +75,37 @@ impl Scratch {
     }
 }
 
-/// Binds `count` sockets to the RoCE port. A packet goes to the one that its QPN's top byte numbers.
+/// From the kernel each time, as a forked child would repeat the numbers of any generator of ours.
+pub fn random() -> u64 {
+    let mut bytes = [0; 8];
+    // SAFETY: the pointer and the length describe `bytes`.
+    while unsafe { libc::getrandom(bytes.as_mut_ptr().cast(), bytes.len(), 0) } < 0 {
+        assert_eq!(io::Error::last_os_error().kind(), io::ErrorKind::Interrupted, "the kernel has getrandom");
+    }
+    u64::from_ne_bytes(bytes)
+}
+
+/// Binds `count` sockets to one port, and returns that too. A packet goes to the one that its QPN's top byte numbers.
 pub fn bind_group(
     address: IpAddr,
+    wanted: UdpPort,
     count: usize,
     tuning: &Tuning,
     buffer_bytes: c_int,
-) -> io::Result<Vec<OwnedFd>> {
-    let mut sockets = Vec::with_capacity(count);
-    for index in 0..count {
+) -> io::Result<(Vec<OwnedFd>, u16)> {
+    // The first binds exclusively, or we could join another process's group and share its packets.
+    let first = new_socket(address, tuning, buffer_bytes)?;
+    let port = match (wanted != UdpPort::Dynamic).then(|| bind(&first, &SocketAddr::new(address, UDP_PORT))) {
+        Some(Err(Errno::ADDRINUSE)) if wanted == UdpPort::StandardIfFree => bind_dynamic(&first, address)?,
+        Some(bound) => bound.map(|()| UDP_PORT)?,
+        None => bind_dynamic(&first, address)?,
+    };
+    sockopt::set_socket_reuseport(&first, true)?;
+    let mut sockets = vec![first];
+    for _ in 1..count {
         let socket = new_socket(address, tuning, buffer_bytes)?;
-        // The first binds exclusively, or we could join another process's group and share its packets.
-        sockopt::set_socket_reuseport(&socket, index != 0)?;
-        bind(&socket, &SocketAddr::new(address, UDP_PORT))?;
         sockopt::set_socket_reuseport(&socket, true)?;
+        bind(&socket, &SocketAddr::new(address, port))?;
         sockets.push(socket);
     }
     let step = |code: u32, k| libc::sock_filter { code: code as u16, jt: 0, jf: 0, k };
@@ -103,17 +117,22 @@ pub fn bind_group(
     if let [first, _, ..] = &sockets[..] {
         set_option(first, libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, program)?;
     }
-    Ok(sockets)
+    Ok((sockets, port))
 }
 
 /// A socket that only sends, and its port, which is random.
 pub fn bind_sender(address: IpAddr, tuning: &Tuning) -> io::Result<(OwnedFd, u16)> {
     let socket = new_socket(address, tuning, BUFFER_BYTES)?;
     sockopt::set_socket_recv_buffer_size(&socket, 0)?;
-    for port in std::iter::repeat_with(|| fastrand::u16(SOURCE_PORTS)).take(BIND_TRIES) {
-        match bind(&socket, &SocketAddr::new(address, port)) {
+    bind_dynamic(&socket, address).map(|port| (socket, port))
+}
+
+fn bind_dynamic(socket: &OwnedFd, address: IpAddr) -> io::Result<u16> {
+    let mut rng = fastrand::Rng::with_seed(random());
+    for port in std::iter::repeat_with(|| rng.u16(DYNAMIC_PORTS)).take(BIND_TRIES) {
+        match bind(socket, &SocketAddr::new(address, port)) {
             Err(Errno::ADDRINUSE) => {}
-            bound => return Ok(bound.map(|()| (socket, port))?),
+            bound => return Ok(bound.map(|()| port)?),
         }
     }
     Err(Errno::ADDRINUSE.into())

@@ -3,10 +3,11 @@
 use std::ops::ControlFlow;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rocewell_engine::{Slab, Span, Time, Wakeup};
 
-use super::counters::Counters;
+use super::counters::{Counter, Counters};
 use super::ip_ids::IpIds;
 use super::packet_socket::PacketSocket;
 use super::queue_pair::{Identity, QueuePair};
@@ -14,6 +15,9 @@ use super::rc::Transport;
 use super::regions::{RegionGuard, Regions};
 use super::send_batch::SendBatch;
 use crate::{Completion, Handle, Local, PostError, Work};
+
+/// Linux's connection tracking forgets a UDP flow that has had no answer after 30 s.
+const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Worker {
     pub(super) socket_index: u8,
@@ -23,9 +27,23 @@ pub struct Worker {
     pub(super) socket: PacketSocket,
     /// Every packet that is still to be handled came after this.
     pub(super) drained_at: Time,
+    pub(super) keep_alive_due: Time,
     pub(super) batch: SendBatch,
     pub(super) regions: Arc<Regions>,
     pub(super) counters: Counters,
+}
+
+impl Worker {
+    /// A firewall that knows only RoCE's port lets a peer reach a dynamic one only in answer. And the peer may well
+    /// be the first to send, as with an object's bytes.
+    #[cold]
+    fn keep_alive(&mut self, now: Time) {
+        self.keep_alive_due = Time::NEVER;
+        for peer in self.transport.peers() {
+            self.socket.send_keep_alive(peer, &self.counters);
+            self.keep_alive_due = now + KEEP_ALIVE_INTERVAL;
+        }
+    }
 }
 
 impl crate::Worker for Worker {
@@ -36,6 +54,9 @@ impl crate::Worker for Worker {
         assert_eq!(socket_index, self.socket_index, "the queue pair was made for this worker");
         let handle = self.transport.attach(queue_pair.rc, tag);
         assert_eq!(self.identities.insert(queue_pair.identity).ok(), Some(handle.0));
+        if self.socket.has_dynamic_port() {
+            self.keep_alive_due = Time(0);
+        }
         handle
     }
 
@@ -58,6 +79,18 @@ impl crate::Worker for Worker {
         self.transport.acknowledgements(queue_pair)
     }
 
+    fn loss_counters(&self) -> Vec<(&'static str, u64)> {
+        let counters = [
+            ("roce_packets_sent", Counter::PacketsSent),
+            ("roce_packets_resent", Counter::Retransmitted),
+            ("roce_timeouts", Counter::Timeouts),
+            ("roce_naks_received", Counter::NaksReceived),
+            ("roce_naks_sent", Counter::NaksSent),
+            ("roce_socket_drops", Counter::SocketFull),
+        ];
+        counters.map(|(name, counter)| (name, self.counters.get(counter))).into()
+    }
+
     fn relocate(&mut self, queue_pair: Handle, id: u32, copy: Span) {
         self.transport.relocate(queue_pair, id, copy);
     }
@@ -75,6 +108,9 @@ impl crate::Worker for Worker {
 
     fn poll(&mut self, now: Time, out: &mut Vec<Completion>) -> usize {
         let (before, mut packets) = (out.len(), 0);
+        if now >= self.keep_alive_due {
+            self.keep_alive(now);
+        }
         self.transport.poll_completions(out);
         if out.len() < out.capacity() {
             let mut regions = RegionGuard::new(&self.regions);
@@ -107,7 +143,11 @@ impl crate::Worker for Worker {
     fn arm(&mut self, now: Time) -> Wakeup {
         self.transport.release_acks(now, &self.counters);
         self.flush(now);
-        if self.socket.has_backlog() { Wakeup::Now } else { self.transport.arm() }
+        if self.socket.has_backlog() {
+            Wakeup::Now
+        } else {
+            self.transport.arm().min(Wakeup::At(self.keep_alive_due))
+        }
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {

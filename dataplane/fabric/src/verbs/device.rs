@@ -235,6 +235,11 @@ impl VerbsDomain {
             Some(outcome) if !outcome.as_ref().is_err_and(is_refused) => outcome,
             _ => register(flags),
         };
+        // Pages that cannot be written can still be read by a peer.
+        let owned = owned.or_else(|error| match error.raw_os_error() {
+            Some(libc::EFAULT) if access == Access::REMOTE_READ => register(IBV_ACCESS_REMOTE_READ),
+            _ => Err(error),
+        });
         let owned = owned.map_err(cannot_pin("register memory", memory.len()))?;
         // SAFETY: the region exists.
         (region.local_key, region.remote_key) = unsafe { ((*owned.raw()).lkey, (*owned.raw()).rkey) };

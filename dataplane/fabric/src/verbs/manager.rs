@@ -16,9 +16,11 @@ use super::cm::{CmEvent, ConnectParameters, Id};
 use super::device::{Device, DeviceEvent};
 use super::ffi::cannot;
 use super::queue_pair::VerbsQueuePair;
+use crate::refusal::Refusals;
 use crate::rules::{agree_reads, check_peer, check_reply, check_request};
 use crate::{
-    ConnectionId, DisconnectReason, Event, FabricError, Manager, Offer, ReadDepths, Receives, Result,
+    ConnectionId, DisconnectReason, Event, FabricError, Manager, Offer, ReadDepths, Receives, Refusal,
+    RefusalCause, Result,
 };
 
 /// Requests are rejected while this many connections are being made or ended.
@@ -61,6 +63,7 @@ pub struct VerbsManager {
     last_id: u64,
     /// Events that arose outside `poll`.
     pending: VecDeque<Event>,
+    refusals: Refusals,
     listeners: HashMap<u16, Id>,
     /// Bound to the address, so that it is told of the device's removal even when nothing listens.
     bound_id: Id,
@@ -84,6 +87,7 @@ impl VerbsManager {
             deadlines: BTreeSet::new(),
             last_id: 0,
             pending: VecDeque::new(),
+            refusals: Refusals::default(),
             listeners: HashMap::new(),
             bound_id,
             device,
@@ -237,7 +241,12 @@ impl VerbsManager {
                 self.remove(oldest);
             }
         }
-        if self.deadlines.len() >= UNSETTLED_MAX || request.port() != self.bound_id.port() {
+        let causes = [
+            (request.port() != self.bound_id.port(), RefusalCause::OtherDevicePort),
+            (self.deadlines.len() >= UNSETTLED_MAX, RefusalCause::HalfOpen { limit: UNSETTLED_MAX }),
+        ];
+        if let Some((_, cause)) = causes.into_iter().find(|(applies, _)| *applies) {
+            self.refusals.push(Refusal { peer, port: Some(local.port()), cause });
             return None;
         }
         let reads = agree_reads(self.device.reads_max(), offer.reads);
@@ -381,6 +390,10 @@ impl Manager for VerbsManager {
             }
         }
         None
+    }
+
+    fn poll_refusal(&mut self) -> Option<Refusal> {
+        self.refusals.pop()
     }
 
     fn arm(&mut self, _: Time) -> Wakeup {

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use rocewell_engine::Mapping;
 use rocewell_verbs_sys::*;
 use rocewell_wire::blob::gid_of;
+use rocewell_wire::roce::UDP_PORT;
 
 use super::device::{VerbsDomain, VerbsRegion};
 use super::ffi::{Owned, cannot, cannot_pin, check};
@@ -84,6 +85,7 @@ impl VerbsQueuePair {
         };
         let endpoint = Endpoint {
             address: device.address,
+            udp_port: UDP_PORT,
             // SAFETY: the queue pair exists.
             queue_pair_number: unsafe { (*raw.raw()).qp_num },
             first_psn: fastrand::u32(..=NUMBER_MAX),
@@ -212,6 +214,12 @@ impl QueuePair for VerbsQueuePair {
     fn connect(&mut self, peer: &Endpoint) -> Result<()> {
         let ours = self.endpoint;
         check_endpoint(ours.address, peer)?;
+        if peer.udp_port != UDP_PORT {
+            return Err(FabricError::Invalid(
+                "an RDMA device sends only to UDP port 4791, which the soft peer does not have; \
+                 give that peer a source address of its own",
+            ));
+        }
         let device = self.domain.device();
         let grh = ibv_global_route {
             dgid: ibv_gid { raw: gid_of(peer.address) },

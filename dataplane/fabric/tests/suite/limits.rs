@@ -64,6 +64,8 @@ pub fn a_malformed_endpoint_is_refused<F: Provider>() {
     for bad in [
         Endpoint { mtu: 0, ..good },
         Endpoint { mtu: 1000, ..good },
+        Endpoint { udp_port: 53, ..good },
+        Endpoint { udp_port: 50_000, is_soft: false, ..good },
         Endpoint { queue_pair_number: 1, ..good },
         Endpoint { queue_pair_number: 1 << 24, ..good },
         Endpoint { first_psn: 1 << 24, ..good },

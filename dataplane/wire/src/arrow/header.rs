@@ -1,6 +1,6 @@
-//! The four fields of a FlatBuffers `Message` that say where its body's buffers are (`Message.fbs`).
+//! The few FlatBuffers fields that say where a body's buffers are (`Message.fbs`), and a file's messages (`File.fbs`).
 //!
-//! Arrow's own reader would bring 33 crates into the appliance for these.
+//! Arrow's own reader can panic on a damaged table, and the client library would need 33 crates for it.
 
 use std::ops::Range;
 
@@ -39,18 +39,25 @@ impl Header {
             RECORD_BATCH => message.table(2)?,
             _ => return Err(HeaderError::Kind),
         };
-        let mut buffers = Vec::new();
-        if let Some(field) = batch.field(2)? {
-            let vector = follow(bytes, field)?;
-            for index in 0..u32::from_le_bytes(read(bytes, vector)?) as usize {
-                let place = vector + 4 + 16 * index;
-                let [offset, length] = [read(bytes, place)?, read(bytes, place + 8)?].map(u64::from_le_bytes);
-                let end = offset.checked_add(length).filter(|end| *end <= body_length);
-                buffers.push(offset..end.ok_or(HeaderError::Buffer)?);
-            }
-        }
+        let buffer = |place| {
+            let [offset, length] = [read(bytes, place)?, read(bytes, place + 8)?].map(u64::from_le_bytes);
+            let end = offset.checked_add(length).filter(|end| *end <= body_length);
+            Ok(offset..end.ok_or(HeaderError::Buffer)?)
+        };
+        let buffers = batch.structs(2, 16)?.map(buffer).collect::<Result<_, _>>()?;
         Ok(Self { is_schema: false, body_length, buffers })
     }
+}
+
+/// Where a file's footer says that its dictionaries are, and then its record batches.
+pub fn footer_blocks(bytes: &[u8]) -> Result<Vec<Range<u64>>, HeaderError> {
+    let footer = Table::at(bytes, follow(bytes, 0)?)?;
+    let block = |place| {
+        let [offset, body] = [read(bytes, place)?, read(bytes, place + 16)?].map(u64::from_le_bytes);
+        let header = u32::from_le_bytes(read(bytes, place + 8)?);
+        Ok(offset..offset.saturating_add(header.into()).saturating_add(body))
+    };
+    footer.structs(2, 24)?.chain(footer.structs(3, 24)?).map(block).collect()
 }
 
 fn read<const N: usize>(bytes: &[u8], place: usize) -> Result<[u8; N], HeaderError> {
@@ -84,6 +91,15 @@ impl<'a> Table<'a> {
 
     fn scalar<const N: usize>(&self, index: usize) -> Result<[u8; N], HeaderError> {
         self.field(index)?.map_or(Ok([0; N]), |place| read(self.bytes, place))
+    }
+
+    /// The places of a vector's elements, which have `size` bytes each.
+    fn structs(&self, index: usize, size: usize) -> Result<impl Iterator<Item = usize> + use<>, HeaderError> {
+        let (first, count) = match self.field(index)?.map(|field| follow(self.bytes, field)).transpose()? {
+            Some(vector) => (vector + 4, u32::from_le_bytes(read(self.bytes, vector)?) as usize),
+            None => (0, 0),
+        };
+        Ok((0..count).map(move |index| first + size * index))
     }
 
     fn table(&self, index: usize) -> Result<Self, HeaderError> {

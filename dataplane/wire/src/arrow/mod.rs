@@ -2,10 +2,12 @@
 //! `docs/reference/arrow.md` specifies our transport for it.
 
 mod header;
+mod ticket;
 
 use std::ops::Range;
 
-pub use header::{Header, HeaderError};
+pub use header::{Header, HeaderError, footer_blocks};
+pub use ticket::{Shard, Ticket, TicketError};
 
 /// Tags from the client. A ticket is the message of one of the first two.
 pub const WANT_DATA: u64 = 1;
@@ -22,6 +24,7 @@ pub mod handler {
 }
 
 pub const FILE_MAGIC: &[u8; 6] = b"ARROW1";
+pub const PARQUET_MAGIC: &[u8; 4] = b"PAR1";
 pub const CONTINUATION: [u8; 4] = [0xff; 4];
 /// The continuation, and the header's length.
 pub const PREFIX_BYTES: usize = 8;

@@ -1,6 +1,10 @@
 //! The frames of the TCP channel: DOCA 3.0.0's, and our own for the hello, messaging and authentication.
 
+use zerocopy::FromBytes;
+use zerocopy::big_endian::U32;
+
 use super::{Code, ConnectRequest};
+use crate::claim::Claim;
 
 /// Of the hello, and so of all that is ours.
 pub const VERSION: u32 = 1;
@@ -8,6 +12,8 @@ pub const LENGTH_BYTES: usize = 4;
 /// The most that may follow a frame's length.
 pub const FRAME_MAX: usize = 4096;
 const HEADER_BYTES: usize = 12;
+/// Tells a claim or its answer from other bytes after a hello's fields, which are ignored.
+const CLAIM_MARK: u32 = u32::from_be_bytes(*b"RWCL");
 
 /// A reply's type is one more than its request's.
 mod kind {
@@ -78,6 +84,15 @@ pub struct Hello {
     /// Empty for the listener's default.
     pub export: String,
     pub host: String,
+    pub claim: Option<Claim>,
+}
+
+/// The answer to a [`Claim`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Granted {
+    pub instance: u32,
+    pub has_cache: bool,
+    pub uuid: [u8; 16],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,6 +104,7 @@ pub struct HelloReply {
     pub inline_max: u32,
     pub task_count_max: u32,
     pub core_count_max: u32,
+    pub granted: Option<Granted>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -172,10 +188,13 @@ impl Request {
     pub fn encode(&self, ids: FrameIds) -> Vec<u8> {
         let frame = |kind| Writer::new(kind, ids);
         match self {
-            Self::Hello(Hello { features, nsid, export, host }) => frame(kind::HELLO)
-                .words([VERSION, *features, *nsid])
-                .bytes(export.as_bytes())
-                .bytes(host.as_bytes()),
+            Self::Hello(Hello { features, nsid, export, host, claim }) => {
+                let hello = frame(kind::HELLO)
+                    .words([VERSION, *features, *nsid])
+                    .bytes(export.as_bytes())
+                    .bytes(host.as_bytes());
+                claim.iter().fold(hello, |hello, claim| hello.words([CLAIM_MARK]).words(claim.words()))
+            }
             Self::Messaging(ConnectRequest { service, host, time, authorization, offer }) => {
                 let fields = [service, host, time, authorization].map(String::as_bytes);
                 fields.into_iter().fold(frame(kind::MESSAGING), Writer::bytes).bytes(offer)
@@ -204,7 +223,8 @@ impl Request {
                     reader.version()?;
                     let (features, nsid) = (reader.word("features")?, reader.word("NSID")?);
                     let (export, host) = (reader.text("export")?, reader.text("host")?);
-                    Self::Hello(Hello { features, nsid, export, host })
+                    let claim = reader.claim_words().map(Claim::from_words);
+                    Self::Hello(Hello { features, nsid, export, host, claim })
                 }
                 kind::MESSAGING => Self::Messaging(ConnectRequest {
                     service: reader.text("service")?,
@@ -240,9 +260,22 @@ impl Reply {
                 let text = &text[..text.floor_char_boundary(FRAME_MAX - HEADER_BYTES - 8)];
                 Writer::new(kind::ERROR, ids).words([code.0]).bytes(text.as_bytes())
             }
-            Self::Hello(reply) => answer(kind::HELLO)
-                .words([VERSION, reply.features, reply.nsid, reply.is_read_only.into()])
-                .words([reply.transfer_max, reply.inline_max, reply.task_count_max, reply.core_count_max]),
+            Self::Hello(reply) => {
+                let hello = answer(kind::HELLO)
+                    .words([VERSION, reply.features, reply.nsid, reply.is_read_only.into()])
+                    .words([
+                        reply.transfer_max,
+                        reply.inline_max,
+                        reply.task_count_max,
+                        reply.core_count_max,
+                    ]);
+                reply.granted.iter().fold(hello, |hello, granted| {
+                    let uuid: [U32; 4] = zerocopy::transmute!(granted.uuid);
+                    hello
+                        .words([CLAIM_MARK, granted.instance, granted.has_cache.into()])
+                        .words(uuid.map(U32::get))
+                })
+            }
             Self::Query { size, block_size } => {
                 answer(kind::QUERY).words([(size >> 32) as u32, *size as u32, *block_size])
             }
@@ -273,6 +306,11 @@ impl Reply {
                         inline_max: next()?,
                         task_count_max: next()?,
                         core_count_max: next()?,
+                        granted: reader.claim_words::<6>().map(|[instance, flags, uuid @ ..]| Granted {
+                            instance,
+                            has_cache: flags & 1 != 0,
+                            uuid: zerocopy::transmute!(uuid.map(U32::new)),
+                        }),
                     })
                 }
                 Some(kind::QUERY) => {
@@ -354,6 +392,12 @@ impl<'a> Reader<'a> {
 
     fn text(&mut self, field: &'static str) -> Result<String, FrameError> {
         String::from_utf8(self.bytes(field)?).map_err(|_| FrameError::Text(field))
+    }
+
+    fn claim_words<const N: usize>(&mut self) -> Option<[u32; N]> {
+        let (words, _) =
+            <[U32; N]>::read_from_prefix(self.0.strip_prefix(&CLAIM_MARK.to_be_bytes())?).ok()?;
+        Some(words.map(U32::get))
     }
 
     fn queue_pair_end(&mut self) -> Result<QueuePairEnd, FrameError> {

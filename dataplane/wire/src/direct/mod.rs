@@ -9,8 +9,8 @@ mod tests;
 
 pub use connect_request::ConnectRequest;
 pub use control::{
-    FRAME_MAX, FrameError, FrameIds, Hello, HelloReply, Init, LENGTH_BYTES, QueuePairEnd, Reply, Request,
-    Role, VERSION, frame_length,
+    FRAME_MAX, FrameError, FrameIds, Granted, Hello, HelloReply, Init, LENGTH_BYTES, QueuePairEnd, Reply,
+    Request, Role, VERSION, frame_length,
 };
 pub use io::{Cause, Message, kind};
 

@@ -10,7 +10,7 @@ fn hex(text: &str) -> Vec<u8> {
 }
 
 fn requests() -> [(Request, &'static str); 7] {
-    let hello = Hello { features: 3, nsid: 2, export: "a".into(), host: "bc".into() };
+    let hello = Hello { features: 3, nsid: 2, export: "a".into(), host: "bc".into(), claim: None };
     [
         (Request::Hello(hello), "00000101|00000001 00000003 00000002 00000001 61 00000002 6263"),
         (Request::Query, "00000001|"),
@@ -43,6 +43,18 @@ fn requests_are_laid_out_as_specified() {
 }
 
 #[test]
+fn a_claim_follows_a_hello_and_other_bytes_there_are_ignored() {
+    let claim = Some(crate::claim::Claim { session: [1, 2, 3, 4], generation: 5 });
+    let hello = |claim| {
+        Request::Hello(Hello { features: 0, nsid: 0, export: String::new(), host: String::new(), claim })
+    };
+    let text = "00000101|00000001 00000000 00000000 00000000 00000000 5257434c 00000001 00000002 00000003 00000004 00000005";
+    assert_eq!(hello(claim).encode(ENVELOPE), frame(text));
+    assert_eq!(Request::decode(&frame(text)[4..]).1, Ok(hello(claim)));
+    assert_eq!(Request::decode(&frame(&text.replace("5257", "0000"))[4..]).1, Ok(hello(None)));
+}
+
+#[test]
 fn replies_are_laid_out_as_specified() {
     let welcome = HelloReply {
         features: 2,
@@ -52,12 +64,21 @@ fn replies_are_laid_out_as_specified() {
         inline_max: 5,
         task_count_max: 6,
         core_count_max: 7,
+        granted: None,
     };
     for (reply, text) in [
         (Reply::Error { code: Code::UNEXPECTED, text: "no".into() }, "00000000|00000016 00000002 6e6f"),
         (
             Reply::Hello(welcome),
             "00000102|00000001 00000002 00000003 00000001 00000004 00000005 00000006 00000007",
+        ),
+        (
+            Reply::Hello(HelloReply {
+                granted: Some(Granted { instance: 8, has_cache: true, uuid: 0x0a0b_u128.to_be_bytes() }),
+                ..welcome
+            }),
+            "00000102|00000001 00000002 00000003 00000001 00000004 00000005 00000006 00000007 \
+             5257434c 00000008 00000001 00000000 00000000 00000000 00000a0b",
         ),
         (Reply::Query { size: 1 << 32 | 0x80000, block_size: 4096 }, "00000002|00000001 00080000 00001000"),
         (Reply::Init, "00000004|"),

@@ -13,6 +13,8 @@ pub const KEEP_ALIVE_TIMER: u8 = 0x0f;
 pub const HOST_IDENTIFIER: u8 = 0x81;
 pub const RESERVATION_NOTIFICATION_MASK: u8 = 0x82;
 pub const RESERVATION_PERSISTENCE: u8 = 0x83;
+/// Our own: see [`crate::claim`].
+pub const CLAIM: u8 = 0xc0;
 
 /// Which value Get Features returns.
 pub mod select {

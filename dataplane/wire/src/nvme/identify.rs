@@ -249,6 +249,21 @@ pub enum Descriptor {
 }
 
 impl Descriptor {
+    /// The UUID in a list, or else the NGUID or the EUI-64, padded with zeros.
+    pub fn identifier_in(mut list: &[u8]) -> Option<[u8; 16]> {
+        let entries = std::iter::from_fn(|| {
+            let [kind @ 1..=255, length, _, _, rest @ ..] = list else { return None };
+            let (value, rest) = rest.split_at_checked(usize::from(*length))?;
+            list = rest;
+            Some((*kind, value))
+        });
+        let (_, value) =
+            entries.filter(|(kind, value)| *kind <= 3 && value.iter().any(|byte| *byte != 0)).max()?;
+        let mut identifier = [0; 16];
+        identifier.get_mut(..value.len())?.copy_from_slice(value);
+        Some(identifier)
+    }
+
     /// Writes a list at the start of a zeroed Identify answer.
     pub fn write_list(list: &[Self], mut answer: &mut [u8]) {
         for descriptor in list {

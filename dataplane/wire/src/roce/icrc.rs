@@ -51,7 +51,7 @@ static BACK_TO_ID: [u32; LENGTHS] = {
     factors
 };
 
-/// The ICRC's dependence on one direction of traffic: its addresses and source port.
+/// The ICRC's dependence on one direction of traffic: its addresses and ports.
 #[derive(Clone, Copy, Debug)]
 pub struct Flow {
     state: u32,
@@ -59,8 +59,13 @@ pub struct Flow {
 }
 
 impl Flow {
-    /// IPv4 packets are taken to have no options and "don't fragment" set, as RoCEv2 requires.
+    /// To the RoCE port.
     pub fn new(source: SocketAddr, destination: IpAddr) -> Self {
+        Self::between(source, SocketAddr::new(destination, UDP_PORT))
+    }
+
+    /// IPv4 packets are taken to have no options and "don't fragment" set, as RoCEv2 requires.
+    pub fn between(source: SocketAddr, destination: SocketAddr) -> Self {
         let mut crc = crc32fast::Hasher::new();
         crc.update(&[0xff; 8]);
         let is_v4 = source.is_ipv4();
@@ -69,14 +74,14 @@ impl Flow {
         } else {
             crc.update(&[0x6f, 0xff, 0xff, 0xff, 0, 0, 17, 0xff]);
         }
-        for address in [source.ip(), destination] {
+        for address in [source.ip(), destination.ip()] {
             match address {
                 IpAddr::V4(address) => crc.update(&address.octets()),
                 IpAddr::V6(address) => crc.update(&address.octets()),
             }
         }
         crc.update(&source.port().to_be_bytes());
-        crc.update(&UDP_PORT.to_be_bytes());
+        crc.update(&destination.port().to_be_bytes());
         crc.update(&[0, 0, 0xff, 0xff]);
         Self { state: crc.finalize(), is_v4 }
     }

@@ -2,29 +2,37 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use rocewell_engine::Time;
 use rocewell_wire::cm::{About, Body, Message, ParseError, Reason, Request, Side};
 
 use super::{
     Connection, Connections, DECISION_TIME, FIRST_RESEND, HALF_OPEN_MAX, HALF_OPEN_MAX_EACH, RESEND_MAX,
-    RESENDS, State, reads_of,
+    RESENDS, State, is_soft, reads_of,
 };
 use crate::soft::MTU_MIN;
 use crate::soft::counters::Counter;
-use crate::{DisconnectReason, Event, Offer};
+use crate::{DisconnectReason, Event, Offer, Refusal, RefusalCause};
 
 /// What our MRA asks for: about 17 s.
 const WAIT_TIMEOUT: u8 = 22;
 
 impl Connections {
-    /// `mtu` is the most that the link carries. An error says what to count the dropped datagram as.
-    pub fn handle_datagram(&mut self, now: Time, peer: IpAddr, mad: &[u8], mtu: u32) -> Result<(), Counter> {
+    /// `peer` is where the sender receives, and `mtu` the most that the link carries. An error says what to count the dropped datagram as.
+    pub fn handle_datagram(
+        &mut self,
+        now: Time,
+        peer: SocketAddr,
+        mad: &[u8],
+        mtu: u32,
+    ) -> Result<(), Counter> {
         let message = match Message::parse(mad) {
             Ok(message) => message,
             Err(ParseError::Unservable { transaction, sender, reason }) => {
                 self.answer(peer, transaction, (0, sender), rejection(About::Request, reason));
+                let cause = RefusalCause::Unsupported { reason: reason.0 };
+                self.refusals.push(Refusal { peer: SocketAddr::new(peer.ip(), 0), port: None, cause });
                 return Ok(());
             }
             Err(ParseError::Length(_)) => return Err(Counter::Malformed),
@@ -59,33 +67,49 @@ impl Connections {
     }
 
     /// Sends a message that nothing is kept of.
-    fn answer(&mut self, peer: IpAddr, transaction: u64, (sender, receiver): (u32, u32), body: Body<'_>) {
+    fn answer(&mut self, peer: SocketAddr, transaction: u64, (sender, receiver): (u32, u32), body: Body<'_>) {
         self.outgoing.push_back((peer, Message { transaction, sender, receiver, body }.emit()));
     }
 
     fn handle_request(
         &mut self,
         now: Time,
-        peer: IpAddr,
+        peer: SocketAddr,
         message: &Message<'_>,
         request: &Request<'_>,
         mtu: u32,
     ) -> Result<(), Counter> {
-        let port = request.destination.port();
-        let is_served = self.ports.contains(&port) && request.destination.ip() == self.address;
-        let refusals = [
-            (!is_served, Reason::INVALID_SERVICE),
-            (u32::from(request.mtu) > mtu, Reason::INVALID_MTU),
-            (request.side.qpn < 2 || message.sender == 0, Reason::UNSUPPORTED),
+        let (address, port, asked) =
+            (request.destination.ip(), request.destination.port(), request.mtu.into());
+        let requester = SocketAddr::new(peer.ip(), request.source.port());
+        let refusal = |cause| Refusal { peer: requester, port: Some(port), cause };
+        let is_unsupported = request.side.qpn < 2 || message.sender == 0;
+        let rules = [
+            (address != self.address, Reason::INVALID_SERVICE, RefusalCause::OtherAddress { asked: address }),
+            (!self.ports.contains(&port), Reason::INVALID_SERVICE, RefusalCause::NoListener),
+            (asked > mtu, Reason::INVALID_MTU, RefusalCause::MtuTooLarge { asked, most: mtu }),
+            (
+                is_unsupported,
+                Reason::UNSUPPORTED,
+                RefusalCause::Unsupported { reason: Reason::UNSUPPORTED.0 },
+            ),
         ];
-        if let Some((_, reason)) = refusals.into_iter().find(|(applies, _)| *applies) {
+        if let Some((_, reason, cause)) = rules.into_iter().find(|(applies, ..)| *applies) {
             self.answer(peer, message.transaction, (0, message.sender), rejection(About::Request, reason));
+            // A soft peer comes down to the MTU that fits, so nothing has gone wrong.
+            if reason != Reason::INVALID_MTU || !is_soft(&request.side) {
+                self.refusals.push(refusal(cause));
+            }
             return Ok(());
         }
         // The peer asks again, and there may be room by then.
-        let from_peer = self.half_open.get(&peer).map_or(0, BTreeSet::len);
+        let from_peer = self.half_open.get(&peer.ip()).map_or(0, BTreeSet::len);
         let is_full = self.half_open.values().map(BTreeSet::len).sum::<usize>() >= HALF_OPEN_MAX;
-        if from_peer >= HALF_OPEN_MAX_EACH || is_full && !self.make_room(now, from_peer) {
+        if from_peer >= HALF_OPEN_MAX_EACH {
+            self.refusals.push(refusal(RefusalCause::PeerHalfOpen { limit: HALF_OPEN_MAX_EACH }));
+            return Err(Counter::Backlog);
+        } else if is_full && !self.make_room(now, from_peer) {
+            self.refusals.push(refusal(RefusalCause::HalfOpen { limit: HALF_OPEN_MAX }));
             return Err(Counter::Backlog);
         }
         // A peer that uses a queue pair anew has lost the connection that it was in.
@@ -101,8 +125,7 @@ impl Connections {
         let (id, offer) = (connection.id, offer(&request.side, request.private));
         self.passive.insert((peer, message.sender), key);
         self.enter(key, State::RequestReceived, now + DECISION_TIME);
-        let peer = SocketAddr::new(peer, request.source.port());
-        self.events.push_back(Event::Request { id, port, peer, offer });
+        self.events.push_back(Event::Request { id, port, peer: requester, offer });
         Ok(())
     }
 

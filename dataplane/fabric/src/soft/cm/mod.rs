@@ -12,13 +12,14 @@ use std::time::Duration;
 
 use rocewell_engine::{Span, Time, Wakeup};
 use rocewell_wire::cm::{self, About, Body, MAD_BYTES, Message, Reason, Request, Side};
-use rocewell_wire::roce::Psn;
+use rocewell_wire::roce::{Psn, UDP_PORT};
 use rustix::io::Errno;
 
 use super::queue_pair::READS_MAX;
 use crate::error::cannot;
+use crate::refusal::Refusals;
 use crate::rules::{agree_reads, check_reply, check_request};
-use crate::{ConnectionId, Endpoint, Event, FabricError, Offer, ReadDepths, Result};
+use crate::{ConnectionId, Endpoint, Event, FabricError, Offer, ReadDepths, Refusal, Result};
 use journal::{Journal, Record};
 
 type Mad = [u8; MAD_BYTES];
@@ -69,7 +70,8 @@ struct Connection {
     /// Its low half is our communication id.
     id: ConnectionId,
     state: State,
-    peer: IpAddr,
+    /// With the UDP port on which it receives.
+    peer: SocketAddr,
     remote_id: u32,
     remote: Side,
     transaction: u64,
@@ -102,6 +104,10 @@ impl Connection {
     }
 }
 
+fn is_soft(side: &Side) -> bool {
+    side.guid >> 32 == GUID_PREFIX
+}
+
 fn reads_of(side: &Side) -> ReadDepths {
     ReadDepths { initiator: side.initiator_depth, responder: side.responder_resources }
 }
@@ -115,13 +121,15 @@ pub struct Connections {
     /// By our communication id.
     table: HashMap<u32, Connection>,
     /// Those that a peer asked for, by its address and communication id.
-    passive: HashMap<(IpAddr, u32), u32>,
+    passive: HashMap<(SocketAddr, u32), u32>,
+    /// By address alone, or one machine could take a share for each of its ports.
     half_open: HashMap<IpAddr, BTreeSet<ConnectionId>>,
     lingering: usize,
     timers: BTreeSet<(Time, u32)>,
     journal: Journal,
     events: VecDeque<Event>,
-    outgoing: VecDeque<(IpAddr, Mad)>,
+    refusals: Refusals,
+    outgoing: VecDeque<(SocketAddr, Mad)>,
 }
 
 impl Connections {
@@ -141,6 +149,7 @@ impl Connections {
             timers: BTreeSet::new(),
             journal,
             events: VecDeque::new(),
+            refusals: Refusals::default(),
             outgoing: VecDeque::new(),
         };
         for (slot, record) in orphans {
@@ -156,7 +165,11 @@ impl Connections {
         self.events.pop_front()
     }
 
-    pub fn poll_transmit(&mut self) -> Option<(IpAddr, Mad)> {
+    pub fn poll_refusal(&mut self) -> Option<Refusal> {
+        self.refusals.pop()
+    }
+
+    pub fn poll_transmit(&mut self) -> Option<(SocketAddr, Mad)> {
         self.outgoing.pop_front()
     }
 
@@ -201,7 +214,7 @@ impl Connections {
             retries: 15,
             private: &offer.private_data,
         };
-        let connection = self.insert(key, peer.ip());
+        let connection = self.insert(key, SocketAddr::new(peer.ip(), UDP_PORT));
         (connection.mtu, connection.reads, connection.own) = (own.endpoint.mtu, reads, Some(own));
         let id = connection.id;
         self.send(key, Body::Request(request));
@@ -221,12 +234,13 @@ impl Connections {
         connection.reads.initiator = connection.reads.initiator.min(own.endpoint.reads.initiator);
         connection.own = Some(own);
         Ok(Endpoint {
-            address: connection.peer,
+            address: connection.peer.ip(),
+            udp_port: connection.peer.port(),
             queue_pair_number: connection.remote.qpn,
             first_psn: connection.remote.first_psn.get(),
             mtu: connection.mtu,
             reads: agree_reads(reads_of(&connection.remote), connection.reads),
-            is_soft: connection.remote.guid >> 32 == GUID_PREFIX,
+            is_soft: is_soft(&connection.remote),
         })
     }
 
@@ -306,7 +320,7 @@ impl Connections {
     }
 
     /// The caller goes on to [`Self::enter`] its real state.
-    fn insert(&mut self, key: u32, peer: IpAddr) -> &mut Connection {
+    fn insert(&mut self, key: u32, peer: SocketAddr) -> &mut Connection {
         self.made += 1;
         let connection = Connection {
             id: ConnectionId(self.made << 32 | u64::from(key)),
@@ -330,7 +344,7 @@ impl Connections {
     fn enter(&mut self, key: u32, state: State, deadline: Time) {
         let connection = self.at(key);
         let (id, peer, before) =
-            (connection.id, connection.peer, std::mem::replace(&mut connection.state, state));
+            (connection.id, connection.peer.ip(), std::mem::replace(&mut connection.state, state));
         connection.resends = 0;
         if before.is_half_open() != state.is_half_open() {
             let ids = self.half_open.entry(peer).or_default();

@@ -1,7 +1,7 @@
 //! Congestion control. All of a worker's queue pairs that send to one socket share a window, because
 //! what overflows is that socket's buffer; READs are charged for their responses.
 
-use std::net::IpAddr;
+use std::net::SocketAddr;
 use std::ops::{AddAssign, SubAssign};
 use std::time::Duration;
 
@@ -40,7 +40,7 @@ impl SubAssign for Cost {
 }
 
 pub struct Path {
-    pub peer: IpAddr,
+    pub peer: SocketAddr,
     pub socket_index: u8,
     pub users: u32,
     pub deliveries: u32,
@@ -74,6 +74,12 @@ impl Path {
             round_trip: None,
             shrunk_at: Time(0),
         }
+    }
+
+    /// Whether large bursts are safe: the socket is large, and there has been next to no loss.
+    #[inline]
+    pub fn is_wide(&self) -> bool {
+        self.window >= WINDOW_MAX / 2
     }
 
     /// Small messages may overdraw a little, so that bulk data never starves a keep-alive.

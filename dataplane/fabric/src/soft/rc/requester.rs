@@ -100,11 +100,11 @@ impl Requester {
     }
 
     #[inline(always)]
-    pub fn post(&mut self, work: &Work<'_>, attrs: &RcAttributes) -> Result<(), PostError> {
+    pub fn post(&mut self, work: &Work<'_>, attrs: &RcAttributes, path: &Path) -> Result<(), PostError> {
         if self.queue.len() == self.depth {
             return Err(PostError::Full);
         }
-        let request = WorkRequest::new(work, self.posted, attrs);
+        let request = WorkRequest::new(work, self.posted, attrs, path);
         self.posted = request.end;
         self.queue.push_back(request);
         Ok(())
@@ -225,7 +225,7 @@ impl Requester {
         self.in_flight_cost += cost;
         self.unrequested += cost.window;
         cx.path.charge(cost);
-        self.reads += u32::from(request.is_read());
+        self.reads += request.read_places();
         self.sending += usize::from(end == request.end);
         request.is_read() || request.signalled && end == request.end || cx.path.wants_ack(self.unrequested)
     }
@@ -342,7 +342,7 @@ impl Requester {
         }
         cx.path.handle_delivery(cost.window);
         if request.is_read() && end <= self.cursor && request.packet_end(self.unacked, cx.attrs) == end {
-            self.reads -= 1;
+            self.reads -= request.read_places();
         }
         self.complete += usize::from(end == request.end);
         self.unacked = end;
@@ -407,6 +407,7 @@ impl Requester {
             }
             cx.path.handle_congestion(cx.now);
             self.rewind(cx.path);
+            self.queue.iter_mut().for_each(WorkRequest::shorten_requests);
             (self.mode, self.deadline) = (Mode::Flowing, Time::NEVER);
         }
     }

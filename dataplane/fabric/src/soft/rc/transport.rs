@@ -3,6 +3,7 @@
 //! Call [`Transport::handle_packet`] for what arrives, then [`Transport::handle_timeouts`] and
 //! [`Transport::poll_completions`]; after posting, [`Transport::poll_transmit`] until it is done.
 
+use std::net::SocketAddr;
 use std::sync::atomic::Ordering;
 
 use rocewell_engine::{Slab, Span, Time, Wakeup};
@@ -255,7 +256,7 @@ impl Transport {
         let RcState { attrs: Some(attrs), requester, .. } = &mut *pair.rc else {
             return Err(PostError::Closed);
         };
-        requester.post(work, attrs)?;
+        requester.post(work, attrs, &self.paths[pair.path])?;
         if !pair.is_listed[List::Blocked as usize] {
             self.lists.add(List::Ready, key, pair);
         }
@@ -268,6 +269,11 @@ impl Transport {
         let own = rc.requester.acknowledged() as u32;
         let is_waiting = rc.is_connected() && rc.requester.is_flowing();
         own.wrapping_add(if is_waiting { self.paths[*path].deliveries } else { 0 })
+    }
+
+    /// One for each path.
+    pub fn peers(&self) -> impl Iterator<Item = SocketAddr> {
+        self.paths.iter().map(|(_, path)| path.peer)
     }
 
     pub fn relocate(&mut self, Handle(key): Handle, id: u32, copy: Span) {
@@ -292,7 +298,7 @@ impl Transport {
             |packet: &mut Incoming<'_>, cause| counters.add(packet.check(None).err().unwrap_or(cause), 1);
         let Some(pair) = found else { return refuse(packet, Counter::UnknownQueuePair) };
         let RcState { attrs, requester, responder, has_received, .. } = &mut *pair.rc;
-        let Some(attrs) = attrs.as_ref().filter(|attrs| attrs.route.peer == source) else {
+        let Some(attrs) = attrs.as_ref().filter(|attrs| attrs.route.admits(source)) else {
             return refuse(packet, Counter::WrongSource);
         };
         let landing = requester.landing(attrs, &packet.header, packet.payload.len());

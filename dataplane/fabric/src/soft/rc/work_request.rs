@@ -3,8 +3,8 @@
 use rocewell_engine::Span;
 use rocewell_wire::roce::{Header, Opcode, Psn};
 
-use super::RcAttributes;
 use super::path::Cost;
+use super::{Path, RcAttributes};
 use crate::soft::send_batch::Source;
 use crate::{Extra, INLINE_MAX, Operation, Payload, Remote, Work};
 
@@ -12,6 +12,12 @@ use crate::{Extra, INLINE_MAX, Operation, Payload, Remote, Work};
 const PACKET_COST: u32 = 128;
 const BULK_COST: u32 = 512 + PACKET_COST;
 const MESSAGE_BYTES_MAX: usize = 1 << 31;
+/// A request for each packet costs a soft peer a tenth of its time, so a READ this long asks for many at once. With so
+/// many, the short datagram that each response's first and last packets make hardly counts.
+const LONG_READ_BYTES: u32 = 1 << 20;
+const LONG_READ_PACKETS: u64 = 128;
+/// What each such request takes of the READ depth, so that two are under way.
+const LONG_READ_PLACES: u32 = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Verb {
@@ -34,6 +40,7 @@ pub struct WorkRequest {
     /// The mean cost of its packets, or of a READ's responses.
     packet_cost: u32,
     verb: Verb,
+    is_long_read: bool,
     length: u32,
     remote: Remote,
     data: Data,
@@ -41,7 +48,7 @@ pub struct WorkRequest {
 
 impl WorkRequest {
     #[inline(always)]
-    pub fn new(work: &Work<'_>, first: u64, attrs: &RcAttributes) -> Self {
+    pub fn new(work: &Work<'_>, first: u64, attrs: &RcAttributes, path: &Path) -> Self {
         let (verb, payload, remote) = match work.operation {
             Operation::Send { payload, extra } => (Verb::Send(extra), payload, Remote { address: 0, key: 0 }),
             Operation::Write { payload, to, immediate } => (Verb::Write(immediate), payload, to),
@@ -60,7 +67,28 @@ impl WorkRequest {
         let packets = attrs.packets(length);
         let packet_cost = PACKET_COST + if packets == 1 { length } else { length / packets };
         let end = first + u64::from(packets);
-        Self { id: work.id, signalled: work.signalled, first, end, packet_cost, verb, length, remote, data }
+        let is_long_read = length >= LONG_READ_BYTES
+            && verb == Verb::Read
+            && attrs.peer_is_soft
+            && u32::from(attrs.reads.initiator) >= 2 * LONG_READ_PLACES
+            && path.is_wide();
+        Self {
+            id: work.id,
+            signalled: work.signalled,
+            first,
+            end,
+            packet_cost,
+            verb,
+            is_long_read,
+            length,
+            remote,
+            data,
+        }
+    }
+
+    /// After a loss, so that the window paces the responses again. None of its requests may be under way.
+    pub fn shorten_requests(&mut self) {
+        self.is_long_read = false;
     }
 
     pub fn relocate(&mut self, copy: Span) {
@@ -72,6 +100,12 @@ impl WorkRequest {
     #[inline]
     pub fn is_read(&self) -> bool {
         self.verb == Verb::Read
+    }
+
+    /// What each of its request packets takes of the READ depth.
+    #[inline]
+    pub fn read_places(&self) -> u32 {
+        if self.is_long_read { LONG_READ_PLACES } else { self.is_read().into() }
     }
 
     #[inline]
@@ -91,7 +125,8 @@ impl WorkRequest {
     #[inline]
     pub fn packet_end(&self, sequence: u64, attrs: &RcAttributes) -> u64 {
         if self.is_read() {
-            (self.first + ((sequence - self.first) | (attrs.read_packets() - 1)) + 1).min(self.end)
+            let packets = if self.is_long_read { LONG_READ_PACKETS } else { attrs.read_packets() };
+            (self.first + ((sequence - self.first) | (packets - 1)) + 1).min(self.end)
         } else {
             sequence + 1
         }

@@ -1,5 +1,6 @@
 //! Connection management between two machines, on virtual time.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -7,11 +8,14 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use rocewell_engine::{Mapping, Time, Wakeup};
-use rocewell_wire::cm::{Body, Message, Reason};
+use rocewell_wire::cm::{Body, Message, Reason, Request, Side};
+use rocewell_wire::roce::UDP_PORT;
 
 use crate::soft::cm::{Connections, HALF_OPEN_MAX, HALF_OPEN_MAX_EACH, LocalQueuePair};
 use crate::soft::counters::Counter;
-use crate::{ConnectionId, DisconnectReason, Endpoint, Event, FabricError, Offer, ReadDepths};
+use crate::{
+    ConnectionId, DisconnectReason, Endpoint, Event, FabricError, Offer, ReadDepths, Refusal, RefusalCause,
+};
 
 const ACTIVE: usize = 0;
 const PASSIVE: usize = 1;
@@ -21,10 +25,15 @@ fn address(side: usize) -> IpAddr {
     IpAddr::from([192, 0, 2, 1 + side as u8])
 }
 
+fn socket(side: usize) -> SocketAddr {
+    SocketAddr::new(address(side), UDP_PORT)
+}
+
 fn own(side: usize, qpn: u32) -> LocalQueuePair {
     let reads = ReadDepths { initiator: 128, responder: 128 };
     let endpoint = Endpoint {
         address: address(side),
+        udp_port: UDP_PORT,
         queue_pair_number: qpn,
         first_psn: qpn + 1,
         mtu: 4096,
@@ -61,8 +70,7 @@ impl Peers {
                 (0..2).find_map(|from| Some((from, self.sides[from].poll_transmit()?)))
             {
                 for _ in 0..(self.copies)(&Message::parse(&mad).unwrap().body) {
-                    let _ =
-                        self.sides[1 - from].handle_datagram(self.now, address(from), &mad, self.link_mtu);
+                    let _ = self.sides[1 - from].handle_datagram(self.now, socket(from), &mad, self.link_mtu);
                 }
             }
             if let Some(event) = self.sides[side].poll_event() {
@@ -177,6 +185,7 @@ fn a_request_comes_down_to_the_mtu_that_fits() {
     peers.connect(PORT);
     let id = peers.request();
     assert_eq!(peers.accept(id).mtu, 1024);
+    assert_eq!(peers.sides[PASSIVE].poll_refusal(), None);
     peers.establish();
 }
 
@@ -279,9 +288,19 @@ fn half_open_connections_are_bounded_for_each_peer_and_in_all() {
         let results = (2..HALF_OPEN_MAX_EACH as u32 + 9).map(|sender| {
             request.side.qpn = sender;
             let mad = Message { sender, body: Body::Request(request), ..message }.emit();
-            peers.sides[PASSIVE].handle_datagram(peers.now, address(source), &mad, 4096)
+            // More ports give an address no more places.
+            let peer = SocketAddr::new(address(source), 50_000 + sender as u16 % 4);
+            peers.sides[PASSIVE].handle_datagram(peers.now, peer, &mad, 4096)
         });
-        results.filter(|result| *result != Err(Counter::Backlog)).count()
+        let admitted = results.filter(|result| *result != Err(Counter::Backlog)).count();
+        let refusals = Vec::from_iter(std::iter::from_fn(|| peers.sides[PASSIVE].poll_refusal()));
+        let cause = match source {
+            7 => RefusalCause::HalfOpen { limit: HALF_OPEN_MAX },
+            _ => RefusalCause::PeerHalfOpen { limit: HALF_OPEN_MAX_EACH },
+        };
+        assert_eq!(refusals.len(), (HALF_OPEN_MAX_EACH + 7 - admitted).min(256));
+        assert!(refusals.iter().all(|each| each.peer.ip() == address(source) && each.cause == cause));
+        admitted
     });
     assert_eq!(admitted, [HALF_OPEN_MAX_EACH, HALF_OPEN_MAX - HALF_OPEN_MAX_EACH, HALF_OPEN_MAX.div_ceil(3)]);
 
@@ -300,6 +319,56 @@ fn half_open_connections_are_bounded_for_each_peer_and_in_all() {
 }
 
 #[test]
+fn each_request_that_is_refused_without_an_event_is_reported() {
+    let mut peers = Peers::new();
+    peers.connect(PORT);
+    let (_, mad) = peers.sides[ACTIVE].poll_transmit().unwrap();
+    let Ok(message @ Message { body: Body::Request(good), .. }) = Message::parse(&mad) else { panic!() };
+    let from_nic = Request { side: Side { guid: 1, ..good.side }, ..good };
+    let to = |side, port| Request { destination: SocketAddr::new(address(side), port), ..good };
+    for (request, mtu, cause) in [
+        (to(PASSIVE, PORT + 1), 4096, RefusalCause::NoListener),
+        (to(9, PORT), 4096, RefusalCause::OtherAddress { asked: address(9) }),
+        (from_nic, 1024, RefusalCause::MtuTooLarge { asked: 4096, most: 1024 }),
+        (
+            Request { side: Side { qpn: 1, ..good.side }, ..good },
+            4096,
+            RefusalCause::Unsupported { reason: 5 },
+        ),
+    ] {
+        let (passive, mad) =
+            (&mut peers.sides[PASSIVE], Message { body: Body::Request(request), ..message }.emit());
+        passive.handle_datagram(peers.now, socket(ACTIVE), &mad, mtu).unwrap();
+        let refusal = Refusal { peer: good.source, port: Some(request.destination.port()), cause };
+        assert_eq!([passive.poll_refusal(), passive.poll_refusal()], [Some(refusal), None]);
+        assert_eq!(passive.poll_event(), None);
+    }
+}
+
+#[test]
+fn clients_on_one_address_with_equal_numbers_are_told_apart_also_after_a_crash() {
+    let (mut peers, surviving) = (Peers::new(), Mapping::anonymous(4096).unwrap());
+    let start = || Connections::new(address(PASSIVE), 1, Some(surviving.span()), Time(0));
+    let clients = [UDP_PORT, 50_000, 50_001].map(|port| SocketAddr::new(address(ACTIVE), port));
+    let sent_to = |side: &mut Connections| {
+        BTreeSet::from_iter(std::iter::from_fn(|| side.poll_transmit()).map(|(peer, _)| peer))
+    };
+    peers.connect(PORT);
+    let ((_, mad), mut passive) = (peers.sides[ACTIVE].poll_transmit().unwrap(), start());
+    passive.listen(PORT).unwrap();
+    for client in clients {
+        passive.handle_datagram(Time(0), client, &mad, 4096).unwrap();
+        let Some(Event::Request { id, .. }) = passive.poll_event() else {
+            panic!("no request from {client}")
+        };
+        assert_eq!(passive.bind(id, own(PASSIVE, 20)).unwrap().udp_port, client.port());
+        passive.accept(Time(0), id, &[]).unwrap();
+        assert_eq!((sent_to(&mut passive), passive.poll_event()), ([client].into(), None));
+    }
+    assert_eq!(sent_to(&mut start()), clients.into());
+}
+
+#[test]
 fn damaged_messages_never_panic_and_leave_no_timer_behind() {
     let (mut peers, mut rng) = (Peers::new(), Rng::with_seed(1));
     let mut seen = Vec::new();
@@ -312,7 +381,7 @@ fn damaged_messages_never_panic_and_leave_no_timer_behind() {
         if let Some(&(from, mut mad)) = rng.choice(&seen[seen.len().saturating_sub(6)..]) {
             mad[rng.usize(..80)] ^= if rng.bool() { rng.u8(..) } else { 0 };
             mad[17] = if rng.u8(..8) == 0 { rng.u8(0x10..0x17) } else { mad[17] };
-            let _ = peers.sides[1 - from].handle_datagram(peers.now, address(from), &mad, 2048);
+            let _ = peers.sides[1 - from].handle_datagram(peers.now, socket(from), &mad, 2048);
         }
         peers.now = peers.now + Duration::from_millis(10);
         let rc = &mut peers.sides[side];

@@ -99,7 +99,7 @@ impl Node {
             let mut rc =
                 RcState::new(qpn, &QueuePairShape { worker: 0, send_depth: 256, receives: setup.receives });
             rc.connect(RcAttributes {
-                route: Route::new(address, SourcePort::ROCE, peer, qpn),
+                route: Route::new(address, SourcePort::receiving(UDP_PORT), (peer, UDP_PORT).into(), qpn),
                 peer_qpn: qpn,
                 send_psn: psn,
                 receive_psn: psn,
@@ -156,7 +156,12 @@ impl Node {
     pub fn handle(&mut self, now: Time, source: IpAddr, header: &Header, payload: &[u8]) {
         let mut bytes = vec![0; header.opcode.packet_bytes(payload.len())];
         header.emit(&mut bytes, payload.len()).copy_from_slice(payload);
-        self.handle_bytes(now, &bytes, Envelope { source, ip_id: 0, is_marked: false }, None);
+        self.handle_bytes(
+            now,
+            &bytes,
+            Envelope { source: (source, UDP_PORT).into(), ip_id: 0, is_marked: false },
+            None,
+        );
     }
 
     fn handle_bytes(&mut self, now: Time, bytes: &[u8], envelope: Envelope, flow: Option<Flow>) {
@@ -182,7 +187,12 @@ impl Node {
         while let Some(entry) = self.arriving.first_entry().filter(|entry| entry.key().0 <= now) {
             let packet = entry.remove();
             self.arriving_bytes -= packet.len();
-            self.handle_bytes(now, &packet, Envelope { source, ip_id: 0, is_marked }, Some(flow));
+            self.handle_bytes(
+                now,
+                &packet,
+                Envelope { source: (source, UDP_PORT).into(), ip_id: 0, is_marked },
+                Some(flow),
+            );
         }
         self.transport.handle_timeouts(now, &self.counters);
         let mut out = Vec::with_capacity(3);

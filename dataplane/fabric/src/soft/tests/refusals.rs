@@ -153,7 +153,7 @@ fn packets_from_the_wrong_source_or_for_no_queue_pair_are_counted_and_not_answer
 fn random_bytes_are_dropped() {
     let (mut rng, mut packet) = (Rng::with_seed(1), [0; 4200]);
     let flow = Flow::new("[2001:db8::1]:1".parse().unwrap(), "2001:db8::2".parse().unwrap());
-    let envelope = Envelope { source: "2001:db8::1".parse().unwrap(), ip_id: 0, is_marked: false };
+    let envelope = Envelope { source: "[2001:db8::1]:1".parse().unwrap(), ip_id: 0, is_marked: false };
     for _ in 0..20_000 {
         rng.fill(&mut packet[..64]);
         if rng.bool() {

@@ -77,6 +77,34 @@ fn a_read_at_depth_one_costs_one_datagram_each_way() {
 }
 
 #[test]
+fn a_long_read_asks_for_many_packets_at_once_while_the_path_is_wide_and_loses_none() {
+    let long = Setup { mtu: 4096, memory: 2 << 20, ..Setup::default() };
+    let asked = |pair: &Pair| Vec::from_iter(pair.nodes[0].sent.concat().iter().map(|it| it.length / 4096));
+    let mut pair = transfer(long, true, long.memory);
+    pair.step();
+    assert_eq!(asked(&pair), [128; 2]);
+    assert_transfers(&mut pair);
+    assert_eq!(asked(&pair), [128; 4]);
+
+    let mut pair = transfer(Setup { receive_buffer: 416 << 10, ..long }, true, long.memory);
+    assert_transfers(&mut pair);
+    assert_eq!(asked(&pair), [1; 512]);
+
+    let mut pair = transfer(long, true, long.memory);
+    pair.lose(1, &[5]);
+    assert_transfers(&mut pair);
+    assert!(asked(&pair)[2..].iter().all(|packets| *packets == 1));
+
+    for seed in 0..20 {
+        let mut pair = transfer(long, true, long.memory);
+        let share = [0.002, 0.05][seed as usize % 2];
+        pair.rng.seed(seed);
+        pair.faults = Faults { loss: share, reordering: share, duplication: share, ..Faults::default() };
+        assert_transfers(&mut pair);
+    }
+}
+
+#[test]
 fn many_queue_pairs_share_full_datagrams() {
     let mut pair = Pair::new(Setup { mtu: 4096, queue_pairs: 45, ..Setup::default() });
     let [target, host] = &mut pair.nodes;

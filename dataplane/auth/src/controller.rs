@@ -4,7 +4,7 @@ use crate::group::{Exchange, Group};
 use crate::hash::Hash;
 use crate::message::Message;
 use crate::transcript::{Transcript, is_same};
-use crate::{FailureReason, Keys, Names};
+use crate::{FailureReason, Keys, Names, RefusalCode};
 
 /// After a success the host may begin again. After a failure it may not, so a guess costs it a connection.
 pub struct Authenticator {
@@ -37,7 +37,35 @@ pub struct Step {
     /// For the host.
     pub reply: Option<Vec<u8>>,
     /// Once the exchange is over.
-    pub outcome: Option<Result<(), FailureReason>>,
+    pub outcome: Option<Result<(), Rejection>>,
+}
+
+/// Why an exchange failed, for the operator. The host is not told which key is at fault.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Rejection {
+    #[error("a key is wrong: the host's is not the one that it has here")]
+    WrongKey,
+    #[error("the host wants proof of a controller key, and it has no controller key here")]
+    NoControllerKey,
+    #[error("the host rejected the appliance's proof: its controller key is not the one that it has here")]
+    WrongControllerKey,
+    #[error("authentication failed: {0}")]
+    Other(#[from] FailureReason),
+}
+
+impl Rejection {
+    pub fn code(self) -> RefusalCode {
+        match self {
+            Self::WrongKey => RefusalCode::WrongKey,
+            Self::NoControllerKey => RefusalCode::NoControllerKey,
+            Self::WrongControllerKey => RefusalCode::WrongControllerKey,
+            Self::Other(_) => RefusalCode::AuthenticationFailed,
+        }
+    }
+
+    fn for_host(self) -> FailureReason {
+        if let Self::Other(reason) = self { reason } else { FailureReason::Key }
+    }
 }
 
 impl Authenticator {
@@ -54,8 +82,12 @@ impl Authenticator {
     pub fn handle_message(&mut self, message: &[u8], keys: &Keys) -> Step {
         let (transaction, message) = Message::decode(message);
         let step = match (std::mem::replace(&mut self.stage, Stage::Failed), message) {
-            (_, Ok(Message::HostFailure(reason))) => return Step { reply: None, outcome: Some(Err(reason)) },
-            (_, Err(reason)) => Err(reason),
+            (stage, Ok(Message::HostFailure(reason))) => {
+                let distrusts = matches!(stage, Stage::Responded { .. }) && reason == FailureReason::Key;
+                let rejection = if distrusts { Rejection::WrongControllerKey } else { reason.into() };
+                return Step { reply: None, outcome: Some(Err(rejection)) };
+            }
+            (_, Err(reason)) => Err(reason.into()),
             (Stage::Idle, Ok(Message::Negotiate { hashes, groups })) => {
                 self.challenge(transaction, hashes, groups, keys)
             }
@@ -66,11 +98,11 @@ impl Authenticator {
                 self.stage = Stage::Idle;
                 Ok(Step { reply: None, outcome: Some(Ok(())) })
             }
-            _ => Err(FailureReason::Order),
+            _ => Err(FailureReason::Order.into()),
         };
-        step.unwrap_or_else(|reason| Step {
-            reply: Some(Message::ControllerFailure(reason).encode(transaction)),
-            outcome: Some(Err(reason)),
+        step.unwrap_or_else(|rejection: Rejection| Step {
+            reply: Some(Message::ControllerFailure(rejection.for_host()).encode(transaction)),
+            outcome: Some(Err(rejection)),
         })
     }
 
@@ -80,7 +112,7 @@ impl Authenticator {
         hashes: &[u8],
         groups: &[u8],
         keys: &Keys,
-    ) -> Result<Step, FailureReason> {
+    ) -> Result<Step, Rejection> {
         let mut preferred = keys.host.transform.into_iter().chain(Hash::ALL);
         let hash = preferred.find(|hash| hashes.contains(&(*hash as u8))).ok_or(FailureReason::Hash)?;
         let group = Group::CONTROLLER_CHOICES
@@ -102,22 +134,22 @@ impl Authenticator {
         Ok(Step { reply, outcome: None })
     }
 
-    fn verify(&mut self, sent: &Challenge, reply: Message<'_>, keys: &Keys) -> Result<Step, FailureReason> {
+    fn verify(&mut self, sent: &Challenge, reply: Message<'_>, keys: &Keys) -> Result<Step, Rejection> {
         let Message::Reply { response, sequence, challenge, public_value } = reply else {
-            return Err(FailureReason::Order);
+            return Err(FailureReason::Order.into());
         };
         let Challenge { transaction, hash, .. } = *sent;
         let names = Names { host: &self.host, subsystem: &self.subsystem };
         let shared_secret = sent.exchange.shared_secret(public_value)?;
         let transcript = Transcript { names, transaction, hash, shared_secret };
         if !is_same(response, &transcript.host_response(&keys.host, &sent.value, sent.sequence)) {
-            return Err(FailureReason::Key);
+            return Err(Rejection::WrongKey);
         }
         let response = match (challenge, &keys.controller) {
             (None, _) => None,
-            (Some(challenge), _) if challenge == sent.value => return Err(FailureReason::Payload),
+            (Some(challenge), _) if challenge == sent.value => return Err(FailureReason::Payload.into()),
             // Linux would take a success without a response for proof.
-            (Some(_), None) => return Err(FailureReason::Key),
+            (Some(_), None) => return Err(Rejection::NoControllerKey),
             (Some(challenge), Some(key)) => Some(transcript.controller_response(key, challenge, sequence)),
         };
         self.stage = if response.is_some() { Stage::Responded { transaction } } else { Stage::Idle };

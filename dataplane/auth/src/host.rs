@@ -12,6 +12,11 @@ pub enum AuthError {
     NoKey,
     #[error("the target refused to authenticate this host: {0}")]
     Refused(FailureReason),
+    /// A failure message has one code for both.
+    #[error(
+        "the target refused to authenticate this host: a key is wrong, or it has no controller key for the host"
+    )]
+    RefusedTwoWay,
     #[error("the target did not prove that it has the controller's key")]
     ControllerUnauthenticated,
     #[error("cannot authenticate with the target: {0}")]
@@ -46,7 +51,11 @@ pub fn prove<E: From<AuthError>>(
         public_value: &exchange.public_value(),
     };
     let answer = exchange_messages(&reply.encode(transaction), true)?;
-    let Message::ControllerSuccess { response, .. } = decode_reply(&answer, transaction)? else {
+    let verdict = decode_reply(&answer, transaction).map_err(|error| match error {
+        AuthError::Refused(FailureReason::Key) if keys.controller.is_some() => AuthError::RefusedTwoWay,
+        _ => error,
+    });
+    let Message::ControllerSuccess { response, .. } = verdict? else {
         return Err(AuthError::Malformed(FailureReason::Order).into());
     };
     let Some(key) = &keys.controller else { return Ok(()) };

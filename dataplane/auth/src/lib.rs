@@ -9,16 +9,18 @@ mod hash;
 mod host;
 mod key;
 mod message;
+mod refusal;
 #[cfg(test)]
 mod tests;
 mod tls;
 mod transcript;
 
 pub use access::{AccessDenied, AccessList, check_access};
-pub use controller::{Authenticator, Step};
+pub use controller::{Authenticator, Rejection, Step};
 pub use host::{AuthError, prove};
 pub use key::{Key, KeyError, Keys};
 pub use message::{FailureReason, MESSAGE_BYTES_MAX};
+pub use refusal::{RefusalCode, is_http};
 pub use tls::{
     Derivation, HostTlsKey, IdentityError, Psk, PskIdentity, TlsDenied, TlsKey, TlsKeyError, TlsKeyId,
     TlsMode, check_tls,

@@ -13,7 +13,7 @@ fn keys(host: &str, controller: Option<&str>) -> Keys {
     Keys { host: host.parse().unwrap(), controller: controller.map(|key| key.parse().unwrap()) }
 }
 
-type Verdicts = (Result<(), AuthError>, Option<Result<(), FailureReason>>);
+type Verdicts = (Result<(), AuthError>, Option<Result<(), Rejection>>);
 
 fn meet(
     authenticator: &mut Authenticator,
@@ -34,16 +34,20 @@ fn meet(
 
 #[test]
 fn each_side_needs_the_right_key() {
-    let refused = (Err(AuthError::Refused(FailureReason::Key)), Some(Err(FailureReason::Key)));
+    let refused = |rejection| (Err(AuthError::Refused(FailureReason::Key)), Some(Err(rejection)));
     let (one_way, two_way) = (keys(BOUND, None), keys(BOUND, Some(PLAIN)));
     let impostor = Keys { controller: Some(Key::random()), ..one_way.clone() };
     for (held, known, outcomes) in [
         (&one_way, &one_way, (Ok(()), Some(Ok(())))),
         (&one_way, &two_way, (Ok(()), Some(Ok(())))),
         (&two_way, &two_way, (Ok(()), Some(Ok(())))),
-        (&keys(PLAIN, None), &two_way, refused),
-        (&two_way, &one_way, refused),
-        (&two_way, &impostor, (Err(AuthError::ControllerUnauthenticated), Some(Err(FailureReason::Key)))),
+        (&keys(PLAIN, None), &two_way, refused(Rejection::WrongKey)),
+        (&two_way, &one_way, (Err(AuthError::RefusedTwoWay), Some(Err(Rejection::NoControllerKey)))),
+        (
+            &two_way,
+            &impostor,
+            (Err(AuthError::ControllerUnauthenticated), Some(Err(Rejection::WrongControllerKey))),
+        ),
     ] {
         assert_eq!(meet(&mut Authenticator::new(NAMES), held, known, |_| {}), outcomes);
     }
@@ -80,7 +84,7 @@ fn every_hash_and_group_works_and_a_replay_does_not() {
         let mut authenticator = Authenticator::new(NAMES);
         let outcomes =
             Vec::from_iter(sent.iter().map(|message| authenticator.handle_message(message, &keys).outcome));
-        assert_eq!(outcomes, [None, Some(Err(FailureReason::Key)), Some(Err(FailureReason::Order))]);
+        assert_eq!(outcomes, [None, Some(Err(Rejection::WrongKey)), Some(Err(FailureReason::Order.into()))]);
     }
 }
 
@@ -95,7 +99,7 @@ fn a_host_has_the_large_groups_and_a_controller_declines_them() {
         let offer = Message::Negotiate { hashes: &[1], groups: &[group] }.encode(1);
         assert_eq!(
             Authenticator::new(NAMES).handle_message(&offer, &keys(PLAIN, None)).outcome,
-            Some(Err(FailureReason::Group))
+            Some(Err(FailureReason::Group.into()))
         );
     }
 }
@@ -107,11 +111,14 @@ fn a_reply_that_is_cut_short_or_skipped_fails() {
         let cut = |message: &mut Vec<u8>| message.truncate(if message[1] == 2 { length } else { usize::MAX });
         assert_eq!(
             meet(&mut Authenticator::new(NAMES), &keys, &keys, cut).1,
-            Some(Err(FailureReason::Payload))
+            Some(Err(FailureReason::Payload.into()))
         );
     }
     let skip = |message: &mut Vec<u8>| message[1] *= 2;
-    assert_eq!(meet(&mut Authenticator::new(NAMES), &keys, &keys, skip).1, Some(Err(FailureReason::Order)));
+    assert_eq!(
+        meet(&mut Authenticator::new(NAMES), &keys, &keys, skip).1,
+        Some(Err(FailureReason::Order.into()))
+    );
 }
 
 #[test]

@@ -32,6 +32,8 @@ pub struct ConnectionView {
     /// The slot on the stats region of its [`ConnectionCounter`]s and its I/O stats, once it is on a core.
     pub counters: Option<usize>,
     pub status: ConnectionStatus,
+    /// It was refused and never let in, so its end is no news.
+    pub is_refused: bool,
 }
 
 impl ConnectionView {
@@ -48,6 +50,7 @@ impl ConnectionView {
             tls: None,
             counters: None,
             status: ConnectionStatus::default(),
+            is_refused: false,
         }
     }
 

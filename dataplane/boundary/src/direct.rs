@@ -21,6 +21,8 @@ pub struct DirectSpec {
     /// Zero for the export's first.
     pub nsid: u32,
     pub features: u32,
+    /// The words of a [`Claim`](rocewell_wire::claim::Claim).
+    pub claim: Option<[u32; 5]>,
 }
 
 /// One that is refused has changed nothing.
@@ -54,4 +56,8 @@ pub struct DirectVolume {
     pub read_only: bool,
     pub transfer_max: u32,
     pub inline_max: u32,
+    pub uuid: [u8; 16],
+    pub has_cache: bool,
+    /// Random for each dataplane.
+    pub instance: u32,
 }

@@ -8,7 +8,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use rocewell_auth::{AccessList, Keys, TlsKeyId, TlsMode};
 pub use rocewell_engine::counters::{Group, Help};
@@ -19,8 +19,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    ConnectionId, ConnectionView, Orphan, RegistryView, Release, Reply, Request, RequestError, RequestId,
-    SessionId, VolumeSpec, VolumeView,
+    ConnectionId, ConnectionView, Orphan, Refusal, RegistryView, Release, Reply, Request, RequestError,
+    RequestId, SessionId, VolumeSpec, VolumeView,
 };
 
 /// The most volumes, and the most connections, that one appliance serves.
@@ -47,8 +47,19 @@ pub enum ToChild {
     Link,
     /// To the dataplane, after [`ToSupervisor::LogLevel`].
     LogLevel(log::LevelFilter),
+    /// To control, as it happens. A new control gets the latest ones after `Start`.
+    Restart(Restart),
     /// Drain and exit. A closed stream means the same.
     Stop,
+}
+
+/// A start of the appliance, or a process's end that called for one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Restart {
+    pub time: SystemTime,
+    /// `None` for a start of them all.
+    pub process: Option<String>,
+    pub cause: String,
 }
 
 /// From a child to the supervisor.
@@ -150,8 +161,10 @@ pub enum Event {
     /// Also for one that was only asked about.
     Closed {
         connection: ConnectionId,
-        reason: String,
+        /// `None` if it was refused, which has been told.
+        reason: Option<String>,
     },
+    Refused(Refusal),
     Reply {
         id: RequestId,
         result: Result<Reply, RequestError>,

@@ -63,6 +63,10 @@ pub enum CloseReason {
     ControllerReset,
     #[error("the controller's admin queue closed")]
     ControllerGone,
+    #[error("its session has connected again")]
+    Superseded,
+    #[error("its volume is no longer served here")]
+    Inaccessible,
     #[error("the export is no longer offered to this host here")]
     AccessRevoked,
     #[error("the host failed to authenticate")]
@@ -71,6 +75,8 @@ pub enum CloseReason {
     Tls(RecordError),
     #[error("the host began a TLS handshake, and the listener has TLS off")]
     TlsOff,
+    #[error("the peer speaks HTTP, and this port is for NVMe/TCP")]
+    Http(Violation),
     #[error("the host's TLS key was added or removed, or the listener's `tls` changed")]
     TlsChanged,
     #[error("this gateway lost an image of the export")]

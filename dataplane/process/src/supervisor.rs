@@ -29,7 +29,7 @@ impl Supervisor {
                 }
                 (ToChild::Start(settings), _) => return Ok(Some((supervisor, settings))),
                 (ToChild::Stop, _) => return Ok(None),
-                (ToChild::Link | ToChild::Reload | ToChild::LogLevel(_), _) => {}
+                (ToChild::Link | ToChild::Reload | ToChild::Restart(_) | ToChild::LogLevel(_), _) => {}
             }
         }
     }

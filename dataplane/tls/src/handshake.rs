@@ -95,7 +95,7 @@ pub struct Handshake {
 impl Handshake {
     pub fn controller(keys: Arc<HostKeys>) -> Result<Self, SetupError> {
         let mut connection = session::connection(false, &CONTROLLER)?;
-        connection.set_application_context(Choice { keys, host: None, refusal: None });
+        connection.set_application_context(Choice { keys, names: None, refusal: None });
         // The library wants one for any callback. Ours never waits.
         connection.set_waker(Some(Waker::noop()))?;
         Self::new(connection, false)
@@ -118,9 +118,9 @@ impl Handshake {
         })
     }
 
-    /// The name that the host has claimed, once it has. Only a session proves it.
-    pub fn claimed_host(&self) -> Option<&str> {
-        self.choice()?.host.as_deref()
+    /// The host and the subsystem that its identity has claimed, once it has. Only a session proves them.
+    pub fn claimed_names(&self) -> Option<&(String, String)> {
+        self.choice()?.names.as_ref()
     }
 
     /// Whether [`Self::advance`] waits for room in the socket, and not for input.
@@ -255,7 +255,7 @@ fn append(connection: &mut Connection, Psk { identity, secret }: &Psk) -> Result
 /// The controller's choice among the identities that a host offers.
 struct Choice {
     keys: Arc<HostKeys>,
-    host: Option<String>,
+    names: Option<(String, String)>,
     refusal: Option<HandshakeError>,
 }
 
@@ -276,7 +276,8 @@ impl Choice {
             if binder_bytes == psk.secret.len() { Ok(psk) } else { Err(HandshakeError::BinderHash) }
         };
         let offer = offers.iter().find(|offer| resolve(offer).is_ok()).unwrap_or(&offers[0]);
-        self.host = offer.ok().map(|(identity, _)| identity.host.to_owned());
+        self.names =
+            offer.ok().map(|(identity, _)| (identity.host.to_owned(), identity.subsystem.to_owned()));
         resolve(offer)
     }
 }

@@ -1,10 +1,11 @@
 //! Authentication Send and Receive. Every queue of a host that has a key proves it, and may do so again later.
 
-use rocewell_auth::{Authenticator, Keys, Names, Step};
+use rocewell_auth::{Authenticator, Keys, Names, RefusalCode, Step};
 use rocewell_core::{CloseReason, ConnectionIndex};
 use rocewell_wire::nvme::Status;
 use rocewell_wire::nvme::fabrics::{Authentication, DISCOVERY_NQN};
 
+use super::denial::StatedNames;
 use super::{AdminPlane, Outcome, Request};
 
 #[derive(Default)]
@@ -18,6 +19,20 @@ impl AdminPlane {
     /// Linux's tools give no key to a discovery controller.
     pub(super) fn keys_for(&self, host: &str, subsystem: &str) -> Option<&Keys> {
         self.catalog.keys.get(host).filter(|_| subsystem != DISCOVERY_NQN)
+    }
+
+    /// For a queue that ends while it owes the proof of its host's key. Linux, lacking a key, just leaves.
+    pub fn unproven(&self, index: ConnectionIndex) -> Option<(RefusalCode, &'static str, StatedNames)> {
+        let queue = self.queues.get(&index).filter(|queue| !queue.is_authenticated)?;
+        let names = queue.target.as_ref()?.names();
+        Some(match queue.exchange.authenticator {
+            None => (RefusalCode::NoKey, "it has a key here, and did not authenticate", names),
+            Some(_) => (
+                RefusalCode::AuthenticationFailed,
+                "authentication failed: the host did not finish it",
+                names,
+            ),
+        })
     }
 
     pub(super) fn authenticate(&mut self, request: Request, fields: Authentication) {
@@ -48,10 +63,13 @@ impl AdminPlane {
         let is_over = match outcome {
             None => false,
             // The controller may have gone meanwhile.
-            Some(Ok(())) => !is_authenticated && self.complete_connect(index).is_err(),
-            Some(Err(fault)) => {
-                let listener = &self.queues[&index].origin.listener;
-                log::warn!(listener, host = names.host, subsystem = names.subsystem; "host refused: {fault}");
+            Some(Ok(())) if is_authenticated => false,
+            Some(Ok(())) => {
+                let denial = self.complete_connect(index).err();
+                denial.map(|denial| self.deny(index, denial, target.names())).is_some()
+            }
+            Some(Err(rejection)) => {
+                self.tell_refusal(index, rejection.code(), rejection.to_string(), target.names());
                 // It is left to read why. An unauthenticated queue then goes or times out. One that had proved its key
                 // stays: a host changes its two keys one at a time, and tries after each.
                 false

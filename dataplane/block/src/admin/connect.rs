@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use rocewell_auth::{AccessDenied, check_access};
+use rocewell_auth::{AccessDenied, RefusalCode, check_access};
 use rocewell_core::ConnectionIndex;
 use rocewell_engine::Time;
 use rocewell_wire::nvme::fabrics::{
@@ -15,7 +15,8 @@ use rocewell_wire::nvme::fabrics::{
 use rocewell_wire::nvme::{Status, text};
 
 use super::controller::{Controller, Host};
-use super::{AdminPlane, Origin, Outcome, Output, Refusal, Request};
+use super::denial::{Denial, StatedNames, stated_names};
+use super::{AdminPlane, Origin, Outcome, Output, Request};
 use crate::limits::{IO_QUEUES_MAX, QUEUE_ENTRIES_MAX};
 use crate::{QueueCommand, QueueParameters};
 
@@ -38,12 +39,14 @@ pub(super) struct ConnectTarget {
     keep_alive_ms: u32,
 }
 
-fn malformed(parameter: InvalidParameter) -> Refusal {
-    Refusal { result: parameter.result(), ..Status::CONNECT_INVALID_PARAMETERS.into() }
+impl ConnectTarget {
+    pub fn names(&self) -> StatedNames {
+        (Some(self.host.nqn.clone()), Some(self.subsystem.clone()))
+    }
 }
 
-fn not_now(parameter: InvalidParameter) -> Refusal {
-    Refusal { status: Status::CONNECT_INVALID_PARAMETERS, result: parameter.result() }
+fn busy(code: RefusalCode, cause: &str) -> Denial {
+    Denial::temporary(Status::CONNECT_CONTROLLER_BUSY, code, cause)
 }
 
 impl AdminPlane {
@@ -52,39 +55,43 @@ impl AdminPlane {
         if let Ok(None) = outcome {
             self.held.push(HeldConnect { request, until: now + HOLD });
         }
-        outcome
+        outcome.map_err(|denial| self.deny(request.index, denial, stated_names(&request)))
     }
 
     /// Tries the Connects that are waiting again, and gives up on those that have waited long enough.
     pub(super) fn retry_connects(&mut self, now: Time) {
         for held in std::mem::take(&mut self.held) {
             let Request { index, slot, .. } = held.request;
-            match self.connect(held.request) {
-                Ok(None) if now < held.until => self.held.push(held),
-                Ok(None) => {
-                    self.outputs.answer(index, slot, Err(Refusal::temporary(Status::CONNECT_CONTROLLER_BUSY)))
+            let outcome = match self.connect(held.request) {
+                Ok(None) if now < held.until => {
+                    self.held.push(held);
+                    continue;
                 }
-                outcome => self.outputs.answer(index, slot, outcome),
-            }
+                Ok(None) => Err(busy(RefusalCode::NotReady, "the export's volumes are still opening")),
+                outcome => outcome,
+            };
+            let outcome = outcome.map_err(|denial| self.deny(index, denial, stated_names(&held.request)));
+            self.outputs.answer(index, slot, outcome);
         }
     }
 
-    fn connect(&mut self, request: Request) -> Outcome {
+    fn connect(&mut self, request: Request) -> Result<Option<u64>, Denial> {
         let connect = Connect::parse(&request.command);
         let index = request.index;
         check_queue(&connect, &self.queues[&index].origin)?;
         let data: ConnectData = request.data.read(0);
-        let subsystem = text::nqn(&data.subsystem_nqn).ok_or(malformed(InvalidParameter::SUBSYSTEM_NQN))?;
+        let subsystem = text::nqn(&data.subsystem_nqn)
+            .ok_or_else(|| Denial::malformed(InvalidParameter::SUBSYSTEM_NQN))?;
         // spdk_nvme_perf states no name unless it is given one. No allow-list can hold the empty name.
         let nqn = if data.host_nqn[0] == 0 { Some("") } else { text::nqn(&data.host_nqn) };
-        let nqn = nqn.ok_or(malformed(InvalidParameter::HOST_NQN))?.to_owned();
+        let nqn = nqn.ok_or_else(|| Denial::malformed(InvalidParameter::HOST_NQN))?.to_owned();
         self.check_tls(index, &nqn, subsystem)?;
         let host = Host { nqn, id: data.host_id };
 
         let id = if connect.queue_id > 0 {
             data.controller_id.get()
         } else if data.controller_id.get() != CONTROLLER_DYNAMIC {
-            return Err(malformed(InvalidParameter::CONTROLLER_ID));
+            return Err(Denial::malformed(InvalidParameter::CONTROLLER_ID));
         } else if let Some(id) = self.create_controller(index, &host, subsystem)? {
             id
         } else {
@@ -106,7 +113,7 @@ impl AdminPlane {
     }
 
     /// Until this, an I/O queue holds nothing of its controller's, and an admin queue's controller does nothing.
-    pub(super) fn complete_connect(&mut self, index: ConnectionIndex) -> Result<(), Refusal> {
+    pub(super) fn complete_connect(&mut self, index: ConnectionIndex) -> Result<(), Denial> {
         let target = self.queues[&index].target.clone().expect("it has connected");
         // DH-HMAC-CHAP may have taken a while.
         self.check_tls(index, &target.host.nqn, &target.subsystem)?;
@@ -119,6 +126,7 @@ impl AdminPlane {
             controller.set_keep_alive(keep_alive_ms, &mut self.outputs);
         } else {
             controller.io_queues.insert(queue_id, index);
+            self.claims.extend(controller.claim.map(|(claim, _)| (index, (host.nqn.clone(), claim))));
             self.outputs.send(index, QueueCommand::Attach(controller.attachment()));
             self.outputs.send(index, QueueCommand::Authenticated);
         }
@@ -132,30 +140,38 @@ impl AdminPlane {
         admin: ConnectionIndex,
         host: &Host,
         nqn: &str,
-    ) -> Result<Option<u16>, Refusal> {
+    ) -> Result<Option<u16>, Denial> {
         let origin = &self.queues[&admin].origin;
         let subsystem = self.catalog.subsystem(nqn).filter(|_| nqn != DISCOVERY_NQN);
         // A host proves its key after Connect.
         match check_access(subsystem.map(|it| &it.access), &origin.listener, &host.nqn, false) {
             _ if nqn == DISCOVERY_NQN => {}
             Err(AccessDenied::NoExport) => {
-                log::warn!(listener = origin.listener, host = host.nqn, subsystem = nqn; "host refused: no such export");
-                return Err(not_now(InvalidParameter::SUBSYSTEM_NQN));
+                let (code, cause) = match subsystem {
+                    None => (RefusalCode::NoSuchExport, "no such export"),
+                    Some(_) => (RefusalCode::OtherListener, "the export is not offered on this listener"),
+                };
+                return Err(Denial::not_now(InvalidParameter::SUBSYSTEM_NQN, code, cause));
             }
             Err(_) => {
-                log::warn!(listener = origin.listener, host = host.nqn, subsystem = nqn; "host refused: not allowed");
-                return Err(Refusal::temporary(Status::CONNECT_INVALID_HOST));
+                let cause = "not allowed: the export does not list this host";
+                return Err(Denial::temporary(
+                    Status::CONNECT_INVALID_HOST,
+                    RefusalCode::HostNotListed,
+                    cause,
+                ));
             }
             Ok(()) if subsystem.is_some_and(|it| it.is_settling) => return Ok(None),
             Ok(()) => {}
         }
-        let busy = Refusal::temporary(Status::CONNECT_CONTROLLER_BUSY);
-        let listener = self.catalog.listener(&origin.listener).ok_or(busy)?;
+        let listener = self.catalog.listener(&origin.listener);
+        let listener = listener.ok_or_else(|| busy(RefusalCode::NotReady, "the listener is closing"))?;
         let range = self.catalog.controller_ids();
         let (first, count) = (*range.start(), range.len() as u16);
         let after = |id: &u16| Some(first + id.wrapping_sub(first).wrapping_add(1) % count);
         let mut ids = std::iter::successors(after(&self.last_controller_id), after).take(count.into());
-        let id = ids.find(|id| !self.controllers.contains_key(id)).ok_or(busy)?;
+        let id = ids.find(|id| !self.controllers.contains_key(id));
+        let id = id.ok_or_else(|| busy(RefusalCode::NoRoom, "every controller id is in use"))?;
         self.last_controller_id = id;
         let mut controller =
             Controller::new(id, admin, host.clone(), subsystem, listener.clone(), origin.local);
@@ -167,12 +183,12 @@ impl AdminPlane {
         Ok(Some(id))
     }
 
-    fn check_target(&mut self, index: ConnectionIndex, target: &ConnectTarget) -> Result<(), Refusal> {
+    fn check_target(&mut self, index: ConnectionIndex, target: &ConnectTarget) -> Result<(), Denial> {
         if target.queue_id == 0 {
             return Ok(());
         }
         if target.subsystem == DISCOVERY_NQN {
-            return Err(malformed(InvalidParameter::QUEUE_ID));
+            return Err(Denial::malformed(InvalidParameter::QUEUE_ID));
         }
         // One answer for every mismatch, which tells a host nothing about other hosts' controllers.
         let listener = &self.queues[&index].origin.listener;
@@ -182,27 +198,40 @@ impl AdminPlane {
                 && controller.listener.name == *listener
         };
         let controller = self.controllers.get_mut(&target.id).filter(is_theirs);
-        let controller = controller.ok_or(not_now(InvalidParameter::CONTROLLER_ID))?;
+        let controller = controller.ok_or_else(|| {
+            let cause = "its queue is for a controller that has gone, or is not its own";
+            Denial::not_now(InvalidParameter::CONTROLLER_ID, RefusalCode::StaleController, cause)
+        })?;
         if target.queue_id > controller.features.io_queues {
-            return Err(not_now(InvalidParameter::QUEUE_ID));
+            let cause = "it asked for more queues than its controller has been given";
+            return Err(Denial::not_now(InvalidParameter::QUEUE_ID, RefusalCode::Malformed, cause));
         }
         if !controller.takes_io_queues() || controller.io_queues.contains_key(&target.queue_id) {
-            return Err(Refusal::temporary(Status::COMMAND_SEQUENCE_ERROR));
+            let cause = "its controller is not enabled, or has that queue already";
+            return Err(Denial::temporary(
+                Status::COMMAND_SEQUENCE_ERROR,
+                RefusalCode::StaleController,
+                cause,
+            ));
         }
         Ok(())
     }
 }
 
-fn check_queue(connect: &Connect, origin: &Origin) -> Result<(), Refusal> {
+fn check_queue(connect: &Connect, origin: &Origin) -> Result<(), Denial> {
     let entries_max = origin.request.map_or(QUEUE_ENTRIES_MAX, |request| request.entries);
     if connect.format != 0 {
-        Err(Status::CONNECT_INCOMPATIBLE_FORMAT.into())
+        Err(Denial::new(
+            Status::CONNECT_INCOMPATIBLE_FORMAT.into(),
+            RefusalCode::Malformed,
+            "its Connect has an unknown format",
+        ))
     } else if connect.queue_id > IO_QUEUES_MAX
         || origin.request.is_some_and(|request| request.queue_id != connect.queue_id)
     {
-        Err(malformed(InvalidParameter::QUEUE_ID))
+        Err(Denial::malformed(InvalidParameter::QUEUE_ID))
     } else if !(1..entries_max).contains(&connect.sq_size) {
-        Err(malformed(InvalidParameter::SQ_SIZE))
+        Err(Denial::malformed(InvalidParameter::SQ_SIZE))
     } else {
         Ok(())
     }

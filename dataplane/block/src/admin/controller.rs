@@ -9,6 +9,7 @@ use rocewell_auth::check_access;
 use rocewell_core::{CloseReason, ConnectionIndex};
 use rocewell_engine::Time;
 use rocewell_volume::reservation::Access;
+use rocewell_wire::claim::Claim;
 use rocewell_wire::nvme::event;
 use rocewell_wire::nvme::fabrics::{DISCOVERY_NQN, Property};
 use rocewell_wire::nvme::log::ErrorEntry;
@@ -69,6 +70,8 @@ pub(super) struct Controller {
     is_draining: bool,
     pub events: Events,
     pub ana_changes: u64,
+    /// With its NSID, once it has been granted.
+    pub claim: Option<(Claim, u32)>,
 }
 
 impl Controller {
@@ -105,6 +108,7 @@ impl Controller {
             is_draining: false,
             events: Events::default(),
             ana_changes: 0,
+            claim: None,
         }
     }
 
@@ -268,6 +272,10 @@ impl Controller {
         let Some(after) = new.subsystem(self.nqn()).filter(is_allowed) else {
             return self.disconnect(CloseReason::AccessRevoked, outputs);
         };
+        let is_served = |nsid| after.namespaces.contains_key(&nsid) && !after.inaccessible.contains(&nsid);
+        if self.claim.is_some_and(|(_, nsid)| !is_served(nsid)) {
+            return self.disconnect(CloseReason::Inaccessible, outputs);
+        }
         let Some(before) = old.subsystem(self.nqn()) else { return };
         if before.namespaces != after.namespaces {
             let (was, is) = (&before.namespaces, &after.namespaces);

@@ -3,6 +3,7 @@
 use rocewell_core::limits::SWEEP;
 use rocewell_engine::Span;
 use rocewell_volume::Layout;
+use rocewell_wire::claim;
 use rocewell_wire::nvme::identify::{self, Controller as Id, Descriptor, LbaFormat, Namespace, cns};
 use rocewell_wire::nvme::{Command, Completion, NSID_ALL, Status, text};
 
@@ -98,6 +99,8 @@ impl Controller {
         if self.is_discovery() {
             return common;
         }
+        let mut vendor = common.vendor;
+        vendor[..claim::SIGNATURE.len()].copy_from_slice(claim::SIGNATURE);
         Id {
             cmic: Id::CMIC_MULTI_PORT | Id::CMIC_MULTI_CONTROLLER | Id::CMIC_ANA,
             // Always, since a host reads this once, and an RBD volume may join the subsystem later.
@@ -129,6 +132,7 @@ impl Controller {
             ioccsz: ((Command::SIZE as u32 + self.listener.in_capsule) / 16).into(),
             iorcsz: (Completion::SIZE as u32 / 16).into(),
             msdbd: 1,
+            vendor,
             ..common
         }
     }

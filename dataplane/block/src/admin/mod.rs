@@ -5,8 +5,10 @@
 
 mod authenticate;
 mod catalog;
+mod claims;
 mod connect;
 mod controller;
+mod denial;
 mod discovery;
 mod events;
 mod features;
@@ -21,10 +23,12 @@ mod tls;
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 
+use rocewell_auth::RefusalCode;
 use rocewell_core::{CloseReason, ConnectionIndex};
 use rocewell_engine::{Span, Time};
 use rocewell_volume::VolumeId;
 use rocewell_volume::reservation::Reservation;
+use rocewell_wire::claim::Claim;
 use rocewell_wire::nvme::fabrics::Authentication;
 use rocewell_wire::nvme::log::{ErrorEntry, page};
 use rocewell_wire::nvme::opcode::{self, admin, fabrics};
@@ -34,6 +38,7 @@ use self::authenticate::Exchange;
 pub use self::catalog::{Catalog, Listener, ListenerKind, NamespaceEntry, Subsystem, Usage};
 use self::connect::{ConnectTarget, HeldConnect};
 use self::controller::Controller;
+pub use self::denial::StatedNames;
 use self::outputs::Outputs;
 use self::reservations::Reservations;
 use self::successors::Paths;
@@ -59,6 +64,8 @@ pub enum Output {
     Close(ConnectionIndex, CloseReason),
     /// A Connect has taken effect.
     Connected { index: ConnectionIndex, queue_id: u16, host: String, subsystem: String },
+    /// A Connect, or the proof of a key, has been refused. The queue stays, for the host to read its answer.
+    Refused { index: ConnectionIndex, code: RefusalCode, cause: String, names: StatedNames },
     /// For [`Subsystem::successors`].
     Identified { subsystem: String, nsid: u32, uuid: [u8; 16], path: (String, String) },
     /// Make what these volumes have acknowledged durable, and then call [`AdminPlane::handle_flushed`].
@@ -123,6 +130,9 @@ pub struct AdminPlane {
     held: Vec<HeldConnect>,
     delayed: Vec<HeldConnect>,
     paths: Paths,
+    instance: u32,
+    /// With their hosts, by I/O queue. A queue that drains can outlive its controller.
+    claims: HashMap<ConnectionIndex, (String, Claim)>,
     reservations: Reservations,
     outputs: Outputs,
 }
@@ -131,7 +141,12 @@ impl AdminPlane {
     /// Controller ids and the discovery generation count up from `seed`. It should be random: after a
     /// restart hosts still hold the old ones, and Linux refuses an id that another path has.
     pub fn new(seed: u32) -> Self {
-        Self { discovery_generation: seed.into(), last_controller_id: seed as u16, ..Self::default() }
+        Self {
+            discovery_generation: seed.into(),
+            last_controller_id: seed as u16,
+            instance: seed,
+            ..Self::default()
+        }
     }
 
     pub fn poll_output(&mut self) -> Option<Output> {
@@ -167,6 +182,7 @@ impl AdminPlane {
         self.held.retain(|held| held.request.index != index);
         self.delayed.retain(|held| held.request.index != index);
         self.outputs.forget(index);
+        self.claims.remove(&index);
         self.reservations.forget(index);
         let target = self.queues.remove(&index).and_then(|queue| queue.target);
         let Some(ConnectTarget { id, queue_id, .. }) = target else { return };
@@ -303,6 +319,9 @@ impl AdminPlane {
             }
             admin::GET_FEATURES if is_for_reservations => self.get_reservation_feature(id, &command),
             admin::SET_FEATURES if is_for_reservations => self.set_reservation_feature(id, request),
+            admin::SET_FEATURES if command.feature() == feature::CLAIM && !controller.is_discovery() => {
+                self.claim(id, &command)
+            }
             admin::GET_FEATURES => controller.get_feature(&command, data),
             admin::SET_FEATURES => controller.set_feature(request, &mut self.outputs),
             admin::ASYNC_EVENT_REQUEST => controller.request_event(request, &mut self.outputs),

@@ -1,11 +1,12 @@
 //! Which queues must use TLS, and under which names.
 
-use rocewell_auth::{TlsDenied, check_tls};
+use rocewell_auth::{RefusalCode, TlsDenied, check_tls};
 use rocewell_core::{CloseReason, ConnectionIndex};
 use rocewell_wire::nvme::Status;
 use rocewell_wire::nvme::fabrics::DISCOVERY_NQN;
 
-use super::{AdminPlane, Catalog, Origin, Refusal};
+use super::denial::Denial;
+use super::{AdminPlane, Catalog, Origin};
 
 #[derive(Debug, thiserror::Error)]
 enum Denied {
@@ -47,12 +48,16 @@ impl AdminPlane {
         index: ConnectionIndex,
         host: &str,
         subsystem: &str,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Denial> {
         let origin = &self.queues[&index].origin;
         let checked = check(&self.catalog, origin, host, subsystem);
         checked.and_then(|()| check_key(&self.catalog, origin)).map_err(|denied| {
-            log::warn!(listener = origin.listener, host, subsystem; "host refused: {denied}");
-            Refusal::temporary(Status::CONNECT_INVALID_HOST)
+            let code = match denied {
+                Denied::Rule(rule) => rule.into(),
+                Denied::OtherHost(_) | Denied::OtherSubsystem(_) => RefusalCode::TlsIdentity,
+                Denied::KeyReplaced => RefusalCode::WrongTlsKey,
+            };
+            Denial::temporary(Status::CONNECT_INVALID_HOST, code, denied)
         })
     }
 

@@ -175,7 +175,7 @@ impl<T: Transport> Connection for BlockConnection<T> {
         };
         let counters = &protocol.shared.counters;
         match reason {
-            Violation(_) | NotACapsule | NotAMessage | QueueOverrun => {
+            Violation(_) | CloseReason::Http(_) | NotACapsule | NotAMessage | QueueOverrun => {
                 counters.add(TargetCounter::ProtocolErrors, 1)
             }
             ConnectTimeout | KeepAliveExpired | Stalled | Vanished => {

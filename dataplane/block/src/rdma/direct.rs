@@ -204,7 +204,7 @@ fn cause_of(status: Status) -> Option<Cause> {
     Some(match status.cause() {
         Status::SUCCESS => return None,
         Status::LBA_OUT_OF_RANGE => Cause::OutsideVolume,
-        Status::INVALID_NAMESPACE => Cause::NotStarted,
+        Status::INVALID_NAMESPACE | Status::ANA_INACCESSIBLE => Cause::NotStarted,
         Status::WRITE_PROTECTED => Cause::ReadOnly,
         Status::RESERVATION_CONFLICT => Cause::Reserved,
         Status::CAPACITY_EXCEEDED => Cause::NoSpace,

@@ -248,7 +248,9 @@ impl Transport for Tcp {
 
     fn close(&mut self, link: &mut TcpLink, reason: CloseReason, _: Time) {
         match reason {
-            CloseReason::Violation(violation) => self.terminate(link, violation),
+            CloseReason::Violation(violation) | CloseReason::Http(violation) => {
+                self.terminate(link, violation)
+            }
             CloseReason::QueueOverrun => self.terminate(link, Violation::SEQUENCE),
             // A graceful close would leave the kernel holding what the host does not read.
             CloseReason::Stalled | CloseReason::TooManySlow => {

@@ -5,6 +5,7 @@
 
 use std::os::fd::AsFd;
 
+use rocewell_auth::is_http;
 use rocewell_core::CloseReason;
 use rocewell_engine::{Mapping, MemoryError, Span, stream};
 use rocewell_tls::{Ciphertext, RecordError, RecordLayer, is_handshake};
@@ -76,13 +77,18 @@ impl TcpLink {
         }
     }
 
-    /// What TLS adds to why the connection ends.
+    /// What TLS, or a peer's other protocol, adds to why the connection ends.
     #[cold]
     pub(super) fn explain(&self, reason: CloseReason) -> CloseReason {
         let has_hello = || self.reader.offending_header().first().is_some_and(|byte| is_handshake(*byte));
         match (&self.tls, reason) {
             (Some(records), CloseReason::HostLeft) => close_reason(records.end_of_stream()),
             (None, CloseReason::Violation(_)) if self.framing.is_none() && has_hello() => CloseReason::TlsOff,
+            (_, CloseReason::Violation(violation))
+                if self.framing.is_none() && is_http(self.reader.offending_header()) =>
+            {
+                CloseReason::Http(violation)
+            }
             _ => reason,
         }
     }

@@ -329,6 +329,7 @@ impl Target {
                     }
                 }
                 Output::ReservationCleared { .. } => unreachable!("there is no operator here"),
+                Output::Refused { .. } => {}
                 Output::Connected { index, queue_id, host, .. } => {
                     let owner = host.rsplit(':').next().unwrap().parse().unwrap();
                     self.entries.get_mut(&index).unwrap().queue = Some((owner, queue_id));

@@ -9,8 +9,8 @@ use rocewell_block::admin::{Origin, Output};
 use rocewell_block::rdma::ConnectRequest;
 use rocewell_block::tcp::Tcp;
 use rocewell_boundary::{
-    CONNECTIONS_SPARE, ConnectionCounter, ConnectionId, ConnectionState, ConnectionView, Event, Identified,
-    Protocol, Transport,
+    CONNECTIONS_SPARE, Caller, ConnectionCounter, ConnectionId, ConnectionState, ConnectionView, Event,
+    Identified, ListenerSpec, Protocol, Refusal, RefusalCode, Transport,
 };
 use rocewell_core::rdma::SetupError;
 use rocewell_core::{CloseReason, ConnectionCommand, ConnectionIndex};
@@ -34,18 +34,22 @@ const RESERVATION_TIMEOUT: Duration = Duration::from_secs(20);
 impl MainThread {
     /// Returns whether there may be more.
     pub(super) fn poll_endpoints(&mut self) -> bool {
-        let (now, mut events) = (self.now, Vec::new());
+        let (now, mut events, mut refusals) = (self.now, Vec::new(), Vec::new());
         for (address, group, endpoint) in self.endpoints.iter_mut() {
             let polled = std::iter::from_fn(|| endpoint.manager().poll(now)).take(BATCH);
             events.extend(polled.map(|event| (address, group, event)));
+            refusals.extend(std::iter::from_fn(|| endpoint.manager().poll_refusal()).map(|it| (address, it)));
         }
+        refusals.into_iter().for_each(|(address, refusal)| self.pass_on_refusal(address, refusal));
         let is_busy = !events.is_empty();
         for (address, group, event) in events {
             match event {
                 fabric::Event::Request { id, port, peer, offer } => {
                     let local = SocketAddr::new(address, port);
-                    if let Err(reject) = self.request_admission((group, id), local, peer, &offer) {
-                        log::warn!(peer:%, reason:% = reject; "connection request rejected");
+                    if let Err((reject, code, cause)) =
+                        self.request_admission((group, id), local, peer, &offer)
+                    {
+                        self.refuse_request(code, cause, local, peer);
                         self.reject((group, id), reject);
                     }
                 }
@@ -66,22 +70,42 @@ impl MainThread {
         is_busy
     }
 
-    fn request_admission(
-        &mut self,
-        id: ManagerId,
-        local: SocketAddr,
-        peer: SocketAddr,
-        offer: &Offer,
-    ) -> Result<(), Reject> {
-        let request = ConnectRequest::parse(offer)?;
+    fn rdma_listener(&self, local: SocketAddr) -> Option<&ListenerSpec> {
         let listeners = self.desired.listeners.iter().filter(|listener| {
             let address = listener.address;
             let is_here = address.ip() == local.ip()
                 || address.ip().is_unspecified() && address.is_ipv4() == local.is_ipv4();
             matches!(listener.transport, Transport::Rdma { .. }) && address.port() == local.port() && is_here
         });
-        let listener = listeners.min_by_key(|listener| listener.address.ip().is_unspecified());
-        let listener = listener.filter(|_| self.stage == Stage::Serving).ok_or(Reject::NO_RESOURCES)?;
+        listeners.min_by_key(|listener| listener.address.ip().is_unspecified())
+    }
+
+    /// A request of the connection manager's names no host and no subsystem.
+    pub(super) fn refuse_request(
+        &mut self,
+        code: RefusalCode,
+        cause: String,
+        local: SocketAddr,
+        peer: SocketAddr,
+    ) {
+        let listener = self.rdma_listener(local).map_or("", |listener| &listener.name);
+        self.refuse(Refusal::new(code, cause, Caller::UNNAMED_HOST, listener, peer));
+    }
+
+    fn request_admission(
+        &mut self,
+        id: ManagerId,
+        local: SocketAddr,
+        peer: SocketAddr,
+        offer: &Offer,
+    ) -> Result<(), (Reject, RefusalCode, String)> {
+        let request = ConnectRequest::parse(offer).map_err(|reject| {
+            (reject, RefusalCode::Malformed, format!("its connection request has an {reject}"))
+        })?;
+        let listener = self.rdma_listener(local).filter(|_| self.stage == Stage::Serving);
+        let listener = listener.ok_or_else(|| {
+            (Reject::NO_RESOURCES, RefusalCode::NotReady, "the listener is closing".to_owned())
+        })?;
         let origin =
             Origin { listener: listener.name.clone(), local: local.ip(), request: Some(request), tls: None };
         let view = ConnectionView {
@@ -91,7 +115,7 @@ impl MainThread {
         self.make_room();
         let index =
             self.registry.reserve(view, origin, ConnectionKind::Managed(id), self.reservation_deadline());
-        self.describe(index.map_err(|_| Reject::NO_RESOURCES)?);
+        self.describe(index.map_err(|full| (Reject::NO_RESOURCES, RefusalCode::NoRoom, full.to_string()))?);
         Ok(())
     }
 
@@ -150,7 +174,13 @@ impl MainThread {
         let (Some(core), Some(request), Some(endpoint), Some(reserved)) =
             (core, entry.origin.request, self.endpoints.get(group), self.registry.reserved(index))
         else {
-            return self.reject_connection(index, "it was refused".into());
+            // Control has recorded its own refusal.
+            return match cpu {
+                None => self.reject_connection(index, "it was refused".into()),
+                Some(_) => {
+                    self.refuse_connection(index, RefusalCode::NotReady, "the listener is closing".into())
+                }
+            };
         };
         let admission = Admission { id, peer, request, core, may_invalidate };
         match endpoint.admit(reserved, admission, &mut self.services.cores) {
@@ -163,7 +193,15 @@ impl MainThread {
             {
                 self.registry[index].awaits_room_on = cpu;
             }
-            Err(error) => self.reject_connection(index, error.to_string()),
+            Err(
+                error @ (AdmitError::Registry(_)
+                | AdmitError::Setup(SetupError::Fabric(FabricError::Limit(_)))),
+            ) => self.refuse_connection(index, RefusalCode::NoRoom, error.to_string()),
+            // A device's connection manager leaves that to us.
+            Err(error) if error.to_string().contains("MTU is larger") => {
+                self.refuse_connection(index, RefusalCode::MtuTooLarge, error.to_string())
+            }
+            Err(error) => self.refuse_connection(index, RefusalCode::RdmaFailed, error.to_string()),
         }
     }
 
@@ -182,15 +220,18 @@ impl MainThread {
         let (proven, cipher_suite) =
             tls.as_ref().map(|it| (it.peer.clone(), it.cipher_suite.clone())).unzip();
         let records = tls.map(RecordLayer::new).transpose();
+        let refusal = |code, cause: String| Refusal::new(code, cause, Caller::UNNAMED_HOST, &listener, peer);
         let records =
-            records.map_err(|error| self.announce(format!("a connection was refused: {error}"))).ok()?;
+            records.map_err(|error| self.refuse(refusal(RefusalCode::TlsFailed, error.to_string()))).ok()?;
         let view = ConnectionView {
             tls: cipher_suite,
             ..ConnectionView::new(Protocol::NvmeTcp, listener.clone(), peer)
         };
-        let origin = Origin { listener, local: local.to_canonical(), request: None, tls: proven };
+        let origin =
+            Origin { listener: listener.clone(), local: local.to_canonical(), request: None, tls: proven };
         self.make_room();
-        let index = self.registry.reserve(view, origin, ConnectionKind::Tcp, self.now).ok()?;
+        let index = self.registry.reserve(view, origin, ConnectionKind::Tcp, self.now);
+        let index = index.map_err(|full| self.refuse(refusal(RefusalCode::NoRoom, full.to_string()))).ok()?;
         let watched = WatchedSocket::new(socket.as_raw_fd());
         let _near = self.services.cores.facts[core].node.prefer();
         match BlockConnection::<Tcp>::for_socket(index, socket.into(), in_capsule) {
@@ -204,8 +245,7 @@ impl MainThread {
                 Some(index)
             }
             Err(error) => {
-                self.reject_connection(index, error.to_string());
-                self.announce(format!("a connection was refused: {error}"));
+                self.refuse_connection(index, RefusalCode::NoRoom, error.to_string());
                 None
             }
         }
@@ -254,9 +294,13 @@ impl MainThread {
                     self.enforce_reservation(Uuid::from_bytes(uuid), drains)
                 }
                 Output::ReservationCleared { ticket, result } => self.reservation_cleared(ticket, result),
+                Output::Refused { index, code, cause, names } => {
+                    self.refuse_queue(index, code, &cause, names)
+                }
                 Output::Connected { index, queue_id, host, subsystem } => {
                     let view = &mut self.registry[index].view;
                     (view.queue, view.host, view.subsystem) = (Some(queue_id), Some(host), Some(subsystem));
+                    view.is_refused = false;
                     logging::connected(view);
                     self.describe(index);
                     if self.stage != Stage::Serving {
@@ -276,6 +320,7 @@ impl MainThread {
                 self.services.cores.command(route, index, command)
             }
             (Some(State::Reserved(_)), GroupCommand::Any(ConnectionCommand::Close(reason))) => {
+                self.explain_early_close(index, reason);
                 self.reject_connection(index, reason.to_string())
             }
             (Some(State::Reserved(_)), _) => self.reject_connection(index, CloseReason::Stopping.to_string()),

@@ -18,6 +18,7 @@ use rocewell_fabric::handshake::{self, HandshakeError};
 use rocewell_volume::reservation::Access;
 use rocewell_volume::{Role as VolumeRole, VolumeId};
 use rocewell_wire::blob::MemoryBlob;
+use rocewell_wire::claim::Claim;
 use rocewell_wire::direct::{Role, feature};
 
 use super::sessions::{DONE, Outcome, Session, ended, full};
@@ -33,6 +34,8 @@ pub(super) struct DirectSession {
     /// With the export and the NSID that it was given.
     spec: DirectSpec,
     grant: Grant,
+    /// Its client was told that the volume has no cache, and is not told if it gets one.
+    writes_through: bool,
     /// By context index. A queue that has closed is `None`.
     queues: Vec<Option<(ConnectionIndex, DirectQueue)>>,
     /// From the start to the stop, so that the session outlives a crash of control.
@@ -132,6 +135,7 @@ impl MainThread {
             return Err(if is_opening { RequestError::Opening } else { RequestError::NoFabric(spec.local) });
         }
         let has_inline_writes = spec.features & feature::INLINE_WRITES != 0;
+        let uuid = self.volumes.uuid(&namespace.volume).expect("it is served");
         let volume = DirectVolume {
             nsid: namespace.nsid,
             size: served.size,
@@ -139,19 +143,28 @@ impl MainThread {
             read_only: served.volume.read_only() || namespace.read_only,
             transfer_max: TRANSFER_MAX / served.volume.block_size() * served.volume.block_size(),
             inline_max: if has_inline_writes { listener.in_capsule_size } else { 0 },
+            uuid: uuid.into_bytes(),
+            has_cache: served.volume.has_volatile_cache(),
+            instance: self.admin.instance(),
         };
-        let uuid = self.volumes.uuid(&namespace.volume).expect("it is served");
         let access = self.admin.unregistered_access(uuid.as_bytes());
         Ok(Grant { nqn: export.nqn.clone(), id: served.id, volume, access })
     }
 
     fn open_session(&mut self, id: SessionId, request: RequestId, spec: DirectSpec) -> Outcome {
         let grant = self.grant(&spec)?;
+        if spec.claim.is_some_and(|claim| !self.admin.supersede(&spec.host, Claim::from_words(claim))) {
+            self.pass_on_admin_outputs();
+            // Control asks again.
+            return Err(RequestError::Opening);
+        }
+        let writes_through = spec.claim.is_some() && !grant.volume.has_cache;
         let (volume, spec) =
             (grant.volume, DirectSpec { export: grant.nqn.clone(), nsid: grant.volume.nsid, ..spec });
         let session = DirectSession {
             spec,
             grant,
+            writes_through,
             queues: Vec::new(),
             socket: None,
             is_started: false,
@@ -231,6 +244,11 @@ impl MainThread {
             Some(socket.ok_or(RequestError::Setup("the dataplane is out of descriptors".into()))?);
         let cores: BTreeSet<_> = session.queues.iter().flatten().map(|(_, queue)| queue.core).collect();
         session.indexes().into_iter().for_each(|index| logging::connected(&self.registry[index].view));
+        let (indexes, DirectSpec { host, claim, .. }) =
+            (self.session(id).indexes(), self.session(id).spec.clone());
+        if let Some(claim) = claim.map(Claim::from_words) {
+            indexes.into_iter().for_each(|index| self.admin.handle_claimed(index, &host, claim));
+        }
         self.attach_volume(id);
         self.services.cores.notify_after(cores, move || CoreEvent::SessionStarted(id));
         Ok(None)
@@ -308,8 +326,10 @@ impl MainThread {
     fn attach_volume(&mut self, id: SessionId) {
         let session = self.session(id);
         let Grant { id: volume, volume: DirectVolume { size, read_only, .. }, access, .. } = session.grant;
+        let write_through = session.writes_through;
         for index in session.indexes() {
-            let attachment = Attachment::direct(volume, size, read_only, access);
+            let attachment =
+                Attachment { write_through, ..Attachment::direct(volume, size, read_only, access) };
             self.command(index, GroupCommand::Queue(QueueCommand::Attach(attachment)));
         }
     }

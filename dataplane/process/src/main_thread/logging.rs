@@ -37,12 +37,12 @@ pub fn connected(view: &ConnectionView) {
 
 pub fn closed(view: &ConnectionView, reason: CloseReason) {
     use CloseReason::{
-        AccessRevoked, ControllerGone, ControllerReset, HostLeft, Idle, ListenerGone, SessionEnded, Stopping,
-        TlsChanged,
+        AccessRevoked, ControllerGone, ControllerReset, HostLeft, Idle, Inaccessible, ListenerGone,
+        SessionEnded, Stopping, Superseded, TlsChanged,
     };
     match reason {
         HostLeft | ControllerReset | ControllerGone | AccessRevoked | ListenerGone | SessionEnded | Idle
-        | Stopping | TlsChanged => match routine_level(view) {
+        | Stopping | TlsChanged | Superseded | Inaccessible => match routine_level(view) {
             Level::Info => about!(view, Level::Info, "host disconnected", reason = reason),
             level => about!(view, level, "connection closed", reason = reason),
         },

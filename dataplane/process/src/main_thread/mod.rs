@@ -9,6 +9,7 @@ mod progress;
 mod publish;
 mod rate_limits;
 mod rdma_channels;
+mod refusals;
 mod reservations;
 mod sessions;
 mod streams;
@@ -78,6 +79,7 @@ pub struct MainThread {
     admin: AdminPlane,
     sessions: Sessions,
     rate_limits: RateLimits,
+    refusals: refusals::Throttle,
     tcp_counters: Counters<TcpCounter>,
     /// Things that an operator has been told once.
     announced: BTreeSet<String>,
@@ -117,6 +119,7 @@ impl MainThread {
             registry: Registry::new(CONNECTIONS_MAX, RETIRED_MAX),
             sessions: Sessions::default(),
             rate_limits: RateLimits::default(),
+            refusals: refusals::Throttle::default(),
             admin: AdminPlane::new(fastrand::u32(..)),
             announced: BTreeSet::new(),
             view: None,
@@ -176,7 +179,10 @@ impl MainThread {
             Ok(None) => return false,
             Ok(Some((ToChild::Link, mut descriptors))) => self.link_to_control(descriptors.pop()),
             Ok(Some((ToChild::LogLevel(level), _))) => log::set_max_level(level),
-            Ok(Some((ToChild::Kept { .. } | ToChild::Reload | ToChild::Start(_), _))) => {}
+            Ok(Some((
+                ToChild::Kept { .. } | ToChild::Reload | ToChild::Restart(_) | ToChild::Start(_),
+                _,
+            ))) => {}
             Ok(Some((ToChild::Stop, _))) | Err(_) => {
                 self.stage = Stage::DrainingIo { until: self.now + DRAIN_DEADLINE };
                 self.follow_rate_limits();
@@ -220,6 +226,7 @@ impl MainThread {
         self.update_budget();
         self.volumes.unsettle_all();
         self.sweep_registry();
+        self.tell_held_refusals();
         self.registry.sockets().for_each(|socket| socket.count_in(&self.tcp_counters));
         self.is_stale = true;
     }

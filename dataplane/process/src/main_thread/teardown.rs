@@ -1,16 +1,23 @@
 //! A connection's end: its peer is told, its queue pairs are destroyed, and then its memory goes back.
 
-use rocewell_boundary::Event;
+use rocewell_boundary::{Event, RefusalCode};
 use rocewell_core::{CloseReason, ConnectionIndex, TeardownResources};
 use rocewell_wire::nvme::rdma::Reject;
 
+use super::refusals::EVICTED;
 use super::{MainThread, Stage, logging};
 use crate::background::Disposable;
 use crate::registry::{ConnectionKind, Entry, State, Teardown};
 
-const EVICTED: &str = "no export had admitted it, and it made room for another";
-
 impl MainThread {
+    /// Turns a request away before it has reached a core. Control tells of the sessions that it runs.
+    pub(super) fn refuse_connection(&mut self, index: ConnectionIndex, code: RefusalCode, cause: String) {
+        if self.registry[index].view.is_unauthenticated() {
+            self.refuse_queue(index, code, &cause, Default::default());
+        }
+        self.reject_connection(index, cause);
+    }
+
     /// Ends a request that never reached a core.
     pub(super) fn reject_connection(&mut self, index: ConnectionIndex, reason: String) {
         if self.registry.reserved(index).is_none() {
@@ -18,7 +25,7 @@ impl MainThread {
         }
         let entry = &mut self.registry[index];
         let reason = if entry.is_evicted { EVICTED.to_owned() } else { reason };
-        log::warn!(listener = entry.view.listener, peer:% = entry.view.peer, reason; "connection refused");
+        log::debug!(listener = entry.view.listener, peer:% = entry.view.peer, reason; "connection abandoned");
         entry.ending = reason.clone();
         let kind = entry.kind();
         if let Some(mut reserved) = self.registry.reserved(index) {
@@ -46,6 +53,7 @@ impl MainThread {
         let has_drained = reason == CloseReason::Stopping;
         // While the appliance serves, only a direct session's stop drains a connection.
         let reason = if has_drained && self.stage == Stage::Serving { CloseReason::HostLeft } else { reason };
+        self.explain_early_close(index, reason);
         let entry = &mut self.registry[index];
         let is_evicted = entry.is_evicted;
         entry.ending = if is_evicted { EVICTED.to_owned() } else { reason.to_string() };
@@ -54,7 +62,9 @@ impl MainThread {
         }
         let kind = entry.kind();
         if is_whole {
-            logging::closed(&entry.view, reason);
+            if !entry.view.is_refused {
+                logging::closed(&entry.view, reason);
+            }
             self.admin.handle_closed(index);
             self.rate_limits.forget(index);
         }
@@ -83,7 +93,7 @@ impl MainThread {
     pub(super) fn sweep_registry(&mut self) {
         self.make_room();
         for index in self.registry.indexes_where(|entry| entry.is_overdue(self.now)) {
-            self.reject_connection(index, "it was not set up in time".into());
+            self.refuse_connection(index, RefusalCode::TimedOut, "it was not set up in time".into());
         }
         for index in self.registry.indexes_where(Entry::awaits_retry) {
             let kind = self.registry[index].kind();
@@ -108,7 +118,10 @@ impl MainThread {
             });
         }
         match gone {
-            Some((view, reason)) => self.tell_control(&Event::Closed { connection: view.id, reason }),
+            Some((view, reason)) => self.tell_control(&Event::Closed {
+                connection: view.id,
+                reason: (!view.is_refused).then_some(reason),
+            }),
             None => {
                 logging::poisoned(&self.registry[index].report());
                 self.describe(index);

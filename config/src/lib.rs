@@ -15,6 +15,7 @@ mod schema;
 mod source;
 mod spelling;
 mod target;
+mod url;
 mod values;
 
 pub use key::{Key, Problem};
@@ -28,11 +29,12 @@ pub use rules::{
 };
 pub use schema::{
     AccessKey, Admin, Bucket, Config, Dataplane, Export, Gateway, Host, Hosts, Listener, Namespace, Referral,
-    Transfers, Volume, default_state_dir,
+    Telemetry, Transfers, Volume, default_state_dir,
 };
 pub use source::{ConfigError, Source};
 pub use spelling::with_suggestion;
 pub use target::Target;
+pub use url::Url;
 pub use values::{
     Access, Address, Backend, Cores, Hugepages, Idle, Layout, Nguid, PoolBackend, Protocol, Provider, Size,
     Tls, TlsKeyDerivation,

@@ -200,8 +200,11 @@ impl Rules<'_> {
                 "block_size must be 512 or 4096 for NVMe; direct takes any multiple of 64 up to {BLOCK_SIZE_MAX}"
             );
             self.refuse(key.field("block_size"), cause);
-        } else if size.is_some_and(|Size(size)| size == 0 || !size.is_multiple_of(block_size)) {
-            let cause = format!("size must be one or more whole blocks of {block_size} bytes");
+        } else if let Some(Size(size)) = size.filter(|size| size.0 == 0 || !size.0.is_multiple_of(block_size))
+        {
+            let above = Size(size.max(1).next_multiple_of(block_size));
+            let cause =
+                format!("size must be one or more whole blocks of {block_size} bytes; the next is {above}");
             self.refuse(key.field("size"), cause);
         }
         self.require(volume.uuid != Some(Uuid::nil()), key.field("uuid"), "uuid may not be all zeros");

@@ -17,7 +17,7 @@ pub use self::listener::Listener;
 pub use self::objects::{AccessKey, Bucket};
 use crate::{
     Address, Backend, CephName, Cores, Hugepages, Idle, Labels, Name, Nguid, Nqn, Pool, Protocol, Size,
-    TlsKeyDerivation,
+    TlsKeyDerivation, Url,
 };
 
 /// A whole config. One that comes from [`Source::parse`](crate::Source::parse) is valid.
@@ -40,6 +40,8 @@ pub struct Config {
     pub transfers: Transfers,
     #[serde(default)]
     pub gateway: Gateway,
+    #[serde(default)]
+    pub telemetry: Telemetry,
     #[serde(default, rename = "listener")]
     pub listeners: Vec<Listener>,
     #[serde(default, rename = "pool")]
@@ -123,6 +125,13 @@ impl Default for Gateway {
 pub struct Referral {
     pub protocol: Protocol,
     pub address: Address<4420>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default, expecting = "a [telemetry] table")]
+pub struct Telemetry {
+    /// An OpenTelemetry collector, which takes OTLP by HTTP.
+    pub otlp_endpoint: Option<Url>,
 }
 
 /// The quotas for objects by RDMA.

@@ -156,7 +156,11 @@ impl FromStr for Size {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let trimmed = text.trim();
-        let digits = trimmed.bytes().take_while(u8::is_ascii_digit).count();
+        let count_digits = |text: &str| text.bytes().take_while(u8::is_ascii_digit).count();
+        let whole = &trimmed[..count_digits(trimmed)];
+        let rest = trimmed[whole.len()..].strip_prefix('.').filter(|_| !whole.is_empty()).unwrap_or_default();
+        let fraction = &rest[..count_digits(rest)];
+        let digits = whole.len() + if fraction.is_empty() { 0 } else { 1 + fraction.len() };
         let unit = trimmed[digits..].trim_start().to_ascii_uppercase();
         let power = UNITS.iter().position(|known| unit.starts_with(&known[..1]));
         let power = match (power, unit.get(1..)) {
@@ -167,14 +171,22 @@ impl FromStr for Size {
                 return Err(format!("{text:?} could count in 1000s or 1024s; write \"{binary}\", or bytes"));
             }
             _ => {
-                return Err(format!(
-                    "{text:?} is not a size; write a whole number and a unit, as in \"512MiB\""
-                ));
+                return Err(format!("{text:?} is not a size; write a number and a unit, as in \"512MiB\""));
             }
         };
-        let bytes =
-            trimmed[..digits].parse::<i64>().ok().and_then(|count| count.checked_mul(1 << (10 * power)));
-        bytes.map(|bytes| Self(bytes as u64)).ok_or_else(|| format!("{text:?} is too large"))
+        let too_large = || format!("{text:?} is too large");
+        let scale = 10u128.checked_pow(fraction.len() as u32).ok_or_else(too_large)?;
+        let scaled = [whole, fraction]
+            .concat()
+            .parse::<u128>()
+            .ok()
+            .and_then(|count| count.checked_mul(1 << (10 * power)));
+        let scaled = scaled.filter(|scaled| scaled / scale < i64::MAX as u128).ok_or_else(too_large)?;
+        if scaled.is_multiple_of(scale) {
+            return Ok(Self((scaled / scale) as u64));
+        }
+        let near = Self(((scaled / scale) as u64 + 1).next_multiple_of(1 << (10 * power.saturating_sub(1))));
+        Err(format!("{text:?} is not a whole number of bytes; write \"{near}\""))
     }
 }
 

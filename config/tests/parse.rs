@@ -53,10 +53,25 @@ fn relative_paths_start_at_the_file() {
 
 #[test]
 fn sizes() {
-    for text in ["1073741824", "1G", "1 GiB", "1gi", "1024M", " 1073741824B "] {
+    for text in ["1073741824", "1G", "1 GiB", "1gi", "1024M", " 1073741824B ", "1.0G", "0.0009765625 TiB"] {
         assert_eq!(text.parse(), Ok(Size(1 << 30)), "{text}");
     }
-    for text in ["", "G", "1GB", "1.5G", "-1", "1,024", "1 BiB", "8192PiB", "1é", "99999999999999999999"] {
+    for text in [
+        "",
+        "G",
+        "1GB",
+        "1.5GB",
+        "1.1G",
+        "1.5",
+        "1.G",
+        ".5G",
+        "-1",
+        "1,024",
+        "1 BiB",
+        "8192PiB",
+        "1é",
+        "99999999999999999999",
+    ] {
         assert!(text.parse::<Size>().is_err(), "{text}");
     }
     assert_eq!([0, 512, 3 << 20].map(|bytes| Size(bytes).to_string()), ["0B", "512B", "3MiB"]);

@@ -1,13 +1,16 @@
 //! Tables that arrow-rs writes. `tests/clients/s3` has those of pyarrow.
 
+use std::fs::{self, DirEntry};
 use std::sync::Arc;
 
 use arrow_array::types::Int32Type;
 use arrow_array::{ArrayRef, DictionaryArray, Int64Array, RecordBatch, StringArray};
 use arrow_ipc::writer::{FileWriter, StreamWriter};
-use rocewell::arrow::{Bodies, Stream};
+use rocewell::arrow::{Bodies, Selection, Stream};
 use rocewell::object::Options;
 use rocewell::{Error, ErrorKind, Memory};
+use rustix::process::Pid;
+use rustix::thread::sched_getaffinity;
 
 use support::s3::*;
 
@@ -91,6 +94,9 @@ fn bad_tickets_and_bad_tables_are_errors_at_the_caller() {
         assert!(read(ticket).unwrap_err().to_string().contains(cause), "{ticket}");
     }
     assert!(read(&"x".repeat(5000)).unwrap_err().to_string().contains("takes at most"));
+    let at_s3 = format!("arrow://{}/models/key", site.address(S3_PORT));
+    let error = Stream::open(&at_s3, &memory, &Options::new("reader", SECRET), Bodies::Inline).unwrap_err();
+    assert!(error.to_string().contains("speaks HTTP; use the address of a `direct` listener"), "{error}");
     for options in [Options::new("nobody", SECRET), Options::new("reader", "another")] {
         let url = format!("arrow://{}/models/key", site.address(4430));
         assert_eq!(
@@ -101,7 +107,8 @@ fn bad_tickets_and_bad_tables_are_errors_at_the_caller() {
     let (stream, file) = (as_stream(&[batch(50), batch(50)]), as_file(&[batch(50)]));
     for (stored, cause) in [
         (&b""[..], "not an Arrow"),
-        (b"PAR1 is Parquet", "not an Arrow"),
+        (b"name,fare\n", "not an Arrow"),
+        (b"PAR1 is Parquet", "cannot be decoded"),
         (&stream[stream.len() - 8..], "no schema"),
         (&stream[..20], "cut short"),
         (&stream[..stream.len() - 8], "cut short"),
@@ -200,6 +207,44 @@ fn what_has_come_is_given_out_after_the_connection_has_gone() {
     std::thread::sleep(std::time::Duration::from_millis(700));
     stream.write_to(&mut found).unwrap();
     assert!(found == stored);
+}
+
+fn open_column(site: &Site, ticket: &str, memory: &Memory) -> Result<Stream, Error> {
+    let (url, options) = (format!("arrow://{}/{ticket}", site.address(4430)), Options::new("reader", SECRET));
+    Stream::open_selected(&url, memory, &options, Bodies::Inline, &Selection::default().columns(["n"]))
+}
+
+#[test]
+fn a_selection_is_recorded_as_refused_only_if_it_was() {
+    let site = s3_site(&[DIRECT_LISTENER, "[[bucket]]\nname = 'private'\npath = 'private'\n"]);
+    let (appliance, memory) = (serve(&site), Memory::new(1 << 20).unwrap());
+    api(&site, "writer").put("key", &as_stream(&[batch(5)]));
+    open_column(&site, "models/key", &memory).unwrap().write_to(Vec::new()).unwrap();
+    open_column(&site, "private/key", &memory).unwrap_err();
+    let refusals = wait_for("the refusal", || {
+        appliance.get("/api/v1/events?kind=refusal").as_array().filter(|all| !all.is_empty()).cloned()
+    });
+    let found = Vec::from_iter(refusals.iter().map(|event| (&event["code"], &event["bucket"])));
+    assert_eq!(found, [(&json!("access-denied"), &json!("private"))]);
+}
+
+#[test]
+fn a_decoder_keeps_off_the_polling_cores() {
+    let site = s3_site(&[DIRECT_LISTENER, &one_core()]);
+    let (appliance, memory) = (serve(&site), Memory::new(2 << 20).unwrap());
+    // It is too long to be decoded before it is read.
+    api(&site, "writer").put("key", &as_stream(&[50_000; 50].map(batch)));
+    let _stream = open_column(&site, "models/key", &memory).unwrap();
+    let parent = format!("\nPPid:\t{}\n", appliance.pid("control"));
+    let is_decoder = |process: &DirEntry| {
+        fs::read_to_string(process.path().join("status"))
+            .is_ok_and(|status| status.starts_with("Name:\trocewell-decode\n") && status.contains(&parent))
+    };
+    let decoder = fs::read_dir("/proc").unwrap().flatten().find(is_decoder).expect("a decoder runs");
+    let pid = Pid::from_raw(decoder.file_name().to_str().unwrap().parse().unwrap());
+    let (allowed, cores) = (sched_getaffinity(pid).unwrap(), appliance.status()["cores"].take());
+    assert!(rocewell_engine::cpu::allowed().len() > 1, "this test needs two CPUs");
+    assert!(!allowed.is_set(cores[0]["cpu"].as_u64().unwrap() as usize), "{cores}");
 }
 
 #[test]

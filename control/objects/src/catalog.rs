@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
+use rocewell_boundary::Refusal;
 use tokio::sync::mpsc;
 
 pub(crate) use crate::rights::{Denial, Need};
@@ -27,6 +28,7 @@ pub(crate) struct Entries {
     /// `None` while it is offline.
     pub buckets: BTreeMap<String, Option<Served>>,
     observer: Option<Observer>,
+    refusals: Option<Box<dyn Fn(Refusal) + Send + Sync>>,
     pub requests: Option<mpsc::Sender<BucketRequest>>,
 }
 
@@ -76,6 +78,26 @@ impl Catalog {
     /// It is told of each request that ends, and must not block.
     pub fn set_observer(&self, observer: impl Fn(&Record) + Send + Sync + 'static) {
         self.write().observer = Some(Box::new(observer));
+    }
+
+    /// Likewise, for each client that is turned away.
+    pub fn set_refusal_observer(&self, observer: impl Fn(Refusal) + Send + Sync + 'static) {
+        self.write().refusals = Some(Box::new(observer));
+    }
+
+    pub(crate) fn refuse(&self, refusal: Refusal) {
+        if let Some(observer) = &self.read().refusals {
+            observer(refusal);
+        }
+    }
+
+    /// An id that no key has may be a secret, given in the wrong place.
+    pub(crate) fn known_key(&self, claimed: &str) -> Option<String> {
+        self.read().keys.contains_key(claimed).then(|| claimed.to_owned())
+    }
+
+    pub(crate) fn has_bucket(&self, name: &str) -> bool {
+        self.read().buckets.contains_key(name)
     }
 
     pub(crate) fn report(&self, record: &Record) {

@@ -13,6 +13,7 @@ mod served;
 mod settings;
 pub mod slots;
 mod store;
+mod trace;
 mod transfers;
 
 use rocewell_digest as digest;
@@ -29,4 +30,5 @@ pub use store::{
     Bucket, BucketUsage, Closure, Expected, HealthIssue, INDEX, LABEL, Loss, Pending, Purge, RESCUED, STALL,
     StoreError, Swept,
 };
+pub use trace::{TraceContext, TransferRecord};
 pub use transfers::{Counts, Origin, Rdma, TransferStats, Transfers, Usage};

@@ -9,6 +9,8 @@ use std::time::{Duration, SystemTime};
 use hyper::Method;
 use uuid::Uuid;
 
+use crate::trace::{TraceContext, TransferRecord};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RequestId(u64);
 
@@ -49,12 +51,16 @@ pub struct Record {
     pub status: u16,
     /// S3's code.
     pub error: Option<String>,
+    /// What the client was told with it.
+    pub message: Option<String>,
     /// Bytes of the request's body, by HTTP.
     pub received: u64,
     /// Bytes of the answer's body, by HTTP.
     pub sent: u64,
     /// Bytes of a body that moved by RDMA.
     pub rdma_bytes: Option<u64>,
+    pub transfer: Option<TransferRecord>,
+    pub trace: Option<TraceContext>,
     /// Whether all of the answer was sent.
     pub is_complete: bool,
     /// From the request's first byte to the answer's last.
@@ -77,9 +83,12 @@ impl Record {
             key: None,
             status: 0,
             error: None,
+            message: None,
             received: 0,
             sent: 0,
             rdma_bytes: None,
+            transfer: None,
+            trace: None,
             is_complete: false,
             latency: Duration::ZERO,
         }

@@ -1,43 +1,14 @@
 """Tables that pyarrow writes, streamed by `rocewell arrow`, and read back by pyarrow."""
 
 import io
-import os
-import subprocess
-from decimal import Decimal
 
 import pyarrow as pa
 from pyarrow import feather, ipc
 
-from .case import SECRET, S3Case
+from .tables import TableCase, nested, written
 
 
-def nested(rows):
-    return pa.table(
-        {
-            "lists": [None if row % 5 == 0 else [[row], [], None] for row in range(rows)],
-            "structs": [{"name": "é" * (row % 9), "tags": [str(row)]} for row in range(rows)],
-            "maps": pa.array([[("key", row)] for row in range(rows)], pa.map_(pa.string(), pa.int32())),
-            "views": pa.array([str(row) * 9 for row in range(rows)], pa.string_view()),
-            "money": [Decimal(row) / 4 for row in range(rows)],
-            "nothing": pa.nulls(rows),
-        },
-        metadata={"made": "by a test"},
-    )
-
-
-def written(table, new=ipc.new_stream, rows=7000, **options):
-    sink = io.BytesIO()
-    with new(sink, table.schema, options=ipc.IpcWriteOptions(**options)) as writer:
-        writer.write_table(table, max_chunksize=rows)
-    return sink.getvalue()
-
-
-class Arrow(S3Case):
-    def stream(self, key, *options):
-        command = [os.environ["ROCEWELL"], "arrow", f"arrow://{self.ip}:4430/models/{key}", *options]
-        environment = {"AWS_ACCESS_KEY_ID": "reader", "AWS_SECRET_ACCESS_KEY": SECRET}
-        return subprocess.run(command, env=environment, capture_output=True, timeout=600)
-
+class Arrow(TableCase):
     def assert_comes_back(self, table, stored):
         self.s3.upload_fileobj(io.BytesIO(stored), "models", "a table/é")
         for options in [], ["--lent"]:

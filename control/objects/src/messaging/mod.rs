@@ -1,5 +1,6 @@
 //! Control's half of the services by messages. Each client has a thread, for as long as it is connected.
 
+mod refusals;
 mod report;
 mod scan;
 mod stream;
@@ -7,12 +8,13 @@ mod stream;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use rocewell_boundary::{RdmaChannelKind, RdmaChannelRequest, SessionId};
+use rocewell_boundary::{RdmaChannelKind, RdmaChannelRequest, RefusalCode, SessionId};
 use rocewell_wire::blob::is_sender;
 use rocewell_wire::direct::{Code, ConnectRequest};
 use rocewell_wire::messaging::{EAGER_MAX, Offer, rpc};
 use rocewell_wire::sigv4::{self, Authorization};
 
+use self::refusals::Refusals;
 use self::report::Report;
 use crate::catalog::Denial;
 use crate::transfers::TransferError;
@@ -48,15 +50,18 @@ impl Drop for ServiceConnection {
     }
 }
 
-/// Blocks until the connection ends, and says why it did. The caller has admitted a host that wants the echo.
+/// Blocks until the connection ends, and says why it did. An end before `connected` is recorded as a refusal.
+/// The caller has admitted a host that wants the echo.
 pub fn serve_messages(
     catalog: &Catalog,
     transfers: &Arc<Transfers>,
     origin: &Origin,
     request: &ConnectRequest,
+    polling_cpus: &[usize],
     connected: impl FnOnce(ServiceConnection),
 ) -> ServiceError {
     let mut report = (request.service == ConnectRequest::ARROW).then(|| Report::begin(origin));
+    let (refusals, mut is_explained) = (Refusals { catalog, origin, request }, false);
     let serve = || -> Result<()> {
         let invalid = |cause| ServiceError::new(Code::INVALID_VALUE, cause);
         let offer = Offer::parse(&request.offer);
@@ -67,7 +72,14 @@ pub fn serve_messages(
         }
         let (kind, host, message_max) = match request.service.as_str() {
             ConnectRequest::RPC => (RdmaChannelKind::Echo, request.host.as_str(), rpc::ECHO_MAX),
-            ConnectRequest::ARROW => (RdmaChannelKind::Stream, signer(catalog, request)?, EAGER_MAX as u32),
+            ConnectRequest::ARROW => {
+                let signer = signer(catalog, request).map_err(|(code, cause)| {
+                    refusals.record(code, cause, None);
+                    is_explained = true;
+                    ServiceError::new(Code::NOT_PERMITTED, cause)
+                });
+                (RdmaChannelKind::Stream, signer?, EAGER_MAX as u32)
+            }
             _ => return Err(ServiceError::new(Code::NOT_SUPPORTED, "the services are rpc and arrow")),
         };
         report.iter_mut().for_each(|report| report.signed_by(host));
@@ -77,30 +89,37 @@ pub fn serve_messages(
         let listening = listen()?;
         let offer = Offer { message_max, blob: own.blob }.encode();
         connected(ServiceConnection { offer, transfers: transfers.clone(), channel: channel.id });
+        is_explained = true;
         let Some(of_stream) = &mut report else {
             return Ok(channel.finish(listening, Duration::MAX).map(drop)?);
         };
         let ticket = channel.finish(listening, channel.idle_limit())?;
-        let sent = stream::serve(catalog, host, &channel, ticket, of_stream)?;
+        let sent = stream::serve(catalog, host, &channel, ticket, polling_cpus, &refusals, of_stream)?;
         report.take().into_iter().for_each(|report| report.finish(catalog, sent));
         // The last messages may still be on their way.
         Ok(channel.finish(listen()?, channel.idle_limit()).map(drop)?)
     };
     let end = serve().expect_err("a second ticket never comes");
+    if !is_explained {
+        refusals.record_error(&end, None);
+    }
     report.into_iter().for_each(|report| report.finish(catalog, Err(end.code)));
     end
 }
 
 /// The access key.
-fn signer<'a>(catalog: &Catalog, request: &'a ConnectRequest) -> Result<&'a str> {
-    let denied = |cause| ServiceError::new(Code::NOT_PERMITTED, cause);
-    let claim =
-        Authorization::parse(&request.authorization).ok_or_else(|| denied("the request must be signed"))?;
-    let secret = catalog.secret(claim.key).ok_or_else(|| denied("there is no such access key"))?;
+fn signer<'a>(
+    catalog: &Catalog,
+    request: &'a ConnectRequest,
+) -> Result<&'a str, (RefusalCode, &'static str)> {
+    let claim = Authorization::parse(&request.authorization);
+    let claim = claim.ok_or((RefusalCode::AccessDenied, "the request must be signed"))?;
+    let secret =
+        catalog.secret(claim.key).ok_or((RefusalCode::NoSuchAccessKey, "there is no such access key"))?;
     if !request.as_signed(claim.region, |request| request.has_signature(&claim, &secret)) {
-        Err(denied("the signature is not that of this request and key"))
+        Err((RefusalCode::WrongSecret, "the signature is not that of this request and key"))
     } else if !sigv4::is_fresh(&request.time, SystemTime::now()) {
-        Err(denied("the client's time must be within 15 minutes of the server's"))
+        Err((RefusalCode::ClockSkew, "the client's time must be within 15 minutes of the server's"))
     } else {
         Ok(claim.key)
     }

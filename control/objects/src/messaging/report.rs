@@ -23,9 +23,8 @@ impl Report {
     }
 
     /// The time until the client asked is not the stream's.
-    pub fn asked_for(&mut self, ticket: &[u8]) {
-        let ticket = String::from_utf8_lossy(ticket);
-        let name = ticket.split_once('/').map(|(bucket, key)| (bucket.to_owned(), key.to_owned()));
+    pub fn asked_for(&mut self, object: &str) {
+        let name = object.split_once('/').map(|(bucket, key)| (bucket.to_owned(), key.to_owned()));
         (self.record.bucket, self.record.key) = name.unzip();
         (self.record.time, self.began) = (std::time::SystemTime::now(), Instant::now());
     }

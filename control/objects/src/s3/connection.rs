@@ -9,22 +9,25 @@ use hyper::body::Incoming;
 use hyper::header::{CONNECTION, CONTENT_LENGTH, EXPECT, HeaderValue};
 use hyper::http::response::Parts;
 use hyper::{Method, Request, StatusCode, Version};
-use s3s::HttpResponse;
+use rocewell_boundary::{Caller, Refusal, RefusalCode};
+use s3s::{HttpResponse, s3_error};
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
 use super::budget::Account;
-use super::errors;
 use super::exchange::Exchange;
 use super::filter::Filter;
 use super::receiving::{HEAD_TIME_MAX, PARSER_BYTES, Stream, first_bytes, receive};
 use super::socket::{Output, Sender, Socket};
+use super::{errors, refusals};
 use crate::record::Record;
 
 /// For a connection that has made a signed request. Any other has as long as a head.
 const IDLE_TIME_MAX: Duration = Duration::from_secs(300);
 /// Closing with input unread would reset the connection, and the client could lose the answer (RFC 9112, 9.6).
 const LINGER_TIME_MAX: Duration = Duration::from_secs(5);
+/// The first byte of a client's hello (RFC 8446, 5.1).
+const TLS_HANDSHAKE: u8 = 22;
 
 pub struct Connection {
     filter: Filter,
@@ -45,7 +48,9 @@ impl Connection {
     /// Ends when the connection must close to make room, whatever it is doing.
     pub async fn evicted(&self) {
         let (cause, peer) = (self.account.evicted().await, self.filter.client.origin.peer);
-        log::warn!(listener = &*self.listener, peer:%; "an S3 connection was closed to make room: {cause}");
+        let cause = format_args!("an S3 connection was closed to make room: {cause}");
+        let refusal = Refusal::new(RefusalCode::NoRoom, cause, Caller::UNNAMED_CLIENT, &self.listener, peer);
+        self.filter.client.catalog.refuse(refusal);
     }
 
     pub async fn serve_plain(&self, mut socket: Socket) -> io::Result<()> {
@@ -101,12 +106,16 @@ impl Connection {
         exchange: &Exchange,
     ) -> io::Result<bool> {
         let (began, mut is_persistent) = (Instant::now(), false);
+        let is_hello = output.is_plain && input.first() == Some(&TLS_HANDSHAKE);
         let received = receive(output.stream, input, exchange, |request| {
             is_persistent = allows_another(&request);
             self.filter.answer(request, exchange)
         });
         let mut response = match received.await {
             Ok(response) => response,
+            Err(Some(_)) if is_hello => {
+                errors::response(s3_error!(InvalidRequest, "{}", refusals::HTTPS_OFF))
+            }
             Err(Some(error)) => errors::response(error),
             Err(None) => return Ok(false),
         };
@@ -127,22 +136,11 @@ impl Connection {
     /// Once for every request.
     fn finish(&self, record: &Record) {
         self.filter.client.catalog.report(record);
-        let Record { id, peer, error, access_key, .. } = record;
-        // An id that no key has may be a secret, given in the wrong place.
-        let access_key = access_key
-            .as_ref()
-            .filter(|id| error.is_some() && self.filter.client.catalog.secret(id).is_some());
-        let (listener, access_key) = (&*self.listener, access_key.map_or("", String::as_str));
-        // Two statements, since the log limits the rate of each.
-        match error.as_deref() {
-            Some(code @ ("SignatureDoesNotMatch" | "InvalidAccessKeyId" | "RequestTimeTooSkewed")) => {
-                log::warn!(listener, peer:%, access_key, request_id:% = id; "an S3 request was refused: {code}");
-            }
-            Some("SlowDown") => {
-                log::warn!(listener, peer:%, access_key, request_id:% = id; "an S3 request was refused: SlowDown");
-            }
-            _ => {}
+        let catalog = &self.filter.client.catalog;
+        if let Some(message) = record.message.as_ref().filter(|_| record.status == 500) {
+            record.log_failure(message);
         }
+        refusals::of(record, catalog).into_iter().for_each(|refusal| catalog.refuse(refusal));
     }
 }
 

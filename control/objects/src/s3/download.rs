@@ -67,7 +67,16 @@ impl Download {
         Ok(piece)
     }
 
-    pub async fn send(mut self, output: &mut Output<'_, impl Stream>, exchange: &Exchange) -> io::Result<()> {
+    pub async fn send(self, output: &mut Output<'_, impl Stream>, exchange: &Exchange) -> io::Result<()> {
+        self.transfer(output, exchange).await.inspect_err(|error| {
+            // The client's own failures are no news.
+            if let Some(error) = error.get_ref().and_then(|inner| inner.downcast_ref::<StoreError>()) {
+                exchange.note(|record| record.log_failure(error));
+            }
+        })
+    }
+
+    async fn transfer(mut self, output: &mut Output<'_, impl Stream>, exchange: &Exchange) -> io::Result<()> {
         let is_large = exchange.ask_for_large_buffers();
         if is_large {
             output.sender.lengthen_queue()?;
@@ -97,7 +106,7 @@ impl Download {
     /// Blocks for the disk, but not for the socket.
     fn send_file(&mut self, socket: &TcpStream) -> io::Result<()> {
         let mut burst = self.range.start..self.range.end.min(self.range.start + BURST_BYTES_MAX);
-        while let Some((file, mut place)) = self.reader.next_extent(&mut burst).map_err(failed)? {
+        while let Some((file, mut place)) = self.reader.next_extent(&mut burst).map_err(io::Error::other)? {
             while !place.is_empty() {
                 let (length, offset) = ((place.end - place.start) as usize, &mut place.start);
                 let send = || Ok(rustix::fs::sendfile(socket, &file, Some(offset), length)?);
@@ -112,7 +121,7 @@ impl Download {
                 };
                 let error = StoreError::Io { action: "read a body", source };
                 self.reader.note(self.range.start, &error);
-                return Err(failed(error));
+                return Err(io::Error::other(error));
             }
         }
         Ok(())
@@ -126,7 +135,7 @@ impl Download {
         };
         let mut next = Some(read(self).await?);
         while let Some(reading) = next {
-            let (download, piece) = reading.await?.map_err(failed)?;
+            let (download, piece) = reading.await?.map_err(io::Error::other)?;
             next = if download.range.is_empty() { None } else { Some(read(download).await?) };
             stream.write_all(&piece).await?;
             stream.flush().await?;
@@ -142,9 +151,4 @@ async fn start<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
     Ok(exchange.turn().await.map_err(io::Error::other)?.spawn(work))
-}
-
-fn failed(error: StoreError) -> io::Error {
-    log::error!("an S3 download failed: {error}");
-    io::Error::other(error)
 }

@@ -39,7 +39,7 @@ pub fn complete(response: &mut HttpResponse, record: &mut Record) {
         _ = write!(xml, "<ActualObjectSize>{size}</ActualObjectSize>");
     }
     _ = write!(xml, "<RequestId>{}</RequestId></Error>", record.id);
-    record.error = Some(code.to_owned());
+    (record.error, record.message) = (Some(code.to_owned()), Some(unescaped(&message)));
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/xml"));
     *response.body_mut() = xml.into();
 }
@@ -47,6 +47,11 @@ pub fn complete(response: &mut HttpResponse, record: &mut Record) {
 /// Still escaped.
 fn element<'a>(xml: &'a str, name: &str) -> Option<&'a str> {
     xml.split_once(&format!("<{name}>"))?.1.split('<').next()
+}
+
+fn unescaped(xml: &str) -> String {
+    let entities = [("&quot;", "\""), ("&apos;", "'"), ("&lt;", "<"), ("&gt;", ">"), ("&amp;", "&")];
+    entities.iter().fold(xml.to_owned(), |text, (entity, character)| text.replace(entity, character))
 }
 
 fn default_message(code: &str) -> String {
@@ -72,4 +77,14 @@ fn default_message(code: &str) -> String {
         }
     };
     known.to_owned()
+}
+
+impl Record {
+    /// For a failure of the appliance's own.
+    pub(super) fn log_failure(&self, cause: impl std::fmt::Display) {
+        let Self { id, peer, operation, bucket, key, .. } = self;
+        let [operation, bucket, key] =
+            [operation, bucket, key].map(|name| name.as_deref().unwrap_or_default());
+        log::error!(peer:%, operation, bucket, key, request_id:% = id; "an S3 request failed: {cause}");
+    }
 }

@@ -1,6 +1,7 @@
 //! What all that handle one request share: its record, and its part of the budget.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Instant, SystemTime};
 
 use bytes::Bytes;
 use hyper::http::Extensions;
@@ -10,6 +11,7 @@ use super::budget::{Account, Grant, Resource};
 use super::download::Download;
 use super::threads::Turn;
 use crate::record::Record;
+use crate::trace::TransferRecord;
 
 /// A body moves in pieces of this size, unless its request has large buffers.
 pub const SMALL_PIECE_BYTES: usize = 16 << 10;
@@ -49,6 +51,22 @@ impl Exchange {
 
     pub fn note<T>(&self, note: impl FnOnce(&mut Record) -> T) -> T {
         note(&mut self.state().record)
+    }
+
+    /// Notes when `work` moved the body by RDMA.
+    pub fn transfer<T, E>(
+        &self,
+        is_put: bool,
+        bytes: u64,
+        work: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T, E> {
+        let (time, began) = (SystemTime::now(), Instant::now());
+        let outcome = work();
+        let (duration, has_failed) = (began.elapsed(), outcome.is_err());
+        self.note(|record| {
+            record.transfer = Some(TransferRecord { is_put, bytes, time, duration, has_failed })
+        });
+        outcome
     }
 
     pub fn set_head_bytes(&self, bytes: usize) {

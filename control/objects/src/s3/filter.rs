@@ -18,6 +18,7 @@ use super::exchange::{Exchange, SMALL_PIECE_BYTES};
 use super::rdma::{self, Class, Client};
 use super::signature::{self, Coverage};
 use super::{attributes, cors, errors, foreign, lenient};
+use crate::trace::TraceContext;
 
 pub use super::body::Buffered;
 
@@ -40,6 +41,7 @@ impl Filter {
         exchange.note(|record| {
             (record.method, record.access_key) = (Some(head.method.clone()), signature::claimed_key(&head));
             (record.bucket, record.key) = (bucket.clone(), key);
+            record.trace = TraceContext::of(&head.headers);
         });
         head.extensions.insert(exchange.clone());
         let (catalog, bucket) = (&self.client.catalog, bucket.unwrap_or_default());

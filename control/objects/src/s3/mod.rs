@@ -27,6 +27,7 @@ mod presigned;
 mod rdma;
 mod reading;
 mod receiving;
+mod refusals;
 mod service;
 mod signature;
 mod socket;
@@ -139,7 +140,6 @@ impl From<StoreError> for S3Error {
             }
             _ => {}
         }
-        log::error!("an S3 request failed: {error}");
         if let StoreError::Lost(_) = error {
             return Self::with_message(S3ErrorCode::ServiceUnavailable, Denial::Offline.to_string());
         } else if !error.is_full() {

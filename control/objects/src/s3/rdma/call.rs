@@ -73,7 +73,7 @@ impl Call<'_> {
         }
         let (mut blob, mtu) =
             (ConnectionBlob::new(address), self.client.origin.mtu.unwrap_or(MTU_MAX as u32));
-        (blob.queue_pair_number, blob.first_psn, blob.mtu) = (qpn.into(), psn.into(), mtu.into());
+        (blob.queue_pair_number, blob.first_psn, blob.mtu) = (qpn.into(), psn.into(), (mtu as u16).into());
         (blob.initiator_reads, blob.responder_reads) = (1, 1);
         Ok(blob)
     }

@@ -16,6 +16,7 @@ use super::call::{Call, endpoint_headers, respond};
 use super::invalid;
 use crate::digest::Algorithm;
 use crate::s3::access::Caller;
+use crate::s3::exchange::Exchange;
 use crate::s3::ingest::check_length;
 use crate::store::{Reader, Sealed};
 use crate::transfers::{Kind, RdmaChannel};
@@ -48,12 +49,13 @@ pub fn disconnect(call: &Call<'_>) -> S3Result<HttpResponse> {
 pub struct Buffer {
     transfers: Arc<Transfers>,
     descriptor: Descriptor,
+    exchange: Exchange,
     moved: Arc<OnceLock<u64>>,
 }
 
 impl Buffer {
-    pub(super) fn new(transfers: Arc<Transfers>, descriptor: Descriptor) -> Self {
-        Self { transfers, descriptor, moved: Arc::default() }
+    pub(super) fn new(transfers: Arc<Transfers>, descriptor: Descriptor, exchange: Exchange) -> Self {
+        Self { transfers, descriptor, exchange, moved: Arc::default() }
     }
 
     fn channel(&self, caller: Caller) -> S3Result<RdmaChannel<'_>> {
@@ -70,7 +72,7 @@ impl Buffer {
         if length > room {
             return Err(invalid(format!("{length} bytes do not fit a buffer of {room}; ask for a range")));
         }
-        channel.send(reader, range, self.remote(), None)?;
+        self.exchange.transfer(false, length, || channel.send(reader, range, self.remote(), None))?;
         _ = self.moved.set(length);
         Ok(())
     }
@@ -80,7 +82,9 @@ impl Buffer {
         let channel = self.channel(caller)?;
         let sealed = match check_length(self.descriptor.size)? {
             0 => bucket.draft()?.checksummed(algorithm).seal()?,
-            length => channel.receive(bucket, length, Direction::Fetch { from: self.remote() }, algorithm)?,
+            length => self.exchange.transfer(true, length, || {
+                channel.receive(bucket, length, Direction::Fetch { from: self.remote() }, algorithm)
+            })?,
         };
         _ = self.moved.set(self.descriptor.size);
         Ok(sealed)

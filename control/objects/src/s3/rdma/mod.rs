@@ -18,6 +18,7 @@ use self::call::Call;
 pub use self::channels::Buffer;
 use super::exchange::Exchange;
 use super::headers::text;
+use super::refusals::WITHOUT_RDMA;
 use super::{custom_error, foreign};
 use crate::transfers::TransferError;
 use crate::{Catalog, Origin, Transfers};
@@ -44,9 +45,11 @@ pub fn classify(client: &Arc<Client>, head: &Parts, is_empty: bool) -> S3Result<
         _ if is_route => Class::Route,
         _ if foreign::has_token(head, is_empty) => return Err(client.decline_token()),
         None => return Ok(Class::S3(None)),
-        Some(token) if let Some(descriptor) = Descriptor::parse(token) => {
-            Class::S3(Some(Buffer::new(client.transfers.clone(), descriptor)))
-        }
+        Some(token) if let Some(descriptor) = Descriptor::parse(token) => Class::S3(Some(Buffer::new(
+            client.transfers.clone(),
+            descriptor,
+            Exchange::of(&head.extensions).clone(),
+        ))),
         Some(token) if is_cuobject(token) || Token::parse(token).is_some() => {
             return Err(client.decline_token());
         }
@@ -98,7 +101,7 @@ impl Client {
 
     fn decline(&self, sign: (&'static str, &'static str), cause: &str) -> S3Error {
         self.transfers.count_decline();
-        let mut error = s3_error!(NotImplemented, "{cause}; send the request without RDMA");
+        let mut error = s3_error!(NotImplemented, "{cause}; {WITHOUT_RDMA}");
         let sign = (HeaderName::from_static(sign.0), HeaderValue::from_static(sign.1));
         let xml = (CONTENT_TYPE, HeaderValue::from_static("application/xml"));
         error.set_headers([xml, sign].into_iter().collect());

@@ -169,7 +169,8 @@ fn transfer(
         session.connect(peer)?;
         let to = plan.buffer.filter(|buffer| buffer.address.checked_add(plan.size.into()).is_some());
         let to = to.ok_or_else(|| invalid("a GET needs the address and the key of a buffer"))?;
-        session.send(&reader, range, to, Some(plan.cookie))?;
+        call.exchange
+            .transfer(false, plan.size.into(), || session.send(&reader, range, to, Some(plan.cookie)))?;
         let object = reader.object();
         let is_whole = object.summary.size == u64::from(plan.size);
         return Ok((object.summary.etag.clone(), object.checksum.clone().filter(|_| is_whole)));
@@ -181,7 +182,8 @@ fn transfer(
     let receive = |algorithm: Option<Algorithm>| {
         let (direction, algorithm) =
             (Direction::FromPutBuffer { immediate: plan.cookie }, algorithm.unwrap_or(Algorithm::Crc64nvme));
-        S3Result::Ok(session.receive(&bucket, plan.size.into(), direction, algorithm)?)
+        let receive = || session.receive(&bucket, plan.size.into(), direction, algorithm);
+        S3Result::Ok(call.exchange.transfer(true, plan.size.into(), receive)?)
     };
     if let Some((id, number)) = &plan.part {
         let part = multipart::store_part(&bucket, (&plan.key, id, *number), receive)?;

@@ -1,1 +1,1 @@
-"""Checks /metrics with promtool, and the web page in Chromium. Run it with `tools/test monitoring`."""
+"""Checks /metrics with promtool. Run it with `tools/test monitoring`."""

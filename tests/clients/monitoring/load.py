@@ -42,7 +42,7 @@ def running(command: list[str], **options: Any) -> Iterator[subprocess.Popen[byt
 
 def make_network() -> None:
     if subprocess.check_output(["ip", "link", "show", "up"]):
-        raise RuntimeError("this needs a new network namespace: run `tools/test monitoring`")
+        raise RuntimeError("this needs a new network namespace: run it by `tools/test`")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     subprocess.run(["ip", "address", "add", f"{PUBLIC_IP}/32", "dev", "lo"], check=True)
 

@@ -1,0 +1,136 @@
+// The appliance as a whole: its processes, its config, its cores and its transports.
+
+import { request } from "../api.js";
+import { perform } from "../changes.js";
+import { action, tell } from "../dialog.js";
+import { h } from "../dom.js";
+import { count } from "../figures.js";
+import { card, copyable, facts, heading, meter } from "../parts.js";
+import { store, watch } from "../store.js";
+import { alarm, figure, table } from "../table.js";
+import { increase, secondsBetween } from "../traffic.js";
+
+/** @import {Column} from "../table.js" */
+/** @typedef {[string, Record<string, number>]} Counters */
+
+const reload = () =>
+  perform(
+    {
+      title: "Reload the config file",
+      intro:
+        "The whole file is applied, or none of it. What has been taken out of it is no longer served. No file is deleted.",
+      fields: [
+        {
+          name: "force",
+          label: "Force it",
+          type: "check",
+          hint: "Only for a file that is refused because it would destroy data or move an NSID.",
+        },
+      ],
+      verb: "Reload",
+      name: "force",
+      loss: ({ force }) =>
+        force &&
+        "RAM volumes that the file has dropped or renamed lose their data, and so do deleted files that wait to be rescued. An NSID may move to other data.",
+    },
+    "Reloaded the config file.",
+    (query) => ["POST", "reload", { query }],
+  );
+
+/** @param {string} level */
+const setLogLevel = (level) =>
+  perform(
+    {
+      title: "Set the log level",
+      intro: "It holds until the appliance stops.",
+      fields: [
+        { name: "level", label: "Level", type: "select", options: ["off", "error", "warn", "info", "debug", "trace"] },
+      ],
+      values: { level },
+      verb: "Set",
+    },
+    "Set the log level.",
+    (body) => ["PUT", "log-level", { body }],
+  );
+
+async function showConfig() {
+  const { body } = await request("GET", "config");
+  tell("The running config", [
+    h("p", null, "All that runs, as a config file. It holds no secret."),
+    copyable(body, "the config"),
+  ]);
+}
+
+/** @type {(cpu: number, counter: string) => number | null} */
+const rate = (cpu, counter) =>
+  store.readings &&
+  increase(...store.readings.map(({ cores }) => cores[cpu]?.[counter])) / secondsBetween(store.readings);
+
+/** @type {Column<Status["cores"][0]>[]} */
+const CORES = [
+  { title: "CPU", cell: (core) => core.cpu },
+  figure(
+    "Busy",
+    (core) => rate(core.cpu, "busy_nanoseconds"),
+    (busy) => (typeof busy === "number" ? meter(Math.min(1, busy / 1e9), "Busy") : "–"),
+    "rate",
+  ),
+  figure("I/O queues", (core) => core.io_queues),
+  ...Object.entries({ operations: "Operations/s", hits: "Hits/s", misses: "Misses/s", sleeps: "Sleeps/s" }).map(
+    ([counter, title]) => figure(title, (/** @type {{cpu: number}} */ core) => rate(core.cpu, counter), count, "rate"),
+  ),
+];
+
+/** @type {Column<Counters>[]} */
+const TRANSPORTS = [
+  { title: "Transport", cell: ([name]) => name },
+  figure("Commands", ([, counters]) => counters.commands),
+  figure("Packets retransmitted", ([, counters]) => counters.packets_retransmitted, alarm),
+  figure("Time-outs", ([, counters]) => counters.timeouts, alarm),
+  {
+    title: "Packets dropped",
+    cell: ([, counters]) =>
+      Object.entries(counters)
+        .filter(([counter, value]) => counter.startsWith("dropped_") && value)
+        .map(([counter, value]) => `${count(value)} ${counter.split("_").slice(1).join(" ")}`)
+        .join(", ") || "–",
+  },
+];
+
+/** @type {import("../main.js").View} */
+export const appliance = {
+  view: "appliance",
+  title: "Appliance",
+  draw() {
+    const { version, processes, cores } = store.status;
+    const level = watch("log-level")?.level;
+    return [
+      heading("Appliance", "Its config, its processes and their counters.", [
+        action("Show the running config", showConfig),
+        action("Set the log level", () => setLogLevel(level)),
+        action("Reload the config file", reload),
+      ]),
+      card(
+        "Details",
+        facts([
+          ["Version", version],
+          ["Log level", level],
+          ["Supervisor's pid", processes.supervisor],
+          ["Control's pid", processes.control],
+          ["Dataplane's pid", processes.dataplane ?? "not running"],
+          ["S3 connections", store.stats?.s3.connections],
+        ]),
+      ),
+      card("Cores", table({ name: "cores", rows: cores, columns: CORES, key: (core) => core.cpu })),
+      card(
+        "Transports, in all since the dataplane started",
+        table({
+          name: "transports",
+          rows: Object.entries(store.stats?.transports ?? {}),
+          columns: TRANSPORTS,
+          key: ([name]) => name,
+        }),
+      ),
+    ];
+  },
+};

@@ -3,10 +3,14 @@
 use std::borrow::Borrow;
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
+use rocewell_boundary::{Caller, Refusal, RefusalCode};
 use rocewell_objects::{RequestId, blocking};
-use rustls::AlertDescription::{self, BadCertificate, CertificateExpired, CertificateUnknown, UnknownCA};
+use rustls::AlertDescription::{
+    self, BadCertificate, CertificateExpired, CertificateUnknown, DecryptError, UnknownCA,
+};
 use rustls::PeerIncompatible;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -17,6 +21,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use crate::certificates::{Certificates, Subject};
+use crate::model::events::Events;
 
 const HANDSHAKE_TIME_MAX: Duration = Duration::from_secs(10);
 /// Of records that wait for the socket. It holds one chunk of an object, which then takes one system call.
@@ -52,8 +57,9 @@ impl From<io::Error> for HandshakeError {
             SignatureAlgorithmsExtensionRequired, Tls12NotOffered, Tls12NotOfferedOrEnabled,
         };
         match error.downcast() {
+            // The last is for a signature that is not that of the CA that the client knows by that name.
             Ok(rustls::Error::AlertReceived(
-                alert @ (UnknownCA | BadCertificate | CertificateExpired | CertificateUnknown),
+                alert @ (UnknownCA | BadCertificate | CertificateExpired | CertificateUnknown | DecryptError),
             )) => Self::Distrusted(alert),
             // That extension came with TLS 1.2.
             Ok(rustls::Error::PeerIncompatible(
@@ -62,6 +68,35 @@ impl From<io::Error> for HandshakeError {
             Ok(error) => Self::Tls(error),
             Err(error) => Self::Left(error),
         }
+    }
+}
+
+/// Whose connection it is.
+#[derive(Clone)]
+struct Client {
+    subject: Subject,
+    peer: SocketAddr,
+    events: Arc<Events>,
+}
+
+impl Client {
+    fn refuse(&self, code: RefusalCode, cause: String) {
+        let (caller, listener) = match &self.subject {
+            Subject::Admin => (Caller::Admin, ""),
+            Subject::Listener(name) => (Caller::UNNAMED_CLIENT, name.as_str()),
+        };
+        self.events.refuse(Refusal::new(code, cause, caller, listener, self.peer));
+    }
+
+    fn fail_handshake(&self, error: HandshakeError) {
+        let code = match error {
+            HandshakeError::Plain => RefusalCode::PlainHttp,
+            HandshakeError::TimedOut => RefusalCode::TimedOut,
+            HandshakeError::Distrusted(_) | HandshakeError::Left(_) => RefusalCode::CertificateRejected,
+            HandshakeError::NoCertificate => RefusalCode::NotReady,
+            HandshakeError::OldVersion | HandshakeError::Tls(_) => RefusalCode::TlsFailed,
+        };
+        self.refuse(code, format!("a TLS handshake failed: {error}"));
     }
 }
 
@@ -75,19 +110,20 @@ pub struct Https {
     certificates: Certificates,
     /// One thread does all handshakes, so that a flood of them holds up neither control nor a connection that is made.
     handshakes: Handle,
+    events: Arc<Events>,
 }
 
 impl Https {
-    pub fn start(certificates: Certificates) -> io::Result<Self> {
+    pub fn start(certificates: Certificates, events: Arc<Events>) -> io::Result<Self> {
         let runtime = Builder::new_current_thread().enable_time().build()?;
-        let https = Self { certificates: certificates.clone(), handshakes: runtime.handle().clone() };
+        let https = Self { certificates: certificates.clone(), handshakes: runtime.handle().clone(), events };
         std::thread::Builder::new()
             .name("https".into())
             .spawn(move || runtime.block_on(inspect_files(certificates)))?;
         Ok(https)
     }
 
-    /// `None` after a failure, which is logged.
+    /// `None` after a failure, which is recorded.
     pub async fn accept<S: Socket>(
         &self,
         subject: Subject,
@@ -95,37 +131,35 @@ impl Https {
         peer: SocketAddr,
     ) -> Option<Secured<S>> {
         // Dropping the set ends the handshake.
-        let mut task = JoinSet::new();
-        task.spawn_on(handshake(self.certificates.clone(), subject.clone(), stream, peer), &self.handshakes);
-        Some(Secured { stream: task.join_next().await?.ok()??, subject, peer })
+        let (mut task, client) = (JoinSet::new(), Client { subject, peer, events: self.events.clone() });
+        task.spawn_on(handshake(self.certificates.clone(), client.clone(), stream), &self.handshakes);
+        Some(Secured { stream: task.join_next().await?.ok()??, client })
     }
 }
 
-/// Dropping it logs the failure of TLS that ended it, if one did.
+/// Dropping it records the failure of TLS that ended it, if one did.
 pub struct Secured<S> {
     pub stream: TlsStream<S>,
-    subject: Subject,
-    peer: SocketAddr,
+    client: Client,
 }
 
 impl<S> Drop for Secured<S> {
     fn drop(&mut self) {
-        let Self { stream, subject, peer } = self;
+        let Self { stream, client } = self;
         // rustls repeats it.
         if let Err(error) = stream.get_mut().1.process_new_packets() {
-            log::warn!(peer:%; "{subject}: a TLS connection failed: {error}");
+            client.refuse(RefusalCode::TlsFailed, format!("a TLS connection failed: {error}"));
         }
     }
 }
 
 async fn handshake<S: Socket>(
     certificates: Certificates,
-    subject: Subject,
+    client: Client,
     mut stream: S,
-    peer: SocketAddr,
 ) -> Option<TlsStream<S>> {
     let (deadline, mut first) = (Instant::now() + HANDSHAKE_TIME_MAX, [0]);
-    let failed = |error: HandshakeError| log::warn!(peer:%; "{subject}: a TLS handshake failed: {error}");
+    let (subject, failed) = (&client.subject, |error| client.fail_handshake(error));
     // A load balancer's probe leaves without a word, which is no failure.
     let tcp: &TcpStream = stream.borrow();
     if timeout_at(deadline, tcp.peek(&mut first)).await.is_ok_and(|peeked| !matches!(peeked, Ok(1))) {
@@ -134,11 +168,11 @@ async fn handshake<S: Socket>(
     // A method's name begins so, and no record does.
     if first[0].is_ascii_uppercase() {
         failed(HandshakeError::Plain);
-        _ = timeout_at(deadline, refuse_plain(&mut stream, &subject, first == *b"H")).await;
+        _ = timeout_at(deadline, refuse_plain(&mut stream, subject, first == *b"H")).await;
         return None;
     }
     let accept = async {
-        let config = certificates.server_config(&subject).ok_or(HandshakeError::NoCertificate)?;
+        let config = certificates.server_config(subject).ok_or(HandshakeError::NoCertificate)?;
         let limit =
             |connection: &mut rustls::ServerConnection| connection.set_buffer_limit(Some(SEND_BYTES_MAX));
         Ok(TlsAcceptor::from(config).accept_with(stream, limit).await?)

@@ -16,6 +16,7 @@ mod model;
 mod pools;
 mod process;
 mod tcp;
+mod telemetry;
 
 use rocewell_config::{Config, Problem};
 
@@ -30,6 +31,7 @@ pub use self::model::topology::{listener_cores, nic_cpus};
 use self::model::{identity, inventory, secrets, state, takeover};
 pub use self::process::{ControlError, run};
 pub use self::tcp::bind_admin;
+pub use self::telemetry::{HttpsAgent, TelemetryError, examine as examine_telemetry};
 
 /// Where `config` conflicts with the saved state, or names TLS keys or secrets that do not work. Nothing is written.
 pub fn state_problems(config: &Config) -> Result<Vec<Problem>, StateError> {

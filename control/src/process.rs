@@ -24,8 +24,10 @@ use crate::inheritance::{ADMIN, CONFIG, CONSENT, read_config};
 use crate::link::Link;
 use crate::listeners::{Acceptors, S3, direct};
 use crate::model::appliance::{Accepted, Appliance, ApplianceError};
+use crate::model::secrets;
 use crate::model::state::{State, StateError};
 use crate::pools::PoolTasks;
+use crate::telemetry::HttpsAgent;
 
 /// How long to wait for the supervisor. Then control exits, which makes the supervisor begin again.
 const SUPERVISOR_TIMEOUT: Duration = Duration::from_secs(60);
@@ -48,14 +50,14 @@ pub enum ControlError {
 }
 
 /// Runs control until the supervisor says stop, or is gone.
-pub fn run(supervisor: UnixStream) -> Result<(), ControlError> {
+pub fn run(supervisor: UnixStream, https: HttpsAgent) -> Result<(), ControlError> {
     let mut supervisor = Channel::new(supervisor);
     let mut kept = BTreeMap::new();
     let settings = loop {
         match supervisor.receive_within(SUPERVISOR_TIMEOUT) {
             Ok((ToChild::Kept { name }, mut fds)) => kept.extend(fds.pop().map(|fd| (name, fd))),
             Ok((ToChild::Start(settings), _)) => break settings,
-            Ok((ToChild::Link | ToChild::Reload | ToChild::LogLevel(_), _)) => {}
+            Ok((ToChild::Link | ToChild::Reload | ToChild::Restart(_) | ToChild::LogLevel(_), _)) => {}
             Ok((ToChild::Stop, _)) | Err(ChannelError::Closed) => return Ok(()),
             Err(error) => return Err(error.into()),
         }
@@ -70,7 +72,9 @@ pub fn run(supervisor: UnixStream) -> Result<(), ControlError> {
         supervisor.send(&ToSupervisor::Forget { name: CONSENT.into() }, Vec::new())?;
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    match runtime.block_on(async { Process::start(appliance, supervisor, kept)?.run(&submitted).await }) {
+    match runtime
+        .block_on(async { Process::start(appliance, supervisor, kept)?.run(&submitted, https).await })
+    {
         Err(ControlError::Channel(ChannelError::Closed)) => Ok(()),
         outcome => outcome,
     }
@@ -97,15 +101,16 @@ impl Process {
         supervisor: Channel<ToSupervisor, ToChild>,
         mut kept: BTreeMap<String, OwnedFd>,
     ) -> Result<Self, ControlError> {
-        let (handle, calls) = Handle::new();
+        let (handle, calls) = Handle::new(appliance.events.clone());
         // Each acceptor reserves room before it waits for a host.
         let (acceptor, accepted) = mpsc::channel(LISTENERS_MAX + 1);
         let admin = kept.remove(ADMIN).ok_or(ApplianceError::NoDescriptor(ADMIN))?;
         appliance.certificates.follow(&appliance.config, true);
-        let https = Https::start(appliance.certificates.clone())?;
+        let https = Https::start(appliance.certificates.clone(), appliance.events.clone())?;
         let reloader = api::spawn(TcpListener::from_std(admin.into())?, &appliance.config, &https, &handle)?;
         tokio::spawn(api::resume(handle.clone()));
         tokio::spawn(watch_state(appliance.config.state_dir.clone(), handle.clone()));
+        tokio::spawn(watch_key_files(handle.clone()));
         let server = Server::start(appliance.objects.catalog.clone(), appliance.objects.transfers.clone())?;
         appliance.objects.budget = Some(server.budget().clone());
         api::start_access_log(&appliance.config.state_dir, appliance.objects.requests.clone())?;
@@ -128,7 +133,9 @@ impl Process {
     }
 
     /// `submitted` is notified when the requester has commands.
-    async fn run(mut self, submitted: &Notify) -> Result<(), ControlError> {
+    async fn run(mut self, submitted: &Notify, https: HttpsAgent) -> Result<(), ControlError> {
+        let mut telemetry = api::TelemetryExport::new(self.handle.clone(), https);
+        telemetry.follow(&self.appliance.file);
         self.pool_tasks.follow(&mut self.appliance);
         let mut ticks = interval(Duration::from_secs(1));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -138,6 +145,10 @@ impl Process {
                     (ToChild::Link, descriptors) => self.link(descriptors),
                     (ToChild::Reload, _) => {
                         tokio::spawn(self.reloader.clone().reload(false));
+                        Ok(())
+                    }
+                    (ToChild::Restart(restart), _) => {
+                        self.appliance.events.restart(restart);
                         Ok(())
                     }
                     (ToChild::Stop, _) => {
@@ -162,6 +173,7 @@ impl Process {
             self.bucket_tasks.follow(&mut self.appliance);
             self.pool_tasks.follow(&mut self.appliance);
             self.acceptors.follow(&mut self.appliance);
+            telemetry.follow(&self.appliance.file);
             for session in self.appliance.sessions.new.drain(..) {
                 direct::spawn(session, &self.session_slots, self.handle.clone());
             }
@@ -225,6 +237,18 @@ async fn watch_state(directory: PathBuf, appliance: Handle) {
             && let Ok(is_lost) = answer.await
         {
             appliance.call(move |appliance| appliance.rewrite_state(is_lost)).await;
+        }
+    }
+}
+
+async fn watch_key_files(appliance: Handle) {
+    loop {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        let (hosts, keys) = appliance.call(|it| (it.file.hosts.clone(), it.file.access_keys.clone())).await;
+        if let Ok(answer) = blocking::spawn(move || secrets::faults(hosts, keys))
+            && let Ok(faults) = answer.await
+        {
+            appliance.call(|appliance| appliance.key_faults = faults).await;
         }
     }
 }

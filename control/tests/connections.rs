@@ -47,7 +47,8 @@ fn io_queues_are_spread_over_the_listeners_cores_and_admin_queues_do_not_count()
     let cores: Vec<_> =
         [0, 1, 0, 1, 2, 2].into_iter().zip(0..).map(|(queue, id)| ask(&mut control, id, queue)).collect();
     assert_eq!(cores, [3, 3, 4, 4, 3, 4].map(Some));
-    control.send_event(Event::Closed { connection: ConnectionId(5), reason: "keep-alive expired".into() });
+    control
+        .send_event(Event::Closed { connection: ConnectionId(5), reason: Some("keep-alive expired".into()) });
     assert_eq!(ask(&mut control, 6, 1), Some(4));
     let status = control.get_when("status", |status| status["connections"] == 6);
     assert_eq!(status["recent_disconnects"][0]["reason"], "keep-alive expired");
@@ -61,13 +62,13 @@ fn a_connection_over_the_limit_is_refused_until_another_leaves() {
     assert_eq!(ask(&mut control, 5000, 1), None);
     control
         .get_when("status", |status| status["recent_disconnects"][0]["reason"].to_string().contains("4096"));
-    control.send_event(Event::Closed { connection: ConnectionId(0), reason: String::new() });
+    control.send_event(Event::Closed { connection: ConnectionId(0), reason: None });
     assert_eq!(ask(&mut control, 5001, 1), Some(2));
     control.relink();
     let status = control
         .get_when("status", |status| status["recent_disconnects"][0]["reason"] == "the dataplane restarted");
     assert_eq!(status["connections"], 0);
-    assert_eq!(status["recent_disconnects"].as_array().unwrap().len(), 64);
+    assert_eq!(status["recent_disconnects"].as_array().unwrap().len(), 64 + 1, "and the refusal");
 }
 
 #[test]

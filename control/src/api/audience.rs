@@ -7,6 +7,8 @@ use axum::extract::FromRequestParts;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use rocewell_boundary::Protocol;
+use serde::Serialize;
+use utoipa::ToSchema;
 
 use super::{ApiError, ApiResult, TOKEN_FILE, auth};
 use crate::handle::Handle;
@@ -14,12 +16,15 @@ use crate::model::Appliance;
 
 pub const REDACTED: &str = "(withheld)";
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, ToSchema)]
 pub enum Audience {
     /// Has the admin token.
+    #[serde(rename = "admin")]
     Operator,
     /// Has the read-only token.
+    #[serde(rename = "monitor")]
     Monitor,
+    #[serde(rename = "none")]
     Anybody,
 }
 
@@ -96,6 +101,13 @@ impl Audience {
             words.join(" ")
         };
         Vec::from_iter(message.lines().map(redact)).join("\n")
+    }
+
+    pub fn withhold_in_problem(self, resource: &mut String, cause: &mut String) {
+        // Only these can name a host or a key.
+        if resource == "config" || resource.starts_with("access key") || resource.starts_with("host ") {
+            (*resource, *cause) = (self.message(resource), self.message(cause));
+        }
     }
 
     /// Before such a name is looked up, as the answer would confirm a guess.

@@ -152,6 +152,7 @@ pub async fn check(
             .find_map(|(_, _, token)| proof::answer(token.as_bytes(), challenge, *address, run))
     });
     let token = match request.headers().get(AUTHORIZATION) {
+        _ if is_signed_for_s3(&request) => Token::AccessKey,
         Some(header) => credentials.identify(header, run),
         None if challenge.is_some() && proof.is_none() => Token::Wrong,
         None => Token::None,
@@ -182,7 +183,33 @@ pub async fn check(
     response
 }
 
+/// For the console's files, which need no token. ListBuckets asks for `/` too.
+pub async fn turn_s3_away(
+    state: State<(Arc<AdminAuthenticator>, Audit)>,
+    request: Request,
+    next: Next,
+) -> Response {
+    if is_signed_for_s3(&request) { check(state, request, next).await } else { next.run(request).await }
+}
+
+/// By its header, or as a presigned URL.
+fn is_signed_for_s3(request: &Request) -> bool {
+    match request.headers().get(AUTHORIZATION) {
+        Some(header) => {
+            ["AWS4-", "AWS "].iter().any(|scheme| header.as_bytes().starts_with(scheme.as_bytes()))
+        }
+        None => request.uri().query().is_some_and(|query| {
+            query
+                .split('&')
+                .any(|part| part.starts_with("X-Amz-Signature=") || part.starts_with("AWSAccessKeyId="))
+        }),
+    }
+}
+
 fn admit(request: &Request, token: Token, is_on_loopback: bool) -> ApiResult<Audience> {
+    if token == Token::AccessKey {
+        return Err(ApiError::new(StatusCode::UNAUTHORIZED, "this is the admin API, not an S3 listener"));
+    }
     // A web page can have its own name resolve to 127.0.0.1, but the browser then sends that name.
     if is_on_loopback && !request.headers().get_all(HOST).iter().all(|host| names_loopback(host.as_bytes())) {
         return Err(ApiError::new(

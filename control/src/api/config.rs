@@ -116,7 +116,7 @@ fn write_key_files(config: &mut Config) -> Result<(), StateError> {
 type Rendered<T = ()> = Result<T, toml::ser::Error>;
 
 fn render(config: &Config, stated: &[Volume]) -> Rendered<String> {
-    let Config { state_dir, data_dirs, admin, dataplane, transfers, gateway, .. } = config;
+    let Config { state_dir, data_dirs, admin, dataplane, transfers, gateway, telemetry, .. } = config;
     let mut text = PREAMBLE.to_owned();
     line(&mut text, "", "state_dir", Value::try_from(state_dir)?);
     line(&mut text, "", "data_dirs", Value::try_from(data_dirs)?);
@@ -124,6 +124,7 @@ fn render(config: &Config, stated: &[Volume]) -> Rendered<String> {
     table(&mut text, "[dataplane]", "", dataplane)?;
     table(&mut text, "[transfers]", "", transfers)?;
     table(&mut text, "[gateway]", "", gateway)?;
+    table(&mut text, "[telemetry]", "", telemetry)?;
     tables(&mut text, &config.listeners)?;
     tables(&mut text, &config.pools)?;
     for (volume, stated) in config.volumes.iter().zip(stated) {

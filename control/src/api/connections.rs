@@ -1,4 +1,4 @@
-//! `/api/v1/connections` and `/api/v1/disconnects`
+//! `/api/v1/connections`
 
 use axum::Json;
 use axum::http::StatusCode;
@@ -7,13 +7,12 @@ use serde::Serialize;
 use serde_json::json;
 use utoipa::ToSchema;
 
-use super::audience::{Audience, Client, Reader};
+use super::audience::{Audience, Reader};
 use super::change::{self, Change};
 use super::extract::Path;
 use super::subject::Subject;
 use super::{ApiError, ApiResult};
 use crate::model::Appliance;
-use crate::model::connections::Disconnect;
 
 /// One NVMe queue, one core of a direct session, or one queue pair for objects or messages. For `s3` and `arrow`,
 /// its `host` is an access key.
@@ -130,16 +129,6 @@ fn find(appliance: &Appliance, id: u64, audience: Audience) -> ApiResult<Connect
     Ok(Connection::new(view, audience))
 }
 
-pub fn disconnects(appliance: &Appliance, audience: Audience) -> Vec<Disconnect> {
-    let mut all = appliance.connections.disconnects();
-    for Disconnect { host, protocol, reason, .. } in &mut all {
-        let client = protocol.map_or(Client::Host, Client::from);
-        *host = host.as_deref().map(|host| audience.name_of(client, host).to_owned());
-        *reason = audience.message(reason);
-    }
-    all
-}
-
 /// Returns whether they had all closed in time.
 pub async fn close(change: &Change, ids: Vec<ConnectionId>) -> bool {
     let to_delete = ids.clone();
@@ -176,10 +165,4 @@ pub async fn drop_connection(change: Change, Path(id): Path<u64>) -> ApiResult<S
     let is_closed = close(&change, vec![ConnectionId(id)]).await;
     change.observe().await;
     Ok(change::status(is_closed, StatusCode::NO_CONTENT))
-}
-
-/// List the latest disconnects and their reasons, newest first
-#[utoipa::path(get, path = "/api/v1/disconnects", responses((status = OK, body = [Disconnect])))]
-pub async fn list_disconnects(reader: Reader) -> Json<Vec<Disconnect>> {
-    Json(reader.call(disconnects).await)
 }

@@ -8,8 +8,11 @@ mod buckets;
 mod change;
 mod chosen;
 mod config;
+mod connect;
 mod connections;
+mod console;
 mod error;
+mod events;
 mod exports;
 mod extract;
 mod files;
@@ -19,7 +22,6 @@ mod kind;
 mod listeners;
 mod log_level;
 mod openapi;
-mod page;
 mod plan;
 mod pool_volumes;
 mod pools;
@@ -31,6 +33,7 @@ mod rollback;
 mod selection;
 mod server;
 mod snapshots;
+mod spans;
 mod stats;
 mod status;
 mod subject;
@@ -55,6 +58,7 @@ pub use audit::start_access_log;
 pub use auth::{MONITOR_TOKEN_FILE, TOKEN_FILE, check_tokens, names_loopback};
 pub use error::{ApiError, ApiResult, Code};
 pub use reload::Reloader;
+pub use stats::TelemetryExport;
 pub use unfinished::resume;
 
 use crate::handle::Handle;
@@ -84,7 +88,9 @@ fn management() -> OpenApiRouter<Handle> {
         .routes(routes!(connections::list_connections))
         .routes(routes!(connections::get_registry))
         .routes(routes!(connections::get_connection, connections::drop_connection))
-        .routes(routes!(connections::list_disconnects))
+        .routes(routes!(events::list_disconnects))
+        .routes(routes!(events::list_events))
+        .routes(routes!(connect::list_connect_commands))
         .routes(routes!(exports::delete_export))
         .routes(routes!(exports::add_export_volume, exports::remove_export_volume))
         .routes(routes!(exports::add_export_host, exports::remove_export_host))
@@ -129,7 +135,7 @@ pub fn spawn(
     appliance: &Handle,
 ) -> Result<Reloader, StateError> {
     let authenticator = Arc::new(auth::AdminAuthenticator::new(config)?);
-    let audit = audit::Audit::start(&config.state_dir, authenticator.clone());
+    let audit = audit::Audit::start(&config.state_dir, authenticator.clone(), appliance.events.clone());
     tokio::spawn(buckets::by_s3::serve(appliance.clone(), audit.clone()));
     let reloader = Reloader {
         appliance: appliance.clone(),
@@ -147,14 +153,17 @@ pub fn spawn(
         .method_not_allowed_fallback(async || {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "the route has no such method")
         })
+        .layer(middleware::from_fn(spans::follow))
         .layer(DefaultBodyLimit::max(server::BODY_BYTES_MAX))
         .layer(Extension(reloader.clone()))
         .layer(Extension(audit.clone()))
         .layer(middleware::from_fn_with_state(audit.clone(), audit::follow))
-        .layer(middleware::from_fn_with_state((authenticator, audit), auth::check))
+        .layer(middleware::from_fn_with_state((authenticator.clone(), audit.clone()), auth::check))
         .with_state(appliance.clone());
-    let router = page::routes().merge(router);
-    tokio::spawn(server::serve(socket, router, config.admin.tls_cert_file.as_ref().map(|_| https.clone())));
+    let turn_s3_away = middleware::from_fn_with_state((authenticator, audit), auth::turn_s3_away);
+    let router = console::routes().route_layer(turn_s3_away).merge(router);
+    let https = config.admin.tls_cert_file.as_ref().map(|_| https.clone());
+    tokio::spawn(server::serve(socket, router, https, appliance.events.clone()));
     Ok(reloader)
 }
 

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use axum::Extension;
 use axum::http::StatusCode;
@@ -26,7 +27,7 @@ use super::extract::Query;
 use super::kind::Kind;
 use super::server::READ_TIME_MAX;
 use super::subject::Subject;
-use super::{ApiError, ApiResult, Code};
+use super::{ApiError, ApiResult, Code, spans};
 use crate::handle::Handle;
 use crate::inheritance;
 use crate::model::appliance::{Appliance, ChangeError};
@@ -65,13 +66,14 @@ pub async fn reload(
 impl Reloader {
     /// For SIGHUP.
     pub async fn reload(self, is_forced: bool) {
-        let record = self.audit.record_signal();
+        let (time, record) = (SystemTime::now(), self.audit.record_signal());
         let (status, error) =
             match self.reload_for(Change::new(&self.appliance, record.clone()), is_forced).await {
                 Ok(is_settled) => (change::status(is_settled, StatusCode::NO_CONTENT), None),
                 Err(error) => (error.status(), Some(error)),
             };
         record.answer(status, error.as_ref()).await;
+        spans::of_signal(time, &record, status, error.as_ref());
     }
 
     /// Returns whether the result is in effect yet. The log and the status tell of a failure too.
@@ -246,6 +248,7 @@ impl NewFile {
         appliance.releases_all |= self.is_forced;
         appliance.keep(inheritance::CONFIG.to_owned(), copy);
         appliance.objects.forget_secrets();
+        appliance.key_faults.clear();
         appliance.certificates.follow(&appliance.config, true);
         for file in credentials.replaced(&authenticator.credentials()) {
             let token = |which| Some(change::fields_of(&json!({ "secret": which })));
@@ -259,9 +262,10 @@ impl NewFile {
 /// What a reload can change besides resources.
 fn settings() -> Subject {
     Subject::new("config", "", |Appliance { file, .. }, _| {
-        let Config { data_dirs, admin, transfers, gateway, .. } = file;
-        let settings =
-            json!({ "data_dirs": data_dirs, "admin": admin, "transfers": transfers, "gateway": gateway });
+        let Config { data_dirs, admin, transfers, gateway, telemetry, .. } = file;
+        let settings = json!({
+            "data_dirs": data_dirs, "admin": admin, "transfers": transfers, "gateway": gateway, "telemetry": telemetry,
+        });
         Some(change::fields_of(&settings))
     })
 }

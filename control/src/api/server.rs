@@ -1,6 +1,7 @@
 //! HTTP connections, and the limits that keep them from using up what hosts' connections need.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
@@ -10,13 +11,16 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use rocewell_boundary::{Caller, Refusal, RefusalCode};
 use rocewell_objects::slots::{Slot, Slots};
+use rocewell_tls::is_handshake;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::time::timeout;
 
 use crate::certificates::Subject;
 use crate::https::Https;
+use crate::model::events::Events;
 use crate::tcp;
 
 const CLIENTS_MAX: usize = 128;
@@ -35,35 +39,41 @@ impl Peer {
     }
 }
 
-pub async fn serve(socket: TcpListener, router: Router, https: Option<Https>) {
+pub async fn serve(socket: TcpListener, router: Router, https: Option<Https>, events: Arc<Events>) {
     let slots = Slots::new(CLIENTS_MAX);
     loop {
         let (stream, peer) = tcp::accept(&socket).await;
         let peer = Peer(SocketAddr::new(peer.ip().to_canonical(), peer.port()));
         let slot = slots.take(peer.0.ip()).await;
-        let (router, https) = (router.clone(), https.clone());
+        let (router, https, events) = (router.clone(), https.clone(), events.clone());
         tokio::spawn(async move {
             let talk = async {
                 match https {
                     None => answer(stream, peer, router, &slot).await,
                     Some(https) => {
-                        if let Some(mut secured) = https.accept(Subject::Admin, stream, peer.0).await {
-                            answer(&mut secured.stream, peer, router, &slot).await;
-                        }
+                        let mut secured = https.accept(Subject::Admin, stream, peer.0).await?;
+                        answer(&mut secured.stream, peer, router, &slot).await
                     }
                 }
             };
-            tokio::select! {
-                () = talk => {}
-                () = slot.evicted() => {}
-            }
+            let (code, cause) = tokio::select! {
+                unparsed = talk => unparsed?,
+                () = slot.evicted() => (RefusalCode::NoRoom, format!("it was idle, and the limit is {CLIENTS_MAX} clients")),
+            };
+            events.refuse(Refusal::new(code, cause, Caller::Admin, "", peer.0));
+            Some(())
         });
     }
 }
 
 /// A client's slot is safe only while its request is handled: not before its head is whole, nor if it then
-/// leaves the answer unread.
-async fn answer(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, router: Router, slot: &Slot) {
+/// leaves the answer unread. Returns why its request could not be parsed, if that is so.
+async fn answer(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    peer: Peer,
+    router: Router,
+    slot: &Slot,
+) -> Option<(RefusalCode, String)> {
     let router = TowerToHyperService::new(router);
     let service = service_fn(|mut request: Request<Incoming>| {
         request.extensions_mut().insert(peer);
@@ -75,12 +85,19 @@ async fn answer(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, router:
             response
         }
     });
-    let connection = http1::Builder::new()
+    let mut connection = http1::Builder::new()
         .keep_alive(false)
         .half_close(true)
         .max_buf_size(HEAD_BYTES_MAX)
         .timer(TokioTimer::new())
         .header_read_timeout(READ_TIME_MAX)
         .serve_connection(TokioIo::new(stream), service);
-    let _ = timeout(CONNECTION_TIME_MAX, connection).await;
+    let error =
+        timeout(CONNECTION_TIME_MAX, &mut connection).await.ok()?.err().filter(hyper::Error::is_parse)?;
+    Some(match connection.into_parts().read_buf.first() {
+        Some(first) if is_handshake(*first) => {
+            (RefusalCode::HttpsOff, "the client began a TLS handshake, and this port has TLS off".to_owned())
+        }
+        _ => (RefusalCode::Malformed, format!("the request is not HTTP 1.1: {error}")),
+    })
 }

@@ -6,6 +6,7 @@ use utoipa::ToSchema;
 
 use super::audience::{Audience, Reader};
 use super::buckets::{self, BucketStatus};
+use super::events::{self, Disconnect};
 use super::exports::{self, ExportStatus};
 use super::gateway::{self, GatewayStatus};
 use super::listeners::{self, ListenerStatus};
@@ -13,7 +14,6 @@ use super::pools::{self, PoolStatus};
 use super::volumes::{self, VolumeStatus};
 use crate::model::Appliance;
 use crate::model::appliance::health::{Health, Problem};
-use crate::model::connections::Disconnect;
 
 #[derive(Serialize, ToSchema)]
 pub struct Status {
@@ -24,6 +24,8 @@ pub struct Status {
     healthy: bool,
     /// The request lacked the admin token, so it is not told hosts' names, nor without any token those of access keys.
     names_withheld: bool,
+    /// The token that the request had. A wrong one counts as none.
+    token: Audience,
     processes: Processes,
     cores: Vec<CoreStatus>,
     gateway: GatewayStatus,
@@ -60,12 +62,9 @@ pub async fn get_status(Reader { appliance, audience }: Reader) -> Json<Status> 
 
 fn status(appliance: &mut Appliance, audience: Audience) -> Status {
     let (health, mut problems) = appliance.health();
-    // Only these can name a host or a key.
-    for Problem { resource, cause, .. } in &mut problems {
-        if resource == "config" || resource.starts_with("access key") {
-            (*resource, *cause) = (audience.message(resource), audience.message(cause));
-        }
-    }
+    problems
+        .iter_mut()
+        .for_each(|Problem { resource, cause, .. }| audience.withhold_in_problem(resource, cause));
     let Appliance { connections, cores, dataplane, .. } = &*appliance;
     Status {
         version: env!("CARGO_PKG_VERSION"),
@@ -73,6 +72,7 @@ fn status(appliance: &mut Appliance, audience: Audience) -> Status {
         problems,
         healthy: health != Health::Down,
         names_withheld: audience != Audience::Operator,
+        token: audience,
         processes: Processes {
             supervisor: std::os::unix::process::parent_id(),
             control: std::process::id(),
@@ -87,7 +87,7 @@ fn status(appliance: &mut Appliance, audience: Audience) -> Status {
         buckets: buckets::all(appliance, audience),
         reload_error: appliance.reload_error.as_deref().map(|error| audience.message(error)),
         connections: connections.count(),
-        recent_disconnects: super::connections::disconnects(appliance, audience),
+        recent_disconnects: events::disconnects(appliance, audience),
         notices: dataplane.iter().flat_map(|dataplane| dataplane.view.notices.clone()).collect(),
     }
 }

@@ -11,7 +11,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use rocewell_boundary::{ListenerState, ToSupervisor};
+use rocewell_boundary::{Caller, ListenerState, Refusal, RefusalCode, ToSupervisor};
 use rocewell_config::{Listener, Protocol, Tls};
 use rocewell_objects::slots::Slots;
 use tokio::net::TcpListener;
@@ -143,7 +143,10 @@ impl Acceptor {
                 handshakes.spawn(arrival.run(socket, slot, self.accepted.clone()));
             }
             Err(error) => {
-                log::warn!(listener, peer:%; "connection refused: cannot turn TCP keep-alive on: {error}")
+                let cause = format_args!("cannot turn TCP keep-alive on: {error}");
+                let refusal =
+                    Refusal::new(RefusalCode::NotReady, cause, Caller::UNNAMED_HOST, &listener, peer);
+                self.appliance.events.refuse(refusal);
             }
         }
     }

@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use rocewell_auth::TlsDenied;
+use rocewell_auth::{IdentityError, TlsDenied};
+use rocewell_boundary::{Caller, ConnectionView, Protocol, Refusal, RefusalCode};
 use rocewell_config::{Listener, Tls};
 use rocewell_objects::slots::Slot;
 use rocewell_tls::{Handshake, HandshakeError, Session, is_handshake};
@@ -69,13 +70,14 @@ pub struct Arrival {
     is_required: bool,
     peer: SocketAddr,
     appliance: Handle,
-    claimed_host: Option<String>,
+    /// The host and the subsystem.
+    claimed_names: Option<(String, String)>,
 }
 
 impl Arrival {
     pub fn new(listener: &Listener, peer: SocketAddr, appliance: Handle) -> Self {
         let is_required = listener.tls == Tls::Required;
-        Self { listener: listener.id(), is_required, peer, appliance, claimed_host: None }
+        Self { listener: listener.id(), is_required, peer, appliance, claimed_names: None }
     }
 
     pub async fn run(mut self, socket: OwnedFd, slot: Slot, accepted: mpsc::Sender<Accepted>) {
@@ -91,7 +93,7 @@ impl Arrival {
                 _ = accepted.send(Accepted { listener, peer, socket, tls }).await;
             }
             Err(failure) => {
-                self.report(failure).await;
+                self.report(&failure);
                 sleep(REST).await;
             }
         }
@@ -115,7 +117,7 @@ impl Arrival {
         let mut handshake = Handshake::controller(keys).map_err(HandshakeError::from)?;
         loop {
             let progress = handshake.advance(NoWait(socket));
-            self.claimed_host = handshake.claimed_host().map(str::to_owned);
+            self.claimed_names = handshake.claimed_names().cloned();
             if let Some(session) = progress? {
                 return Ok(session);
             }
@@ -123,13 +125,26 @@ impl Arrival {
         }
     }
 
-    async fn report(self, failure: Failure) {
-        let Self { listener, peer, appliance, claimed_host: host, .. } = self;
-        match (&failure, &host) {
-            (Failure::Silent, _) => {}
-            (_, Some(host)) => log::warn!(listener, peer:%, host; "host refused: {failure}"),
-            (_, None) => log::warn!(listener, peer:%; "host refused: {failure}"),
-        }
-        appliance.call(move |it| it.connections.note(listener, peer, failure.to_string()).host = host).await;
+    fn report(self, failure: &Failure) {
+        use HandshakeError::{Identity, UnknownHost, WrongKey};
+        let Self { listener, peer, appliance, claimed_names, .. } = self;
+        let code = match failure {
+            Failure::Silent => {
+                let connection = ConnectionView::new(Protocol::NvmeTcp, listener, peer);
+                return appliance.events.end(connection, failure.to_string());
+            }
+            Failure::Denied(denied) => (*denied).into(),
+            Failure::Handshake(UnknownHost) => RefusalCode::NoTlsKey,
+            Failure::Handshake(WrongKey | Identity(IdentityError::OtherKey | IdentityError::OtherHash)) => {
+                RefusalCode::WrongTlsKey
+            }
+            Failure::Handshake(Identity(_)) => RefusalCode::TlsIdentity,
+            Failure::Handshake(_) => RefusalCode::TlsFailed,
+            Failure::Timeout => RefusalCode::TimedOut,
+            Failure::Evicted => RefusalCode::NoRoom,
+        };
+        let (host, subsystem) = claimed_names.unzip();
+        let caller = Caller::Host { host, subsystem, queue: None };
+        appliance.events.refuse(Refusal::new(code, failure, caller, &listener, peer));
     }
 }

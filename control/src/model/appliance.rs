@@ -31,8 +31,10 @@ use crate::certificates::Certificates;
 use crate::model::bindings::{self, Conflict};
 use crate::model::buckets::{BucketState, Objects};
 use crate::model::connections::Connections;
+use crate::model::events::Events;
 use crate::model::pools::Pools;
 use crate::model::scope::Scope;
+use crate::model::secrets::SecretError;
 use crate::model::sessions::DirectSessions;
 use crate::model::state::{State, StateError};
 use crate::model::traffic::Departed;
@@ -96,6 +98,8 @@ pub struct Appliance {
     pub tls_keys: Arc<BTreeMap<String, HostTlsKey>>,
     /// By subsystem NQN.
     access: HashMap<String, AccessList>,
+    /// The resources whose files of keys could not be read again when they were last looked at, and why.
+    pub key_faults: Vec<(String, SecretError)>,
     /// Connections that were made before their hosts had keys, and have yet to close.
     unauthenticated: HashSet<ConnectionId>,
     /// The volumes that an API request is in the middle of changing.
@@ -115,6 +119,7 @@ pub struct Appliance {
     pub state: State,
     pub listeners: Vec<ListenerEntry>,
     pub connections: Connections,
+    pub events: Arc<Events>,
     pub sessions: DirectSessions,
     pub objects: Objects,
     pub certificates: Certificates,
@@ -159,11 +164,15 @@ impl Appliance {
         }
         state.commit(next, &config.state_dir)?;
         let conflicts = bindings::conflicts(&config, &state, &Scope::all());
+        let (events, objects) = (Arc::<Events>::default(), Objects::new(requester.clone()));
+        let refusals = events.clone();
+        objects.catalog.set_refusal_observer(move |refusal| refusals.refuse(refusal));
         Ok(Self {
             listeners: config.listeners.iter().map(|listener| ListenerEntry::new(listener, &cores)).collect(),
             keys: access::keys(&config),
             tls_keys: access::tls_keys(&config),
             access: access::lists(&config, &Scope::all()),
+            key_faults: Vec::new(),
             unauthenticated: HashSet::new(),
             unsteady: changes::unsteady_exports(&config, &state, &conflicts, &Scope::all()),
             conflicts,
@@ -179,9 +188,10 @@ impl Appliance {
             changing: HashSet::new(),
             cores,
             state,
-            connections: Connections::default(),
+            connections: Connections::new(events.clone()),
+            events,
             sessions: DirectSessions::new(requester.clone()),
-            objects: Objects::new(requester.clone()),
+            objects,
             certificates: Certificates::default(),
             pools: Pools::default(),
             dataplane: None,
@@ -244,6 +254,7 @@ impl Appliance {
                 }
                 self.connections.close(connection, reason);
             }
+            Event::Refused(refusal) => self.events.refuse(refusal),
             Event::Reply { id, result } => self.requester.complete(id, result),
             Event::SessionEnded { session, cause } => {
                 if !self.sessions.ended(session, &cause) {

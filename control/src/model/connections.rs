@@ -2,29 +2,16 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::SocketAddr;
-use std::time::SystemTime;
+use std::sync::Arc;
 
-use rocewell_boundary::{CONNECTIONS_MAX, ConnectionId, ConnectionState, ConnectionView, Protocol};
-use serde::Serialize;
+use rocewell_boundary::{
+    CONNECTIONS_MAX, Caller, ConnectionId, ConnectionState, ConnectionView, Refusal, RefusalCode,
+};
 
-const DISCONNECTS_KEPT: usize = 64;
+use super::events::Events;
+
 /// While this many sockets are on their way to the dataplane, others wait in the kernel's accept queue.
 const ADOPTIONS_MAX: usize = 64;
-
-#[derive(Clone, Serialize, utoipa::ToSchema)]
-pub struct Disconnect {
-    time: String,
-    listener: String,
-    #[schema(value_type = String)]
-    peer: SocketAddr,
-    queue: Option<u16>,
-    pub host: Option<String>,
-    /// `None` for a peer that never had a connection.
-    #[serde(skip)]
-    pub protocol: Option<Protocol>,
-    subsystem: Option<String>,
-    pub reason: String,
-}
 
 #[derive(Default)]
 pub struct Connections {
@@ -33,13 +20,17 @@ pub struct Connections {
     adoptions: VecDeque<usize>,
     /// For each core, its connections and adoptions that are not known to be admin queues.
     io_queues: HashMap<usize, usize>,
-    disconnects: VecDeque<Disconnect>,
+    events: Arc<Events>,
     /// The dataplane at the end of the last link, and what it held when that link ended.
     dataplane: Option<u32>,
     unaccounted: Vec<ConnectionView>,
 }
 
 impl Connections {
+    pub fn new(events: Arc<Events>) -> Self {
+        Self { events, ..Self::default() }
+    }
+
     pub fn count(&self) -> usize {
         self.live.len()
     }
@@ -62,17 +53,17 @@ impl Connections {
         self.io_queues.get(&core).copied().unwrap_or(0)
     }
 
-    /// Newest first.
-    pub fn disconnects(&self) -> Vec<Disconnect> {
-        self.disconnects.iter().cloned().collect()
-    }
-
     /// The one of `cores` with the fewest I/O queues, or `None` after noting the refusal.
     pub fn choose_core(&mut self, listener: &str, peer: SocketAddr, cores: &[usize]) -> Option<usize> {
         if self.live.len() + self.adoptions.len() >= CONNECTIONS_MAX {
-            log::warn!(listener, peer:%; "connection refused: there are too many");
-            let reason = format!("refused: the limit is {CONNECTIONS_MAX} connections");
-            self.note(listener.to_owned(), peer, reason);
+            let cause = format_args!("the limit is {CONNECTIONS_MAX} connections");
+            self.events.refuse(Refusal::new(
+                RefusalCode::NoRoom,
+                cause,
+                Caller::UNNAMED_HOST,
+                listener,
+                peer,
+            ));
             return None;
         }
         cores.iter().copied().min_by_key(|&core| self.io_queues(core))
@@ -104,9 +95,10 @@ impl Connections {
         self.live.insert(connection.id, connection);
     }
 
-    pub fn close(&mut self, id: ConnectionId, reason: String) {
-        if let Some(connection) = self.remove(id) {
-            self.note_end(connection, reason);
+    /// There is no `reason` for one that was refused.
+    pub fn close(&mut self, id: ConnectionId, reason: Option<String>) {
+        if let Some((connection, reason)) = self.remove(id).zip(reason) {
+            self.events.end(connection, reason);
         }
     }
 
@@ -121,7 +113,7 @@ impl Connections {
     pub fn link(&mut self, dataplane: u32) {
         let has_restarted = self.dataplane.replace(dataplane) != Some(dataplane);
         for connection in std::mem::take(&mut self.unaccounted).into_iter().filter(|_| has_restarted) {
-            self.note_end(connection, "the dataplane restarted".to_owned());
+            self.events.end(connection, "the dataplane restarted".to_owned());
         }
     }
 
@@ -131,29 +123,5 @@ impl Connections {
             self.io_queues.entry(connection.core).and_modify(|count| *count -= 1);
         }
         Some(connection)
-    }
-
-    fn note_end(&mut self, connection: ConnectionView, reason: String) {
-        let ConnectionView { protocol, listener, peer, queue, host, subsystem, .. } = connection;
-        let entry = self.note(listener, peer, reason);
-        (entry.queue, entry.host, entry.subsystem) = (queue, host, subsystem);
-        entry.protocol = Some(protocol);
-    }
-
-    /// Also for a peer that never had a connection.
-    pub fn note(&mut self, listener: String, peer: SocketAddr, reason: String) -> &mut Disconnect {
-        let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
-        let entry = Disconnect {
-            time,
-            listener,
-            peer,
-            queue: None,
-            host: None,
-            protocol: None,
-            subsystem: None,
-            reason,
-        };
-        self.disconnects.truncate(DISCONNECTS_KEPT - 1);
-        self.disconnects.push_front_mut(entry)
     }
 }

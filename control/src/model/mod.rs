@@ -5,6 +5,7 @@ pub mod appliance;
 pub mod bindings;
 pub mod buckets;
 pub mod connections;
+pub mod events;
 pub mod exports;
 pub mod hazards;
 pub mod identity;
@@ -26,6 +27,6 @@ pub use self::inventory::{Owner, Resource};
 
 /// For a command that an operator may paste.
 pub fn shell_word(text: &str) -> String {
-    let plain = text.chars().all(|character| character.is_alphanumeric() || "/._-".contains(character));
+    let plain = text.chars().all(|character| character.is_alphanumeric() || "/._-:".contains(character));
     if plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }

@@ -1,6 +1,8 @@
-//! Counts S3 requests and Arrow streams, and queues them for the access log.
+//! Counts S3 requests and Arrow streams, makes their spans, and queues them for the access log.
 //!
 //! Only names from the config have tallies, so a peer cannot make more by claiming names.
+
+mod spans;
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -76,6 +78,7 @@ impl Requests {
 
     /// It waits for no disk.
     pub fn count(&self, record: &Record) {
+        spans::of_request(record);
         let State { tallies, logged_listeners, queue } = &mut *self.state();
         tallies.add(record);
         if !logged_listeners.contains(&*record.listener) {
@@ -92,9 +95,12 @@ impl Requests {
     }
 }
 
+fn cut(text: &str, bytes: usize) -> String {
+    text[..text.floor_char_boundary(bytes)].to_owned()
+}
+
 /// Bounded, and without the secrets that a mistaken client sends in place of a name.
 fn for_log(record: &Record, keys: &BTreeMap<String, Tally>) -> Record {
-    let cut = |text: &str, bytes| text[..text.floor_char_boundary(bytes)].to_owned();
     // A presigned URL that was encoded twice has its signature in its path.
     let key = record.key.as_deref().and_then(|key| match record.is_authenticated {
         true => Some(key),
@@ -105,6 +111,7 @@ fn for_log(record: &Record, keys: &BTreeMap<String, Tally>) -> Record {
         access_key: record.access_key.clone().filter(|id| record.is_authenticated || keys.contains_key(id)),
         bucket: record.bucket.as_deref().map(|bucket| cut(bucket, NAME_BYTES_MAX)),
         key: key.map(|key| cut(key, KEY_BYTES_MAX)),
+        trace: None,
         ..record.clone()
     }
 }

@@ -48,7 +48,10 @@ fn read_small(path: &Path) -> Result<Vec<u8>, SecretError> {
 }
 
 pub fn read(config: &Config, key: &AccessKey) -> Result<String, SecretError> {
-    let path = path(config, key);
+    read_at(path(config, key))
+}
+
+fn read_at(path: PathBuf) -> Result<String, SecretError> {
     let content = read_small(&path)?;
     let secret = content.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&content).trim_ascii();
     if !LENGTHS.contains(&secret.len()) || !secret.iter().all(u8::is_ascii_graphic) {
@@ -64,6 +67,15 @@ pub fn problems(file: &Config) -> Vec<Problem> {
     };
     let of_hosts = with_host_keys(file).err().unwrap_or_default();
     file.access_keys.iter().enumerate().filter_map(problem).chain(of_hosts).collect()
+}
+
+/// The hosts and access keys of the config file whose files would now stop a start, each with the cause. It blocks.
+pub fn faults(hosts: Vec<Host>, keys: Vec<AccessKey>) -> Vec<(String, SecretError)> {
+    let of_host = |mut host: Host| Some((read_host(&mut host).err()?, format!("host \"{}\"", host.nqn)));
+    let of_key =
+        |key: AccessKey| Some((read_at(key.secret_file?).err()?, format!("access key \"{}\"", key.id)));
+    let all = hosts.into_iter().filter_map(of_host).chain(keys.into_iter().filter_map(of_key));
+    all.map(|(error, resource)| (resource, error)).collect()
 }
 
 /// The same config with its hosts' keys read in, which is how control holds it.

@@ -56,7 +56,8 @@ impl Site {
             state_dir: Default::default(),
         };
         supervisor.send(&ToChild::Start(settings), vec![]).unwrap();
-        let thread = Some(std::thread::spawn(|| rocewell_control::run(theirs)));
+        let thread =
+            Some(std::thread::spawn(|| rocewell_control::run(theirs, |_, _, _| Err("no HTTPS here".into()))));
         let stats_region = StatsRegion::new().unwrap();
         let dataplane = link(&mut supervisor, &stats_region);
         let mut control = Control {

@@ -55,7 +55,7 @@ pub struct Entry {
     time: String,
     pub event: Event,
     /// The same in all entries of one request.
-    id: Uuid,
+    pub id: Uuid,
     /// The peer's address, or `SIGHUP`.
     from: String,
     token: Token,
@@ -96,6 +96,12 @@ pub struct Difference {
 }
 
 impl Difference {
+    /// Its kind and its name, as the read-only token may know them.
+    pub fn subject(&self) -> String {
+        let name = if self.kind == "host" { REDACTED } else { &self.name };
+        format!("{} {name}", self.kind).trim_end().to_owned()
+    }
+
     pub fn of(subject: &Subject, old: Option<Fields>, new: Option<Fields>) -> Option<Self> {
         Self::new(subject.kind, &subject.name, old, new)
     }

@@ -3,6 +3,7 @@
 
 mod access;
 mod entry;
+mod events;
 mod flood;
 mod journal;
 pub mod reading;
@@ -12,7 +13,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::{Arc, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
@@ -31,6 +32,7 @@ pub use self::record::Record;
 use super::ApiError;
 use super::auth::AdminAuthenticator;
 use super::server::Peer;
+use crate::model::events::Events;
 
 /// In the state directory.
 pub const DIRECTORY: &str = "audit";
@@ -49,10 +51,11 @@ pub struct Audit {
     /// Held while the journals are read, which takes memory.
     reading: Arc<Mutex<()>>,
     authenticator: Arc<AdminAuthenticator>,
+    events: Arc<Events>,
 }
 
 impl Audit {
-    pub fn start(state_dir: &Path, authenticator: Arc<AdminAuthenticator>) -> Self {
+    pub fn start(state_dir: &Path, authenticator: Arc<AdminAuthenticator>, events: Arc<Events>) -> Self {
         let journal = |name, file_bytes_max, rotations| {
             Arc::new(Mutex::new(Journal {
                 path: state_dir.join(DIRECTORY).join(name),
@@ -67,7 +70,9 @@ impl Audit {
             flood: Arc::default(),
             reading: Arc::default(),
             authenticator,
+            events,
         };
+        tokio::spawn(audit.clone().recall_changes(SystemTime::now()));
         let counting = audit.clone();
         tokio::spawn(async move {
             loop {
@@ -99,6 +104,7 @@ impl Audit {
         status: StatusCode,
         error: Option<ApiError>,
     ) {
+        self.events.refuse(events::refusal(from, token, status, error.as_ref()));
         if self.flood().admits(from.ip(), token, Instant::now()) {
             request.truncate(request.floor_char_boundary(ROUTE_BYTES_MAX));
             let mut entry = Entry::new(Event::Refused, from.to_string(), token, request);
@@ -128,6 +134,7 @@ impl Audit {
     async fn write(&self, journal: &Shared, entries: Vec<Entry>) {
         let tokens = self.authenticator.credentials().tokens();
         let lines = Arc::new(String::from_iter(entries.into_iter().map(|entry| entry.into_line(&tokens))));
+        lines.lines().for_each(|line| _ = events::add_changes(&self.events, line.as_bytes(), None));
         let written = lines.clone();
         if let Err(error) = with_journal(journal, move |journal| journal.append(&written)).await {
             lines.lines().for_each(|line| {

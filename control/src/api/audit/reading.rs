@@ -126,7 +126,7 @@ fn lines(file: File) -> impl Iterator<Item = io::Result<Timed>> {
     BufReader::new(file).split(b'\n').filter_map(move |line| line.map(timed).transpose())
 }
 
-fn latest(files: Vec<File>, limit: usize) -> io::Result<VecDeque<Timed>> {
+pub(super) fn latest(files: Vec<File>, limit: usize) -> io::Result<VecDeque<Timed>> {
     let (mut found, mut bytes) = (VecDeque::new(), 0);
     for file in files {
         for line in lines(file).collect::<io::Result<Vec<_>>>()?.into_iter().rev() {

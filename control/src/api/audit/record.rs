@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use axum::http::StatusCode;
+use uuid::Uuid;
 
 use super::Audit;
 use super::entry::{Difference, Entry, Event, without_secrets};
@@ -71,6 +72,12 @@ impl Record {
                 watched.iter().filter_map(|(it, old)| Difference::of(it, old.clone(), it.facts(appliance)));
             entry.changes = Some(differences.chain(noted.iter().cloned()).collect());
         }
+    }
+
+    /// The id of its entries, and the subjects that have changed.
+    pub fn summary(&self) -> Option<(Uuid, Vec<String>)> {
+        let entry = &self.progress()?.entry;
+        Some((entry.id, entry.changes.iter().flatten().map(Difference::subject).collect()))
     }
 
     /// So that a crash in the middle of the change leaves a trace.

@@ -1,4 +1,4 @@
-//! Prometheus's text format.
+//! Every metric's one description, in Prometheus's text format. The export by OTLP is made from this text.
 //!
 //! A scrape may share a CPU with a host's initiator. So each set of labels is escaped once, and a sample
 //! is a few copies: a metrics library would first want every figure copied into a registry of its own.
@@ -6,6 +6,7 @@
 mod limits;
 mod objects;
 mod space;
+mod telemetry;
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -79,6 +80,7 @@ pub fn render(appliance: &mut Appliance, audience: Audience) -> String {
     page.transports(&stats, help);
     page.transfers(&stats.transfers);
     page.objects(&stats.s3);
+    page.telemetry();
     page.text
 }
 

@@ -1,6 +1,7 @@
 //! The statistics, read from shared memory without a word to the dataplane.
 
 mod commands;
+mod export;
 mod metrics;
 mod objects;
 mod snapshot;
@@ -8,6 +9,7 @@ mod snapshot;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 
+pub use self::export::TelemetryExport;
 use self::snapshot::Stats;
 use super::audience::Reader;
 

@@ -118,7 +118,13 @@ mod tests {
     #[test]
     fn at_each_stage_only_the_next_request_and_a_query_are_taken() {
         let script = [
-            Request::Hello(Hello { features: 0, nsid: 0, export: String::new(), host: String::new() }),
+            Request::Hello(Hello {
+                features: 0,
+                nsid: 0,
+                export: String::new(),
+                host: String::new(),
+                claim: None,
+            }),
             Request::Init(Init { task_count: 1, core_count: 1, memory: Vec::new() }),
             link(0, Role::Data),
             link(0, Role::Control),

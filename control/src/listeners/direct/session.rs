@@ -2,6 +2,7 @@
 
 mod authentication;
 mod messaging;
+mod refusals;
 
 use std::io;
 use std::net::SocketAddr;
@@ -10,14 +11,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rocewell_boundary::{
-    self as boundary, CONNECTIONS_MAX, DIRECT_CORES_MAX, DIRECT_TASKS_MAX, DirectRequest, DirectSpec,
-    DirectVolume, RequestError,
+    self as boundary, CONNECTIONS_MAX, Caller, DIRECT_CORES_MAX, DIRECT_TASKS_MAX, DirectRequest, DirectSpec,
+    DirectVolume, Refusal, RefusalCode, RequestError,
 };
 use rocewell_objects::ServiceError;
 use rocewell_objects::slots::{Slot, Slots};
+use rocewell_wire::claim::Claim;
 use rocewell_wire::direct::{
-    self as wire, Code, FrameError, FrameIds, Hello, HelloReply, Init, QueuePairEnd, Reply, Request, Role,
-    feature,
+    self as wire, Code, FrameError, FrameIds, Granted, Hello, HelloReply, Init, QueuePairEnd, Reply, Request,
+    Role, feature,
 };
 use rustix::net::sockopt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -25,6 +27,7 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use self::authentication::Credentials;
+use self::refusals::Claims;
 use super::lifecycle::{Lifecycle, LifecycleError};
 use crate::handle::Handle;
 use crate::model::sessions::{NewSession, SessionHandle};
@@ -123,6 +126,7 @@ struct Session {
     /// Of the request that is being answered.
     frame_ids: FrameIds,
     credentials: Credentials,
+    claims: Claims,
 }
 
 pub fn spawn(new: NewSession, slots: &Slots, appliance: Handle) {
@@ -141,7 +145,14 @@ async fn run(new: NewSession, slot: Option<Slot>, appliance: Handle) {
             // It does not linger, so that a flood holds no descriptors.
             let reply = SessionError::TooMany.reply().encode(FrameIds::default());
             let _ = timeout(LINGER, stream.write_all(&reply)).await;
-            log::warn!(listener, peer:%; "session refused: there are too many");
+            let refusal = Refusal::new(
+                RefusalCode::NoRoom,
+                SessionError::TooMany,
+                Caller::UNNAMED_HOST,
+                &listener,
+                peer,
+            );
+            appliance.events.refuse(refusal);
         }
         (Ok(stream), Some(slot)) => {
             let session = Session {
@@ -156,6 +167,7 @@ async fn run(new: NewSession, slot: Option<Slot>, appliance: Handle) {
                 deadline: Instant::now() + CLIENT_TIMEOUT,
                 frame_ids: FrameIds::default(),
                 credentials: Credentials::default(),
+                claims: Claims::default(),
             };
             session.run().await;
         }
@@ -175,7 +187,7 @@ impl Session {
             _ = self.serve() => return,
             () = slot.evicted() => {}
         }
-        log::warn!(listener = self.listener, peer:% = self.peer, reason:% = SessionError::Evicted; "session failed");
+        self.refuse(RefusalCode::NoRoom, SessionError::Evicted);
         // It neither waits nor lingers, so that a flood holds no descriptors.
         _ = self.stream.try_write(&SessionError::Evicted.reply().encode(FrameIds::default()));
     }
@@ -185,7 +197,7 @@ impl Session {
             match self.serve_request().await {
                 Ok(reply) => self.send(&reply).await?,
                 Err(NoReply::Refused(error)) => {
-                    log::debug!(listener = self.listener, peer:% = self.peer, reason:% = error; "request refused");
+                    self.record(&error).await;
                     self.send(&error.reply()).await?;
                 }
                 Err(NoReply::Fatal(error)) => return self.fail(error).await,
@@ -196,12 +208,10 @@ impl Session {
     }
 
     async fn fail(&mut self, error: SessionError) -> Result<(), NoReply> {
-        let (listener, peer, reason) = (self.listener.clone(), self.peer, error.to_string());
-        // One that has connections is in the log through them.
-        let is_logged = matches!(error, SessionError::Refused(_) | SessionError::Messaging(_));
-        if matches!(self.lifecycle, Lifecycle::New | Lifecycle::Open) || !is_logged {
-            log::warn!(listener, peer:%, reason; "session failed");
-            self.appliance.call(move |it| _ = it.connections.note(listener, peer, reason)).await;
+        // One that has connections is recorded through them, and the services record their own.
+        let has_connections = !matches!(self.lifecycle, Lifecycle::New | Lifecycle::Open);
+        if !matches!(error, SessionError::Refused(_) if has_connections) {
+            self.record(&error).await;
         }
         self.send(&error.reply()).await?;
         self.stream.shutdown().await?;
@@ -228,7 +238,14 @@ impl Session {
         let request = request.map_err(refused)?;
         let next = self.lifecycle.after(&request).map_err(refused)?;
         if self.lifecycle == Lifecycle::New && matches!(request, Request::Query | Request::Init(_)) {
-            self.open(Hello { features: 0, nsid: 0, export: String::new(), host: String::new() }).await?;
+            self.open(Hello {
+                features: 0,
+                nsid: 0,
+                export: String::new(),
+                host: String::new(),
+                claim: None,
+            })
+            .await?;
         }
         let reply = self.execute(request).await?;
         self.lifecycle = next;
@@ -275,11 +292,16 @@ impl Session {
     }
 
     /// A caller that is refused gets no second guess.
-    async fn open(&mut self, Hello { features, nsid, export, host }: Hello) -> Result<HelloReply, NoReply> {
+    async fn open(
+        &mut self,
+        Hello { features, nsid, export, host, claim }: Hello,
+    ) -> Result<HelloReply, NoReply> {
         let (listener, peer, features) = (self.listener.clone(), self.peer, features & feature::ALL);
         let local = self.stream.local_addr()?.ip().to_canonical();
         let is_proven = self.credentials.prove(&host);
-        let spec = DirectSpec { listener, peer, local, export, host, is_proven, nsid, features };
+        (self.claims.host, self.claims.export) = (Some(host.clone()), Some(export.clone()));
+        let claim = claim.map(Claim::words);
+        let spec = DirectSpec { listener, peer, local, export, host, is_proven, nsid, features, claim };
         let volume = loop {
             match self.ask(DirectRequest::Open(spec.clone()), None).await {
                 Ok(reply) => break volume_in(reply),
@@ -302,6 +324,11 @@ impl Session {
             inline_max: volume.inline_max,
             task_count_max: DIRECT_TASKS_MAX.into(),
             core_count_max: DIRECT_CORES_MAX.into(),
+            granted: claim.and(Some(Granted {
+                instance: volume.instance,
+                has_cache: volume.has_cache,
+                uuid: volume.uuid,
+            })),
         })
     }
 

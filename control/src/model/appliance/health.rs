@@ -11,6 +11,7 @@ use utoipa::ToSchema;
 use super::ownership::{is_faulty, unavailability};
 use super::{Appliance, ListenerEntry};
 use crate::model::buckets::BucketState;
+use crate::model::events::{Kind, Occurrence};
 use crate::model::hazards::{lowered_size, never_shrinks};
 use crate::model::scope::Scope;
 use crate::model::state::UNSAVED_CURE;
@@ -50,6 +51,17 @@ fn problem(resource: &str, cause: &str, cure: &str) -> Problem {
     Problem { resource: resource.to_string(), cause: cause.to_string(), cure: cure.to_string() }
 }
 
+/// The reason is only text, from the kernel or from either RDMA provider.
+fn cure_of_pending(reason: &str) -> &'static str {
+    if reason.contains("have the address") || reason.contains("has the address") {
+        "add the address to an interface that is up, or change the listener's address"
+    } else if reason.contains("in use") {
+        "stop the program that has the port, which `ss -lntup` names, or change the listener's address"
+    } else {
+        "run `rocewell check` to see what this machine lacks, or change the listener"
+    }
+}
+
 impl Appliance {
     pub fn health(&mut self) -> (Health, Vec<Problem>) {
         let problems = self.log_problems(&Scope::all());
@@ -74,9 +86,17 @@ impl Appliance {
         } else {
             let mut for_data = self.listeners.iter().filter(|entry| !entry.config.discovery_only).peekable();
             let is_unreachable = for_data.peek().is_some() && !for_data.any(listening);
-            is_unreachable
-                .then(|| problem("listeners", "no listener is listening", "see each listener's problem"))
+            is_unreachable.then(|| match self.is_a_listener_opening() {
+                true => problem("listeners", "a listener is opening", "wait; if that lasts, see the log"),
+                false => problem("listeners", "no listener is listening", "see each listener's problem"),
+            })
         }
+    }
+
+    fn is_a_listener_opening(&self) -> bool {
+        self.listeners
+            .iter()
+            .any(|entry| !entry.config.discovery_only && entry.state == ListenerState::Opening)
     }
 
     /// Whether control itself has been held up, and so may have yet to read the dataplane's events.
@@ -96,7 +116,10 @@ impl Appliance {
     pub(super) fn log_problems(&mut self, scope: &Scope) -> Vec<Problem> {
         let mut problems = self.find_problems(scope);
         let outage = self.outage();
-        let lasting = problems.iter().chain(outage.iter().filter(|_| self.starting().is_none()));
+        let is_passing = |outage: &Problem| {
+            self.starting().is_some() || (outage.resource != DATAPLANE && self.is_a_listener_opening())
+        };
+        let lasting = problems.iter().chain(outage.as_ref().filter(|outage| !is_passing(outage)));
         // A reload logs its own failure, each time.
         let is_new = |it: &&Problem| !self.logged.contains(&it.without_figures()) && it.resource != CONFIG;
         for Problem { resource, cause, cure } in lasting.clone().filter(is_new) {
@@ -104,6 +127,15 @@ impl Appliance {
                 Some(rest) => log::warn!("{resource} {rest}; {cure}"),
                 None => log::warn!("{resource}: {cause}; {cure}"),
             }
+            let (resource, cause, cure) = (resource.clone(), cause.clone(), Some(cure.clone()));
+            self.events.add(Occurrence {
+                time: SystemTime::now(),
+                kind: Kind::Problem,
+                resource,
+                cause,
+                cure,
+                from: None,
+            });
         }
         let lasting = Vec::from_iter(lasting.map(Problem::without_figures));
         self.logged
@@ -130,8 +162,8 @@ impl Appliance {
                 }
             }
             let ListenerState::Pending { reason } = state else { continue };
-            let cure = "put that right, which `rocewell check` can help with; it is tried again every second";
-            add(&format!("listener {name}"), &format!("it is pending: {reason}"), cure);
+            let cure = format!("{}; it is tried again every second", cure_of_pending(reason));
+            add(&format!("listener {name}"), &format!("it is pending: {reason}"), &cure);
         }
         for (subject, Diagnosis { cause, cure }) in self.certificates.diagnoses(SystemTime::now()) {
             add(&subject.to_string(), &cause, &cure);
@@ -181,6 +213,17 @@ impl Appliance {
             let Some(fault) = self.objects.fault(key) else { continue };
             let cure = "restore its secret and reload, or make the key anew";
             add(&format!("access key \"{}\"", key.id), &format!("it cannot be used: {fault}"), cure);
+        }
+        for (resource, error) in &self.key_faults {
+            if problems.iter().all(|known| known.resource != *resource) {
+                let cause =
+                    format!("it works with the key that was read, but the next start would fail: {error}");
+                problems.push(problem(
+                    resource,
+                    &cause,
+                    "restore that file, or take it out of the config and reload",
+                ));
+            }
         }
         problems
     }

@@ -21,6 +21,7 @@ impl Credentials {
 impl Session {
     /// Returns the message for the client. A failure is told in it, and the session then gets nothing.
     pub(super) async fn authenticate(&mut self, host: String, message: &[u8]) -> Result<Vec<u8>, NoReply> {
+        self.claims.host = Some(host.clone());
         let Credentials { authenticator, is_proven } = &mut self.credentials;
         let authenticator = authenticator.get_or_insert_with(|| Authenticator::new(Names::direct(&host)));
         if *is_proven || authenticator.host() != host {
@@ -33,8 +34,9 @@ impl Session {
         match outcome {
             None => {}
             Some(Ok(())) => *is_proven = true,
-            Some(Err(error)) => {
-                log::warn!(listener = self.listener, peer:% = self.peer, host; "host refused: {error}")
+            Some(Err(rejection)) => {
+                self.refuse(rejection.code(), rejection);
+                self.claims.is_refused = true;
             }
         }
         Ok(reply.unwrap_or_default())

@@ -47,6 +47,12 @@ pub enum ErrorKind {
     Protocol,
     /// The handler of a call failed it.
     Handler,
+    /// The object no longer has the ETag that was asked for.
+    Changed,
+    /// The program [interrupted](crate::interruptible) or cancelled the request.
+    Interrupted,
+    /// Acknowledged writes may be gone, or the volume is now another one.
+    DataLost,
 }
 
 impl Error {
@@ -93,6 +99,7 @@ impl From<initiator::Error> for Error {
             E::ConnectTimeout { .. } | E::ControllerTimeout { .. } | E::CommandTimeout { .. } => {
                 ErrorKind::TimedOut
             }
+            E::Interrupted => ErrorKind::Interrupted,
             E::NoSubsystem(_) | E::NoNamespaces | E::NoNamespace(_) => ErrorKind::NotFound,
             E::HostNotAllowed(_) | E::Proof(_) | E::Tls(_) => ErrorKind::PermissionDenied,
             E::ConnectParameter(_) | E::Depth { .. } | E::Queues { .. } => ErrorKind::InvalidInput,
@@ -102,7 +109,7 @@ impl From<initiator::Error> for Error {
             E::Refused { code, .. } => refusal_kind(*code),
             E::Command { answer, .. } => answer_kind(*answer),
             E::DigestRefused(_) | E::Unsupported(_) | E::Frame(_) | E::Handshake(_) => ErrorKind::Protocol,
-            E::Terminated(_) | E::Violation(_) | E::Protocol(_) => ErrorKind::Protocol,
+            E::NotDirect(..) | E::Terminated(_) | E::Violation(_) | E::Protocol(_) => ErrorKind::Protocol,
         };
         Self::new(kind, error)
     }
@@ -176,6 +183,9 @@ impl From<Error> for io::Error {
             ErrorKind::Disconnected => io::ErrorKind::ConnectionAborted,
             ErrorKind::StorageFull => io::ErrorKind::StorageFull,
             ErrorKind::OutOfMemory => io::ErrorKind::OutOfMemory,
+            // Readers and writers would try again after `io`'s own `Interrupted`.
+            ErrorKind::Interrupted => io::ErrorKind::Other,
+            ErrorKind::Changed | ErrorKind::DataLost => io::ErrorKind::Other,
             ErrorKind::Unavailable | ErrorKind::Storage | ErrorKind::Protocol | ErrorKind::Handler => {
                 io::ErrorKind::Other
             }

@@ -1,17 +1,14 @@
 //! Opening RDMA on the local address from which a target is reached.
 
-use std::io;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 
 use rocewell_engine::Span;
 use rocewell_fabric::select::{self, ProviderKind};
 use rocewell_fabric::soft::Soft;
 use rocewell_fabric::verbs::Verbs;
-use rocewell_fabric::{Access, Fabric, FabricError, Opened, Options, QueuePair, QueuePairShape, Region};
+use rocewell_fabric::{Access, Fabric, Opened, Options, QueuePair, QueuePairShape, Region, UdpPort};
 
 use super::{Error, ErrorKind};
-
-const LOOPBACK_ATTEMPTS: usize = 16;
 
 /// What speaks RoCE on this machine.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -22,8 +19,8 @@ pub enum Provider {
     Auto,
     /// An RDMA NIC or the kernel's Soft-RoCE, through libibverbs.
     Verbs,
-    /// UDP sockets. RoCE has one port, so each session needs a local address of its own. On loopback it finds
-    /// itself a free one.
+    /// UDP sockets. Any number of sessions on one local address can reach an appliance's soft provider. Only the
+    /// one that has UDP port 4791 there can reach any other target.
     Soft,
 }
 
@@ -83,12 +80,9 @@ pub(super) fn open(
     target: IpAddr,
     queue_pairs_max: u32,
 ) -> Result<(AnyFabric, IpAddr), Error> {
-    let options = |source| Options { queue_pairs_max, mtu_max: wanted.mtu_max, ..Options::new(source) };
     let source = match wanted.source {
         Some(source) => source,
-        None if target.is_loopback() && wanted.provider != Provider::Verbs => {
-            return on_loopback(target, options);
-        }
+        None if target.is_loopback() && wanted.provider != Provider::Verbs => loopback_source(target),
         None => select::source_for(target)
             .map_err(|error| Error::new(ErrorKind::Unavailable, format!("cannot reach {target}: {error}")))?,
     };
@@ -97,10 +91,16 @@ pub(super) fn open(
         Provider::Verbs => ProviderKind::Verbs,
         Provider::Soft => ProviderKind::Soft,
     };
+    // On the target's own address the port is the target's, even while that restarts.
+    let udp_port = if source.to_canonical() == target.to_canonical() {
+        UdpPort::Dynamic
+    } else {
+        UdpPort::StandardIfFree
+    };
+    let options = Options { queue_pairs_max, mtu_max: wanted.mtu_max, udp_port, ..Options::new(source) };
     let opened = match kind {
-        ProviderKind::Verbs => Verbs::open(&options(source)).map(|opened| AnyFabric::Verbs(opened.into())),
-        ProviderKind::Soft if source == target => return Err(shared_address(target)),
-        ProviderKind::Soft => Soft::open(&options(source)).map(|opened| AnyFabric::Soft(opened.into())),
+        ProviderKind::Verbs => Verbs::open(&options).map(|opened| AnyFabric::Verbs(opened.into())),
+        ProviderKind::Soft => Soft::open(&options).map(|opened| AnyFabric::Soft(opened.into())),
     };
     Ok((opened.map_err(Error::of_fabric)?, source))
 }
@@ -110,24 +110,12 @@ pub(super) fn describe<F: Fabric>(fabric: &F) -> String {
     format!("RDMA ({}: {})", F::NAME, fabric.describe())
 }
 
-fn on_loopback(target: IpAddr, options: impl Fn(IpAddr) -> Options) -> Result<(AnyFabric, IpAddr), Error> {
+/// The soft provider's address towards a target on loopback. One of its own is likely to have port 4791 free, which
+/// any target can answer to, and keeps that port free on the addresses that targets use.
+fn loopback_source(target: IpAddr) -> IpAddr {
     if target.is_ipv6() {
-        return Err(shared_address(target));
+        target
+    } else {
+        [127, fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255)].into()
     }
-    let random =
-        || IpAddr::from(Ipv4Addr::new(127, fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255)));
-    for source in std::iter::repeat_with(random).filter(|&source| source != target).take(LOOPBACK_ATTEMPTS) {
-        match Soft::open(&options(source)) {
-            Err(FabricError::System { source, .. }) if source.kind() == io::ErrorKind::AddrInUse => {}
-            opened => return Ok((AnyFabric::Soft(opened.map_err(Error::of_fabric)?.into()), source)),
-        }
-    }
-    let cause = "UDP port 4791 is taken on every loopback address tried; give a source address";
-    Err(Error::new(ErrorKind::Unavailable, cause))
-}
-
-fn shared_address(target: IpAddr) -> Error {
-    Error::invalid(format!(
-        "soft RoCE cannot share {target} with the target; give another local address as the source"
-    ))
 }

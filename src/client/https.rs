@@ -29,6 +29,16 @@ use crate::{Error, ErrorKind};
 /// An agent that speaks only TLS, to a server that proves to be `host`, whatever address a request names. It trusts
 /// the certificates in `ca_file`, or else the system's.
 pub fn agent(config: Config, host: &str, ca_file: Option<&Path>) -> Result<Agent, Error> {
+    agent_over(TcpConnector::default(), config, host, ca_file)
+}
+
+/// The same, on the connections that `tcp` makes.
+pub(crate) fn agent_over(
+    tcp: impl Connector,
+    config: Config,
+    host: &str,
+    ca_file: Option<&Path>,
+) -> Result<Agent, Error> {
     let name = ServerName::try_from(host.to_owned())
         .map_err(|_| Error::invalid(format!("no certificate can be for the host {host:?}")))?;
     let tls = ClientConfig::builder_with_provider(default_provider().into())
@@ -37,7 +47,7 @@ pub fn agent(config: Config, host: &str, ca_file: Option<&Path>) -> Result<Agent
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(Verifier::new(ca_file)?))
         .with_no_client_auth();
-    let connector = TcpConnector::default().chain(TlsConnector { config: tls.into(), name });
+    let connector = tcp.chain(TlsConnector { config: tls.into(), name });
     Ok(Agent::with_parts(config, connector, DefaultResolver::default()))
 }
 

@@ -5,9 +5,11 @@ pub mod arrow;
 pub mod block;
 mod error;
 mod fabric;
+mod fork;
 #[doc(hidden)]
 pub mod https;
 mod initiator;
+mod interrupt;
 mod lock;
 mod memory;
 pub mod messaging;
@@ -19,5 +21,6 @@ mod url;
 
 pub use error::{Error, ErrorKind};
 pub use fabric::Provider;
+pub use interrupt::interruptible;
 pub use memory::{Buffer, HostMemory, Memory};
 pub use secret::{Secret, TlsKey};

@@ -4,12 +4,13 @@
 //! gives it back only when its transfer is over or its transport is gone. So a reference made here is never written
 //! under, provided that an RDMA target keeps to the ranges that it is asked for. A late copy of its READ can still
 //! read a buffer that is back, as it would with a NIC; the target drops the answer. A bucket only borrows its
-//! buffer, but returns on the same terms, and runs none of the caller's code meanwhile.
+//! buffer, but returns on the same terms, even if it unwinds.
 #![allow(unsafe_code)]
 
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::fmt;
+use std::io::IoSlice;
 use std::marker::PhantomData;
 use std::net::SocketAddr;
 use std::ops::{Deref, DerefMut, Range};
@@ -175,6 +176,13 @@ impl Memory {
     pub(super) fn has(&self, buffer: &Buffer) -> bool {
         buffer.memory.as_ref().is_some_and(|memory| Arc::ptr_eq(memory, &self.0))
     }
+}
+
+/// # Safety
+/// The bytes must outlive every use of the span, and nothing may write through it.
+pub(crate) unsafe fn read_only_span(bytes: &[u8]) -> Span {
+    // SAFETY: both types are laid out as `struct iovec`.
+    unsafe { std::mem::transmute::<IoSlice<'_>, Span>(IoSlice::new(bytes)) }
 }
 
 impl Shared {

@@ -38,6 +38,7 @@ pub(super) struct ProgressThread<C> {
     shared: Arc<Mutex<Shared<C>>>,
     stop: Sender<()>,
     thread: Option<JoinHandle<()>>,
+    process: u32,
 }
 
 struct Shared<C> {
@@ -57,7 +58,7 @@ impl<C> ProgressThread<C> {
         let ((stop, stopped), theirs) = (ring::ring(1).map_err(failed)?, shared.clone());
         let thread =
             thread::Builder::new().name("rocewell-client".into()).spawn(move || run(&theirs, &stopped));
-        Ok(Self { shared, stop, thread: Some(thread.map_err(failed)?) })
+        Ok(Self { shared, stop, thread: Some(thread.map_err(failed)?), process: std::process::id() })
     }
 
     /// `None` once it has been stopped.
@@ -75,9 +76,14 @@ impl<C> ProgressThread<C> {
         self.thread.as_ref().is_some_and(|thread| !thread.is_finished())
     }
 
-    /// Ends the thread, and gives the connection back.
+    /// Ends the thread, and gives the connection back. A forked child has no thread to end, and leaves the connection
+    /// to its parent: the thread's share keeps it from being dropped.
     pub fn stop(&mut self) -> Option<C> {
         let thread = self.thread.take()?;
+        if self.process != std::process::id() {
+            std::mem::forget(thread);
+            return None;
+        }
         _ = self.stop.try_send(());
         thread.thread().unpark();
         // If it panicked, that has been reported.

@@ -5,4 +5,5 @@ mod faults;
 mod gateways;
 mod pools;
 mod reservations;
+mod sessions;
 mod volume;

@@ -116,7 +116,9 @@ fn a_hello_is_checked_against_the_export() {
         let mut channel = ControlChannel::open(&site);
         channel.expect_refusal(kind, &payload, code, cause);
         assert_eq!(channel.frame(), None);
-        assert!(appliance.status()["recent_disconnects"][0]["reason"].as_str().unwrap().contains(cause));
+        let told =
+            if payload == hello(0, 0, "elsewhere", "") { "not offered on this listener" } else { cause };
+        assert!(appliance.status()["recent_disconnects"][0]["reason"].as_str().unwrap().contains(told));
     }
     let mut channel = ControlChannel::open(&site);
     let welcome = channel.call(HELLO, &hello(3, 2, &nqn("private"), "nqn.2026-12.a:b"));

@@ -6,5 +6,6 @@ mod library;
 mod lifecycle;
 mod messages;
 mod neighbours;
+mod reconnecting;
 mod sharing;
 mod teardown;

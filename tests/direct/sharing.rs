@@ -53,6 +53,7 @@ impl Mock {
                     inline_max: 0,
                     task_count_max: 256,
                     core_count_max: 1,
+                    granted: None,
                 }),
                 direct::Request::Query => Reply::Query { size: MIB, block_size: BLOCK as u32 },
                 direct::Request::Init(init) => {

@@ -7,8 +7,12 @@ use rocewell::{ErrorKind, Memory};
 
 use support::s3::*;
 
-fn options() -> Options {
+pub fn options() -> Options {
     Options::new("writer", SECRET)
+}
+
+pub fn connect(site: &Site, way: &str) -> Bucket {
+    Bucket::connect(&bucket_url(site, way), &options().require_rdma(way == "rdma")).unwrap()
 }
 
 #[test]

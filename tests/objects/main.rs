@@ -1,9 +1,12 @@
 //! Buckets, and objects by RDMA, from the built binary.
 
+mod batches;
+mod buffers;
 mod channels;
 mod creation;
 mod files;
 mod foreign;
+mod forks;
 mod library;
 mod lifecycle;
 mod listing;
@@ -15,3 +18,4 @@ mod protocol;
 mod sessions;
 mod statistics;
 mod storage;
+mod uploads;

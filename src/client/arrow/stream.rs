@@ -1,15 +1,16 @@
 use std::fmt;
 use std::io::{self, Write};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use rocewell_wire::arrow::{self, WANT_ADDRESSES, WANT_DATA, handler};
 use rocewell_wire::direct::ConnectRequest;
 use rocewell_wire::sigv4;
 
+use super::Selection;
 use super::window::Window;
 use crate::messaging::{self, Role, Worker};
 use crate::url::{self, Parts};
-use crate::{Buffer, Error, ErrorKind, Memory, object};
+use crate::{Buffer, Error, ErrorKind, Memory, interrupt, object};
 
 /// How a stream's bodies travel. Either way they are READ straight into the program's memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -32,7 +33,7 @@ pub struct Message {
     pub body: Buffer,
 }
 
-/// The messages of one Arrow IPC stream or file, in order. A few are fetched ahead.
+/// The messages of one stored table, in order. A few are fetched ahead.
 pub struct Stream {
     worker: Worker,
     window: Window,
@@ -48,10 +49,21 @@ impl Stream {
         options: &object::Options,
         bodies: Bodies,
     ) -> Result<Self, Error> {
+        Self::open_selected(url, memory, options, bodies, &Selection::default())
+    }
+
+    /// The same for some of the table's columns or rows. The appliance reads and sends only those.
+    pub fn open_selected(
+        url: &str,
+        memory: &Memory,
+        options: &object::Options,
+        bodies: Bodies,
+        selection: &Selection,
+    ) -> Result<Self, Error> {
         let bad = |problem: String| Error::invalid(format!("{problem}; use arrow://IP:PORT/BUCKET/KEY"));
         let Parts { place, path, .. } = url::split(url, &[("arrow", ())]).map_err(bad)?;
         let target = url::parse_address(place).map_err(bad)?;
-        let ticket = path.ok_or_else(|| bad(format!("{url:?} names no table")))?;
+        let ticket = selection.ticket(path.ok_or_else(|| bad(format!("{url:?} names no table")))?)?;
         let mut settings = messaging::Options::new().timeout(options.timeout).endpoints_max(1);
         settings.fabric = options.fabric;
         let mut worker = Worker::open_as(Role::Stream, target.ip(), memory, &settings)?;
@@ -65,13 +77,13 @@ impl Stream {
             request.authorization = request.as_signed(&options.region, sign);
         })?;
         let tag = if bodies == Bodies::Lent { WANT_ADDRESSES } else { WANT_DATA };
-        worker.send(endpoint, messaging::Message::tagged(tag, ticket.as_bytes()));
+        worker.send(endpoint, messaging::Message::tagged(tag, ticket));
         let mut stream = Self { worker, window: Window::new(endpoint, memory.clone()) };
         stream.await_next().map(|()| stream)
     }
 
     /// `None` at the end. An error is final, unless its kind is [`ErrorKind::OutOfMemory`]: then drop some bodies,
-    /// and call it again.
+    /// and call it again. After an [interruption](crate::interruptible) it can be called again too.
     pub fn next_message(&mut self) -> Result<Option<Message>, Error> {
         self.await_next()?;
         Ok(self.window.take())
@@ -82,9 +94,13 @@ impl Stream {
         while !self.window.advance(&mut self.worker)? {
             // A body shows nothing until it is whole.
             let transfer = Duration::from_secs(self.window.next_length() >> 20);
-            if !self.worker.wait(self.worker.options.timeout.saturating_add(transfer)) {
-                let error = Error::new(ErrorKind::TimedOut, "the appliance has sent nothing for too long");
-                return Err(self.window.fail(error));
+            let (began, timeout) = (Instant::now(), self.worker.options.timeout.saturating_add(transfer));
+            while !self.worker.wait(interrupt::check()?.min(timeout.saturating_sub(began.elapsed()))) {
+                if began.elapsed() >= timeout {
+                    let error =
+                        Error::new(ErrorKind::TimedOut, "the appliance has sent nothing for too long");
+                    return Err(self.window.fail(error));
+                }
             }
         }
         Ok(())

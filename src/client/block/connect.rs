@@ -1,16 +1,20 @@
 //! From a URL to a connected initiator.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use rocewell_auth::Names;
 use rocewell_engine::{Idle, Span};
 use rocewell_fabric::{Fabric, Opened};
-use rocewell_wire::nvme::fabrics::NQN_LENGTH_MAX;
+use rocewell_wire::claim::Claim;
+use rocewell_wire::nvme::fabrics::{DISCOVERY_NQN, NQN_LENGTH_MAX};
+use rocewell_wire::nvme::log::DiscoveryEntry;
 
-use super::{Options, Protocol, Url};
+use super::{Options, Protocol, Url, Volume};
 use crate::fabric::{self, AnyFabric};
-use crate::initiator::{self, Initiator};
-use crate::{Error, Memory};
+use crate::initiator::{self, Identity, Initiator, Patience};
+use crate::progress_thread::ProgressThread;
+use crate::{Error, ErrorKind, Memory};
 
 /// Queue and command identifiers have 16 bits, and the highest is reserved.
 const COUNT_MAX: usize = 0xfffe;
@@ -19,49 +23,150 @@ const IN_FLIGHT_MAX: usize = 1 << 22;
 /// fetches comes in equal packets, which is worth the round trip once there are enough of them.
 const SOFT_INLINE_DEPTH_MAX: usize = 4;
 
-/// Also returns the transport in words.
-pub(super) fn connect(url: &Url, memory: &Memory, options: &Options) -> Result<(Initiator, String), Error> {
-    check(url, memory.span(), options)?;
-    memory.admit(Some(url.address()), options.timeout)?;
-    let mut settings = settings(url, options)?;
-    if url.protocol() == Protocol::NvmeTcp {
-        let names = Names { host: &options.host.nqn, subsystem: url.export() };
-        let psks = options.tls_key.as_ref().map_or(Ok(Vec::new()), |key| key.offers(names))?;
-        let transport = if psks.is_empty() { "TCP" } else { "TCP with TLS" };
-        let initiator = Initiator::connect_tcp(&settings, options.fabric.source, options.digests, psks)?;
-        return Ok((initiator, transport.to_owned()));
+/// What a connection found.
+#[derive(Clone, Copy)]
+pub(super) struct Description {
+    pub volume: Volume,
+    pub identity: Identity,
+    pub controllers: usize,
+    /// Whether memory must be pinned for a device before a transfer can use it.
+    pub pins_memory: bool,
+}
+
+pub(super) struct Connection {
+    pub initiator: ProgressThread<Initiator>,
+    pub description: Description,
+    /// In words.
+    pub transport: String,
+}
+
+pub(super) struct Failure {
+    pub error: Error,
+    /// The target itself has said that the volume cannot be had just now.
+    pub is_passing: bool,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { error, is_passing: false }
     }
-    // Each queue has a data queue pair, or at worst a controller and an admin queue of its own.
-    match fabric::open(options.fabric, url.address().ip(), 2 * options.queues as u32)? {
-        (AnyFabric::Verbs(opened), source) => over_rdma(url, memory, options, &settings, *opened, source),
-        (AnyFabric::Soft(opened), source) => {
-            if options.inline_max.is_none() && options.queues * options.depth > SOFT_INLINE_DEPTH_MAX {
-                settings.in_capsule_max = 0;
+}
+
+impl From<initiator::Error> for Failure {
+    fn from(error: initiator::Error) -> Self {
+        let is_answer = matches!(error, initiator::Error::Command { .. } | initiator::Error::Refused { .. });
+        let error = Error::from(error);
+        Self { is_passing: is_answer && error.kind() == ErrorKind::Unavailable, error }
+    }
+}
+
+/// One attempt to connect, at one of a URL's addresses.
+pub(super) struct Attempt<'a> {
+    pub url: &'a Url,
+    pub address: SocketAddr,
+    pub memory: &'a Memory,
+    pub options: &'a Options,
+    pub patience: &'a Patience,
+    /// For each step.
+    pub timeout: Duration,
+}
+
+impl Attempt<'_> {
+    pub fn connect(&self, claim: Option<Claim>) -> Result<Connection, Failure> {
+        let (mut initiator, transport, pins_memory) =
+            self.open(self.memory, initiator::Options { claim, ..self.settings()? })?;
+        initiator.set_timeout(self.options.timeout);
+        let Initiator { volume, identity, .. } = initiator;
+        let description = Description { volume, identity, controllers: initiator.controllers(), pins_memory };
+        Ok(Connection { initiator: ProgressThread::start(initiator)?, description, transport })
+    }
+
+    pub fn discover(&self) -> Result<Vec<SocketAddr>, Failure> {
+        let settings = initiator::Options {
+            subsystem_nqn: DISCOVERY_NQN.to_owned(),
+            queues: 0,
+            borrows: false,
+            ..self.settings()?
+        };
+        let trtype = match self.url.protocol() {
+            Protocol::NvmeTcp => DiscoveryEntry::TRTYPE_TCP,
+            _ => DiscoveryEntry::TRTYPE_RDMA,
+        };
+        // The session's own memory could be slow to register.
+        let (initiator, ..) = self.open(&Memory::new(1)?, settings.clone())?;
+        Ok(initiator.discover(&settings, self.url.export(), trtype)?)
+    }
+
+    /// Also returns the transport in words, and whether it pins memory.
+    fn open(
+        &self,
+        memory: &Memory,
+        mut settings: initiator::Options,
+    ) -> Result<(Initiator, String, bool), Failure> {
+        let options = self.options;
+        if self.url.protocol() == Protocol::NvmeTcp {
+            let names = Names { host: &options.host.nqn, subsystem: &settings.subsystem_nqn };
+            let psks = options.tls_key.as_ref().map_or(Ok(Vec::new()), |key| key.offers(names))?;
+            let transport = if psks.is_empty() { "TCP" } else { "TCP with TLS" };
+            let initiator = Initiator::connect_tcp(&settings, options.fabric.source, options.digests, psks)?;
+            return Ok((initiator, transport.to_owned(), false));
+        }
+        // Each queue has a data queue pair, or at worst a controller and an admin queue of its own.
+        let (fabric, source) = fabric::open(options.fabric, self.address.ip(), 2 * options.queues as u32)?;
+        let pins_memory = matches!(fabric, AnyFabric::Verbs(_));
+        let (initiator, transport) = match fabric {
+            AnyFabric::Verbs(opened) => self.over_rdma(memory, &settings, *opened, source),
+            AnyFabric::Soft(opened) => {
+                if options.inline_max.is_none() && options.queues * options.depth > SOFT_INLINE_DEPTH_MAX {
+                    settings.in_capsule_max = 0;
+                }
+                self.over_rdma(memory, &settings, *opened, source)
             }
-            over_rdma(url, memory, options, &settings, *opened, source)
-        }
+        }?;
+        Ok((initiator, transport, pins_memory))
+    }
+
+    fn over_rdma<F: Fabric>(
+        &self,
+        memory: &Memory,
+        settings: &initiator::Options,
+        opened: Opened<F>,
+        source: IpAddr,
+    ) -> initiator::Result<(Initiator, String)> {
+        let transport = fabric::describe(&opened.fabric);
+        let initiator = match self.url.protocol() {
+            Protocol::Direct => {
+                Initiator::connect_direct(settings, memory.sharing(), opened, source, self.options.shortcuts)
+            }
+            _ => Initiator::connect_rdma(settings, memory.sharing(), opened),
+        };
+        Ok((initiator?, transport))
+    }
+
+    fn settings(&self) -> Result<initiator::Options, Error> {
+        let options = self.options;
+        let inline_max = options.inline_max.and_then(|bytes| bytes.try_into().ok()).unwrap_or(u32::MAX);
+        Ok(initiator::Options {
+            keys: options.host.keys()?,
+            target: self.address,
+            subsystem_nqn: self.url.export().to_owned(),
+            host_nqn: options.host.nqn.clone(),
+            host_id: host_id(&options.host.nqn),
+            nsid: options.nsid,
+            queues: options.queues,
+            depth: options.depth as u16,
+            in_capsule_max: inline_max,
+            bare_write_max: inline_max,
+            timeout: self.timeout,
+            idle: if options.spins { Idle::Spin } else { Idle::Sleep },
+            patience: self.patience.clone(),
+            claim: None,
+            borrows: options.borrows,
+        })
     }
 }
 
-fn over_rdma<F: Fabric>(
-    url: &Url,
-    memory: &Memory,
-    options: &Options,
-    settings: &initiator::Options,
-    opened: Opened<F>,
-    source: IpAddr,
-) -> Result<(Initiator, String), Error> {
-    let transport = fabric::describe(&opened.fabric);
-    let initiator = match url.protocol() {
-        Protocol::Direct => {
-            Initiator::connect_direct(settings, memory.sharing(), opened, source, options.shortcuts)
-        }
-        _ => Initiator::connect_rdma(settings, memory.sharing(), opened),
-    };
-    Ok((initiator?, transport))
-}
-
-fn check(url: &Url, memory: Span, options: &Options) -> Result<(), Error> {
+pub(super) fn check(url: &Url, memory: Span, options: &Options) -> Result<(), Error> {
     let Options { queues, depth, .. } = *options;
     Err(Error::invalid(if !(1..=COUNT_MAX).contains(&queues) || !(1..=COUNT_MAX).contains(&depth) {
         format!("the queues and the depth must each be from 1 to {COUNT_MAX}")
@@ -80,24 +185,6 @@ fn check(url: &Url, memory: Span, options: &Options) -> Result<(), Error> {
     } else {
         return Ok(());
     }))
-}
-
-fn settings(url: &Url, options: &Options) -> Result<initiator::Options, Error> {
-    let inline_max = options.inline_max.and_then(|bytes| bytes.try_into().ok()).unwrap_or(u32::MAX);
-    Ok(initiator::Options {
-        keys: options.host.keys()?,
-        target: url.address(),
-        subsystem_nqn: url.export().to_owned(),
-        host_nqn: options.host.nqn.clone(),
-        host_id: host_id(&options.host.nqn),
-        nsid: options.nsid,
-        queues: options.queues,
-        depth: options.depth as u16,
-        in_capsule_max: inline_max,
-        bare_write_max: inline_max,
-        timeout: options.timeout,
-        idle: if options.spins { Idle::Spin } else { Idle::Sleep },
-    })
 }
 
 /// The same for every run under one name, since a target may insist that they go together.

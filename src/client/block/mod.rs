@@ -1,8 +1,11 @@
 //! Reading and writing a volume's blocks.
 
+mod cache;
 mod connect;
 mod disk;
+mod gateways;
 mod options;
+mod recovery;
 mod request;
 mod session;
 mod url;

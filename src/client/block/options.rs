@@ -1,3 +1,4 @@
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use rocewell_wire::nvme::tcp::Digests;
@@ -18,6 +19,10 @@ pub struct Options {
     pub(super) queues: usize,
     pub(super) depth: usize,
     pub(super) timeout: Duration,
+    pub(super) reconnect: Duration,
+    pub(super) gateways: Vec<SocketAddr>,
+    /// For a [`Disk`](super::Disk), whose requests use its caller's slices.
+    pub(super) borrows: bool,
     pub(super) spins: bool,
     pub(super) inline_max: Option<usize>,
     pub(super) digests: Digests,
@@ -34,6 +39,9 @@ impl Default for Options {
             queues: 1,
             depth: 32,
             timeout: Duration::from_secs(30),
+            reconnect: Duration::ZERO,
+            gateways: Vec::new(),
+            borrows: false,
             spins: false,
             inline_max: None,
             digests: Digests::default(),
@@ -65,10 +73,27 @@ impl Options {
         Self { depth, ..self }
     }
 
-    /// The longest wait for a step of connecting or for a request, after which the session fails. The default
-    /// is 30 seconds.
+    /// The longest wait for a step of connecting or for a request, after which the connection fails. The
+    /// default is 30 seconds.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
+    }
+
+    /// How long requests may wait for a new connection, once theirs has failed or its gateway has stopped serving the
+    /// volume. The default is zero: the session fails with its connection.
+    ///
+    /// A write is repeated only when the target has said that the first can no longer land. The session fails as
+    /// [`DataLost`](crate::ErrorKind::DataLost) if it finds another volume, and so does each flush if a write cache
+    /// may have lost its writes.
+    pub fn reconnect(self, within: Duration) -> Self {
+        Self { reconnect: within, ..self }
+    }
+
+    /// One more address at which the URL's export may be served, by the URL's protocol. An NVMe session that
+    /// [reconnects](Self::reconnect) also finds them by discovery.
+    pub fn gateway(mut self, address: SocketAddr) -> Self {
+        self.gateways.push(address);
+        self
     }
 
     /// Whether waiting keeps the CPU busy throughout. By default it sleeps after 200 µs of quiet.

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use rocewell_auth::{AuthError, MESSAGE_BYTES_MAX, Names, prove};
 use rocewell_engine::{Poller, Span, Time};
+use rocewell_wire::claim::{self, Claim};
 use rocewell_wire::nvme::fabrics::{self, Authentication, Connect, ConnectData, InvalidParameter, Property};
 use rocewell_wire::nvme::identify::{self, cns};
 use rocewell_wire::nvme::property::{self, Capabilities, Configuration, csts};
@@ -20,8 +21,8 @@ const STATUS_POLL_INTERVAL: Duration = Duration::from_millis(2);
 const IO_QUEUES_MAX: usize = 0xfffe;
 
 /// A controller that is enabled.
-struct Controller {
-    admin: u32,
+pub(super) struct Controller {
+    pub admin: u32,
     id: u16,
     capabilities: Capabilities,
 }
@@ -64,6 +65,10 @@ impl Initiator {
             self.address_shift = self.volume.block_size.ilog2() as u8;
         }
 
+        if let Some(claim) = options.claim {
+            self.claim(admin, &identity, claim)?;
+        }
+
         let maxcmd = Some(identity.maxcmd.get()).filter(|&count| count != 0).unwrap_or(u16::MAX);
         let limit = capabilities.queue_entries().min(maxcmd.into());
         if u32::from(options.depth) > limit {
@@ -86,7 +91,7 @@ impl Initiator {
         Ok(())
     }
 
-    fn enable_controller(&mut self, options: &Options) -> Result<Controller> {
+    pub(super) fn enable_controller(&mut self, options: &Options) -> Result<Controller> {
         let entries = fabrics::ADMIN_QUEUE_ENTRIES;
         let admin = self.engine.shared.add(entries - 1, 0);
         let setup =
@@ -198,6 +203,36 @@ impl Initiator {
         let transfer_max = transfer_max.min(describable) as usize / block_size * block_size;
         let read_only = identity.nsattr & identify::Namespace::NSATTR_WRITE_PROTECTED != 0;
         Ok(Volume { nsid, size, block_size, transfer_max, read_only })
+    }
+
+    /// Comes before the controller's I/O queues.
+    fn claim(&mut self, admin: u32, controller: &identify::Controller, claim: Claim) -> Result<()> {
+        let (nsid, what) = (self.volume.nsid, "Identify Namespace");
+        self.identity.has_cache |= controller.vwc & identify::Controller::VWC_PRESENT != 0;
+        self.identity.id =
+            match self.identify::<[u8; identify::LENGTH]>(admin, what, cns::NAMESPACE_DESCRIPTORS, nsid) {
+                Ok(list) => identify::Descriptor::identifier_in(&list),
+                // The list came with NVMe 1.3.
+                Err(Error::Command { answer: Answer::Nvme(refusal), .. })
+                    if refusal.status().cause() == Status::INVALID_FIELD =>
+                {
+                    None
+                }
+                Err(error) => return Err(error),
+            };
+        if controller.vendor.starts_with(claim::SIGNATURE) {
+            let completion = self.run(admin, claim.command(nsid), Span::EMPTY)?;
+            let what = match completion.status().cause() {
+                Status::SUCCESS => {
+                    self.identity.instance = Some(completion.result.get() as u32);
+                    return Ok(());
+                }
+                Status::NAMESPACE_NOT_READY => "ending the session's earlier commands",
+                _ => "reaching the volume",
+            };
+            return Err(Error::Command { what, answer: Answer::Nvme(completion) });
+        }
+        Ok(())
     }
 
     /// The start of an Identify answer.

@@ -33,6 +33,8 @@ pub enum Error {
     NotAccepted { target: SocketAddr, reason: DisconnectReason },
     #[error("cannot connect to {0}: nothing listens on that port")]
     NoListener(SocketAddr),
+    #[error("{0} speaks {1}; use the address of a `direct` listener, which `rocewell listener list` shows")]
+    NotDirect(SocketAddr, &'static str),
     #[error("{target} rejected a queue: {reason}")]
     Rejected { target: SocketAddr, reason: Reject },
     #[error("cannot connect to {target}: no answer within {timeout:?}")]
@@ -79,6 +81,8 @@ pub enum Error {
     Command { what: &'static str, answer: Answer },
     #[error("the target did not complete a command with opcode {opcode:#04x} within {timeout:?}")]
     CommandTimeout { opcode: u8, timeout: Duration },
+    #[error("the request was interrupted")]
+    Interrupted,
     #[error("the target closed the connection")]
     Closed,
     #[error("the connection ended: {0}")]

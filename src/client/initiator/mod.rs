@@ -7,7 +7,9 @@
 
 mod controller;
 mod direct;
+mod discovery;
 mod error;
+mod patience;
 mod queues;
 mod rdma;
 mod tcp;
@@ -22,11 +24,13 @@ use rocewell_auth::{Keys, Psk};
 use rocewell_engine::{Counters, Engine, Idle, Mapping, Poller, Span, Time};
 use rocewell_fabric::sharing::Sharing;
 use rocewell_fabric::{Fabric, Opened};
+use rocewell_wire::claim::Claim;
 use rocewell_wire::nvme::tcp::Digests;
 use rocewell_wire::nvme::{Command, Completion, identify, opcode};
 
 pub use direct::ControlChannel;
 pub use error::{Error, Result};
+pub use patience::Patience;
 pub use queues::{Answer, Done};
 use queues::{QueueSetup, Queues};
 
@@ -61,6 +65,22 @@ pub struct Options {
     /// The longest wait for a connection or a command.
     pub timeout: Duration,
     pub idle: Idle,
+    /// It applies until [`Initiator::set_timeout`].
+    pub patience: Patience,
+    /// Made if the target knows of claims.
+    pub claim: Option<Claim>,
+    /// Whether data may also lie outside the memory. RDMA then registers it for its command alone.
+    pub borrows: bool,
+}
+
+/// What a session that reconnects needs to know. It is filled in only for one with a claim to make.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Identity {
+    /// The volume's UUID, or what the target has in place of one.
+    pub id: Option<[u8; 16]>,
+    pub has_cache: bool,
+    /// Which run of the target has granted the claim.
+    pub instance: Option<u32>,
 }
 
 /// What a session found when it connected.
@@ -89,6 +109,8 @@ pub enum Operation {
 pub struct Initiator {
     engine: Engine<Queues, dyn Poller<Queues> + Send>,
     pub volume: Volume,
+    pub identity: Identity,
+    patience: Option<Patience>,
     admin_queues: Vec<u32>,
     io_queues: Vec<u32>,
     timeout: Duration,
@@ -120,7 +142,7 @@ impl Initiator {
         }
     }
 
-    /// All data must lie in `memory`, to which the target has been admitted.
+    /// The target has been admitted to `memory`.
     pub fn connect_rdma<F: Fabric>(
         options: &Options,
         memory: &Arc<Sharing>,
@@ -128,6 +150,7 @@ impl Initiator {
     ) -> Result<Self> {
         let (mut initiator, channels) = (Self::unconnected(options)?, rdma::Channels::new(fabric, workers)?);
         initiator.engine.shared.whole_key = memory.whole_key(&channels.fabric, &channels.domain)?;
+        initiator.engine.shared.memory = options.borrows.then(|| memory.memory());
         let transport =
             rdma::Capsules::transport(channels, manager, options.target, initiator.admin_buffer.span())?;
         initiator.connect(options, transport)
@@ -139,6 +162,8 @@ impl Initiator {
         Ok(Self {
             engine: Engine::new(queues, options.idle, Counters::unlisted()),
             volume: Volume { nsid: 0, size: 0, block_size: 0, transfer_max: 0, read_only: false },
+            identity: Identity::default(),
+            patience: Some(options.patience.clone()),
             admin_queues: Vec::new(),
             io_queues: Vec::new(),
             timeout: options.timeout,
@@ -146,6 +171,11 @@ impl Initiator {
             address_shift: 0,
             admin_buffer: Mapping::anonymous(identify::LENGTH)?,
         })
+    }
+
+    /// For all that follows connecting.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        (self.timeout, self.patience) = (timeout, None);
     }
 
     /// None for a direct session.
@@ -189,6 +219,11 @@ impl Initiator {
         self.step(Time::default()).map(|()| self.settle())
     }
 
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        self.engine.shared.failure.is_some()
+    }
+
     /// Whether no command is outstanding.
     pub fn is_idle(&self) -> bool {
         self.engine.shared.oldest().is_none()
@@ -200,7 +235,8 @@ impl Initiator {
     }
 
     /// Ends the session or shuts every controller down, and disconnects. No command may be outstanding.
-    pub fn shut_down(mut self) -> Result<()> {
+    pub fn shut_down(mut self, patience: Patience) -> Result<()> {
+        self.patience = Some(patience);
         // The target answers by disconnecting these.
         for &index in &self.io_queues {
             self.engine.shared.get(index).is_open = false;
@@ -244,6 +280,9 @@ impl Initiator {
             && TICK * age > self.timeout
         {
             queues.fail(Error::CommandTimeout { opcode, timeout: self.timeout });
+        }
+        if self.patience.as_ref().is_some_and(Patience::is_over) {
+            queues.fail(Error::Interrupted);
         }
         if queues.ticks.is_multiple_of(KEEP_ALIVE_TICKS) {
             let command = Command::new(opcode::admin::KEEP_ALIVE, 0);

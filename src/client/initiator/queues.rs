@@ -7,7 +7,7 @@ use rocewell_engine::{Slab, Span};
 use rocewell_fabric::Region;
 use rocewell_fabric::sharing::WholeKey;
 use rocewell_wire::direct::{Cause, Code};
-use rocewell_wire::nvme::{Command, Completion};
+use rocewell_wire::nvme::{Command, Completion, Status};
 
 use super::{Error, Result, TAG_KEEP_ALIVE};
 
@@ -32,11 +32,26 @@ impl Answer {
             Self::Direct(code, _) => *code == Code::SUCCESS,
         }
     }
+
+    /// Whether the volume is not served by this connection, and might be by another.
+    #[inline]
+    pub fn is_path_error(&self) -> bool {
+        match self {
+            Self::Nvme(completion) => completion.status().is_path_related(),
+            Self::Direct(_, cause) => *cause == Some(Cause::NotStarted),
+        }
+    }
 }
 
 impl fmt::Display for Answer {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Nvme(completion) if completion.status().cause() == Status::ANA_INACCESSIBLE => write!(
+                formatter,
+                "the volume is offline, or another gateway serves it; `rocewell status` on the appliance says \
+                 why: {}",
+                completion.status()
+            ),
             Self::Nvme(completion) => completion.status().fmt(formatter),
             Self::Direct(_, Some(cause)) => cause.fmt(formatter),
             Self::Direct(Code(code), None) => write!(formatter, "result code {code}"),
@@ -113,6 +128,8 @@ pub(super) struct Queues {
     pub done: Vec<Done>,
     pub failure: Option<Error>,
     pub whole_key: Option<WholeKey>,
+    /// All that the whole key reaches, if data may lie elsewhere.
+    pub memory: Option<Span>,
     pub ticks: u32,
     /// A queue has opened or a session has ended, so the engine must not go to sleep on it.
     pub has_changed: bool,

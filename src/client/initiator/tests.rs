@@ -97,6 +97,9 @@ fn options(target: SocketAddr) -> Options {
         timeout: PATIENCE,
         idle: Idle::Sleep,
         keys: None,
+        patience: super::Patience::endless(),
+        claim: None,
+        borrows: false,
     }
 }
 
@@ -150,7 +153,7 @@ fn a_read_may_come_in_pieces_and_end_without_a_response() {
     assert_eq!(initiator.volume.nsid, 64);
     transfer(&mut initiator, READ).unwrap();
     assert_eq!(BUFFER.with(Mapping::span).to_vec(), content());
-    initiator.shut_down().unwrap();
+    initiator.shut_down(super::Patience::endless()).unwrap();
 }
 
 #[test]

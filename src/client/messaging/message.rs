@@ -1,6 +1,7 @@
 //! What goes into a worker, and what comes out.
 
 use std::borrow::Cow;
+use std::net::SocketAddr;
 use std::ops::Deref;
 
 use rocewell_engine::Span;
@@ -13,6 +14,20 @@ use crate::{Buffer, Error};
 pub struct Endpoint {
     pub(super) slot: u32,
     pub(super) serial: u64,
+}
+
+/// The two ends of an endpoint's RoCE connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Path {
+    /// The address and UDP port on which this side receives.
+    pub local: SocketAddr,
+    /// The peer's.
+    pub peer: SocketAddr,
+    /// The largest RoCE MTU that this side allows, in bytes. The connection uses the smaller of the two sides'.
+    pub mtu: u32,
+    /// The peer's.
+    pub peer_mtu: u32,
 }
 
 /// Names a send, a receive or a flush in the one [`Event`] that completes it.

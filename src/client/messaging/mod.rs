@@ -10,7 +10,7 @@ mod peer;
 mod poll_group;
 mod worker;
 
-pub use message::{Claim, Data, Delivery, Endpoint, Envelope, Event, Message, Payload, Request};
+pub use message::{Claim, Data, Delivery, Endpoint, Envelope, Event, Message, Path, Payload, Request};
 pub use options::Options;
 pub use worker::{Offer, Waker, Worker};
 

@@ -123,7 +123,13 @@ impl PollGroup {
         let mut sums = self.past.clone();
         self.peers.iter().for_each(|(_, peer)| add_counts(&mut sums, peer));
         let unexpected = ("early_messages", self.common.matcher.unexpected.len() as u64);
-        [&[("endpoints", self.peers.len() as u64)], &sums[..], &[unexpected]].concat()
+        [
+            &[("endpoints", self.peers.len() as u64)],
+            &sums[..],
+            &[unexpected],
+            &self.common.device.loss_counters(),
+        ]
+        .concat()
     }
 
     fn remove_peer(&mut self, slot: u32, out: &mut Output) {

@@ -1,256 +1,262 @@
 use std::fmt;
-use std::io::Read;
-use std::sync::Mutex;
+use std::sync::Arc;
 
-use rocewell_digest::{Algorithm, Checksum};
-use rocewell_engine::Span;
-use rocewell_fabric::Access;
-use rocewell_wire::s3rdma::header;
-use ureq::Body;
-use ureq::http::{Method, Response};
+use ureq::http::Method;
 
 use super::channel::Channels;
-use super::http::{Call, Http, HttpError, stated, text};
-use super::{Options, Url};
-use crate::lock::lock;
+use super::http::{Call, Http};
+use super::transfer::Connection;
+use super::{
+    Listing, Multipart, Object, Options, Queue, ReadOnly, Registered, Transfer, Url, Writer, multipart,
+};
+use crate::fork::ProcessBound;
 use crate::{Buffer, Error, ErrorKind, Memory};
 
-/// A channel that has expired or failed is replaced once within a call.
-const CHANNELS_A_CALL: usize = 2;
-
-/// One bucket of an S3 server. Each call blocks. Threads may share it, and up to 64 transfers then share its
-/// channel.
+/// One bucket of an S3 server. Each call blocks, but a [queue](Self::queue) does not. Threads may share it or its
+/// clones, and up to 64 transfers then share its channel.
 ///
 /// ```
 /// # let (_appliance, url, access_key, secret) = support::example::start_with_bucket();
-/// use rocewell::Memory;
 /// use rocewell::object::{Bucket, Options};
 ///
-/// let memory = Memory::new(1 << 20)?;
-/// let bucket = Bucket::open(&url, &memory, &Options::new(access_key, secret))?;
-/// let mut buffer = memory.buffer(4096)?;
-/// buffer[..11].copy_from_slice(b"hello world");
-/// bucket.put("greeting", &buffer, 11)?;
+/// let bucket = Bucket::connect(&url, &Options::new(access_key, secret))?;
+/// bucket.put_from("greeting", b"hello world")?;
 ///
-/// let got = bucket.get("greeting", 6, &mut buffer)?;
+/// let mut buffer = [0; 100];
+/// let got = bucket.get_into("greeting", 6, &mut buffer)?;
 /// assert_eq!(&buffer[..got.bytes], b"world");
 /// assert!(got.by_rdma);
 /// # Ok::<(), rocewell::Error>(())
 /// ```
+#[derive(Clone)]
 pub struct Bucket {
-    http: Http,
-    /// `None` unless the URL asks for RDMA.
-    channels: Option<Mutex<Channels>>,
-    memory: Memory,
-}
-
-/// What a get or a put did.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Transfer {
-    /// How many bytes moved, from the buffer's start.
-    pub bytes: usize,
-    /// Of the whole object.
-    pub object_size: u64,
-    /// Without quotes. If two gets give the same, they read the same object.
-    pub etag: String,
-    /// Whether it was made on a channel.
-    pub by_rdma: bool,
+    connection: ProcessBound<Arc<Connection>>,
+    memory: Option<Memory>,
 }
 
 impl Bucket {
-    /// Checks that the bucket is there and may be read. If the [URL](Url) asks for RDMA, it also registers the
-    /// memory and opens a channel, if it can.
+    /// Checks that the bucket is there and may be read. If the [URL](Url) asks for RDMA, it also opens a channel,
+    /// if it can.
+    pub fn connect(url: &str, options: &Options) -> Result<Self, Error> {
+        Self::new(url.parse()?, None, options)
+    }
+
+    /// As [`connect`](Self::connect), and registers a memory for [`get`](Self::get) and [`put`](Self::put).
+    ///
+    /// ```
+    /// # let (_appliance, url, access_key, secret) = support::example::start_with_bucket();
+    /// use rocewell::Memory;
+    /// use rocewell::object::{Bucket, Options};
+    ///
+    /// let memory = Memory::new(1 << 20)?;
+    /// let bucket = Bucket::open(&url, &memory, &Options::new(access_key, secret))?;
+    /// let mut buffer = memory.buffer(4096)?;
+    /// buffer[..11].copy_from_slice(b"hello world");
+    /// bucket.put("greeting", &buffer, 11)?;
+    ///
+    /// let got = bucket.get("greeting", 6, &mut buffer)?;
+    /// assert_eq!(&buffer[..got.bytes], b"world");
+    /// assert!(got.by_rdma);
+    /// # Ok::<(), rocewell::Error>(())
+    /// ```
     pub fn open(url: &str, memory: &Memory, options: &Options) -> Result<Self, Error> {
-        let url: Url = url.parse()?;
+        Self::new(url.parse()?, Some(memory.clone()), options)
+    }
+
+    fn new(url: Url, memory: Option<Memory>, options: &Options) -> Result<Self, Error> {
         if options.requires_rdma && !url.wants_rdma() {
             return Err(Error::invalid(
                 "RDMA is required, so the URL must begin with s3+rdma:// or s3+rdma+https://",
             ));
         }
-        let channels = url.wants_rdma().then(Mutex::default);
-        let bucket = Self { http: Http::new(url, options.clone())?, channels, memory: memory.clone() };
-        memory.admit(Some(bucket.http.address), options.timeout)?;
-        let path = bucket.http.bucket_path();
+        options.check_parts()?;
+        let channels = url.wants_rdma().then(|| Channels::new(memory.clone()));
+        let connection =
+            Connection { http: Http::new(url, options.clone())?, channels, registry: Arc::default() };
+        let http = &connection.http;
+        memory.iter().try_for_each(|memory| memory.admit(Some(http.address), options.timeout))?;
+        let path = http.bucket_path();
         // The refusal of a HEAD has no body to name its cause.
-        bucket.http.send(&Call::new(Method::HEAD, &path)).or_else(|failure| match failure.answer {
-            Some(_) => bucket.http.send(&Call::new(Method::GET, &path)),
+        http.send(&Call::new(Method::HEAD, &path)).or_else(|failure| match failure.answer {
+            Some(_) => http.send(&Call::new(Method::GET, &path)),
             None => Err(failure),
         })?;
-        match bucket.channels.as_ref().map(|channels| lock(channels).get(&bucket.http, memory)) {
-            Some(Err(error)) if options.requires_rdma => Err(error),
-            _ => Ok(bucket),
+        if let Some(Err(obstacle)) = connection.channels.as_ref().map(|channels| channels.get(http)) {
+            connection.tolerate(obstacle)?;
         }
+        Ok(Self { connection: ProcessBound::new(Arc::new(connection)), memory })
+    }
+
+    /// Whether this process is a fork of the one that opened it. Its calls then fail. Dropping it, or anything that
+    /// it made, leaves the parent's connections and uploads alone.
+    pub fn is_inherited(&self) -> bool {
+        self.connection.is_inherited()
+    }
+
+    /// [Connects](Self::connect) anew with the same URL and options. It shares nothing with this one.
+    pub fn reconnect(&self) -> Result<Self, Error> {
+        Self::new(self.url().clone(), None, &self.connection.http.options)
+    }
+
+    pub(super) fn connection(&self) -> Result<&Arc<Connection>, Error> {
+        self.connection.own()
     }
 
     /// Fills the buffer with an object's bytes from `offset` on, or as many as there are. After an error, the
     /// buffer may hold some of them.
+    ///
+    /// Unless the buffer is [registered](Self::register), the server reaches it only during the call.
+    pub fn get_into(&self, key: &str, offset: u64, buffer: &mut [u8]) -> Result<Transfer, Error> {
+        self.connection()?.get(key, None, offset, buffer)
+    }
+
+    /// As [`get_into`](Self::get_into), but fails as [`Changed`](ErrorKind::Changed) if the object has another ETag.
+    pub fn get_if_match(
+        &self,
+        key: &str,
+        etag: &str,
+        offset: u64,
+        buffer: &mut [u8],
+    ) -> Result<Transfer, Error> {
+        self.connection()?.get(key, Some(etag), offset, buffer)
+    }
+
+    /// Stores the bytes as an object, in parts if they are [too many](Options::multipart_threshold) for one request.
+    /// The server checks them against a CRC, and has made them durable when this returns. After an error, the key
+    /// has its old object or the new.
+    pub fn put_from(&self, key: &str, bytes: &[u8]) -> Result<Transfer, Error> {
+        let connection = self.connection()?;
+        let Connection { http, .. } = &**connection;
+        if bytes.len() as u64 <= http.options.multipart_threshold {
+            return Ok(connection.put(Call::new(Method::PUT, &http.path_of(key)?), bytes)?.0);
+        }
+        let upload = self.multipart(key)?;
+        for (number, part) in (1..).zip(bytes.chunks(http.options.part_size_for(bytes.len() as u64))) {
+            upload.put_part(number, part)?;
+        }
+        upload.complete()
+    }
+
+    /// As [`get_into`](Self::get_into), with a buffer of the memory that it was [opened](Self::open) with.
     pub fn get(&self, key: &str, offset: u64, buffer: &mut Buffer) -> Result<Transfer, Error> {
-        let (path, span) = (self.http.path_of(key)?, self.span_of(buffer, buffer.len())?);
-        if buffer.is_empty() {
-            return self.get_nothing(&path, offset);
-        }
-        let range =
-            format!("bytes={offset}-{}", offset.saturating_add(span.len() as u64 - 1).min(i64::MAX as u64));
-        let call = Call { load: span.len(), ..Call::new(Method::GET, &path) }.with("range", range);
-        let (mut response, by_rdma) = match self.perform(call, span, &[]) {
-            Err(HttpError { answer: Some((416, _)), error }) => {
-                // It may have grown since.
-                return Some(self.get_nothing(&path, offset)?)
-                    .filter(|got| got.object_size == offset)
-                    .ok_or(error);
-            }
-            outcome => outcome?,
-        };
-        let (bytes, object_size) = stated(&response, "content-range", |text| {
-            let (range, size) = text.strip_prefix("bytes ")?.split_once('/')?;
-            let (size, (first, last)) = (size.parse::<u64>().ok()?, range.split_once('-')?);
-            let bytes = size.checked_sub(offset)?.min(span.len() as u64);
-            (first.parse() == Ok(offset) && last.parse().ok() == (offset + bytes).checked_sub(1))
-                .then_some((bytes as usize, size))
-        })?;
-        if by_rdma {
-            check_moved(&response, bytes)?;
-        } else {
-            let mut body = response.body_mut().as_reader();
-            // Reading on to the end lets the connection be used again.
-            body.read_exact(&mut buffer[..bytes])
-                .and_then(|()| body.read(&mut [0]))
-                .map_err(|error| self.http.broken(error))?;
-        }
-        Ok(Transfer { bytes, object_size, etag: etag(&response), by_rdma })
+        self.check_own(buffer)?;
+        self.get_into(key, offset, buffer)
     }
 
-    fn get_nothing(&self, path: &str, offset: u64) -> Result<Transfer, Error> {
-        let response = self.http.send(&Call::new(Method::HEAD, path))?;
-        match stated(&response, "content-length", |text| text.parse().ok())? {
-            size if size < offset => {
-                Err(Error::invalid(format!("the offset {offset} is past the object's {size} bytes")))
-            }
-            object_size => Ok(Transfer { bytes: 0, object_size, etag: etag(&response), by_rdma: false }),
-        }
-    }
-
-    /// Stores the buffer's first `length` bytes, up to 5 GiB, as an object. The server checks them against a
-    /// CRC, and has made them durable when this returns. After an error, the key has its old object or the new.
+    /// As [`put_from`](Self::put_from), with the first `length` bytes of such a buffer.
     pub fn put(&self, key: &str, buffer: &Buffer, length: usize) -> Result<Transfer, Error> {
-        let (path, span) = (self.http.path_of(key)?, self.span_of(buffer, length)?);
-        let Checksum { algorithm, value } = Checksum::of(Algorithm::Crc64nvme, &buffer[..length]);
-        let call = Call { load: length, ..Call::new(Method::PUT, &path) }.with(algorithm.header(), value);
-        let (response, by_rdma) = self.perform(call, span, &buffer[..length])?;
-        if by_rdma {
-            check_moved(&response, length)?;
+        self.check_own(buffer)?;
+        let too_short = || Error::invalid(format!("the buffer has fewer than {length} bytes"));
+        self.put_from(key, buffer.get(..length).ok_or_else(too_short)?)
+    }
+
+    fn check_own(&self, buffer: &Buffer) -> Result<(), Error> {
+        let is_own = buffer.is_empty() || self.memory.as_ref().is_some_and(|memory| memory.has(buffer));
+        is_own.then_some(()).ok_or_else(|| Error::invalid("the buffer is not from the bucket's memory"))
+    }
+
+    /// Registers a buffer once, for each transfer to or from any part of it. On an RDMA device, that saves each a
+    /// registration of its own. The server can read and write all of the buffer until the result is dropped.
+    pub fn register<T: AsMut<[u8]> + Send + 'static>(&self, buffer: T) -> Result<Registered, Error> {
+        self.with_key(self.connection()?.registry.add_writable(buffer))
+    }
+
+    /// The same for puts alone. The memory need not be writable, and the server can only read it.
+    pub fn register_read_only<T: AsRef<[u8]> + Send + 'static>(
+        &self,
+        buffer: T,
+    ) -> Result<Registered<ReadOnly>, Error> {
+        self.with_key(self.connection()?.registry.add_read_only(buffer))
+    }
+
+    /// Without a channel, the first transfer on one makes the key.
+    fn with_key<Use>(&self, registered: Registered<Use>) -> Result<Registered<Use>, Error> {
+        if let Some(channel) = self.connection.channels.as_ref().and_then(Channels::current) {
+            channel.key_of(registered.registration())?;
         }
-        Ok(Transfer { bytes: length, object_size: length as u64, etag: etag(&response), by_rdma })
+        Ok(registered)
+    }
+
+    /// For requests that do not block. It holds up to `depth` of them, from 1 to 65,536.
+    pub fn queue<B: Send + 'static>(&self, depth: usize) -> Result<Queue<B>, Error> {
+        self.connection().and_then(|_| Queue::new(self.clone(), depth))
+    }
+
+    /// For an object whose bytes come piece by piece.
+    pub fn writer(&self, key: &str) -> Result<Writer, Error> {
+        Writer::new(self.clone(), key)
+    }
+
+    /// Begins an upload in parts, which several threads can send.
+    pub fn multipart(&self, key: &str) -> Result<Multipart, Error> {
+        Multipart::begin(self.connection()?, key, Vec::new())
+    }
+
+    /// The objects whose keys begin with `prefix`.
+    pub fn list(&self, prefix: &str) -> Listing {
+        Listing::new(self.connection.clone(), prefix)
+    }
+
+    /// What is known of an object.
+    pub fn stat(&self, key: &str) -> Result<Object, Error> {
+        let http = &self.connection()?.http;
+        Ok(Object::fetch(http, &http.path_of(key)?, key)?.0)
+    }
+
+    /// Whether there is such an object.
+    pub fn exists(&self, key: &str) -> Result<bool, Error> {
+        match self.stat(key) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            outcome => outcome.map(|_| true),
+        }
     }
 
     /// Of an object, in bytes.
     pub fn size(&self, key: &str) -> Result<u64, Error> {
-        Ok(self.get_nothing(&self.http.path_of(key)?, 0)?.object_size)
+        Ok(self.stat(key)?.size)
+    }
+
+    /// Has the server copy an object of any size, with its metadata. A copy in parts loses its tags.
+    pub fn copy(&self, from: &str, to: &str) -> Result<Object, Error> {
+        self.copy_from(self.url().bucket(), from, to)
+    }
+
+    /// The same, from another bucket of this server.
+    pub fn copy_from(&self, bucket: &str, from: &str, to: &str) -> Result<Object, Error> {
+        multipart::copy(self.connection()?, bucket, from, to)?;
+        self.stat(to)
     }
 
     /// It is no error if there is no such object.
     pub fn delete(&self, key: &str) -> Result<(), Error> {
-        Ok(self.http.send(&Call::new(Method::DELETE, &self.http.path_of(key)?)).map(drop)?)
+        let http = &self.connection()?.http;
+        Ok(http.send(&Call::new(Method::DELETE, &http.path_of(key)?)).map(drop)?)
+    }
+
+    /// The one that it was opened with.
+    pub fn url(&self) -> &Url {
+        &self.connection.http.url
+    }
+
+    /// Whether RDMA moves the data just now.
+    pub fn uses_rdma(&self) -> bool {
+        self.channels().is_some_and(Channels::is_working)
     }
 
     /// For people: what moves the data just now, and why that is not RDMA if it was to be.
     pub fn transport(&self) -> String {
-        let of_channels = self.channels.as_ref().map(|channels| lock(channels).transport(&self.http));
-        of_channels.unwrap_or_else(|| self.http.protocol().to_owned())
+        let http = &self.connection.http;
+        self.channels().map_or_else(|| http.protocol().to_owned(), |channels| channels.transport(http))
     }
 
-    fn span_of(&self, buffer: &Buffer, length: usize) -> Result<Span, Error> {
-        if !buffer.is_empty() && !self.memory.has(buffer) {
-            return Err(Error::invalid("the buffer is not from the bucket's memory"));
-        }
-        buffer
-            .span()
-            .get(0, length)
-            .ok_or_else(|| Error::invalid(format!("the buffer has fewer than {length} bytes")))
-    }
-
-    /// Moves `span` on a channel, or else sends `body`. Returns whether it was on a channel.
-    fn perform<'a>(
-        &self,
-        mut call: Call<'a>,
-        span: Span,
-        body: &'a [u8],
-    ) -> Result<(Response<Body>, bool), HttpError> {
-        if let Some(channels) = &self.channels {
-            match self.on_channel(channels, &mut call, span)? {
-                Ok(response) => return Ok((response, true)),
-                Err(obstacle) if self.http.options.requires_rdma => return Err(obstacle.into()),
-                Err(_) => {}
-            }
-        }
-        Ok((self.http.send(&Call { body, ..call })?, false))
-    }
-
-    /// The inner error is RDMA's, so HTTP may still work. The server is done with `span` when this returns.
-    fn on_channel(
-        &self,
-        channels: &Mutex<Channels>,
-        call: &mut Call<'_>,
-        span: Span,
-    ) -> Result<Result<Response<Body>, Error>, HttpError> {
-        let mut attempts = 0;
-        loop {
-            let access = if call.method == Method::PUT { Access::REMOTE_READ } else { Access::REMOTE_WRITE };
-            let channel = lock(channels).get(&self.http, &self.memory);
-            let lent = channel.and_then(|channel| Ok((channel.lend(span, access)?, channel)));
-            let ((descriptor, _key), channel) = match lent {
-                Ok(lent) => lent,
-                Err(obstacle) => return Ok(Err(obstacle)),
-            };
-            call.headers.push((header::TOKEN, descriptor.to_string()));
-            let outcome = self.http.send(call);
-            call.headers.pop();
-            let failure = match outcome {
-                Ok(response) if text(&response, header::BYTES).is_some() => {
-                    lock(channels).note_success();
-                    return Ok(Ok(response));
-                }
-                Ok(_) => Error::new(ErrorKind::Protocol, "the server ignored the RDMA token").into(),
-                Err(failure) => failure,
-            };
-            match failure.answer.as_ref().map(|(status, code)| (*status, code.as_str())) {
-                Some((429, _)) => return Ok(Err(failure.error)),
-                Some((_, "NoSuchRdmaSession" | "RdmaServiceUnavailable" | "RdmaTransferFailed")) => {}
-                Some((..500, _) | (_, "InternalError" | "InsufficientStorage" | "ServiceUnavailable")) => {
-                    return Err(failure);
-                }
-                _ => {}
-            }
-            channel.destroy_queue_pair();
-            attempts += 1;
-            // The server may still be at work on it, so it is for the caller to try again.
-            if failure.error.kind() == ErrorKind::TimedOut {
-                return Err(failure);
-            } else if attempts == CHANNELS_A_CALL {
-                lock(channels).pause(&failure.error);
-                return Ok(Err(failure.error));
-            }
-        }
-    }
-}
-
-fn check_moved(response: &Response<Body>, bytes: usize) -> Result<(), Error> {
-    stated(response, header::BYTES, |text| (text.parse() == Ok(bytes)).then_some(()))
-}
-
-fn etag(response: &Response<Body>) -> String {
-    text(response, "etag").unwrap_or_default().trim_matches('"').to_owned()
-}
-
-impl Drop for Bucket {
-    fn drop(&mut self) {
-        self.channels.iter().for_each(|channels| lock(channels).close(&self.http));
+    fn channels(&self) -> Option<&Channels> {
+        self.connection().ok()?.channels.as_ref()
     }
 }
 
 impl fmt::Debug for Bucket {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "Bucket({}{})", self.http.address, self.http.bucket_path())
+        let http = &self.connection.http;
+        write!(formatter, "Bucket({}{})", http.address, http.bucket_path())
     }
 }

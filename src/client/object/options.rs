@@ -5,6 +5,12 @@ use std::time::Duration;
 use crate::Error;
 use crate::fabric::{FabricOptions, fabric_setters};
 
+/// S3's limits on a part, the first of which is not for the last part.
+const PART_BYTES_MIN: usize = 5 << 20;
+pub(super) const PART_BYTES_MAX: usize = 5 << 30;
+pub(super) const PARTS_MAX: u32 = 10_000;
+const TRACEPARENT_BYTES: usize = 55;
+
 /// Who opens a bucket or an [Arrow stream](crate::arrow::Stream), and how.
 ///
 /// ```
@@ -19,6 +25,9 @@ pub struct Options {
     pub(crate) ca_bundle: Option<PathBuf>,
     pub(crate) timeout: Duration,
     pub(crate) requires_rdma: bool,
+    pub(super) multipart_threshold: u64,
+    pub(super) part_size: usize,
+    pub(super) traceparent: Option<String>,
     pub(crate) fabric: FabricOptions,
 }
 
@@ -32,15 +41,21 @@ impl Options {
             ca_bundle: None,
             timeout: Duration::from_secs(60),
             requires_rdma: false,
+            multipart_threshold: PART_BYTES_MAX as u64,
+            part_size: 16 << 20,
+            traceparent: None,
             fabric: FabricOptions::default(),
         }
     }
 
-    /// The same, from `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`, and `AWS_CA_BUNDLE` if that is set.
+    /// The same, from `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`, and from `AWS_CA_BUNDLE` and
+    /// `TRACEPARENT` if they are set.
     pub fn from_env() -> Result<Self, Error> {
         let read = |name| std::env::var(name).map_err(|error| Error::invalid(format!("{name}: {error}")));
         let ca_bundle = std::env::var_os("AWS_CA_BUNDLE").filter(|path| !path.is_empty()).map(PathBuf::from);
-        Ok(Self { ca_bundle, ..Self::new(read("AWS_ACCESS_KEY_ID")?, read("AWS_SECRET_ACCESS_KEY")?) })
+        let options =
+            Self { ca_bundle, ..Self::new(read("AWS_ACCESS_KEY_ID")?, read("AWS_SECRET_ACCESS_KEY")?) };
+        Ok(options.traceparent(&read("TRACEPARENT").unwrap_or_default()))
     }
 
     /// For HTTPS: trust the certificates in this PEM file, and no others. By default the system's CAs are trusted.
@@ -64,7 +79,40 @@ impl Options {
         Self { requires_rdma, ..self }
     }
 
+    /// A put or a copy of more bytes than this goes in parts. The default is the most that one request can have,
+    /// 5 GiB.
+    pub fn multipart_threshold(self, bytes: u64) -> Self {
+        Self { multipart_threshold: bytes, ..self }
+    }
+
+    /// The size of a part, from 5 MiB to 5 GiB. The default is 16 MiB. Parts are larger where more than 10,000
+    /// would be needed.
+    pub fn part_size(self, bytes: usize) -> Self {
+        Self { part_size: bytes, ..self }
+    }
+
+    /// A W3C `traceparent`. The server's spans for the bucket's requests and transfers then belong to that trace.
+    /// As the standard asks, a malformed one is ignored.
+    pub fn traceparent(self, value: &str) -> Self {
+        let is_sendable =
+            value.len() == TRACEPARENT_BYTES && value.bytes().all(|byte| byte.is_ascii_graphic());
+        Self { traceparent: is_sendable.then(|| value.to_owned()), ..self }
+    }
+
     fabric_setters!();
+
+    pub(super) fn check_parts(&self) -> Result<(), Error> {
+        if self.multipart_threshold > PART_BYTES_MAX as u64 {
+            return Err(Error::invalid("the multipart threshold is at most 5 GiB"));
+        } else if !(PART_BYTES_MIN..=PART_BYTES_MAX).contains(&self.part_size) {
+            return Err(Error::invalid("the part size is from 5 MiB to 5 GiB"));
+        }
+        Ok(())
+    }
+
+    pub(super) fn part_size_for(&self, object_size: u64) -> usize {
+        self.part_size.max(object_size.div_ceil(PARTS_MAX.into()) as usize)
+    }
 }
 
 /// Without the secret.

@@ -85,13 +85,15 @@ impl FromStr for Url {
         let authority =
             place.parse().ok().filter(is_plain).ok_or_else(|| bad("the host or port is malformed".into()))?;
         let bucket = path.map_or("", |path| path.strip_suffix('/').unwrap_or(path));
-        let is_name = bucket.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && bucket.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte));
-        if !is_name {
-            return Err(bad(format!("{bucket:?} is not a bucket's name")));
-        }
+        check_bucket(bucket).map_err(bad)?;
         Ok(Self { scheme, authority, bucket: bucket.to_owned() })
     }
+}
+
+pub(super) fn check_bucket(bucket: &str) -> Result<(), String> {
+    let is_name = bucket.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && bucket.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte));
+    if is_name { Ok(()) } else { Err(format!("{bucket:?} is not a bucket's name")) }
 }
 
 impl fmt::Display for Url {

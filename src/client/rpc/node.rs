@@ -14,7 +14,7 @@ use super::calls::{Connection, Pending, result_of};
 use super::request::ResponseQueue;
 use super::{Call, Completion};
 use crate::messaging::{
-    Data, Delivery, Endpoint, Event, Message, Offer, Options, Payload, Request, Role, Waker, Worker,
+    Data, Delivery, Endpoint, Event, Message, Offer, Options, Path, Payload, Request, Role, Waker, Worker,
 };
 use crate::{Error, ErrorKind, Memory};
 
@@ -306,6 +306,12 @@ impl Node {
     /// Ends a wait in `progress`, from another thread.
     pub fn waker(&self) -> Waker {
         self.worker.waker()
+    }
+
+    /// The addresses and MTUs of a peer's connection.
+    pub fn path(&mut self, peer: usize) -> Result<Path, Error> {
+        let place = self.peer(peer)?.place.clone()?;
+        self.worker.path(self.connections[place].endpoint)
     }
 
     /// The [worker's](Worker::statistics), and those of calls. Later releases may add names.

@@ -21,13 +21,17 @@ pub fn roce_socket() -> UdpSocket {
 
 /// Asks for an admin queue. Each `number`, from 1, is another connection.
 pub fn ask_to_connect(socket: &UdpSocket, destination: SocketAddr, number: u32) {
+    ask_with_mtu(socket, destination, number, 1024);
+}
+
+pub fn ask_with_mtu(socket: &UdpSocket, destination: SocketAddr, number: u32, mtu: u16) {
     let source = socket.local_addr().unwrap();
     let side = Side { qpn: 16 + number, responder_resources: 16, ..Side::default() };
     let request = Request {
         side,
         source,
         destination,
-        mtu: 1024,
+        mtu,
         response_timeout: 20,
         ack_timeout: 17,
         retries: 0,

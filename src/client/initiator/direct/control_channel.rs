@@ -10,22 +10,34 @@ use rocewell_wire::direct::{self as wire, FrameIds, Reply, Request};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::initiator::tcp::start_connecting;
-use crate::initiator::{Error, Result};
+use crate::initiator::{Error, Patience, Result, TICK};
 
 pub struct ControlChannel {
     stream: TcpStream,
     target: SocketAddr,
     timeout: Duration,
+    pub patience: Patience,
     /// Less than two frames.
     input: Vec<u8>,
     sent: u32,
     has_received: bool,
+    has_frame: bool,
 }
 
 impl ControlChannel {
     pub fn open(target: SocketAddr, source: IpAddr, timeout: Duration) -> Result<Self> {
         let stream = start_connecting(target, Some(source))?.into();
-        Ok(Self { stream, target, timeout, input: Vec::new(), sent: 0, has_received: false })
+        let patience = Patience::endless();
+        Ok(Self {
+            stream,
+            target,
+            timeout,
+            patience,
+            input: Vec::new(),
+            sent: 0,
+            has_received: false,
+            has_frame: false,
+        })
     }
 
     /// All at once, so that the target need not wait for us between them.
@@ -79,10 +91,11 @@ impl ControlChannel {
     pub fn try_receive(&mut self) -> Result<Option<Reply>> {
         loop {
             if let Some((prefix, rest)) = self.input.split_first_chunk()
-                && let Some(frame) = rest.get(..wire::frame_length(*prefix)?)
+                && let Some(frame) = rest.get(..self.frame_length(*prefix)?)
             {
                 let (length, reply) = (prefix.len() + frame.len(), Reply::decode(frame).1?);
                 self.input.drain(..length);
+                self.has_frame = true;
                 return match reply {
                     Reply::Error { code, text } => {
                         Err(Error::Refused { code, text: text.replace(char::is_control, " ") })
@@ -102,6 +115,14 @@ impl ControlChannel {
         }
     }
 
+    fn frame_length(&self, prefix: [u8; wire::LENGTH_BYTES]) -> Result<usize> {
+        wire::frame_length(prefix).map_err(|error| match self.has_frame {
+            true => error.into(),
+            false if prefix == *b"HTTP" => Error::NotDirect(self.target, "HTTP"),
+            false => Error::NotDirect(self.target, "another protocol"),
+        })
+    }
+
     pub fn close(&mut self) {
         // It fails only if the target has closed it already.
         let _ = self.stream.shutdown(Shutdown::Both);
@@ -116,8 +137,10 @@ impl ControlChannel {
     }
 
     fn wait(&self, events: PollFlags, deadline: Time) -> Result<()> {
-        let left = deadline - Time::now();
-        if left.is_zero() {
+        let left = (deadline - Time::now()).min(TICK);
+        if self.patience.is_over() {
+            return Err(Error::Interrupted);
+        } else if left.is_zero() {
             return Err(Error::ConnectTimeout { target: self.target, timeout: self.timeout });
         }
         // A signal only ends the wait early.

@@ -12,8 +12,8 @@ use rocewell_fabric::sharing::Sharing;
 use rocewell_fabric::{Fabric, Kind, Opened, QueuePair, QueuePairShape, Receives};
 use rocewell_wire::blob::MemoryBlob;
 use rocewell_wire::direct::{
-    BLOCK_UNIT_SHIFT, Cause, Code, Hello, HelloReply, Init, Message, QueuePairEnd, Reply, Request, Role,
-    feature, kind,
+    BLOCK_UNIT_SHIFT, Cause, Code, Granted, Hello, HelloReply, Init, Message, QueuePairEnd, Reply, Request,
+    Role, feature, kind,
 };
 use rocewell_wire::nvme::Command;
 use rocewell_wire::nvme::opcode::nvm;
@@ -22,7 +22,7 @@ use zerocopy::IntoBytes;
 use self::bare::BareWrites;
 pub use self::control_channel::ControlChannel;
 use super::rdma::{Channels, Protocol, REQUEST_BYTES, Rdma};
-use super::{Answer, Error, INLINE_MAX, Initiator, Options, Queues, Result, Volume};
+use super::{Answer, Error, INLINE_MAX, Identity, Initiator, Options, Patience, Queues, Result, Volume};
 
 const OUT_OF_TURN: Error = Error::Protocol("it sent a reply that was not asked for");
 /// Only the target posts to a data queue pair.
@@ -50,12 +50,14 @@ impl Initiator {
         let mut channels = Channels::new(fabric, workers)?;
         let (whole_key, memory) = (memory.whole_key(&channels.fabric, &channels.domain)?, memory.memory());
         let mut control = ControlChannel::open(options.target, source, options.timeout)?;
+        control.patience = options.patience.clone();
         control.authenticate(&options.host_nqn, options.keys.as_ref())?;
         let hello = Hello {
             features: if shortcuts { feature::ALL } else { feature::OWN_KEYS },
             nsid: options.nsid.unwrap_or(0),
             export: options.subsystem_nqn.clone(),
             host: options.host_nqn.clone(),
+            claim: options.claim,
         };
         control.send(&[Request::Hello(hello), Request::Query])?;
         let (Reply::Hello(granted), Reply::Query { size, block_size }) =
@@ -66,9 +68,16 @@ impl Initiator {
         let mut initiator = Self::unconnected(options)?;
         initiator.volume = volume(options, &granted, size, block_size)?;
         initiator.address_shift = BLOCK_UNIT_SHIFT;
+        if let Some(Granted { instance, has_cache, uuid }) = granted.granted {
+            initiator.identity = Identity { id: Some(uuid), has_cache, instance: Some(instance) };
+        }
 
         let key = whole_key.as_ref().map_or(0, |key| key.remote);
-        let memory_blob = MemoryBlob::new(memory.address(), memory.len() as u64, key);
+        // The keys, not the blob, are what bounds the target.
+        let (base, length) =
+            if options.borrows { (0, u64::MAX) } else { (memory.address(), memory.len() as u64) };
+        let memory_blob = MemoryBlob::new(base, length, key);
+        initiator.engine.shared.memory = options.borrows.then_some(memory);
         initiator.engine.shared.whole_key = whole_key;
         let (task_count, core_count) = (options.depth.into(), options.queues as u32);
         let mut requests =
@@ -107,8 +116,8 @@ impl Initiator {
             initiator.io_queues.push(index);
         }
         let Reply::Start = control.receive()? else { return Err(OUT_OF_TURN) };
-        let transport =
-            Rdma::new(channels, Direct { control, base: memory.address(), bare_writes, is_stopping: false });
+        control.patience = Patience::endless();
+        let transport = Rdma::new(channels, Direct { control, base, bare_writes, is_stopping: false });
         initiator.engine.attach(Box::new(transport)).expect("the engine is empty");
         Ok(initiator)
     }

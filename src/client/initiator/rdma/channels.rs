@@ -134,6 +134,7 @@ impl<F: Fabric> Channels<F> {
     ) -> Result<usize> {
         let whole_key =
             queues.whole_key.as_ref().filter(|key| !key.is_revoked()).map(|key| (key.local, key.remote));
+        let memory = queues.memory;
         let (queue, channel) = (queues.get(index), &mut self.channels[index as usize]);
         let (inline_max, posted_before) = (queue.in_capsule_max as usize, channel.posted);
         while channel.posted.wrapping_sub(channel.completed) < channel.send_depth
@@ -142,6 +143,7 @@ impl<F: Fabric> Channels<F> {
             let (command, data) = (&slot.command, slot.data);
             let writes = command.direction() == Direction::ToController && command.opcode != opcode::FABRICS;
             let is_inline = writes && (1..=inline_max).contains(&data.len());
+            let whole_key = whole_key.filter(|_| memory.is_none_or(|memory| memory.contains(data)));
             let (remote_key, key) = match whole_key {
                 Some((_, remote)) => (RemoteKey::WholeKey, remote),
                 None if is_inline || data.is_empty() => (RemoteKey::None, 0),

@@ -15,7 +15,7 @@ pub(crate) use self::receiving::Piece;
 pub(super) use self::receiving::{HELD_BYTES_MAX, Receive, Unexpected};
 use self::sending::{Flush, Outgoing};
 use super::poll_group::{Common, Output};
-use super::{Endpoint, Event};
+use super::{Endpoint, Event, Path};
 use crate::initiator::ControlChannel;
 use crate::{Error, ErrorKind};
 
@@ -48,6 +48,7 @@ pub(super) struct Packets {
 
 pub(super) struct Peer {
     pub endpoint: Endpoint,
+    pub path: Path,
     pub channel: MessageChannel,
     phase: Phase,
     /// How it has ended, once it is leaving or draining.
@@ -79,6 +80,7 @@ fn disconnected(cause: impl std::fmt::Display) -> Error {
 impl Peer {
     pub fn new(
         endpoint: Endpoint,
+        path: Path,
         channel: MessageChannel,
         packets: Packets,
         message_max: u32,
@@ -86,6 +88,7 @@ impl Peer {
     ) -> Self {
         Self {
             endpoint,
+            path,
             channel,
             phase: Phase::Open,
             ending: Ok(()),

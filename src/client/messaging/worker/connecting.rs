@@ -11,10 +11,10 @@ use rocewell_wire::direct::{ConnectRequest, Reply, Request};
 use rocewell_wire::messaging::{self as wire, MESSAGE_MAX};
 
 use super::{Worker, next_serial};
-use crate::initiator::ControlChannel;
-use crate::messaging::Endpoint;
+use crate::initiator::{ControlChannel, Patience};
 use crate::messaging::peer::{Packets, Peer};
-use crate::{Error, ErrorKind};
+use crate::messaging::{Endpoint, Path};
+use crate::{Error, ErrorKind, interrupt};
 
 /// The first half of a connection. Dropping it frees all that it holds.
 #[must_use]
@@ -77,7 +77,11 @@ impl Worker {
         if worker != self.serial || answer.blob.responder_reads == 0 {
             return Err(Error::invalid("the offer is another worker's, or its answer allows no READ"));
         }
-        queue_pair.connect(&handshake::endpoint_of(&answer.blob)).map_err(Error::of_fabric)?;
+        let ends = [queue_pair.endpoint(), handshake::endpoint_of(&answer.blob)];
+        queue_pair.connect(&ends[1]).map_err(Error::of_fabric)?;
+        let [(local, mtu), (peer, peer_mtu)] =
+            ends.map(|end| (SocketAddr::new(end.address, end.udp_port), end.mtu));
+        let path = Path { local, peer, mtu, peer_mtu };
         let endpoints_max = self.options.endpoints_max;
         self.with(|group, _| {
             if let orphaned @ 1.. = group.places_of_orphans()
@@ -94,7 +98,7 @@ impl Worker {
             let handle = device.attach_any(queue_pair, slot);
             channel.attach(device, handle);
             device.flush(group.common.now);
-            let peer = Peer::new(endpoint, channel, packets, answer.message_max.min(MESSAGE_MAX), control);
+            let peer = Peer::new(endpoint, path, channel, packets, answer.message_max.min(MESSAGE_MAX), control);
             _ = group.peers.insert(Box::new(peer));
             Ok(endpoint)
         })
@@ -121,11 +125,14 @@ impl Worker {
         request.offer = offer.bytes.clone();
         sign(&mut request);
         let mut control = ControlChannel::open(target, self.address, self.options.timeout)?;
+        control.patience = interrupt::patience();
         if request.service == ConnectRequest::RPC {
             control.authenticate(&request.host, self.options.host.keys()?.as_ref())?;
         }
         control.send(&[Request::Messaging(request)])?;
-        match control.receive()? {
+        let reply = control.receive()?;
+        control.patience = Patience::endless();
+        match reply {
             Reply::Messaging { offer: answer } => self.join(offer, &answer, Some(control)),
             _ => Err(Error::new(ErrorKind::Protocol, "the listener answered another request")),
         }

@@ -14,7 +14,7 @@ use rocewell_fabric::Access;
 pub use self::connecting::Offer;
 use super::matcher::Matcher;
 use super::poll_group::{Common, Output, PollGroup, Role};
-use super::{Delivery, Endpoint, Event, Message, Options, Request, device};
+use super::{Delivery, Endpoint, Event, Message, Options, Path, Request, device};
 use crate::fabric::{self, AnyFabric};
 use crate::progress_thread::{NextPoll, Progress, ProgressThread, STEPS_MAX};
 use crate::{Buffer, Error, ErrorKind, Memory};
@@ -324,6 +324,11 @@ impl Worker {
     /// For other threads.
     pub fn waker(&self) -> Waker {
         self.waker.clone()
+    }
+
+    /// The addresses and MTUs of an endpoint that has not closed.
+    pub fn path(&mut self, endpoint: Endpoint) -> Result<Path, Error> {
+        self.with(|group, _| group.wake(endpoint).0.map(|peer| peer.path).ok_or_else(gone))
     }
 
     /// Counters over all endpoints that it has had, by name. Later releases may add names.

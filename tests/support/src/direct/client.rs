@@ -208,6 +208,7 @@ impl Nic {
             mtu: word(blob, 16),
             reads: ReadDepths { initiator: blob[6], responder: blob[7] },
             is_soft: false,
+            udp_port: 4791,
         };
         queue_pair.connect(&peer).unwrap();
         let tag = self.handles.len() as u32;

@@ -300,6 +300,7 @@ impl<F: Fabric> Peer<F> {
                 mtu: self.mtu.unwrap_or(own.mtu),
                 reads,
                 is_soft: false,
+                udp_port: 4791,
             })
             .unwrap();
         let handle = self.worker.attach(queue_pair, 0);

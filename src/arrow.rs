@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::os::fd::AsFd;
 
 use clap::Args;
-use rocewell::arrow::{Bodies, Stream};
+use rocewell::arrow::{Bodies, Selection, Stream};
 use rocewell::{Memory, object};
 use rocewell_config::{Provider, Size};
 
@@ -17,6 +17,12 @@ pub struct Arguments {
     /// arrow://IP:PORT/BUCKET/KEY, on a direct listener. It takes AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY from
     /// the environment
     url: String,
+    /// Only this column. Repeat it for more, which come in that order [default: all]
+    #[arg(long = "column", value_name = "NAME")]
+    columns: Vec<String>,
+    /// Only one of COUNT even parts of the rows. RANK starts at 0
+    #[arg(long, value_name = "RANK/COUNT", value_parser = parse_shard, default_value = "0/1")]
+    shard: (u32, u32),
     /// The local address [default: by the route; on loopback, a free 127.x address]
     #[arg(long, value_name = "IP")]
     source: Option<IpAddr>,
@@ -48,6 +54,11 @@ impl Reading {
     }
 }
 
+fn parse_shard(text: &str) -> Result<(u32, u32), &'static str> {
+    let shard = text.split_once('/').and_then(|(rank, count)| rank.parse().ok().zip(count.parse().ok()));
+    shard.ok_or("write the first of eight shards as 0/8")
+}
+
 /// The library's name for it.
 pub fn provider(provider: Provider) -> rocewell::Provider {
     match provider {
@@ -63,8 +74,12 @@ pub fn run(arguments: &Arguments) -> Result<(), CommandError> {
     }
     let options = object::Options::from_env()?.provider(provider(arguments.provider));
     let options = arguments.source.into_iter().fold(options, object::Options::source);
-    let mut stream =
-        Stream::open(&arguments.url, &arguments.reading.memory()?, &options, arguments.reading.bodies())?;
+    let Arguments { url, columns, shard: (rank, count), reading, .. } = arguments;
+    let mut selection = Selection::default().shard(*rank, *count);
+    if !columns.is_empty() {
+        selection = selection.columns(columns);
+    }
+    let mut stream = Stream::open_selected(url, &reading.memory()?, &options, reading.bodies(), &selection)?;
     // Standard output's own buffer would look for the ends of lines.
     stream.write_to(BufWriter::new(File::from(io::stdout().as_fd().try_clone_to_owned()?)))?;
     Ok(())

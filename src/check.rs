@@ -7,6 +7,7 @@ mod images;
 mod listeners;
 mod memory;
 mod pools;
+mod telemetry;
 
 use std::fmt::Display;
 use std::fs::{self, File, TryLockError};
@@ -21,6 +22,7 @@ use rocewell_volume::{Image, Place, RamHeader};
 use rustix::fs::{Access, access};
 
 use crate::CommandError;
+use crate::manage::config_file;
 
 #[derive(Default)]
 pub struct Findings {
@@ -52,8 +54,12 @@ impl Findings {
 }
 
 pub fn run(path: Option<&Path>) -> Result<(), CommandError> {
-    let source = Source::read(path)?;
-    let Findings { facts, advice, problems } = examine(&source.parse()?, &[])?;
+    let source = Source::read(config_file::chosen(path).as_deref())?;
+    let config = source.parse()?;
+    let mut findings = examine(&config, &[])?;
+    // Not for a restart, which cannot change the environment.
+    telemetry::examine(&config, &mut findings);
+    let Findings { facts, advice, problems } = findings;
     let advice = String::from_iter(advice.iter().map(|advice| format!("advice    {advice}\n")));
     write!(io::stdout(), "{facts}{advice}")?;
     source.refuse(problems)?;

@@ -37,6 +37,6 @@
 
 #[doc(inline)]
 pub use rocewell_client::{
-    Buffer, Error, ErrorKind, HostMemory, Memory, Provider, Secret, TlsKey, arrow, block, messaging, object,
-    rpc,
+    Buffer, Error, ErrorKind, HostMemory, Memory, Provider, Secret, TlsKey, arrow, block, interruptible,
+    messaging, object, rpc,
 };

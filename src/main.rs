@@ -3,12 +3,17 @@
 mod arrow;
 mod bench;
 mod check;
+mod client_flags;
+mod connection;
 mod error;
+mod files;
 mod flags;
+mod https;
 mod import;
 mod logger;
 mod manage;
 mod manual;
+mod nettest;
 mod paths;
 mod restart;
 mod secret_file;
@@ -22,6 +27,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 use rocewell_engine::allocations::CountingAllocator;
 
 use crate::error::CommandError;
+use crate::https::HTTPS;
 use crate::supervisor::Role;
 
 #[global_allocator]
@@ -51,8 +57,16 @@ enum Command {
     Restart(restart::Arguments),
     #[command(flatten)]
     Manage(Box<manage::Command>),
+    /// Copy a file, a tree, an object or a volume, and verify the copy
+    Cp(Box<files::cp::Arguments>),
+    /// List a directory, the objects beneath a prefix, or a volume
+    Ls(Box<files::ls::Arguments>),
+    /// Remove files, trees or objects
+    Rm(Box<files::rm::Arguments>),
     /// Put load on a target, and verify its data
     Bench(Box<bench::Arguments>),
+    /// Test the RoCE path to an appliance: reachability, MTU, loss, latency and bandwidth
+    Nettest(Box<nettest::Arguments>),
     /// Write a stored Arrow table to standard output, as an IPC stream
     Arrow(arrow::Arguments),
     /// Print the completion script for a shell
@@ -63,6 +77,8 @@ enum Command {
     Control,
     #[command(hide = true)]
     Dataplane,
+    #[command(hide = true, name = rocewell_boundary::decoding::COMMAND)]
+    Decode,
     #[command(hide = true)]
     CheckSuccessor(restart::Predecessor),
     #[command(hide = true)]
@@ -71,7 +87,7 @@ enum Command {
 
 #[derive(Args)]
 struct ConfigFile {
-    /// The config file [default: a RAM volume for any host on 127.0.0.1]
+    /// The config file [default: $ROCEWELL_CONFIG, or else a RAM volume for any host on 127.0.0.1]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 }
@@ -84,12 +100,17 @@ fn run(command: Command) -> Result<(), CommandError> {
         Command::Manage(command) => command.run(),
         Command::Completions { shell } => manual::completions(shell, Cli::command()),
         Command::Man => manual::man(Cli::command()),
+        Command::Cp(arguments) => files::cp::run(&arguments),
+        Command::Ls(arguments) => files::ls::run(&arguments),
+        Command::Rm(arguments) => files::rm::run(&arguments),
         Command::Bench(arguments) => Ok(bench::run(&arguments)?),
+        Command::Nettest(arguments) => nettest::run(&arguments),
         Command::Arrow(arguments) => arrow::run(&arguments),
         Command::Restart(arguments) => restart::run(&arguments),
         Command::CheckSuccessor(predecessor) => restart::check_successor(&predecessor),
         Command::Paths(file) => paths::print(file.config.as_deref()),
-        Command::Control => end(rocewell_control::run(supervisor::enter(Role::Control)?)),
+        Command::Control => end(rocewell_control::run(supervisor::enter(Role::Control)?, HTTPS)),
+        Command::Decode => Ok(rocewell_decoder::run()?),
         Command::Dataplane => end(rocewell_dataplane::run(supervisor::enter(Role::Dataplane)?)),
     }
 }

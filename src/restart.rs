@@ -15,6 +15,7 @@ use rocewell_control::{DeclaredCertificate, StateError};
 use rocewell_volume::RamHeader;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
+use crate::manage::config_file;
 use crate::supervisor::handover;
 use crate::supervisor::restarts::{Outcome, Request, socket_path};
 use crate::{CommandError, check, serve};
@@ -24,7 +25,7 @@ const TIMEOUT: Duration = Duration::from_secs(180);
 
 #[derive(Args)]
 pub struct Arguments {
-    /// The appliance's config file, which names its state directory [default: the default state directory]
+    /// The appliance's config file, which names its state directory [default: $ROCEWELL_CONFIG, or else the default state directory]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Go ahead despite problems that `serve` starts with, such as a missing disk. It may destroy a RAM volume
@@ -33,7 +34,9 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<(), CommandError> {
-    let state_dir = Source::read(arguments.config.as_deref())?.parse_replacement()?.state_dir;
+    let state_dir = Source::read(config_file::chosen(arguments.config.as_deref()).as_deref())?
+        .parse_replacement()?
+        .state_dir;
     let connected = File::open(&state_dir).and_then(|directory| UnixStream::connect(socket_path(&directory)));
     let socket = connected.map_err(|error| match (error.kind(), state_dir.display()) {
         (ErrorKind::NotFound | ErrorKind::ConnectionRefused, shown) => {

@@ -15,6 +15,7 @@ use rocewell_control::shell_word;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::flags::{Flags, Resolved};
+use crate::manage::config_file;
 use crate::supervisor::handover::{self, Inheritance};
 use crate::supervisor::restarts::Restarts;
 use crate::supervisor::{Plan, Supervisor};
@@ -28,8 +29,9 @@ pub fn run(path: Option<&Path>, flags: &Flags) -> Result<(), CommandError> {
     let Inheritance { kept, mut lock, requester, is_forced } = handover::inherit()?;
     logger::install("supervisor")?;
     let written = flags.resolve()?.map(|flags| write_flags(&flags, &mut lock)).transpose()?;
-    let is_configured = path.is_some();
-    let path = written.as_deref().or(path);
+    let chosen = config_file::chosen(path).filter(|_| written.is_none());
+    let is_configured = chosen.is_some();
+    let path = written.as_deref().or(chosen.as_deref());
     let plan = match prepare(path, &mut lock, is_configured, is_forced, &kept) {
         // After `rocewell restart`, nothing else holds the RAM volumes, so the supervisor stays.
         Err(failure) if requester.is_none() => return Err(failure),

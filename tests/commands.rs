@@ -26,7 +26,8 @@ fn an_operator_makes_a_pool_fills_it_and_takes_it_down() {
     shows(&site, "pool create p --path p", "p api online");
     shows(&site, "volume create a --size 1M", "a api pool 1MiB 4KiB online p");
     shows(&site, "volume set a --size 1536K", "a api pool 1536KiB");
-    for line in ["pool list", "pool show p", "status"] {
+    shows(&site, "pool show p", "provisioned 1.5MiB");
+    for line in ["pool list", "status"] {
         shows(
             &site,
             line,
@@ -87,7 +88,11 @@ fn a_person_is_asked_and_only_what_was_described_is_deleted() {
     let mut prompt = Prompt::of(&site, "volume delete a");
     run(&site, "volume delete a --yes");
     run(&site, "volume create a --size 1M");
-    assert!(prompt.reply("y") == 1 && prompt.screen().contains("412"), "{}", prompt.screen());
+    assert!(
+        prompt.reply("y") == 1 && prompt.screen().contains("not as If-Match says"),
+        "{}",
+        prompt.screen()
+    );
     assert!(has_data(&site, "a"));
 
     assert!(Prompt::of(&site, "volume delete a").reply("y") == 0 && !has_data(&site, "a"));

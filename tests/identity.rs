@@ -11,14 +11,22 @@ fn file(name: &str) -> String {
     format!("[[volume]]\nname = '{name}'\nbackend = 'file'\npath = '{name}.img'\nsize = '1MiB'\n")
 }
 
+/// One that can be compared with another. Space is measured a moment after a volume opens.
+fn status(appliance: &Appliance) -> Value {
+    let is_measured = |volume: &Value| {
+        volume["state"] != "online" || volume["backend"] != "file" || volume["allocated"].is_u64()
+    };
+    appliance.status_when("the space", |status| status["volumes"].as_array().unwrap().iter().all(is_measured))
+}
+
 fn volume(appliance: &Appliance, name: &str) -> Value {
-    named(&appliance.status()["volumes"], name).clone()
+    named(&status(appliance)["volumes"], name).clone()
 }
 
 /// The status of one whole run.
 fn run(site: &Site) -> Value {
     let appliance = site.serve();
-    let status = appliance.status();
+    let status = status(&appliance);
     appliance.stop();
     status
 }
@@ -41,7 +49,7 @@ fn accept(appliance: &Appliance, name: &str) -> Value {
 fn identities_outlive_kill_9_of_the_appliance() {
     let site =
         Site::new(&[&file("a"), &file("b"), "[[export]]\nname = 'e'\nhosts = 'any'\nvolumes = ['a', 'b']"]);
-    let first = site.serve().status();
+    let first = status(&site.serve());
     let [a, b] = ["a", "b"].map(|name| named(&first["volumes"], name));
     assert!(a["state"] == "online" && a["uuid"] != b["uuid"] && a["nguid"] != b["nguid"]);
     let second = run(&site);

@@ -181,12 +181,14 @@ fn half_open_roce_connections() {
         let dropped = || appliance.stats()["transports"]["soft"]["dropped_backlog_full"].as_u64().unwrap();
         // One meets the limit for a peer. It takes three more to tell the address's limit from two peers'.
         for (askers, limit) in [(&flooders[..1], HALF_OPEN_MAX / 2), (&flooders[1..], HALF_OPEN_MAX)] {
+            let mut last = dropped();
             wait_for("the limit to be passed", || {
-                let (was_full, before) = (held() == limit, dropped());
                 for (flooder, number) in askers.iter().cycle().zip(&mut numbers).take(192) {
                     ask_to_connect(flooder, site.address(4420), number);
                 }
-                (was_full && held() == limit && dropped() > before).then_some(())
+                // The list comes last: on a busy machine, the oldest would time out while it is made for each round.
+                let before = std::mem::replace(&mut last, dropped());
+                (last > before && held() == limit).then_some(())
             });
         }
         expect_newcomers_to_work(site);

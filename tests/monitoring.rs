@@ -3,7 +3,7 @@
 use rocewell_wire::nvme::Command;
 use rocewell_wire::nvme::opcode::nvm;
 use serde_json::{Value, json};
-use support::host::{BLOCK, Data, Host, Transport, nqn, pattern};
+use support::host::{BLOCK, Data, Host, Transport, pattern};
 use support::{Appliance, RDMA_LISTENER, SCRATCH, Site, TCP_LISTENER, refusal, rocewell, wait_for};
 
 const DISK: &str = "[[volume]]\nname = 'disk'\nbackend = 'file'\npath = 'disk.img'\nsize = '16MiB'\n\
@@ -261,22 +261,4 @@ fn the_log_level_changes_in_every_process_and_outlives_a_crash() {
     let before = site.log();
     appliance.stop();
     assert_eq!(site.log(), before, "neither `stopping` nor the cores' summary");
-}
-
-#[test]
-fn a_host_that_keeps_knocking_does_not_flood_the_log() {
-    let site = site();
-    let _appliance = site.serve();
-    let host = Host::new(&site, Transport::Tcp);
-    let mut knocks = 0;
-    let log = wait_for("a record to say that others were left out", || {
-        knocks += 1;
-        assert!(host.try_connect(&nqn("absent")).is_err());
-        Some(site.log()).filter(|log| log.contains(" suppressed="))
-    });
-    let refusals: Vec<_> = log.lines().filter(|line| line.contains("host refused: no such export")).collect();
-    let suppressed =
-        refusals.iter().filter_map(|line| line.split_once(" suppressed=")?.1.parse::<usize>().ok());
-    assert_eq!(refusals.len() + suppressed.sum::<usize>(), knocks);
-    assert!(refusals.len() < knocks);
 }

@@ -1,18 +1,18 @@
 //! The command line.
 
-use std::net::IpAddr;
 use std::str::FromStr;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum, value_parser};
-use rocewell::TlsKey;
 use rocewell::block::{self, Protocol};
 use rocewell::{object, rpc};
-use rocewell_config::{Nqn, Provider, Size};
+use rocewell_config::Size;
 use rocewell_wire::messaging::rpc::ECHO_MAX;
 use serde::Serialize;
 
 use super::{Error, Result};
+use crate::client_flags::{positive_seconds, seconds};
+use crate::connection::Connection;
 
 /// A keyed SGL cannot describe more.
 const SIZE_MAX: Size = Size(8 << 20);
@@ -87,37 +87,8 @@ pub struct Arguments {
     /// I/O queues that are connected but carry no load
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub(super) idle_queues: u16,
-    /// The name that the target knows this host by
-    #[arg(long, value_name = "NQN", default_value = "nqn.2026-12.io.rocewell:bench")]
-    pub(super) hostnqn: Nqn,
-    /// A file with the host's key, from `nvme gen-dhchap-key`
-    #[arg(long = "secret-file", value_name = "FILE", value_parser = crate::secret_file::read::<rocewell::Secret>)]
-    pub(super) secret: Option<rocewell::Secret>,
-    /// A file with the key that the target must prove
-    #[arg(long = "controller-secret-file", value_name = "FILE", requires = "secret")]
-    #[arg(value_parser = crate::secret_file::read::<rocewell::Secret>)]
-    pub(super) controller_secret: Option<rocewell::Secret>,
-    /// NVMe/TCP: use TLS, with the host's key in this file, from `nvme gen-tls-key`
-    #[arg(long = "tls-key-file", value_name = "FILE", value_parser = crate::secret_file::read::<TlsKey>)]
-    pub(super) tls_key: Option<TlsKey>,
-    /// Derive from that key as libnvme did before 1.15, for a target that does
-    #[arg(long, requires = "tls_key")]
-    pub(super) tls_key_compat: bool,
-    /// S3 over HTTPS: trust the certificates in this PEM file, and no others [default: AWS_CA_BUNDLE, or the system's]
-    #[arg(long, value_name = "FILE")]
-    pub(super) ca_bundle: Option<std::path::PathBuf>,
-    /// The namespace [default: the first]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..0xffff_ffff))]
-    pub(super) nsid: Option<u32>,
-    /// The local address [default: by the route; for RDMA on loopback, a free 127.x address]
-    #[arg(long, value_name = "IP")]
-    pub(super) source: Option<IpAddr>,
-    /// RDMA: auto, verbs or soft
-    #[arg(long, default_value = "auto")]
-    pub(super) provider: Provider,
-    /// RDMA: the largest path MTU: 256, 512, 1024, 2048 or 4096
-    #[arg(long, value_name = "BYTES", value_parser = path_mtu)]
-    pub(super) mtu: Option<u32>,
+    #[command(flatten)]
+    pub(super) connection: Connection,
     /// TCP: protect headers with CRC32C
     #[arg(long)]
     pub(super) header_digest: bool,
@@ -130,9 +101,6 @@ pub struct Arguments {
     /// Direct: move all data over the data queue pair, as DOCA's target does
     #[arg(long)]
     pub(super) no_shortcuts: bool,
-    /// The longest wait for a connection or a command
-    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = positive_seconds)]
-    pub(super) timeout: Duration,
     #[command(flatten)]
     pub(super) rpc: Rpc,
     #[command(flatten)]
@@ -192,7 +160,8 @@ impl Arguments {
         };
         let Rpc { response_size, peers, rate, churn, .. } = &self.rpc;
         let is_for_rpc = response_size.is_some() || !peers.is_empty() || rate.is_some() || churn.is_some();
-        let is_for_blocks = self.idle_queues > 0 || self.nsid.is_some() || self.in_capsule.is_some();
+        let is_for_blocks =
+            self.idle_queues > 0 || self.connection.nsid.is_some() || self.in_capsule.is_some();
         let is_for_storage = self.pattern.writes() || self.span.is_some() || (is_rpc && self.once);
         let problem = if !(least..=most.0).contains(&self.size.0) || !self.size.0.is_multiple_of(unit) {
             format!("--size must be a multiple of {unit} bytes, up to {most}")
@@ -205,7 +174,9 @@ impl Arguments {
         } else if (is_rpc || is_arrow) && (is_for_storage || (is_arrow && self.verify)) {
             "a pattern that writes, --span, --once for RPC and --verify for Arrow are not for this URL"
                 .to_owned()
-        } else if self.ca_bundle.is_some() && !matches!(&self.url, Url::Bucket(url) if url.is_https()) {
+        } else if self.connection.ca_bundle.is_some()
+            && !matches!(&self.url, Url::Bucket(url) if url.is_https())
+        {
             "--ca-bundle needs an s3+https:// or s3+rdma+https:// URL".to_owned()
         } else if self.arrow.lent && !is_arrow {
             "--lent needs an arrow:// URL".to_owned()
@@ -215,9 +186,9 @@ impl Arguments {
             format!("--size, --depth and --queues together need more than {BUFFERS_MAX} of buffers")
         } else if !is_tcp && (self.header_digest || self.data_digest) {
             "--header-digest and --data-digest need an nvme+tcp:// URL".to_owned()
-        } else if !is_tcp && self.tls_key.is_some() {
+        } else if !is_tcp && self.connection.tls_key.is_some() {
             "--tls-key-file needs an nvme+tcp:// URL; RoCE is not encrypted".to_owned()
-        } else if is_tcp && self.mtu.is_some() {
+        } else if is_tcp && self.connection.mtu.is_some() {
             "--mtu needs an nvme+rdma:// URL, or a direct:// one".to_owned()
         } else if self.no_shortcuts && !is_direct {
             "--no-shortcuts needs a direct:// URL".to_owned()
@@ -256,18 +227,4 @@ impl Pattern {
 fn rate(text: &str) -> Result<f64, &'static str> {
     let parsed = text.parse().ok().filter(|rate| (0.001..=1e9).contains(rate));
     parsed.ok_or("use a number of calls a second, such as 10000")
-}
-
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let parsed = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    parsed.ok_or("use a number of seconds, such as 5 or 0.5")
-}
-
-fn positive_seconds(text: &str) -> Result<Duration, &'static str> {
-    Some(seconds(text)?).filter(|time| !time.is_zero()).ok_or("it must be more than zero")
-}
-
-fn path_mtu(text: &str) -> Result<u32, &'static str> {
-    let parsed = text.parse().ok().filter(|mtu| [256, 512, 1024, 2048, 4096].contains(mtu));
-    parsed.ok_or("use 256, 512, 1024, 2048 or 4096; an Ethernet MTU of 1500 carries 1024")
 }

@@ -24,6 +24,7 @@ use self::load::Load;
 use self::plan::{Layout, Plan};
 use self::report::{Counts, Report, Setup};
 use self::verify::Verifier;
+use crate::nettest::fault::Fault;
 
 type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -39,6 +40,8 @@ pub enum Error {
     Session(#[from] rocewell::Error),
     #[error("{0} failed: {1}")]
     Request(String, #[source] rocewell::Error),
+    #[error("{0}; {cure}", cure = .0.cure())]
+    Path(#[from] Fault),
     #[error("verification failed: {key} {fault}")]
     WrongObject { key: String, fault: String },
     #[error("verification failed: the response of peer {0} is not the echo of its request")]

@@ -209,6 +209,13 @@ impl<'a> Report<'a> {
         if let Some(Summary { checked_blocks: checked, unwritten_blocks: unwritten }) = self.verify {
             writeln!(out, "verified    {checked} blocks; {unwritten} more were read unwritten")?;
         }
+        let count = |name| self.transport.get(name).copied().unwrap_or(0);
+        if let sent @ 1.. = count("roce_packets_sent") {
+            let (gaps, again) =
+                (count("roce_naks_received") + count("roce_naks_sent"), count("roce_packets_resent"));
+            let advice = if gaps > 0 { "; `rocewell nettest` measures the loss" } else { "" };
+            writeln!(out, "loss        {gaps} gaps seen; {again} of {sent} packets sent again{advice}")?;
+        }
         writeln!(out, "errors      {}", self.errors)
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rocewell::Memory;
 use rocewell::messaging::Payload;
-use rocewell::rpc::{Call, Completion, Node, Url};
+use rocewell::rpc::{Completion, Node, Url};
 use rocewell_engine::Time;
 use rocewell_wire::messaging::EAGER_MAX;
 
@@ -12,9 +12,11 @@ use super::arguments::Gaps;
 use super::report::{self, Counts, Progress, Report, Setup};
 use super::verify::Summary;
 use super::{Arguments, Error, Result, connect};
+use crate::nettest::probe;
 
 /// A sleep may overrun by about this much, which would count as latency.
 const SLEEP_MARGIN: Duration = Duration::from_micros(200);
+const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// When calls are due, whatever has become of the earlier ones.
 struct Schedule {
@@ -61,8 +63,9 @@ pub fn run(arguments: &Arguments, url: Url) -> Result<()> {
     let memory = Memory::new(2 * in_flight * (size + response_size + 128))?;
     fastrand::fill(&mut memory.buffer(memory.size())?);
     let began = Time::now();
-    let node = connect::open_node(arguments, url, &memory)?;
+    let mut node = connect::open_node(arguments, url, &memory)?;
     let setup = Setup { time: Time::now() - began, controllers: 0 };
+    (0..=arguments.rpc.peers.len()).try_for_each(|peer| probe::ping(&mut node, peer).map(drop))?;
     report::note(format_args!("connected by {}: {} connections", node.transport(), arguments.queues()));
     let (mut bytes, tasks) = (vec![0; size + WINDOWS], vec![Default::default(); in_flight]);
     fastrand::fill(&mut bytes);
@@ -86,7 +89,21 @@ pub fn run(arguments: &Arguments, url: Url) -> Result<()> {
     load.node.shutdown_client(&mut Vec::new());
     let verified = arguments.verify.then_some(Summary { checked_blocks: load.checked, unwritten_blocks: 0 });
     let report = Report::new(arguments, &counts, setup, verified).with_transport(load.node.statistics());
-    report.finish(load.errors, outcome, arguments.json)
+    // The diagnosis is to have the same UDP port.
+    drop(load.node);
+    report.finish(load.errors, outcome, arguments.json).map_err(|error| explain(error, arguments, url))
+}
+
+/// Calls that go unanswered all look alike, so this finds out whether the path to an appliance is to blame.
+fn explain(error: Error, arguments: &Arguments, url: Url) -> Error {
+    if !matches!(&error, Error::Request(_, cause) if probe::is_silence(cause)) {
+        return error;
+    }
+    report::note(format_args!("{error}; testing the path"));
+    let options =
+        arguments.connection.messaging_options().timeout(arguments.connection.timeout.min(DIAGNOSIS_TIMEOUT));
+    let mut urls = [url].into_iter().chain(arguments.rpc.peers.iter().copied());
+    urls.find_map(|url| probe::diagnose(url, &options)).map_or(error, Error::Path)
 }
 
 impl Load<'_> {
@@ -138,7 +155,7 @@ impl Load<'_> {
         // In a closed loop each peer keeps its share of the tasks. An open one takes the peers in turn.
         let peer =
             if self.arguments.rpc.rate.is_some() { self.calls } else { task } % self.arguments.queues();
-        self.node.call(peer, Call::new(payload).argument(self.response_size as u32 + 1).tag(task as u64));
+        self.node.call(peer, probe::echo_call(payload, self.response_size).tag(task as u64));
         (self.tasks[task], self.calls) = ((due, window), self.calls + 1);
         Ok(())
     }

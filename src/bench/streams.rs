@@ -6,10 +6,10 @@ use rocewell::arrow::Stream;
 use rocewell_engine::Time;
 
 use super::report::{Counts, Progress, Report, Setup};
-use super::{Arguments, Result, connect};
+use super::{Arguments, Result};
 
 pub fn run(arguments: &Arguments, url: &str) -> Result<()> {
-    let (memory, options) = (arguments.arrow.memory()?, connect::object_options(arguments)?);
+    let (memory, options) = (arguments.arrow.memory()?, arguments.connection.object_options()?);
     let open = || Stream::open(url, &memory, &options, arguments.arrow.bodies());
     // The time of connecting counts.
     let run = |phase, limit: Duration, counts: &mut Counts| {

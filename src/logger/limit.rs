@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 const BURST: u32 = 20;
 const INTERVAL: Duration = Duration::from_secs(1);
 
-/// A file and a line.
-type Statement = (Option<&'static str>, Option<u32>);
+/// A file, a line, and the record's `code` if it has one. Those are a closed set.
+type Statement = (Option<&'static str>, Option<u32>, Option<String>);
 
 struct Allowance {
     /// When it will be whole again.
@@ -41,9 +41,11 @@ mod tests {
     #[test]
     fn after_a_burst_one_a_second_passes_and_says_how_many_did_not() {
         let (limiter, start) = (Limiter::default(), Instant::now());
-        let flood = |now| (0..100).filter_map(|_| limiter.admit((None, Some(1)), now)).collect::<Vec<_>>();
+        let flood =
+            |now| (0..100).filter_map(|_| limiter.admit((None, Some(1), None), now)).collect::<Vec<_>>();
         assert_eq!(flood(start), [0; 20]);
-        assert_eq!(limiter.admit((None, Some(2)), start), Some(0), "another statement");
+        assert_eq!(limiter.admit((None, Some(2), None), start), Some(0), "another statement");
+        assert_eq!(limiter.admit((None, Some(1), Some("no-key".into())), start), Some(0), "another code");
         assert_eq!(flood(start + INTERVAL), [80]);
         assert_eq!(flood(start + 1000 * INTERVAL).len(), 20, "a quiet spell earns one burst");
     }

@@ -52,7 +52,8 @@ impl Log for Logger {
         }
         let has_field = |name: &&str| record.key_values().get(Key::from_str(name)).is_some();
         let suppressed = if PEERS_FIELDS.iter().any(has_field) {
-            self.limiter.admit((record.file_static(), record.line()), Instant::now())
+            let code = record.key_values().get(Key::from_str("code")).map(|code| code.to_string());
+            self.limiter.admit((record.file_static(), record.line(), code), Instant::now())
         } else {
             Some(0)
         };

@@ -2,14 +2,15 @@
 
 mod listeners;
 
+use std::cell::OnceCell;
 use std::fs;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use rocewell_config::default_state_dir;
+use rocewell_config::Source;
 use rocewell_control::proof::{CHALLENGE_HEADER, Challenge, PROOF_HEADER};
 use rocewell_control::{TOKEN_FILE, names_loopback};
 use serde_json::Value;
@@ -24,12 +25,15 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 const ANSWER_BYTES_MAX: u64 = 256 << 20;
 const TOML: &str = "application/toml";
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Api {
-    /// The appliance's admin API
-    #[arg(long, global = true, value_name = "URL", default_value = "http://127.0.0.1:9420")]
-    admin: String,
-    /// The file that holds its token, such as the read-only monitor.token [default, on loopback only: admin.token in the default state directory]
+    /// The appliance's config file, which says where its admin API and its token are [default: $ROCEWELL_CONFIG]
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The appliance's admin API [default: the config's, or else http://127.0.0.1:9420]
+    #[arg(long, global = true, value_name = "URL")]
+    admin: Option<String>,
+    /// The file that holds its token, such as the read-only monitor.token [default, for this machine only: admin.token in the state directory]
     #[arg(long, global = true, value_name = "FILE")]
     token_file: Option<PathBuf>,
     /// For https: trust the certificates in this PEM file, and no others [default: the system's]
@@ -41,6 +45,16 @@ pub struct Api {
     /// How long to go on waiting for a creation, deletion or rollback that takes over 20 s
     #[arg(long, global = true, value_name = "SECONDS", default_value = "600")]
     pub wait: u64,
+    #[arg(skip)]
+    place: OnceCell<Place>,
+}
+
+/// What the flags and the config come to.
+pub struct Place {
+    url: String,
+    pub state_dir: PathBuf,
+    /// `None` for an appliance on another machine, which this machine's token is not for.
+    pub token_file: Option<PathBuf>,
 }
 
 pub struct Request {
@@ -54,6 +68,11 @@ pub struct Request {
 impl Request {
     pub fn new(method: &'static str, route: impl Into<String>) -> Self {
         Self { method, route: route.into(), body: None, if_match: None }
+    }
+
+    /// Whether it reads one resource, as `volume show` does.
+    pub fn is_for_one(&self) -> bool {
+        self.method == "GET" && self.route.contains('/')
     }
 }
 
@@ -79,11 +98,48 @@ struct Destination {
 }
 
 impl Api {
+    pub fn config_file(&self) -> Option<PathBuf> {
+        super::config_file::chosen(self.config.as_deref())
+    }
+
+    /// Whether nothing says that the appliance is any other than this machine's usual one.
+    pub fn is_usual(&self) -> bool {
+        self.admin.is_none() && self.config_file().is_none()
+    }
+
+    pub fn place(&self) -> Result<&Place, Failure> {
+        if let Some(place) = self.place.get() {
+            return Ok(place);
+        }
+        let is_needed = self.admin.is_none() || self.token_file.is_none();
+        let source = Source::read(self.config_file().filter(|_| is_needed).as_deref());
+        let found = source.and_then(|source| source.whereabouts());
+        let (state_dir, mut address, is_https) = found.map_err(|error| Failure::new(Code::Invalid, error))?;
+        if address.ip().is_unspecified() {
+            address.set_ip(if address.is_ipv4() {
+                Ipv4Addr::LOCALHOST.into()
+            } else {
+                Ipv6Addr::LOCALHOST.into()
+            });
+        }
+        let own = format!("{}://{address}", if is_https { "https" } else { "http" });
+        let is_local = |uri: Uri| uri.authority().is_some_and(|it| names_loopback(it.as_str().as_bytes()));
+        let url = self.admin.clone().unwrap_or_else(|| own.clone());
+        let usual = (url == own || url.parse().is_ok_and(is_local)).then(|| state_dir.join(TOKEN_FILE));
+        Ok(self.place.get_or_init(|| Place { url, state_dir, token_file: self.token_file.clone().or(usual) }))
+    }
+
+    /// Once [`Self::place`] has succeeded.
+    fn url(&self) -> &str {
+        self.place.get().map_or("", |place| &place.url)
+    }
+
     pub fn send(&self, method: &'static str, route: &str, body: Option<Value>) -> Result<Value, Failure> {
         self.exchange(&Request { body, ..Request::new(method, route) })?.settled()
     }
 
     pub fn exchange(&self, Request { method, route, body, if_match }: &Request) -> Result<Answer, Failure> {
+        self.place()?;
         let (agent, is_read) = (self.agent()?, *method == "GET");
         let Destination { base, bearer } = self.destination(&agent, is_read)?;
         let url = format!("{base}/api/v1/{route}");
@@ -128,13 +184,16 @@ impl Api {
     }
 
     fn unreachable(&self, error: impl std::fmt::Display) -> Failure {
-        Failure::new(Code::Unreachable, format_args!("cannot reach {}: {error}; see --admin", self.admin))
+        Failure::new(
+            Code::Unreachable,
+            format_args!("cannot reach {}: {error}; see --admin and --config", self.url()),
+        )
     }
 
     /// With HTTPS the certificate shows who is there. Otherwise the other end must prove that it has the token.
     fn destination(&self, agent: &Agent, is_read: bool) -> Result<Destination, Failure> {
-        let scheme = if self.admin.contains("://") { "" } else { "http://" };
-        let base = format!("{scheme}{}", self.admin.trim_end_matches('/'));
+        let scheme = if self.url().contains("://") { "" } else { "http://" };
+        let base = format!("{scheme}{}", self.url().trim_end_matches('/'));
         let uri: Uri = base.parse().map_err(|error| self.unreachable(error))?;
         let token = match self.token() {
             Ok(token) if uri.scheme() != Some(&Scheme::HTTPS) => token,
@@ -208,17 +267,14 @@ impl Api {
 
     fn token(&self) -> Result<String, String> {
         let path = self.token_path().ok_or("an appliance that is not on loopback needs --token-file")?;
-        let token = fs::read_to_string(&path).map_err(|error| {
-            format!("cannot read the token in {}: {error}; see --token-file", path.display())
+        let token = fs::read_to_string(path).map_err(|error| {
+            format!("cannot read the token in {}: {error}; see --token-file and --config", path.display())
         })?;
         Ok(token.trim().to_owned())
     }
 
-    /// This machine's token is not for another machine to see.
-    fn token_path(&self) -> Option<PathBuf> {
-        let is_local = |uri: Uri| uri.authority().is_some_and(|it| names_loopback(it.as_str().as_bytes()));
-        let default = || self.admin.parse().is_ok_and(is_local).then(|| default_state_dir().join(TOKEN_FILE));
-        self.token_file.clone().or_else(default)
+    fn token_path(&self) -> Option<&PathBuf> {
+        self.place.get()?.token_file.as_ref()
     }
 
     /// The token goes to the appliance alone: through no proxy, and after no redirect.
@@ -229,7 +285,7 @@ impl Api {
             rocewell_client::https::agent(settings.clone(), host, self.ca_file.as_deref())
                 .map_err(|error| Failure::new(Code::Invalid, error))
         };
-        match self.admin.parse().ok().filter(|uri: &Uri| uri.scheme() == Some(&Scheme::HTTPS)) {
+        match self.url().parse().ok().filter(|uri: &Uri| uri.scheme() == Some(&Scheme::HTTPS)) {
             Some(uri) => secure(uri.host().unwrap_or_default().trim_matches(['[', ']'])),
             // A bad file is refused even where it goes unused.
             None if self.ca_file.is_some() => secure("localhost").map(|_| settings.new_agent()),
@@ -251,8 +307,8 @@ mod tests {
             ("http://192.0.2.1:9420", false),
             ("http://localhost@example.com", false),
         ] {
-            let api = Api { admin: admin.into(), token_file: None, ca_file: None, json: false, wait: 0 };
-            assert_eq!(api.token_path().is_some(), is_sent, "{admin}");
+            let api = Api { admin: Some(admin.into()), ..Api::default() };
+            assert_eq!(api.place().unwrap().token_file.is_some(), is_sent, "{admin}");
         }
     }
 }

@@ -58,9 +58,9 @@ fn row(entry: &Value) -> Value {
     row
 }
 
-fn describe(change: &Value) -> String {
-    let (subject, old, new) =
-        (format!("{} {}", cell(&change["kind"]), cell(&change["name"])), &change["old"], &change["new"]);
+pub fn describe(change: &Value) -> String {
+    let subject = format!("{} {}", cell(&change["kind"]), cell(&change["name"]));
+    let (subject, old, new) = (subject.trim_end(), &change["old"], &change["new"]);
     let Some((before, after)) = old.as_object().zip(new.as_object()) else {
         return format!("{subject} {}", if old.is_null() { "created" } else { "deleted" });
     };

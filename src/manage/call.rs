@@ -9,7 +9,7 @@ use super::failure::Failure;
 use super::labels::{LabelEdit, LabelFilter, NewLabels};
 use super::print;
 use super::progress::Goal;
-use super::table::{Columns, table};
+use super::table::{Columns, record, table};
 
 /// Of an edit of labels, which starts again if another client has changed the resource.
 const ATTEMPTS_MAX: usize = 16;
@@ -89,18 +89,25 @@ impl Call {
         Self { rows, ..self }
     }
 
-    pub fn run(mut self, api: &Api) -> Result<(), Failure> {
+    pub fn run(self, api: &Api) -> Result<(), Failure> {
+        self.show(api).map(drop)
+    }
+
+    /// The same, and returns the answer.
+    pub fn show(mut self, api: &Api) -> Result<Value, Failure> {
         let answer = if self.labels.is_empty() { api.exchange(&self.request) } else { self.relabel(api) }?;
         let answer = match &self.goal {
             Some(goal) => goal.wait(api, answer)?,
             None => answer.settled()?,
         };
-        Ok(print(&match answer {
+        print(&match &answer {
             Value::Null => String::new(),
             _ if api.json => format!("{answer:#}\n"),
-            Value::Array(rows) => table(self.columns, &(self.rows)(rows)),
-            row => table(self.columns, &[row]),
-        })?)
+            Value::Array(rows) => table(self.columns, &(self.rows)(rows.clone())),
+            one if self.request.is_for_one() => record(self.columns, one),
+            row => table(self.columns, std::slice::from_ref(row)),
+        })?;
+        Ok(answer)
     }
 
     /// The API replaces all of a resource's labels at once.

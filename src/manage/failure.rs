@@ -63,9 +63,15 @@ impl Failure {
 
 impl Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let status = self.status.map(|status| format!("{status}: ")).unwrap_or_default();
+        // The API names a field, for which the commands have a flag.
+        let cause = self.body["error"].as_str().unwrap_or_default();
+        if let Some((field, cure)) =
+            cause.strip_prefix("missing field `").and_then(|rest| rest.split_once('`'))
+        {
+            return write!(f, "it needs --{}{}", field.replace('_', "-"), cell(&cure.into()));
+        }
         let field = self.body.get("field").map(|field| format!("{}: ", cell(field))).unwrap_or_default();
-        write!(f, "{status}{field}{}", lines(&self.body["error"]).join("\n"))
+        write!(f, "{field}{}", lines(&self.body["error"]).join("\n"))
     }
 }
 

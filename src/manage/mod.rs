@@ -2,13 +2,17 @@
 
 mod admin;
 mod audit;
+mod bundle;
 mod call;
+pub mod config_file;
+mod connections;
 mod consent;
 mod failure;
 mod labels;
 mod objects;
 mod pools;
 mod progress;
+mod reload;
 mod reservations;
 mod resources;
 mod snapshots;
@@ -24,6 +28,7 @@ use serde_json::{Value, json};
 
 use self::admin::Api;
 use self::call::Call;
+pub use self::consent::Consent;
 use self::failure::{Code, Failure};
 use self::objects::{AccessKeyAction, BucketAction};
 use self::pools::PoolAction;
@@ -31,7 +36,7 @@ use self::reservations::ReservationAction;
 use self::resources::{ExportAction, HostAction, ListenerAction};
 use self::snapshots::SnapshotAction;
 pub use self::table::amount;
-use self::table::{CONNECTIONS, DISCONNECTS, GATEWAY, cell};
+use self::table::{GATEWAY, cell};
 use self::volumes::VolumeAction;
 use crate::CommandError;
 
@@ -47,13 +52,10 @@ pub enum Command {
     },
     /// Show operations, bytes, errors and latencies, as totals or live
     Stats(stats::Stats),
-    /// List or drop the hosts' connections, or show why recent ones ended
-    Connections {
-        #[command(subcommand)]
-        action: Option<ConnectionsAction>,
-        #[command(flatten)]
-        api: Api,
-    },
+    /// List or drop the hosts' connections, or show why recent ones were refused or ended
+    Connections(connections::Connections),
+    /// Show recent refusals, restarts, changes and problems
+    Events(connections::Events),
     /// Manage the pools that volumes are made in, and show their space
     Pool(Scoped<PoolAction>),
     /// List, create, clone, grow, limit, roll back and delete volumes
@@ -78,7 +80,7 @@ pub enum Command {
     Audit(audit::Audit),
     /// Show the config that the appliance runs
     Config(Scoped<ConfigAction>),
-    /// Read the config file again, as SIGHUP does, and say what is wrong with it
+    /// Read the config file again, as SIGHUP does, and say what changed or what is wrong with it
     Reload {
         /// Go ahead even if that destroys a RAM volume, or gives an NSID to another volume
         #[arg(long)]
@@ -86,6 +88,8 @@ pub enum Command {
         #[command(flatten)]
         api: Api,
     },
+    /// Write one file for a bug report, with the status, config, checks, counters and events, and no secret
+    SupportBundle(bundle::Bundle),
     /// Show or change how much the appliance logs
     LogLevel {
         /// off, error, warn, info, debug or trace
@@ -101,16 +105,6 @@ pub struct Scoped<A: Subcommand> {
     action: A,
     #[command(flatten)]
     api: Api,
-}
-
-#[derive(Subcommand)]
-pub enum ConnectionsAction {
-    /// List the connections (the default)
-    List,
-    /// List the latest disconnects, with their reasons
-    Recent,
-    /// Cut a connection. Its host may connect again
-    Drop { id: u64 },
 }
 
 #[derive(Subcommand)]
@@ -151,17 +145,14 @@ impl Command {
                 };
                 Ok(print(&if api.json { format!("{answer:#}\n") } else { cell(&answer["level"]) + "\n" })?)
             }
-            Self::Connections { action, api } => match action {
-                None | Some(ConnectionsAction::List) => Call::new("GET", "connections", CONNECTIONS),
-                Some(ConnectionsAction::Recent) => Call::new("GET", "disconnects", DISCONNECTS),
-                Some(ConnectionsAction::Drop { id }) => Call::new("DELETE", format!("connections/{id}"), &[]),
-            }
-            .run(&api),
+            Self::Connections(connections) => connections.run(),
+            Self::Events(events) => events.run(),
+            Self::SupportBundle(bundle) => bundle.run(),
             Self::Pool(Scoped { action, api }) => action.call().run(&api),
             Self::Volume(Scoped { action, api }) => action.call(&api)?.run(&api),
             Self::Snapshot(Scoped { action, api }) => action.call(&api)?.run(&api),
             Self::Reservation(Scoped { action, api }) => action.run(&api),
-            Self::Export(Scoped { action, api }) => action.call().run(&api),
+            Self::Export(Scoped { action, api }) => action.run(&api),
             Self::Host(Scoped { action, api }) => action.call().run(&api),
             Self::Listener(Scoped { action, api }) => action.call().run(&api),
             Self::Gateway(Scoped { action, api }) => match action {
@@ -173,9 +164,7 @@ impl Command {
             Self::Bucket(Scoped { action, api }) => action.call().run(&api),
             Self::AccessKey(Scoped { action, api }) => action.call().run(&api),
             Self::Config(Scoped { action: ConfigAction::Show, api }) => show_config(&api),
-            Self::Reload { force, api } => {
-                Call::new("POST", if force { "reload?force=true" } else { "reload" }, &[]).run(&api)
-            }
+            Self::Reload { force, api } => reload::run(&api, force),
         }
     }
 }

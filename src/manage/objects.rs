@@ -136,8 +136,9 @@ pub enum AccessKeyAction {
 
 fn rights(list: &str) -> Result<Value, String> {
     let right = |item: &str| {
-        let (target, access) =
-            item.rsplit_once('=').ok_or("write BUCKET=read, BUCKET=read-write or BUCKET=manage")?;
+        let (target, access) = item
+            .rsplit_once('=')
+            .ok_or_else(|| format!("write {item}=read, {item}=read-write or {item}=manage"))?;
         Ok((target.trim().parse::<Target>()?.to_string(), json!(access.parse::<Access>()?)))
     };
     let mut rights = serde_json::Map::new();

@@ -8,16 +8,19 @@ use rocewell_config::{Address, Cores, Model, Name, Nqn, Protocol, Provider, Tls,
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::admin::Api;
 use super::call::{Call, escaped, given};
+use super::failure::Failure;
 use super::labels::{LabelEdit, LabelFilter, NewLabels};
-use super::table::{EXPORTS, HOSTS, LISTENERS};
+use super::print;
+use super::table::{EXPORTS, HOSTS, LISTENERS, cell};
 use crate::secret_file;
 
 #[derive(Subcommand)]
 pub enum ExportAction {
     /// List the exports
     List(LabelFilter),
-    /// Show one export
+    /// Show one export, and how hosts connect to it
     Show { name: Name },
     /// Create an export. It needs --hosts
     Create {
@@ -107,8 +110,31 @@ fn host_list(list: &str) -> Result<Value, String> {
     items(list).map(|item| item.parse().map(|nqn: Nqn| json!(nqn))).collect()
 }
 
+fn show_how_to_connect(api: &Api, export: &Name) -> Result<(), Failure> {
+    // The export exists whatever becomes of this.
+    let Ok(Value::Array(ways)) = api.send("GET", &format!("exports/{export}/connect"), None) else {
+        return Ok(());
+    };
+    let describe = |way: &Value| {
+        let who = if way["hosts"] == "any" { "any host".to_owned() } else { cell(&way["hosts"]) };
+        let note = way["note"].as_str().map(|note| format!("; {note}")).unwrap_or_default();
+        format!("\nBy listener {}, for {who}{note}:\n  {}\n", cell(&way["listener"]), cell(&way["command"]))
+    };
+    let none = "\nNo host can connect yet: it needs hosts, and a listener that they can use.\n";
+    Ok(print(&if ways.is_empty() { none.to_owned() } else { ways.iter().map(describe).collect() })?)
+}
+
 impl ExportAction {
-    pub(super) fn call(self) -> Call {
+    pub(super) fn run(self, api: &Api) -> Result<(), Failure> {
+        let explained = match &self {
+            Self::Show { name } | Self::Create { name, .. } if !api.json => Some(name.clone()),
+            _ => None,
+        };
+        self.call().run(api)?;
+        explained.map_or(Ok(()), |name| show_how_to_connect(api, &name))
+    }
+
+    fn call(self) -> Call {
         let call = |method, rest: String| Call::new(method, format!("exports{rest}"), EXPORTS);
         match self {
             Self::List(filter) => call("GET", String::new()).filtered(filter),
@@ -245,7 +271,7 @@ pub struct ListenerFields {
     /// nvme-rdma, nvme-tcp, direct or s3
     #[arg(long)]
     protocol: Option<Protocol>,
-    /// Such as 192.0.2.1:4420
+    /// Such as 192.0.2.1:4420. Without a port it is 4420, even for S3
     #[arg(long)]
     address: Option<Address<4420>>,
     /// auto, verbs or soft

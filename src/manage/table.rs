@@ -83,9 +83,6 @@ pub const BUCKETS: Columns = &[
 pub const ACCESS_KEYS: Columns =
     &["id", "owner", "buckets", "max_buckets", "bucket_quota", "labels", "reason"];
 pub const NEW_ACCESS_KEY: Columns = &["id", "secret", "buckets"];
-pub const CONNECTIONS: Columns =
-    &["id", "listener", "peer", "core", "queue", "state", "tls", "host", "subsystem"];
-pub const DISCONNECTS: Columns = &["time", "listener", "peer", "queue", "host", "reason"];
 
 /// Shown only if a row has something there, and has it turned on.
 const OPTIONAL: Columns = &[
@@ -105,6 +102,9 @@ const OPTIONAL: Columns = &[
     "created_by",
     "max_buckets",
     "bucket_quota",
+    "access_key",
+    "bucket",
+    "code",
 ];
 /// Bytes that are measured, and so seldom round.
 const AMOUNTS: Columns =
@@ -128,6 +128,17 @@ pub fn table(columns: Columns, rows: &[Value]) -> String {
         format!("{}\n", cells.join("  ").trim_end())
     };
     lines.iter().map(lay_out).collect()
+}
+
+/// One resource, with a line for each field that has a value. Those of `first` lead.
+pub fn record(first: Columns, resource: &Value) -> String {
+    let all = resource.as_object().into_iter().flatten().map(|(name, _)| name.as_str());
+    // `chosen` repeats others.
+    let names = first.iter().copied().chain(all.filter(|name| !first.contains(name) && *name != "chosen"));
+    let lines =
+        Vec::from_iter(names.map(|name| (name, field(resource, name))).filter(|(_, text)| text != NOTHING));
+    let width = lines.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
+    lines.iter().map(|(name, text)| format!("{name:width$}  {text}\n")).collect()
 }
 
 /// A field of an answer, as its column shows it.

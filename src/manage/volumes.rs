@@ -47,6 +47,17 @@ pub enum VolumeAction {
         #[command(flatten)]
         labels: LabelEdit,
     },
+    /// Grow a volume, as `set --size` does
+    #[command(visible_alias = "grow")]
+    Resize {
+        name: Name,
+        /// Such as 20GiB
+        #[arg(required_unless_present = "size", conflicts_with = "size")]
+        new_size: Option<Size>,
+        /// The same
+        #[arg(long)]
+        size: Option<Size>,
+    },
     /// Delete a volume that is in no export. The data of a pool's volume or a RAM volume is lost
     Delete {
         name: Name,
@@ -168,6 +179,9 @@ impl VolumeAction {
             }
             Self::Set { name, fields, labels } => {
                 call("PATCH", format!("/{name}")).with(fields.body(Value::Null)).relabelled(labels)
+            }
+            Self::Resize { name, new_size, size } => {
+                call("PATCH", format!("/{name}")).with(json!({ "size": new_size.or(size) }))
             }
             Self::Delete { name, deletion } => delete(api, &name, deletion)?,
             Self::Rollback { name, to, consent } => roll_back(api, &name, &to, &consent)?,

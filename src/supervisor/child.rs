@@ -126,6 +126,11 @@ impl Child {
         }
     }
 
+    /// Whether [`Self::tick`] has killed it.
+    pub fn has_hung(&self) -> bool {
+        self.missed_ticks >= if self.has_heartbeat { HEARTBEAT_TIMEOUT } else { FIRST_HEARTBEAT_TIMEOUT }
+    }
+
     /// Whether it has run well, and is now overdue.
     pub fn is_overdue(&self) -> bool {
         self.has_heartbeat && self.missed_ticks > HEARTBEAT_OVERDUE

@@ -6,15 +6,15 @@ pub mod restarts;
 mod signals;
 mod systemd;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::ExitStatus;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use rocewell_boundary::{Settings, ToChild};
+use rocewell_boundary::{Restart, Settings, ToChild};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
@@ -37,6 +37,7 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(2);
 /// So that a link which fails as soon as it is made does not keep three processes busy.
 const RELINK_DELAY: Duration = Duration::from_millis(250);
 const TICK: Duration = Duration::from_secs(1);
+const HISTORY_MAX: usize = 64;
 
 #[derive(Debug, thiserror::Error)]
 pub enum SupervisorError {
@@ -71,6 +72,8 @@ pub struct Supervisor {
     next_tick: Instant,
     restarts: Restarts,
     watchdog: Option<Watchdog>,
+    /// The latest starts, oldest first, for each new control.
+    history: VecDeque<Restart>,
     /// Until the appliance is ready.
     banner: Option<String>,
     /// Whether ending could lose data.
@@ -94,6 +97,7 @@ impl Supervisor {
             must_persist: restarts.is_under_way(),
             restarts,
             watchdog: Watchdog::new(),
+            history: VecDeque::new(),
             banner: None,
             wants_reload: false,
             is_stopping: false,
@@ -128,6 +132,8 @@ impl Supervisor {
         for child in &mut self.children {
             child.start_at = self.settings.is_some().then(Instant::now);
         }
+        let how = if self.restarts.is_under_way() { "restarted on request" } else { "started" };
+        self.remember(None, format!("the appliance {how}, at version {}", env!("CARGO_PKG_VERSION")));
         while !self.is_stopping {
             for index in [CONTROL, DATAPLANE] {
                 self.poll_child(index)?;
@@ -153,6 +159,16 @@ impl Supervisor {
         Ok(())
     }
 
+    fn remember(&mut self, role: Option<Role>, cause: String) {
+        let restart =
+            Restart { time: SystemTime::now(), process: role.map(|role| role.name().into()), cause };
+        self.children[CONTROL].send(&ToChild::Restart(restart.clone()), Vec::new());
+        if self.history.len() == HISTORY_MAX {
+            self.history.pop_front();
+        }
+        self.history.push_back(restart);
+    }
+
     fn announce_ready(&mut self, banner: &str) {
         if let Some(admin) = self.restarts.admin {
             log::info!("ready; the status is at http://{admin}/api/v1/status");
@@ -175,7 +191,11 @@ impl Supervisor {
             && child.start_at.is_some_and(|time| time <= Instant::now())
         {
             match child.start(settings) {
-                Ok(()) => self.link_at = Some(Instant::now()),
+                Ok(()) => {
+                    let history = self.history.iter().filter(|_| index == CONTROL);
+                    history.for_each(|restart| child.send(&ToChild::Restart(restart.clone()), Vec::new()));
+                    self.link_at = Some(Instant::now());
+                }
                 Err(error) => {
                     let event = format!("did not start ({error})");
                     self.retry(index, SupervisorError::Start(role, error), &event)?;
@@ -192,7 +212,10 @@ impl Supervisor {
         }
         self.restarts.report_start(Err(format!("{error}; its log says why")));
         let delay = self.children[index].schedule_restart();
-        log::error!("{} {event}; restarting it in {delay:?}", self.children[index].role.name());
+        let role = self.children[index].role;
+        log::error!("{} {event}; restarting it in {delay:?}", role.name());
+        let event = if self.children[index].has_hung() { "made no progress and was killed" } else { event };
+        self.remember(Some(role), format!("the {} process {event}, and was started again", role.name()));
         Ok(())
     }
 

@@ -32,8 +32,7 @@ fn an_operator_builds_inspects_and_takes_down_an_export() {
     assert!(run(&site, "connections recent").contains("an operator dropped it"));
 
     assert!(
-        refusal(site.admin(&["volume", "set", "b", "--size", "1M"]))
-            .contains("400 Bad Request: size: the volume has 2MiB")
+        refusal(site.admin(&["volume", "set", "b", "--size", "1M"])).contains("size: the volume has 2MiB")
     );
     for line in
         ["export remove-volume e b", "volume delete b --delete-file", "export delete e", "listener delete l"]

@@ -35,7 +35,7 @@ fn the_api_keeps_a_hosts_key_until_it_is_removed_and_never_tells_it() {
     assert!(!connects_in_the_clear(&site));
     let cause = "it has a TLS key, and connected in the clear";
     support::wait_for("the cause", || site.log().contains(&format!("host refused: {cause}")).then_some(()));
-    assert!(include_str!("../../docs/guide/encryption.md").contains(&format!("| `{cause}` | The log |")));
+    assert!(include_str!("../../docs/reference/nvme-tls.md").contains(cause));
 
     let changed = ask("PATCH", json!({ "tls_key": OTHER_TLS_KEY }));
     assert_eq!(get(&site, "audit?limit=1")[0]["changes"][0]["new"], json!({ "tls_key": "(secret)" }));

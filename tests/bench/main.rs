@@ -1,6 +1,7 @@
 //! `rocewell bench` as its users see it: the report, the exit status, and what `--verify` catches.
 
 mod lazy_target;
+mod one_address;
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};

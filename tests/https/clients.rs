@@ -38,7 +38,7 @@ fn a_server_that_cannot_prove_its_name_is_refused() {
     refused("ca.pem", ErrorKind::PermissionDenied, "from no CA that is trusted");
     expect_logged(
         &site,
-        "listener s3: a TLS handshake failed: the client does not accept the certificate (UnknownCA)",
+        "client refused: a TLS handshake failed: the client does not accept the certificate (UnknownCA)",
     );
     refused("absent.pem", ErrorKind::InvalidInput, "absent.pem");
     refused("key.pem", ErrorKind::InvalidInput, "holds no certificate");

@@ -44,7 +44,7 @@ fn what_is_not_tls_gets_an_alert_and_a_probe_is_not_logged() {
     let _appliance = serve(&site);
     drop(dial(&site, b""));
     assert_eq!(last_words(dial(&site, &[0; 8]))[0], 21, "an alert's record");
-    expect_logged(&site, "listener s3: a TLS handshake failed: received corrupt message");
+    expect_logged(&site, "client refused: a TLS handshake failed: received corrupt message");
     let log = site.log();
     let lines = Vec::from_iter(log.lines().filter(|line| line.contains("TLS")));
     assert!(lines.len() == 1 && lines[0].contains("peer=127."), "{log}");

@@ -19,16 +19,19 @@ pub const LAYERS: &[&[&str]] = &[
     &["dataplane/boundary"],
     &["dataplane/process"],
     &["config"],
-    &["control/objects", "control/pools"],
+    &["control/decoder", "control/objects", "control/pools"],
     &["control"],
     &["src/client"],
     &["."],
+    &["src/python"],
     &["tests/support", "tests/fuzz", "tests/layers"],
 ];
 
 /// Where the order of the layers alone would allow too much.
 fn is_forbidden(user: &str, used: &str) -> bool {
     match used {
+        // The binding has only the public API.
+        _ if user == "src/python" => used != ".",
         "dataplane/fabric/verbs-sys" => user != "dataplane/fabric",
         "dataplane/pdu" => !matches!(user, "dataplane/block" | "src/client" | "tests/fuzz"),
         "dataplane/block" => user == "dataplane/transfer",

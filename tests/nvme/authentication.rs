@@ -120,7 +120,7 @@ fn an_unauthenticated_queue_neither_uses_a_controller_nor_takes_a_place_in_it_an
     });
     for (transport, (_admin, mut queue, mut pending)) in Transport::BOTH.into_iter().zip(unauthenticated) {
         pending.ended();
-        expect_disconnect(&appliance, transport, "failed to authenticate");
+        expect_disconnect(&appliance, transport, "did not authenticate");
         prove_alive(&mut queue, 1);
     }
 }

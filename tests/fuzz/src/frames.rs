@@ -22,6 +22,7 @@ pub fn run(input: &[u8]) {
         assert_eq!(messaging::Offer::parse(&offer.encode()).unwrap().encode(), offer.encode());
     }
     _ = (arrow::parse_metadata(input), arrow::parse_addresses(input));
+    _ = (arrow::footer_blocks(input), arrow::Ticket::parse(input));
     if let Ok(header) = arrow::Header::parse(input) {
         assert!(
             header
@@ -56,7 +57,13 @@ fn no_proof_without_the_key(input: &[u8]) {
 
 pub fn seeds() -> Vec<Vec<u8>> {
     let requests = [
-        Request::Hello(Hello { features: 1, nsid: 1, export: "e".into(), host: "h".into() }),
+        Request::Hello(Hello {
+            features: 1,
+            nsid: 1,
+            export: "e".into(),
+            host: "h".into(),
+            claim: Some(rocewell_wire::claim::Claim::from_words([1; 5])),
+        }),
         Request::Messaging(ConnectRequest::default()),
         Request::Authenticate { host: "h".into(), message: vec![0; 8] },
         Request::Init(Init { task_count: 1, core_count: 1, memory: vec![0; 8] }),

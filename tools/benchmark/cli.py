@@ -53,6 +53,12 @@ def parser() -> argparse.ArgumentParser:
     add("--volume", type=int, default=publish.VOLUME_MIB, metavar="MIB", help="size of a volume" + default)
     add("--binary", type=Path, metavar="FILE", help="the rocewell to measure (default: build the release)")
     add("--before", type=Path, metavar="FILE", help="another rocewell, as one more peer in each row")
+    add(
+        "--python",
+        type=Path,
+        metavar="FILE",
+        help="for `clients` (default: build the package)",
+    )
     add("--cpus", type=int, nargs=2, default=[0, 1], metavar=("TARGET", "INITIATOR"), help="default: 0 1")
     add("--no-hugepages", action="store_true", help="ordinary pages for everyone, as without root")
     add("--all-spdk-settings", action="store_true", help="also try those that are not expected to win")
@@ -115,13 +121,15 @@ def settle(options: argparse.Namespace) -> Settings:
     allowed = os.sched_getaffinity(0)
     if len(allowed.intersection(options.cpus)) != 2:
         raise Failure(f"--cpus must be two different cpus out of {sorted(allowed)}")
-    for binary in filter(None, [options.binary, options.before]):
+    for binary in filter(None, [options.binary, options.before, options.python]):
         if not (binary.is_file() and os.access(binary, os.X_OK)):
             raise Failure(f"{binary} is not a program")
     if options.pools and not options.pools.is_dir():
         raise Failure(f"--pools {options.pools} is not a directory")
     return Settings(
         pools=options.pools and options.pools.resolve(),
+        # Resolving its link would leave its virtual environment.
+        python=options.python and options.python.absolute(),
         remote=second_machine(options),
         spdk=spdk_tree(),
         binary=(options.binary or build_release()).resolve(),
@@ -174,7 +182,7 @@ def describe(settings: Settings, output: Path, commit: str | None) -> Setup:
 def benchmark(options: argparse.Namespace) -> int:
     settings, output = settle(options), options.output.resolve()
     output.mkdir(parents=True, exist_ok=True)
-    setup = describe(settings, output, None if options.binary else clean_commit())
+    setup = describe(settings, output, None if options.binary or options.python else clean_commit())
     rows = setup.rows(choose(options))
     series = {probe: Series(obstacle=probe.obstacle(settings)) for row in rows for probe in row.probes()}
     record, path = Record(setup, rows, series), output / f"{datetime.now():%Y%m%d-%H%M%S}.json"

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from .clients import client_rows
 from .limits import limit_rows
 from .minio import object_rows
 from .results import Row
@@ -46,6 +47,11 @@ GROUPS = (
         lambda _: limit_rows(),
         "A rate is measured for two and a half times {seconds}, in three rounds, and a neighbour for "
         "{brief}. The targets have {pages}.",
+    ),
+    Group(
+        "clients",
+        lambda _: client_rows(),
+        "Samples last {seconds}, and those of the model {brief}. The appliance has {pages}.",
     ),
 )
 

@@ -48,6 +48,8 @@ class Settings:
     remote: Remote | None = None
     # A directory on XFS or btrfs.
     pools: Path | None = None
+    # One that has the package and its peers.
+    python: Path | None = None
 
     @property
     def brief_seconds(self) -> float:

@@ -1,5 +1,6 @@
 //! Buckets, and objects by RDMA, from the built binary.
 
+mod abandoned;
 mod batches;
 mod buffers;
 mod channels;

@@ -16,7 +16,7 @@ const LOG: &str = "state/audit/access.jsonl";
 const END_OF_STREAM: [u8; 8] = [0xff, 0xff, 0xff, 0xff, 0, 0, 0, 0];
 
 /// A request is counted just after its answer has left.
-fn s3_after(appliance: &Appliance<'_>, requests: u64) -> Value {
+pub fn s3_after(appliance: &Appliance<'_>, requests: u64) -> Value {
     wait_for("the requests to be counted", || {
         let s3 = appliance.stats()["s3"].take();
         let kinds = s3["commands"].as_object().unwrap().values();

@@ -7,6 +7,7 @@ pub mod direct;
 pub mod messaging;
 pub mod nvme;
 pub mod roce;
+pub mod s3;
 pub mod s3rdma;
 pub mod sbc;
 pub mod sigv4;

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use quick_xml::escape::escape;
+use rocewell_wire::s3::{METADATA, STORED};
 use serde::Deserialize;
 use ureq::http::Method;
 
@@ -17,16 +18,6 @@ use crate::Error;
 use crate::fork::ProcessBound;
 use crate::interrupt;
 use crate::lock::lock;
-
-/// What a copy in one request keeps, beside `x-amz-meta-*`.
-const STORED_HEADERS: [&str; 6] = [
-    "cache-control",
-    "content-disposition",
-    "content-encoding",
-    "content-language",
-    "content-type",
-    "expires",
-];
 
 /// An upload in numbered parts, which may be sent in any order and from several threads. Nothing shows under its
 /// key until it is [completed](Self::complete). Dropping it aborts it.
@@ -169,7 +160,7 @@ pub(super) fn copy(connection: &Arc<Connection>, bucket: &str, from: &str, to: &
         return http.document::<Stored>(&call.with("x-amz-copy-source", source)).map(drop);
     }
     let headers = response.headers().iter().map(|(name, value)| (name.as_str(), value.as_bytes()));
-    let stored = headers.filter(|(name, _)| name.starts_with("x-amz-meta-") || STORED_HEADERS.contains(name));
+    let stored = headers.filter(|(name, _)| name.starts_with(METADATA) || STORED.contains(name));
     let stored = stored.map(|(name, value)| (name, String::from_utf8_lossy(value).into_owned()));
     let (upload, part_size) =
         (Multipart::begin(connection, to, stored.collect())?, http.options.part_size_for(size));

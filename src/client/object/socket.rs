@@ -1,7 +1,7 @@
 //! TCP beneath ureq, with waits that can be [interrupted](crate::interruptible).
 
 use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -21,6 +21,13 @@ pub(super) struct Dialer(pub SocketAddr);
 pub(super) struct Socket {
     stream: TcpStream,
     buffers: LazyBuffers,
+}
+
+/// The appliance drops a change whose client has gone. Closing alone would not say so while a forked child has a copy.
+impl Drop for Socket {
+    fn drop(&mut self) {
+        _ = self.stream.shutdown(Shutdown::Both);
+    }
 }
 
 impl Dialer {

@@ -2,10 +2,13 @@
 
 use hyper::StatusCode;
 use hyper::header::{ETAG, HeaderMap};
+use hyper::http::Extensions;
 use s3s::dto::{Timestamp, TimestampFormat};
 use s3s::{S3Error, S3ErrorCode, S3Result, s3_error};
 
+use super::exchange::Exchange;
 use super::headers::{text, timestamp};
+use super::socket::Presence;
 use super::with_header;
 use crate::store::Summary;
 
@@ -49,7 +52,24 @@ pub fn range_applies(headers: &HeaderMap, object: &Summary) -> bool {
     text(headers, "if-range").is_none_or(|etag| etag.trim_matches('"') == object.etag)
 }
 
-pub fn check_write(headers: &HeaderMap, old: Option<&Summary>) -> S3Result<()> {
+/// What must hold when a request's change of an object is committed.
+pub struct WriteConditions {
+    pub headers: HeaderMap,
+    presence: Presence,
+}
+
+impl WriteConditions {
+    pub fn new(headers: HeaderMap, extensions: &Extensions) -> Self {
+        Self { headers, presence: Exchange::of(extensions).presence() }
+    }
+
+    pub fn check(&self, old: Option<&Summary>) -> S3Result<()> {
+        self.presence.require()?;
+        check_write(&self.headers, old)
+    }
+}
+
+fn check_write(headers: &HeaderMap, old: Option<&Summary>) -> S3Result<()> {
     let lists_it = |name| text(headers, name).map(|list| old.is_some_and(|old| is_listed(list, &old.etag)));
     let is_newer = old.zip(text(headers, "if-unmodified-since")).and_then(|(old, date)| is_newer(old, date));
     match (lists_it("if-match"), lists_it("if-none-match")) {

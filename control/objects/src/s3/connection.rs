@@ -75,7 +75,7 @@ impl Connection {
             }
             self.account.charge_unsigned(PARSER_BYTES + input.len());
             let record = Record::new(self.listener.clone(), self.filter.client.origin.peer);
-            let exchange = Exchange::new(self.account.clone(), record);
+            let exchange = Exchange::new(self.account.clone(), output.sender.presence(), record);
             // Boxed, or an idle connection would take as much memory as a request.
             let goes_on = Box::pin(self.exchange(&mut output, &mut input, &exchange)).await;
             if exchange.note(|record| record.is_authenticated) {

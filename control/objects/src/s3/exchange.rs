@@ -9,6 +9,7 @@ use s3s::{S3Error, S3Result};
 
 use super::budget::{Account, Grant, Resource};
 use super::download::Download;
+use super::socket::Presence;
 use super::threads::Turn;
 use crate::record::Record;
 use crate::trace::TransferRecord;
@@ -26,6 +27,7 @@ pub struct Exchange(Arc<Mutex<State>>);
 
 struct State {
     account: Arc<Account>,
+    presence: Presence,
     record: Record,
     head_bytes: usize,
     grant: Option<Grant>,
@@ -35,9 +37,9 @@ struct State {
 }
 
 impl Exchange {
-    pub fn new(account: Arc<Account>, record: Record) -> Self {
+    pub fn new(account: Arc<Account>, presence: Presence, record: Record) -> Self {
         let (head_bytes, grant, is_body_read, body_failure, content) = Default::default();
-        let state = State { account, record, head_bytes, grant, is_body_read, body_failure, content };
+        let state = State { account, presence, record, head_bytes, grant, is_body_read, body_failure, content };
         Self(Arc::new(Mutex::new(state)))
     }
 
@@ -47,6 +49,10 @@ impl Exchange {
 
     fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn presence(&self) -> Presence {
+        self.state().presence.clone()
     }
 
     pub fn note<T>(&self, note: impl FnOnce(&mut Record) -> T) -> T {

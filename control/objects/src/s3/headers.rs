@@ -3,21 +3,13 @@
 use std::time::{Duration, SystemTime};
 
 use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
+use rocewell_wire::s3::{METADATA, STORED};
 use s3s::dto::{ETag, Timestamp};
 use s3s::{S3Result, s3_error};
 
 use crate::digest::Checksum;
 use crate::store::Headers;
 
-const STORED: [&str; 6] = [
-    "cache-control",
-    "content-disposition",
-    "content-encoding",
-    "content-language",
-    "content-type",
-    "expires",
-];
-const METADATA: &str = "x-amz-meta-";
 const METADATA_BYTES_MAX: usize = 2 << 10;
 const STORED_BYTES_MAX: usize = 8 << 10;
 

@@ -7,7 +7,7 @@ use s3s::dto::*;
 use s3s::{S3Error, S3Request, S3Response, S3Result, s3_error};
 
 use super::access::id_of;
-use super::conditions::check_write;
+use super::conditions::WriteConditions;
 use super::headers::{self, checksum_type, etag, text, timestamp, with_checksum};
 use super::listing::page_length;
 use super::threads::Turn;
@@ -128,11 +128,12 @@ pub fn complete(
     let CompleteMultipartUploadInput { key, upload_id, multipart_upload, bucket: name, .. } = request.input;
     let listed = multipart_upload.and_then(|upload| upload.parts).unwrap_or_default();
     let etags = listed.iter().map(|part| part.e_tag.as_ref().map_or("", ETag::value));
-    let (listed_etag, id, conditions) = (digest::etag_of_parts(etags), upload_id.clone(), request.headers);
+    let (listed_etag, id) = (digest::etag_of_parts(etags), upload_id.clone());
+    let conditions = WriteConditions::new(request.headers, &request.extensions);
     let completed = bucket.complete_upload(&key, &upload_id, move |upload, parts, old| {
         let object = assemble(&id, upload, &choose(&listed, parts)?);
-        check_whole(&conditions, &object)?;
-        check_write(&conditions, old).map(|()| object)
+        check_whole(&conditions.headers, &object)?;
+        conditions.check(old).map(|()| object)
     });
     let object = match completed.wait()? {
         Some(verdict) => verdict?,

@@ -4,11 +4,12 @@
 use std::borrow::Borrow;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{Shutdown, sockopt};
+use s3s::{S3Result, s3_error};
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
@@ -32,6 +33,10 @@ impl Sender {
         (*self.0).as_ref()
     }
 
+    pub(super) fn presence(&self) -> Presence {
+        Presence(Arc::downgrade(&self.0))
+    }
+
     pub(super) fn lengthen_queue(&self) -> io::Result<()> {
         SockRef::from(self.stream()).set_tcp_notsent_lowat(LARGE_UNSENT_BYTES_MAX)
     }
@@ -45,6 +50,28 @@ impl Sender {
                 polled => Ok(polled.map(drop)?),
             };
         self.stream().async_io(Interest::WRITABLE, has_room).await
+    }
+}
+
+/// Whether a client still waits for its answer.
+#[derive(Clone)]
+pub struct Presence(Weak<OwnedWriteHalf>);
+
+impl Presence {
+    /// For a change's condition, which is judged in the order of the commits. A client that has given a request up
+    /// goes on to others, and the first must not then undo those.
+    pub fn require(&self) -> S3Result<()> {
+        let has_gone = self.0.upgrade().is_none_or(|half| {
+            let stream: &TcpStream = (*half).as_ref();
+            poll(&mut [PollFd::new(stream, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(1)
+        });
+        if has_gone {
+            return Err(s3_error!(
+                OperationAborted,
+                "the client closed its side of the connection before the answer, so nothing was changed"
+            ));
+        }
+        Ok(())
     }
 }
 

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use s3s::dto::*;
 use s3s::{S3Request, S3Response, S3Result, s3_error};
 
-use super::conditions::check_write;
+use super::conditions::WriteConditions;
+use super::exchange::Exchange;
 use super::headers::{self, etag, timestamp, with_checksum};
 use super::{Answer, ingest, lifecycle, reading, tags};
 use crate::store::{Object, Summary};
@@ -21,9 +22,10 @@ pub async fn put_object(
     let tags = tags::to_store(&request.headers)?;
     let new = ingest::receive(&bucket, &request, body, None).await?.into_object(stored, tags);
     let output = PutObjectOutput { e_tag: etag(&new.object.summary.etag), ..Default::default() };
-    let (mut headers, conditions) = (headers::of_checksum(new.object.checksum.as_ref()), request.headers);
+    let mut headers = headers::of_checksum(new.object.checksum.as_ref());
     headers.extend(lifecycle::expiration(&bucket, &request.input.key, &new.object));
-    bucket.store(&request.input.key, new, move |old| check_write(&conditions, old)).done().await??;
+    let conditions = WriteConditions::new(request.headers, &request.extensions);
+    bucket.store(&request.input.key, new, move |old| conditions.check(old)).done().await??;
     Ok(S3Response::with_headers(output, headers))
 }
 
@@ -74,9 +76,10 @@ pub fn copy(
     let (e_tag, last_modified) = (etag(&summary.etag), Some(timestamp(summary.modified)));
     let result =
         with_checksum!(checksum.clone(), CopyObjectResult { e_tag, last_modified, ..Default::default() });
-    let (expiration, conditions) = (lifecycle::expiration(bucket, key, &new.object), request.headers);
+    let expiration = lifecycle::expiration(bucket, key, &new.object);
+    let conditions = WriteConditions::new(request.headers, &request.extensions);
     let condition = move |old: Option<&Object>| {
-        check_write(&conditions, old.map(|old| &old.summary))?;
+        conditions.check(old.map(|old| &old.summary))?;
         require_unchanged(replaced.as_ref(), old)
     };
     bucket.store_over(key, new, condition).wait()??;
@@ -96,7 +99,8 @@ fn require_unchanged(read: Option<&Object>, found: Option<&Object>) -> S3Result<
 }
 
 pub fn delete(bucket: &Bucket, request: S3Request<DeleteObjectInput>) -> Answer<DeleteObjectOutput> {
-    let condition = move |_, old: &Object| check_write(&request.headers, Some(&old.summary));
+    let conditions = WriteConditions::new(request.headers, &request.extensions);
+    let condition = move |_, old: &Object| conditions.check(Some(&old.summary));
     for verdict in bucket.delete(vec![request.input.key], condition).wait()? {
         verdict?;
     }
@@ -113,14 +117,17 @@ pub fn delete_many(bucket: &Bucket, request: S3Request<DeleteObjectsInput>) -> A
         return Err(s3_error!(NotImplemented, "versions are not implemented"));
     }
     let (keys, wanted) = (objects.iter().map(|object| object.key.clone()).collect(), objects.clone());
-    let condition =
-        move |index: usize, old: &Object| describes(&wanted[index], &old.summary).then_some(()).ok_or(());
+    let presence = Exchange::of(&request.extensions).presence();
+    let condition = move |index: usize, old: &Object| {
+        presence.require()?;
+        let differs = || s3_error!(PreconditionFailed, "the object is not as described");
+        describes(&wanted[index], &old.summary).then_some(()).ok_or_else(differs)
+    };
     let verdicts = bucket.delete(keys, condition).wait()?;
     let (mut deleted, mut errors) = (Vec::new(), Vec::new());
     for (ObjectIdentifier { key, version_id, .. }, verdict) in objects.into_iter().zip(verdicts) {
-        if verdict.is_err() {
-            let (code, message) =
-                (Some("PreconditionFailed".into()), Some("the object is not as described".into()));
+        if let Err(refusal) = verdict {
+            let (code, message) = (Some(refusal.code().as_str().into()), refusal.message().map(Into::into));
             errors.push(Error { code, key: Some(key), message, version_id });
         } else if quiet != Some(true) {
             deleted.push(DeletedObject { key: Some(key), version_id, ..Default::default() });

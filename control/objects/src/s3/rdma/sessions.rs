@@ -1,6 +1,5 @@
 //! hipobj-rc-v2: one queue pair for one transfer, set up by PREPARE and used by READY.
 
-use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -189,7 +188,8 @@ fn transfer(
         let part = multipart::store_part(&bucket, (&plan.key, id, *number), receive)?;
         return Ok((part.etag, Some(part.checksum)));
     }
-    let Ok(object) = bucket.put(&plan.key, receive(None)?, Headers::new(), |_| Ok::<_, Infallible>(()))?;
+    let presence = call.exchange.presence();
+    let object = bucket.put(&plan.key, receive(None)?, Headers::new(), move |_| presence.require())??;
     Ok((object.summary.etag, object.checksum))
 }
 

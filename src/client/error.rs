@@ -107,7 +107,7 @@ impl From<initiator::Error> for Error {
                 ErrorKind::Disconnected
             }
             E::Refused { code, .. } => refusal_kind(*code),
-            E::Command { answer, .. } => answer_kind(*answer),
+            E::Command { answer, .. } | E::Claim { answer, .. } => answer_kind(*answer),
             E::DigestRefused(_) | E::Unsupported(_) | E::Frame(_) | E::Handshake(_) => ErrorKind::Protocol,
             E::NotDirect(..) | E::Terminated(_) | E::Violation(_) | E::Protocol(_) => ErrorKind::Protocol,
         };

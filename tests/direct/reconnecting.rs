@@ -192,6 +192,33 @@ fn the_limit_counts_only_while_a_request_waits() {
 }
 
 #[test]
+fn another_appliances_export_of_the_same_name_is_never_used() {
+    let other = direct_site(&[FILE]);
+    let referral = format!("{{ protocol = 'nvme-tcp', address = '{}' }}", other.address(4420));
+    let site = direct_site(&[&format!("[gateway]\nid = 1\nreferrals = [{referral}]\n"), FILE]);
+    let (_other, appliance, url) = (serve(&other), serve(&site), site.url("tcp", "file"));
+    let mut disk = Disk::open_with(&url, &patient().timeout(SECOND)).unwrap();
+    disk.write_at(&[1; BLOCK], 0).unwrap();
+
+    // The time-out makes the session try the other first.
+    let dataplane = appliance.pid("dataplane");
+    signal(dataplane, Signal::STOP);
+    let reading = thread::spawn(move || read(&mut disk, 0, BLOCK));
+    wait_for("the other to be tried again", || {
+        let is_attempt = |line: &&str| line.contains("host connected") && line.contains(&nqn("file"));
+        (reading.is_finished() || other.log().lines().filter(is_attempt).count() > 1).then_some(())
+    });
+    signal(dataplane, Signal::CONT);
+    assert!(reading.join().unwrap() == [1; BLOCK]);
+
+    appliance.stop();
+    std::fs::remove_file(site.path("file.img")).unwrap();
+    let _offline = serve(&site);
+    let error = Disk::open_with(&url, &Options::new().reconnect(SECOND)).unwrap_err();
+    assert!(error.to_string().contains("reaching the volume"), "{error}");
+}
+
+#[test]
 fn another_address_is_tried() {
     let site = direct_site(&[SCRATCH]);
     let _appliance = serve(&site);

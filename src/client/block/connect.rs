@@ -12,7 +12,7 @@ use rocewell_wire::nvme::log::DiscoveryEntry;
 
 use super::{Options, Protocol, Url, Volume};
 use crate::fabric::{self, AnyFabric};
-use crate::initiator::{self, Identity, Initiator, Patience};
+use crate::initiator::{self, Discovered, Identity, Initiator, NamedVolume, Patience};
 use crate::progress_thread::ProgressThread;
 use crate::{Error, ErrorKind, Memory};
 
@@ -44,19 +44,25 @@ pub(super) struct Failure {
     pub error: Error,
     /// The target itself has said that the volume cannot be had just now.
     pub is_passing: bool,
+    /// Which volume it said that of.
+    pub volume: Option<NamedVolume>,
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self { error, is_passing: false }
+        Self { error, is_passing: false, volume: None }
     }
 }
 
 impl From<initiator::Error> for Failure {
     fn from(error: initiator::Error) -> Self {
-        let is_answer = matches!(error, initiator::Error::Command { .. } | initiator::Error::Refused { .. });
+        let (is_answer, volume) = match error {
+            initiator::Error::Claim { volume, .. } => (true, volume),
+            initiator::Error::Command { .. } | initiator::Error::Refused { .. } => (true, None),
+            _ => (false, None),
+        };
         let error = Error::from(error);
-        Self { is_passing: is_answer && error.kind() == ErrorKind::Unavailable, error }
+        Self { is_passing: is_answer && error.kind() == ErrorKind::Unavailable, error, volume }
     }
 }
 
@@ -66,6 +72,7 @@ pub(super) struct Attempt<'a> {
     pub address: SocketAddr,
     pub memory: &'a Memory,
     pub options: &'a Options,
+    pub nsid: Option<u32>,
     pub patience: &'a Patience,
     /// For each step.
     pub timeout: Duration,
@@ -81,7 +88,7 @@ impl Attempt<'_> {
         Ok(Connection { initiator: ProgressThread::start(initiator)?, description, transport })
     }
 
-    pub fn discover(&self) -> Result<Vec<SocketAddr>, Failure> {
+    pub fn discover(&self) -> Result<Vec<Discovered>, Failure> {
         let settings = initiator::Options {
             subsystem_nqn: DISCOVERY_NQN.to_owned(),
             queues: 0,
@@ -152,7 +159,7 @@ impl Attempt<'_> {
             subsystem_nqn: self.url.export().to_owned(),
             host_nqn: options.host.nqn.clone(),
             host_id: host_id(&options.host.nqn),
-            nsid: options.nsid,
+            nsid: self.nsid,
             queues: options.queues,
             depth: options.depth as u16,
             in_capsule_max: inline_max,

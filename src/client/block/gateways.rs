@@ -10,7 +10,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::connect::{Attempt, Connection, Description, Failure};
 use super::{Options, Protocol, Url};
-use crate::initiator::Patience;
+use crate::initiator::{Discovered, NamedVolume, Patience};
 use crate::{Error, ErrorKind, Memory, interrupt};
 
 const ADDRESSES_MAX: usize = 128;
@@ -19,10 +19,21 @@ const STEP_TIMEOUT: Duration = Duration::from_secs(5);
 const PAUSE_STEP: Duration = Duration::from_millis(20);
 const PAUSE_STEPS_MAX: u32 = 25;
 
+#[derive(Clone, Copy)]
 struct Address {
     address: SocketAddr,
     /// Whether its discovery controller has had its chance.
     is_asked: bool,
+    /// A referral led to it, so only a volume's identity can show that it is the right place.
+    is_referred: bool,
+    /// Whether the session has had its volume there.
+    has_served: bool,
+}
+
+impl Address {
+    fn new(address: SocketAddr, is_referred: bool) -> Self {
+        Self { address, is_asked: false, is_referred, has_served: false }
+    }
 }
 
 /// All that a session needs to connect, and to do so again.
@@ -51,7 +62,7 @@ impl Gateways {
             Error::new(ErrorKind::Unavailable, format!("cannot get random numbers: {error}"))
         })?;
         let addresses = [url.address()].into_iter().chain(options.gateways.iter().copied());
-        let addresses = addresses.map(|address| Address { address, is_asked: false }).collect();
+        let addresses = addresses.map(|address| Address::new(address, false)).collect();
         let claim = Claim { session: zerocopy::transmute!(session), generation: 0 };
         Ok(Self { url, memory: memory.clone(), options: options.clone(), addresses, claim })
     }
@@ -102,29 +113,54 @@ impl Gateways {
         self.addresses.rotate_left(1);
     }
 
-    /// Fails as the first address did, unless another has a cause that will pass.
+    /// Fails as the first address did, unless another has a cause that will pass, or else has lost the volume.
     fn try_each(&mut self, expected: Option<Expected>, patience: &Patience) -> Result<Connection, Failure> {
-        let mut failures = Vec::new();
+        // Before the first connection, this is all that is known of the volume.
+        let (mut failures, mut named) = (Vec::<Failure>::new(), None::<NamedVolume>);
         while failures.len() < self.addresses.len() && (failures.is_empty() || !patience.is_over()) {
             let index = failures.len();
-            let connected = self.try_one(index, patience);
-            match connected.and_then(|connection| Ok(admit(connection, expected)?)) {
+            let Address { is_referred, has_served, .. } = self.addresses[index];
+            if is_referred && expected.is_none() && named.is_none() {
+                failures.push(elsewhere().into());
+                continue;
+            }
+            let nsid = self.options.nsid.or(named.map(|named| named.nsid));
+            let admitted = self.try_one(index, nsid, patience).and_then(|connection| {
+                let found = connection.description;
+                match (expected, named) {
+                    (Some(expected), _) => check_same(found, expected, has_served)?,
+                    (None, Some(named)) if found.identity.id != Some(named.id) => Err(elsewhere())?,
+                    (None, _) => {}
+                }
+                Ok(connection)
+            });
+            match admitted {
                 Ok(connection) => {
+                    self.addresses[index].has_served = true;
                     self.addresses.rotate_left(index);
                     return Ok(connection);
                 }
-                Err(failure) => failures.push(failure),
+                Err(failure) => {
+                    named = named.or(failure.volume);
+                    failures.push(failure);
+                }
             }
         }
-        Err(failures.into_iter().min_by_key(|failure| !failure.is_passing).expect("one address was tried"))
+        let rank = |failure: &Failure| (!failure.is_passing, failure.error.kind() != ErrorKind::DataLost);
+        Err(failures.into_iter().min_by_key(rank).expect("one address was tried"))
     }
 
-    fn try_one(&mut self, index: usize, patience: &Patience) -> Result<Connection, Failure> {
+    fn try_one(
+        &mut self,
+        index: usize,
+        nsid: Option<u32>,
+        patience: &Patience,
+    ) -> Result<Connection, Failure> {
         self.claim.generation += 1;
         let Self { url, memory, options, addresses, claim } = self;
         let (reconnects, brief) = (!options.reconnect.is_zero(), options.timeout.min(STEP_TIMEOUT));
-        let Address { address, is_asked } = addresses[index];
-        let attempt = Attempt { url, address, memory, options, patience, timeout: brief };
+        let Address { address, is_asked, is_referred, .. } = addresses[index];
+        let attempt = Attempt { url, address, memory, options, nsid, patience, timeout: brief };
         if reconnects && !is_asked && url.protocol() != Protocol::Direct {
             let found = attempt.discover();
             let is_down = |failure: &Failure| {
@@ -134,7 +170,7 @@ impl Gateways {
                 )
             };
             addresses[index].is_asked = !found.as_ref().is_err_and(is_down);
-            for other in found.unwrap_or_default() {
+            for Discovered { address: other, is_referral } in found.unwrap_or_default() {
                 let is_usable = other.is_ipv4() == address.is_ipv4()
                     && !other.ip().is_unspecified()
                     && (address.ip().is_loopback() || !other.ip().is_loopback());
@@ -142,7 +178,7 @@ impl Gateways {
                     && addresses.len() < ADDRESSES_MAX
                     && addresses.iter().all(|known| known.address != other)
                 {
-                    addresses.push(Address { address: other, is_asked: false });
+                    addresses.push(Address::new(other, is_referred || is_referral));
                 }
             }
         }
@@ -151,11 +187,16 @@ impl Gateways {
     }
 }
 
-fn admit(connection: Connection, expected: Option<Expected>) -> Result<Connection, Error> {
-    let Some(Expected { last, needs_claim }) = expected else { return Ok(connection) };
-    let Description { volume, identity, .. } = connection.description;
+fn elsewhere() -> Error {
+    Error::new(ErrorKind::NotFound, "another gateway has an export of that name, but not the volume")
+}
+
+fn check_same(found: Description, expected: Expected, has_served: bool) -> Result<(), Error> {
+    let (Description { volume, identity, .. }, Expected { last, needs_claim }) = (found, expected);
     let (kind, cause) = if identity.id.is_none() {
         (ErrorKind::Protocol, "the target does not say which volume it has")
+    } else if identity.id != last.identity.id && !has_served {
+        return Err(elsewhere());
     } else if identity.id != last.identity.id || volume.block_size != last.volume.block_size {
         (
             ErrorKind::DataLost,
@@ -168,7 +209,7 @@ fn admit(connection: Connection, expected: Option<Expected>) -> Result<Connectio
     } else if needs_claim && identity.instance.is_none() {
         (ErrorKind::Protocol, "the target cannot say whether an unanswered write may still land")
     } else {
-        return Ok(connection);
+        return Ok(());
     };
     Err(Error::new(kind, cause))
 }

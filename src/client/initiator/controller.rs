@@ -13,7 +13,8 @@ use zerocopy::FromBytes;
 use zerocopy::little_endian::U32;
 
 use super::{
-    Answer, Error, INLINE_MAX, Initiator, KEEP_ALIVE_TIMEOUT, Options, QueueSetup, Queues, Result, Volume,
+    Answer, Error, INLINE_MAX, Initiator, KEEP_ALIVE_TIMEOUT, NamedVolume, Options, QueueSetup, Queues,
+    Result, Volume,
 };
 
 const STATUS_POLL_INTERVAL: Duration = Duration::from_millis(2);
@@ -230,7 +231,8 @@ impl Initiator {
                 Status::NAMESPACE_NOT_READY => "ending the session's earlier commands",
                 _ => "reaching the volume",
             };
-            return Err(Error::Command { what, answer: Answer::Nvme(completion) });
+            let volume = self.identity.id.map(|id| NamedVolume { nsid, id });
+            return Err(Error::Claim { what, answer: Answer::Nvme(completion), volume });
         }
         Ok(())
     }

@@ -9,10 +9,16 @@ use super::{Initiator, Options, Result};
 
 const ENTRIES_MAX: u64 = 1 << 16;
 
+pub struct Discovered {
+    pub address: SocketAddr,
+    /// It is another appliance's, which may have an unrelated subsystem of the same name.
+    pub is_referral: bool,
+}
+
 impl Initiator {
     /// The subsystem's addresses and the referrals, for one transport type. `options` are those that made this
     /// initiator, with the discovery NQN and no queues.
-    pub fn discover(mut self, options: &Options, subsystem: &str, trtype: u8) -> Result<Vec<SocketAddr>> {
+    pub fn discover(mut self, options: &Options, subsystem: &str, trtype: u8) -> Result<Vec<Discovered>> {
         let admin = self.enable_controller(options)?.admin;
         let buffer = self.admin_buffer.span();
         let mut read = |offset: usize, length: usize| {
@@ -32,13 +38,14 @@ impl Initiator {
                     && (entry.subtype == DiscoveryEntry::SUBTYPE_REFERRAL
                         || text::nqn(&entry.subnqn) == Some(subsystem))
             };
-            addresses.extend(entries.filter(is_wanted).filter_map(|entry| address_of(&entry)));
+            addresses.extend(entries.filter(is_wanted).filter_map(|entry| parse(&entry)));
         }
         Ok(addresses)
     }
 }
 
-fn address_of(entry: &DiscoveryEntry) -> Option<SocketAddr> {
+fn parse(entry: &DiscoveryEntry) -> Option<Discovered> {
     let (ip, port) = (text::unpadded(&entry.traddr)?, text::unpadded(&entry.trsvcid)?);
-    Some(SocketAddr::new(ip.parse().ok()?, port.parse().ok()?))
+    let address = SocketAddr::new(ip.parse().ok()?, port.parse().ok()?);
+    Some(Discovered { address, is_referral: entry.subtype == DiscoveryEntry::SUBTYPE_REFERRAL })
 }

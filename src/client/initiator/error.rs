@@ -17,6 +17,13 @@ use super::Answer;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NamedVolume {
+    pub nsid: u32,
+    /// As in [`Identity`](super::Identity).
+    pub id: [u8; 16],
+}
+
 /// Can be cloned, because every call after a transport error returns that error.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -79,6 +86,9 @@ pub enum Error {
 
     #[error("{what} failed: {answer}")]
     Command { what: &'static str, answer: Answer },
+    /// The target has named the volume, and does not serve it just now.
+    #[error("{what} failed: {answer}")]
+    Claim { what: &'static str, answer: Answer, volume: Option<NamedVolume> },
     #[error("the target did not complete a command with opcode {opcode:#04x} within {timeout:?}")]
     CommandTimeout { opcode: u8, timeout: Duration },
     #[error("the request was interrupted")]

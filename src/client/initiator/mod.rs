@@ -29,7 +29,8 @@ use rocewell_wire::nvme::tcp::Digests;
 use rocewell_wire::nvme::{Command, Completion, identify, opcode};
 
 pub use direct::ControlChannel;
-pub use error::{Error, Result};
+pub use discovery::Discovered;
+pub use error::{Error, NamedVolume, Result};
 pub use patience::Patience;
 pub use queues::{Answer, Done};
 use queues::{QueueSetup, Queues};

@@ -37,6 +37,11 @@ pub fn read(offset: u64, buffer: &mut [u8]) {
     exchange(Ask::Read { offset, length: buffer.len() as u64 }, &[], buffer);
 }
 
+/// It returns only if the key's quota has room for the output up to `end`.
+pub fn make_room(end: u64) {
+    exchange(Ask::Room(end), &[], &mut GRANTED.clone());
+}
+
 /// It returns when control is ready for more.
 pub fn wrote(end: u64) {
     exchange(Ask::Wrote(end), &[], &mut GRANTED.clone());

@@ -1,6 +1,9 @@
 //! IPC tables that cannot be sent as they are stored.
 
-use arrow_array::RecordBatchReader;
+use std::sync::Arc;
+
+use arrow_array::cast::AsArray;
+use arrow_array::{ArrayRef, RecordBatch, RecordBatchOptions, RecordBatchReader};
 use arrow_ipc::reader::{FileReader, StreamReader};
 use arrow_schema::ArrowError;
 use rocewell_wire::arrow::{Shard, Ticket};
@@ -46,7 +49,28 @@ fn copy(batches: impl RecordBatchReader, columns: &Columns, shard: Shard) -> Res
         let batch = batch?;
         let end = start.saturating_add(batch.num_rows() as u64);
         let part = shard.part_of(std::mem::replace(&mut start, end)..end);
-        output.write(&batch.slice(part.start as usize, (part.end - part.start) as usize))?;
+        output.write(&rows_of(&batch, part.start as usize, (part.end - part.start) as usize)?)?;
     }
     Ok(output)
+}
+
+/// A slice of a column of views, as Polars stores strings, would still be written with all the batch's strings.
+fn rows_of(batch: &RecordBatch, start: usize, rows: usize) -> Result<RecordBatch, ArrowError> {
+    if rows == batch.num_rows() {
+        return Ok(batch.clone());
+    }
+    let compact = |column: &ArrayRef| -> ArrayRef {
+        let column = column.slice(start, rows);
+        match (column.as_string_view_opt(), column.as_binary_view_opt()) {
+            (Some(strings), _) => Arc::new(strings.gc()),
+            (_, Some(bytes)) => Arc::new(bytes.gc()),
+            _ => column,
+        }
+    };
+    let columns = batch.columns().iter().map(compact).collect();
+    RecordBatch::try_new_with_options(
+        batch.schema(),
+        columns,
+        &RecordBatchOptions::new().with_row_count(Some(rows)),
+    )
 }

@@ -8,6 +8,7 @@ mod ipc;
 mod object;
 mod output;
 mod parquet;
+mod zones;
 
 use std::io;
 use std::os::fd::AsFd;

@@ -1,7 +1,7 @@
 //! The IPC stream that control sends on.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Seek};
+use std::io::{self, BufWriter, Write};
 use std::os::fd::AsFd;
 
 use arrow_array::RecordBatch;
@@ -12,14 +12,39 @@ use crate::columns::Columns;
 use crate::control;
 use crate::error::DecodeError;
 
+const ROOM_GRAIN: u64 = 256 << 10;
+
+/// The file is in memory, and the heap says nothing of its size: any number of columns may share one buffer.
+struct Metered {
+    file: File,
+    length: u64,
+    room: u64,
+}
+
+impl Write for Metered {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let end = self.length + bytes.len() as u64;
+        if end > self.room {
+            self.room = end.next_multiple_of(ROOM_GRAIN);
+            control::make_room(self.room);
+        }
+        self.file.write(bytes).inspect(|written| self.length += *written as u64)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 pub struct Output<'a> {
-    writer: StreamWriter<BufWriter<File>>,
+    writer: StreamWriter<BufWriter<Metered>>,
     columns: &'a Columns,
 }
 
 impl<'a> Output<'a> {
     pub fn begin(columns: &'a Columns) -> Result<Self, DecodeError> {
         let file = File::from(io::stdout().as_fd().try_clone_to_owned().map_err(ArrowError::from)?);
+        let file = Metered { file, length: 0, room: 0 };
         let mut output = Self { writer: StreamWriter::try_new_buffered(file, &columns.schema)?, columns };
         output.announce().map(|()| output)
     }
@@ -37,7 +62,7 @@ impl<'a> Output<'a> {
 
     fn announce(&mut self) -> Result<(), DecodeError> {
         self.writer.flush()?;
-        control::wrote(self.writer.get_mut().stream_position().map_err(ArrowError::from)?);
+        control::wrote(self.writer.get_ref().get_ref().length);
         Ok(())
     }
 }

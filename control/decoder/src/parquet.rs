@@ -11,10 +11,10 @@ use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
 use rocewell_wire::arrow::Ticket;
 
 use crate::columns::Columns;
-use crate::control;
 use crate::error::DecodeError;
 use crate::object::Object;
 use crate::output::Output;
+use crate::{control, zones};
 
 const BATCH_BYTES: u64 = 2 << 20;
 const BATCH_ROWS_MAX: u64 = 1 << 16;
@@ -22,7 +22,7 @@ const BATCH_ROWS_MAX: u64 = 1 << 16;
 const ZSTD_BYTES: isize = 128 << 10;
 
 pub fn decode(object: Object, ticket: &Ticket<'_>) -> Result<(), DecodeError> {
-    let table = ArrowReaderMetadata::load(&object, ArrowReaderOptions::new())?;
+    let table = zones::restore(ArrowReaderMetadata::load(&object, ArrowReaderOptions::new())?)?;
     let columns = Columns::choose(table.schema(), &ticket.columns)?;
     let mask = ProjectionMask::roots(table.parquet_schema(), columns.stored.iter().copied());
     let groups = table.metadata().row_groups();

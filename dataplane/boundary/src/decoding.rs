@@ -36,6 +36,8 @@ pub enum Ask {
     Read { offset: u64, length: u64 },
     /// For this much more memory.
     Memory(u64),
+    /// To write the output up to this byte.
+    Room(u64),
     /// To go on. The output has whole messages up to this byte.
     Wrote(u64),
     /// The cause follows, in this many bytes of text.
@@ -49,6 +51,7 @@ impl Ask {
             Self::Memory(bytes) => [1, bytes, 0],
             Self::Wrote(end) => [2, end, 0],
             Self::Failed(length) => [3, length, 0],
+            Self::Room(end) => [4, end, 0],
         };
         words.map(u64::to_ne_bytes)
     }
@@ -59,6 +62,7 @@ impl Ask {
             [1, bytes, 0] => Some(Self::Memory(bytes)),
             [2, end, 0] => Some(Self::Wrote(end)),
             [3, length, 0] if length <= CAUSE_BYTES_MAX as u64 => Some(Self::Failed(length)),
+            [4, end, 0] => Some(Self::Room(end)),
             _ => None,
         }
     }

@@ -52,7 +52,7 @@ impl Stream {
         Self::open_selected(url, memory, options, bodies, &Selection::default())
     }
 
-    /// The same for some of the table's columns or rows. The appliance reads and sends only those.
+    /// The same for some of the table's columns or rows. The appliance sends only those.
     pub fn open_selected(
         url: &str,
         memory: &Memory,

@@ -2,6 +2,9 @@
 
 import io
 import random
+import re
+import struct
+from pathlib import Path
 
 import polars as pl
 import pyarrow as pa
@@ -83,6 +86,29 @@ class Tables(TableCase):
                     self.put("table", sink.getvalue())
                     self.assertEqual(self.read().to_pylist(), frame.to_dicts())
 
+    def test_a_shard_of_string_views_has_only_its_own_strings(self):
+        frame = pl.DataFrame({"text": [f"{row:0100}" for row in range(10_000)]})
+        frame.write_ipc(sink := io.BytesIO())
+        self.put("table", sink.getvalue())
+        self.assertEqual(self.read("--shard=3/10").to_pylist(), frame[3000:4000].to_dicts())
+        self.assertLess(len(self.stream("table", "--shard=3/10").stdout), len(sink.getvalue()) / 8)
+
+    def test_timestamps_in_seconds_keep_their_zones(self):
+        time = pa.timestamp("s", tz="Europe/Paris")
+        table = pa.table(
+            {
+                "plain": pa.array([1], time),
+                "naive": pa.array([1], pa.timestamp("s")),
+                "nested": pa.array([{"times": [1]}], pa.struct({"times": pa.list_(time)})),
+            }
+        )
+        self.put("table", as_parquet(table))
+        found, expected = self.read(), parquet.read_table(io.BytesIO(as_parquet(table)))
+        self.assertEqual(found.schema.field("plain").type.tz, "Europe/Paris")
+        self.assertEqual(
+            (found.schema.types, found.to_pylist()), (expected.schema.types, expected.to_pylist())
+        )
+
     def test_a_wrong_choice_names_its_cause(self):
         self.put("table", as_parquet(numbered(5)))
         self.assertIn('no column "N"; it has ["n", "a, b", "é"]', self.refusal("--column=N"))
@@ -127,3 +153,27 @@ class Tables(TableCase):
         result = self.stream("huge")
         self.assertEqual(result.returncode, 1)
         self.assertRegex(result.stderr.decode(), "decoding the table needs more memory.*max_staging_per_key")
+
+    def test_columns_that_share_a_buffer_are_refused_before_they_are_written_out(self):
+        def bytes_written():
+            # This counts the children that have ended too.
+            counts = Path(f"/proc/{self.processes['control']}/io").read_text()
+            return int(re.search(r"wchar: (\d+)", counts)[1])
+
+        with open(self.directory / "rocewell.toml", "a") as config:
+            config.write("[transfers]\nmax_staging_per_key = '16MiB'\n")
+        self.manage("reload")
+        count, size = 200, 1 << 20
+        table = pa.table({str(index): pa.repeat(7, size // 8) for index in range(count)})
+        whole = written(table, rows=len(table))
+        head = whole[: -count * size - 8].replace(struct.pack("<q", count * size), struct.pack("<q", size))
+        for index in range(count):
+            own = struct.pack("<4q", index * size, 0, index * size, size)
+            self.assertIn(own, head)
+            head = head.replace(own, struct.pack("<4q", 0, 0, 0, size))
+        self.put("table", head + whole[-size - 8 :])
+        self.assertEqual(self.read("--column=199").column(0), table.column(0))
+        before = bytes_written()
+        self.assertIn("max_staging_per_key", self.refusal("--shard=0/2"))
+        self.assertLess(bytes_written() - before, 32 << 20)
+        self.assertEqual([event["code"] for event in self.manage("events") if event["code"]], ["no-room"])

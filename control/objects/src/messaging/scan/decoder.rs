@@ -32,7 +32,7 @@ pub struct Decoder<'a> {
     /// The output has whole messages up to `written`, and holds no memory before `released`.
     written: u64,
     released: u64,
-    /// What is charged for the bytes between.
+    /// What is charged for the bytes from `released` on.
     claimed: u64,
 }
 
@@ -65,10 +65,14 @@ impl<'a> Decoder<'a> {
             match self.next_ask(began)? {
                 Ask::Read { offset, length } => self.read(reader, offset, length)?,
                 Ask::Memory(bytes) => self.grant(bytes)?,
-                Ask::Wrote(written) => {
-                    let more = written.saturating_sub(self.released + self.claimed);
+                Ask::Room(room) => {
+                    let more = room.saturating_sub(self.released + self.claimed);
                     self.grant(more)?;
-                    (self.written, self.claimed) = (written, self.claimed + more);
+                    self.claimed += more;
+                }
+                Ask::Wrote(written) => {
+                    self.written = written;
+                    self.grant(0)?;
                 }
                 Ask::Failed(length) => {
                     let cause = io::read_to_string((&self.socket).take(length)).map_err(broken)?;

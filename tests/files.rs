@@ -94,6 +94,59 @@ fn a_file_goes_to_an_object_and_back_by_either_transport() {
 }
 
 #[test]
+fn a_damaged_object_is_noticed_whatever_its_kind_of_checksum() {
+    let site = s3_site(&[]);
+    let (_appliance, api, data) = (serve(&site), api(&site, "writer"), random(LONG));
+    let url = bucket_url(&site, "rdma") + "/key";
+    let send =
+        |request: &str, headers: &Headers, body: &[u8]| api.attempt(request, headers, body).unwrap().ok();
+    for (algorithm, is_in_parts) in
+        [("CRC64NVME", false), ("CRC32", false), ("CRC32", true), ("SHA256", true)]
+    {
+        let asked = Headers::default().with("x-amz-checksum-algorithm", algorithm);
+        if is_in_parts {
+            let begun = send("POST /models/key?uploads=", &asked, &[]);
+            let (id, mut list) = (&begun.text().split_once("<UploadId>").unwrap().1[..32], String::new());
+            for (number, part) in (1..).zip([&data[..6 << 20], &data[6 << 20..17 << 20], &data[17 << 20..]]) {
+                let stored =
+                    send(&format!("PUT /models/key?partNumber={number}&uploadId={id}"), &asked, part);
+                list += &format!(
+                    "<Part><PartNumber>{number}</PartNumber><ETag>{}</ETag></Part>",
+                    stored.header("etag")
+                );
+            }
+            let list = format!("<CompleteMultipartUpload>{list}</CompleteMultipartUpload>");
+            send(&format!("POST /models/key?uploadId={id}"), &Headers::default(), list.as_bytes());
+        } else {
+            send("PUT /models/key", &asked, &data);
+        }
+        succeeds(&site, &["cp", &url, "copy"]);
+        let body = File::options().read(true).write(true).open(&bodies(&site)[0]).unwrap();
+        let mut byte = [0];
+        body.read_exact_at(&mut byte, 3).unwrap();
+        body.write_all_at(&[!byte[0]], 3).unwrap();
+        fails(&site, &["cp", &url, "copy"], "do not match its checksum");
+        assert!(fs::read(site.path("copy")).unwrap() == data && partial_files(&site) == 0);
+        bucket(&site).delete("key").unwrap();
+        wait_for("its bodies to go", || bodies(&site).is_empty().then_some(()));
+    }
+}
+
+#[test]
+fn private_directories_stay_private() {
+    let site = site(&[]);
+    shell(
+        &site,
+        "mkdir -p in/open/closed; echo >in/open/closed/file; chmod 700 in in/open/closed; chmod 550 in/open",
+    );
+    succeeds(&site, &["cp", "-r", "in", "new/out"]);
+    let others =
+        ["", "open/closed"].map(|name| site.path("new/out").join(name).metadata().unwrap().mode() & 0o77);
+    assert_eq!(others, [0, 0]);
+    shell(&site, "diff -r in new/out; chmod 700 in/open");
+}
+
+#[test]
 fn a_volume_is_backed_up_and_restored_with_its_holes() {
     let site = s3_site(&[
         DIRECT_LISTENER,

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
@@ -65,7 +66,9 @@ pub fn run(arguments: &Arguments) -> Result<(), CommandError> {
     let began = Instant::now();
     let outcome = rocewell::interruptible(stop::is_asked, || arguments.copy());
     if stop::is_asked() {
-        _ = writeln!(io::stderr(), "{}", outcome.as_ref().err().unwrap_or(&Error::Interrupted));
+        let said =
+            outcome.as_ref().map_or_else(Error::to_string, |_| "the copy had ended before the signal".into());
+        _ = writeln!(io::stderr(), "{said}");
         stop::obey();
     }
     let Copied { count, bytes, left_out, transports } = outcome?;
@@ -159,14 +162,14 @@ impl Arguments {
             Ok(())
         })?;
         match to {
-            Place::Path(root) => fs::create_dir_all(root).and_then(|()| sync_name(root)).at(to)?,
+            Place::Path(root) => make_root(root, directory_mode(from)).at(to)?,
             Place::Object(..) => {}
             Place::Volume(_) => return refused("a volume cannot hold a tree").at(to),
         }
         let (mut copied, mut pairs) = (Copied::default(), Vec::new());
         for entry in entries {
             let source = from.join(&entry.name)?;
-            match prepare(&entry, to).at(&source) {
+            match prepare(&entry, &source, to).at(&source) {
                 Ok(None) => {}
                 Ok(Some(destination)) => {
                     pairs.push((source, destination));
@@ -207,7 +210,7 @@ impl Arguments {
                 {
                     refused("it is a prefix of other objects; copy a tree with -r")
                 }
-                found => Ok(Source::Object(bucket.clone(), found?)),
+                found => Source::of_object(bucket.clone(), found?),
             },
             Place::Volume(url) => {
                 let disk = self.access.disk(url, None)?;
@@ -224,7 +227,7 @@ impl Arguments {
         }
         match to {
             Place::Path(path) => Sink::file(path, source.mode()),
-            Place::Object(bucket, key) => Sink::object(bucket, key),
+            Place::Object(bucket, key) => Sink::object(bucket, key, source.size()),
             Place::Volume(url) => self.open_volume(url, source.size()).inspect(|_| stop::catch_signals()),
         }
     }
@@ -281,7 +284,7 @@ fn is_object_too(tree: &Place) -> Result<bool> {
 }
 
 /// Makes an entry's directories, and returns where its bytes go, if it has any.
-fn prepare(entry: &Entry, to: &Place) -> Result<Option<Place>> {
+fn prepare(entry: &Entry, source: &Place, to: &Place) -> Result<Option<Place>> {
     let name = entry.name.as_bytes();
     // S3's tools mark a directory with an empty object whose key ends in a slash.
     let is_marker = entry.size == 0 && (name.is_empty() || name.ends_with(b"/"));
@@ -294,19 +297,34 @@ fn prepare(entry: &Entry, to: &Place) -> Result<Option<Place>> {
             let name = OsStr::from_bytes(&name[..name.len() - usize::from(is_marker)]);
             let (destination, name) = (to.join(name)?, Path::new(name));
             let is_directory = is_marker || entry.kind == Kind::Directory;
-            make_directories(root, if is_directory { name } else { name.parent().unwrap_or(Path::new("")) })?;
+            let within = if is_directory { name } else { name.parent().unwrap_or(Path::new("")) };
+            make_directories(root, within, directory_mode(source))?;
             Ok((!is_directory).then_some(destination))
         }
         _ => to.join(&entry.name).map(Some),
     }
 }
 
+/// For a new directory that is a copy of `source`, or holds one. Those of a local tree come before what they hold.
+fn directory_mode(source: &Place) -> u32 {
+    match source {
+        Place::Path(path) => path.metadata().map_or(0, |found| found.mode() & 0o777) | 0o700,
+        _ => 0o777,
+    }
+}
+
+fn make_root(root: &Path, mode: u32) -> io::Result<()> {
+    root.parent().map_or(Ok(()), fs::create_dir_all)?;
+    fs::DirBuilder::new().recursive(true).mode(mode).create(root)?;
+    sync_name(root)
+}
+
 /// It follows no link, which could lead out of the tree.
-fn make_directories(root: &Path, within: &Path) -> Result<()> {
+fn make_directories(root: &Path, within: &Path, mode: u32) -> Result<()> {
     let mut path = root.to_owned();
     for name in within {
         path.push(name);
-        match fs::create_dir(&path) {
+        match fs::DirBuilder::new().mode(mode).create(&path) {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error).at(path.display()),
             Err(_) if !fs::symlink_metadata(&path)?.is_dir() => {
                 return refused("it is not a directory").at(path.display());

@@ -59,8 +59,8 @@ impl Sink {
         Ok(Self::File(partial, path.to_owned()))
     }
 
-    pub fn object(bucket: &Bucket, key: &str) -> Result<Self> {
-        Ok(Self::Object(bucket.clone(), key.to_owned(), bucket.writer(key)?.into()))
+    pub fn object(bucket: &Bucket, key: &str, size: u64) -> Result<Self> {
+        Ok(Self::Object(bucket.clone(), key.to_owned(), bucket.writer(key)?.expecting(size)?.into()))
     }
 
     pub fn block_size(&self) -> usize {
@@ -125,7 +125,7 @@ impl Sink {
                         return refused("something else replaced it before it could be verified");
                     }
                     Some(found) => (found == crc).then_some(()).ok_or(Error::Mismatch)?,
-                    None => verify(&mut Source::Object(bucket, stored))?,
+                    None => verify(&mut Source::Object(bucket, stored, None))?,
                 }
             }
             Self::Volume { mut disk, .. } => {

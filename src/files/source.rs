@@ -7,7 +7,7 @@ use std::path::Path;
 
 use crc_fast::{CrcAlgorithm, checksum, checksum_combine};
 use rocewell::block::Disk;
-use rocewell::object::{Bucket, Object};
+use rocewell::object::{Bucket, Object, Verifier};
 use rustix::io::Errno;
 
 use super::error::{Error, Result, refused};
@@ -21,7 +21,7 @@ const CRC: CrcAlgorithm = CrcAlgorithm::Crc64Nvme;
 pub enum Source {
     /// Or a block device. With what it was when it was opened.
     File(File, Box<Metadata>, u64),
-    Object(Bucket, Object),
+    Object(Bucket, Object, Option<Box<Verifier>>),
     /// With how much of it to read.
     Volume(Box<Disk>, u64),
 }
@@ -43,9 +43,14 @@ impl Source {
         Ok(Self::File(file, metadata.into(), size))
     }
 
+    pub fn of_object(bucket: Bucket, object: Object) -> Result<Self> {
+        let verifier = bucket.verifier(&object).map_err(as_changed)?;
+        Ok(Self::Object(bucket, object, verifier.map(Box::new)))
+    }
+
     pub fn size(&self) -> u64 {
         match self {
-            Self::File(.., size) | Self::Volume(_, size) | Self::Object(_, Object { size, .. }) => *size,
+            Self::File(.., size) | Self::Volume(_, size) | Self::Object(_, Object { size, .. }, _) => *size,
         }
     }
 
@@ -108,10 +113,9 @@ impl Source {
     pub fn confirm(&mut self, crc: u64, shows_progress: bool) -> Result<()> {
         let is_unchanged = match self {
             // Each read has named the ETag.
-            Self::Object(_, object) if object.crc64nvme.is_some_and(|stored| stored != crc) => {
-                return Err(Error::Corrupt);
+            Self::Object(.., verifier) => {
+                return verifier.take().is_none_or(|it| it.matches()).then_some(()).ok_or(Error::Corrupt);
             }
-            Self::Object(..) => true,
             Self::File(file, before, size) if before.is_file() => {
                 let stamp =
                     |it: &Metadata| (it.len(), it.mtime(), it.mtime_nsec(), it.ctime(), it.ctime_nsec());
@@ -146,12 +150,11 @@ impl Source {
                     _ => error.into(),
                 })?
             }
-            Self::Object(bucket, Object { key, etag, .. }) => {
-                match bucket.get_if_match(key, etag, offset, chunk) {
-                    Ok(transfer) if transfer.bytes == length => {}
-                    Err(error) if error.kind() != rocewell::ErrorKind::Changed => return Err(error.into()),
-                    _ => return Err(Error::Changed),
+            Self::Object(bucket, Object { key, etag, .. }, verifier) => {
+                if bucket.get_if_match(key, etag, offset, chunk).map_err(as_changed)?.bytes != length {
+                    return Err(Error::Changed);
                 }
+                verifier.iter_mut().for_each(|verifier| verifier.update(chunk));
             }
             Self::Volume(disk, _) => {
                 chunk.resize(length.next_multiple_of(disk.volume().block_size), 0);
@@ -161,6 +164,10 @@ impl Source {
         }
         Ok(())
     }
+}
+
+fn as_changed(error: rocewell::Error) -> Error {
+    if error.kind() == rocewell::ErrorKind::Changed { Error::Changed } else { error.into() }
 }
 
 /// So that the next read comes from the disk.

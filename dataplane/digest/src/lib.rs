@@ -90,10 +90,10 @@ enum State {
     Sha256(Sha256),
 }
 
-struct Hasher(Algorithm, State);
+pub struct Hasher(Algorithm, State);
 
 impl Hasher {
-    fn new(algorithm: Algorithm) -> Self {
+    pub fn new(algorithm: Algorithm) -> Self {
         let state = match algorithm.crc() {
             Some((crc, width)) => State::Crc(crc_fast::Digest::new(crc).into(), width),
             None if algorithm == Algorithm::Sha1 => State::Sha1(Sha1::new()),
@@ -102,7 +102,7 @@ impl Hasher {
         Self(algorithm, state)
     }
 
-    fn update(&mut self, bytes: &[u8]) {
+    pub fn update(&mut self, bytes: &[u8]) {
         match &mut self.1 {
             State::Crc(digest, _) => digest.update(bytes),
             State::Sha1(digest) => digest.update(bytes),
@@ -110,7 +110,7 @@ impl Hasher {
         }
     }
 
-    fn finish(self) -> Checksum {
+    pub fn finish(self) -> Checksum {
         let value = match self.1 {
             State::Crc(digest, width) => {
                 BASE64.encode_to_string(&digest.finalize().to_be_bytes()[8 - width..])

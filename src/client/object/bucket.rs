@@ -182,6 +182,11 @@ impl Bucket {
         self.connection().and_then(|_| Queue::new(self.clone(), depth))
     }
 
+    /// For checking all of an object's bytes against its stored checksum, which a get does not. `None` if it has none.
+    pub fn verifier(&self, object: &Object) -> Result<Option<super::Verifier>, Error> {
+        super::Verifier::fetch(&self.connection()?.http, object)
+    }
+
     /// For an object whose bytes come piece by piece.
     pub fn writer(&self, key: &str) -> Result<Writer, Error> {
         Writer::new(self.clone(), key)

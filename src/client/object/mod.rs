@@ -13,6 +13,7 @@ mod responder;
 mod socket;
 mod transfer;
 mod url;
+mod verifier;
 mod writer;
 
 pub use bucket::Bucket;
@@ -24,4 +25,5 @@ pub use registry::{ReadOnly, Registered, Writable};
 pub use request::{Completion, Refused, Request};
 pub use transfer::Transfer;
 pub use url::Url;
+pub use verifier::Verifier;
 pub use writer::Writer;

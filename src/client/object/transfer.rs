@@ -15,6 +15,8 @@ use crate::{Error, ErrorKind};
 
 /// A channel that has expired or failed is replaced once within a call.
 const CHANNELS_A_CALL: usize = 2;
+/// How often a call begins again because another's interruption has ended their channel.
+const RESTARTS_MAX: usize = 8;
 
 /// What a get or a put did.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -117,7 +119,7 @@ impl Connection {
         mut bytes: Bytes<'_>,
     ) -> Result<Option<Response<Body>>, HttpError> {
         let Some(channels) = &self.channels else { return Ok(None) };
-        let ((span, access), mut attempts) = (bytes.span(), 0);
+        let ((span, access), mut attempts, mut restarts) = (bytes.span(), 0, 0);
         let obstacle = loop {
             let lent =
                 channels.get(&self.http).and_then(|channel| channel.lend(span, access, &self.registry));
@@ -150,13 +152,18 @@ impl Connection {
             }
             loan.channel.destroy_queue_pair();
             // Another call's interruption says nothing about the network.
-            attempts += usize::from(!loan.channel.is_abandoned());
+            *(if loan.channel.is_abandoned() { &mut restarts } else { &mut attempts }) += 1;
             // The server may still be at work on it, so it is for the caller to try again.
             if failure.error.kind() == ErrorKind::TimedOut {
                 return Err(failure);
             } else if attempts == CHANNELS_A_CALL {
                 channels.pause(&failure.error);
                 break failure.error;
+            } else if restarts > RESTARTS_MAX {
+                break Error::new(
+                    ErrorKind::Disconnected,
+                    "other calls' interruptions keep ending its channel",
+                );
             }
         };
         self.tolerate(obstacle).map(|()| None).map_err(HttpError::from)

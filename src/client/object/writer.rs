@@ -25,6 +25,8 @@ pub struct Writer {
     bucket: Bucket,
     key: String,
     first_part_size: usize,
+    /// Whether that is enough for all of it.
+    is_size_known: bool,
     /// From the first whole part on.
     upload: Option<Multipart>,
     parts_sent: u32,
@@ -42,12 +44,23 @@ impl Writer {
             bucket,
             key,
             first_part_size,
+            is_size_known: false,
             upload: None,
             parts_sent: 0,
             unsent: Vec::new(),
             length: 0,
             failure: None,
         })
+    }
+
+    /// Before the first bytes, and for at most `size` of them. Otherwise the parts, and so the memory that it holds,
+    /// double after each thousand.
+    pub fn expecting(self, size: u64) -> Result<Self, Error> {
+        if self.length > 0 {
+            return Err(Error::invalid("a writer is told its size before its first bytes"));
+        }
+        let first_part_size = self.bucket.connection()?.http.options.part_size_for(size);
+        Ok(Self { first_part_size, is_size_known: true, ..self })
     }
 
     /// Whole parts go straight from `bytes`, and the rest is kept for later. After an error, every call fails.
@@ -62,7 +75,8 @@ impl Writer {
 
     fn take(&mut self, mut bytes: &[u8]) -> Result<(), Error> {
         while !bytes.is_empty() {
-            let part_size = (self.first_part_size << (self.parts_sent / PARTS_OF_A_SIZE)).min(PART_BYTES_MAX);
+            let doublings = if self.is_size_known { 0 } else { self.parts_sent / PARTS_OF_A_SIZE };
+            let part_size = (self.first_part_size << doublings).min(PART_BYTES_MAX);
             let piece;
             (piece, bytes) = bytes.split_at(bytes.len().min(part_size - self.unsent.len()));
             if piece.len() == part_size {

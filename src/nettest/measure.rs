@@ -65,11 +65,8 @@ pub fn loss(echo: &mut Echo, limit: Duration, report: &mut Report) -> Result<(),
     let after = echo.losses().unwrap_or(before);
     let packets = calls * PACKET_BYTES as u64 / u64::from(echo.path.mtu.min(echo.path.peer_mtu));
     let gaps = Ways { to: after.gaps.to - before.gaps.to, from: after.gaps.from - before.gaps.from };
-    let percent = gaps.map(|gaps| 100.0 * gaps as f64 / (packets + gaps) as f64);
-    let fault = match after.socket_drops - before.socket_drops {
-        0 => (gaps.to + gaps.from > 0).then_some(Fault::Loss(percent)),
-        drops => Some(Fault::SocketFull(drops)),
-    };
+    let percent = percent_of(gaps, packets);
+    let fault = explain(gaps, after.socket_drops - before.socket_drops, packets);
     report.figures("loss_percent", percent);
     report.add(
         "loss",
@@ -77,6 +74,21 @@ pub fn loss(echo: &mut Echo, limit: Duration, report: &mut Report) -> Result<(),
         fault,
     );
     Ok(())
+}
+
+fn percent_of(gaps: Ways<u64>, packets: u64) -> Ways<f64> {
+    gaps.map(|gaps| 100.0 * gaps as f64 / (packets + gaps) as f64)
+}
+
+/// Each datagram that this host's socket dropped accounts for at most one gap, of those from the appliance.
+fn explain(gaps: Ways<u64>, drops: u64, packets: u64) -> Option<Fault> {
+    let on_path = Ways { from: gaps.from.saturating_sub(drops), ..gaps };
+    let loss = (on_path.to + on_path.from > 0).then(|| Fault::Loss(percent_of(on_path, packets)));
+    if drops == 0 || loss.as_ref().is_some_and(Fault::is_failure) {
+        loss
+    } else {
+        Some(Fault::SocketFull(drops))
+    }
 }
 
 pub fn latency(echo: &mut Echo, limit: Duration, report: &mut Report) -> Result<(), Fault> {
@@ -99,4 +111,19 @@ pub fn bandwidth(echo: &mut Echo, limit: Duration, report: &mut Report) -> Resul
     report.figures("bytes_per_second", rates);
     report.add("bandwidth", rates.map(|rate| format!("{:.1} MB/s", rate / 1e6)).to_string(), fault);
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_socket_hides_no_loss_on_the_path() {
+        let explain = |to, from, drops| explain(Ways { to, from }, drops, 10_000);
+        assert!(explain(0, 0, 0).is_none());
+        assert!(matches!(explain(0, 500, 500), Some(Fault::SocketFull(500))));
+        for (to, from, drops) in [(500, 0, 1), (0, 500, 1), (500, 0, 900), (1, 0, 0)] {
+            assert!(matches!(explain(to, from, drops), Some(Fault::Loss(_))));
+        }
+    }
 }

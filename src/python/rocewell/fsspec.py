@@ -5,10 +5,12 @@ fsspec finds them by their entry points. Their storage options are the keyword a
 
 import errno
 import os
+import secrets
 from collections.abc import Callable, Iterator
 from datetime import datetime
 from functools import lru_cache
 from glob import has_magic
+from pathlib import Path
 from typing import Any
 
 from fsspec.compression import compr
@@ -50,6 +52,11 @@ def _split(path: str) -> tuple[str, str]:
 def _refuse_unless_overwriting(mode: str) -> None:
     if mode not in ("wb", "overwrite"):
         raise NotImplementedError(f"an object is read, or written whole; the mode {mode!r} is not supported")
+
+
+def _raise_unless_absent(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error
 
 
 class _FileSystem(AbstractFileSystem):
@@ -108,6 +115,17 @@ class _FileSystem(AbstractFileSystem):
 
     def isdir(self, path: str) -> bool:
         return self._type(path) == "directory"
+
+    def walk(
+        self,
+        path: str,
+        maxdepth: int | None = None,
+        topdown: bool = True,
+        on_error: Any = None,
+        **options: Any,
+    ) -> Any:
+        """fsspec's own leaves out a directory whose listing fails, so `find` and `glob` would give a part."""
+        return super().walk(path, maxdepth, topdown, on_error or _raise_unless_absent, **options)
 
     def modified(self, path: str) -> datetime | None:
         bucket, key = self._locate_file(path)
@@ -176,6 +194,23 @@ class _FileSystem(AbstractFileSystem):
 
     def get(self, rpath: Any, lpath: Any, recursive: bool = False, *rest: Any, **options: Any) -> None:
         super().get(*self._exactly(rpath, lpath, recursive, os.path.isdir), recursive, *rest, **options)
+
+    def get_file(self, rpath: str, lpath: Any = None, *rest: Any, **options: Any) -> None:
+        """A file gets its name only once it is whole."""
+        target = Path(os.path.realpath(lpath)) if isinstance(lpath, str | os.PathLike) else None
+        if target is None or (target.exists() and not target.is_file()) or self.isdir(rpath):
+            super().get_file(rpath, lpath, *rest, **options)
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".rocewell-{secrets.token_hex(6)}.partial")
+        try:
+            with partial.open("xb") as file:
+                if target.exists():
+                    partial.chmod(target.stat().st_mode & 0o777)
+                super().get_file(rpath, file, *rest, **options)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
 
     def cp_file(
         self, path1: str, path2: str, *, _plan: list[tuple[str, str]] | None = None, **_: Any

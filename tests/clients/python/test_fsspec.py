@@ -10,6 +10,7 @@ import tempfile
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import fsspec
 import rocewell
@@ -38,6 +39,36 @@ class FileSystemCase(Case):
 
     def contents(self):
         return {info.key: self.bucket.get(info.key).decode() for info in self.bucket.list()}
+
+
+class Failures(FileSystemCase):
+    def test_a_listing_that_fails_never_gives_a_part_of_a_tree(self):
+        self.store("t/1/p", "t/2/deep/p", "t/3/p")
+        listing = rocewell.Bucket.list
+
+        def fail_once_deep(bucket, prefix="", **options):
+            if prefix == "t/2/deep/":
+                raise ConnectionError
+            return listing(bucket, prefix, **options)
+
+        with mock.patch.object(rocewell.Bucket, "list", fail_once_deep):
+            for call in self.fs.find, self.fs.du, lambda path: self.fs.glob(f"{path}/**/p"):
+                self.assertRaises(ConnectionError, call, f"{self.root}/t")
+        self.assertEqual(len(self.fs.find(f"{self.root}/t")), 3)
+        self.assertEqual(self.fs.find(f"{self.root}/absent"), [])
+
+    def test_a_get_that_fails_leaves_the_old_file(self):
+        directory = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        (directory / "model").write_bytes(b"old")
+        (directory / "model").chmod(0o600)
+        self.bucket.put("key", bytes(9 * MIB))
+        replace = fsspec.Callback(hooks={"": lambda _size, done: done and self.bucket.put("key", b"new")})
+        with self.assertRaises(rocewell.ObjectChangedError):
+            self.fs.get_file(f"{self.root}/key", directory / "model", callback=replace)
+        self.assertEqual([file.read_bytes() for file in directory.iterdir()], [b"old"])
+        self.fs.get(f"{self.root}/key", str(directory / "model"))
+        found = [(file.read_bytes(), file.stat().st_mode & 0o777) for file in directory.iterdir()]
+        self.assertEqual(found, [(b"new", 0o600)])
 
 
 class Files(FileSystemCase):

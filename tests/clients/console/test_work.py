@@ -192,6 +192,23 @@ class Work(Case):
         self.submit(confirmation="db")
         self.assertEqual(content("db"), b"monday")
 
+        # A job that rotates snapshots takes one of the same name while the question waits.
+        call(self.appliance, "POST", "snapshots", {"name": "nightly", "volume": "db"})
+        self.go("snapshots/nightly")
+        self.press("Roll back")
+        taken = self.api("snapshots/nightly")["created"]
+
+        def take_again():
+            call(self.appliance, "DELETE", "snapshots/nightly")
+            call(self.appliance, "POST", "snapshots", {"name": "nightly", "volume": "db"})
+            return self.api("snapshots/nightly")["created"] != taken
+
+        self.until("a later snapshot", take_again)
+        self.send(confirmation="db")
+        expect(self.dialog).to_contain_text("This snapshot has changed since you were asked")
+        self.press("Cancel", self.dialog)
+        call(self.appliance, "DELETE", "snapshots/nightly")
+
         self.go("volumes/copy")
         self.do("Delete", keep_data=True)
         self.go("pools/fast")
@@ -288,6 +305,7 @@ class Work(Case):
         config.write_text(before)
         self.go("appliance")
         self.press("Reload the config file")
+        expect(self.field("force")).to_be_hidden()
         self.send()
         expect(self.dialog).to_contain_text("scratch")
         self.submit(force=True, confirmation="force")

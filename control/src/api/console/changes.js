@@ -82,27 +82,40 @@ export async function edit(kind, name) {
   });
 }
 
+/** @type {(noun: string) => Refusal} */
+export const changedMeanwhile = (noun) =>
+  new Refusal({
+    code: "precondition_failed",
+    error: `this ${noun} has changed since you were asked, so nothing was done. Cancel, and look again.`,
+  });
+
+/**
+ * @typedef {object} Question
+ * @property {string} method
+ * @property {string} [path] Beneath the resource's.
+ * @property {(values: Values) => Options} [options]
+ * @property {(values: Values) => Promise<void>} [recheck] Throws if what the ETag does not cover has changed.
+ * @property {string} outcome
+ */
+
 /**
  * A question about the resource as it is now. If that has changed by the time of the answer, nothing is done.
  * @template {Resource} T
  * @param {Kind<T>} kind
  * @param {string} name
- * @param {(item: T) => Omit<Form, "send"> & {method: string, path?: string, options?: (values: Values) => Options, outcome: string}} describe
- *   Its `path` is beneath the resource's.
+ * @param {(item: T) => Omit<Form, "send"> & Question} describe
  */
 export async function confirm(kind, name, describe) {
   const { body, tag } = await request("GET", pathOf(kind, name));
-  const { method, path, options, outcome, ...form } = describe(body);
+  const { method, path, options, recheck, outcome, ...form } = describe(body);
   ask({
     ...form,
     name,
     async send(values) {
+      await recheck?.(values);
       const answer = await request(method, pathOf(kind, name) + (path ?? ""), { ...options?.(values), tag }).catch(
         (error) => {
-          const text = `this ${kind.noun} has changed since you were asked, so nothing was done. Cancel, and look again.`;
-          throw isRefusal(error, "precondition_failed")
-            ? new Refusal({ code: "precondition_failed", error: text })
-            : error;
+          throw isRefusal(error, "precondition_failed") ? changedMeanwhile(kind.noun) : error;
         },
       );
       if (method === "DELETE" && !path) location.hash = address(kind.view);
@@ -111,7 +124,7 @@ export async function confirm(kind, name, describe) {
   });
 }
 
-/** @typedef {Pick<Form, "intro" | "fields" | "loss"> & {options?: (values: Values) => Options}} Deletion */
+/** @typedef {Pick<Form, "intro" | "fields" | "loss"> & Pick<Question, "options" | "recheck">} Deletion */
 
 /** @type {<T extends Resource>(kind: Kind<T>, name: string, describe: (item: T) => Deletion) => Promise<void>} */
 export const remove = (kind, name, describe) =>

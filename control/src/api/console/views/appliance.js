@@ -1,8 +1,8 @@
 // The appliance as a whole: its processes, its config, its cores and its transports.
 
-import { request } from "../api.js";
+import { Refusal, request } from "../api.js";
 import { perform } from "../changes.js";
-import { action, tell } from "../dialog.js";
+import { action, ask, done, tell } from "../dialog.js";
 import { h } from "../dom.js";
 import { count } from "../figures.js";
 import { card, copyable, facts, heading, meter } from "../parts.js";
@@ -13,29 +13,40 @@ import { increase, secondsBetween } from "../traffic.js";
 /** @import {Column} from "../table.js" */
 /** @typedef {[string, Record<string, number>]} Counters */
 
-const reload = () =>
-  perform(
-    {
-      title: "Reload the config file",
-      intro:
-        "The whole file is applied, or none of it. What has been taken out of it is no longer served. No file is deleted.",
-      fields: [
-        {
-          name: "force",
-          label: "Force it",
-          type: "check",
-          hint: "Only for a file that is refused because it would destroy data or move an NSID.",
-        },
-      ],
-      verb: "Reload",
-      name: "force",
-      loss: ({ force }) =>
-        force &&
-        "RAM volumes that the file has dropped or renamed lose their data, and so do deleted files that wait to be rescued. An NSID may move to other data.",
+function reload() {
+  /** @type {string | undefined} The refusal on show, which names what force would destroy. */
+  let shown;
+  ask({
+    title: "Reload the config file",
+    intro:
+      "The whole file is applied, or none of it. What has been taken out of it is no longer served. No file is deleted.",
+    fields: [
+      {
+        name: "force",
+        label: "Force it",
+        type: "check",
+        when: () => shown !== undefined,
+        hint: "Only for a file that is refused because it would destroy data or move an NSID.",
+      },
+    ],
+    verb: "Reload",
+    name: "force",
+    loss: ({ force }) =>
+      force &&
+      "The RAM volumes and deleted files that the refusal names lose their data. An NSID that it names moves to other data.",
+    async send({ force }) {
+      // The file may have changed since.
+      const answer = await request("POST", "reload").catch((error) => {
+        if (force && error instanceof Refusal && error.message === shown) {
+          return request("POST", "reload", { query: { force } });
+        }
+        if (error instanceof Refusal) shown = error.message;
+        throw error;
+      });
+      await done(answer, "Reloaded the config file.");
     },
-    "Reloaded the config file.",
-    (query) => ["POST", "reload", { query }],
-  );
+  });
+}
 
 /** @param {string} level */
 const setLogLevel = (level) =>

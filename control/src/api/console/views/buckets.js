@@ -1,4 +1,5 @@
-import { confirm, remove, withoutEmpty } from "../changes.js";
+import { request, route } from "../api.js";
+import { changedMeanwhile, confirm, remove, withoutEmpty } from "../changes.js";
 import { action } from "../dialog.js";
 import { h } from "../dom.js";
 import { LABELS } from "../fields.js";
@@ -150,5 +151,11 @@ export const buckets = {
         delete_objects &&
         `All objects in bucket ${name} are destroyed${bucket.objects === null ? "" : `: ${plural(bucket.objects, "object")}, of ${size(bucket.bytes)}`}.`,
       options: (values) => ({ query: withoutEmpty(values) }),
+      async recheck({ delete_objects }) {
+        const { body } = await request("GET", route`buckets/${name}`);
+        if (delete_objects && (body.objects !== bucket.objects || body.bytes !== bucket.bytes)) {
+          throw changedMeanwhile("bucket");
+        }
+      },
     })),
 };

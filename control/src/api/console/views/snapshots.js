@@ -1,5 +1,5 @@
-import { Refusal, request, route } from "../api.js";
-import { confirm, remove } from "../changes.js";
+import { request, route } from "../api.js";
+import { changedMeanwhile, confirm, remove } from "../changes.js";
 import { action, ask, done } from "../dialog.js";
 import { LABELS, NAME } from "../fields.js";
 import { clock, size } from "../figures.js";
@@ -11,7 +11,22 @@ import { cloneButton, volumes } from "./volumes.js";
 
 /** @import {Content} from "../dom.js" */
 
-/** @type {(volume: string, choices: [string, string][]) => Content} */
+/**
+ * A snapshot may have been deleted, and taken again under its name.
+ * @param {Snapshot | undefined} asked
+ */
+async function requireSame(asked) {
+  /** @type {{body: Snapshot[]}} */
+  const { body } = await request("GET", "snapshots", { query: { volume: asked?.volume } });
+  if (!body.some((each) => each.name === asked?.name && each.pool === asked.pool && each.created === asked.created)) {
+    throw changedMeanwhile("snapshot");
+  }
+}
+
+/** @type {(snapshot: Snapshot) => [string, string]} */
+const asOption = ({ name, created }) => [name, `${name}, taken ${clock(created)}`];
+
+/** @type {(volume: string, choices: Snapshot[]) => Content} */
 export const rollBackButton = (volume, choices) =>
   action(
     "Roll back",
@@ -19,13 +34,14 @@ export const rollBackButton = (volume, choices) =>
       confirm(volumes, volume, () => ({
         title: `Roll back volume ${volume}`,
         intro: "No host may be connected to an export that has it. Later snapshots stay.",
-        fields: [{ name: "snapshot", label: "To the snapshot", type: "select", options: choices }],
+        fields: [{ name: "snapshot", label: "To the snapshot", type: "select", options: choices.map(asOption) }],
         loss: ({ snapshot }) =>
           `All that was written to volume ${volume} since snapshot ${snapshot} was taken is destroyed.`,
         verb: "Roll back",
         method: "POST",
         path: "/rollback",
         options: (body) => ({ body }),
+        recheck: ({ snapshot }) => requireSame(choices.find((each) => each.name === snapshot)),
         outcome: `Rolled back volume ${volume}.`,
       })),
     "danger",
@@ -55,14 +71,8 @@ function removeSnapshot(name) {
     name,
     verb: "Delete",
     async send({ pool }) {
-      // A name that two share has no ETag, so the list must show that it is still the one that was asked about.
-      const asked = twins.find((each) => each.pool === pool);
-      /** @type {{body: Snapshot[]}} */
-      const { body } = await request("GET", "snapshots", { query: { volume: asked?.volume, pool } });
-      if (!body.some((each) => each.name === name && each.pool === pool && each.created === asked?.created)) {
-        const error = "this snapshot has changed since you were asked, so nothing was done. Cancel, and look again.";
-        throw new Refusal({ code: "precondition_failed", error });
-      }
+      // A name that two share has no ETag.
+      await requireSame(twins.find((each) => each.pool === pool));
       await done(await request("DELETE", route`snapshots/${name}`, { query: { pool } }), `Deleted snapshot ${name}.`);
     },
   });
@@ -104,10 +114,10 @@ export const snapshots = {
         { empty: "No clones." },
       ),
     ),
-  actions: ({ name, volume, pool, block_size, created }) => [
-    pool && cloneButton({ pool, from_snapshot: name, block_size }),
-    rollBackButton(volume, [[name, `${name}, taken ${clock(created)}`]]),
-  ],
+  actions(snapshot) {
+    const { name, volume, pool, block_size } = snapshot;
+    return [pool && cloneButton({ pool, from_snapshot: name, block_size }), rollBackButton(volume, [snapshot])];
+  },
   fields(snapshot) {
     if (snapshot) return [{ ...LABELS, isAdvanced: false }];
     const options = store.status.volumes

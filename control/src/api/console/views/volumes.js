@@ -1,9 +1,9 @@
-import { Refusal, route } from "../api.js";
-import { confirm, create, perform, remove, withoutEmpty } from "../changes.js";
+import { isRefusal, Refusal, request, route } from "../api.js";
+import { changedMeanwhile, confirm, create, perform, remove, withoutEmpty } from "../changes.js";
 import { action } from "../dialog.js";
 import { h } from "../dom.js";
 import { allWith, CEPH_FIELDS, LABELS, NAME } from "../fields.js";
-import { clock, count, exactSize, plural, size } from "../figures.js";
+import { count, exactSize, plural, size } from "../figures.js";
 import { address, card, code, facts, link, links, prose, yesNo } from "../parts.js";
 import { createButton, listOf } from "../resource.js";
 import { store, watch } from "../store.js";
@@ -194,28 +194,37 @@ const accept = (name) =>
     outcome: `Accepted volume ${name}.`,
   }));
 
+/** @type {Reservation} A record that is damaged is a conflict, and can be cleared too. */
+const DAMAGED = { type: null, holder: null, persists_through_power_loss: false, registrants: [] };
+
 /** @type {(name: string, reservation: Reservation) => unknown} */
-const clearReservation = (name, { registrants }) =>
+const clearReservation = (name, shown) =>
   confirm(volumes, name, () => ({
     title: `Clear the reservation of ${name}`,
     loss: () =>
-      `The reservation and ${plural(registrants.length, "registration")} are removed, so a host that was fenced can write again.`,
+      `The reservation and ${plural(shown.registrants.length, "registration")} are removed, so a host that was fenced can write again.`,
     verb: "Clear",
     method: "DELETE",
     path: "/reservation",
+    async recheck() {
+      const { body } = await request("GET", route`volumes/${name}/reservation`).catch((error) => {
+        if (isRefusal(error, "conflict")) return { body: DAMAGED };
+        throw error;
+      });
+      // The names are withheld in what was read before signing in.
+      /** @type {(it: Reservation) => string} */
+      const state = (it) => JSON.stringify([it.type, it.registrants.map((each) => [each.key, each.is_holder])]);
+      if (state(body) !== state(shown)) throw changedMeanwhile("reservation");
+    },
     outcome: `Cleared the reservation of ${name}.`,
   }));
 
 /** @type {(volume: Volume) => Content} */
 function reservationCard({ name, state }) {
   const found = state === "online" ? watch(route`volumes/${name}/reservation`) : undefined;
-  // A record that is damaged is a conflict, and can be cleared too.
   if (found instanceof Refusal ? found.code !== "conflict" : !found?.registrants.length) return null;
   /** @type {Reservation} */
-  const held =
-    found instanceof Refusal
-      ? { type: null, holder: null, persists_through_power_loss: false, registrants: [] }
-      : found;
+  const held = found instanceof Refusal ? DAMAGED : found;
   const registrants = table({
     name: "registrants",
     rows: held.registrants,
@@ -322,12 +331,7 @@ export const volumes = {
       own
         ?.filter((each) => each.state === "ready")
         .toSorted((one, other) => other.created.localeCompare(one.created)) ?? [];
-    const rollBack =
-      ready.length > 0 &&
-      rollBackButton(
-        name,
-        ready.map((each) => [each.name, `${each.name}, taken ${clock(each.created)}`]),
-      );
+    const rollBack = ready.length > 0 && rollBackButton(name, ready);
     return [
       card(
         "Exports",

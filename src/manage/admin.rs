@@ -6,7 +6,7 @@ use std::cell::OnceCell;
 use std::fs;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
@@ -52,6 +52,7 @@ pub struct Api {
 /// What the flags and the config come to.
 pub struct Place {
     url: String,
+    pub is_local: bool,
     pub state_dir: PathBuf,
     /// `None` for an appliance on another machine, which this machine's token is not for.
     pub token_file: Option<PathBuf>,
@@ -102,9 +103,10 @@ impl Api {
         super::config_file::chosen(self.config.as_deref())
     }
 
-    /// Whether nothing says that the appliance is any other than this machine's usual one.
-    pub fn is_usual(&self) -> bool {
-        self.admin.is_none() && self.config_file().is_none()
+    /// Takes this config file, if it exists and nothing names another appliance.
+    pub fn or_config(self, usual: &Path) -> Self {
+        let is_usual = self.admin.is_none() && self.config_file().is_none() && usual.exists();
+        Self { config: self.config.or(is_usual.then(|| usual.to_owned())), ..self }
     }
 
     pub fn place(&self) -> Result<&Place, Failure> {
@@ -123,10 +125,11 @@ impl Api {
             });
         }
         let own = format!("{}://{address}", if is_https { "https" } else { "http" });
-        let is_local = |uri: Uri| uri.authority().is_some_and(|it| names_loopback(it.as_str().as_bytes()));
+        let is_loopback = |uri: Uri| uri.authority().is_some_and(|it| names_loopback(it.as_str().as_bytes()));
         let url = self.admin.clone().unwrap_or_else(|| own.clone());
-        let usual = (url == own || url.parse().is_ok_and(is_local)).then(|| state_dir.join(TOKEN_FILE));
-        Ok(self.place.get_or_init(|| Place { url, state_dir, token_file: self.token_file.clone().or(usual) }))
+        let is_local = url == own || url.parse().is_ok_and(is_loopback);
+        let token_file = self.token_file.clone().or(is_local.then(|| state_dir.join(TOKEN_FILE)));
+        Ok(self.place.get_or_init(|| Place { url, is_local, state_dir, token_file }))
     }
 
     /// Once [`Self::place`] has succeeded.

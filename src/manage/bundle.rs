@@ -54,14 +54,14 @@ impl Bundle {
         let path = self
             .output
             .unwrap_or_else(|| format!("{DIRECTORY}-{}.tar.gz", time.replace([':', '-'], "")).into());
-        let usual = Some(PathBuf::from(PACKAGE_CONFIG)).filter(|path| self.api.is_usual() && path.exists());
-        let config = self.api.config_file().or(usual);
-        let mut parts = ask_appliance(&self.api);
-        parts.extend(look_at_machine(config.as_deref()));
+        let api = self.api.or_config(Path::new(PACKAGE_CONFIG));
+        let (config, is_remote) = (api.config_file(), api.place().is_ok_and(|place| !place.is_local));
+        let mut parts = ask_appliance(&api);
+        parts.extend(look_at_machine(config.as_deref(), is_remote));
 
         let running =
             parts.iter().find(|(name, _)| *name == "config.toml").and_then(|(_, text)| text.as_ref().ok());
-        let secrets = Secrets::find(self.api.place().ok(), config.as_deref(), running);
+        let secrets = Secrets::find(api.place().ok(), config.as_deref(), running);
         let missing =
             parts.iter().filter_map(|(name, text)| Some(format!("{name}: {}", text.as_ref().err()?)));
         let missing = Vec::from_iter(missing.map(|line| secrets.hide(&line)));
@@ -76,7 +76,7 @@ impl Bundle {
         write(&path, files, now).map_err(|error| {
             Failure::new(Code::Output, format_args!("cannot write {}: {error}", path.display()))
         })?;
-        Ok(print(&match self.api.json {
+        Ok(print(&match api.json {
             true => format!("{:#}\n", json!({ "path": path.to_string_lossy(), "missing": missing })),
             false => format!("Wrote {}\n{lacks}", path.display()),
         })?)
@@ -99,13 +99,16 @@ fn ask_appliance(api: &Api) -> Vec<Part> {
     ROUTES.map(ask).into()
 }
 
-fn look_at_machine(config: Option<&Path>) -> [Part; 3] {
+fn look_at_machine(config: Option<&Path>, is_remote: bool) -> [Part; 3] {
     let config = config.ok_or("no config file is known; see --config".to_owned());
     let check = |config| output_of(Command::new("/proc/self/exe").arg("check").arg("--config").arg(config));
     [
         ("config-file.toml", config.clone().and_then(without_comments)),
         ("check.txt", config.and_then(check)),
-        ("log.txt", journal()),
+        (
+            "log.txt",
+            if is_remote { Err("the appliance is on another machine".to_owned()) } else { journal() },
+        ),
     ]
 }
 

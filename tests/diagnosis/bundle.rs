@@ -115,10 +115,18 @@ fn it_has_what_a_report_needs_and_no_secret_even_when_the_appliance_is_down() {
     assert_eq!(Vec::from_iter(files.keys()), ["check.txt", "config-file.toml", "log.txt", "summary.txt"]);
     assert!(files["summary.txt"].contains("It lacks status.json: cannot reach"), "{files:?}");
 
-    rewrite(&site, |text| text.replace("secret_file = 'odd'", "secret_file = 'in-place-of-a-file'"));
-    expect_no_secret(
-        &bundle(&site, "pasted.tar.gz").into_iter().filter(|(name, _)| name != "log.txt").collect(),
-    );
+    let mut name = "odd";
+    for (index, pasted) in
+        ["in-place-of-a-file.1", "/in-place-of-a-file", "a/in-place-of-a-file"].into_iter().enumerate()
+    {
+        let old = std::mem::replace(&mut name, pasted);
+        rewrite(&site, |text| text.replace(&format!("_file = '{old}'"), &format!("_file = '{pasted}'")));
+        let mut files = bundle(&site, &format!("pasted-{index}.tar.gz"));
+        assert!(
+            files["config-file.toml"].contains("_file = \"(secret)\"") && files.remove("log.txt").is_some()
+        );
+        expect_no_secret(&files);
+    }
     let collector = "[telemetry]\notlp_endpoint = 'http://127.0.0.1:9/?key=in-a-query'\n";
     rewrite(&site, |text| text + collector);
     let mut files = bundle(&site, "query.tar.gz");

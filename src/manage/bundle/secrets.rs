@@ -42,6 +42,12 @@ fn read_small(path: &Path) -> Option<String> {
     Some(String::from_utf8_lossy(&fs::read(path).ok()?).replace('\u{feff}', ""))
 }
 
+/// What follows the last directory that exists. It may be the secret itself, in place of its file's name.
+fn unfound_part<'a>(base: &Path, name: &'a str) -> &'a str {
+    let is_found = |(slash, _): &(usize, _)| *slash > 0 && base.join(&name[..*slash]).is_dir();
+    name.rmatch_indices('/').find(is_found).map_or(name, |(slash, _)| &name[slash + 1..])
+}
+
 impl Secrets {
     pub fn find(place: Option<&Place>, config: Option<&Path>, running: Option<&String>) -> Self {
         let tables = [config.and_then(read_table), running.and_then(|text| text.parse().ok())];
@@ -49,9 +55,10 @@ impl Secrets {
         let base = config.and_then(Path::parent).unwrap_or(Path::new(""));
         let (mut files, mut texts) = (Vec::<PathBuf>::new(), Vec::new());
         for name in named_files(&tables) {
-            // It may be the secret itself, in place of its file's name.
-            let is_pasted = !base.join(name).exists() && !name.contains('.') && !name.starts_with('/');
-            if is_pasted { texts.push(name.to_owned()) } else { files.push(base.join(name)) }
+            match base.join(name) {
+                path if path.exists() => files.push(path),
+                _ => texts.push(unfound_part(base, name).to_owned()),
+            }
         }
         let stated =
             tables.as_array().into_iter().flatten().filter_map(|table| table.get("state_dir")?.as_str());

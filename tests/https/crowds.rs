@@ -195,8 +195,11 @@ fn at_the_limit_the_idlest_makes_room_and_a_key_past_its_share_hears_slow_down()
 
     let mut stalled = Vec::from_iter((0..249).map(|_| dial_slow(&writer)));
     stalled.iter_mut().for_each(|stream| drop(ask(stream, "GET /models/large").ok()));
-    writer.call("GET /models/small", &none).expect(503, "<Code>SlowDown</Code>");
-    expect_logged(&site, "client refused: SlowDown");
+    // The evictions have the same code, and have used up its share of the log for now.
+    wait_for("a SlowDown in the log", || {
+        writer.call("GET /models/small", &none).expect(503, "<Code>SlowDown</Code>");
+        site.log().contains("client refused: SlowDown").then_some(())
+    });
     let _silent = Vec::from_iter((0..600).map(|index| [&writer, &api(&site, "")][index % 2].dial()));
     expect_all_else_to_work(&site, &appliance);
     stalled[0].read_exact(&mut vec![0; 256 << 10]).expect("a busy connection is never evicted");

@@ -118,7 +118,9 @@ impl From<initiator::Error> for Error {
 fn fabric_kind(error: &FabricError) -> ErrorKind {
     match error {
         FabricError::MemoryLock { .. } => ErrorKind::OutOfMemory,
-        FabricError::Invalid(_) | FabricError::BeyondDevice { .. } => ErrorKind::InvalidInput,
+        FabricError::Invalid(_) | FabricError::Refused(_) | FabricError::BeyondDevice { .. } => {
+            ErrorKind::InvalidInput
+        }
         FabricError::Ended => ErrorKind::Disconnected,
         FabricError::Unavailable(_) | FabricError::System { .. } | FabricError::Limit(_) => {
             ErrorKind::Unavailable

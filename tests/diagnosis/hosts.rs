@@ -82,6 +82,35 @@ fn by_messages() {
 }
 
 #[test]
+fn when_a_direct_host_wants_proof_and_has_no_entry() {
+    let site = keyed_site();
+    let appliance = serve(&site);
+    let line = format!("direct://{}/db --hostnqn nqn.a:plain --secret-file key", site.address(4430));
+    expect_refusal(&appliance, json!({ "code": "no-controller-key", "host": "nqn.a:plain" }), || {
+        bench_fails(&site, &format!("{line} --controller-secret-file controller"));
+    });
+}
+
+#[test]
+fn a_hosts_name_in_place_of_the_subsystem_is_told_only_to_the_operator() {
+    let site = keyed_site();
+    let appliance = serve(&site);
+    let host = Host::new(&site, Transport::Tcp);
+    assert!(host.try_connect("nqn.a:plain").is_err() && host.try_connect(&nqn("db")).is_err());
+    wait_for("both refusals", || (list(&appliance, "disconnects").len() == 2).then_some(()));
+    let monitor = fs::read_to_string(site.path("state/monitor.token")).unwrap();
+    for (route, token) in [("events", Some(monitor.trim())), ("disconnects", None), ("status", None)] {
+        let route = format!("/api/v1/{route}");
+        let told = site.request("GET", &route, token).unwrap().1.to_string();
+        assert!(
+            !told.contains("nqn.a:plain") && told.contains(&format!("\"subsystem\":\"{}", nqn("db"))),
+            "{told}"
+        );
+        assert!(appliance.get(&route).to_string().contains("\"subsystem\":\"nqn.a:plain"));
+    }
+}
+
+#[test]
 fn with_tls_and_without() {
     let site = keyed_site();
     let appliance = serve(&site);

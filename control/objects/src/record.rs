@@ -7,6 +7,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime};
 
 use hyper::Method;
+use rocewell_boundary::RefusalCode;
 use uuid::Uuid;
 
 use crate::trace::{TraceContext, TransferRecord};
@@ -53,6 +54,8 @@ pub struct Record {
     pub error: Option<String>,
     /// What the client was told with it.
     pub message: Option<String>,
+    /// Where S3's code does not tell why it was turned away.
+    pub refusal: Option<RefusalCode>,
     /// Bytes of the request's body, by HTTP.
     pub received: u64,
     /// Bytes of the answer's body, by HTTP.
@@ -84,6 +87,7 @@ impl Record {
             status: 0,
             error: None,
             message: None,
+            refusal: None,
             received: 0,
             sent: 0,
             rdma_bytes: None,

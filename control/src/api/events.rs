@@ -1,9 +1,11 @@
 //! `/api/v1/events` and `/api/v1/disconnects`
 
+use std::collections::HashSet;
 use std::time::SystemTime;
 
 use axum::Json;
 use rocewell_boundary::{Caller, ConnectionView, Refusal, RefusalCode};
+use rocewell_wire::nvme::fabrics::DISCOVERY_NQN;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -18,6 +20,7 @@ use crate::model::events::{Ended, Kind, Occurrence, Refused, cure};
 struct Names {
     /// Withheld without the admin token.
     host: Option<String>,
+    /// So is this, unless it is an export's.
     subsystem: Option<String>,
     /// Withheld without a token.
     access_key: Option<String>,
@@ -84,11 +87,24 @@ fn text(time: SystemTime) -> String {
 }
 
 /// Like the audit record, the admin API's own need a token.
-fn refusals_for(all: impl IntoIterator<Item = Refused>, audience: Audience) -> impl Iterator<Item = Refused> {
+fn refusals_for(
+    appliance: &Appliance,
+    all: impl IntoIterator<Item = Refused>,
+    audience: Audience,
+) -> impl Iterator<Item = Refused> {
+    let exports =
+        HashSet::<String>::from_iter(appliance.config.exports.iter().map(|it| it.nqn().to_string()));
     let told =
         all.into_iter().filter(move |it| it.refusal.caller != Caller::Admin || audience != Audience::Anybody);
     told.map(move |mut refused| {
         refused.refusal.cause = audience.message(&refused.refusal.cause);
+        // Any other may be a host's name in the wrong place.
+        if let Caller::Host { subsystem: Some(name), .. } = &mut refused.refusal.caller
+            && !exports.contains(name)
+            && name != DISCOVERY_NQN
+        {
+            *name = audience.name(name).to_owned();
+        }
         refused
     })
 }
@@ -173,8 +189,8 @@ impl Disconnect {
 pub fn disconnects(appliance: &Appliance, audience: Audience) -> Vec<Disconnect> {
     let recent = appliance.events.recent();
     let ends = recent.ends.into_iter().map(|it| (it.time, Disconnect::of(it, audience)));
-    let refusals =
-        refusals_for(recent.refusals, audience).map(|it| (it.time, Disconnect::of_refusal(it, audience)));
+    let refusals = refusals_for(appliance, recent.refusals, audience)
+        .map(|it| (it.time, Disconnect::of_refusal(it, audience)));
     newest_first(ends.chain(refusals)).collect()
 }
 
@@ -196,16 +212,17 @@ pub struct Choice {
 
 /// List the latest refusals, restarts, changes and new problems, newest first. Changes need a token
 #[utoipa::path(get, path = "/api/v1/events", tag = "appliance", params(Choice), responses((status = OK, body = [Event])))]
-pub async fn list_events(
-    Reader { appliance, audience }: Reader,
-    Query(choice): Query<Choice>,
-) -> Json<Vec<Event>> {
+pub async fn list_events(reader: Reader, Query(choice): Query<Choice>) -> Json<Vec<Event>> {
+    Json(reader.call(move |appliance, audience| events(appliance, audience, choice)).await)
+}
+
+fn events(appliance: &Appliance, audience: Audience, choice: Choice) -> Vec<Event> {
     let recent = appliance.events.recent();
-    let refusals =
-        refusals_for(recent.refusals, audience).map(|it| (it.time, Event::of_refusal(it, audience)));
+    let refusals = refusals_for(appliance, recent.refusals, audience)
+        .map(|it| (it.time, Event::of_refusal(it, audience)));
     let others =
         recent.occurrences.into_iter().filter(|it| it.kind != Kind::Change || audience != Audience::Anybody);
     let all = newest_first(refusals.chain(others.map(|it| (it.time, Event::of(it, audience)))));
     let chosen = all.filter(|event| choice.kind.is_none_or(|kind| kind == event.kind));
-    Json(chosen.take(choice.limit.unwrap_or(usize::MAX)).collect())
+    chosen.take(choice.limit.unwrap_or(usize::MAX)).collect()
 }

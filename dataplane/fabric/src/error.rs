@@ -21,6 +21,9 @@ pub enum FabricError {
     Limit(&'static str),
     #[error("{0}")]
     Invalid(&'static str),
+    /// What a device's connection manager leaves to us to refuse.
+    #[error(transparent)]
+    Refused(crate::RefusalCause),
     #[error("the connection has ended")]
     Ended,
 }

@@ -27,10 +27,19 @@ impl Refusals<'_> {
         catalog.refuse(Refusal::new(code, cause, caller, &origin.listener, origin.peer));
     }
 
+    pub fn record_denial(&self, denial: Denial, bucket: &str) -> ServiceError {
+        let (is_absent, bucket) = (matches!(denial, Denial::NoBucket), Some(bucket.to_owned()));
+        let error = ServiceError::from(denial);
+        match is_absent {
+            true => self.record(RefusalCode::NoSuchBucket, &error.cause, bucket),
+            false => self.record_error(&error, bucket),
+        }
+        error
+    }
+
     /// As on S3, a key that is absent and a disk that fails are no refusals.
     pub fn record_error(&self, ServiceError { code, cause }: &ServiceError, bucket: Option<String>) {
         let code = match *code {
-            Code::NOT_FOUND if *cause == Denial::NoBucket.to_string() => RefusalCode::NoSuchBucket,
             Code::NOT_FOUND | Code::IO_FAILED => return,
             Code::NOT_PERMITTED => RefusalCode::AccessDenied,
             Code::AGAIN => RefusalCode::NotReady,

@@ -54,6 +54,7 @@ pub fn serve(
         unreachable!("that is how `Listen` is answered")
     };
     let ticket = Ticket::parse(&name).map_err(|error| ServiceError::new(Code::INVALID_VALUE, error));
+    let ticket = ticket.inspect_err(|error| refusals.record_error(error, None));
     report.asked_for(ticket.as_ref().map_or("", |ticket| ticket.object));
     let mut sender =
         StreamSender { channel, wants_addresses, slots: Default::default(), runs: 0, sequence: 0 };
@@ -66,6 +67,10 @@ pub fn serve(
         Ok(scan) => sender.feed(scan)?,
         Err(error) => Err(error.clone()),
     };
+    // The other endings are about the object, or have been recorded.
+    if let Err(error @ ServiceError { code: Code::FULL, .. }) = &ending {
+        refusals.record_error(error, None);
+    }
     (0..RUNS_MAX).try_for_each(|slot| sender.free(slot))?;
     // The dataplane has read all by now.
     let ending = scan.as_ref().map_or(Ok(()), |scan| Ok(scan.source.reader.verify()?)).and(ending);
@@ -81,9 +86,8 @@ pub fn serve(
 fn open(catalog: &Catalog, access_key: &str, object: &str, refusals: &Refusals<'_>) -> Result<Reader> {
     let unknown = |cause| ServiceError::new(Code::NOT_FOUND, cause);
     let (bucket, key) = object.split_once('/').ok_or_else(|| unknown("a ticket is BUCKET/KEY"))?;
-    let served = catalog.served(access_key, bucket, Need::Read(key)).map_err(ServiceError::from);
-    let reader =
-        served.inspect_err(|denial| refusals.record_error(denial, Some(bucket.to_owned())))?.get(key)?;
+    let served = catalog.served(access_key, bucket, Need::Read(key));
+    let reader = served.map_err(|denial| refusals.record_denial(denial, bucket))?.get(key)?;
     reader.ok_or_else(|| unknown("there is no such key"))
 }
 

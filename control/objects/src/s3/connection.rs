@@ -114,7 +114,9 @@ impl Connection {
         let mut response = match received.await {
             Ok(response) => response,
             Err(Some(_)) if is_hello => {
-                errors::response(s3_error!(InvalidRequest, "{}", refusals::HTTPS_OFF))
+                exchange.note(|record| record.refusal = Some(RefusalCode::HttpsOff));
+                let cause = "the client began a TLS handshake, and this port has TLS off";
+                errors::response(s3_error!(InvalidRequest, "{cause}"))
             }
             Err(Some(error)) => errors::response(error),
             Err(None) => return Ok(false),

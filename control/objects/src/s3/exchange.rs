@@ -39,7 +39,8 @@ struct State {
 impl Exchange {
     pub fn new(account: Arc<Account>, presence: Presence, record: Record) -> Self {
         let (head_bytes, grant, is_body_read, body_failure, content) = Default::default();
-        let state = State { account, presence, record, head_bytes, grant, is_body_read, body_failure, content };
+        let state =
+            State { account, presence, record, head_bytes, grant, is_body_read, body_failure, content };
         Self(Arc::new(Mutex::new(state)))
     }
 

@@ -4,13 +4,10 @@ use rocewell_boundary::{Caller, Refusal, RefusalCode};
 
 use crate::{Catalog, Record};
 
-/// How the message of a request that is declined its RDMA ends.
-pub const WITHOUT_RDMA: &str = "send the request without RDMA";
-pub const HTTPS_OFF: &str = "the client began a TLS handshake, and this port has TLS off";
-
 pub fn of(record: &Record, catalog: &Catalog) -> Option<Refusal> {
     let (error, message) = (record.error.as_deref()?, record.message.as_deref().unwrap_or_default());
     let code = match (error, record.status) {
+        _ if let Some(code) = record.refusal => code,
         ("InvalidAccessKeyId", _) => RefusalCode::NoSuchAccessKey,
         ("SignatureDoesNotMatch", _) => RefusalCode::WrongSecret,
         ("RequestTimeTooSkewed", _) => RefusalCode::ClockSkew,
@@ -21,8 +18,6 @@ pub fn of(record: &Record, catalog: &Catalog) -> Option<Refusal> {
         ("SlowDown" | "RdmaResourceLimit" | "TooManyBuckets", _) => RefusalCode::NoRoom,
         ("RequestTimeout", _) => RefusalCode::TimedOut,
         ("RdmaTransferFailed" | "NoSuchRdmaSession" | "RdmaSessionConflict", _) => RefusalCode::RdmaFailed,
-        (_, 501) if message.ends_with(WITHOUT_RDMA) => RefusalCode::RdmaDeclined,
-        (_, 400) if message == HTTPS_OFF => RefusalCode::HttpsOff,
         (_, 405 | 501) => RefusalCode::Unsupported,
         (_, 401 | 403) => RefusalCode::AccessDenied,
         (_, 503) => RefusalCode::NotReady,

@@ -54,6 +54,8 @@ enum SessionError {
     Messaging(#[from] ServiceError),
     #[error("timed out waiting for {0}")]
     TimedOut(&'static str),
+    #[error("timed out waiting for the dataplane or the volume")]
+    Stalled,
     #[error("the limit is {SESSIONS_MAX} sessions")]
     TooMany,
     #[error("it had not been admitted, and made room for another; the limit is {SESSIONS_MAX} sessions")]
@@ -66,7 +68,7 @@ impl SessionError {
             Self::Frame(error) => error.code(),
             Self::Lifecycle(error) => error.code(),
             Self::Messaging(error) => error.code,
-            Self::TimedOut(_) => Code::TIME_OUT,
+            Self::TimedOut(_) | Self::Stalled => Code::TIME_OUT,
             Self::TooMany | Self::Evicted => Code::FULL,
             Self::Refused(error) => match error {
                 RequestError::Full(_) => Code::FULL,
@@ -184,7 +186,7 @@ impl Session {
     async fn run(mut self) {
         let slot = self.slot.clone();
         tokio::select! {
-            _ = self.serve() => return,
+            _ = self.serve() => return self.explain_departure(),
             () = slot.evicted() => {}
         }
         self.refuse(RefusalCode::NoRoom, SessionError::Evicted);
@@ -210,7 +212,7 @@ impl Session {
     async fn fail(&mut self, error: SessionError) -> Result<(), NoReply> {
         // One that has connections is recorded through them, and the services record their own.
         let has_connections = !matches!(self.lifecycle, Lifecycle::New | Lifecycle::Open);
-        if !matches!(error, SessionError::Refused(_) if has_connections) {
+        if !matches!(error, SessionError::Refused(_) | SessionError::Stalled if has_connections) {
             self.record(&error).await;
         }
         self.send(&error.reply()).await?;
@@ -253,6 +255,7 @@ impl Session {
     }
 
     async fn execute(&mut self, request: Request) -> Result<Reply, NoReply> {
+        self.claims.is_unchallenged = false;
         Ok(match request {
             Request::Hello(hello) => Reply::Hello(self.open(hello).await?),
             Request::Messaging(request) => match self.serve_messaging(request).await? {},
@@ -344,7 +347,7 @@ impl Session {
             biased;
             Ok(result) = reply.ok_or(NoReply::Unlinked)? => result.map_err(refused),
             cause = &mut self.ended => Err(ending(cause)),
-            () = sleep(DATAPLANE_TIMEOUT) => Err(fatal(SessionError::TimedOut("the dataplane or the volume"))),
+            () = sleep(DATAPLANE_TIMEOUT) => Err(fatal(SessionError::Stalled)),
         }
     }
 }

@@ -41,7 +41,7 @@ pub fn cure(code: RefusalCode) -> &'static str {
         WrongSecret => "give the client the access key's secret, and let no proxy change its requests",
         ClockSkew => "set the clocks of the client and the appliance",
         AccessDenied => {
-            "sign the request with a key that has the right; `rocewell access-key list` shows the rights"
+            "correct what the cause names, or use a key that has the right; `rocewell access-key list` shows the rights"
         }
         NoSuchBucket => "use a name that `rocewell bucket list` shows, or create the bucket",
         NoSpace => "delete objects, or raise the bucket's quota or enlarge its disk",
@@ -59,12 +59,12 @@ pub fn cure(code: RefusalCode) -> &'static str {
         WrongProtocol => {
             "give the client the port of a listener for its protocol, which `rocewell listener list` shows"
         }
-        Malformed => "see that the client uses this port's protocol, and correct what the cause names",
+        Malformed => "correct what the cause names, and see that the client uses this port's protocol",
         Unsupported => "turn that feature off in the client",
         TimedOut => "see the client's log, and the network between the two",
         NotReady => "try again; if that lasts, `rocewell status` has the cause",
         NoRoom => {
-            "close connections that are not needed, or try again later; `rocewell connections` lists them"
+            "keep within the limit that the cause names, or try again later; `rocewell connections` lists what is open"
         }
     }
 }

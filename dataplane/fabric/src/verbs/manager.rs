@@ -322,7 +322,8 @@ impl Manager for VerbsManager {
             }
         };
         if receive.0.path_mtu > link_mtu {
-            return Err(FabricError::Invalid("the peer's MTU is larger than this link's"));
+            let [asked, most] = [receive.0.path_mtu, link_mtu].map(|mtu| 128 << mtu.min(IBV_MTU_4096));
+            return Err(FabricError::Refused(RefusalCause::MtuTooLarge { asked, most }));
         }
         queue_pair.make_ready(receive, send, reads)?;
         connection.stage = Stage::Bound { passive, parameters: parameters_of(queue_pair, reads) };

@@ -197,9 +197,8 @@ impl MainThread {
                 error @ (AdmitError::Registry(_)
                 | AdmitError::Setup(SetupError::Fabric(FabricError::Limit(_)))),
             ) => self.refuse_connection(index, RefusalCode::NoRoom, error.to_string()),
-            // A device's connection manager leaves that to us.
-            Err(error) if error.to_string().contains("MTU is larger") => {
-                self.refuse_connection(index, RefusalCode::MtuTooLarge, error.to_string())
+            Err(AdmitError::Setup(SetupError::Fabric(FabricError::Refused(cause)))) => {
+                self.refuse_connection(index, super::refusals::code_of(&cause), cause.to_string())
             }
             Err(error) => self.refuse_connection(index, RefusalCode::RdmaFailed, error.to_string()),
         }

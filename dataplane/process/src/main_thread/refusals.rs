@@ -22,11 +22,11 @@ pub(super) const EVICTED: &str = "no export had admitted it, and it made room fo
 pub(super) struct Throttle(HashMap<(RefusalCode, Option<IpAddr>), (u32, Option<Refusal>)>);
 
 impl Throttle {
-    fn pass(&mut self, mut refusal: Refusal) -> Option<Refusal> {
+    fn pass(&mut self, mut refusal: Refusal, allowance: u32) -> Option<Refusal> {
         let own = (refusal.code, Some(refusal.peer.ip()));
         let has_room = self.0.len() < SOURCES_MAX || self.0.contains_key(&own);
         let (told, held) = self.0.entry(if has_room { own } else { (refusal.code, None) }).or_default();
-        if *told < ALLOWANCE {
+        if *told < allowance {
             *told += 1;
             return Some(refusal);
         }
@@ -40,15 +40,32 @@ impl Throttle {
     }
 }
 
+pub(super) fn code_of(cause: &RefusalCause) -> RefusalCode {
+    match cause {
+        RefusalCause::NoListener => RefusalCode::WrongPort,
+        RefusalCause::MtuTooLarge { .. } => RefusalCode::MtuTooLarge,
+        RefusalCause::PeerHalfOpen { .. } | RefusalCause::HalfOpen { .. } => RefusalCode::NoRoom,
+        RefusalCause::Unsupported { .. } => RefusalCode::Malformed,
+        RefusalCause::OtherAddress { .. } | RefusalCause::OtherDevicePort => RefusalCode::WrongRoute,
+    }
+}
+
 impl MainThread {
     pub(super) fn refuse(&mut self, refusal: Refusal) {
-        if let Some(refusal) = self.refusals.pass(refusal) {
+        // While control is starting again, all are held for it.
+        let allowance = if self.control.is_some() { ALLOWANCE } else { 0 };
+        if let Some(refusal) = self.refusals.pass(refusal, allowance) {
             self.tell_control(&Event::Refused(refusal));
         }
     }
 
     pub(super) fn tell_held_refusals(&mut self) {
-        self.refusals.end_tick().into_iter().for_each(|refusal| self.tell_control(&Event::Refused(refusal)));
+        if self.control.is_some() {
+            self.refusals
+                .end_tick()
+                .into_iter()
+                .for_each(|refusal| self.tell_control(&Event::Refused(refusal)));
+        }
     }
 
     /// For what the connection manager on `address` has refused by itself.
@@ -58,20 +75,11 @@ impl MainThread {
         fabric::Refusal { peer, port, cause }: fabric::Refusal,
     ) {
         let port = port.unwrap_or_default();
-        let (code, text) = match cause {
-            RefusalCause::NoListener => {
-                (RefusalCode::WrongPort, format!("no RoCE listener has port {port} of {address}"))
-            }
-            RefusalCause::MtuTooLarge { .. } => (RefusalCode::MtuTooLarge, cause.to_string()),
-            RefusalCause::PeerHalfOpen { .. } | RefusalCause::HalfOpen { .. } => {
-                (RefusalCode::NoRoom, cause.to_string())
-            }
-            RefusalCause::Unsupported { .. } => (RefusalCode::Malformed, cause.to_string()),
-            RefusalCause::OtherAddress { .. } | RefusalCause::OtherDevicePort => {
-                (RefusalCode::WrongRoute, cause.to_string())
-            }
+        let text = match cause {
+            RefusalCause::NoListener => format!("no RoCE listener has port {port} of {address}"),
+            _ => cause.to_string(),
         };
-        self.refuse_request(code, text, SocketAddr::new(address, port), peer);
+        self.refuse_request(code_of(&cause), text, SocketAddr::new(address, port), peer);
     }
 
     /// One that fails to authenticate again stays, and its end is then told as usual.
@@ -130,8 +138,8 @@ mod tests {
         };
         let mut throttle = Throttle::default();
         let flood = (0..100_000).map(|number| refusal(RefusalCode::WrongPort, number % 1000));
-        let mut told = Vec::from_iter(flood.filter_map(|refusal| throttle.pass(refusal)));
-        assert!(throttle.pass(refusal(RefusalCode::WrongKey, 5000)).is_some());
+        let mut told = Vec::from_iter(flood.filter_map(|refusal| throttle.pass(refusal, ALLOWANCE)));
+        assert!(throttle.pass(refusal(RefusalCode::WrongKey, 5000), ALLOWANCE).is_some());
         told.extend(throttle.end_tick());
         assert_eq!(told.len(), (SOURCES_MAX + 1) * (ALLOWANCE as usize + 1));
         assert_eq!(told.iter().map(|refusal| refusal.count).sum::<u64>(), 100_000);

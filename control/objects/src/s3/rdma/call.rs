@@ -10,7 +10,7 @@ use rocewell_wire::blob::{ConnectionBlob, is_sender};
 use rocewell_wire::roce::MTU_MAX;
 use rocewell_wire::s3rdma::{Token, header, hex_number};
 use s3s::auth::Credentials;
-use s3s::{HttpResponse, S3Result};
+use s3s::{HttpResponse, S3Error, S3Result};
 
 use super::{Client, invalid};
 use crate::Rdma;
@@ -41,15 +41,17 @@ impl Call<'_> {
         self.optional(name, parse)?.ok_or_else(|| invalid(format_args!("{name} is missing")))
     }
 
+    pub fn decline(&self, cause: &str) -> S3Error {
+        self.client.decline(&self.exchange, (header::PROTOCOL_STATUS, "unsupported"), cause)
+    }
+
     pub fn psn(&self) -> S3Result<u32> {
         self.required(header::PSN, short_number)
     }
 
     pub fn token(&self) -> S3Result<Option<Token>> {
         match self.optional(header::TOKEN, Token::parse)? {
-            Some(token) if token.needs_dc() => {
-                Err(self.client.decline_protocol("the DC transport is not implemented"))
-            }
+            Some(token) if token.needs_dc() => Err(self.decline("the DC transport is not implemented")),
             token => Ok(token),
         }
     }
@@ -84,7 +86,7 @@ impl Call<'_> {
             _ => RdmaChannelKind::Objects,
         };
         match self.client.transfers.open(&self.client.origin, &self.caller.access_key, psn, kind, plan) {
-            Err(TransferError::NoFabric(cause)) => Err(self.client.decline_protocol(&cause)),
+            Err(TransferError::NoFabric(cause)) => Err(self.decline(&cause)),
             opened => Ok(opened?),
         }
     }

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use hyper::header::{CONTENT_TYPE, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Method, StatusCode};
+use rocewell_boundary::RefusalCode;
 use rocewell_wire::s3rdma::{Descriptor, Token, header, is_cuobject, route};
 use rocewell_wire::sigv4::{EMPTY_PAYLOAD, UNSIGNED_PAYLOAD};
 use s3s::{HttpResponse, S3Error, S3Result, s3_error};
@@ -18,7 +19,6 @@ use self::call::Call;
 pub use self::channels::Buffer;
 use super::exchange::Exchange;
 use super::headers::text;
-use super::refusals::WITHOUT_RDMA;
 use super::{custom_error, foreign};
 use crate::transfers::TransferError;
 use crate::{Catalog, Origin, Transfers};
@@ -38,20 +38,19 @@ pub enum Class {
 }
 
 pub fn classify(client: &Arc<Client>, head: &Parts, is_empty: bool) -> S3Result<Class> {
+    let exchange = Exchange::of(&head.extensions);
     // No bucket's name starts with a dot.
     let is_route =
         [route::SESSIONS, route::CHANNELS].iter().any(|routes| head.uri.path().starts_with(routes));
     let class = match text(&head.headers, header::TOKEN) {
         _ if is_route => Class::Route,
-        _ if foreign::has_token(head, is_empty) => return Err(client.decline_token()),
+        _ if foreign::has_token(head, is_empty) => return Err(client.decline_token(exchange)),
         None => return Ok(Class::S3(None)),
-        Some(token) if let Some(descriptor) = Descriptor::parse(token) => Class::S3(Some(Buffer::new(
-            client.transfers.clone(),
-            descriptor,
-            Exchange::of(&head.extensions).clone(),
-        ))),
+        Some(token) if let Some(descriptor) = Descriptor::parse(token) => {
+            Class::S3(Some(Buffer::new(client.transfers.clone(), descriptor, exchange.clone())))
+        }
         Some(token) if is_cuobject(token) || Token::parse(token).is_some() => {
-            return Err(client.decline_token());
+            return Err(client.decline_token(exchange));
         }
         Some(_) => return Err(invalid(format_args!("{} is malformed", header::TOKEN))),
     };
@@ -91,17 +90,18 @@ pub async fn answer(client: Arc<Client>, head: Parts) -> S3Result<HttpResponse> 
 
 impl Client {
     /// Never with a status of success: a client takes that for a PUT that has moved its data.
-    fn decline_token(&self) -> S3Error {
-        self.decline((header::REPLY, "501"), "this kind of token needs a transport that this server lacks")
+    fn decline_token(&self, exchange: &Exchange) -> S3Error {
+        self.decline(
+            exchange,
+            (header::REPLY, "501"),
+            "this kind of token needs a transport that this server lacks",
+        )
     }
 
-    fn decline_protocol(&self, cause: &str) -> S3Error {
-        self.decline((header::PROTOCOL_STATUS, "unsupported"), cause)
-    }
-
-    fn decline(&self, sign: (&'static str, &'static str), cause: &str) -> S3Error {
+    fn decline(&self, exchange: &Exchange, sign: (&'static str, &'static str), cause: &str) -> S3Error {
         self.transfers.count_decline();
-        let mut error = s3_error!(NotImplemented, "{cause}; {WITHOUT_RDMA}");
+        exchange.note(|record| record.refusal = Some(RefusalCode::RdmaDeclined));
+        let mut error = s3_error!(NotImplemented, "{cause}; send the request without RDMA");
         let sign = (HeaderName::from_static(sign.0), HeaderValue::from_static(sign.1));
         let xml = (CONTENT_TYPE, HeaderValue::from_static("application/xml"));
         error.set_headers([xml, sign].into_iter().collect());

@@ -96,7 +96,7 @@ fn note_target(call: &Call<'_>, Plan { bucket, key, .. }: &Plan) {
 fn check_protocol(call: &Call<'_>) -> S3Result<()> {
     match call.required(header::PROTOCOL, |protocol| Some(protocol == HIPOBJ))? {
         true => Ok(()),
-        false => Err(call.client.decline_protocol("the only protocol on this route is hipobj-rc-v2")),
+        false => Err(call.decline("the only protocol on this route is hipobj-rc-v2")),
     }
 }
 

@@ -29,6 +29,7 @@ impl Session {
         }
         let asked = host.clone();
         let keys = self.appliance.call(move |appliance| appliance.keys.get(&asked).cloned()).await;
+        self.claims.is_unchallenged = keys.is_none();
         let Some(keys) = keys else { return Ok(Vec::new()) };
         let Step { reply, outcome } = authenticator.handle_message(message, &keys);
         match outcome {

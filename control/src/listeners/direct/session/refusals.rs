@@ -16,6 +16,8 @@ pub(super) struct Claims {
     pub export: Option<String>,
     /// Its refusal has been recorded, and what follows from that is no news.
     pub is_refused: bool,
+    /// Its latest request was to authenticate, and there is no key for it.
+    pub is_unchallenged: bool,
 }
 
 fn code_of(error: &RequestError) -> RefusalCode {
@@ -43,11 +45,21 @@ fn find_export(appliance: &Appliance, listener: &str, asked: &str) -> Option<Str
 
 impl Session {
     pub(super) fn refuse(&self, code: RefusalCode, cause: impl ToString) {
-        let Claims { host, export, is_refused } = &self.claims;
+        let Claims { host, export, is_refused, .. } = &self.claims;
         let subsystem = export.clone().filter(|export| !export.is_empty());
         let caller = Caller::Host { host: host.clone(), subsystem, queue: None };
         if !is_refused {
             self.appliance.events.refuse(Refusal::new(code, cause, caller, &self.listener, self.peer));
+        }
+    }
+
+    /// A client goes on unchallenged, unless it wants the appliance to prove itself.
+    pub(super) fn explain_departure(&self) {
+        if self.claims.is_unchallenged {
+            self.refuse(
+                RefusalCode::NoControllerKey,
+                "the host wants proof of a controller key, and it has no controller key here",
+            );
         }
     }
 
@@ -72,6 +84,7 @@ impl Session {
             }
             SessionError::Frame(_) | SessionError::Lifecycle(_) => RefusalCode::Malformed,
             SessionError::TimedOut(_) => RefusalCode::TimedOut,
+            SessionError::Stalled => RefusalCode::NotReady,
             SessionError::TooMany | SessionError::Evicted => RefusalCode::NoRoom,
             // It was recorded where its cause was known.
             SessionError::Messaging(_) => return,

@@ -31,6 +31,8 @@ fn a_fence_holds_from_the_first_command_after_each_hand_over_and_takeover() {
         scope.spawn(|| succeed(&sites[0], &["volume", "hand-over", "a"]));
         assert_eq!(first_answer(&mut far[1]), CONFLICT);
     });
+    // The reservation is enforced a moment before the volume is served.
+    volume_when(&second, "a", "online");
     assert_eq!((far[0].report(), far[0].try_write()), (state, Status::SUCCESS));
     far[1].send(register).ok();
     far[1].fence(1, ExclusiveAccess);
@@ -41,6 +43,7 @@ fn a_fence_holds_from_the_first_command_after_each_hand_over_and_takeover() {
     // The first gateway last knew of host 1 as the holder.
     second.kill();
     assert_eq!(first_answer(&mut near[0]), CONFLICT);
+    volume_when(&first, "a", "online");
     assert_eq!((near[1].report(), near[1].access()), (state, [true, true]));
     assert_eq!(succeed(&sites[0], &["reservation", "show", "a"])["type"], "exclusive-access");
     assert!(cluster.export("a").starts_with(&[2; BLOCK]));

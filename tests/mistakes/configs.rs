@@ -76,7 +76,13 @@ fn a_start_that_finds_a_ram_volume_undeclared_keeps_its_content() {
         json!({ "name": "a", "backend": "ram", "size": "1MiB" }),
         (409, "name", "content"),
     );
-    configure(&site, &[&parts[0], &parts[1]]);
+    configure(&site, &[&ram("b", "1MiB")]);
+    succeeds(site.admin(&["reload"]));
+    configure(&site, &[]);
+    assert!(
+        refusal(site.admin(&["reload"])).contains("volume a is no longer declared, and would be freed too")
+    );
+    configure(&site, &[&parts[0], &parts[1], &ram("b", "1MiB")]);
     succeeds(site.admin(&["reload"]));
     expect_ok(&appliance);
     assert_eq!(connect(&site).1.read(1, 0, 1), DATA);

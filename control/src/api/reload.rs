@@ -228,8 +228,15 @@ impl NewFile {
             error => error.into(),
         })?;
         if !losses.is_empty() && !is_forced {
-            let losses = locate(losses);
-            return Err(refused(format!("{losses}\n`rocewell reload --force` goes ahead in spite of this")));
+            let is_freed =
+                |name: &&String| !config.volumes.iter().any(|volume| volume.name.as_str() == *name);
+            let freed = appliance.orphans().map(|orphan| &orphan.volume).filter(is_freed);
+            let freed =
+                freed.map(|name| format!("volume {name} is no longer declared, and would be freed too\n"));
+            let (losses, freed) = (locate(losses), String::from_iter(freed));
+            return Err(refused(format!(
+                "{losses}\n{freed}`rocewell reload --force` goes ahead in spite of this"
+            )));
         }
         Ok(next)
     }

@@ -402,7 +402,7 @@ impl Appliance {
         self.orphans().any(|orphan| orphan.volume == name.as_str())
     }
 
-    fn orphans(&self) -> impl Iterator<Item = &Orphan> {
+    pub fn orphans(&self) -> impl Iterator<Item = &Orphan> {
         self.dataplane.iter().flat_map(|dataplane| &dataplane.view.orphans)
     }
 

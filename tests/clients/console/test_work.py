@@ -309,6 +309,20 @@ class Work(Case):
         self.send()
         expect(self.dialog).to_contain_text("scratch")
         self.submit(force=True, confirmation="force")
+
+        # As after a restart by systemd that found a RAM volume undeclared.
+        cure = "free it with `rocewell reload --force`"
+        status = self.api("status") | {
+            "problems": [{"resource": "volume kept", "cause": "held", "cure": cure}]
+        }
+        self.page.route("**/api/v1/status*", lambda route: route.fulfill(json=status))
+        self.refreshes(2)
+        self.press("Reload the config file")
+        self.fill(force=True)
+        expect(self.dialog).to_contain_text("volume kept (held)")
+        self.submit(confirmation="force")
+        self.page.unroute("**/api/v1/status*")
+        self.assertEqual(sum(each.url.endswith("reload?force=true") for each in self.requests), 2)
         self.go("gateway")
         self.do("Drain")
         self.assertTrue(self.api("gateway")["drained"])

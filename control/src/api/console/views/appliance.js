@@ -1,7 +1,7 @@
 // The appliance as a whole: its processes, its config, its cores and its transports.
 
 import { Refusal, request } from "../api.js";
-import { perform } from "../changes.js";
+import { changedMeanwhile, perform } from "../changes.js";
 import { action, ask, done, tell } from "../dialog.js";
 import { h } from "../dom.js";
 import { count } from "../figures.js";
@@ -13,9 +13,34 @@ import { increase, secondsBetween } from "../traffic.js";
 /** @import {Column} from "../table.js" */
 /** @typedef {[string, Record<string, number>]} Counters */
 
+/** @type {(text: string) => boolean} */
+const advisesForce = (text) => text.includes("`rocewell reload --force`");
+
+/** @type {(status: {problems: Problem[]}) => string} The problems that any forced reload ends. */
+const endedByForce = ({ problems }) =>
+  problems
+    .filter(({ cure }) => advisesForce(cure))
+    .map(({ resource, cause }) => `${resource} (${cause})`)
+    .join("; ");
+
 function reload() {
   /** @type {string | undefined} The refusal on show, which names what force would destroy. */
   let shown;
+  const waiting = endedByForce(store.status);
+  /** @param {boolean} force */
+  async function attempt(force) {
+    try {
+      // Even so the file is tried without, as it may have changed since its refusal.
+      const answer = await request("POST", "reload");
+      if (!force) return answer;
+    } catch (error) {
+      const before = shown;
+      shown = error instanceof Refusal && advisesForce(error.message) ? error.message : undefined;
+      if (!force || shown === undefined || shown !== before) throw error;
+    }
+    if (endedByForce((await request("GET", "status")).body) !== waiting) throw changedMeanwhile("appliance");
+    return request("POST", "reload", { query: { force } });
+  }
   ask({
     title: "Reload the config file",
     intro:
@@ -25,26 +50,17 @@ function reload() {
         name: "force",
         label: "Force it",
         type: "check",
-        when: () => shown !== undefined,
-        hint: "Only for a file that is refused because it would destroy data or move an NSID.",
+        when: () => Boolean(shown || waiting),
+        hint: "Only to let data be destroyed, or an NSID move to other data.",
       },
     ],
     verb: "Reload",
     name: "force",
     loss: ({ force }) =>
       force &&
-      "The RAM volumes and deleted files that the refusal names lose their data. An NSID that it names moves to other data.",
-    async send({ force }) {
-      // The file may have changed since.
-      const answer = await request("POST", "reload").catch((error) => {
-        if (force && error instanceof Refusal && error.message === shown) {
-          return request("POST", "reload", { query: { force } });
-        }
-        if (error instanceof Refusal) shown = error.message;
-        throw error;
-      });
-      await done(answer, "Reloaded the config file.");
-    },
+      (shown || waiting) &&
+      `Each of these loses its data, or if it is an NSID, moves to other data: ${[shown && "what the refusal names", waiting].filter(Boolean).join("; ")}.`,
+    send: async ({ force }) => done(await attempt(Boolean(force)), "Reloaded the config file."),
   });
 }
 

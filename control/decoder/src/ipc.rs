@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
-use arrow_array::{ArrayRef, RecordBatch, RecordBatchOptions, RecordBatchReader};
+use arrow_array::types::ByteViewType;
+use arrow_array::{ArrayRef, GenericByteViewArray, RecordBatch, RecordBatchOptions, RecordBatchReader};
 use arrow_ipc::reader::{FileReader, StreamReader};
 use arrow_schema::ArrowError;
 use rocewell_wire::arrow::{Shard, Ticket};
@@ -59,18 +60,24 @@ fn rows_of(batch: &RecordBatch, start: usize, rows: usize) -> Result<RecordBatch
     if rows == batch.num_rows() {
         return Ok(batch.clone());
     }
-    let compact = |column: &ArrayRef| -> ArrayRef {
+    let slice = |column: &ArrayRef| -> ArrayRef {
         let column = column.slice(start, rows);
         match (column.as_string_view_opt(), column.as_binary_view_opt()) {
-            (Some(strings), _) => Arc::new(strings.gc()),
-            (_, Some(bytes)) => Arc::new(bytes.gc()),
+            (Some(strings), _) => compact(strings),
+            (_, Some(bytes)) => compact(bytes),
             _ => column,
         }
     };
-    let columns = batch.columns().iter().map(compact).collect();
+    let columns = batch.columns().iter().map(slice).collect();
     RecordBatch::try_new_with_options(
         batch.schema(),
         columns,
         &RecordBatchOptions::new().with_row_count(Some(rows)),
     )
+}
+
+/// Views may share their bytes, and a copy gives each its own.
+fn compact<T: ByteViewType>(views: &GenericByteViewArray<T>) -> ArrayRef {
+    let held: usize = views.data_buffers().iter().map(|buffer| buffer.len()).sum();
+    Arc::new(if views.total_buffer_bytes_used() < held { views.gc() } else { views.clone() })
 }

@@ -92,6 +92,12 @@ class Tables(TableCase):
         self.put("table", sink.getvalue())
         self.assertEqual(self.read("--shard=3/10").to_pylist(), frame[3000:4000].to_dicts())
         self.assertLess(len(self.stream("table", "--shard=3/10").stdout), len(sink.getvalue()) / 8)
+        one = pa.array(["x" * 2000], pa.string_view()).buffers()
+        views = pa.py_buffer(one[1].to_pybytes()[:16] * 10_000)
+        shared = pa.table({"text": pa.Array.from_buffers(pa.string_view(), 10_000, [None, views, one[2]])})
+        self.put("table", written(shared, rows=len(shared)))
+        self.assertTrue(self.read("--shard=0/2").equals(shared.slice(0, 5000)))
+        self.assertLess(len(self.stream("table", "--shard=0/2").stdout), 1 << 20)
 
     def test_timestamps_in_seconds_keep_their_zones(self):
         time = pa.timestamp("s", tz="Europe/Paris")

@@ -225,6 +225,10 @@ fn ls_and_rm_keep_to_what_was_named() {
         Vec::from_iter(succeeds(&site, arguments).lines().map(|line| line[38..].to_owned()))
     };
     assert_eq!(names(&["ls", &url("")]), ["logs", "logs-old/", "logs/"]);
+    assert_eq!(names(&["ls", &url("logs")]), ["logs", "logs/"]);
+    bucket(&site).put_from("logs/", b"").unwrap();
+    assert_eq!(names(&["ls", &url("logs/")]), ["1", "deep/"]);
+    bucket(&site).delete("logs/").unwrap();
     assert_eq!(names(&["ls", "-r", &url("logs/")]), ["1", "deep/\\u{1b}[2J\\n"]);
     let entry: Value = serde_json::from_str(&succeeds(&site, &["ls", "--json", &url("logs/1")])).unwrap();
     assert_eq!((&entry["name"], &entry["size"]), (&json!("logs/1"), &json!(3)));
@@ -372,9 +376,13 @@ fn rm_removes_nothing_that_cp_passed_over() {
         bucket(&site).put_from(key, b"abc").unwrap();
     }
     fails(&site, &["cp", "-r", &run, "saved"], "both an object and a tree");
+    fails(&site, &["cp", "-r", &bucket_url(&site, "http"), "all"], "run: it is both an object and a tree");
+    assert!(!site.path("all").exists());
     succeeds(&site, &["cp", "-r", &tree, "saved"]);
     succeeds(&site, &["rm", "-r", &tree]);
     assert!(site.path("saved/1").is_file() && keys(&site) == ["run"]);
+    let said = fails(&site, &["rm", &format!("{run}-absent"), &run], "no such object");
+    assert!(!said.contains("-r") && keys(&site).is_empty(), "{said}");
 }
 
 #[test]

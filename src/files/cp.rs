@@ -16,7 +16,7 @@ use rocewell::block;
 use super::access::Access;
 use super::copy::copy;
 use super::error::{At, Error, Result, refused};
-use super::list::{self, Entry, Kind};
+use super::list::{self, Entry, Kind, is_tree};
 use super::place::{Operand, Place, operand};
 use super::progress::Progress;
 use super::sink::{Sink, is_zero, sync_name};
@@ -161,6 +161,10 @@ impl Arguments {
             entries.push(entry);
             Ok(())
         })?;
+        if let (Place::Object(..), Place::Path(_), Some(name)) = (from, to, object_and_tree(&entries)) {
+            return refused("it is both an object and a tree, which no directory can hold; copy them apart")
+                .at(from.join(name)?);
+        }
         match to {
             Place::Path(root) => make_root(root, directory_mode(from)).at(to)?,
             Place::Object(..) => {}
@@ -234,7 +238,7 @@ impl Arguments {
 
     fn open_volume(&self, url: &block::Url, needed: u64) -> Result<Sink> {
         let disk = self.access.disk(url, self.to_nsid)?;
-        let block::Volume { size, nsid, read_only, .. } = disk.volume();
+        let block::Volume { size, nsid, block_size, read_only, .. } = disk.volume();
         if read_only {
             return refused("the volume is read-only");
         } else if size < needed {
@@ -249,8 +253,10 @@ impl Arguments {
             };
         drop(progress);
         if !is_blank {
-            let loss =
-                format!("Namespace {nsid} holds data, and the copy overwrites its first {}.", amount(needed));
+            let loss = format!(
+                "Namespace {nsid} holds data, and the copy overwrites its first {}.",
+                amount(needed.next_multiple_of(block_size as u64))
+            );
             self.consent
                 .require(&loss, "Add --yes to overwrite it.")
                 .or_else(|refusal| refused(refusal.to_string()))?;
@@ -258,18 +264,6 @@ impl Arguments {
         let Source::Volume(disk, _) = volume else { unreachable!("it was made so") };
         Ok(Sink::Volume { disk, is_blank })
     }
-}
-
-/// With -r, what has nothing beneath it is copied by itself.
-fn is_tree(place: &Place) -> Result<bool> {
-    Ok(match place {
-        Place::Path(path) => path.is_dir(),
-        Place::Object(_, key) if key.is_empty() => true,
-        Place::Object(bucket, key) => {
-            bucket.list(&super::place::prefix_of(key)).page_size(1).next().transpose().at(place)?.is_some()
-        }
-        Place::Volume(_) => false,
-    })
 }
 
 fn is_object_too(tree: &Place) -> Result<bool> {
@@ -281,6 +275,16 @@ fn is_object_too(tree: &Place) -> Result<bool> {
         },
         _ => Ok(false),
     }
+}
+
+/// A name that another of these keys continues with a slash.
+fn object_and_tree(entries: &[Entry]) -> Option<&OsStr> {
+    let names = BTreeSet::from_iter(entries.iter().map(|entry| entry.name.as_bytes()));
+    let is_tree = |name: &&[u8]| {
+        let prefix = [name, &b"/"[..]].concat();
+        !name.is_empty() && names.range(&prefix[..]..).next().is_some_and(|next| next.starts_with(&prefix))
+    };
+    names.iter().copied().filter(|name| !name.ends_with(b"/")).find(is_tree).map(OsStr::from_bytes)
 }
 
 /// Makes an entry's directories, and returns where its bytes go, if it has any.

@@ -45,6 +45,18 @@ impl Entry {
     }
 }
 
+/// A prefix is one only while something is beneath it.
+pub fn is_tree(place: &Place) -> Result<bool> {
+    Ok(match place {
+        Place::Path(path) => path.is_dir(),
+        Place::Object(_, key) if key.is_empty() => true,
+        Place::Object(bucket, key) => {
+            bucket.list(&prefix_of(key)).page_size(1).next().transpose().at(place)?.is_some()
+        }
+        Place::Volume(_) => false,
+    })
+}
+
 /// In the order of their names, and a directory before what it holds.
 pub fn visit(place: &Place, is_recursive: bool, each: &mut dyn FnMut(Entry) -> Result<()>) -> Result<()> {
     match place {

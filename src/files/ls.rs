@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::access::Access;
 use super::error::{At, Error, Result, printable, refused};
-use super::list::{self, Entry, Kind};
+use super::list::{self, Entry, Kind, is_tree};
 use super::place::{Operand, Place, operand};
 use crate::CommandError;
 
@@ -37,8 +37,12 @@ pub fn run(arguments: &Arguments) -> Result<(), CommandError> {
 impl Arguments {
     fn list(&self, output: &mut impl Write) -> Result<()> {
         let (place, mut count) = (self.access.open(&self.place)?, 0);
-        let mut print = |entry| {
+        let mut print = |entry: Entry| {
             count += 1;
+            // An empty object can mark the directory itself.
+            if entry.name.is_empty() && entry.size == 0 {
+                return Ok(());
+            }
             Ok(writeln!(output, "{}", self.line(&entry))?)
         };
         match &place {
@@ -56,7 +60,15 @@ impl Arguments {
             }
             Place::Object(bucket, key) if !place.is_directory() => match bucket.stat(key) {
                 Err(error) if error.kind() == rocewell::ErrorKind::NotFound => {}
-                found => print(Entry::of_object(key, &found.at(&place)?))?,
+                found => {
+                    print(Entry::of_object(key, &found.at(&place)?))?;
+                    // The tree's own entries would pass for the object's neighbours.
+                    let name = key.into();
+                    return match is_tree(&place)? {
+                        true => print(Entry { name, kind: Kind::Directory, size: 0, modified: None }),
+                        false => Ok(()),
+                    };
+                }
             },
             _ => {}
         }

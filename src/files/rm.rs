@@ -33,29 +33,31 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<(), CommandError> {
-    for operand in &arguments.places {
-        let place = arguments.access.open(operand)?;
+    let failures = arguments.places.iter().filter_map(|operand| arguments.remove(operand).err());
+    let failures = Vec::from_iter(failures.map(|error| error.to_string()));
+    if failures.is_empty() { Ok(()) } else { Err(failures.join("\n").into()) }
+}
+
+impl Arguments {
+    fn remove(&self, operand: &Operand) -> Result<()> {
+        let place = self.access.open(operand)?;
         match &place {
-            Place::Path(path) => arguments.remove_path(path).at(&place)?,
+            Place::Path(path) => self.remove_path(path).at(&place),
             Place::Object(bucket, key) => {
-                let count = arguments.remove_objects(&place, bucket, key).at(&place)?;
-                if !arguments.quiet {
+                let count = self.remove_objects(&place, bucket, key).at(&place)?;
+                if !self.quiet {
                     writeln!(
                         io::stdout(),
                         "removed {count} {}",
                         if count == 1 { "object" } else { "objects" }
                     )?;
                 }
+                Ok(())
             }
-            Place::Volume(_) => {
-                refused("it is a volume; `rocewell volume delete` deletes those").at(&place)?
-            }
+            Place::Volume(_) => refused("it is a volume; `rocewell volume delete` deletes those").at(&place),
         }
     }
-    Ok(())
-}
 
-impl Arguments {
     /// A link is removed, and never followed.
     fn remove_path(&self, path: &Path) -> Result<()> {
         let last = path.as_os_str().as_bytes().rsplit(|byte| *byte == b'/').find(|part| !part.is_empty());
@@ -93,7 +95,9 @@ impl Arguments {
             })?;
         }
         match count {
-            0 if !self.recursive => refused("there is no such object; remove a tree with -r"),
+            0 if !self.recursive && list::is_tree(place).unwrap_or(false) => {
+                refused("it is a prefix of other objects; remove a tree with -r")
+            }
             0 if !key.is_empty() => refused("there is no such object, and none beneath it"),
             _ => Ok(count),
         }

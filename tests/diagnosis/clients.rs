@@ -53,10 +53,12 @@ fn by_s3() {
 
     let before = list(&appliance, "disconnects");
     api(&site, "reader").call("GET /models/absent", &none).expect(404, "NoSuchKey");
+    let expired = none.clone().with("-token", "rc:1:2:0:4");
+    api(&site, "writer").call("PUT /models/a", &expired).expect(404, "NoSuchRdmaSession");
     api(&site, SECRET).call("GET /models/a", &none).expect(403, "InvalidAccessKeyId");
     wait_for("the refusal", || Some(list(&appliance, "disconnects")).filter(|all| *all != before));
     let told = format!("{:?}{}", list(&appliance, "disconnects"), site.log());
-    assert!(!told.contains("NoSuchKey") && !told.contains(SECRET), "{told}");
+    assert!(!told.contains("NoSuchKey") && !told.contains("NoSuchRdma") && !told.contains(SECRET), "{told}");
 
     let found = expect_refusal(&appliance, json!({ "listener": "s3", "bucket": null }), || {
         let mut stream = api(&site, "reader").dial();

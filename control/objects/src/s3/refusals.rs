@@ -17,7 +17,8 @@ pub fn of(record: &Record, catalog: &Catalog) -> Option<Refusal> {
         ("QuotaExceeded" | "InsufficientStorage", _) => RefusalCode::NoSpace,
         ("SlowDown" | "RdmaResourceLimit" | "TooManyBuckets", _) => RefusalCode::NoRoom,
         ("RequestTimeout", _) => RefusalCode::TimedOut,
-        ("RdmaTransferFailed" | "NoSuchRdmaSession" | "RdmaSessionConflict", _) => RefusalCode::RdmaFailed,
+        // A channel that has expired or was lost in a restart is not one: its client opens another.
+        ("RdmaTransferFailed", _) => RefusalCode::RdmaFailed,
         (_, 405 | 501) => RefusalCode::Unsupported,
         (_, 401 | 403) => RefusalCode::AccessDenied,
         (_, 503) => RefusalCode::NotReady,

@@ -197,7 +197,9 @@ class _FileSystem(AbstractFileSystem):
 
     def get_file(self, rpath: str, lpath: Any = None, *rest: Any, **options: Any) -> None:
         """A file gets its name only once it is whole."""
-        target = Path(os.path.realpath(lpath)) if isinstance(lpath, str | os.PathLike) else None
+        has_outfile = options.get("outfile") is not None or any(each is not None for each in rest[1:])
+        is_named = isinstance(lpath, str | os.PathLike) and not has_outfile
+        target = Path(os.path.realpath(lpath)) if is_named else None
         if target is None or (target.exists() and not target.is_file()) or self.isdir(rpath):
             super().get_file(rpath, lpath, *rest, **options)
             return

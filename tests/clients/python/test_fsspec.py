@@ -69,6 +69,9 @@ class Failures(FileSystemCase):
         self.fs.get(f"{self.root}/key", str(directory / "model"))
         found = [(file.read_bytes(), file.stat().st_mode & 0o777) for file in directory.iterdir()]
         self.assertEqual(found, [(b"new", 0o600)])
+        with open(directory / "own", "wb") as file:
+            self.fs.get_file(f"{self.root}/key", directory / "own", outfile=file)
+        self.assertEqual((directory / "own").read_bytes(), b"new")
 
 
 class Files(FileSystemCase):

@@ -26,7 +26,7 @@ struct Address {
     is_asked: bool,
     /// A referral led to it, so only a volume's identity can show that it is the right place.
     is_referred: bool,
-    /// Whether the session has had its volume there.
+    /// Whether the session last had its volume there.
     has_served: bool,
 }
 
@@ -136,7 +136,10 @@ impl Gateways {
             });
             match admitted {
                 Ok(connection) => {
-                    self.addresses[index].has_served = true;
+                    self.addresses
+                        .iter_mut()
+                        .enumerate()
+                        .for_each(|(each, it)| it.has_served = each == index);
                     self.addresses.rotate_left(index);
                     return Ok(connection);
                 }

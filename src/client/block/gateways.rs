@@ -26,13 +26,11 @@ struct Address {
     is_asked: bool,
     /// A referral led to it, so only a volume's identity can show that it is the right place.
     is_referred: bool,
-    /// Whether the session last had its volume there.
-    has_served: bool,
 }
 
 impl Address {
     fn new(address: SocketAddr, is_referred: bool) -> Self {
-        Self { address, is_asked: false, is_referred, has_served: false }
+        Self { address, is_asked: false, is_referred }
     }
 }
 
@@ -43,6 +41,8 @@ pub(super) struct Gateways {
     options: Options,
     /// The latest that worked is the first.
     addresses: Vec<Address>,
+    /// Where the session last had its volume.
+    served_at: Option<SocketAddr>,
     claim: Claim,
 }
 
@@ -64,7 +64,7 @@ impl Gateways {
         let addresses = [url.address()].into_iter().chain(options.gateways.iter().copied());
         let addresses = addresses.map(|address| Address::new(address, false)).collect();
         let claim = Claim { session: zerocopy::transmute!(session), generation: 0 };
-        Ok(Self { url, memory: memory.clone(), options: options.clone(), addresses, claim })
+        Ok(Self { url, memory: memory.clone(), options: options.clone(), addresses, served_at: None, claim })
     }
 
     /// Tries each address once. It tries again only while a target says that the volume is not to be had yet.
@@ -119,7 +119,7 @@ impl Gateways {
         let (mut failures, mut named) = (Vec::<Failure>::new(), None::<NamedVolume>);
         while failures.len() < self.addresses.len() && (failures.is_empty() || !patience.is_over()) {
             let index = failures.len();
-            let Address { is_referred, has_served, .. } = self.addresses[index];
+            let Address { address, is_referred, .. } = self.addresses[index];
             if is_referred && expected.is_none() && named.is_none() {
                 failures.push(elsewhere().into());
                 continue;
@@ -128,7 +128,7 @@ impl Gateways {
             let admitted = self.try_one(index, nsid, patience).and_then(|connection| {
                 let found = connection.description;
                 match (expected, named) {
-                    (Some(expected), _) => check_same(found, expected, has_served)?,
+                    (Some(expected), _) => check_same(found, expected, self.served_at == Some(address))?,
                     (None, Some(named)) if found.identity.id != Some(named.id) => Err(elsewhere())?,
                     (None, _) => {}
                 }
@@ -136,10 +136,7 @@ impl Gateways {
             });
             match admitted {
                 Ok(connection) => {
-                    self.addresses
-                        .iter_mut()
-                        .enumerate()
-                        .for_each(|(each, it)| it.has_served = each == index);
+                    self.served_at = Some(address);
                     self.addresses.rotate_left(index);
                     return Ok(connection);
                 }
@@ -160,7 +157,7 @@ impl Gateways {
         patience: &Patience,
     ) -> Result<Connection, Failure> {
         self.claim.generation += 1;
-        let Self { url, memory, options, addresses, claim } = self;
+        let Self { url, memory, options, addresses, claim, .. } = self;
         let (reconnects, brief) = (!options.reconnect.is_zero(), options.timeout.min(STEP_TIMEOUT));
         let Address { address, is_asked, is_referred, .. } = addresses[index];
         let attempt = Attempt { url, address, memory, options, nsid, patience, timeout: brief };

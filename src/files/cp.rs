@@ -161,7 +161,9 @@ impl Arguments {
             entries.push(entry);
             Ok(())
         })?;
-        if let (Place::Object(..), Place::Path(_), Some(name)) = (from, to, object_and_tree(&entries)) {
+        if matches!((from, to), (Place::Object(..), Place::Path(_)))
+            && let Some(name) = object_and_tree(&entries)
+        {
             return refused("it is both an object and a tree, which no directory can hold; copy them apart")
                 .at(from.join(name)?);
         }
@@ -208,13 +210,13 @@ impl Arguments {
         match from {
             Place::Path(path) => Source::open_file(path),
             Place::Object(_, key) if key.is_empty() => refused("it is a bucket; copy a tree with -r"),
-            Place::Object(bucket, key) => match bucket.stat(key) {
-                Err(error)
+            Place::Object(bucket, key) => match Source::open_object(bucket, key) {
+                Err(Error::Library(error))
                     if error.kind() == rocewell::ErrorKind::NotFound && is_tree(from).unwrap_or(false) =>
                 {
                     refused("it is a prefix of other objects; copy a tree with -r")
                 }
-                found => Source::of_object(bucket.clone(), found?),
+                opened => opened,
             },
             Place::Volume(url) => {
                 let disk = self.access.disk(url, None)?;

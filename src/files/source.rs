@@ -43,9 +43,9 @@ impl Source {
         Ok(Self::File(file, metadata.into(), size))
     }
 
-    pub fn of_object(bucket: Bucket, object: Object) -> Result<Self> {
-        let verifier = bucket.verifier(&object).map_err(as_changed)?;
-        Ok(Self::Object(bucket, object, verifier.map(Box::new)))
+    pub fn open_object(bucket: &Bucket, key: &str) -> Result<Self> {
+        let (object, verifier) = bucket.verifier(key).map_err(as_changed)?;
+        Ok(Self::Object(bucket.clone(), object, verifier.map(Box::new)))
     }
 
     pub fn size(&self) -> u64 {

@@ -182,9 +182,10 @@ impl Bucket {
         self.connection().and_then(|_| Queue::new(self.clone(), depth))
     }
 
-    /// For checking all of an object's bytes against its stored checksum, which a get does not. `None` if it has none.
-    pub fn verifier(&self, object: &Object) -> Result<Option<super::Verifier>, Error> {
-        super::Verifier::fetch(&self.connection()?.http, object)
+    /// As [`stat`](Self::stat), with what checks all of the object's bytes against its stored checksum, if it has
+    /// one. A get does not check them.
+    pub fn verifier(&self, key: &str) -> Result<(Object, Option<super::Verifier>), Error> {
+        super::Verifier::fetch(&self.connection()?.http, key)
     }
 
     /// For an object whose bytes come piece by piece.

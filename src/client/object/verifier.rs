@@ -21,14 +21,14 @@ pub struct Verifier {
 }
 
 impl Verifier {
-    pub(super) fn fetch(http: &Http, object: &Object) -> Result<Option<Self>, Error> {
-        let path = http.path_of(&object.key)?;
+    pub(super) fn fetch(http: &Http, key: &str) -> Result<(Object, Option<Self>), Error> {
+        let path = http.path_of(key)?;
+        let (object, response) = Object::fetch(http, &path, key)?;
         let head = || Call::new(Method::HEAD, &path).if_match(Some(&object.etag));
-        let response = http.send(&head()?.with("x-amz-checksum-mode", "ENABLED"))?;
         let stated_as = |algorithm: Algorithm| {
             text(&response, algorithm.header()).map(|value| Checksum { algorithm, value: value.to_owned() })
         };
-        let Some(stored) = Algorithm::ALL.into_iter().find_map(stated_as) else { return Ok(None) };
+        let Some(stored) = Algorithm::ALL.into_iter().find_map(stated_as) else { return Ok((object, None)) };
         let count = stated(&response, stored.algorithm.header(), |value| match value.split_once('-') {
             Some((_, count)) => count.parse().ok().filter(|count| (1..=PARTS_MAX).contains(count)),
             None => Some(1),
@@ -39,7 +39,7 @@ impl Verifier {
             })
         };
         let lacking = (1..count).map(size_of).collect::<Result<_, _>>()?;
-        Ok(Some(Self { hasher: Hasher::new(stored.algorithm), stored, lacking, parts: Vec::new() }))
+        Ok((object, Some(Self { hasher: Hasher::new(stored.algorithm), stored, lacking, parts: Vec::new() })))
     }
 
     /// Takes the next bytes.
